@@ -1,0 +1,1 @@
+"""The clients: one protocol core, and the ways to wait on it."""

@@ -1,0 +1,3 @@
+"""What clients, broker and workers share."""
+
+VERSION = "0.1.0"

@@ -1,0 +1,1 @@
+"""The scheduling policy, and the broker that carries it out."""

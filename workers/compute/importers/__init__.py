@@ -1,0 +1,1 @@
+"""Translators from model files into the core's graph."""
