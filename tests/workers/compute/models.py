@@ -1,0 +1,121 @@
+"""Builds small ONNX models, and runs them on the core and on onnxruntime."""
+
+import io
+import mmap
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+from tests.support.real_models import onnxruntime_session
+from trilane.workers.backends.base import ModelSource
+from trilane.workers.backends.core import CoreBackend
+from trilane.workers.compute.compiler import lower
+from trilane.workers.compute.image import read_image
+from trilane.workers.compute.importers import onnx_model
+from trilane.workers.compute.runner import Runner
+from trilane.workers.compute.workspace import never_stop
+
+
+class Builder:
+    """``b.Add(x, array)`` adds a node and gives its output's name. Arrays become initialisers."""
+
+    def __init__(self, opset=17):
+        self.opset = opset
+        self.nodes, self.inputs, self.tensors = [], [], []
+
+    def input(self, name, shape, dtype=np.float32):
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self.inputs.append(helper.make_tensor_value_info(name, code, shape))
+        return name
+
+    def __getattr__(self, op_type):
+        def add(*operands, outputs=1, **attributes):
+            name = f"{op_type.lower()}{len(self.nodes)}"
+            results = [name] if outputs == 1 else [f"{name}.{i}" for i in range(outputs)]
+            inputs = [x if isinstance(x, str) else self._constant(x) for x in operands]
+            self.nodes.append(helper.make_node(op_type, inputs, results, name, **attributes))
+            return name if outputs == 1 else results
+
+        return add
+
+    def _constant(self, value):
+        array = np.float32(value) if isinstance(value, float) else value
+        self.tensors.append(numpy_helper.from_array(np.asarray(array), f"c{len(self.tensors)}"))
+        return self.tensors[-1].name
+
+    def proto(self, *outputs):
+        results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+        graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.tensors)
+        opsets = [helper.make_opsetid("", self.opset)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=8)
+
+    def build(self, *outputs):
+        return self.proto(*outputs).SerializeToString()
+
+
+def compile_model(model, sidecars=None):
+    file = io.BytesIO()
+    signature = CoreBackend().compile(ModelSource(memoryview(model), sidecars or {}), file)
+    return signature, file.getvalue()
+
+
+def mapped(image):
+    memory = mmap.mmap(-1, len(image))
+    memory.write(image)
+    return memoryview(memory).toreadonly()
+
+
+class Core:
+    """A model, compiled and opened as the daemon would."""
+
+    def __init__(self, model, sidecars=None):
+        self.signature, image = compile_model(model, sidecars)
+        self.image = mapped(image)
+        self.executable = CoreBackend().open(self.image)
+
+    def run(self, *inputs, checkpoint=never_stop):
+        """Also holds the results to the signature."""
+        results = [np.array(result) for result in self.executable.run(inputs, checkpoint)]
+        for spec, result in zip(self.signature.outputs, results, strict=True):
+            assert result.dtype == spec.dtype
+            if spec.shape is not None:
+                pairs = zip(spec.shape, result.shape, strict=True)
+                assert all(promised in (None, actual) for promised, actual in pairs)
+        return results
+
+    def operators(self):
+        return [step.op.name for step in read_image(self.image).steps]
+
+
+def run_unoptimised(model, *inputs):
+    graph = onnx_model.import_model(onnx_model.parse(memoryview(model)), {})
+    return [np.array(result) for result in Runner(lower(graph)).run(inputs, never_stop)]
+
+
+def run_session(session, *inputs):
+    names = [spec.name for spec in session.get_inputs()]
+    return session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def run_onnxruntime(model, *inputs):
+    return run_session(onnxruntime_session(model, optimise=False), *inputs)
+
+
+def assert_close(results, expected, tolerance=1e-4):
+    """The tolerance is a share of each output's largest value."""
+    for result, wanted in zip(results, expected, strict=True):
+        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+        largest = np.abs(wanted.astype(np.float64)).max(initial=0)
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * largest)
+
+
+def check(model, *inputs):
+    """Compare the core, optimised and not, with onnxruntime."""
+    core, expected = Core(model), run_onnxruntime(model, *inputs)
+    assert_close(core.run(*inputs), expected)
+    assert_close(run_unoptimised(model, *inputs), expected)
+    return core
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)

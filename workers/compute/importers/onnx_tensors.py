@@ -1,0 +1,78 @@
+"""ONNX's element types and stored tensors, external data included."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import ALL_TYPES
+from trilane.workers.compute.shapes import OperandError, check_limits
+from trilane.workers.compute.workspace import DType
+
+_DTYPES = {int(onnx.helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in ALL_TYPES}
+
+
+def element_type(code: int) -> DType:
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise OperandError(f"has no valid element type (code {code})")
+    raise NotSupportedError(f"type {TensorProto.DataType.Name(code).lower()}")
+
+
+def text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string field that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="backslashreplace")
+
+
+def external_files(tensors: Iterable[TensorProto]) -> list[str]:
+    external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
+    return sorted({_external_entries(tensor)["location"] for tensor in external})
+
+
+def read_tensor(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> Array:
+    dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
+    check_limits(shape)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raw = _external_bytes(tensor, sidecars, math.prod(shape) * dtype.itemsize)
+    elif tensor.HasField("raw_data"):
+        raw = memoryview(tensor.raw_data)
+    else:
+        try:
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError) as error:
+            raise OperandError(f"has data that does not fit shape {shape}: {error}") from None
+    if len(raw) != math.prod(shape) * dtype.itemsize:
+        raise OperandError(f"has {len(raw)} bytes of data, which do not make {dtype} {shape}")
+    array = np.frombuffer(raw, dtype).reshape(shape)
+    return array.view(np.uint8).astype(bool) if dtype.kind == "b" else array
+
+
+def _external_entries(tensor: TensorProto) -> dict[str, str]:
+    entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
+    if not entries.get("location"):
+        raise InvalidModelError(f"tensor '{text(tensor.name)}' is external, but names no file")
+    return entries
+
+
+def _external_bytes(
+    tensor: TensorProto, sidecars: Mapping[str, memoryview], size: int
+) -> memoryview:
+    entries = _external_entries(tensor)
+    file = sidecars[entries["location"]]
+    try:
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+    except ValueError:
+        raise OperandError("has an external offset or length that is not a number") from None
+    if min(offset, length) < 0 or offset + length > len(file):
+        raise OperandError(
+            f"needs bytes {offset} to {offset + length} of '{entries['location']}', which has "
+            f"{len(file)}; that file is truncated or belongs to another model"
+        )
+    return file[offset : offset + length]

@@ -1,0 +1,141 @@
+"""What an operator is: attributes, a type rule, a shape rule and a kernel, in one class."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.shapes import OperandError, Shape, Tensor, check_limits, is_static
+from trilane.workers.compute.workspace import DType, Workspace, aligned_empty
+
+
+def _types(names: str) -> frozenset[DType]:
+    return frozenset(map(np.dtype, names.split()))
+
+
+BOOL = _types("bool")
+INDICES = _types("int32 int64")
+INTEGERS = _types("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
+SINGLE = _types("float32")
+WIDE_FLOATS = _types("float32 float64")
+"""Importers compute float16 in float32 for operators that take only these."""
+FLOATS = WIDE_FLOATS | _types("float16")
+NUMBERS = FLOATS | INTEGERS
+ALL_TYPES = NUMBERS | BOOL
+
+
+class Operand(NamedTuple):
+    """One input of an operator."""
+
+    name: str
+    types: frozenset[DType] | None = None
+    """``None`` for the operands that share one type, from the operator's ``types``."""
+    optional: bool = False
+    decides_shape: bool = False
+    """Whether the shape rule reads its elements, which the planner then must know."""
+
+
+def sizes(name: str, *, optional: bool = False) -> Operand:
+    """An operand that lists sizes, bounds or axes."""
+    return Operand(name, INDICES, optional, decides_shape=True)
+
+
+class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
+    """A subclass's fields are its attributes, validated on import and stored in the image."""
+
+    operands: ClassVar[tuple[Operand, ...]] = (Operand("x"),)
+    variadic: ClassVar[bool] = False
+    """Whether the last operand repeats."""
+    types: ClassVar[frozenset[DType]] = ALL_TYPES
+    in_onnx: ClassVar[bool] = True
+    """Whether this is the ONNX operator of the same name."""
+    is_view: ClassVar[bool] = False
+    """Whether the result is the first operand's bytes in another shape."""
+    only_moves: ClassVar[bool] = False
+    """Whether the kernel just copies elements, and so can run on unknown ones."""
+    reads_data: ClassVar[bool] = True
+    foldable: ClassVar[bool] = True
+    """False where small operands and results do not bound the work."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def dtype(self, shared: DType) -> DType | list[DType]:
+        """The type rule: the type of the result, or a list if there are several."""
+        return shared
+
+    def shape(self, *operands: Any, **_: Any) -> Shape | list[Shape]:
+        """The shape rule: takes a ``Tensor`` per operand, and checks all that ``run`` relies on."""
+        raise NotImplementedError
+
+    def run(self, work: Workspace, *arrays: Any, **_: Any) -> None:
+        """The kernel: takes the results to fill, then the operands.
+
+        All are contiguous, no result overlaps an operand, and some result is not empty.
+        """
+        raise NotImplementedError
+
+    def operand(self, position: int) -> Operand:
+        return self.operands[min(position, len(self.operands) - 1)]
+
+    def result_dtypes(self, dtypes: Sequence[DType | None]) -> list[DType]:
+        """Check the operands' number and types; ``None`` stands for one that is left out."""
+        if len(dtypes) < len(self.operands) or (
+            len(dtypes) > len(self.operands) and not self.variadic
+        ):
+            raise OperandError(f"takes {len(self.operands)} operands, got {len(dtypes)}")
+        shared = []
+        for position, dtype in enumerate(dtypes):
+            operand = self.operand(position)
+            if dtype is None:
+                if not operand.optional:
+                    raise OperandError(f"needs its operand '{operand.name}'")
+            elif dtype not in (operand.types or self.types):
+                raise NotSupportedError(f"type {dtype} for operand '{operand.name}'")
+            elif operand.types is None:
+                shared.append(dtype)
+        if len(set(shared)) > 1:
+            raise OperandError(f"needs operands of one type, got {', '.join(map(str, shared))}")
+        result = self.dtype(shared[0] if shared else np.dtype(np.int64))
+        return result if isinstance(result, list) else [result]
+
+    def result_shapes(self, operands: Sequence[Tensor | None]) -> list[Shape]:
+        result = self.shape(*operands)
+        shapes = result if isinstance(result, list) else [result]
+        for shape in shapes:
+            check_limits(shape)
+        return shapes
+
+    def evaluate(
+        self,
+        work: Workspace,
+        operands: Sequence[Tensor | None],
+        shapes: Sequence[Shape],
+        dtypes: Sequence[DType],
+    ) -> list[Array]:
+        """Run outside any plan, on operands whose elements are known."""
+        results = []
+        for shape, dtype in zip(shapes, dtypes, strict=True):
+            assert is_static(shape)
+            results.append(aligned_empty(shape, dtype))
+        arrays = [x.data if x and self.reads_data else x for x in operands]
+        if any(result.size for result in results):
+            with np.errstate(all="ignore"):
+                self.run(work, *results, *arrays)
+        return results
+
+
+OPERATORS: dict[str, type[Operator]] = {}
+
+_Class = TypeVar("_Class", bound=type[Operator])
+
+
+def register(operator: _Class) -> _Class:
+    OPERATORS[operator.__name__] = operator
+    return operator

@@ -1,0 +1,160 @@
+"""Convolution of any rank, channels last: patches are gathered in tiles and multiplied by BLAS."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from msgspec import Meta
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.activations import Activation, finish
+from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, register
+from trilane.workers.compute.ops.windows import Axis, Windowed, bands, copy_padded
+from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
+from trilane.workers.compute.workspace import Workspace, shaped
+
+_TILE_ELEMENTS = 1 << 16
+_FEWEST_PIXELS = 256
+"""In a tile. BLAS repacks the weights on every call, which this many pay for."""
+
+Tile: TypeAlias = tuple[slice, slice]
+
+
+@register
+class Conv(Windowed, kw_only=True):
+    """``activation(conv(x, weights) + bias + residual)``.
+
+    Weights are (*kernel, input channels of a group, output channels).
+    """
+
+    group: Annotated[int, Meta(ge=1)] = 1
+    kernel_shape: tuple[int, ...] = ()
+    activation: Activation | None = None
+
+    operands = (
+        Operand("x"),
+        Operand("weights"),
+        Operand("bias", optional=True),
+        Operand("residual", optional=True),
+    )
+    types = WIDE_FLOATS
+
+    def shape(
+        self, x: Tensor, weights: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Shape:
+        kernel = weights.shape[:-2]
+        spatial = self.spatial_shape(x.shape, kernel)
+        declared = self.kernel_shape or kernel
+        if len(declared) != len(kernel) or any(map(differ, declared, kernel)):
+            raise OperandError(f"declares a kernel of {declared}, but its weights have {kernel}")
+        channels, filters = weights.shape[-2] * self.group, weights.shape[-1]
+        if differ(x.shape[-1], channels) or channels == 0:
+            raise OperandError(f"needs {channels} input channels, got {x.shape[-1]}")
+        if differ(filters // self.group * self.group, filters):
+            raise OperandError(f"cannot divide {filters} filters into {self.group} groups")
+        return check_epilogue((x.shape[0], *spatial, filters), bias, residual)
+
+    def run(
+        self,
+        work: Workspace,
+        out: Array,
+        x: Array,
+        weights: Array,
+        bias: Array | None,
+        residual: Array | None,
+    ) -> None:
+        axes = self.axes(x.shape, weights.shape[:-2])
+        if self.group == 1 and all(a.taps == a.stride == a.before + a.after + 1 == 1 for a in axes):
+            convolve = self._pointwise
+        elif self.group == x.shape[-1] == out.shape[-1]:
+            convolve = self._depthwise
+        else:
+            convolve = self._by_patches
+        for tile in convolve(work, out, x, weights, axes):
+            added = None if residual is None else residual[tile]
+            finish(work, out[tile], bias, added, self.activation)
+            work.checkpoint()
+
+    def _pointwise(
+        self, work: Workspace, out: Array, x: Array, weights: Array, axes: Sequence[Axis]
+    ) -> Iterator[Tile]:
+        channels, filters = weights.shape[-2:]
+        matrix = weights.reshape(channels, filters)
+        for tile in _tiles(out, filters):
+            np.matmul(x[tile].reshape(-1, channels), matrix, out[tile].reshape(-1, filters))
+            yield tile
+
+    def _depthwise(
+        self, work: Workspace, out: Array, x: Array, weights: Array, axes: Sequence[Axis]
+    ) -> Iterator[Tile]:
+        rank, tiles = len(axes), _tiles(out, out.shape[-1])
+        width, channels = out.shape[-2:]
+        padded, rows = work.scratch(
+            x.dtype, math.prod(_padded_shape(x, tiles[0], axes)), weights.size * width
+        )
+        # Repeating the weights along a row lets einsum's inner loop run over the whole row.
+        rows = shaped(rows, *weights.shape[:-2], width, channels)
+        np.copyto(rows, weights)
+        pixel, tap, channel = [*range(rank + 1)], [*range(rank + 1, 2 * rank + 1)], 2 * rank + 1
+        for tile in tiles:
+            windows = _windows(padded, x, tile, axes)
+            terms = (windows, [*pixel, *tap, channel], rows, [*tap, pixel[-1], channel])
+            np.einsum(*terms, [*pixel, channel], out=out[tile])
+            yield tile
+
+    def _by_patches(
+        self, work: Workspace, out: Array, x: Array, weights: Array, axes: Sequence[Axis]
+    ) -> Iterator[Tile]:
+        groups, depth = self.group, weights.size // out.shape[-1]
+        matrices = weights.reshape(depth, groups, -1).swapaxes(0, 1)
+        tiles = _tiles(out, groups * depth)
+        padded, gathered = work.scratch(
+            x.dtype,
+            math.prod(_padded_shape(x, tiles[0], axes)),
+            math.prod(out[tiles[0]].shape[:-1]) * groups * depth,
+        )
+        for tile in tiles:
+            windows = _windows(padded, x, tile, axes)
+            windows = windows.reshape(*windows.shape[:-1], groups, -1)
+            windows = windows.transpose(-2, *range(windows.ndim - 2), -1)
+            patches = shaped(gathered, *windows.shape)
+            np.copyto(patches, windows)
+            results = out[tile].reshape(-1, groups, matrices.shape[2]).swapaxes(0, 1)
+            np.matmul(patches.reshape(groups, -1, depth), matrices, results)
+            yield tile
+
+
+def check_epilogue(result: Shape, bias: Tensor | None, residual: Tensor | None) -> Shape:
+    for name, operand, needed in (("bias", bias, result[-1:]), ("residual", residual, result)):
+        if operand and (operand.rank != len(needed) or any(map(differ, operand.shape, needed))):
+            raise OperandError(f"needs a {name} of shape {needed}, got {operand.shape}")
+    return result
+
+
+def _tiles(out: Array, elements_per_pixel: int) -> list[Tile]:
+    pixels = max(_TILE_ELEMENTS // elements_per_pixel, _FEWEST_PIXELS)
+    return bands(len(out), out.shape[1], pixels // math.prod(out.shape[2:-1]))
+
+
+def _outputs(tile: Tile, axes: Sequence[Axis]) -> list[int]:
+    return [tile[1].stop - tile[1].start, *(axis.outputs for axis in axes[1:])]
+
+
+def _padded_shape(x: Array, tile: Tile, axes: Sequence[Axis]) -> tuple[int, ...]:
+    return (tile[0].stop - tile[0].start, *map(Axis.span, axes, _outputs(tile, axes)), x.shape[-1])
+
+
+def _windows(scratch: Array, x: Array, tile: Tile, axes: Sequence[Axis]) -> Array:
+    """A view (image, *output position, *tap, channel) of a padded copy of what a tile reads."""
+    padded = shaped(scratch, *_padded_shape(x, tile, axes))
+    origin = [-axis.before for axis in axes]
+    origin[0] += tile[1].start * axes[0].stride
+    copy_padded(padded, x[tile[0]], origin)
+    image, *spatial, channel = padded.strides
+    shape = (len(padded), *_outputs(tile, axes), *(axis.taps for axis in axes), x.shape[-1])
+    positions = (step * axis.stride for step, axis in zip(spatial, axes, strict=True))
+    taps = (step * axis.dilation for step, axis in zip(spatial, axes, strict=True))
+    return np.ndarray(shape, x.dtype, scratch, 0, (image, *positions, *taps, channel))

@@ -1,0 +1,192 @@
+"""Operators that copy elements to other places, and those that make tensors from shapes."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute import shapes
+from trilane.workers.compute.limits import MAX_NODES
+from trilane.workers.compute.ops.base import INDICES, Operand, Operator, register, sizes
+from trilane.workers.compute.shapes import (
+    Dim,
+    OperandError,
+    Tensor,
+    Unknown,
+    broadcast,
+    differ,
+    is_static,
+    resolve_axes,
+    resolve_axis,
+)
+from trilane.workers.compute.workspace import DType, Workspace
+
+
+def _with_dim(shape: shapes.Shape, axis: int, dim: Dim) -> shapes.Shape:
+    return (*shape[:axis], dim, *shape[axis + 1 :])
+
+
+@register
+class Shape(Operator):
+    start: int = 0
+    end: int | None = None
+
+    reads_data = False
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(np.int64)
+
+    def shape(self, x: Tensor) -> shapes.Shape:
+        return (len(x.shape[self.start : self.end]),)
+
+    def run(self, work: Workspace, out: Array, x: Tensor) -> None:
+        out[:] = x.shape[self.start : self.end]
+
+
+@register
+class Expand(Operator):
+    operands = (Operand("x"), sizes("shape"))
+    only_moves = True
+
+    def shape(self, x: Tensor, shape: Tensor) -> shapes.Shape:
+        return broadcast(x.shape, shape.dims())
+
+    def run(self, work: Workspace, out: Array, x: Array, shape: Array) -> None:
+        np.copyto(out, x)
+
+
+@register
+class Transpose(Operator):
+    perm: tuple[int, ...] | None = None
+
+    only_moves = True
+
+    def order(self, rank: int) -> tuple[int, ...]:
+        return tuple(reversed(range(rank))) if self.perm is None else self.perm
+
+    def shape(self, x: Tensor) -> shapes.Shape:
+        order = self.order(x.rank)
+        if sorted(order) != list(range(x.rank)):
+            raise OperandError(f"cannot put the axes of shape {x.shape} in the order {order}")
+        return tuple(x.shape[axis] for axis in order)
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        np.copyto(out, x.transpose(self.perm))
+
+
+@register
+class Concat(Operator):
+    axis: int
+
+    variadic = True
+    only_moves = True
+
+    def shape(self, first: Tensor, *others: Tensor) -> shapes.Shape:
+        axis = resolve_axis(self.axis, first.rank)
+        result, total = _with_dim(first.shape, axis, 0), first.shape[axis]
+        for other in others:
+            across = _with_dim(other.shape, axis, 0)
+            if other.rank != first.rank or any(map(differ, result, across)):
+                raise OperandError(f"cannot join {first.shape} and {other.shape} on axis {axis}")
+            pairs = zip(result, across, strict=True)
+            result = tuple(new if isinstance(new, int) else old for old, new in pairs)
+            total = total + other.shape[axis]
+        return _with_dim(result, axis, total)
+
+    def run(self, work: Workspace, out: Array, *parts: Array) -> None:
+        np.concatenate(parts, self.axis, out=out)
+
+
+@register
+class Split(Operator):
+    num_outputs: Annotated[int, Meta(ge=1, le=MAX_NODES)]
+    axis: int = 0
+
+    operands = (Operand("x"), sizes("split", optional=True))
+
+    def dtype(self, shared: DType) -> list[DType]:
+        return [shared] * self.num_outputs
+
+    def shape(self, x: Tensor, split: Tensor | None) -> list[shapes.Shape]:
+        axis = resolve_axis(self.axis, x.rank)
+        total, count = x.shape[axis], self.num_outputs
+        each = (total + count - 1) // count
+        parts = split.dims() if split else (*[each] * (count - 1), total - each * (count - 1))
+        if len(parts) != count or differ(sum(parts), total):
+            raise OperandError(f"cannot split {total} into {count} parts of sizes {parts}")
+        return [_with_dim(x.shape, axis, part) for part in parts]
+
+    def run(self, work: Workspace, *arrays: Array) -> None:
+        *outs, x, _ = arrays
+        bounds = np.cumsum([out.shape[self.axis] for out in outs[:-1]], dtype=np.int64)
+        for out, part in zip(outs, np.split(x, bounds, self.axis), strict=True):
+            np.copyto(out, part)
+
+
+@register
+class Gather(Operator):
+    axis: int = 0
+
+    operands = (Operand("x"), Operand("indices", INDICES))
+    only_moves = True
+
+    def shape(self, x: Tensor, indices: Tensor) -> shapes.Shape:
+        axis = resolve_axis(self.axis, x.rank)
+        return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+
+    def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
+        size = x.shape[self.axis]
+        for index in (indices.min(), indices.max()):
+            if not -size <= index < size:
+                raise OperandError(f"got index {index}, out of range for {size} entries")
+        x.take(indices, self.axis, out, "wrap")  # The mode that checks makes a temporary copy.
+
+
+def _clamp(start: int, end: int, step: int, size: int) -> slice:
+    """ONNX and Python differ on a backward slice that starts before the first element."""
+    if step == 0:
+        raise OperandError("cannot slice with a step of 0")
+    return slice(max(start, -size), end, step)
+
+
+@register
+class Slice(Operator):
+    operands = (
+        Operand("x"),
+        sizes("starts"),
+        sizes("ends"),
+        sizes("axes", optional=True),
+        sizes("steps", optional=True),
+    )
+    only_moves = True
+
+    def shape(self, x: Tensor, *lists: Tensor | None) -> shapes.Shape:
+        result = list(x.shape)
+        for axis, bounds in self._bounds(x.rank, *lists).items():
+            known = (*bounds, x.shape[axis])
+            result[axis] = len(range(known[3])[_clamp(*known)]) if is_static(known) else Unknown()
+        return tuple(result)
+
+    def run(self, work: Workspace, out: Array, x: Array, *arrays: Array | None) -> None:
+        lists = [None if array is None else Tensor(array.shape, array) for array in arrays]
+        index = [slice(None)] * x.ndim
+        for axis, bounds in self._bounds(x.ndim, *lists).items():
+            assert is_static(bounds)
+            index[axis] = _clamp(bounds[0], bounds[1], bounds[2], x.shape[axis])
+        np.copyto(out, x[tuple(index)])
+
+    @staticmethod
+    def _bounds(rank: int, *lists: Tensor | None) -> dict[int, shapes.Shape]:
+        """Start, end and step by axis."""
+        starts, ends, axes, steps = lists
+        assert starts
+        assert ends
+        count = len(starts.dims())
+        chosen = resolve_axes(axes.ints() if axes else range(count), rank)
+        strides = steps.dims() if steps else (1,) * count
+        if {len(ends.dims()), len(chosen), len(strides)} != {count}:
+            raise OperandError("needs starts, ends, axes and steps of one length")
+        return dict(zip(chosen, zip(starts.dims(), ends.dims(), strides, strict=True), strict=True))

@@ -1,0 +1,81 @@
+"""Reductions over some axes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import (
+    BOOL,
+    INTEGERS,
+    NUMBERS,
+    WIDE_FLOATS,
+    Operand,
+    Operator,
+    register,
+    sizes,
+)
+from trilane.workers.compute.shapes import Shape, Tensor, resolve_axes
+from trilane.workers.compute.workspace import Workspace
+
+
+class Reduction(Operator):
+    keepdims: Literal[0, 1] = 1
+    noop_with_empty_axes: Literal[0, 1] = 0
+
+    operands = (Operand("x"), sizes("axes", optional=True))
+
+    def reduced_axes(self, rank: int, axes: Tensor | None) -> tuple[int, ...]:
+        listed = axes.ints() if axes else ()
+        if listed or self.noop_with_empty_axes:
+            return resolve_axes(listed, rank)
+        return tuple(range(rank))
+
+    def shape(self, x: Tensor, axes: Tensor | None) -> Shape:
+        reduced = self.reduced_axes(x.rank, axes)
+        if self.keepdims:
+            return tuple(1 if axis in reduced else dim for axis, dim in enumerate(x.shape))
+        return tuple(dim for axis, dim in enumerate(x.shape) if axis not in reduced)
+
+    def run(self, work: Workspace, out: Array, x: Array, axes: Array | None) -> None:
+        reduced = self.reduced_axes(x.ndim, None if axes is None else Tensor(axes.shape, axes))
+        self.reduce(out, x, reduced)
+
+    def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+        raise NotImplementedError
+
+
+@register
+class ReduceSum(Reduction):
+    types = WIDE_FLOATS | INTEGERS
+
+    def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+        # numpy adds along an outer axis one row at a time, which in float32 loses a long sum.
+        long = x.dtype.kind == "f" and x.size > 1024 * out.size
+        x.sum(axes, np.float64 if long else x.dtype, out=out, keepdims=bool(self.keepdims))
+
+
+@register
+class ReduceMean(ReduceSum):
+    types = WIDE_FLOATS
+
+    def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+        super().reduce(out, x, axes)
+        np.divide(out, x.size // out.size, out)
+
+
+@register
+class ReduceMax(Reduction):
+    types = NUMBERS | BOOL
+
+    def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+        x.max(axes, out=out, keepdims=bool(self.keepdims), initial=lowest(x))
+
+
+def lowest(like: Array) -> float:
+    """The maximum of no elements."""
+    if like.dtype.kind == "f":
+        return -np.inf
+    return False if like.dtype.kind == "b" else np.iinfo(like.dtype).min

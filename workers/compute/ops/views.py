@@ -1,0 +1,108 @@
+"""Operators that change a tensor's shape and leave its bytes. They cost nothing in a plan."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import Operand, Operator, register, sizes
+from trilane.workers.compute.shapes import (
+    Dim,
+    OperandError,
+    Shape,
+    Tensor,
+    UndecidedError,
+    Unknown,
+    differ,
+    is_static,
+    product,
+    resolve_axes,
+    resolve_axis,
+)
+from trilane.workers.compute.workspace import Workspace
+
+
+class View(Operator):
+    is_view = True
+    only_moves = True
+
+    def run(self, work: Workspace, out: Array, x: Array, *others: Any, **_: Any) -> None:
+        np.copyto(out, x.reshape(out.shape))
+
+
+@register
+class Identity(View):
+    def shape(self, x: Tensor) -> Shape:
+        return x.shape
+
+
+@register
+class Reshape(View):
+    allowzero: Literal[0, 1] = 0
+
+    operands = (Operand("x"), sizes("shape"))
+
+    def shape(self, x: Tensor, shape: Tensor) -> Shape:
+        wanted = shape.dims()
+        kept = [axis for axis, dim in enumerate(wanted) if self._keeps(x, axis, dim)]
+        # A size that only a run will tell may turn out to be 0 or -1, which mean something else.
+        result = [dim if isinstance(dim, int) else Unknown() for dim in wanted]
+        for axis in kept:
+            result[axis] = x.shape[axis]
+        if -1 in wanted:
+            # Leaving the kept axes out of the division makes it work for empty and unknown ones.
+            free = wanted.index(-1)
+            have = product(dim for axis, dim in enumerate(x.shape) if axis not in kept)
+            used = product(dim for axis, dim in enumerate(result) if axis not in (free, *kept))
+            result[free] = have // used if used != 0 else -1
+        invalid = any(isinstance(dim, int) and dim < 0 for dim in result)
+        if invalid or differ(product(result), product(x.shape)):
+            raise OperandError(f"cannot reshape {x.shape} to {wanted}")
+        return tuple(result)
+
+    def _keeps(self, x: Tensor, axis: int, dim: Dim) -> bool:
+        if dim == 0 and not self.allowzero:
+            if axis >= x.rank:
+                raise OperandError(f"cannot keep axis {axis} of shape {x.shape}")
+            return True
+        return axis < x.rank and dim == x.shape[axis]
+
+
+@register
+class Flatten(View):
+    axis: int = 1
+
+    def shape(self, x: Tensor) -> Shape:
+        axis = x.rank if self.axis == x.rank else resolve_axis(self.axis, x.rank)
+        return product(x.shape[:axis]), product(x.shape[axis:])
+
+
+@register
+class Squeeze(View):
+    operands = (Operand("x"), sizes("axes", optional=True))
+
+    def shape(self, x: Tensor, axes: Tensor | None) -> Shape:
+        if axes is None:
+            if not is_static(x.shape):
+                raise UndecidedError
+            return tuple(dim for dim in x.shape if dim != 1)
+        if not axes.ints() and (1 in x.shape or not is_static(x.shape)):
+            raise OperandError("has an empty list of axes, on whose meaning engines disagree")
+        dropped = resolve_axes(axes.ints(), x.rank)
+        if any(differ(x.shape[axis], 1) for axis in dropped):
+            raise OperandError(f"needs size 1 on axes {dropped}, got shape {x.shape}")
+        return tuple(dim for axis, dim in enumerate(x.shape) if axis not in dropped)
+
+
+@register
+class Unsqueeze(View):
+    operands = (Operand("x"), sizes("axes"))
+
+    def shape(self, x: Tensor, axes: Tensor) -> Shape:
+        added = axes.ints()
+        result = list(x.shape)
+        for axis in sorted(resolve_axes(added, x.rank + len(added))):
+            result.insert(axis, 1)
+        return tuple(result)

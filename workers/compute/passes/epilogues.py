@@ -1,0 +1,79 @@
+"""Folds what follows a convolution, a matrix product or a normalisation into it."""
+
+from __future__ import annotations
+
+import numpy as np
+from msgspec.structs import replace
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.graph import Node, Value, constant
+from trilane.workers.compute.ops.activations import Activation
+from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.elementwise import Add, Mul
+from trilane.workers.compute.ops.matmul import Linear, MatMul
+from trilane.workers.compute.ops.normalisation import LayerNormalization
+from trilane.workers.compute.passes.rewrite import Site, either_order, operand
+
+
+def use_linear(site: Site) -> Value | None:
+    if not isinstance(site.op, MatMul) or site.result.dtype not in Linear.types:
+        return None
+    x, weights = site.operand(0), site.operand(1)
+    if weights.array is None or weights.rank != 2:
+        return None
+    return site.emit(Linear(), x, weights)
+
+
+def _is_affine(node: Node) -> bool:
+    """Whether nothing follows the bias yet. Operands 1 and 2 are then weights and bias."""
+    return not getattr(node.op, "activation", None) and not any(node.inputs[3:])
+
+
+def _per_channel(value: Value, target: Value) -> Array | None:
+    """A finite constant that varies only along the target's last axis, as a vector."""
+    array = value.array
+    if array is None or not target.shape or array.ndim > len(target.shape):
+        return None
+    channels = target.shape[-1]
+    if not isinstance(channels, int) or array.size not in (1, channels):
+        return None
+    if any(dim != 1 for dim in array.shape[:-1]) or not np.isfinite(array).all():
+        return None
+    return np.broadcast_to(array.reshape(-1), channels)
+
+
+def fuse_scale_or_shift(site: Site) -> Value | None:
+    """Biases, and batch normalisation, which importers write as a scale and a shift."""
+    if not isinstance(site.op, Add | Mul):
+        return None
+    for result, other in either_order(site.node):
+        node = site.sole_maker(result, Conv, Linear, LayerNormalization)
+        if not node or not _is_affine(node) or (vector := _per_channel(other, result)) is None:
+            continue
+        x, weights, bias = operand(node, 0), operand(node, 1), node.inputs[2]
+        offsets = bias.array if bias else np.zeros_like(vector)
+        if weights.array is None or offsets is None:
+            continue
+        if isinstance(site.op, Add):
+            bias = constant(offsets + vector)
+        else:
+            weights, bias = constant(weights.array * vector), bias and constant(offsets * vector)
+        return site.emit(node.op, x, weights, bias, fusing=[node])
+    return None
+
+
+def fuse_residual(site: Site) -> Value | None:
+    if not isinstance(site.op, Add):
+        return None
+    for result, other in either_order(site.node):
+        node = site.sole_maker(result, Conv)
+        if node and _is_affine(node) and result.shape and result.shape == other.shape:
+            return site.emit(node.op, *node.inputs[:3], other, fusing=[node])
+    return None
+
+
+def fuse_activation(site: Site) -> Value | None:
+    node = site.sole_maker(site.operand(0), Conv, Linear)
+    if not node or not isinstance(site.op, Activation) or getattr(node.op, "activation", None):
+        return None
+    return site.emit(replace(node.op, activation=site.op), *node.inputs, fusing=[node])

@@ -1,0 +1,144 @@
+"""Recognises layer normalisation, GELU and attention where exporters spell them out."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from trilane.workers.compute.graph import Node, Value, constant
+from trilane.workers.compute.ops.activations import Erf, Gelu
+from trilane.workers.compute.ops.attention import FusedAttention
+from trilane.workers.compute.ops.elementwise import Add, Div, Mul, Pow, Sqrt, Sub
+from trilane.workers.compute.ops.matmul import MatMul
+from trilane.workers.compute.ops.normalisation import LayerNormalization, Softmax
+from trilane.workers.compute.ops.reductions import ReduceMean
+from trilane.workers.compute.passes.layout import transposed
+from trilane.workers.compute.passes.rewrite import Site, either_order, maker, operand, scalar
+
+
+class _NoMatchError(Exception):
+    pass
+
+
+class _Match:
+    """Walks back through a pattern, collecting its nodes. Each step raises if it does not fit."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._nodes: set[Node] = set()
+
+    def nodes(self) -> list[Node]:
+        return sorted(self._nodes, key=lambda node: node.serial)
+
+    def made_by(self, value: Value, kind: type) -> list[Value]:
+        """The operands of the node that makes a value."""
+        node = maker(value, kind)
+        if not node:
+            raise _NoMatchError
+        self._nodes.add(node)
+        return [value for value in node.inputs if value]
+
+    def with_scalar(self, value: Value, kind: type) -> tuple[Value, float]:
+        """``x`` and ``c`` of ``x ∘ c``, or of ``c ∘ x`` if the operator commutes."""
+        a, b = self.made_by(value, kind)
+        for x, other in [(a, b), (b, a)] if kind in (Add, Mul) else [(a, b)]:
+            if (number := scalar(other)) is not None and x.rank:
+                return x, number
+        raise _NoMatchError
+
+    def scaled(self, value: Value) -> tuple[Value, float]:
+        """``x`` and ``c`` of ``x * c``, however it is written."""
+        if not maker(value, Div):
+            return self.with_scalar(value, Mul)
+        x, divisor = self.with_scalar(value, Div)
+        _require(divisor)
+        return x, 1 / divisor
+
+    def mean_of_last_axis(self, value: Value) -> Value:
+        x = self.made_by(value, ReduceMean)[0]
+        assert value.node
+        op = value.node.op
+        assert isinstance(op, ReduceMean)
+        _require(value.shape and op.keepdims)
+        rank = x.tensor.rank
+        _require(op.reduced_axes(rank, value.node.operands()[1]) == (rank - 1,))
+        return x
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NoMatchError
+
+
+def fuse_patterns(site: Site) -> Value | None:
+    pattern = {Div: _normalisation, Mul: _gelu, MatMul: _attention}.get(type(site.op))
+    if not pattern or site.result.dtype != np.float32 or not site.result.rank:
+        return None
+    try:
+        return pattern(_Match(site))
+    except _NoMatchError:
+        return None
+
+
+def _normalisation(match: _Match) -> Value:
+    """``d / sqrt(mean(d²) + ε)`` for ``d = x - mean(x)``. The scale and bias are fused later."""
+    centred, deviation = match.made_by(match.site.result, Div)
+    x, mean = match.made_by(centred, Sub)
+    _require(match.mean_of_last_axis(mean) is x)
+    variance, epsilon = match.with_scalar(match.made_by(deviation, Sqrt)[0], Add)
+    square = match.mean_of_last_axis(variance)
+    if maker(square, Mul):
+        _require(match.made_by(square, Mul) == [centred, centred])
+    else:
+        _require(match.with_scalar(square, Pow) == (centred, 2))
+    op = LayerNormalization(epsilon=epsilon)
+    return match.site.emit(op, x, constant([1], np.float32), fusing=match.nodes())
+
+
+def _gelu(match: _Match) -> Value:
+    """The product of ``x``, ``0.5`` and ``1 + erf(x / √2)``, in any order."""
+    pairs = [pair for pair in either_order(match.site.node) if maker(pair[0], Mul)]
+    _require(pairs)
+    factors = [*match.made_by(pairs[0][0], Mul), pairs[0][1]]
+    gates = [
+        value for value in factors if value.node and maker(value, Add) and _has_erf(value.node)
+    ]
+    _require(gates)
+    erf, one = match.with_scalar(gates[0], Add)
+    x, scale = match.scaled(match.made_by(erf, Erf)[0])
+    _require(one == 1 and math.isclose(scale, math.sqrt(0.5), rel_tol=2e-7))
+    _require(x in factors and 0.5 in map(scalar, set(factors) - {x, gates[0]}))
+    return match.site.emit(Gelu(), x, fusing=match.nodes())
+
+
+def _has_erf(node: Node) -> bool:
+    return any(maker(value, Erf) for value in node.inputs)
+
+
+def _attention(match: _Match) -> Value:
+    """``softmax(q @ k * scale + mask) @ v`` over (batch, head, position, feature)."""
+    site = match.site
+    softmax = site.sole_maker(site.operand(0), Softmax)
+    if not softmax or softmax.op not in (Softmax(-1), Softmax(3)):
+        raise _NoMatchError
+    (scores,) = match.made_by(site.operand(0), Softmax)
+    mask, scale = None, 1.0
+    if maker(scores, Add):
+        scores, mask = sorted(match.made_by(scores, Add), key=_is_product, reverse=True)
+    if not maker(scores, MatMul):
+        scores, scale = match.scaled(scores)
+    q, k = match.made_by(scores, MatMul)
+    v = site.operand(1)
+    _require(q.rank == k.rank == v.rank == site.result.rank == 4)
+    q, v = (transposed(site, value, (0, 2, 1, 3)) for value in (q, v))
+    k = transposed(site, k, (0, 3, 1, 2))
+    result = site.emit(FusedAttention(scale), q, k, v, mask, fusing=match.nodes())
+    return transposed(site, result, (0, 2, 1, 3))
+
+
+def _is_product(value: Value) -> bool:
+    """Whether a value is a matrix product, scaled or not."""
+    scaling = maker(value, Mul, Div)
+    candidates = [operand(scaling, 0), operand(scaling, 1)] if scaling else [value]
+    return any(maker(candidate, MatMul) for candidate in candidates)

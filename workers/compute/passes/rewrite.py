@@ -1,0 +1,83 @@
+"""Rebuilds a graph node by node, letting rules put something better in each node's place."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from trilane.runtime.errors import InvalidModelError
+from trilane.workers.compute.graph import Graph, Node, Value, make_node
+from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.program import describe
+from trilane.workers.compute.shapes import OperandError
+
+
+class Site:
+    """A node that a rule may replace. Its inputs have been rewritten already.
+
+    A rule looks back from the node with ``maker`` and builds the replacement with ``emit``.
+    Nothing is removed: a node that others still read stays, so a rule cannot break them.
+    """
+
+    def __init__(self, node: Node, readers: Counter[Value]) -> None:
+        self.node, self.op, self.result = node, node.op, node.outputs[0]
+        self._readers = readers
+
+    def operand(self, position: int) -> Value:
+        return operand(self.node, position)
+
+    def sole_maker(self, value: Value | None, *kinds: type[Operator]) -> Node | None:
+        """``maker``, if just one node reads the value, so that absorbing it repeats no work."""
+        return maker(value, *kinds) if value and self._readers[value] <= 1 else None
+
+    def emit(self, op: Operator, *inputs: Value | None, fusing: Sequence[Node] = ()) -> Value:
+        sources = [name for node in (*fusing, self.node) for name in node.sources]
+        return make_node(op, inputs, list(dict.fromkeys(sources))).outputs[0]
+
+
+Rule: TypeAlias = Callable[[Site], Value | None]
+
+
+def maker(value: Value | None, *kinds: type[Operator]) -> Node | None:
+    """The node that makes a value, if its operator is of one of these kinds."""
+    return value.node if value and value.node and isinstance(value.node.op, kinds) else None
+
+
+def operand(node: Node, position: int) -> Value:
+    value = node.inputs[position]
+    assert value
+    return value
+
+
+def either_order(node: Node) -> list[tuple[Value, Value]]:
+    a, b = operand(node, 0), operand(node, 1)
+    return [(a, b), (b, a)]
+
+
+def scalar(value: Value | None) -> float | None:
+    """A constant of one element, and of a rank that broadcasts no matrix or vector further."""
+    if value and value.array is not None and value.array.size == 1 and value.array.ndim <= 1:
+        return float(value.array.item())
+    return None
+
+
+def rewrite(graph: Graph, *rules: Rule) -> Graph:
+    """Apply to each node the first rule that matches it."""
+    nodes = graph.nodes()
+    readers = Counter(value for node in nodes for value in node.inputs if value)
+    readers.update(value for _, value in graph.outputs)
+    renamed: dict[Value, Value] = {}
+    for old in nodes:
+        try:
+            inputs = [renamed.get(value, value) if value else None for value in old.inputs]
+            site = Site(make_node(old.op, inputs, old.sources), readers)
+            better = next(filter(None, (rule(site) for rule in rules)), None)
+        except OperandError as error:  # Folding can bring out a mismatch that was hidden.
+            raise InvalidModelError(f"{describe(old.op, old.sources)} {error}") from None
+        for before, after in zip(
+            old.outputs, [better] if better else site.node.outputs, strict=True
+        ):
+            renamed[before] = after
+            readers[after] += readers[before]
+    return Graph(graph.inputs, [(name, renamed.get(value, value)) for name, value in graph.outputs])

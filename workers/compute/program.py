@@ -1,0 +1,57 @@
+"""A compiled model: a flat list of steps over numbered slots.
+
+Slots are numbered in order: the inputs, the constants, then each step's results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.workspace import DType
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...] | None
+
+
+class Step(NamedTuple):
+    op: Operator
+    inputs: tuple[int | None, ...]
+    outputs: tuple[int, ...]
+    sources: tuple[str, ...]
+    """The nodes of the model file whose work this step does."""
+
+    @property
+    def reads(self) -> list[int]:
+        return [slot for slot in self.inputs if slot is not None]
+
+
+class Tie(NamedTuple):
+    """Inputs that the model declares to have one size on an axis."""
+
+    axis: int
+    inputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: Sequence[Input]
+    ties: Sequence[Tie]
+    constants: dict[int, Array]
+    steps: Sequence[Step]
+    outputs: Sequence[int]
+    dtypes: Sequence[DType]
+    """By slot."""
+
+
+def describe(op: Operator, sources: Sequence[str]) -> str:
+    """Name a node or a step in an error."""
+    if len(sources) == 1:
+        return f"node '{sources[0]}' ({op.name})"
+    return f"{op.name}, fused from nodes '{sources[0]}' to '{sources[-1]}'," if sources else op.name

@@ -1,0 +1,131 @@
+"""Runs a program: finds the plan for the inputs' shapes, copies them in, and calls the kernels."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from weakref import WeakSet
+
+import numpy as np
+
+from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS
+from trilane.workers.compute.plan import Bound, Plan, StepError
+from trilane.workers.compute.program import Input, Program, describe
+from trilane.workers.compute.shapes import OperandError, TooLargeError
+from trilane.workers.compute.stages import Stage, split_stages
+from trilane.workers.compute.workspace import Workspace, check_memory
+
+WORKSPACE = Workspace()
+_open_runners: WeakSet[Runner] = WeakSet()
+
+_WARM_SIZE = 8
+"""Of a dynamic dimension in the dummy run, other than the first."""
+
+
+class _PlannedStage:
+    """A stage and its most recently used plans."""
+
+    def __init__(self, program: Program, stage: Stage) -> None:
+        self.program, self.stage = program, stage
+        self.plans: OrderedDict[Hashable, Bound] = OrderedDict()
+        self.arena_bytes = 0
+        self._deciding = [i for i, slot in enumerate(stage.inputs) if slot in stage.deciding]
+
+    def run(self, inputs: Sequence[Array], checkpoint: Callable[[], None]) -> list[Array]:
+        key: tuple[Hashable, ...] = tuple([array.shape for array in inputs])
+        for index in self._deciding:
+            key += (inputs[index].tobytes(),)
+        if bound := self.plans.get(key):
+            self.plans.move_to_end(key)
+        else:
+            bound = self._plan(key, inputs)
+        # The copy lets every view be made beforehand, and makes the callers' alignment irrelevant.
+        for target, array in zip(bound.inputs, inputs, strict=True):
+            target[...] = array
+        for step, arrays in bound.calls:
+            checkpoint()
+            try:
+                step.op.run(WORKSPACE, *arrays)
+            except OperandError as error:
+                raise StepError(step, error) from None
+        return bound.outputs
+
+    def _plan(self, key: Hashable, inputs: Sequence[Array]) -> Bound:
+        plan = Plan(self.program, self.stage, inputs, WORKSPACE)
+        bound = plan.bind(WORKSPACE.tensors.take(plan.size))
+        if plan.size <= KEPT_BYTES:  # To cache a larger one would be to keep its memory.
+            self.arena_bytes = max(self.arena_bytes, plan.size)
+            self.plans[key] = bound
+            if len(self.plans) > MAX_PLANS:
+                self.plans.popitem(last=False)
+        return bound
+
+
+class Runner:
+    """An open model. Results are views of the process's arena, valid until any runner is called."""
+
+    def __init__(self, program: Program) -> None:
+        self._inputs, self._ties = program.inputs, program.ties
+        self._stages = [_PlannedStage(program, stage) for stage in split_stages(program)]
+        _open_runners.add(self)
+
+    @np.errstate(all="ignore")
+    def run(self, inputs: Sequence[Array], checkpoint: Callable[[], None]) -> Sequence[Array]:
+        if self._ties:
+            self._check_ties(inputs)
+        WORKSPACE.checkpoint = checkpoint
+        slots = dict(enumerate(inputs))
+        try:
+            for planned in self._stages:
+                results = planned.run([slots[slot] for slot in planned.stage.inputs], checkpoint)
+                if planned is not self._stages[-1]:  # The next stage reuses the arena.
+                    slots.update(zip(planned.stage.outputs, map(np.copy, results), strict=True))
+        except StepError as failure:
+            raise self._explain(failure, inputs) from None
+        return results
+
+    def warm(self, checkpoint: Callable[[], None]) -> None:
+        """Run on zeros, to fault in the weights and the arena. A model may well refuse them."""
+        with contextlib.suppress(InvalidDataError, ResourceExhaustedError):
+            self.run([_zeros(spec) for spec in self._inputs], checkpoint)
+
+    def close(self) -> None:
+        self._stages = []
+        _open_runners.discard(self)
+        needs = [planned.arena_bytes for runner in _open_runners for planned in runner._stages]
+        WORKSPACE.tensors.trim(keep=max(needs, default=0))
+        if not needs:
+            WORKSPACE.temporaries.trim(keep=0)
+
+    def _check_ties(self, inputs: Sequence[Array]) -> None:
+        for axis, tied in self._ties:
+            if len({inputs[index].shape[axis] for index in tied}) > 1:
+                raise InvalidDataError(
+                    f"the model needs one size on axis {axis} of these inputs, "
+                    f"got {self._list(tied, inputs)}."
+                )
+
+    def _explain(self, failure: StepError, inputs: Sequence[Array]) -> TrilaneError:
+        step = failure.step
+        direct = [slot for slot in step.reads if slot < len(inputs)]
+        message = f"{describe(step.op, step.sources)} {failure.error}."
+        if direct:
+            message += f" It reads input {self._list(direct, inputs)}."
+        elif inputs:
+            message += f" The inputs were {self._list(range(len(inputs)), inputs)}."
+        too_large = isinstance(failure.error, TooLargeError)
+        return ResourceExhaustedError(message) if too_large else InvalidDataError(message)
+
+    def _list(self, indices: Sequence[int], inputs: Sequence[Array]) -> str:
+        return ", ".join(f"'{self._inputs[i].name}' of shape {inputs[i].shape}" for i in indices)
+
+
+def _zeros(spec: Input) -> Array:
+    dims = enumerate(spec.shape or ())
+    shape = [(_WARM_SIZE if axis else 1) if dim is None else dim for axis, dim in dims]
+    zeros = np.broadcast_to(np.zeros((), spec.dtype), shape)
+    check_memory(zeros.nbytes)
+    return zeros

@@ -1,0 +1,144 @@
+"""Dimensions that may not be known yet, and the arithmetic that shape rules share.
+
+A shape rule is written once. The compiler calls it with ``Unknown`` for dynamic dimensions, and
+the planner calls it again with numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeGuard
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.limits import MAX_ELEMENTS, MAX_RANK
+
+
+class OperandError(Exception):
+    """An operator cannot take these operands. The catcher knows whether to blame model or data."""
+
+
+class TooLargeError(OperandError):
+    """A tensor would exceed a limit."""
+
+
+class UndecidedError(Exception):
+    """Not even the rank of a result can be told before the model runs."""
+
+
+class Unknown:
+    """A number that only a run will tell. Two are known to be equal if they are one object."""
+
+    __slots__ = ()
+
+    def _derive(self, other: Dim) -> Unknown:
+        return Unknown()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _derive
+    __floordiv__ = __rfloordiv__ = _derive
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+Dim: TypeAlias = int | Unknown
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+@dataclass(slots=True)
+class Tensor:
+    """What a shape rule sees of an operand.
+
+    ``data`` holds the elements if they are known. While compiling, it may be an array of objects,
+    in which some are ``Unknown``.
+    """
+
+    shape: Shape
+    data: Array | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def dims(self) -> Shape:
+        """The elements of a list of sizes, known or not."""
+        if self.rank > 1:
+            raise OperandError(f"needs a list of sizes or axes, got shape {self.shape}")
+        if self.data is None:
+            raise UndecidedError
+        return tuple(self.data.reshape(-1).tolist())
+
+    def ints(self) -> tuple[int, ...]:
+        """The elements of a list that the rule cannot do without."""
+        dims = self.dims()
+        if not is_static(dims):
+            raise UndecidedError
+        return dims
+
+
+def is_static(shape: Shape) -> TypeGuard[tuple[int, ...]]:
+    return Unknown not in map(type, shape)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def differ(a: Dim, b: Dim) -> bool:
+    """Whether two dimensions are known to be unequal."""
+    return isinstance(a, int) and isinstance(b, int) and a != b
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, dim in enumerate(shape, len(result) - len(shape)):
+            so_far = result[axis]
+            if dim == 1 or dim == so_far:
+                continue
+            if so_far != 1 and differ(dim, so_far):
+                raise OperandError(f"cannot broadcast shapes {' and '.join(map(str, shapes))}")
+            if so_far == 1 or isinstance(dim, int):
+                result[axis] = dim
+            elif isinstance(so_far, Unknown):
+                result[axis] = Unknown()
+    return tuple(result)
+
+
+def check_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(dim != 1 and differ(dim, full) for dim, full in pairs):
+        raise OperandError(f"needs a {name} that broadcasts to {target}, got shape {shape}")
+
+
+def resolve_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise OperandError(f"has no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def resolve_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    resolved = tuple(resolve_axis(axis, rank) for axis in axes)
+    if len(set(resolved)) < len(resolved):
+        raise OperandError(f"needs distinct axes, got {list(axes)}")
+    return resolved
+
+
+def check_limits(shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise TooLargeError(f"has a tensor of rank {len(shape)}; the limit is {MAX_RANK}")
+    elements = 1
+    for dim in shape:
+        if isinstance(dim, int) and dim:
+            if dim < 0:
+                raise OperandError(f"has a negative size in shape {shape}")
+            elements *= dim
+    if elements > MAX_ELEMENTS:
+        raise TooLargeError(
+            f"has a tensor of shape {shape}; the limit is {MAX_ELEMENTS:,} elements"
+        )

@@ -1,0 +1,96 @@
+"""The memory that kernels work in: one workspace per process, shared by every model and plan."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from trilane.runtime.errors import ResourceExhaustedError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.limits import KEPT_BYTES, MAX_RUN_BYTES, MIB
+
+DType: TypeAlias = np.dtype[Any]
+
+ALIGNMENT = 64
+CHUNK_ELEMENTS = 1 << 15
+"""Three float32 arrays of this size stay in a core's L2 cache."""
+
+
+def align(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
+    """A heap array aligned like the arena's, since BLAS may round differently elsewhere."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+
+def check_memory(size: int) -> None:
+    if size > MAX_RUN_BYTES:
+        raise ResourceExhaustedError(
+            f"this run needs {size // MIB:,} MiB of working memory; the limit is "
+            f"{MAX_RUN_BYTES // MIB:,} MiB. Send smaller inputs, or split the batch."
+        )
+
+
+class Arena:
+    """Address space that never moves, so views of it last. Only touched pages cost memory."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, KEPT_BYTES, mmap.MAP_PRIVATE)
+
+    def take(self, size: int) -> mmap.mmap:
+        """The arena; or, for more than it holds, a mapping that goes away with its last view."""
+        if size <= KEPT_BYTES:
+            return self._memory
+        check_memory(size)
+        try:
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise ResourceExhaustedError(
+                f"the system refused {size // MIB:,} MiB of working memory: {error.strerror}"
+            ) from None
+
+    def trim(self, keep: int) -> None:
+        """Give back the pages past the first ``keep`` bytes."""
+        start = -(-keep // mmap.PAGESIZE) * mmap.PAGESIZE
+        if start < KEPT_BYTES:
+            self._memory.madvise(mmap.MADV_DONTNEED, start)
+
+
+def never_stop() -> None:
+    """The checkpoint of work that nobody can cancel."""
+
+
+class Workspace:
+    """What a kernel may use besides its operands. All of it holds garbage when a step starts."""
+
+    def __init__(self) -> None:
+        self.tensors = Arena()
+        self.temporaries = Arena()
+        self.chunks = aligned_empty((2, CHUNK_ELEMENTS), np.dtype(np.float32))
+        """For activations, which run inside steps that are using ``scratch``."""
+        self.checkpoint: Callable[[], None] = never_stop
+        """To be called between the tiles of a long step."""
+
+    def scratch(self, dtype: DType, *sizes: int) -> list[Array]:
+        """Flat arrays of these many elements, which last until the next call."""
+        spans = [align(size * dtype.itemsize) for size in sizes]
+        memory = self.temporaries.take(sum(spans))
+        arrays, offset = [], 0
+        for size, span in zip(sizes, spans, strict=True):
+            arrays.append(np.ndarray(size, dtype, memory, offset))
+            offset += span
+        return arrays
+
+
+def shaped(scratch: Array, *shape: int) -> Array:
+    """The start of a scratch array, in another shape."""
+    return np.ndarray(shape, scratch.dtype, scratch)
