@@ -1,1 +1,88 @@
-"""Trilane."""
+"""Trilane: an inference daemon whose urgent requests suspend running background work.
+
+>>> with trilane.connect() as client:
+...     model = client.load("detector.onnx", priority="high", timeout_ms=100)
+...     boxes, scores = model.run(frame)
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from trilane.runtime import VERSION as __version__  # noqa: N811
+from trilane.runtime.constraints import NotiMode, Priority, RequestStatus
+from trilane.runtime.errors import (
+    DroppedError,
+    InvalidArgumentError,
+    InvalidDataError,
+    InvalidModelError,
+    NotSupportedError,
+    OperationFailedError,
+    PermissionDeniedError,
+    RequestTimeoutError,
+    ResourceExhaustedError,
+    TrilaneError,
+    UnavailableError,
+)
+
+if TYPE_CHECKING:
+    from trilane import aio
+    from trilane.clients.blocking import Client, Model, connect, embedded
+    from trilane.clients.buffer import Buffer
+    from trilane.clients.job import Job
+    from trilane.clients.result import Result
+    from trilane.runtime.tensors import TensorSpec
+
+__all__ = [
+    "Buffer",
+    "Client",
+    "DroppedError",
+    "InvalidArgumentError",
+    "InvalidDataError",
+    "InvalidModelError",
+    "Job",
+    "Model",
+    "NotSupportedError",
+    "NotiMode",
+    "OperationFailedError",
+    "PermissionDeniedError",
+    "Priority",
+    "RequestStatus",
+    "RequestTimeoutError",
+    "ResourceExhaustedError",
+    "Result",
+    "TensorSpec",
+    "TrilaneError",
+    "UnavailableError",
+    "__version__",
+    "aio",
+    "connect",
+    "embedded",
+]
+
+# The daemon's processes import this package too, and the broker has no use for numpy.
+_HOMES = {
+    "Buffer": "trilane.clients.buffer",
+    "Client": "trilane.clients.blocking",
+    "Job": "trilane.clients.job",
+    "Model": "trilane.clients.blocking",
+    "Result": "trilane.clients.result",
+    "TensorSpec": "trilane.runtime.tensors",
+    "connect": "trilane.clients.blocking",
+    "embedded": "trilane.clients.blocking",
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name == "aio":
+            return importlib.import_module("trilane.aio")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'trilane' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trilane.runtime.errors import InvalidDataError
+from trilane.runtime.protocol import Spec
+
 Array: TypeAlias = NDArray[Any]
+
+# Every type that can cross shared memory. None of them holds a pointer.
+DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(name)
+    for name in (
+        *("bool", "float16", "float32", "float64"),
+        *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    )
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name takes microseconds
 
 
 class Quant(NamedTuple):
@@ -39,3 +53,39 @@ class Signature(NamedTuple):
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+
+
+def to_wire(spec: TensorSpec) -> Spec:
+    return Spec(spec.name, spec.shape, DTYPE_NAMES[spec.dtype], spec.layout, spec.quant)
+
+
+def from_wire(spec: Spec) -> TensorSpec:
+    quant = None if spec.quant is None else Quant(*spec.quant)
+    return TensorSpec(spec.name, spec.shape, DTYPES[spec.dtype], spec.layout, quant)
+
+
+def static_size(spec: TensorSpec) -> int | None:
+    """The tensor's size in bytes, unless it depends on the request."""
+    if spec.shape is None or None in spec.shape:
+        return None
+    return math.prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
+
+
+def _fits(wanted: tuple[int | None, ...], shape: tuple[int, ...]) -> bool:
+    return len(wanted) == len(shape) and all(
+        size is None or size == got for size, got in zip(wanted, shape, strict=True)
+    )
+
+
+def check_shape(model: str, spec: TensorSpec, shape: tuple[int, ...]) -> None:
+    """Refuse an input of the wrong shape, with the remedy if the mistake is a common one."""
+    if spec.shape == shape or spec.shape is None or _fits(spec.shape, shape):
+        return
+    remedy = ""
+    if _fits(spec.shape, (1, *shape)):
+        remedy = " Add the batch axis with array[None]."
+    elif len(shape) == 4 and _fits(spec.shape, (shape[0], shape[3], shape[1], shape[2])):
+        remedy = " Put the channels first with array.transpose(0, 3, 1, 2)."
+    raise InvalidDataError(
+        f"input {spec.name!r} of {model!r} needs shape {spec.shape}, got {shape}.{remedy}"
+    )

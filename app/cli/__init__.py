@@ -1,1 +1,30 @@
 """The command line."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from trilane.cli.parser import build_parser
+from trilane.cli.text import plain
+from trilane.runtime.errors import TrilaneError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        # Imported only now, so that `serve` loads neither numpy nor a terminal library.
+        command = importlib.import_module(f"trilane.cli.{arguments.command}")
+        status: int = command.main(arguments)
+        sys.stdout.flush()
+    except TrilaneError as error:
+        print(f"trilane: {plain(' '.join(str(error).splitlines()))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `trilane stats | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

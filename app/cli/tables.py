@@ -1,0 +1,29 @@
+"""Reports as tables, or as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from trilane.cli.text import plain
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, labels: int = 1
+) -> None:
+    """The first ``labels`` columns are names, and the rest figures."""
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < labels else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else plain(cell)) for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=1000)).print(table)

@@ -1,0 +1,197 @@
+"""The blocking and callback interface."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, Literal, Self, SupportsIndex, Unpack, overload
+
+from numpy.typing import DTypeLike
+
+from trilane.clients import endpoint, job
+from trilane.clients.arguments import Out
+from trilane.clients.buffer import Buffer
+from trilane.clients.call import Call
+from trilane.clients.handles import ClientHandle, ModelHandle
+from trilane.clients.job import Job
+from trilane.clients.registration import Registration, Warm
+from trilane.clients.result import Result
+from trilane.clients.session import VERDICT_WAIT_S
+from trilane.clients.sources import Source
+from trilane.clients.window import Window
+from trilane.runtime.address import PathLike
+from trilane.runtime.constraints import Overrides, Priority
+
+
+def connect(
+    address: PathLike | None = None,
+    *,
+    name: str | None = None,
+    priority: Priority | str = Priority.MID,
+    wait_ms: float | None = 0,
+) -> Client:
+    """Connect to a daemon, waiting up to ``wait_ms`` for one to appear.
+
+    ``address`` is the directory of its sockets. Without it we try ``$TRILANE_ADDRESS``, or else
+    this user's private default and then ``/run/trilane``.
+    """
+    return Client(endpoint.connect(address, name, priority, wait_ms))
+
+
+def embedded(
+    *, name: str | None = None, priority: Priority | str = Priority.MID, **settings: object
+) -> Client:
+    """Start a private daemon, with the options of ``trilane serve``, and connect to it.
+
+    The daemon ends when the client is closed, or this process ends in any way.
+    """
+    return Client(endpoint.embed(name, priority, settings))
+
+
+class Client(ClientHandle):
+    """A connection to a daemon, which threads may share and which survives its restarts."""
+
+    def load(
+        self,
+        source: Source,
+        *,
+        device: str = "auto",
+        warm: Warm = None,
+        load_timeout_ms: float | None = None,
+        **constraints: Unpack[Overrides],
+    ) -> Model:
+        """Compile a model from a path or from bytes.
+
+        ``priority``, ``timeout_ms`` and ``notimode`` become its requests' defaults. ``warm`` lists
+        the priorities whose workers prepare it ahead, by default its own.
+        """
+        model = Registration(self._endpoint, source, device, warm, load_timeout_ms, **constraints)
+        try:
+            model.load()
+        except BaseException:
+            model.close()
+            raise
+        return Model(model)
+
+    def buffer(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike) -> Buffer:
+        """A zeroed array in shared memory, which requests use without a copy."""
+        return Buffer(self._endpoint, shape, dtype)
+
+    def stats(self) -> dict[str, Any]:
+        """What the daemon's stats socket says."""
+        return self._endpoint.stats()
+
+    def close(self) -> None:
+        """Cancel what is open, and release all that this client holds in the daemon."""
+        self._endpoint.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Model(ModelHandle):
+    """A model in the daemon, from ``client.load``.
+
+    Inputs are positional, or one mapping by name. ``out`` lists a ``Buffer``, or ``None``, for each
+    output. ``priority``, ``timeout_ms`` and ``notimode`` default to the model's.
+    """
+
+    def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
+        """Run the model and wait for the result."""
+        model = self._registration
+        return job.run(Call(model, inputs, out, model.defaults.override(**constraints)))
+
+    def submit(
+        self,
+        *inputs: Any,
+        callback: Callable[[Job], object] | None = None,
+        tag: Any = None,
+        out: Out = None,
+        **constraints: Unpack[Overrides],
+    ) -> Job:
+        """Start a request. Plain arrays have been copied when this returns.
+
+        Bad arguments raise here; anything else arrives through the job. ``callback(job)`` runs
+        once, whatever the outcome, on the client's callback thread.
+        """
+        model = self._registration
+        call = Call(model, inputs, out, model.defaults.override(**constraints))
+        return job.submit(call, tag, job.check_callback(callback))
+
+    @overload
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        max_in_flight: int | None = None,
+        return_exceptions: Literal[False] = False,
+        **constraints: Unpack[Overrides],
+    ) -> Generator[Result, None, None]: ...
+    @overload
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        max_in_flight: int | None = None,
+        return_exceptions: bool,
+        **constraints: Unpack[Overrides],
+    ) -> Generator[Result | Exception, None, None]: ...
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        max_in_flight: int | None = None,
+        return_exceptions: bool = False,
+        **constraints: Unpack[Overrides],
+    ) -> Generator[Result | Exception, None, None]:
+        """Lazily give a result for each item, in order, keeping every core fed.
+
+        An item is a tuple of inputs, a mapping, or one input. Overload is waited out, there is no
+        timeout unless one is given, and closing the generator cancels what is open.
+        """
+        window = Window(self._registration, max_in_flight, return_exceptions, **constraints)
+        return _drive(window, iter(items))
+
+    def close(self) -> None:
+        """Unregister the model. Its open requests still finish."""
+        self._registration.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _drive(window: Window, items: Iterator[Any]) -> Generator[Result | Exception, None, None]:
+    try:
+        while _fill(window, items):
+            if oldest := window.oldest:
+                oldest._wait(None)
+            if pause_s := window.pause_s():
+                time.sleep(pause_s)
+                window.retry(1)
+            else:
+                yield window.pop()
+        window.finish()
+    finally:
+        give_up_at = time.monotonic() + VERDICT_WAIT_S
+        for open_job in window.abandon():
+            open_job._wait(give_up_at - time.monotonic())
+
+
+def _fill(window: Window, items: Iterator[Any]) -> bool:
+    while window.wants_item:
+        try:
+            item = next(items)
+        except StopIteration:
+            window.end()
+        except Exception as error:
+            window.end(error)
+        else:
+            if call := window.check(item):
+                window.add(call)
+    return len(window) > 0

@@ -1,0 +1,96 @@
+"""Arrays in shared memory, which workers read and write in place."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from trilane.clients.endpoint import Endpoint
+from trilane.clients.segments import Segment
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.protocol import MAX_RANK
+from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array
+
+
+class Buffer:
+    """A zeroed array in shared memory, from ``client.buffer``.
+
+    As an input, or in ``out=``, it is not copied; leave it alone until that request has ended.
+    """
+
+    def __init__(
+        self, endpoint: Endpoint, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike
+    ) -> None:
+        self._shape, self._dtype = _parse_shape(shape), _parse_dtype(dtype)
+        self._endpoint = endpoint
+        self._segment: Segment | None = endpoint.allocate(max(self.nbytes, 1))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self._shape) * self._dtype.itemsize
+
+    @property
+    def array(self) -> Array:
+        """A writable view of the memory, which stays valid after ``close``."""
+        if self._endpoint.forked:
+            self._endpoint.check_usable()
+        return np.ndarray(self._shape, self._dtype, self._lend(self._endpoint).mapping)
+
+    def close(self) -> None:
+        """Give the memory up. It is freed once no request and no view uses it."""
+        self._segment = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.array, dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"<Buffer {self._dtype}{list(self._shape)}{'' if self._segment else ', closed'}>"
+
+    def _lend(self, endpoint: Endpoint) -> Segment:
+        if endpoint is not self._endpoint:
+            raise InvalidArgumentError(
+                f"{self!r} belongs to another client. Pass its .array to have it copied."
+            )
+        if self._segment is None:
+            raise InvalidArgumentError("the buffer is closed.")
+        return self._segment
+
+
+def _parse_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    except TypeError:
+        sizes = (-1,)
+    if len(sizes) > MAX_RANK or any(size < 0 for size in sizes):
+        raise InvalidArgumentError(
+            f"a buffer's shape must be up to {MAX_RANK} whole numbers from 0 up, got {shape!r}."
+        )
+    return sizes
+
+
+def _parse_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    try:
+        return DTYPES[DTYPE_NAMES[np.dtype(dtype)]]
+    except (TypeError, ValueError, KeyError):
+        raise InvalidArgumentError(
+            f"a buffer's dtype must be one of {', '.join(DTYPES)}, got {dtype!r}."
+        ) from None

@@ -1,0 +1,57 @@
+"""The thread on which a client's callbacks run."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+log = logging.getLogger("trilane")
+
+_CLOSE_WAIT_S = 5.0
+
+
+class Callbacks:
+    """Runs them one at a time, in order, apart from the thread that delivers results."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[Callable[[], object]] = deque()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def post(self, callback: Callable[[], object]) -> None:
+        with self._changed:
+            self._queue.append(callback)
+            self._changed.notify()
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._run, name="trilane-callbacks", daemon=True
+                )
+                self._thread.start()
+
+    def close(self) -> None:
+        """Wait a while for those that are due. Any that take longer still run."""
+        with self._changed:
+            self._closed, thread = True, self._thread
+            self._changed.notify()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(_CLOSE_WAIT_S)
+
+    def _run(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            if not self._queue:
+                self._thread = None
+                return False
+            callback = self._queue.popleft()
+        try:
+            callback()
+        except BaseException:  # even SystemExit must not cost the other callbacks their turn
+            log.exception("a job's callback raised an exception")
+        return True

@@ -1,0 +1,69 @@
+"""What a request gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import overload
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from trilane.runtime.constraints import Priority
+from trilane.runtime.errors import InvalidDataError
+from trilane.runtime.tensors import Array
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Result(Sequence[Array]):
+    """The outputs in the model's order, which can also be indexed by name.
+
+    ``queue_ms``, ``run_ms`` and ``paused_ms`` are the daemon's account of the request, and
+    ``total_ms`` runs from the call to the arrival of the answer.
+    """
+
+    _arrays: tuple[Array, ...]
+    names: tuple[str, ...]
+    id: int
+    priority: Priority
+    queue_ms: float
+    run_ms: float
+    paused_ms: float
+    total_ms: float
+    preemptions: int
+
+    @overload
+    def __getitem__(self, key: int | str) -> Array: ...
+    @overload
+    def __getitem__(self, key: slice) -> tuple[Array, ...]: ...
+    def __getitem__(self, key: int | str | slice) -> Array | tuple[Array, ...]:
+        if not isinstance(key, str):
+            return self._arrays[key]
+        if key not in self.names:
+            raise KeyError(f"there is no output {key!r}; the outputs are {list(self.names)}")
+        return self._arrays[self.names.index(key)]
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self._arrays)
+
+    def __contains__(self, item: object) -> bool:
+        """Whether that is the name of an output, or one of these very arrays."""
+        return item in self.names if isinstance(item, str) else any(item is a for a in self)
+
+    def as_dict(self) -> dict[str, Array]:
+        return dict(zip(self.names, self._arrays, strict=True))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if len(self) != 1:
+            raise InvalidDataError(
+                f"this result has {len(self)} outputs, {list(self.names)}. "
+                "Pick one with result[name] or result[index]."
+            )
+        return np.array(self._arrays[0], dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        outputs = ", ".join(f"{n}: {a.dtype}{list(a.shape)}" for n, a in self.as_dict().items())
+        return f"<Result {self.id} ({outputs}), {self.priority.name}, {self.total_ms:.2f} ms>"

@@ -1,0 +1,300 @@
+"""One connection to one run of a daemon: the protocol that every kind of client shares."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeAlias
+
+import zmq
+
+from trilane.clients import dialing, waiting
+from trilane.runtime import linux, memory
+from trilane.runtime.address import Address
+from trilane.runtime.channel import Channel, encode
+from trilane.runtime.constraints import Constraints, RequestStatus
+from trilane.runtime.errors import TrilaneError, UnavailableError
+from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import (
+    ANSWERS,
+    BOARD_SLOTS,
+    MAX_LINES,
+    PROTOCOL_VERSION,
+    TOKEN_BYTES,
+    Answer,
+    Attach,
+    Cancel,
+    Detach,
+    Failure,
+    Farewell,
+    Hello,
+    Join,
+    Load,
+    Loaded,
+    NotLoaded,
+    Order,
+    Outcome,
+    Submit,
+    Unload,
+    Upkeep,
+    Welcome,
+)
+
+OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
+
+VERDICT_WAIT_S = 2.0
+_SLICE_S = 0.0001
+
+
+class Line:
+    """A connection on which one blocked caller reads its own answer, with no thread between."""
+
+    def __init__(self, number: int, sock: socket.socket) -> None:
+        self.number = number
+        self.channel = Channel(sock, ANSWERS)
+        self.poller = select.poll()
+        self.poller.register(sock, select.POLLIN)
+
+
+class Session:
+    """Nothing here waits for the daemon unless it says so, and any thread may call it.
+
+    Sending never fails: if the daemon is gone, whatever waits for an answer is told instead.
+    """
+
+    def __init__(self, address: Address, name: str) -> None:
+        self.welcome: Future[Welcome | Failure] = Future()
+        self.ended = threading.Event()
+        self._address = address
+        self._token = os.urandom(TOKEN_BYTES)
+        self._lock = threading.RLock()  # re-entrant, since finalisers send too
+        self._closing = False
+        self._reason: Failure | None = None
+        self._requests: dict[int, OnOutcome] = {}
+        self._loads: dict[int, Future[Loaded | NotLoaded]] = {}
+        self._attached: set[int] = set()
+        self._lines: set[Line] = set()
+        self._idle_lines: list[Line] = []
+        self._line_numbers = itertools.count(1)
+        self._free_slots: list[int] = []
+        self._new_slots = iter(range(BOARD_SLOTS))
+        with contextlib.ExitStack() as undo:
+            self._lifeline = Channel(undo.enter_context(dialing.dial(address)), ANSWERS)
+            board = memory.allocate("board", BOARD_SLOTS)
+            self.board = memory.map_writable(board)
+            self._context = zmq.Context()
+            undo.callback(self._context.destroy)
+            self._orders = self._context.socket(zmq.PUSH)
+            self._orders.setsockopt(zmq.LINGER, 0)
+            self._orders.setsockopt(zmq.SNDHWM, 0)
+            self._orders.connect(f"ipc://{address.requests}")
+            self._send_upkeep(Hello(PROTOCOL_VERSION, self._token, name), board)
+            threading.Thread(target=self._read, name="trilane-reader", daemon=True).start()
+            undo.pop_all()
+
+    def attach(self, segment: int, fd: Fd) -> None:
+        if segment not in self._attached:
+            with self._lock:
+                if segment not in self._attached:
+                    self._send_upkeep(Attach(segment), fd)
+                    self._attached.add(segment)
+
+    def detach(self, segment: int) -> None:
+        if segment in self._attached:
+            self._attached.discard(segment)
+            self._send_upkeep(Detach(segment))
+
+    def load(self, load: Load, source: Fd) -> Future[Loaded | NotLoaded]:
+        answer: Future[Loaded | NotLoaded] = Future()
+        with self._lock:
+            if self.ended.is_set():
+                answer.set_result(NotLoaded(load.model, self._why_ended()))
+            else:
+                self._loads[load.model] = answer
+                self._send_upkeep(load, source)
+        return answer
+
+    def unload(self, model: int) -> None:
+        self._send_order(Unload(model))
+
+    def take_slot(self) -> int | None:
+        """A byte of ``board`` on which the broker will show a request's status."""
+        try:
+            slot = self._free_slots.pop()
+        except IndexError:
+            return next(self._new_slots, None)
+        self.board[slot] = RequestStatus.PENDING
+        return slot
+
+    def return_slot(self, slot: int) -> None:
+        self._free_slots.append(slot)
+
+    def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
+        """``on_outcome`` is called exactly once, usually on the reader's thread."""
+        packet = self._token + encode(submit)
+        with self._lock:
+            if not self.ended.is_set():
+                self._requests[submit.request] = on_outcome
+                self._orders.send(packet)
+                return
+        on_outcome(self._last_word(submit.request), None)
+
+    def cancel(self, request: int) -> None:
+        self._send_order(Cancel(request))
+
+    def take_line(self) -> Line | None:
+        """A line for ``exchange``, unless too many callers are blocked already."""
+        with self._lock:
+            if self._idle_lines:
+                return self._idle_lines.pop()
+            # Half the limit, since the broker may be slow to notice those that were closed.
+            if len(self._lines) >= MAX_LINES // 2 or self.ended.is_set():
+                return None
+            try:
+                line = Line(next(self._line_numbers), dialing.dial(self._address))
+            except OSError:
+                return None
+            self._lines.add(line)
+            with contextlib.suppress(OSError):  # then reading from it says what happened
+                line.channel.send(Join(self._token, line.number))
+            return line
+
+    def exchange(
+        self, line: Line, submit: Submit, constraints: Constraints
+    ) -> tuple[Outcome, Fd | None]:
+        """Submit, wait for the outcome, and give the line back. Ctrl-C cancels the request."""
+        submit.line = line.number
+        try:
+            self._send_order(submit)
+            waiting.poll(lambda: line.poller.poll(0), constraints)
+            answer, spill = line.channel.receive()
+        except EOFError:
+            answer, spill = None, None
+        except BaseException:
+            self.cancel(submit.request)
+            line.poller.poll(VERDICT_WAIT_S * 1000)
+            self._drop(line)
+            raise
+        if isinstance(answer, Outcome):
+            self.give_back(line)
+            return answer, spill
+        self._drop(line)
+        self.close(cancelling=False)  # a line ends only with its session
+        return self._last_word(submit.request), None
+
+    def close(self, *, cancelling: bool = True) -> None:
+        """The broker hangs up once it has stopped our requests, so we wait for that."""
+        if self.ended.is_set():
+            return
+        self._closing |= cancelling
+        for how in (socket.SHUT_WR, socket.SHUT_RDWR):
+            with contextlib.suppress(OSError):
+                self._lifeline.socket.shutdown(how)
+            if threading.current_thread().name == "trilane-reader":
+                return
+            if self.ended.wait(VERDICT_WAIT_S):
+                return
+
+    def disown(self) -> None:
+        """In a forked child: let the daemon notice when the parent dies."""
+        self.ended = threading.Event()
+        self.ended.set()
+        for channel in (self._lifeline, *(line.channel for line in self._lines)):
+            channel.socket.close()
+
+    def _send_order(self, order: Order) -> None:
+        packet = self._token + encode(order)
+        if not self.ended.is_set():  # checked twice: at exit, the lock may never come free
+            with self._lock:
+                if not self.ended.is_set():
+                    self._orders.send(packet)
+
+    def _send_upkeep(self, message: Hello | Upkeep, fd: Fd | None = None) -> None:
+        packet = encode(message)
+        if self.ended.is_set():
+            return
+        with self._lock:
+            try:
+                self._lifeline.send_packet(packet, fd)
+            except ConnectionError:
+                pass  # the reader is about to learn why
+            except BlockingIOError:
+                self._break(dialing.unresponsive(self._address))
+            except OSError as error:
+                self._break(UnavailableError(f"cannot send to the daemon: {error.strerror}."))
+
+    def _break(self, error: TrilaneError) -> None:
+        self._reason = self._reason or Failure.of(error)
+        with contextlib.suppress(OSError):
+            self._lifeline.socket.shutdown(socket.SHUT_RDWR)
+
+    def give_back(self, line: Line) -> None:
+        with self._lock:
+            if self.ended.is_set():
+                self._drop(line)
+            else:
+                self._idle_lines.append(line)
+
+    def _drop(self, line: Line) -> None:
+        with self._lock:
+            self._lines.discard(line)
+            line.channel.socket.close()
+
+    def _read(self) -> None:
+        linux.request_slice(_SLICE_S)
+        try:
+            while True:
+                self._deliver(*self._lifeline.receive())
+        except EOFError:
+            pass
+        except TrilaneError as error:
+            self._break(error)
+        finally:
+            self._end()
+
+    def _deliver(self, answer: Answer, fd: Fd | None) -> None:
+        if isinstance(answer, Outcome):
+            if on_outcome := self._requests.pop(answer.request, None):
+                on_outcome(answer, fd)
+        elif isinstance(answer, Loaded | NotLoaded):
+            if loading := self._loads.pop(answer.model, None):
+                loading.set_result(answer)
+        elif isinstance(answer, Farewell):
+            self._reason = answer.failure
+        else:
+            self.welcome.set_result(answer)
+
+    def _end(self) -> None:
+        with self._lock:
+            self.ended.set()
+            self._context.destroy()
+            self._lifeline.socket.close()
+            while self._idle_lines:
+                self._drop(self._idle_lines.pop())
+            for line in self._lines:
+                line.channel.socket.shutdown(socket.SHUT_RDWR)
+        if not self.welcome.done():
+            self.welcome.set_result(self._why_ended())
+        for model in list(self._loads):
+            self._deliver(NotLoaded(model, self._why_ended()), None)
+        for request in list(self._requests):
+            self._deliver(self._last_word(request), None)
+
+    def _why_ended(self) -> Failure:
+        if self._closing:
+            return Failure.of(UnavailableError("the client was closed."))
+        lost = UnavailableError(
+            f"the daemon at {self._address} has gone. Calls work again once it is back."
+        )
+        return self._reason or Failure.of(lost)
+
+    def _last_word(self, request: int) -> Outcome:
+        if self._closing:
+            return Outcome(request, RequestStatus.CANCELLED)
+        return Outcome(request, RequestStatus.FAILED, self._why_ended())

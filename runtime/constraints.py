@@ -1,0 +1,99 @@
+"""Priority, timeout and notification mode, and the states of a request."""
+
+from __future__ import annotations
+
+import enum
+import math
+import numbers
+from dataclasses import dataclass
+from typing import TypedDict, TypeVar, Unpack
+
+from trilane.runtime.errors import InvalidArgumentError
+
+
+class Priority(enum.IntEnum):
+    """A request suspends running requests of any lower priority."""
+
+    LOW = 0
+    MID = 1
+    HIGH = 2
+
+
+class NotiMode(enum.IntEnum):
+    """How the caller waits: asleep in the kernel, or awake and checking."""
+
+    INTERRUPT = 0
+    POLLING = 1
+
+
+class RequestStatus(enum.IntEnum):
+    """Where a request is. The last five are outcomes, and final."""
+
+    PENDING = 0
+    RUNNING = 1
+    PAUSED = 2
+    FINISHED = 3
+    TIMED_OUT = 4
+    CANCELLED = 5
+    FAILED = 6
+    REJECTED = 7
+
+
+OUTCOMES = tuple(status for status in RequestStatus if status >= RequestStatus.FINISHED)
+
+_Member = TypeVar("_Member", bound=enum.IntEnum)
+
+
+def parse_member(kind: type[_Member], option: str, value: object) -> _Member:
+    """Take a member, or its name in any letter case.
+
+    Numbers are refused, because other servers count priorities from the other end.
+    """
+    if isinstance(value, kind):
+        return value
+    if isinstance(value, str) and value.upper() in kind.__members__:
+        return kind[value.upper()]
+    names = ", ".join(repr(member.name.lower()) for member in kind)
+    raise InvalidArgumentError(f"{option} must be one of {names}, got {value!r}.")
+
+
+def parse_timeout(option: str, value: object) -> float | None:
+    """Take a positive number of milliseconds, or no limit."""
+    if value is None or value == math.inf:
+        return None
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:
+        return float(value)
+    raise InvalidArgumentError(
+        f"{option} must be a number above 0, or None for no limit, got {value!r}."
+    )
+
+
+class Overrides(TypedDict, total=False):
+    """The keyword arguments that set constraints. One that is left out is inherited."""
+
+    priority: Priority | str
+    timeout_ms: float | None
+    notimode: NotiMode | str
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """The terms on which a request is served."""
+
+    priority: Priority = Priority.MID
+    timeout_ms: float | None = 3000.0
+    notimode: NotiMode = NotiMode.INTERRUPT
+
+    def override(self, **given: Unpack[Overrides]) -> Constraints:
+        if not given:
+            return self
+        if unknown := given.keys() - Overrides.__optional_keys__:
+            raise InvalidArgumentError(
+                f"unknown option {min(unknown)!r}; "
+                "the constraints are priority, timeout_ms and notimode."
+            )
+        return Constraints(
+            parse_member(Priority, "priority", given.get("priority", self.priority)),
+            parse_timeout("timeout_ms", given.get("timeout_ms", self.timeout_ms)),
+            parse_member(NotiMode, "notimode", given.get("notimode", self.notimode)),
+        )

@@ -1,0 +1,101 @@
+"""The system calls that Python lacks, or has only in some builds.
+
+Builds made against an old C library, such as conda's, have no ``os.memfd_create`` or
+``os.pidfd_open`` even where the kernel does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import struct
+from typing import NamedTuple
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+_PIDFD_SEND_SIGNAL = 424
+_PIDFD_OPEN = 434
+_SCHED_SETATTR, _MEMBARRIER = {"x86_64": (314, 324), "aarch64": (274, 283)}.get(
+    os.uname().machine, (-1, -1)
+)
+
+_MFD_CLOEXEC_ALLOW_SEALING = 0x3
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_MEMBARRIER_GLOBAL_EXPEDITED = 1 << 1
+_MEMBARRIER_REGISTER_GLOBAL_EXPEDITED = 1 << 2
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC_ALLOW_SEALING))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(_PIDFD_OPEN, pid, 0))
+
+
+def send_signal(pidfd: int, number: signal.Signals) -> None:
+    """Signal exactly the process that the descriptor stands for, if it still lives."""
+    with contextlib.suppress(ProcessLookupError):
+        _checked(_libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0))
+
+
+def die_with_parent() -> None:
+    _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0))
+
+
+def set_process_name(name: str) -> None:
+    """Set what ``top`` and ``ps -e`` show: 15 bytes at most."""
+    _checked(_libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0))
+
+
+def yield_core() -> None:
+    """Let another task run. Unlike ``os.sched_yield`` before 3.13, this releases the GIL."""
+    _libc.sched_yield()
+
+
+def request_slice(seconds: float) -> None:
+    """Ask for a time slice for this thread and those that it starts.
+
+    From Linux 6.12, a waking task with a shorter slice preempts one with a longer slice, while
+    their shares of the CPU stay equal. Elsewhere the request has no effect.
+    """
+    policy, nice = os.sched_getscheduler(0), os.getpriority(os.PRIO_PROCESS, 0)
+    sched_attr = struct.pack("IIQiIQQQ", 48, policy, 0, nice, 0, int(seconds * 1e9), 0, 0)
+    _libc.syscall(_SCHED_SETATTR, 0, sched_attr, 0)
+
+
+def accept_fences() -> None:
+    """Make this process one that ``fence`` waits for."""
+    _libc.syscall(_MEMBARRIER, _MEMBARRIER_REGISTER_GLOBAL_EXPEDITED, 0, 0)
+
+
+def fence() -> None:
+    """Return once every running process that accepts fences has entered the kernel.
+
+    One that was sent SIGKILL beforehand therefore executes nothing afterwards, although its exit
+    may take seconds. Where a sandbox forbids the call, the same holds a few microseconds later.
+    """
+    _libc.syscall(_MEMBARRIER, _MEMBARRIER_GLOBAL_EXPEDITED, 0, 0)
+
+
+class Peer(NamedTuple):
+    """Who is at the other end of a Unix socket, according to the kernel."""
+
+    pid: int
+    uid: int
+    gid: int
+
+
+def peer_of(sock: socket.socket) -> Peer:
+    return Peer(*struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)))

@@ -1,0 +1,225 @@
+"""The messages between a client and the broker. docs/protocol.md says when each is sent.
+
+A message is a msgpack array: its name, then its fields in order. Later versions only append
+fields, and a reader ignores those that it does not know.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+from trilane.runtime.constraints import Priority, RequestStatus
+from trilane.runtime.errors import TrilaneError, error_from_code
+
+PROTOCOL_VERSION = 1
+TOKEN_BYTES = 16
+BOARD_SLOTS = 1 << 16
+MAX_TENSORS = 256
+MAX_RANK = 32
+MAX_NAME_CHARS = 128
+MAX_LINES = 16
+_MAX_ERROR_CHARS = 8000
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
+Shape: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
+Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
+Token: TypeAlias = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
+Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
+
+
+def printable(text: str) -> str:
+    """Text that can be encoded, even if it came from a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Record(msgspec.Struct, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class Message(Record, tag=str.lower):
+    """A whole packet."""
+
+
+class Failure(Record):
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: TrilaneError) -> Failure:
+        return cls(error.code, printable(str(error)[:_MAX_ERROR_CHARS]))
+
+    def to_error(self) -> TrilaneError:
+        return error_from_code(self.code, self.message)
+
+
+class Spec(Record):
+    """A ``TensorSpec`` on the wire."""
+
+    name: str
+    shape: tuple[int | None, ...] | None
+    dtype: str
+    layout: str | None
+    quant: tuple[float, int] | None
+
+
+class Input(Record):
+    """A contiguous tensor in one of the client's segments."""
+
+    segment: Count
+    offset: Count
+    dtype: Name
+    shape: Shape
+
+
+class Room(Record):
+    """Where an output should go. One that does not fit is spilled, or if ``strict`` refused."""
+
+    segment: Count
+    offset: Count
+    size: Count
+    strict: bool
+
+
+class Output(Record):
+    """An output: in its room, or at ``spill_offset`` in the memfd that comes with the message."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    spill_offset: int | None
+
+
+class Part(Record):
+    """One file within a model's memfd."""
+
+    name: str
+    offset: Count
+    size: Count
+
+
+# From the client, on a new connection to the lifeline socket.
+
+
+class Hello(Message):
+    """Makes the connection a client's lifeline. Carries the status board."""
+
+    version: int
+    token: Token
+    name: Name
+
+
+class Join(Message):
+    """Makes the connection a further line on which that client can be answered."""
+
+    token: Token
+    line: Annotated[int, Meta(gt=0)]
+
+
+# From the client, on its lifeline.
+
+
+class Attach(Message):
+    """Carries a segment of shared memory."""
+
+    segment: Count
+
+
+class Detach(Message):
+    segment: Count
+
+
+class Load(Message):
+    """Carries a frozen memfd: ``size`` bytes of model, then the sidecars."""
+
+    model: Count
+    name: Name
+    device: Name
+    warm: Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
+    size: Count
+    sidecars: tuple[Part, ...]
+
+
+# From the client, through ZeroMQ, each in one frame behind the client's token.
+
+
+class Submit(Message):
+    request: Count
+    model: Count
+    priority: Priority
+    submitted_at: Seconds  # on CLOCK_MONOTONIC
+    timeout_s: Seconds | None
+    line: Count  # where to answer; 0 is the lifeline
+    slot: Annotated[int, Meta(ge=0, lt=BOARD_SLOTS)] | None
+    inputs: Annotated[tuple[Input, ...], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[tuple[Room, ...], Meta(max_length=MAX_TENSORS)]
+
+
+class Cancel(Message):
+    request: Count
+
+
+class Unload(Message):
+    model: Count
+
+
+# From the broker.
+
+
+class Welcome(Message):
+    version: int
+    cores: int
+    max_memory_bytes: int
+    max_segments: int
+    max_model_bytes: int
+
+
+class Farewell(Message):
+    """Why the broker is about to close this connection."""
+
+    failure: Failure
+
+
+class Started(Message):
+    """From an embedded daemon to its owner, which otherwise gets ``Farewell``."""
+
+
+class Loaded(Message):
+    model: int
+    device: str
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+
+
+class NotLoaded(Message):
+    """``missing`` names the sidecars with which another ``Load`` may succeed."""
+
+    model: int
+    failure: Failure
+    missing: tuple[str, ...] = ()
+
+
+class Outcome(Message):
+    """The end of a request. ``overloaded`` says that the same request may be accepted later."""
+
+    request: int
+    status: RequestStatus
+    failure: Failure | None = None
+    overloaded: bool = False
+    outputs: tuple[Output, ...] = ()
+    queue_ms: float = 0.0
+    run_ms: float = 0.0
+    paused_ms: float = 0.0
+    preemptions: int = 0
+
+
+Greeting: TypeAlias = Hello | Join
+Upkeep: TypeAlias = Attach | Detach | Load
+Order: TypeAlias = Submit | Cancel | Unload
+Answer: TypeAlias = Welcome | Farewell | Loaded | NotLoaded | Outcome
+
+GREETINGS: msgspec.msgpack.Decoder[Greeting] = msgspec.msgpack.Decoder(Greeting)
+UPKEEP: msgspec.msgpack.Decoder[Upkeep] = msgspec.msgpack.Decoder(Upkeep)
+ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
+ANSWERS: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)

@@ -1,0 +1,223 @@
+"""The path of a request: from a client's order, through the policy, to workers and back."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+
+from trilane.runtime.constraints import Priority, RequestStatus
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TrilaneError,
+    UnavailableError,
+)
+from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import (
+    Attach,
+    Cancel,
+    Detach,
+    Failure,
+    Order,
+    Outcome,
+    Submit,
+    Upkeep,
+)
+from trilane.runtime.settings import MIB, Settings
+from trilane.scheduler import events
+from trilane.scheduler.children import Template
+from trilane.scheduler.holdings import Holdings
+from trilane.scheduler.lanes import Lanes
+from trilane.scheduler.ledger import Ledger, RequestRow, describe_app
+from trilane.scheduler.loop import Loop
+from trilane.scheduler.policy import Scheduler
+from trilane.scheduler.records import App, Call, Model, Segment
+from trilane.scheduler.verdicts import explain
+from trilane.scheduler.warming import Warming
+
+_MAX_UNREAD_SPILLS = 256
+
+
+class Broker:
+    """Carries out what the policy decides. It never touches a tensor, parses a model or waits."""
+
+    def __init__(self, loop: Loop, settings: Settings, cores: Sequence[int]) -> None:
+        self.settings = settings
+        self.cores = cores
+        self.ledger = Ledger()
+        self.calls: dict[int, Call] = {}
+        self.accepting = True
+        self.policy = Scheduler(
+            cores,
+            max_requests=settings.max_requests,
+            max_client_requests=settings.max_client_requests,
+        )
+        normal = Template(loop, yielding=False)
+        low = Template(loop, yielding=True) if settings.low_yields else normal
+        self.templates = {Priority.LOW: low, Priority.MID: normal, Priority.HIGH: normal}
+        max_spill_bytes = settings.max_client_memory_mb * MIB
+        self.lanes = Lanes(loop, self.templates, len(cores), max_spill_bytes, self._decide)
+        self._warming = Warming(self.lanes)
+        self._holdings = Holdings(settings, normal, self.lanes, self._warming, self._on_compiled)
+        self._events: deque[events.Event] = deque()
+        self._request_ids = itertools.count(1)
+
+    def on_order(self, app: App, order: Order) -> None:
+        if isinstance(order, Submit):
+            self._submit(app, order)
+        elif isinstance(order, Cancel):
+            if call := app.calls.get(order.request):
+                self._decide(events.Cancelled(call.request.id))
+        else:
+            app.link.drain()  # the model's Load may still be waiting there
+            self._holdings.unload(app, order.model)
+
+    def on_upkeep(self, app: App, message: Upkeep, fd: Fd | None) -> None:
+        if isinstance(message, Attach):
+            self._holdings.attach(app, message.segment, fd)
+        elif isinstance(message, Detach):
+            self._holdings.detach(app, message.segment)
+        else:
+            self._holdings.load(app, message, fd)
+
+    def on_departure(self, app: App) -> None:
+        self._holdings.close_all(app)
+        if app.calls:
+            self._decide(events.ClientLeft(app.id))
+        else:
+            self._hang_up(app)
+
+    def tick(self) -> float:
+        """Do what time and free cores call for, and say when to be called again."""
+        if self.policy.next_alarm() <= time.monotonic():
+            self._decide(events.Ticked())
+        self._warming.tend(self.policy.free_cores)
+        return self.policy.next_alarm()
+
+    def close(self) -> None:
+        for worker in self.lanes:
+            worker.kill()
+        for template in set(self.templates.values()):
+            template.close()
+
+    def _submit(self, app: App, submit: Submit) -> None:
+        if submit.request in app.calls:
+            raise InvalidArgumentError(f"request {submit.request} is open already.")
+        self.ledger.submitted += 1
+        app.total_requests += 1
+        try:
+            model, segments = self._resolve(app, submit)
+        except TrilaneError as error:
+            self._refuse(app, submit, error)
+            return
+        submitted_at = min(submit.submitted_at, time.monotonic())
+        deadline = math.inf if submit.timeout_s is None else submitted_at + submit.timeout_s
+        request_id = next(self._request_ids)
+        request = events.Request(request_id, app.id, submit.priority, submitted_at, deadline)
+        call = Call(request, submit, app, model, segments)
+        self.calls[request_id] = app.calls[submit.request] = call
+        self._holdings.hold(call)
+        self._decide(events.Submitted(request, held=model.compiled is None))
+
+    def _resolve(self, app: App, submit: Submit) -> tuple[Model, list[Segment]]:
+        if not self.accepting:
+            raise UnavailableError("the daemon is shutting down.")
+        if app.link.backlog_fds > _MAX_UNREAD_SPILLS:
+            raise ResourceExhaustedError(
+                f"this client has left over {_MAX_UNREAD_SPILLS} results unread."
+            )
+        ids = {given.segment for given in submit.inputs}.union(r.segment for r in submit.outputs)
+        if submit.model not in app.models or not ids <= app.segments.keys():
+            app.link.drain()  # they were sent first, but by another route
+        model = app.models.get(submit.model)
+        if model is None or model.closed:
+            raise InvalidArgumentError(f"this client has no model {submit.model}.")
+        if unknown := ids - app.segments.keys():
+            raise InvalidArgumentError(f"this client has no segment {min(unknown)}.")
+        return model, [app.segments[segment] for segment in ids]
+
+    def _refuse(self, app: App, submit: Submit, error: TrilaneError) -> None:
+        status = RequestStatus.REJECTED
+        outcome = Outcome(submit.request, status, Failure.of(error))
+        app.lines.get(submit.line, app.link).send(outcome)
+        row = RequestRow(submit.request, app.id, None, submit.priority, status, events.Account())
+        self.ledger.record(app, row)
+
+    def _on_compiled(self, model: Model, failure: Failure | None) -> None:
+        for call in [call for call in model.app.calls.values() if call.model is model]:
+            call.failure = failure
+            verb = events.Released if failure is None else events.Failed
+            self._decide(verb(call.request.id))
+
+    def _decide(self, event: events.Event) -> None:
+        """An action can cause an event, which waits until the actions before it are done."""
+        self._events.append(event)
+        if len(self._events) > 1:
+            return
+        while self._events:
+            for action in self.policy.handle(self._events[0], time.monotonic()):
+                self._act(action)
+            self._events.popleft()
+
+    def _act(self, action: events.Action) -> None:
+        match action:
+            case events.Report():
+                self._report(action)
+            case events.Start():
+                self._warming.vacate(action.core)
+                self.lanes.start(self.calls[action.id], action.core)
+                self._post(action.id, RequestStatus.RUNNING)
+            case events.Suspend():
+                self.lanes.suspend(action.id)
+                self._post(action.id, RequestStatus.PAUSED)
+                self.ledger.preemptions += 1
+            case events.Resume():
+                self._warming.vacate(action.core)
+                self.lanes.resume(action.id, action.core)
+                self._post(action.id, RequestStatus.RUNNING)
+            case events.Interrupt():
+                self.lanes.interrupt(action.id)
+            case events.Kill():
+                self.lanes.kill(action.id)
+
+    def _post(self, request_id: int, status: RequestStatus) -> None:
+        """Show the status on the client's board, which wakes nobody."""
+        call = self.calls[request_id]
+        if call.submit.slot is not None:
+            call.app.board[call.submit.slot] = status
+
+    def _report(self, report: events.Report) -> None:
+        call = self.calls.pop(report.id)
+        app, submit, account = call.app, call.submit, report.account
+        finished = report.status is RequestStatus.FINISHED
+        outcome = Outcome(
+            submit.request,
+            report.status,
+            None if finished else explain(call, report, self.settings),
+            report.limit is not None,
+            call.outputs if finished else (),
+            account.queue_s * 1000,
+            account.run_s * 1000,
+            account.paused_s * 1000,
+            account.preemptions,
+        )
+        app.lines.get(submit.line, app.link).send(outcome, call.spill if finished else None)
+        del app.calls[submit.request]
+        self._holdings.let_go(call)
+        row = RequestRow(
+            submit.request, app.id, call.model.id, submit.priority, report.status, account
+        )
+        self.ledger.record(app, row)
+        if app.gone and not app.calls:
+            self._hang_up(app)
+
+    def _hang_up(self, app: App) -> None:
+        """Only now, for the end of the connection tells a client that its buffers are its own."""
+        app.link.close()
+        while app.lines:
+            app.lines.popitem()[1].close()
+        app.board.close()
+        self.ledger.recent_apps.append(describe_app(app))

@@ -1,0 +1,66 @@
+"""The broker's event loop: epoll and timers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import select
+import time
+from collections.abc import Callable
+
+from trilane.scheduler.heap import IdHeap
+
+_LONGEST_WAIT_S = 86400.0  # epoll takes a 32-bit count of milliseconds
+
+
+class Loop:
+    """A handler gets epoll's event mask, and must put up with being called for nothing."""
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        self._handlers: dict[int, Callable[[int], object]] = {}
+        self._timers = IdHeap()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+        self._timer_ids = itertools.count()
+
+    def watch(self, fd: int, handler: Callable[[int], object]) -> None:
+        self._epoll.register(fd, select.EPOLLIN)
+        self._handlers[fd] = handler
+
+    def watch_writes(self, fd: int, wanted: bool) -> None:
+        if fd in self._handlers:
+            self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
+
+    def unwatch(self, fd: int) -> bool:
+        """False if it was not being watched."""
+        if self._handlers.pop(fd, None) is None:
+            return False
+        self._epoll.unregister(fd)
+        return True
+
+    def call_later(self, delay_s: float, callback: Callable[[], None]) -> int:
+        timer = next(self._timer_ids)
+        self._timers.put(timer, time.monotonic() + delay_s)
+        self._callbacks[timer] = callback
+        return timer
+
+    def cancel(self, timer: int) -> None:
+        self._timers.discard(timer)
+        self._callbacks.pop(timer, None)
+
+    def turn(self, wake_at: float = math.inf) -> None:
+        """Sleep until there is something to do, or until ``wake_at``; then do it."""
+        if timer := self._timers.first():
+            wake_at = min(wake_at, timer[0])
+        timeout = min(max(wake_at - time.monotonic(), 0.0), _LONGEST_WAIT_S)
+        for fd, mask in self._epoll.poll(timeout, 64):
+            if handler := self._handlers.get(fd):
+                handler(mask)
+        now = time.monotonic()
+        while (timer := self._timers.first()) and timer[0] <= now:
+            self._timers.discard(timer[1])
+            self._callbacks.pop(timer[1])()
+
+    def close(self) -> None:
+        self._handlers.clear()
+        self._epoll.close()

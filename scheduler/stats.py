@@ -1,0 +1,142 @@
+"""The map that the stats socket serves."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from trilane.runtime import VERSION
+from trilane.runtime.constraints import Priority
+from trilane.scheduler.broker import Broker
+from trilane.scheduler.ledger import RequestRow, describe_app, describe_outcomes
+from trilane.scheduler.records import App, Model
+from trilane.scheduler.worker import Worker
+
+MAX_OPEN_REQUESTS = 64
+MAX_MODELS = 256
+_SAMPLE_EVERY_S = 0.5
+_SAMPLES_PER_REPORT = 8  # each reads /proc, and requests wait meanwhile
+
+
+@dataclass
+class _Sample:
+    process: psutil.Process | None = None
+    taken_at: float = 0.0
+    cpu_percent: float | None = None
+    memory_bytes: int | None = None
+
+    def take(self, pid: int, now: float) -> None:
+        self.taken_at = now
+        with contextlib.suppress(psutil.Error):
+            self.process = self.process or psutil.Process(pid)
+            self.cpu_percent = self.process.cpu_percent()
+            self.memory_bytes = self.process.memory_info().rss
+
+
+class Stats:
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._samples: dict[int, _Sample] = {}
+        self._started_at = time.monotonic()
+
+    def report(self, apps: Collection[App]) -> dict[str, Any]:
+        broker, ledger, now = self._broker, self._broker.ledger, time.monotonic()
+        workers = list(broker.lanes)
+        self._sample(workers, now)
+        models = (model for app in apps for model in app.models.values())
+        return {
+            "status": self._status(),
+            "version": VERSION,
+            "pid": os.getpid(),
+            "uptime_s": round(now - self._started_at, 3),
+            "cores": len(broker.cores),
+            "cpus": broker.cores,
+            "queues": {level.name.lower(): broker.policy.queue_length(level) for level in Priority},
+            "totals": {
+                "submitted": ledger.submitted,
+                **describe_outcomes(ledger.outcomes),
+                "preemptions": ledger.preemptions,
+                "open": len(broker.calls),
+            },
+            "workers": [self._describe_worker(worker) for worker in workers],
+            "apps": [*map(describe_app, apps), *reversed(ledger.recent_apps)],
+            "usage": [
+                {"uid": uid, "name": name, "priority": priority.name.lower(), **usage.describe()}
+                for (uid, name, priority), usage in reversed(ledger.usage.items())
+            ],
+            "requests": [
+                row.describe()
+                for row in (*self._open_requests(workers, now), *reversed(ledger.recent_requests))
+            ],
+            "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
+        }
+
+    def _status(self) -> str:
+        if any(template.crash_looping for template in self._broker.templates.values()):
+            return "error"
+        return "ready" if self._broker.calls else "idle"
+
+    def _open_requests(self, workers: list[Worker], now: float) -> list[RequestRow]:
+        """All that have started, then the oldest of the rest."""
+        started = [worker.call for worker in workers if worker.call is not None]
+        oldest = itertools.islice(self._broker.calls.values(), MAX_OPEN_REQUESTS)
+        return [
+            RequestRow(
+                call.submit.request,
+                call.app.id,
+                call.model.id,
+                call.request.priority,
+                *self._broker.policy.progress(call.request.id, now),
+            )
+            for call in dict.fromkeys([*started, *oldest])
+        ]
+
+    def _sample(self, workers: list[Worker], now: float) -> None:
+        pids = [worker.child.pid for worker in workers if worker.child.pid is not None]
+        self._samples = {pid: self._samples.get(pid) or _Sample() for pid in pids}
+        stalest = sorted(self._samples.items(), key=lambda item: item[1].taken_at)
+        for pid, sample in stalest[:_SAMPLES_PER_REPORT]:
+            if now - sample.taken_at >= _SAMPLE_EVERY_S:
+                sample.take(pid, now)
+
+    def _describe_worker(self, worker: Worker) -> dict[str, Any]:
+        sample = self._samples.get(worker.child.pid or 0) or _Sample()
+        return {
+            "pid": worker.child.pid,
+            "priority": worker.lane.name.lower(),
+            "core": worker.core,
+            "state": _state_of(worker),
+            "request": worker.call.submit.request if worker.call else None,
+            "app": worker.call.app.id if worker.call else None,
+            "models": sorted(worker.models)[:MAX_MODELS],
+            "cpu_percent": sample.cpu_percent,
+            "memory_bytes": sample.memory_bytes,
+        }
+
+
+def _state_of(worker: Worker) -> str:
+    if not worker.ready:
+        return "starting"
+    if worker.paused:
+        return "paused"
+    if worker.preparing is not None:
+        return "warming"
+    return "idle" if worker.call is None else "running"
+
+
+def _describe_model(model: Model) -> dict[str, Any]:
+    return {
+        "id": model.id,
+        "name": model.name,
+        "device": model.compiled.device if model.compiled else None,
+        "app": model.app.id,
+        "image_bytes": model.image_bytes,
+        "warm": [priority.name.lower() for priority in model.warm],
+    }

@@ -1,0 +1,83 @@
+"""Preparing models ahead of their requests, on cores that no request wants."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from trilane.scheduler.lanes import Lanes
+from trilane.scheduler.records import Model
+from trilane.scheduler.worker import Worker
+
+_MOST_FAILED_WARM_UPS = 3
+
+
+class Warming:
+    """Keeps every worker of a model's ``warm`` lanes prepared, replacements included."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+        self._models: list[Model] = []  # the newest first, since its `load` may be waiting
+        self._waiters: dict[Model, Callable[[], None]] = {}
+        self._on_core: dict[int, Worker] = {}
+        self._unfinished = False
+
+    def add(self, model: Model, on_settled: Callable[[], None]) -> None:
+        """``on_settled`` is called once the model is warm, or no core is free to warm it."""
+        self._models.insert(0, model)
+        self._waiters[model] = on_settled
+        self._unfinished = True
+
+    def remove(self, model: Model) -> None:
+        if model in self._models:
+            self._models.remove(model)
+        self._waiters.pop(model, None)
+
+    def vacate(self, core: int) -> None:
+        """A request needs this core."""
+        worker = self._on_core.pop(core, None)
+        if worker is not None and _warms_on(worker, core):
+            worker.pause()
+
+    def tend(self, free_cores: Sequence[int]) -> None:
+        """Put free cores to use. When everything is warm this costs nothing."""
+        if not (self._unfinished or self._lanes.changed):
+            return
+        self._lanes.changed, self._unfinished = False, True
+        self._on_core = {core: w for core, w in self._on_core.items() if _warms_on(w, core)}
+        for core in free_cores:
+            if core not in self._on_core and not self._occupy(core):
+                self._unfinished = bool(self._on_core) or any(self._cold())
+                break
+        for model in [model for model in self._waiters if not self._progresses(model, free_cores)]:
+            self._waiters.pop(model)()
+
+    def _occupy(self, core: int) -> bool:
+        worker = next((w for w in self._lanes if _warms_on(w, None)), None)
+        if worker is None:
+            found = next(((m, w) for m, w in self._cold() if w.idle and w.ready), None)
+            if found is None:
+                return False
+            model, worker = found
+            worker.place(core)
+            worker.prepare(model, warm=True)
+        worker.place(core)
+        self._on_core[core] = worker
+        return True
+
+    def _cold(self) -> Iterator[tuple[Model, Worker]]:
+        for model in self._models:
+            if model.failed_warm_ups < _MOST_FAILED_WARM_UPS:
+                for worker in self._lanes:
+                    if worker.lane in model.warm and model.id not in worker.models:
+                        yield model, worker
+
+    def _progresses(self, model: Model, free_cores: Sequence[int]) -> bool:
+        if any(worker.preparing is model for worker in self._on_core.values()):
+            return True
+        return len(self._on_core) < len(free_cores) and any(
+            cold is model and self._lanes.is_starting(worker) for cold, worker in self._cold()
+        )
+
+
+def _warms_on(worker: Worker, core: int | None) -> bool:
+    return worker.preparing is not None and worker.call is None and worker.core == core

@@ -1,0 +1,124 @@
+"""The broker's handle on one worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
+
+from trilane.runtime import linux
+from trilane.runtime.constraints import Priority
+from trilane.runtime.memory import Fd
+from trilane.runtime.worker_protocol import (
+    DropModel,
+    DropSegment,
+    Prepare,
+    Reply,
+    Run,
+    Share,
+    Stop,
+)
+from trilane.scheduler.children import Child, Template
+from trilane.scheduler.records import Call, Model
+
+_preparation_tickets = itertools.count(-1, -1)  # a run's ticket is its request's id, from 1 up
+
+
+class Worker:
+    """A call may be assigned at any time, but is sent only once the worker has its model open.
+
+    Until then the process knows nothing of the call, which can end without costing it its life.
+    """
+
+    def __init__(
+        self,
+        template: Template,
+        lane: Priority,
+        on_reply: Callable[[Worker, Reply, Fd | None], None],
+        on_death: Callable[[Worker, str], None],
+    ) -> None:
+        self.lane = lane
+        self.child = Child(template, lane, partial(on_reply, self), partial(on_death, self))
+        self.call: Call | None = None
+        self.call_sent = False
+        self.preparing: Model | None = None
+        self.models: set[int] = set()
+        self.core: int | None = None
+        self.paused = False
+        self.pinned_to: int | None = None
+        self._stopped = False
+        self._segments: set[tuple[int, int]] = set()
+        self._ticket = 0
+
+    @property
+    def ready(self) -> bool:
+        return self.child.pid is not None
+
+    @property
+    def idle(self) -> bool:
+        return self.call is None and self.preparing is None and self.child.usable
+
+    def place(self, core: int) -> None:
+        self.core, self.paused = core, False
+        self.enforce()
+
+    def pause(self) -> None:
+        self.core, self.paused = None, True
+        self.enforce()
+
+    def rest(self) -> None:
+        """Its answer may have crossed a SIGSTOP, and it must be awake to drop what it is told."""
+        self.core, self.paused = None, False
+        self.enforce()
+
+    def enforce(self) -> None:
+        """Make the process match ``core`` and ``paused``, without waiting for it."""
+        if self.child.pid is None or not self.child.usable:
+            return
+        if self.core is not None and self.core != self.pinned_to:
+            with contextlib.suppress(OSError):  # it has just died, or the core went offline
+                os.sched_setaffinity(self.child.pid, (self.core,))
+            self.pinned_to = self.core
+        if self.paused != self._stopped:
+            self.child.signal(signal.SIGSTOP if self.paused else signal.SIGCONT)
+            self._stopped = self.paused
+
+    def prepare(self, model: Model, *, warm: bool) -> None:
+        compiled = model.compiled
+        assert compiled is not None
+        self.preparing, self._ticket = model, next(_preparation_tickets)
+        signature = compiled.inputs, compiled.outputs
+        prepare = Prepare(self._ticket, model.id, model.name, compiled.device, *signature, warm)
+        self.child.send(prepare, model.image)
+
+    def run(self, call: Call, max_spill_bytes: int) -> None:
+        app, submit = call.app.id, call.submit
+        for segment in call.segments:
+            if (app, segment.id) not in self._segments:
+                self._segments.add((app, segment.id))
+                self.child.send(Share(app, segment.id), segment.fd)
+        self.call_sent, self._ticket = True, call.request.id
+        self.child.send(
+            Run(self._ticket, app, call.model.id, submit.inputs, submit.outputs, max_spill_bytes)
+        )
+
+    def interrupt(self) -> None:
+        self.child.send(Stop(self._ticket))
+
+    def kill(self) -> None:
+        """When this returns, the process will never touch a client's memory again."""
+        self.child.kill()
+        linux.fence()
+
+    def drop_segment(self, app: int, segment: int) -> None:
+        if (app, segment) in self._segments:
+            self._segments.remove((app, segment))
+            self.child.send(DropSegment(app, segment))
+
+    def drop_model(self, model: Model) -> None:
+        if model.id in self.models:
+            self.models.remove(model.id)
+            self.child.send(DropModel(model.id))

@@ -1,0 +1,77 @@
+"""A compiler process: one model file in, one frozen image out."""
+
+from __future__ import annotations
+
+import resource
+
+from trilane.runtime import memory
+from trilane.runtime.channel import Channel, encode
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    InvalidModelError,
+    NotSupportedError,
+    ResourceExhaustedError,
+    TrilaneError,
+)
+from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import MAX_TENSORS, Failure
+from trilane.runtime.tensors import DTYPE_NAMES, Signature, to_wire
+from trilane.runtime.worker_protocol import Command, Compile, Compiled, NotCompiled
+from trilane.workers.backends.base import MissingSidecarsError, ModelSource
+from trilane.workers.backends.registry import find_backend
+from trilane.workers.failures import failure_of
+
+MAX_CPU_SECONDS = 600
+
+
+def compile_one(broker: Channel[Command]) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_CPU)
+    if most == resource.RLIM_INFINITY or most > MAX_CPU_SECONDS:
+        resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, most))
+    order, source = broker.receive()
+    assert isinstance(order, Compile) and source is not None
+    reply, image = _compile(order, source)
+    try:
+        packet = encode(reply)
+    except TrilaneError as error:
+        packet, image = encode(NotCompiled(Failure.of(error))), None
+    broker.send_packet(packet, image)
+
+
+def _compile(order: Compile, source: Fd) -> tuple[Compiled | NotCompiled, Fd | None]:
+    try:
+        device, backend = find_backend(order.device)
+        image = memory.create("image")
+        with memory.writer(image) as file:
+            signature = backend.compile(_unpack(order, source), file)
+        memory.freeze(image)
+        _check(signature)
+        inputs, outputs = (tuple(map(to_wire, specs)) for specs in signature)
+        return Compiled(device, inputs, outputs), image
+    except MissingSidecarsError as missing:
+        error = InvalidModelError(
+            f"its weights are in other files, such as {missing.names[0]!r}. "
+            "Load it by its path, with those files beside it."
+        )
+        return NotCompiled(Failure.of(error), missing.names), None
+    except Exception as error:
+        return NotCompiled(failure_of(error)), None
+
+
+def _unpack(order: Compile, source: Fd) -> ModelSource:
+    view = memory.map_frozen(source)
+    if any(part.offset + part.size > len(view) for part in order.sidecars):
+        raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
+    sidecars = {part.name: view[part.offset : part.offset + part.size] for part in order.sidecars}
+    return ModelSource(view[: order.size], sidecars)
+
+
+def _check(signature: Signature) -> None:
+    for side, specs in zip(signature._fields, signature, strict=True):
+        if len(specs) > MAX_TENSORS:
+            raise ResourceExhaustedError(
+                f"it has {len(specs)} {side}, and the limit is {MAX_TENSORS}."
+            )
+        for spec in specs:
+            if spec.dtype not in DTYPE_NAMES:
+                raise NotSupportedError(f"{spec.name!r} has the unsupported type {spec.dtype}.")

@@ -1,0 +1,107 @@
+"""The preloaded process from which workers and compilers fork."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from trilane.runtime import linux
+from trilane.runtime.channel import Channel
+from trilane.runtime.memory import Fd
+from trilane.runtime.worker_protocol import COMMANDS, FORKS, Exited, Fork, Ready
+from trilane.workers import niceness
+from trilane.workers.compiler import compile_one
+from trilane.workers.worker import Worker
+
+_COULD_NOT_FORK = 71  # EX_OSERR
+
+
+def serve_forks(sock: socket.socket, *, yielding: bool) -> None:
+    """Fork when asked and report each exit, until the broker hangs up."""
+    linux.set_process_name("trilane-tmpl")
+    if yielding:
+        niceness.make_session_yield()
+    gc.freeze()  # or each child's first collection would copy every shared page
+    template = _Template(sock, yielding)
+    with contextlib.suppress(EOFError, ConnectionError):
+        template.serve()
+    template.end_children()
+
+
+class _Template:
+    def __init__(self, sock: socket.socket, yielding: bool) -> None:
+        self._broker = Channel(sock, FORKS)
+        self._yielding = yielding
+        self._children: dict[int, tuple[int, int]] = {}  # pidfd: the broker's id, and the pid
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+
+    def serve(self) -> NoReturn:
+        while True:
+            for fd, _ in self._poll.poll():
+                if fd in self._children:
+                    self._reap(fd)
+                else:
+                    self._fork(*self._broker.receive())
+
+    def end_children(self) -> None:
+        for pidfd in self._children:
+            linux.send_signal(pidfd, signal.SIGKILL)
+        for _, pid in self._children.values():
+            os.waitpid(pid, 0)
+
+    def _reap(self, pidfd: int) -> None:
+        child, pid = self._children.pop(pidfd)
+        self._poll.unregister(pidfd)
+        os.close(pidfd)
+        self._broker.send(Exited(child, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+
+    def _fork(self, order: Fork, far_end: Fd | None) -> None:
+        assert far_end is not None
+        parent = os.getpid()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            print(f"trilane: cannot fork: {error.strerror}", file=sys.stderr)
+            self._broker.send(Exited(order.child, _COULD_NOT_FORK))
+            return
+        if pid == 0:
+            self._become_child(order, far_end, parent)
+        pidfd = linux.pidfd_open(pid)
+        self._children[pidfd] = order.child, pid
+        self._poll.register(pidfd, select.POLLIN)
+
+    def _become_child(self, order: Fork, far_end: Fd, parent: int) -> NoReturn:
+        try:
+            linux.die_with_parent()
+            self._broker.socket.close()
+            for pidfd in self._children:
+                os.close(pidfd)
+            if os.getppid() == parent:
+                _work(order, socket.socket(fileno=far_end.number), self._yielding)
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+
+def _work(order: Fork, sock: socket.socket, yielding: bool) -> None:
+    role = "compile" if order.lane is None else order.lane.name.lower()
+    linux.set_process_name(f"trilane-{role}")
+    linux.accept_fences()
+    niceness.settle(order.lane, yielding=yielding)
+    broker = Channel(sock, COMMANDS)
+    broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
+    if order.lane is None:
+        compile_one(broker)
+    else:
+        Worker(broker).serve()
