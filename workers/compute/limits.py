@@ -6,6 +6,8 @@ MAX_RANK = 16
 MAX_ELEMENTS = 1 << 36
 """Of any one tensor, leaving out its dimensions of size 0."""
 MAX_NODES = 100_000
+MAX_LIST = 4096
+"""Of the sizes or axes in one operand."""
 MAX_WINDOW = 1 << 16
 """Of a kernel size, stride, dilation or padding."""
 
@@ -18,7 +20,10 @@ MAX_PLANS = 32
 
 MAX_FOLDED_BYTES = 16 * MIB
 """Of a constant computed by the compiler, unless it is no larger than its operands."""
-FOLDING_BUDGET_BYTES = 256 * MIB
-"""Of all such constants, beyond a few times the model's own weights."""
+BUDGET_BYTES = 256 * MIB
+BUDGET_PER_WEIGHT_BYTE = 8
+"""Together, the bytes of all the constants that the compiler may make. Past that it stops."""
+MAX_SOURCES = 64
+"""Of the source nodes that one step remembers."""
 MAX_SETTLED_ELEMENTS = 512
 """Of a result that is computed along with the shapes, because its operands happen to be known."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeGuard
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.limits import MAX_ELEMENTS, MAX_RANK
+from trilane.workers.compute.limits import MAX_ELEMENTS, MAX_LIST, MAX_RANK
 
 
 class OperandError(Exception):
@@ -66,6 +66,8 @@ class Tensor:
             raise OperandError(f"needs a list of sizes or axes, got shape {self.shape}")
         if self.data is None:
             raise UndecidedError
+        if self.data.size > MAX_LIST:
+            raise TooLargeError(f"lists {self.data.size:,} sizes; the limit is {MAX_LIST:,}")
         return tuple(self.data.reshape(-1).tolist())
 
     def ints(self) -> tuple[int, ...]:

@@ -184,7 +184,7 @@ class _Importer:
         for attribute in node.attribute:
             if attribute.name not in known:
                 raise NotSupportedError(f"attribute {text(attribute.name)} in opset {self._opset}")
-            if attribute.type != known[attribute.name].type.value or attribute.ref_attr_name:
+            if attribute.type != known[attribute.name].type.value:  # type: ignore[attr-defined]
                 raise OperandError(f"has the wrong type for attribute {attribute.name}")
             attributes[attribute.name] = self._attribute(attribute)
         for name, declared in known.items():
@@ -193,6 +193,8 @@ class _Importer:
         return attributes
 
     def _attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            raise OperandError("refers to a function's attribute, outside any function")
         if attribute.type == AttributeProto.TENSOR:
             return read_tensor(attribute.t, self._sidecars)
         value = onnx.helper.get_attribute_value(attribute)
@@ -201,6 +203,8 @@ class _Importer:
 
 def _makers(graph: GraphProto, given: Sequence[str]) -> dict[str, int | None]:
     """For each tensor, the index of the node that makes it, if it is not given."""
+    if "" in given:
+        raise InvalidModelError("the model has an input or an initialiser without a name")
     makers: dict[str, int | None] = {}
     made = [(name, i) for i, node in enumerate(graph.node) for name in node.output if name]
     for name, maker in [*((name, None) for name in given), *made]:

@@ -20,7 +20,7 @@ from trilane.workers.compute.ops.base import FLOATS, OPERATORS, Operator
 from trilane.workers.compute.ops.elementwise import Add, Cast, Div, Mul, Sqrt, Sub
 from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.movement import Expand, Shape, Transpose
-from trilane.workers.compute.ops.normalisation import Softmax
+from trilane.workers.compute.ops.normalisation import LayerNormalization, Softmax
 from trilane.workers.compute.ops.reductions import ReduceMax, ReduceMean
 from trilane.workers.compute.ops.views import Flatten, Identity, Reshape
 from trilane.workers.compute.shapes import OperandError, check_broadcasts_to, differ, resolve_axis
@@ -93,6 +93,8 @@ def _same_name(node: SourceNode) -> Sequence[Value]:
     for position, operand in enumerate(operands):
         if operand.name in node.attributes:
             dtype = np.int64 if operand.decides_shape else node.input(0).dtype
+            if not operand.decides_shape and dtype not in FLOATS:
+                raise OperandError(f"cannot take {dtype} in opset {node.opset}")
             inputs[position] = constant(node.attributes.pop(operand.name), dtype)
     return node.emit_all(node.operator(), inputs)
 
@@ -171,18 +173,18 @@ def _softmax(node: SourceNode) -> Value | Sequence[Value]:
 
 @_translates("Gemm")
 def _gemm(node: SourceNode) -> Value:
-    def matrix(position: int, flag: str) -> Value:
-        # Even the order that moves nothing checks that the rank is 2.
-        order = (1, 0) if node.attributes.pop(flag, 0) else (0, 1)
-        return node.emit(Transpose(order), node.input(position))
-
     def scaled(value: Value, factor: float) -> Value:
         if factor != 1 and value.dtype not in FLOATS:
             raise NotSupportedError("alpha or beta with integers")
         return value if factor == 1 else node.emit(Mul(), value, constant(factor, value.dtype))
 
     alpha, beta = node.attributes.pop("alpha", 1), node.attributes.pop("beta", 1)
-    result = scaled(node.emit(MatMul(), matrix(0, "transA"), matrix(1, "transB")), alpha)
+    a = node.input(0)
+    if node.attributes.pop("transA", 0) and (rank := _rank(a)) > 1:
+        a = node.emit(Transpose((*range(rank - 2), rank - 1, rank - 2)), a)
+    # Even the order that moves nothing checks that this is a matrix.
+    b = node.emit(Transpose((1, 0) if node.attributes.pop("transB", 0) else (0, 1)), node.input(1))
+    result = scaled(node.emit(MatMul(), a, b), alpha)
     addend = node.optional_input(2)
     if not addend or beta == 0:
         return result
@@ -215,6 +217,22 @@ def _batch_normalization(node: SourceNode) -> Value:
     bias = node.emit(Sub(), bias, node.emit(Mul(), mean, scale))
     scaled = node.emit(Mul(), node.emit(Cast(str(wide)), x), scale)
     return node.emit(Cast(str(x.dtype)), node.emit(Add(), scaled, bias))
+
+
+@_translates("LayerNormalization")
+def _layer_normalization(node: SourceNode) -> Sequence[Value]:
+    op, x = node.operator(), node.input(0)
+    assert isinstance(op, LayerNormalization)
+    result = node.emit(op, *node.inputs)
+    if node.output_count == 1:
+        return [result]
+    axes = constant(range(resolve_axis(op.axis, _rank(x)), _rank(x)), np.int64)
+    x = node.emit(Cast("float32"), x)
+    mean = node.emit(ReduceMean(), x, axes)
+    centred = node.emit(Sub(), x, mean)
+    variance = node.emit(ReduceMean(), node.emit(Mul(), centred, centred), axes)
+    deviation = node.emit(Sqrt(), node.emit(Add(), variance, constant(op.epsilon, np.float32)))
+    return [result, mean, node.emit(Div(), constant(1, np.float32), deviation)]
 
 
 @_translates("Conv", "MaxPool", "AveragePool")

@@ -12,4 +12,5 @@ from trilane.workers.compute.ops import (  # noqa: F401
     reductions,
     views,
     winograd,
+    winograd_rows,
 )

@@ -25,30 +25,36 @@ _ERF = (
     -5.669015902e-6,
     1.418930242e-7,
 )
-# x (1 + tanh(g)) / 2 = x / (1 + exp(-2 g)), and numpy's exp is faster than its tanh.
-_GELU = {
-    "none": [-2 * c / math.sqrt(2) ** (2 * k + 1) for k, c in enumerate(_ERF)],
-    "tanh": [-2 * math.sqrt(2 / math.pi) * c for c in (1, 0.044715)],
-}
+_GELU_TANH = tuple(math.sqrt(2 / math.pi) * c for c in (1, 0.044715))
+# The normal distribution's tail beyond z is (c0 + c1 z + ...)^-32, to within 2e-7 / max(z, 1): a
+# minimax fit on [0, 7]. Five squarings cost far less than numpy's exp or tanh.
+_TAIL = (1.02189716, 0.02547973512, 0.01048202968, 1.422002202e-3, -8.222676697e-5, 2.036619254e-5)
+_TAIL_SQUARINGS = 5
+_TAIL_END = 20
 
 
-def _odd_polynomial(
-    work: Workspace, coefficients: Sequence[float], out: Array, x: Array
-) -> Iterator[tuple[Array, Array, Array]]:
-    """Yield cache-sized chunks of ``out``, of ``x``, and of c0 x + c1 x^3 + ..."""
+def _chunks(work: Workspace, out: Array, x: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """Cache-sized pieces of ``out`` and ``x``, each with two temporaries."""
     out, x = out.reshape(-1), x.reshape(-1)
-    highest, *middle, lowest = (np.array(c, np.float32) for c in reversed(coefficients))
     for start in range(0, x.size, CHUNK_ELEMENTS):
-        chunk = x[start : start + CHUNK_ELEMENTS]
-        square, total = work.chunks[0, : chunk.size], work.chunks[1, : chunk.size]
-        np.multiply(chunk, chunk, square)
-        np.multiply(square, highest, total)
-        for coefficient in middle:
-            np.add(total, coefficient, total)
-            np.multiply(total, square, total)
-        np.add(total, lowest, total)
-        np.multiply(total, chunk, total)
-        yield out[start : start + CHUNK_ELEMENTS], chunk, total
+        piece = slice(start, start + CHUNK_ELEMENTS)
+        first, second = work.chunks[:, : x[piece].size]
+        yield out[piece], x[piece], first, second
+
+
+def _polynomial(out: Array, x: Array, coefficients: Sequence[float]) -> None:
+    np.multiply(x, coefficients[-1], out)
+    for coefficient in coefficients[-2:0:-1]:
+        out += coefficient
+        out *= x
+    out += coefficients[0]
+
+
+def _tanh_of_odd(out: Array, x: Array, square: Array, coefficients: Sequence[float]) -> None:
+    """tanh(c0 x + c1 x³ + ...)"""
+    _polynomial(out, np.square(x, square), coefficients)
+    out *= x
+    np.tanh(out, out)
 
 
 @register
@@ -56,8 +62,9 @@ class Erf(Elementwise):
     types = SINGLE
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        for result, _, polynomial in _odd_polynomial(work, _ERF, out, x):
-            np.tanh(polynomial, result)
+        for result, piece, square, total in _chunks(work, out, x):
+            _tanh_of_odd(total, piece, square, _ERF)
+            np.copyto(result, total)
 
 
 @register
@@ -67,10 +74,27 @@ class Gelu(Elementwise):
     types = SINGLE
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        for result, chunk, total in _odd_polynomial(work, _GELU[self.approximate], out, x):
-            np.exp(total, total)
-            np.add(total, 1, total)
-            np.divide(chunk, total, result)
+        kernel = self._exact if self.approximate == "none" else self._by_tanh
+        for arrays in _chunks(work, out, x):
+            kernel(*arrays)
+
+    @staticmethod
+    def _exact(out: Array, x: Array, size: Array, total: Array) -> None:
+        """x Φ(x) = max(x, 0) - |x| tail(|x|)"""
+        np.absolute(x, size).clip(0, _TAIL_END, out=size)
+        _polynomial(total, size, _TAIL)
+        for _ in range(_TAIL_SQUARINGS):
+            total *= total
+        np.divide(size, total, total)
+        x.clip(0, math.inf, out=out)
+        out -= total
+
+    @staticmethod
+    def _by_tanh(out: Array, x: Array, square: Array, total: Array) -> None:
+        _tanh_of_odd(total, x, square, _GELU_TANH)
+        total += 1
+        total *= 0.5
+        np.multiply(x, total, out)
 
 
 @register

@@ -13,6 +13,9 @@ from trilane.workers.compute.shapes import OperandError, Shape, Tensor, broadcas
 from trilane.workers.compute.workspace import Workspace, shaped
 
 _TILE_SCORES = 1 << 16
+_FEWEST_QUERIES = 48
+_SAFE_SUM = 1e18
+"""Half of float32's range of exponents, which leaves the other half for the values."""
 
 
 @register
@@ -46,30 +49,45 @@ class FusedAttention(Operator):
         if not keys:
             out.fill(0)
             return
-        # Scores are held as (head, key, query): numpy reduces fastest along an outer axis.
-        q = _spread(q, batch, queries, heads, q.shape[3]).transpose(0, 2, 3, 1)
-        k = _spread(k, batch, keys, heads, k.shape[3]).transpose(0, 2, 1, 3)
-        v = _spread(v, batch, keys, heads, v.shape[3]).transpose(0, 2, 1, 3)
-        if mask is not None:
-            mask = _spread(mask, batch, heads, queries, keys).mT if mask.any() else None
-        out = out.transpose(0, 2, 1, 3)
-        spans = even_slices(queries, max(_TILE_SCORES // keys, 32))
+        spans = even_slices(queries, max(_TILE_SCORES // keys, _FEWEST_QUERIES))
         groups = even_slices(heads, _TILE_SCORES // (keys * spans[0].stop))
         rows = groups[0].stop * spans[0].stop
-        scratch = work.scratch(out.dtype, rows * keys, rows)
+        scores, totals, ones, scaled = work.scratch(out.dtype, rows * keys, rows, keys, q.size)
+        ones.fill(1)
+        q = np.multiply(q, self.scale, shaped(scaled, *q.shape))
+        q = _spread(q, batch, queries, heads, q.shape[3]).transpose(0, 2, 1, 3)
+        k = _spread(k, batch, keys, heads, k.shape[3]).transpose(0, 2, 3, 1)
+        v = _spread(v, batch, keys, heads, v.shape[3]).transpose(0, 2, 1, 3)
+        if mask is not None:
+            mask = _spread(mask, batch, heads, queries, keys) if mask.any() else None
+        shift = False
         for item, group, span in product(range(batch), groups, spans):
             work.checkpoint()
-            tile = out[item, group, span]
-            scores = shaped(scratch[0], len(tile), keys, tile.shape[1])
-            np.matmul(k[item, group], q[item, group, :, span], scores)
-            scores *= self.scale
-            if mask is not None:
-                scores += mask[item, group, :, span]
-            totals = shaped(scratch[1], len(tile), 1, tile.shape[1])
-            scores -= scores.max(1, out=totals, keepdims=True)
-            np.exp(scores, scores)
-            np.matmul(scores.mT, v[item, group], tile)
-            tile /= scores.sum(1, out=totals, keepdims=True).mT
+            tile = out[item, span, group].swapaxes(0, 1)
+            weights, sums = shaped(scores, *tile.shape[:2], keys), shaped(totals, *tile.shape[:2])
+            added = None if mask is None else mask[item, group, span]
+            terms = q[item, group, span], k[item, group], added
+            # Softmax subtracts each row's maximum only to keep exp in range. Most models never
+            # leave it, which the sums show far more cheaply than the maxima can be found.
+            _exponentials(weights, sums, ones, *terms, shift=shift)
+            if not shift and not 1 / _SAFE_SUM < sums.min() <= sums.max() < _SAFE_SUM:
+                shift = True
+                _exponentials(weights, sums, ones, *terms, shift=shift)
+            np.matmul(weights, v[item, group], tile)
+            tile /= sums[..., None]
+
+
+def _exponentials(
+    weights: Array, sums: Array, ones: Array, q: Array, k: Array, mask: Array | None, *, shift: bool
+) -> None:
+    """Fill in the attention weights, not yet normalised, and the sum of each row."""
+    np.matmul(q, k, weights)
+    if mask is not None:
+        weights += mask
+    if shift:
+        weights -= weights.max(2, out=sums)[..., None]
+    np.exp(weights, weights)
+    np.matmul(weights, ones, sums)
 
 
 def _permuted(x: Tensor, *order: int) -> Tensor:

@@ -91,7 +91,7 @@ class Conv(Windowed, kw_only=True):
         self, work: Workspace, out: Array, x: Array, weights: Array, axes: Sequence[Axis]
     ) -> Iterator[Tile]:
         rank, tiles = len(axes), _tiles(out, out.shape[-1])
-        width, channels = out.shape[-2:]
+        width, channels = out[tiles[0]].shape[-2:]
         padded, rows = work.scratch(
             x.dtype, math.prod(_padded_shape(x, tiles[0], axes)), weights.size * width
         )
@@ -101,7 +101,8 @@ class Conv(Windowed, kw_only=True):
         pixel, tap, channel = [*range(rank + 1)], [*range(rank + 1, 2 * rank + 1)], 2 * rank + 1
         for tile in tiles:
             windows = _windows(padded, x, tile, axes)
-            terms = (windows, [*pixel, *tap, channel], rows, [*tap, pixel[-1], channel])
+            row = rows[..., : windows.shape[rank], :]
+            terms = (windows, [*pixel, *tap, channel], row, [*tap, pixel[-1], channel])
             np.einsum(*terms, [*pixel, channel], out=out[tile])
             yield tile
 
@@ -148,13 +149,16 @@ def _padded_shape(x: Array, tile: Tile, axes: Sequence[Axis]) -> tuple[int, ...]
 
 
 def _windows(scratch: Array, x: Array, tile: Tile, axes: Sequence[Axis]) -> Array:
-    """A view (image, *output position, *tap, channel) of a padded copy of what a tile reads."""
-    padded = shaped(scratch, *_padded_shape(x, tile, axes))
+    """A view (image, *output position, *tap, channel) of what a tile reads, padded if need be."""
     origin = [-axis.before for axis in axes]
     origin[0] += tile[1].start * axes[0].stride
-    copy_padded(padded, x[tile[0]], origin)
+    if any(axis.before or axis.after for axis in axes):
+        padded, offset = shaped(scratch, *_padded_shape(x, tile, axes)), 0
+        copy_padded(padded, x[tile[0]], origin)
+    else:
+        padded, offset = x[tile[0]], origin[0] * x[0, 0].nbytes
     image, *spatial, channel = padded.strides
     shape = (len(padded), *_outputs(tile, axes), *(axis.taps for axis in axes), x.shape[-1])
     positions = (step * axis.stride for step, axis in zip(spatial, axes, strict=True))
     taps = (step * axis.dilation for step, axis in zip(spatial, axes, strict=True))
-    return np.ndarray(shape, x.dtype, scratch, 0, (image, *positions, *taps, channel))
+    return np.ndarray(shape, x.dtype, padded, offset, (image, *positions, *taps, channel))

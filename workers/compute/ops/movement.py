@@ -29,6 +29,15 @@ def _with_dim(shape: shapes.Shape, axis: int, dim: Dim) -> shapes.Shape:
     return (*shape[:axis], dim, *shape[axis + 1 :])
 
 
+def _copy(out: Array, x: Array) -> None:
+    """numpy's inner loop runs along the last axis, which is slow if that is short, as RGB is."""
+    if out.size > 1024 and out.shape[-1] <= 4:
+        for index in range(out.shape[-1]):
+            np.copyto(out[..., index], x[..., index])
+    else:
+        np.copyto(out, x)
+
+
 @register
 class Shape(Operator):
     start: int = 0
@@ -74,7 +83,7 @@ class Transpose(Operator):
         return tuple(x.shape[axis] for axis in order)
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        np.copyto(out, x.transpose(self.perm))
+        _copy(out, x.transpose(self.perm))
 
 
 @register
@@ -176,7 +185,7 @@ class Slice(Operator):
         for axis, bounds in self._bounds(x.ndim, *lists).items():
             assert is_static(bounds)
             index[axis] = _clamp(bounds[0], bounds[1], bounds[2], x.shape[axis])
-        np.copyto(out, x[tuple(index)])
+        _copy(out, x[tuple(index)])
 
     @staticmethod
     def _bounds(rank: int, *lists: Tensor | None) -> dict[int, shapes.Shape]:

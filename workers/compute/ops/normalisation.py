@@ -65,8 +65,9 @@ class LayerNormalization(Operator):
     def run(self, work: Workspace, out: Array, x: Array, scale: Array, bias: Array | None) -> None:
         size = math.prod(x.shape[self.axis :])
         rows, centred = x.reshape(-1, size), out.reshape(-1, size)
-        (moment,) = work.scratch(x.dtype, len(rows))
-        rows.sum(1, out=moment)
+        moment, ones = work.scratch(x.dtype, len(rows), size)
+        ones.fill(1)
+        np.matmul(rows, ones, moment)
         moment /= size
         np.subtract(rows, moment[:, None], centred)
         np.vecdot(centred, centred, moment)

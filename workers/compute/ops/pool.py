@@ -52,12 +52,18 @@ class Pool(Windowed, kw_only=True):
 
     def _slide(self, out: Array, x: Array, axis: Axis, neutral: float) -> None:
         """Pool along the first axis: each tap goes into the outputs for which it is no padding."""
-        out.fill(neutral)
+        taps = []
         for tap in range(axis.taps):
             offset = tap * axis.dilation - axis.before
             first = max(-(offset // axis.stride), 0)
             taken = x[first * axis.stride + offset :: axis.stride][: max(len(out) - first, 0)]
-            target = out[first : first + len(taken)]
+            taps.append((out[first : first + len(taken)], taken))
+        taps.sort(key=lambda tap: len(tap[1]))
+        if len(taps) > 1 and len(taps[-2][1]) == len(out):
+            self.combine(taps.pop()[1], taps.pop()[1], out=out)
+        else:
+            out.fill(neutral)
+        for target, taken in taps:
             self.combine(target, taken, out=target)
 
 
@@ -76,6 +82,12 @@ class AveragePool(Pool, kw_only=True):
 
     types = WIDE_FLOATS
     combine = np.add
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # onnxruntime and the specification's own cases divide an overhanging window differently.
+        if self.ceil_mode and self.count_include_pad and max(self.dilations, default=1) > 1:
+            raise ValueError("dilations with ceil_mode and count_include_pad")
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         self.pool(work, out, x, 0)

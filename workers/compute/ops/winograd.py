@@ -1,72 +1,47 @@
-"""3x3 convolution by Winograd's minimal filtering, F(m x m, 3 x 3).
+"""3x3 convolution by minimal filtering along both axes.
 
-An m x m block of results is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A, for a filter g and an (m + 2) x (m + 2) block
-of input d. Summed over channels, the product in the middle is (m + 2)² matrix products, with 4
-times fewer multiplications than the plain convolution at m = 4. The transforms go through BLAS too.
+Summed over channels, the products of a block are (block + 2)² matrix products, with 4 times fewer
+multiplications than the plain convolution at a block of 4. The transforms go through BLAS too.
 """
 
 from __future__ import annotations
 
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.activations import Activation, finish
 from trilane.workers.compute.ops.base import SINGLE, register
 from trilane.workers.compute.ops.conv import Conv, check_epilogue
+from trilane.workers.compute.ops.toom_cook import MAX_SIDE, transforms
 from trilane.workers.compute.ops.windows import Windowed, bands, copy_padded
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import Workspace, shaped
 
-_POINTS = (1, 0, -1, 2, -0.5)
-"""Where the polynomials are evaluated, besides infinity. The bias relies on 1 being first."""
-_TILE_BLOCKS = 64
-
-
-class Transforms(NamedTuple):
-    inputs: Array
-    filters: Array
-    results: Array
-
-
-@cache
-def transforms(block: int) -> Transforms:
-    """Bᵀ, G and Aᵀ: the transpose of multiplying polynomials by evaluation and interpolation."""
-    points = np.array(_POINTS[: block + 1], np.float64)
-
-    def evaluation(terms: int) -> Array:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
-
-    # Moving the denominators into G, which is applied in float64, leaves Bᵀ exact.
-    gaps = points[:, None] - points + np.eye(len(points))
-    denominators = np.append(gaps.prod(axis=1), 1)[:, None]
-    inputs = (np.linalg.inv(evaluation(block + 2)).T * denominators).round(6)
-    return Transforms(
-        inputs.astype(np.float32, order="C"),
-        evaluation(3) / denominators,
-        evaluation(block).T.astype(np.float32, order="C"),
-    )
-
-
-def transform_weights(weights: Array, block: int) -> Array:
-    """(3, 3, channels, filters) to (block + 2, block + 2, channels, filters)."""
-    both_axes = np.kron(transforms(block).filters, transforms(block).filters)
-    result: Array = (both_axes @ weights.reshape(9, -1)).astype(np.float32)
-    return result.reshape(block + 2, block + 2, *weights.shape[2:])
+_TILE_ELEMENTS = 1 << 19
+_FEWEST_BLOCKS = 64
+"""In a tile. BLAS repacks the weights on every call, which this many pay for."""
 
 
 @register
 class WinogradConv(Windowed, kw_only=True):
-    """``Conv`` with a 3x3 kernel, stride 1 and one group, on weights that are transformed."""
+    """``Conv`` with a 3x3 kernel, stride 1 and one group, on weights from ``transform``."""
 
-    block: Literal[2, 3, 4]
+    block: Annotated[int, Meta(ge=2, le=MAX_SIDE - 2)]
     activation: Activation | None = None
 
     operands = Conv.operands
     types = SINGLE
     in_onnx = False
+
+    def transform(self, weights: Array) -> Array:
+        """(3, 3, channels, filters) to (block + 2, block + 2, channels, filters)."""
+        matrix = transforms(self.block, 3).filters
+        result: Array = (np.kron(matrix, matrix) @ weights.reshape(9, -1)).astype(np.float32)
+        return result.reshape(len(matrix), len(matrix), *weights.shape[2:])
 
     def shape(
         self, x: Tensor, weights: Tensor, bias: Tensor | None, residual: Tensor | None
@@ -90,21 +65,20 @@ class WinogradConv(Windowed, kw_only=True):
         block = self.block
         vertical, horizontal = self.axes(x.shape, (3, 3))
         down, across = -(-vertical.outputs // block), -(-horizontal.outputs // block)
-        tiles = bands(len(x), down, _TILE_BLOCKS // across)
-        blocks = tiles[0][0].stop * tiles[0][1].stop * across
-        size = (block + 2) ** 2 * blocks * max(weights.shape[2:])
+        each = (block + 2) ** 2 * max(weights.shape[2:])
+        tiles = bands(len(x), down, max(_TILE_ELEMENTS // each, _FEWEST_BLOCKS) // across)
+        size = each * tiles[0][0].stop * tiles[0][1].stop * across
         ping, pong = work.scratch(x.dtype, size, size)
         for images, rows in tiles:
             work.checkpoint()
             grid = (images.stop - images.start, rows.stop - rows.start, across)
             padded = shaped(ping, grid[0], grid[1] * block + 2, across * block + 2, x.shape[3])
-            copy_padded(
-                padded, x[images], (rows.start * block - vertical.before, -horizontal.before)
-            )
+            origin = (rows.start * block - vertical.before, -horizontal.before)
+            copy_padded(padded, x[images], origin)
             spectrum = self._transform_input(padded, grid, ping, pong)
             products = np.matmul(spectrum, weights, shaped(ping, *spectrum.shape[:3], out.shape[3]))
             if bias is not None:
-                products[0, 0] += bias  # The term at the point 1 goes into every result once.
+                products[0, 0] += bias
             tile = (images, slice(rows.start * block, rows.stop * block))
             self._transform_result(out[tile], products, grid, ping, pong)
             added = None if residual is None else residual[tile]
@@ -114,31 +88,46 @@ class WinogradConv(Windowed, kw_only=True):
         self, padded: Array, grid: tuple[int, int, int], ping: Array, pong: Array
     ) -> Array:
         """From ``ping`` to (side, side, block, channel) in ``pong``."""
-        block, side, channels = self.block, self.block + 2, padded.shape[3]
-        matrix = transforms(block).inputs
+        block, side, matrix = self.block, self.block + 2, transforms(self.block, 3).inputs
+        images, height, _, channels = padded.shape
         image, row, column, channel = padded.strides
-        steps = (row, column, image, row * block, column * block, channel)
-        blocks = np.ndarray((side, side, *grid, channels), padded.dtype, ping, 0, steps)
-        gathered = shaped(pong, *blocks.shape)
-        np.copyto(gathered, blocks)
-        half = np.matmul(
-            matrix, gathered.reshape(side, -1), shaped(ping, side, blocks.size // side)
-        )
-        whole = np.matmul(matrix, half.reshape(side, side, -1), gathered.reshape(side, side, -1))
-        spectrum: Array = whole.reshape(side, side, -1, channels)
-        return spectrum
+        # Across: gather each block's columns, so that one product transforms them all.
+        columns = shaped(pong, side, images, height, grid[2], channels)
+        steps = (column, image, row, column * block, channel)
+        np.copyto(columns, np.ndarray(columns.shape, padded.dtype, ping, 0, steps))
+        half = shaped(ping, side, images, height, grid[2] * channels)
+        np.matmul(matrix, columns.reshape(side, -1), half.reshape(side, -1))
+        # Down: a block's rows are a matrix already.
+        whole = shaped(pong, side, side, *grid[:2], half.shape[3])
+        np.matmul(matrix, overlapping_rows(half, side, block), whole.transpose(1, 2, 3, 0, 4))
+        return whole.reshape(side, side, -1, channels)
 
     def _transform_result(
         self, out: Array, products: Array, grid: tuple[int, int, int], ping: Array, pong: Array
     ) -> None:
-        block, side, filters = self.block, self.block + 2, out.shape[3]
-        matrix, each = transforms(block).results, products[0, 0].size
-        half = np.matmul(matrix, products.reshape(side, -1), shaped(pong, block, side * each))
-        whole = np.matmul(matrix, half.reshape(block, side, each), shaped(ping, block, block, each))
+        block, filters = self.block, out.shape[3]
+        matrix = _both_axes(block)
+        whole = shaped(pong, len(matrix), products[0, 0].size)
+        np.matmul(matrix, products.reshape(-1, whole.shape[1]), whole)
         blocks = whole.reshape(block, block, *grid, filters).transpose(2, 3, 0, 4, 1, 5)
         if out.size == blocks.size:
             np.copyto(out.reshape(blocks.shape), blocks)
         else:
-            np.copyto(shaped(pong, *blocks.shape), blocks)
-            image = shaped(pong, grid[0], grid[1] * block, grid[2] * block, filters)
+            np.copyto(shaped(ping, *blocks.shape), blocks)
+            image = shaped(ping, grid[0], grid[1] * block, grid[2] * block, filters)
             np.copyto(out, image[:, : out.shape[1], : out.shape[2]])
+
+
+@cache
+def _both_axes(block: int) -> Array:
+    """Aᵀ down and across at once: more arithmetic than one after the other, but fewer passes."""
+    return np.kron(transforms(block, 3).results, transforms(block, 3).results)
+
+
+def overlapping_rows(x: Array, side: int, block: int) -> Array:
+    """View (..., rows, width) as (..., blocks, side, width), with a block every ``block`` rows."""
+    *outer, rows, width = x.shape
+    shape = (*outer, (rows - side) // block + 1, side, width)
+    return np.ndarray(
+        shape, x.dtype, x, 0, (*x.strides[:-2], block * x.strides[-2], *x.strides[-2:])
+    )

@@ -6,25 +6,26 @@ import numpy as np
 
 from trilane.workers.compute.graph import Graph
 from trilane.workers.compute.passes import epilogues, layout, patterns, simplify, weights
-from trilane.workers.compute.passes.rewrite import rewrite
+from trilane.workers.compute.passes.rewrite import Budget, Rule, rewrite
 
-
-@np.errstate(all="ignore")
-def optimise(graph: Graph) -> Graph:
-    fold = simplify.FoldConstants(graph)
-    graph = rewrite(graph, simplify.drop_identity, fold, simplify.fix_reshape, simplify.fix_clip)
-    graph = rewrite(graph, patterns.fuse_patterns)
-    graph = rewrite(
-        graph,
-        layout.merge_transposes,
-        layout.sink_past_elementwise,
-        layout.sink_past_reduction,
-    )
-    graph = rewrite(
-        graph,
+_PASSES: list[list[Rule]] = [
+    [simplify.drop_identity, simplify.fold_constants, simplify.fix_reshape, simplify.fix_clip],
+    [patterns.fuse_patterns],
+    [layout.merge_transposes, layout.sink_past_elementwise, layout.sink_past_reduction],
+    [epilogues.defer_relu],
+    [
         epilogues.use_linear,
         epilogues.fuse_scale_or_shift,
         epilogues.fuse_residual,
         epilogues.fuse_activation,
-    )
-    return rewrite(graph, fold, weights.use_winograd)
+    ],
+    [simplify.fold_constants, weights.use_winograd],
+]
+
+
+@np.errstate(all="ignore")
+def optimise(graph: Graph) -> Graph:
+    budget = Budget(graph)
+    for rules in _PASSES:
+        graph = rewrite(graph, rules, budget)
+    return graph

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.graph import Node, Value, constant
-from trilane.workers.compute.ops.activations import Activation
+from trilane.workers.compute.ops.activations import Activation, Relu
 from trilane.workers.compute.ops.conv import Conv
 from trilane.workers.compute.ops.elementwise import Add, Mul
 from trilane.workers.compute.ops.matmul import Linear, MatMul
 from trilane.workers.compute.ops.normalisation import LayerNormalization
+from trilane.workers.compute.ops.pool import MaxPool
 from trilane.workers.compute.passes.rewrite import Site, either_order, operand
 
 
@@ -54,6 +55,8 @@ def fuse_scale_or_shift(site: Site) -> Value | None:
         offsets = bias.array if bias else np.zeros_like(vector)
         if weights.array is None or offsets is None:
             continue
+        if not site.budget.spend(offsets.nbytes + isinstance(site.op, Mul) * weights.array.nbytes):
+            continue
         if isinstance(site.op, Add):
             bias = constant(offsets + vector)
         else:
@@ -70,6 +73,16 @@ def fuse_residual(site: Site) -> Value | None:
         if node and _is_affine(node) and result.shape and result.shape == other.shape:
             return site.emit(node.op, *node.inputs[:3], other, fusing=[node])
     return None
+
+
+def defer_relu(site: Site) -> Value | None:
+    """It commutes with a maximum, and a pool leaves it fewer elements."""
+    if not isinstance(site.op, MaxPool) or max(site.op.dilations, default=1) > 1:
+        return None  # A dilated window can hold nothing but padding.
+    relu = site.sole_maker(site.operand(0), Relu)
+    if not relu:
+        return None
+    return site.emit(relu.op, site.emit(site.op, operand(relu, 0)), fusing=[relu])
 
 
 def fuse_activation(site: Site) -> Value | None:

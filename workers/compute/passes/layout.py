@@ -51,6 +51,8 @@ def sink_past_elementwise(site: Site) -> Value | None:
     orders = {_order(value) for value in inputs if value and value.array is None}
     if len(orders) != 1 or not (order := orders.pop()) or len(order) != site.result.rank:
         return None
+    if not site.budget.spend(sum(x.array.nbytes for x in inputs if x and x.array is not None)):
+        return None
     if isinstance(op, Concat):
         op = Concat(order[op.axis])
     result = site.emit(op, *(_untransposed(value, order) for value in inputs if value))

@@ -8,9 +8,25 @@ from typing import TypeAlias
 
 from trilane.runtime.errors import InvalidModelError
 from trilane.workers.compute.graph import Graph, Node, Value, make_node
+from trilane.workers.compute.limits import BUDGET_BYTES, BUDGET_PER_WEIGHT_BYTE, MAX_SOURCES
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.program import describe
 from trilane.workers.compute.shapes import OperandError
+
+
+class Budget:
+    """Bounds the constants that rules make, however often a model reuses its weights."""
+
+    def __init__(self, graph: Graph) -> None:
+        stored = {x for node in graph.nodes() for x in node.inputs if x and not x.node}
+        weights = sum(value.array.nbytes for value in stored if value.array is not None)
+        self._left = BUDGET_BYTES + BUDGET_PER_WEIGHT_BYTE * weights
+
+    def spend(self, size: int) -> bool:
+        if size > self._left:
+            return False
+        self._left -= size
+        return True
 
 
 class Site:
@@ -20,9 +36,9 @@ class Site:
     Nothing is removed: a node that others still read stays, so a rule cannot break them.
     """
 
-    def __init__(self, node: Node, readers: Counter[Value]) -> None:
+    def __init__(self, node: Node, readers: Counter[Value], budget: Budget) -> None:
         self.node, self.op, self.result = node, node.op, node.outputs[0]
-        self._readers = readers
+        self._readers, self.budget = readers, budget
 
     def operand(self, position: int) -> Value:
         return operand(self.node, position)
@@ -33,7 +49,7 @@ class Site:
 
     def emit(self, op: Operator, *inputs: Value | None, fusing: Sequence[Node] = ()) -> Value:
         sources = [name for node in (*fusing, self.node) for name in node.sources]
-        return make_node(op, inputs, list(dict.fromkeys(sources))).outputs[0]
+        return make_node(op, inputs, list(dict.fromkeys(sources))[-MAX_SOURCES:]).outputs[0]
 
 
 Rule: TypeAlias = Callable[[Site], Value | None]
@@ -62,7 +78,7 @@ def scalar(value: Value | None) -> float | None:
     return None
 
 
-def rewrite(graph: Graph, *rules: Rule) -> Graph:
+def rewrite(graph: Graph, rules: Sequence[Rule], budget: Budget) -> Graph:
     """Apply to each node the first rule that matches it."""
     nodes = graph.nodes()
     readers = Counter(value for node in nodes for value in node.inputs if value)
@@ -71,7 +87,7 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
     for old in nodes:
         try:
             inputs = [renamed.get(value, value) if value else None for value in old.inputs]
-            site = Site(make_node(old.op, inputs, old.sources), readers)
+            site = Site(make_node(old.op, inputs, old.sources), readers, budget)
             better = next(filter(None, (rule(site) for rule in rules)), None)
         except OperandError as error:  # Folding can bring out a mismatch that was hidden.
             raise InvalidModelError(f"{describe(old.op, old.sources)} {error}") from None

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from trilane.workers.compute.graph import WORKSPACE, Graph, Value, constant
-from trilane.workers.compute.limits import FOLDING_BUDGET_BYTES, MAX_FOLDED_BYTES
+from trilane.workers.compute.graph import WORKSPACE, Value, constant
+from trilane.workers.compute.limits import MAX_FOLDED_BYTES
 from trilane.workers.compute.ops.activations import Clamp, Clip
 from trilane.workers.compute.ops.elementwise import Cast
 from trilane.workers.compute.ops.movement import Transpose
@@ -16,31 +16,23 @@ from trilane.workers.compute.passes.rewrite import Site, scalar
 from trilane.workers.compute.shapes import is_static
 
 
-class FoldConstants:
-    """Computes nodes whose operands are constant, within a budget. The rest is left to run time."""
-
-    def __init__(self, graph: Graph) -> None:
-        stored = {x for node in graph.nodes() for x in node.inputs if x and not x.node}
-        weights = sum(value.array.nbytes for value in stored if value.array is not None)
-        self._budget = FOLDING_BUDGET_BYTES + 4 * weights
-
-    def __call__(self, site: Site) -> Value | None:
-        node, result = site.node, site.result
-        if len(node.outputs) > 1 or result.shape is None or not is_static(result.shape):
-            return None
-        if result.array is not None:
-            return constant(result.array)
-        arrays = [value.array for value in node.inputs if value]
-        if not site.op.foldable or any(array is None for array in arrays):
-            return None
-        elements = math.prod(result.shape)
-        size = elements * result.dtype.itemsize
-        grows = elements > sum(array.size for array in arrays if array is not None)
-        if size > self._budget or (grows and size > MAX_FOLDED_BYTES):
-            return None
-        self._budget -= size
-        (folded,) = site.op.evaluate(WORKSPACE, node.operands(), [result.shape], [result.dtype])
-        return constant(folded)
+def fold_constants(site: Site) -> Value | None:
+    """Compute a node whose operands are constant. A big result is left to run time."""
+    node, result = site.node, site.result
+    if len(node.outputs) > 1 or result.shape is None or not is_static(result.shape):
+        return None
+    if result.array is not None:
+        return constant(result.array)
+    arrays = [value.array for value in node.inputs if value]
+    if not site.op.foldable or any(array is None for array in arrays):
+        return None
+    elements = math.prod(result.shape)
+    size = elements * result.dtype.itemsize
+    grows = elements > sum(array.size for array in arrays if array is not None)
+    if (grows and size > MAX_FOLDED_BYTES) or not site.budget.spend(size):
+        return None
+    (folded,) = site.op.evaluate(WORKSPACE, node.operands(), [result.shape], [result.dtype])
+    return constant(folded)
 
 
 def drop_identity(site: Site) -> Value | None:

@@ -2,36 +2,55 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
 import numpy as np
 
+from trilane.runtime.tensors import Array
 from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.winograd import WinogradConv, transform_weights
+from trilane.workers.compute.ops.winograd import WinogradConv
+from trilane.workers.compute.ops.winograd_rows import RowWinogradConv
 from trilane.workers.compute.passes.rewrite import Site
-from trilane.workers.compute.shapes import Shape, is_static
+from trilane.workers.compute.shapes import is_static
 
 _FEWEST_CHANNELS = 32
-"""With fewer, in or out, the transforms cost more than they save."""
+"""With fewer, the transforms cost more than they save."""
+_PIXELS_FOR_BLOCK = {4: 400, 2: 36}
+"""Larger blocks save more arithmetic, but have more weights to read for fewer blocks."""
+_LARGEST_GROWTH = 4
+"""Of the weights, when they are transformed."""
 
 
 def use_winograd(site: Site) -> Value | None:
     op, shape = site.op, site.result.shape
-    if not isinstance(op, Conv) or shape is None or site.result.dtype != np.float32:
+    if not isinstance(op, Conv) or site.result.rank != 4 or site.result.dtype != np.float32:
         return None
     x, weights, *epilogue = site.node.inputs
-    array = weights.array if weights else None
-    if array is None or array.shape[:-2] != (3, 3) or min(array.shape[2:]) < _FEWEST_CHANNELS:
+    if not shape or not weights or weights.array is None or max((op.group, *op.dilations, 1)) > 1:
         return None
-    if max((op.group, *op.strides, *op.dilations)) > 1 or not (block := _block(shape[1:3])):
+    image = shape[1:3]
+    pixels = image[0] * image[1] if is_static(image) else _PIXELS_FOR_BLOCK[4]
+    fast = _choose(op, weights.array, pixels)
+    if not fast or not site.budget.spend(weights.array.nbytes * _LARGEST_GROWTH):
         return None
-    fast = WinogradConv(block=block, pads=op.pads, auto_pad=op.auto_pad, activation=op.activation)
-    return site.emit(fast, x, constant(transform_weights(array, block)), *epilogue)
+    return site.emit(fast, x, constant(fast.transform(weights.array)), *epilogue)
 
 
-def _block(image: Shape) -> Literal[2, 4] | None:
-    """Larger blocks save more arithmetic, but have more weights to read for fewer blocks."""
-    if not is_static(image) or image[0] * image[1] >= 144:
-        return 4
-    return 2 if image[0] * image[1] >= 36 else None
+def _choose(op: Conv, weights: Array, pixels: int) -> WinogradConv | RowWinogradConv | None:
+    height, width, channels, filters = weights.shape
+    block = next((block for block, fewest in _PIXELS_FOR_BLOCK.items() if pixels >= fewest), None)
+    if not block or not weights.size or filters < _FEWEST_CHANNELS:
+        return None
+    if height == width == 3 and op.strides in ((), (1, 1)) and channels >= _FEWEST_CHANNELS:
+        return WinogradConv(
+            block=block, pads=op.pads, auto_pad=op.auto_pad, activation=op.activation
+        )
+    by_rows = RowWinogradConv(
+        block=4,
+        kernel_shape=(height, width),
+        strides=op.strides,
+        pads=op.pads,
+        auto_pad=op.auto_pad,
+        activation=op.activation,
+    )
+    deep = by_rows.phases * width * channels >= _FEWEST_CHANNELS
+    return by_rows if block == 4 and deep and 2 <= by_rows.taps <= 5 else None

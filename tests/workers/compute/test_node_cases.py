@@ -1,0 +1,68 @@
+"""The onnx package's own operator cases: each one passes or is refused, and none is wrong."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
+
+from tests.workers.compute.models import Core
+from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.importers.onnx_operators import supported_operators
+
+FEWEST_PASSES = 500
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return load_model_tests(kind="node")
+
+
+def as_array(value):
+    return numpy_helper.to_array(value) if hasattr(value, "raw_data") else np.asarray(value)
+
+
+def with_constant_operands(case):
+    """All inputs but the first as initialisers, which is what sets the compiler to work."""
+    model = type(case.model)()
+    model.CopyFrom(case.model)
+    for info, value in list(zip(model.graph.input, case.data_sets[0][0], strict=True))[1:]:
+        model.graph.initializer.append(numpy_helper.from_array(as_array(value), info.name))
+    return model
+
+
+def check_case(case, core):
+    inputs, expected = case.data_sets[0]
+    if re.match("test_logsoftmax_small_log_probability.*_expanded", case.name):
+        # These expect log(1 + tiny) to be exact, as LogSoftmax can make it, but Log cannot.
+        expected = ReferenceEvaluator(case.model).run(None, {"x": inputs[0]})
+    results = core.run(*map(as_array, inputs[: len(core.signature.inputs)]))
+    for result, wanted in zip(results, map(as_array, expected), strict=True):
+        assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+        if wanted.dtype.kind == "f":
+            np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=case.atol)
+        else:
+            np.testing.assert_array_equal(result, wanted)
+
+
+def test_every_case_passes_or_is_refused(cases):
+    passed, wrong = [], {}
+    for case in cases:
+        try:
+            check_case(case, Core(case.model.SerializeToString()))
+            check_case(case, Core(with_constant_operands(case).SerializeToString()))
+            passed.append(case)
+        except NotSupportedError:
+            pass
+        except Exception as error:
+            wrong[case.name] = repr(error)[:300]
+    assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
+    assert len(passed) >= FEWEST_PASSES
+    assert {node.op_type for case in passed for node in case.model.graph.node} == (
+        supported_operators()
+    )
