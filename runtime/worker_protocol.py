@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 
-from trilane.runtime.constraints import Priority
 from trilane.runtime.protocol import Failure, Input, Message, Output, Part, Room, Spec
+
+Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
+"""What a template forks."""
 
 # To a template, and back.
 
 
 class Fork(Message):
-    """Carries the child's socket. A child with no lane is a compiler."""
+    """Carries the child's socket. ``label`` goes into its process name."""
 
     child: int
-    lane: Priority | None
+    label: str
 
 
 class Exited(Message):

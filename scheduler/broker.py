@@ -55,15 +55,21 @@ class Broker:
             max_requests=settings.max_requests,
             max_client_requests=settings.max_client_requests,
         )
-        normal = Template(loop, yielding=False)
-        low = Template(loop, yielding=True) if settings.low_yields else normal
-        self.templates = {Priority.LOW: low, Priority.MID: normal, Priority.HIGH: normal}
+        normal, compilers = Template(loop, "workers"), Template(loop, "compilers")
+        low = Template(loop, "yielding-workers") if settings.low_yields else normal
+        self._templates = {low, normal, compilers}
+        compilers.start()  # its parsers take a second to import, which the first load is spared
+        by_lane = {Priority.LOW: low, Priority.MID: normal, Priority.HIGH: normal}
         max_spill_bytes = settings.max_client_memory_mb * MIB
-        self.lanes = Lanes(loop, self.templates, len(cores), max_spill_bytes, self._decide)
+        self.lanes = Lanes(loop, by_lane, len(cores), max_spill_bytes, self._decide)
         self._warming = Warming(self.lanes)
-        self._holdings = Holdings(settings, normal, self.lanes, self._warming, self._on_compiled)
+        self._holdings = Holdings(settings, compilers, self.lanes, self._warming, self._on_compiled)
         self._events: deque[events.Event] = deque()
         self._request_ids = itertools.count(1)
+
+    @property
+    def crash_looping(self) -> bool:
+        return any(template.crash_looping for template in self._templates)
 
     def on_order(self, app: App, order: Order) -> None:
         if isinstance(order, Submit):
@@ -100,7 +106,7 @@ class Broker:
     def close(self) -> None:
         for worker in self.lanes:
             worker.kill()
-        for template in set(self.templates.values()):
+        for template in self._templates:
             template.close()
 
     def _submit(self, app: App, submit: Submit) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import os
@@ -15,10 +16,9 @@ import msgspec
 
 from trilane.runtime import linux
 from trilane.runtime.channel import socket_pair
-from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.memory import Fd
-from trilane.runtime.worker_protocol import EXITS, REPLIES, Exited, Fork, Ready, Reply
+from trilane.runtime.worker_protocol import EXITS, REPLIES, Exited, Fork, Ready, Reply, Role
 from trilane.scheduler.link import Link
 from trilane.scheduler.loop import Loop
 
@@ -46,7 +46,7 @@ class Child:
     def __init__(
         self,
         template: Template,
-        lane: Priority | None,
+        label: str,
         on_reply: Callable[[Reply, Fd | None], None],
         on_death: Callable[[str], None],
     ) -> None:
@@ -58,7 +58,7 @@ class Child:
         )
         self._pidfd: Fd | None = None
         self._link: Link[Reply] | None = None
-        self.lane = lane
+        self.label = label
         self.usable = True
         self.id = template.enrol(self)
 
@@ -121,9 +121,10 @@ class Template:
     While children fail to start, new ones are put off for longer and longer.
     """
 
-    def __init__(self, loop: Loop, *, yielding: bool) -> None:
+    def __init__(self, loop: Loop, role: Role) -> None:
         self._loop = loop
-        self._yielding = yielding
+        self._role = role
+        self._has_forked = False
         self._process: subprocess.Popen[bytes] | None = None
         self._link: Link[Exited] | None = None
         self._children: dict[int, Child] = {}
@@ -145,7 +146,7 @@ class Template:
         self._children.pop(child.id, None)
 
     def succeeded(self) -> None:
-        self._failures, self._not_before = 0, 0.0
+        self._failures, self._not_before, self._has_forked = 0, 0.0, True
 
     def close(self) -> None:
         """End every child, and give the template a moment to reap them."""
@@ -154,32 +155,36 @@ class Template:
         if self._link is not None and self._process is not None:
             self._link.close()
             try:
-                self._process.wait(2)
+                self._process.wait(2 if self._has_forked else 0)
             except subprocess.TimeoutExpired:
                 self._process.kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(2)
 
     def _fork(self, child: Child) -> None:
         if not child.usable:
             return
         try:
-            link = self._link or self._start()
-            link.send(Fork(child.id, child.lane), child.connect(self._loop))
+            self.start().send(Fork(child.id, child.label), child.connect(self._loop))
         except OSError as error:
             self._failed()
             child.died(f"could not be started: {error.strerror}")
 
-    def _start(self) -> Link[Exited]:
+    def start(self) -> Link[Exited]:
+        """Start the process now, unless it is up."""
+        if self._link is not None:
+            return self._link
         near, far = socket_pair()
-        mode = "yielding" if self._yielding else "normal"
+        own_session = self._role == "yielding-workers"
         with far, near:
             # In a process group of its own, a shell's job control cannot resume a suspended worker.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trilane.workers", str(far.fileno()), mode],
+                [sys.executable, "-P", "-m", "trilane.workers", str(far.fileno()), self._role],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[far.fileno()],
                 env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1"),
-                start_new_session=self._yielding,
-                process_group=None if self._yielding else 0,
+                start_new_session=own_session,
+                process_group=None if own_session else 0,
             )
             self._link = Link(self._loop, near.dup(), EXITS, self._on_exit, self._on_death)
         return self._link

@@ -53,7 +53,10 @@ class Compilers:
             if len(busy) < _AT_ONCE and job.model.app not in busy:
                 busy.add(job.model.app)
                 job.child = Child(
-                    self._template, None, partial(self._on_reply, job), partial(self._on_death, job)
+                    self._template,
+                    "compile",
+                    partial(self._on_reply, job),
+                    partial(self._on_death, job),
                 )
 
     def _on_reply(self, job: _Job, reply: Reply, fd: Fd | None) -> None:

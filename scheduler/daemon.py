@@ -88,7 +88,7 @@ class _Daemon:
         """Serve until every worker is up. False if told to stop first."""
         broker = self._broker
         while broker.accepting and not all(worker.ready for worker in broker.lanes):
-            if any(template.crash_looping for template in broker.templates.values()):
+            if broker.crash_looping:
                 raise OperationFailedError("the workers cannot start; their errors are above.")
             self._loop.turn(broker.tick())
         return broker.accepting

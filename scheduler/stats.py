@@ -79,7 +79,7 @@ class Stats:
         }
 
     def _status(self) -> str:
-        if any(template.crash_looping for template in self._broker.templates.values()):
+        if self._broker.crash_looping:
             return "error"
         return "ready" if self._broker.calls else "idle"
 

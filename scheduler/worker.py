@@ -41,7 +41,8 @@ class Worker:
         on_death: Callable[[Worker, str], None],
     ) -> None:
         self.lane = lane
-        self.child = Child(template, lane, partial(on_reply, self), partial(on_death, self))
+        label = lane.name.lower()
+        self.child = Child(template, label, partial(on_reply, self), partial(on_death, self))
         self.call: Call | None = None
         self.call_sent = False
         self.preparing: Model | None = None

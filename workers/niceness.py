@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from trilane.runtime import linux
-from trilane.runtime.constraints import Priority
+from trilane.runtime.worker_protocol import Role
 
 _WORKER_SLICE_S = 0.01
 _COMPILER_NICENESS = 10
@@ -37,11 +37,11 @@ def make_session_yield() -> None:
             return
 
 
-def settle(lane: Priority | None, *, yielding: bool) -> None:
-    """Set up a new worker, or with no lane a compiler."""
+def settle(role: Role) -> None:
+    """Set up a new worker or compiler."""
     with contextlib.suppress(OSError):  # some sandboxes forbid it, which costs only latency
         linux.request_slice(_WORKER_SLICE_S)
-        if yielding:
+        if role == "yielding-workers":
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        elif lane is None:
+        elif role == "compilers":
             os.nice(_COMPILER_NICENESS)

@@ -15,30 +15,33 @@ from typing import NoReturn
 from trilane.runtime import linux
 from trilane.runtime.channel import Channel
 from trilane.runtime.memory import Fd
-from trilane.runtime.worker_protocol import COMMANDS, FORKS, Exited, Fork, Ready
+from trilane.runtime.worker_protocol import COMMANDS, FORKS, Exited, Fork, Ready, Role
 from trilane.workers import niceness
+from trilane.workers.backends.registry import preload_compilers
 from trilane.workers.compiler import compile_one
 from trilane.workers.worker import Worker
 
 _COULD_NOT_FORK = 71  # EX_OSERR
 
 
-def serve_forks(sock: socket.socket, *, yielding: bool) -> None:
+def serve_forks(sock: socket.socket, role: Role) -> None:
     """Fork when asked and report each exit, until the broker hangs up."""
     linux.set_process_name("trilane-tmpl")
-    if yielding:
+    if role == "compilers":
+        preload_compilers()
+    if role == "yielding-workers":
         niceness.make_session_yield()
     gc.freeze()  # or each child's first collection would copy every shared page
-    template = _Template(sock, yielding)
+    template = _Template(sock, role)
     with contextlib.suppress(EOFError, ConnectionError):
         template.serve()
     template.end_children()
 
 
 class _Template:
-    def __init__(self, sock: socket.socket, yielding: bool) -> None:
+    def __init__(self, sock: socket.socket, role: Role) -> None:
         self._broker = Channel(sock, FORKS)
-        self._yielding = yielding
+        self._role = role
         self._children: dict[int, tuple[int, int]] = {}  # pidfd: the broker's id, and the pid
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
@@ -85,7 +88,7 @@ class _Template:
             for pidfd in self._children:
                 os.close(pidfd)
             if os.getppid() == parent:
-                _work(order, socket.socket(fileno=far_end.number), self._yielding)
+                _work(order, socket.socket(fileno=far_end.number), self._role)
         except (EOFError, ConnectionError):
             pass
         except BaseException:
@@ -94,14 +97,13 @@ class _Template:
         os._exit(0)
 
 
-def _work(order: Fork, sock: socket.socket, yielding: bool) -> None:
-    role = "compile" if order.lane is None else order.lane.name.lower()
-    linux.set_process_name(f"trilane-{role}")
+def _work(order: Fork, sock: socket.socket, role: Role) -> None:
+    linux.set_process_name(f"trilane-{order.label}")
     linux.accept_fences()
-    niceness.settle(order.lane, yielding=yielding)
+    niceness.settle(role)
     broker = Channel(sock, COMMANDS)
     broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
-    if order.lane is None:
+    if role == "compilers":
         compile_one(broker)
     else:
         Worker(broker).serve()

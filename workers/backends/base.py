@@ -65,6 +65,9 @@ class Executable(ABC):
 class Backend(ABC):
     """A device."""
 
+    def preload_compiler(self) -> None:  # noqa: B027
+        """Import what only ``compile`` needs, once for all compilations. Start no thread."""
+
     @abstractmethod
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
         """Check the model and write its image to an empty, seekable file."""

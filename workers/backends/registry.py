@@ -16,3 +16,9 @@ def find_backend(device: str) -> tuple[str, Backend]:
         names = ", ".join(map(repr, ["auto", *_BACKENDS]))
         raise NotSupportedError(f"there is no device {device!r}; the daemon has {names}.")
     return name, _BACKENDS[name]
+
+
+def preload_compilers() -> None:
+    for backend in _BACKENDS.values():
+        backend.preload_compiler()
+    __import__("onnx")  # TEMPORARY
