@@ -1,0 +1,113 @@
+"""What the benchmarks share: alternating windows, a flooding app, and the report."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+import trilane
+from trilane.cli import architectures
+from trilane.cli.flood import Flood
+from trilane.cli.inputs import random_inputs
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def options(description: str | None, **defaults: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    return parser.parse_args()
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int
+) -> dict[str, list[float]]:
+    """Milliseconds for each call. Contenders take turns, and a window's first call is not timed."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            call()
+            times[name] += [timed_ms(call) for _ in range(calls)]
+    return times
+
+
+def timed_ms(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return (time.perf_counter() - started) * 1000
+
+
+def p50(values: Sequence[float]) -> float:
+    return float(np.percentile(values, 50))
+
+
+def p99(values: Sequence[float]) -> float:
+    return float(np.percentile(values, 99))
+
+
+def print_report(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A Markdown table, under a line that says what it was measured on."""
+    with open("/proc/cpuinfo") as cpuinfo:
+        names = (line.partition(":")[2].strip() for line in cpuinfo if "model name" in line)
+        cpu = next(names, platform.machine())
+    print(
+        f"\n{len(os.sched_getaffinity(0))} x {cpu}, Linux {platform.release()}, "
+        f"Python {platform.python_version()}, numpy {np.__version__}\n"
+    )
+    for row in (headers, ["---"] * len(headers), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+
+
+class Flooder:
+    """Another app, in a process and a session of its own, that fills every core on request."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+
+    @contextlib.contextmanager
+    def at(self, priority: str | None) -> Iterator[None]:
+        self._tell(priority)
+        yield
+        self._tell(None)
+
+    def _tell(self, priority: str | None) -> None:
+        self._pipe.send(priority)
+        self._pipe.recv()
+
+
+@contextlib.contextmanager
+def flooder(address: str) -> Iterator[Flooder]:
+    near, far = SPAWN.Pipe()
+    process = SPAWN.Process(target=_flood_on_request, args=(address, far))
+    process.start()
+    far.close()
+    try:
+        yield Flooder(near)
+    finally:
+        near.close()
+        process.join()
+
+
+def _flood_on_request(address: str, pipe: Connection) -> None:
+    """Each request is a ResNet-50 on one picture, and two are open for each core."""
+    os.setsid()
+    with trilane.connect(address, name="flood") as client, contextlib.suppress(EOFError):
+        model = client.load(architectures.resnet50(), device="core", warm=["low", "mid"])
+        inputs, depth = random_inputs(model.inputs), 2 * client.stats()["cores"]
+        with contextlib.ExitStack() as flood:
+            while True:
+                priority = pipe.recv()
+                flood.close()
+                if priority is not None:
+                    level = trilane.Priority[priority.upper()]
+                    flood.enter_context(Flood(model, inputs, level, depth))
+                pipe.send(None)

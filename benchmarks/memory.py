@@ -1,0 +1,63 @@
+"""The whole daemon's memory with MiniLM warm in every lane, and whether use makes it grow."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from concurrent.futures import wait
+
+import trilane
+from benchmarks.harness import options, print_report
+from benchmarks.models import tokens
+from tests.support import models, real_models
+from tests.support.daemon import Daemon
+
+MB = 10**6
+LONGEST = 512
+
+
+def pss_mb(daemon: Daemon) -> float:
+    daemon.settled()
+    return sum(process.memory_full_info().pss for process in daemon.processes()) / MB
+
+
+def run_everywhere(model: trilane.Model, inputs: object, cores: int) -> None:
+    """A request for each core at once reaches every worker of a lane."""
+    for level in trilane.Priority:
+        jobs = [model.submit(inputs, priority=level) for _ in range(cores)]
+        for job in wait(jobs).done:
+            job.result()
+
+
+def main() -> None:
+    arguments = options(__doc__, requests=100_000, lengths=500)
+    path, lanes = real_models.minilm(), list(trilane.Priority)
+    with Daemon() as daemon:
+        client = daemon.connect()
+        cores = client.stats()["cores"]
+        stages = {"started": pss_mb(daemon)}
+        minilm = client.load(path, device="core", warm=lanes, timeout_ms=None)
+        tiny = client.load(models.add(), device="core", warm=lanes, timeout_ms=None)
+        stages["MiniLM warm in every lane"] = pss_mb(daemon)
+        run_everywhere(minilm, tokens(LONGEST), cores)
+        warm = stages[f"after {LONGEST} tokens in every worker (the warm-up)"] = pss_mb(daemon)
+
+        for level in lanes:
+            items = itertools.repeat(models.X, -(-arguments.requests // len(lanes)))
+            for _ in tiny.map(items, priority=level):
+                pass
+        stages[f"after {arguments.requests:,} tiny requests"] = pss_mb(daemon)
+        lengths = random.Random(0).sample(range(1, LONGEST + 1), arguments.lengths)
+        for level in lanes:
+            for _ in minilm.map(map(tokens, lengths), priority=level):
+                pass
+        stages[f"after {arguments.lengths} different lengths in each lane"] = pss_mb(daemon)
+    budget = 1.3 * path.stat().st_size / MB + 200
+    print_report(
+        ["Stage", "PSS of all its processes, MB", "÷ warm-up", "÷ (1.3 x file + 200 MB)"],
+        [[s, f"{mb:.0f}", f"{mb / warm:.3f}", f"{mb / budget:.2f}"] for s, mb in stages.items()],
+    )
+
+
+if __name__ == "__main__":
+    main()
