@@ -1,0 +1,24 @@
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+
+
+def test_search_finds_paragraphs_by_meaning(tmp_path):
+    paragraphs = [
+        "The plumber comes every October to check the heating.",
+        "Knead the dough for ten minutes, then leave it to rise.",
+        "Our train leaves at six from the second platform.",
+    ]
+    (tmp_path / "notes.txt").write_bytes("\r\n\r\n".join(paragraphs).encode("utf-8-sig"))
+    queries = ["--query", "when is the boiler serviced?", "--query", "how to make bread"]
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "search.py", tmp_path / "notes.txt", *queries],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Indexed 3 paragraphs" in done.stdout
+    answers = [line.strip() for line in done.stdout.splitlines() if line.startswith("    ")]
+    assert answers[-2:] == paragraphs[:2]

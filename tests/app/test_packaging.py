@@ -1,0 +1,24 @@
+import importlib.resources
+import re
+import tomllib
+from pathlib import Path
+
+import trilane
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def test_every_folder_of_source_is_packaged():
+    setuptools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join((package, *path.parent.relative_to(ROOT / folder).parts))
+        for package, folder in setuptools["package-dir"].items()
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert found == set(setuptools["packages"])
+    assert importlib.resources.files(trilane).joinpath("py.typed").is_file()
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^python3 .*tox$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert command in (ROOT / ".ci" / "run").read_text().splitlines()

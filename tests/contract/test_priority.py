@@ -1,0 +1,123 @@
+"""Clauses 1 and 2, with real processes."""
+
+import os
+
+import psutil
+import pytest
+
+from tests.support import models
+from tests.support.models import ENDLESS, FINITE, QUICK, X
+from tests.support.waiting import reaches, until
+from trilane import Priority
+from trilane import RequestStatus as Status
+
+
+def is_stopped(worker):
+    return psutil.Process(worker["pid"]).status() == psutil.STATUS_STOPPED
+
+
+def test_levels_are_strict_and_each_is_first_in_first_out_across_apps(daemon, work):
+    with daemon.connect() as first, daemon.connect() as second:
+        both = [first.load(models.add(1), device="core"), second.load(models.add(2), device="core")]
+        blocker = daemon.start_endless(work, priority="high")
+        sent = []
+        levels = ["low", "mid", "high", "low", "high", "mid", "mid", "low", "high"]
+        for turn, level in enumerate(levels):
+            job = both[turn % 2].submit(X, priority=level, timeout_ms=None)
+            until(lambda: sum(daemon.stats()["queues"].values()) == len(sent) + 1)
+            sent.append((level, both[turn % 2], job))
+        assert daemon.stats()["queues"] == {"low": 3, "mid": 3, "high": 3}
+        assert blocker.cancel()
+        for _, _, job in sent:
+            job.result()
+        stats = daemon.stats()
+    apps = sorted(app["id"] for app in stats["apps"] if app["total_requests"] in (4, 5))[-2:]
+    ended = [(r["app"], r["id"]) for r in reversed(stats["requests"]) if r["app"] in apps]
+    expected = sorted(sent, key=lambda item: -Priority[item[0].upper()])
+    assert ended == [(apps[both.index(model)], job.id) for _, model, job in expected]
+
+
+def test_a_high_from_another_app_passes_fifty_queued_lows(daemon, work):
+    flood = [daemon.start_endless(work, priority="low")]
+    flood += [work.submit(*ENDLESS, priority="low") for _ in range(50)]
+    with daemon.connect(priority="high") as other:
+        result = other.load(models.add(), device="core").run(X, timeout_ms=None)
+    assert result[0].tolist() == [1, 2, 3, 4] and result.priority is Priority.HIGH
+    assert not any(job.done() for job in flood)
+
+
+def test_three_levels_nest_on_one_core_and_unwind_in_order(daemon, work):
+    low = daemon.start_endless(work, priority="low")
+    queued_low = work.submit(*QUICK, priority="low")
+    mid = daemon.start_endless(work, priority="mid")
+    high = daemon.start_endless(work, priority="high")
+    assert [job.status for job in (low, mid, queued_low)] == [Status.PAUSED] * 2 + [Status.PENDING]
+    for job in (low, mid):
+        until(lambda job=job: is_stopped(daemon.worker_of(job, "paused")))
+
+    assert high.cancel()
+    reaches(mid, Status.RUNNING)
+    assert low.status is Status.PAUSED
+    assert mid.cancel()
+    reaches(low, Status.RUNNING)
+    until(lambda: not is_stopped(daemon.worker_of(low)))
+    assert queued_low.status is Status.PENDING
+
+
+def test_a_suspended_request_uses_no_cpu_even_inside_one_native_call(daemon, work):
+    low = daemon.start_endless(work, priority="low")
+    background = psutil.Process(daemon.worker_of(low)["pid"])
+    cpu_at_start = background.cpu_times().user
+    until(lambda: background.cpu_times().user > cpu_at_start + 0.1)
+    high = daemon.start_endless(work, priority="high")
+    urgent = psutil.Process(daemon.worker_of(high)["pid"])
+    until(lambda: background.status() == psutil.STATUS_STOPPED)
+    frozen, goal = background.cpu_times(), urgent.cpu_times().user + 0.2
+    until(lambda: urgent.cpu_times().user > goal)
+    assert background.cpu_times() == frozen
+
+
+@pytest.mark.parametrize("level", ["low", "mid"])
+def test_a_preempted_request_returns_the_same_bytes(daemon, work, level):
+    undisturbed = work.run(*FINITE, priority=level)
+    job = work.submit(*FINITE, priority=level)
+    while not job.done():
+        until(lambda: job.status is not Status.PAUSED)
+        work.run(*models.job_of(16), priority="high")
+    result = job.result()
+    assert undisturbed.preemptions == 0 < result.preemptions and result.paused_ms > 0
+    assert result[0].tobytes() == undisturbed[0].tobytes()
+    assert len(set(result[0])) > 100, "an answer that could not show damage"
+
+
+def test_cores_are_used_before_anything_is_suspended_and_the_victim_can_move(serve):
+    daemon = serve(cores=2, low_yields=False)
+    work = daemon.connect().load(models.work(), device="core")
+    old = daemon.start_endless(work, priority="low")
+    young = daemon.start_endless(work, priority="low")
+    old_core, young_core = (daemon.worker_of(job)["core"] for job in (old, young))
+    assert sorted([old_core, young_core]) == daemon.stats()["cpus"]
+    assert daemon.stats()["totals"]["preemptions"] == 0
+
+    high = daemon.start_endless(work, priority="high")
+    assert (old.status, young.status) == (Status.RUNNING, Status.PAUSED)
+    assert os.sched_getaffinity(daemon.worker_of(high)["pid"]) == {young_core}
+
+    assert old.cancel()
+    assert os.sched_getaffinity(daemon.worker_of(young)["pid"]) == {old_core}
+
+
+def test_a_worker_has_one_thread(daemon, work):
+    job = daemon.start_endless(work)
+    assert psutil.Process(daemon.worker_of(job)["pid"]).num_threads() == 1
+
+
+@pytest.mark.parametrize("low_yields", [True, False])
+def test_low_yields_to_other_programs_unless_told_not_to(serve, low_yields):
+    daemon = serve(low_yields=low_yields)
+    for worker in daemon.stats()["workers"]:
+        yields = low_yields and worker["priority"] == "low"
+        assert (os.sched_getscheduler(worker["pid"]) == os.SCHED_IDLE) == yields
+        if os.path.exists(path := f"/proc/{worker['pid']}/autogroup"):
+            with open(path) as file:
+                assert file.read().endswith("nice 19\n") == yields

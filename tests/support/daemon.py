@@ -1,0 +1,153 @@
+"""A real ``trilane serve``, started apart from the test as a service would be."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import msgpack
+import psutil
+import zmq
+
+import trilane
+from tests.support.models import ENDLESS
+from tests.support.waiting import PATIENCE_S, until
+from trilane import RequestStatus
+
+TRILANE = [sys.executable, "-m", "trilane"]
+
+
+def flags(settings):
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{flag}" if value else f"--no-{flag}"
+        else:
+            yield f"--{flag}={value}"
+
+
+class Daemon:
+    def __init__(self, env=None, **settings):
+        self._stack = contextlib.ExitStack()
+        # Not pytest's folders, whose paths are too long for sockets.
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tl-", dir="/tmp"))
+        self.folder = Path(folder)
+        self.address = str(self.folder / "d")
+        self.settings = settings
+        self.env = env or {}
+        self.process = None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__(*sys.exc_info())
+            raise
+        return self
+
+    def __exit__(self, error_type, *_):
+        with self._stack:
+            if self.process.poll() is None:
+                self.process.send_signal(signal.SIGCONT)
+                self.process.send_signal(signal.SIGINT)
+            try:
+                self.process.wait(PATIENCE_S)
+            finally:
+                self.process.kill()
+            log = self.log
+        print(log, file=sys.stderr, end="")
+        assert error_type or self.env or "Traceback" not in log
+
+    def start(self):
+        with open(self.folder / "log", "a") as log:
+            self.process = subprocess.Popen(
+                [*TRILANE, "serve", "--address", self.address, *flags(self.settings)],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+                env=os.environ | self.env,
+            )
+        with self.process.stdout:
+            self.ready_line = self.process.stdout.readline()
+        assert "ready" in self.ready_line, self.log
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def connect(self, **options):
+        return self._stack.enter_context(trilane.connect(self.address, **options))
+
+    def stats(self):
+        """As any other program would read them."""
+        with zmq.Context() as context, context.socket(zmq.REQ) as sock:
+            sock.linger, sock.rcvtimeo = 0, PATIENCE_S * 1000
+            sock.connect(f"ipc://{self.address}/stats")
+            sock.send(b"stats")
+            return msgpack.unpackb(sock.recv())
+
+    def processes(self):
+        broker = psutil.Process(self.process.pid)
+        return [broker, *broker.children(recursive=True)]
+
+    def worker_of(self, job, state="running"):
+        """The worker's row in the stats, once it has the job and is in that state."""
+
+        def find():
+            assert not job.done(), job.exception()
+            rows = self.stats()["workers"]
+            level = job._constraints.priority.name.lower()
+            mine = (w for w in rows if (w["request"], w["priority"]) == (job.id, level))
+            return next((w for w in mine if w["state"] == state), None)
+
+        return until(find, f"a worker is {state} with {job}")
+
+    def settled(self):
+        """The stats, once nothing is open and no worker is starting or warming."""
+
+        def check():
+            stats = self.stats()
+            calm = all(worker["state"] == "idle" for worker in stats["workers"])
+            return calm and stats["status"] == "idle" and not self.strays(stats) and stats
+
+        return until(check, "the daemon is idle")
+
+    def strays(self, stats):
+        """Children of the templates that are not workers: compilers, and those that are dying."""
+        broker, workers = psutil.Process(self.process.pid), {w["pid"] for w in stats["workers"]}
+        templates = {child.pid for child in broker.children()}
+        return {child.pid for child in broker.children(recursive=True)} - templates - workers
+
+    def start_endless(self, model, **constraints):
+        """A request that holds a core until it is stopped, and has begun to compute."""
+        job = model.submit(*ENDLESS, **{"timeout_ms": None, **constraints})
+        self.worker_of(job)
+        assert job.status is RequestStatus.RUNNING
+        return job
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def memfds(process):
+    """The names of the memfds that a process has open or mapped."""
+    proc = Path(f"/proc/{process.pid}")
+    names = []
+    with contextlib.suppress(OSError):  # it has just ended
+        for link in (proc / "fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                names.append(os.readlink(link))
+        names += [line.split(maxsplit=5)[-1] for line in (proc / "maps").read_text().splitlines()]
+    return [name.split()[0].removeprefix("/memfd:") for name in names if "/memfd:" in name]
