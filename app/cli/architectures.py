@@ -110,7 +110,7 @@ class _ResNet:
 
     def _weight(self, name: str, shape: tuple[int, ...], mean: float, deviation: float) -> str:
         if self._weights is not None:
-            array = np.asarray(self._weights[name], np.float32)
+            array: Array = np.asarray(self._weights[name], np.float32)
         else:
             uniform = self._random.random(shape, np.float32) - 0.5
             array = uniform * (deviation * math.sqrt(12)) + mean

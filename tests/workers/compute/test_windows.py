@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.workers.compute.models import Builder, check, noise
+from tests.workers.compute.models import Builder, Core, check, noise
+from trilane.runtime.errors import NotSupportedError
 
 CONVOLUTIONS = {
     "stem": ((1, 3, 70, 61), (16, 3, 7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
@@ -105,3 +106,20 @@ def test_pool(op_type, mode, shape, attributes):
     b = Builder(opset=19)
     y = getattr(b, op_type)(b.input("x", shape), **attributes, **mode)
     check(b.build(y), noise(*shape) - np.float32(2))
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"auto_pad": "SAME_UPPER", "strides": [4]},
+        {"auto_pad": "SAME_UPPER", "dilations": [2]},
+        {"auto_pad": "VALID", "ceil_mode": 1},
+        {"dilations": [2], "ceil_mode": 1, "count_include_pad": 1},
+        {"pads": [2, 0]},
+    ],
+)
+def test_pools_whose_meaning_is_disputed_are_refused(attributes):
+    b = Builder(opset=19)
+    y = b.AveragePool(b.input("x", (1, 1, 12)), kernel_shape=[2], **attributes)
+    with pytest.raises(NotSupportedError, match="AveragePool with attributes"):
+        Core(b.build(y))

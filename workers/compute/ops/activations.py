@@ -14,9 +14,15 @@ from trilane.workers.compute.ops.elementwise import Elementwise
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor
 from trilane.workers.compute.workspace import CHUNK_ELEMENTS, Workspace
 
+
+def _scalars(*values: float) -> list[Array]:
+    """A ufunc takes a microsecond longer to start on a Python number than on one of these."""
+    return [np.array(value, np.float32) for value in values]
+
+
 # erf(x) = tanh(c0 x + c1 x^3 + ...), to a relative error of 1e-7: a minimax fit on [0, 4.2].
 # Past that the polynomial keeps growing, so no input needs clipping.
-_ERF = (
+_ERF = _scalars(
     1.128379274,
     0.1027690549,
     -1.918271444e-4,
@@ -25,12 +31,14 @@ _ERF = (
     -5.669015902e-6,
     1.418930242e-7,
 )
-_GELU_TANH = tuple(math.sqrt(2 / math.pi) * c for c in (1, 0.044715))
+_GELU_TANH = _scalars(math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715)
 # The normal distribution's tail beyond z is (c0 + c1 z + ...)^-32, to within 2e-7 / max(z, 1): a
 # minimax fit on [0, 7]. Five squarings cost far less than numpy's exp or tanh.
-_TAIL = (1.02189716, 0.02547973512, 0.01048202968, 1.422002202e-3, -8.222676697e-5, 2.036619254e-5)
+_TAIL = _scalars(
+    1.02189716, 0.02547973512, 0.01048202968, 1.422002202e-3, -8.222676697e-5, 2.036619254e-5
+)
 _TAIL_SQUARINGS = 5
-_TAIL_END = 20
+_ZERO, _TAIL_END, _INFINITY = _scalars(0, 20, math.inf)
 
 
 def _chunks(work: Workspace, out: Array, x: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
@@ -42,7 +50,7 @@ def _chunks(work: Workspace, out: Array, x: Array) -> Iterator[tuple[Array, Arra
         yield out[piece], x[piece], first, second
 
 
-def _polynomial(out: Array, x: Array, coefficients: Sequence[float]) -> None:
+def _polynomial(out: Array, x: Array, coefficients: Sequence[Array]) -> None:
     np.multiply(x, coefficients[-1], out)
     for coefficient in coefficients[-2:0:-1]:
         out += coefficient
@@ -50,7 +58,7 @@ def _polynomial(out: Array, x: Array, coefficients: Sequence[float]) -> None:
     out += coefficients[0]
 
 
-def _tanh_of_odd(out: Array, x: Array, square: Array, coefficients: Sequence[float]) -> None:
+def _tanh_of_odd(out: Array, x: Array, square: Array, coefficients: Sequence[Array]) -> None:
     """tanh(c0 x + c1 x³ + ...)"""
     _polynomial(out, np.square(x, square), coefficients)
     out *= x
@@ -81,12 +89,12 @@ class Gelu(Elementwise):
     @staticmethod
     def _exact(out: Array, x: Array, size: Array, total: Array) -> None:
         """x Φ(x) = max(x, 0) - |x| tail(|x|)"""
-        np.absolute(x, size).clip(0, _TAIL_END, out=size)
+        np.absolute(x, size).clip(_ZERO, _TAIL_END, out=size)
         _polynomial(total, size, _TAIL)
         for _ in range(_TAIL_SQUARINGS):
             total *= total
         np.divide(size, total, total)
-        x.clip(0, math.inf, out=out)
+        x.clip(_ZERO, _INFINITY, out=out)
         out -= total
 
     @staticmethod

@@ -137,5 +137,7 @@ _Class = TypeVar("_Class", bound=type[Operator])
 
 
 def register(operator: _Class) -> _Class:
+    # msgspec works out a class's validation once. Better here, than in each worker's first open.
+    msgspec.msgpack.Decoder(operator)
     OPERATORS[operator.__name__] = operator
     return operator

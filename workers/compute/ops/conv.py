@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import string
 from collections.abc import Iterator, Sequence
 from typing import Annotated, TypeAlias
 
@@ -95,15 +96,20 @@ class Conv(Windowed, kw_only=True):
         padded, rows = work.scratch(
             x.dtype, math.prod(_padded_shape(x, tiles[0], axes)), weights.size * width
         )
-        # Repeating the weights along a row lets einsum's inner loop run over the whole row.
-        rows = shaped(rows, *weights.shape[:-2], width, channels)
-        np.copyto(rows, weights)
-        pixel, tap, channel = [*range(rank + 1)], [*range(rank + 1, 2 * rank + 1)], 2 * rank + 1
+        # At stride 1 a row of pixels is contiguous. With the weights repeated to match, einsum can
+        # treat it as one pixel: a long inner loop, where the channels alone would be a short one.
+        whole_rows = axes[-1].stride == 1
+        if whole_rows:
+            np.copyto(shaped(rows, *weights.shape[:-2], width, channels), weights)
+            weights = shaped(rows, *weights.shape[:-2], 1, width * channels)
+        taps = string.ascii_uppercase[:rank]
         for tile in tiles:
-            windows = _windows(padded, x, tile, axes)
-            row = rows[..., : windows.shape[rank], :]
-            terms = (windows, [*pixel, *tap, channel], row, [*tap, pixel[-1], channel])
-            np.einsum(*terms, [*pixel, channel], out=out[tile])
+            windows, result = np.moveaxis(_windows(padded, x, tile, axes), rank, -2), out[tile]
+            if whole_rows:
+                windows = windows.reshape(*windows.shape[:-2], 1, -1)
+                result = result.reshape(*result.shape[:-2], 1, -1)
+            row = weights[..., 0, : result.shape[-1]]
+            np.einsum(f"...{taps}pc,{taps}c->...pc", windows, row, out=result)
             yield tile
 
     def _by_patches(

@@ -28,6 +28,11 @@ class Pool(Windowed, kw_only=True):
             raise ValueError("ceil_mode with auto_pad VALID")
         if self.auto_pad.startswith("SAME") and max(self.dilations, default=1) > 1:
             raise ValueError("dilations with auto_pad SAME")
+        gaps = (
+            stride - taps for stride, taps in zip(self.strides, self.kernel_shape, strict=False)
+        )
+        if self.auto_pad.startswith("SAME") and max(gaps, default=0) > 1:
+            raise ValueError("auto_pad SAME with strides that make the padding negative")
         if any(pad >= taps for pad, taps in zip(self.pads, self.kernel_shape * 2, strict=False)):
             raise ValueError("pads as large as the kernel")
 

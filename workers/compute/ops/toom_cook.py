@@ -14,7 +14,7 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 
-_POINTS = (1, -1, 0, 2, -0.5, -2, 0.5, 4)
+_POINTS = (1, -1, 0, 2, -0.5, -2, 0.5)
 """Besides infinity. The term at 1 goes into every result once, so a bias can be added to it."""
 
 MAX_SIDE = len(_POINTS) + 1

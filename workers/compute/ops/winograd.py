@@ -7,16 +7,15 @@ multiplications than the plain convolution at a block of 4. The transforms go th
 from __future__ import annotations
 
 from functools import cache
-from typing import Annotated
+from typing import Literal
 
 import numpy as np
-from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.activations import Activation, finish
 from trilane.workers.compute.ops.base import SINGLE, register
 from trilane.workers.compute.ops.conv import Conv, check_epilogue
-from trilane.workers.compute.ops.toom_cook import MAX_SIDE, transforms
+from trilane.workers.compute.ops.toom_cook import transforms
 from trilane.workers.compute.ops.windows import Windowed, bands, copy_padded
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import Workspace, shaped
@@ -30,7 +29,7 @@ _FEWEST_BLOCKS = 64
 class WinogradConv(Windowed, kw_only=True):
     """``Conv`` with a 3x3 kernel, stride 1 and one group, on weights from ``transform``."""
 
-    block: Annotated[int, Meta(ge=2, le=MAX_SIDE - 2)]
+    block: Literal[2, 4]
     activation: Activation | None = None
 
     operands = Conv.operands

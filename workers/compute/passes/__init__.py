@@ -6,7 +6,7 @@ import numpy as np
 
 from trilane.workers.compute.graph import Graph
 from trilane.workers.compute.passes import epilogues, layout, patterns, simplify, weights
-from trilane.workers.compute.passes.rewrite import Budget, Rule, rewrite
+from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
 
 _PASSES: list[list[Rule]] = [
     [simplify.drop_identity, simplify.fold_constants, simplify.fix_reshape, simplify.fix_clip],
@@ -27,5 +27,5 @@ _PASSES: list[list[Rule]] = [
 def optimise(graph: Graph) -> Graph:
     budget = Budget(graph)
     for rules in _PASSES:
-        graph = rewrite(graph, rules, budget)
+        graph = apply_rules(graph, rules, budget)
     return graph

@@ -78,7 +78,7 @@ def scalar(value: Value | None) -> float | None:
     return None
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule], budget: Budget) -> Graph:
+def apply_rules(graph: Graph, rules: Sequence[Rule], budget: Budget) -> Graph:
     """Apply to each node the first rule that matches it."""
     nodes = graph.nodes()
     readers = Counter(value for node in nodes for value in node.inputs if value)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.toom_cook import MAX_SIDE
 from trilane.workers.compute.ops.winograd import WinogradConv
 from trilane.workers.compute.ops.winograd_rows import RowWinogradConv
 from trilane.workers.compute.passes.rewrite import Site
@@ -14,7 +17,7 @@ from trilane.workers.compute.shapes import is_static
 
 _FEWEST_CHANNELS = 32
 """With fewer, the transforms cost more than they save."""
-_PIXELS_FOR_BLOCK = {4: 400, 2: 36}
+_PIXELS_FOR_BLOCK: dict[Literal[2, 4], int] = {4: 400, 2: 36}
 """Larger blocks save more arithmetic, but have more weights to read for fewer blocks."""
 _LARGEST_GROWTH = 4
 """Of the weights, when they are transformed."""
@@ -53,4 +56,6 @@ def _choose(op: Conv, weights: Array, pixels: int) -> WinogradConv | RowWinograd
         activation=op.activation,
     )
     deep = by_rows.phases * width * channels >= _FEWEST_CHANNELS
-    return by_rows if block == 4 and deep and 2 <= by_rows.taps <= 5 else None
+    return (
+        by_rows if block == 4 and deep and by_rows.taps > 1 and by_rows.side <= MAX_SIDE else None
+    )
