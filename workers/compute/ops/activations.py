@@ -168,16 +168,10 @@ Activation: TypeAlias = Relu | Clamp | Gelu | Sigmoid | Tanh
 
 
 def finish(
-    work: Workspace,
-    tile: Array,
-    bias: Array | None,
-    residual: Array | None,
-    activation: Activation | None,
+    work: Workspace, tile: Array, addend: Array | None, activation: Activation | None
 ) -> None:
     """End a fused step on a contiguous tile of its result, while that is in the cache."""
-    if bias is not None:
-        np.add(tile, bias, tile)
-    if residual is not None:
-        np.add(tile, residual, tile)
+    if addend is not None:
+        np.add(tile, addend, tile)
     if activation is not None:
         activation.run(work, tile, tile)

@@ -24,15 +24,9 @@ _FEWEST_PIXELS = 256
 Tile: TypeAlias = tuple[slice, slice]
 
 
-@register
-class Conv(Windowed, kw_only=True):
-    """``activation(conv(x, weights) + bias + residual)``.
+class Convolution(Windowed, kw_only=True):
+    """``activation(conv(x, weights) + bias + residual)``. Subclasses are ways to compute conv."""
 
-    Weights are (*kernel, input channels of a group, output channels).
-    """
-
-    group: Annotated[int, Meta(ge=1)] = 1
-    kernel_shape: tuple[int, ...] = ()
     activation: Activation | None = None
 
     operands = (
@@ -41,22 +35,24 @@ class Conv(Windowed, kw_only=True):
         Operand("bias", optional=True),
         Operand("residual", optional=True),
     )
-    types = WIDE_FLOATS
+
+    def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
+        raise NotImplementedError
+
+    def convolve(
+        self, work: Workspace, out: Array, x: Array, weights: Array, bias: Array | None
+    ) -> Iterator[Tile]:
+        """Fill ``out`` with the biased convolution, yielding each tile as it is done."""
+        raise NotImplementedError
 
     def shape(
         self, x: Tensor, weights: Tensor, bias: Tensor | None, residual: Tensor | None
     ) -> Shape:
-        kernel = weights.shape[:-2]
-        spatial = self.spatial_shape(x.shape, kernel)
-        declared = self.kernel_shape or kernel
-        if len(declared) != len(kernel) or any(map(differ, declared, kernel)):
-            raise OperandError(f"declares a kernel of {declared}, but its weights have {kernel}")
-        channels, filters = weights.shape[-2] * self.group, weights.shape[-1]
-        if differ(x.shape[-1], channels) or channels == 0:
-            raise OperandError(f"needs {channels} input channels, got {x.shape[-1]}")
-        if differ(filters // self.group * self.group, filters):
-            raise OperandError(f"cannot divide {filters} filters into {self.group} groups")
-        return check_epilogue((x.shape[0], *spatial, filters), bias, residual)
+        result = self.convolved_shape(x, weights)
+        for name, given, needed in (("bias", bias, result[-1:]), ("residual", residual, result)):
+            if given and (given.rank != len(needed) or any(map(differ, given.shape, needed))):
+                raise OperandError(f"needs a {name} of shape {needed}, got {given.shape}")
+        return result
 
     def run(
         self,
@@ -67,17 +63,47 @@ class Conv(Windowed, kw_only=True):
         bias: Array | None,
         residual: Array | None,
     ) -> None:
-        axes = self.axes(x.shape, weights.shape[:-2])
-        if self.group == 1 and all(a.taps == a.stride == a.before + a.after + 1 == 1 for a in axes):
-            convolve = self._pointwise
-        elif self.group == x.shape[-1] == out.shape[-1]:
-            convolve = self._depthwise
-        else:
-            convolve = self._by_patches
-        for tile in convolve(work, out, x, weights, axes):
-            added = None if residual is None else residual[tile]
-            finish(work, out[tile], bias, added, self.activation)
+        for tile in self.convolve(work, out, x, weights, bias):
+            finish(work, out[tile], None if residual is None else residual[tile], self.activation)
             work.checkpoint()
+
+
+@register
+class Conv(Convolution, kw_only=True):
+    """Weights are (*kernel, input channels of a group, output channels)."""
+
+    group: Annotated[int, Meta(ge=1)] = 1
+    kernel_shape: tuple[int, ...] = ()
+
+    types = WIDE_FLOATS
+
+    def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
+        kernel = weights.shape[:-2]
+        spatial = self.spatial_shape(x.shape, kernel)
+        declared = self.kernel_shape or kernel
+        if len(declared) != len(kernel) or any(map(differ, declared, kernel)):
+            raise OperandError(f"declares a kernel of {declared}, but its weights have {kernel}")
+        channels, filters = weights.shape[-2] * self.group, weights.shape[-1]
+        if differ(x.shape[-1], channels) or channels == 0:
+            raise OperandError(f"needs {channels} input channels, got {x.shape[-1]}")
+        if differ(filters // self.group * self.group, filters):
+            raise OperandError(f"cannot divide {filters} filters into {self.group} groups")
+        return (x.shape[0], *spatial, filters)
+
+    def convolve(
+        self, work: Workspace, out: Array, x: Array, weights: Array, bias: Array | None
+    ) -> Iterator[Tile]:
+        axes = self.axes(x.shape, weights.shape[:-2])
+        plain = all(axis.taps == axis.stride == 1 for axis in axes) and not any(self.pads)
+        if plain and self.group == 1:
+            method = self._pointwise
+        elif self.group == x.shape[-1] == out.shape[-1]:
+            method = self._depthwise
+        else:
+            method = self._by_patches
+        for tile in method(work, out, x, weights, axes):
+            finish(work, out[tile], bias, None)
+            yield tile
 
     def _pointwise(
         self, work: Workspace, out: Array, x: Array, weights: Array, axes: Sequence[Axis]
@@ -132,13 +158,6 @@ class Conv(Windowed, kw_only=True):
             results = out[tile].reshape(-1, groups, matrices.shape[2]).swapaxes(0, 1)
             np.matmul(patches.reshape(groups, -1, depth), matrices, results)
             yield tile
-
-
-def check_epilogue(result: Shape, bias: Tensor | None, residual: Tensor | None) -> Shape:
-    for name, operand, needed in (("bias", bias, result[-1:]), ("residual", residual, result)):
-        if operand and (operand.rank != len(needed) or any(map(differ, operand.shape, needed))):
-            raise OperandError(f"needs a {name} of shape {needed}, got {operand.shape}")
-    return result
 
 
 def _tiles(out: Array, elements_per_pixel: int) -> list[Tile]:

@@ -51,7 +51,7 @@ class Linear(Operator):
         x = x.reshape(len(out), len(weights))
         for rows in even_slices(len(out), _TILE_ROWS):
             work.checkpoint()
-            finish(work, np.matmul(x[rows], weights, out[rows]), bias, None, self.activation)
+            finish(work, np.matmul(x[rows], weights, out[rows]), bias, self.activation)
 
 
 def even_slices(total: int, most: int) -> list[slice]:

@@ -6,17 +6,17 @@ multiplications than the plain convolution at a block of 4. The transforms go th
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Literal
 
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.activations import Activation, finish
 from trilane.workers.compute.ops.base import SINGLE, register
-from trilane.workers.compute.ops.conv import Conv, check_epilogue
+from trilane.workers.compute.ops.conv import Convolution, Tile
 from trilane.workers.compute.ops.toom_cook import transforms
-from trilane.workers.compute.ops.windows import Windowed, bands, copy_padded
+from trilane.workers.compute.ops.windows import bands, copy_padded
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import Workspace, shaped
 
@@ -26,13 +26,11 @@ _FEWEST_BLOCKS = 64
 
 
 @register
-class WinogradConv(Windowed, kw_only=True):
+class WinogradConv(Convolution, kw_only=True):
     """``Conv`` with a 3x3 kernel, stride 1 and one group, on weights from ``transform``."""
 
     block: Literal[2, 4]
-    activation: Activation | None = None
 
-    operands = Conv.operands
     types = SINGLE
     in_onnx = False
 
@@ -42,25 +40,17 @@ class WinogradConv(Windowed, kw_only=True):
         result: Array = (np.kron(matrix, matrix) @ weights.reshape(9, -1)).astype(np.float32)
         return result.reshape(len(matrix), len(matrix), *weights.shape[2:])
 
-    def shape(
-        self, x: Tensor, weights: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Shape:
+    def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
         spatial = self.spatial_shape(x.shape, (3, 3))
         if self.strides or self.dilations or weights.shape[:-2] != (self.block + 2,) * 2:
             raise OperandError("needs transformed weights, and takes no strides or dilations")
         if differ(x.shape[3], weights.shape[2]):
             raise OperandError(f"needs {weights.shape[2]} input channels, got {x.shape[3]}")
-        return check_epilogue((x.shape[0], *spatial, weights.shape[3]), bias, residual)
+        return (x.shape[0], *spatial, weights.shape[3])
 
-    def run(
-        self,
-        work: Workspace,
-        out: Array,
-        x: Array,
-        weights: Array,
-        bias: Array | None,
-        residual: Array | None,
-    ) -> None:
+    def convolve(
+        self, work: Workspace, out: Array, x: Array, weights: Array, bias: Array | None
+    ) -> Iterator[Tile]:
         block = self.block
         vertical, horizontal = self.axes(x.shape, (3, 3))
         down, across = -(-vertical.outputs // block), -(-horizontal.outputs // block)
@@ -69,7 +59,6 @@ class WinogradConv(Windowed, kw_only=True):
         size = each * tiles[0][0].stop * tiles[0][1].stop * across
         ping, pong = work.scratch(x.dtype, size, size)
         for images, rows in tiles:
-            work.checkpoint()
             grid = (images.stop - images.start, rows.stop - rows.start, across)
             padded = shaped(ping, grid[0], grid[1] * block + 2, across * block + 2, x.shape[3])
             origin = (rows.start * block - vertical.before, -horizontal.before)
@@ -80,8 +69,7 @@ class WinogradConv(Windowed, kw_only=True):
                 products[0, 0] += bias
             tile = (images, slice(rows.start * block, rows.stop * block))
             self._transform_result(out[tile], products, grid, ping, pong)
-            added = None if residual is None else residual[tile]
-            finish(work, out[tile], None, added, self.activation)
+            yield tile
 
     def _transform_input(
         self, padded: Array, grid: tuple[int, int, int], ping: Array, pong: Array

@@ -8,17 +8,17 @@ A vertical stride s is removed by treating each s rows as one row with s times t
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.activations import Activation, finish
 from trilane.workers.compute.ops.base import SINGLE, register
-from trilane.workers.compute.ops.conv import Conv, check_epilogue
+from trilane.workers.compute.ops.conv import Convolution, Tile
 from trilane.workers.compute.ops.toom_cook import MAX_SIDE, transforms
-from trilane.workers.compute.ops.windows import Axis, Extent, Windowed, bands, copy_padded
+from trilane.workers.compute.ops.windows import Axis, Extent, bands, copy_padded
 from trilane.workers.compute.ops.winograd import overlapping_rows
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import Workspace, shaped
@@ -28,14 +28,12 @@ _TILE_COLUMNS = 512
 
 
 @register
-class RowWinogradConv(Windowed, kw_only=True):
+class RowWinogradConv(Convolution, kw_only=True):
     """``Conv`` with one group and no dilation, on weights from ``transform``."""
 
     block: Annotated[int, Meta(ge=2, le=MAX_SIDE)]
     kernel_shape: tuple[Extent, Extent]
-    activation: Activation | None = None
 
-    operands = Conv.operands
     types = SINGLE
     in_onnx = False
 
@@ -58,26 +56,18 @@ class RowWinogradConv(Windowed, kw_only=True):
         result: Array = transforms(self.block, self.taps).filters @ padded.reshape(self.taps, -1)
         return result.astype(np.float32).reshape(self.side, self.phases, *weights.shape[1:])
 
-    def shape(
-        self, x: Tensor, weights: Tensor, bias: Tensor | None, residual: Tensor | None
-    ) -> Shape:
+    def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
         spatial = self.spatial_shape(x.shape, self.kernel_shape)
         transformed = weights.shape[:-2] == (self.side, self.phases, self.kernel_shape[1])
         if self.dilations or self.side > MAX_SIDE or not transformed:
             raise OperandError("needs transformed weights, and takes no dilations")
         if differ(x.shape[3], weights.shape[3]):
             raise OperandError(f"needs {weights.shape[3]} input channels, got {x.shape[3]}")
-        return check_epilogue((x.shape[0], *spatial, weights.shape[4]), bias, residual)
+        return (x.shape[0], *spatial, weights.shape[4])
 
-    def run(
-        self,
-        work: Workspace,
-        out: Array,
-        x: Array,
-        weights: Array,
-        bias: Array | None,
-        residual: Array | None,
-    ) -> None:
+    def convolve(
+        self, work: Workspace, out: Array, x: Array, weights: Array, bias: Array | None
+    ) -> Iterator[Tile]:
         block, phases, filters = self.block, self.phases, out.shape[3]
         vertical, across = self.axes(x.shape, self.kernel_shape)
         width, matrices = across.span(across.outputs), weights.reshape(self.side, -1, filters)
@@ -86,7 +76,6 @@ class RowWinogradConv(Windowed, kw_only=True):
         size = self.side * tiles[0][0].stop * tiles[0][1].stop * longest
         ping, pong = work.scratch(x.dtype, size, size)
         for images, blocks in tiles:
-            work.checkpoint()
             height = ((blocks.stop - blocks.start) * block + self.taps - 1) * phases
             padded = shaped(ping, images.stop - images.start, height, width, x.shape[3])
             origin = (blocks.start * block * phases - vertical.before, -across.before)
@@ -97,8 +86,7 @@ class RowWinogradConv(Windowed, kw_only=True):
                 products[0] += bias
             tile = (images, slice(blocks.start * block, blocks.stop * block))
             self._transform_result(out[tile], products, ping)
-            added = None if residual is None else residual[tile]
-            finish(work, out[tile], None, added, self.activation)
+            yield tile
 
     def _patches(self, padded: Array, across: Axis, ping: Array, pong: Array) -> Array:
         """Transform the rows, then gather (side, block and column, patch) in ``ping``."""
