@@ -23,12 +23,17 @@ PATIENCE_S = 10
 _RETRY_S = 0.02
 
 
+def set_timeout(sock: socket.socket, option: int) -> None:
+    """In the kernel, since Python's own timeout costs a second system call each time."""
+    sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", PATIENCE_S, 0))
+
+
 def dial(address: Address) -> socket.socket:
     """Connect to the lifeline socket."""
     sock = new_socket()
     try:
         sock.setblocking(True)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", PATIENCE_S, 0))
+        set_timeout(sock, socket.SO_SNDTIMEO)
         sock.connect(os.fspath(address.lifeline))
         owners = {address.directory.lstat().st_uid, linux.peer_of(sock).uid}
     except OSError as error:

@@ -31,7 +31,8 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol import MAX_NAME_CHARS, Failure, Welcome, printable
+from trilane.runtime.protocol import MAX_NAME_CHARS, Failure, Welcome
+from trilane.runtime.text import encodable
 
 
 class Connection(NamedTuple):
@@ -174,12 +175,12 @@ def _app_name(name: str | None) -> str:
     if name is None:
         script = Path(sys.argv[0] if sys.argv else "")
         name = script.parent.name if script.name == "__main__.py" else script.stem
-        return printable(name if name and name[0] != "-" else "python")[:MAX_NAME_CHARS]
-    if not isinstance(name, str) or len(printable(name)) > MAX_NAME_CHARS:
+        return encodable(name if name and name[0] != "-" else "python")[:MAX_NAME_CHARS]
+    if not isinstance(name, str) or len(encodable(name)) > MAX_NAME_CHARS:
         raise InvalidArgumentError(
             f"name must be text of at most {MAX_NAME_CHARS} characters, got {name!r:.200}."
         )
-    return printable(name)
+    return encodable(name)
 
 
 _endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()

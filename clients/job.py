@@ -42,7 +42,7 @@ class Job(Future[Result]):
         self._check_process()
         session, slot = self._session, self._slot
         shown = RequestStatus.PENDING if session is None or slot is None else session.board[slot]
-        return self._outcome if self.done() else RequestStatus(shown)
+        return self._outcome if self.done() else shown
 
     def running(self) -> bool:
         """Whether it has started and not ended, even if it is suspended just now."""
@@ -105,7 +105,7 @@ class Job(Future[Result]):
             connection = self._endpoint.connection()
             submit = call.stage(connection)
             session = self._session = connection.session
-            submit.slot = self._slot = session.take_slot()
+            submit.slot = self._slot = session.board.take_slot()
             session.submit(submit, partial(self._settle, call))
         except TrilaneError as error:
             self._settle(call, call.refusal(error), None)
@@ -125,7 +125,7 @@ class Job(Future[Result]):
             self.set_result(result)
         session, self._session = self._session, None
         if session is not None and self._slot is not None:
-            session.return_slot(self._slot)
+            session.board.give_back(self._slot)
 
 
 def check_callback(callback: _Callback) -> _Callback:
@@ -147,23 +147,18 @@ def submit(call: Call, tag: Any = None, callback: Callable[[Job], object] | None
 def run(call: Call) -> Result:
     """Wait on a line of our own, or if none is left as a job."""
     connection = call.model.endpoint.connection()
-    line = connection.session.take_line()
+    line = connection.session.lines.take()
     if line is None:
         return _run_as_job(call)
     try:
-        message = call.stage(connection)
-    except BaseException as error:
-        connection.session.give_back(line)
-        if isinstance(error, TrilaneError):
-            return call.conclude(call.refusal(error), None)
+        try:
+            message = call.stage(connection)
+        except BaseException:
+            connection.session.lines.give_back(line)
+            raise
+        return call.conclude(*connection.session.exchange(line, message, call.constraints))
+    finally:
         call.release()
-        raise
-    try:
-        outcome, spill = connection.session.exchange(line, message, call.constraints)
-    except BaseException:
-        call.release()
-        raise
-    return call.conclude(outcome, spill)
 
 
 def _run_as_job(call: Call) -> Result:

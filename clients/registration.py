@@ -19,8 +19,9 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol import MAX_NAME_CHARS, Load, Loaded, NotLoaded, printable
+from trilane.runtime.protocol import MAX_NAME_CHARS, Load, Loaded, NotLoaded
 from trilane.runtime.tensors import TensorSpec, from_wire, static_size
+from trilane.runtime.text import encodable
 
 Warm = Iterable[Priority | str] | Priority | str | None
 
@@ -68,7 +69,7 @@ class Registration:
         except UnavailableError:
             raise
         except TrilaneError as error:
-            subject = "the model" if self._path is None else printable(repr(str(self._path)))
+            subject = "the model" if self._path is None else encodable(repr(str(self._path)))
             raise type(error)(f"cannot load {subject}: {error}") from None
         finally:
             self._source = b""
@@ -165,9 +166,9 @@ class Registration:
 
 
 def _parse_device(device: object) -> str:
-    if not isinstance(device, str) or len(printable(device)) > MAX_NAME_CHARS:
+    if not isinstance(device, str) or len(encodable(device)) > MAX_NAME_CHARS:
         raise InvalidArgumentError(f"device must be a name such as 'core', got {device!r:.200}.")
-    return printable(device)
+    return encodable(device)
 
 
 def _parse_warm(warm: object) -> tuple[Priority, ...]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
-import select
 import socket
 import threading
 from collections.abc import Callable
@@ -15,16 +13,18 @@ from typing import TypeAlias
 import zmq
 
 from trilane.clients import dialing, waiting
+from trilane.clients.board import Board
+from trilane.clients.lines import Line, Lines
+from trilane.clients.watchdog import Watchdog
 from trilane.runtime import linux, memory
 from trilane.runtime.address import Address
-from trilane.runtime.channel import Channel, encode
+from trilane.runtime.channel import MAX_MESSAGE_BYTES, Channel, encode
 from trilane.runtime.constraints import Constraints, RequestStatus
 from trilane.runtime.errors import TrilaneError, UnavailableError
 from trilane.runtime.memory import Fd
 from trilane.runtime.protocol import (
     ANSWERS,
     BOARD_SLOTS,
-    MAX_LINES,
     PROTOCOL_VERSION,
     TOKEN_BYTES,
     Answer,
@@ -34,7 +34,6 @@ from trilane.runtime.protocol import (
     Failure,
     Farewell,
     Hello,
-    Join,
     Load,
     Loaded,
     NotLoaded,
@@ -50,16 +49,6 @@ OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 
 VERDICT_WAIT_S = 2.0
 _SLICE_S = 0.0001
-
-
-class Line:
-    """A connection on which one blocked caller reads its own answer, with no thread between."""
-
-    def __init__(self, number: int, sock: socket.socket) -> None:
-        self.number = number
-        self.channel = Channel(sock, ANSWERS)
-        self.poller = select.poll()
-        self.poller.register(sock, select.POLLIN)
 
 
 class Session:
@@ -79,15 +68,14 @@ class Session:
         self._requests: dict[int, OnOutcome] = {}
         self._loads: dict[int, Future[Loaded | NotLoaded]] = {}
         self._attached: set[int] = set()
-        self._lines: set[Line] = set()
-        self._idle_lines: list[Line] = []
-        self._line_numbers = itertools.count(1)
-        self._free_slots: list[int] = []
-        self._new_slots = iter(range(BOARD_SLOTS))
+        self._watchdog = Watchdog()
+        self._max_message_bytes = MAX_MESSAGE_BYTES
+        self.lines = Lines(address, self._token)
         with contextlib.ExitStack() as undo:
             self._lifeline = Channel(undo.enter_context(dialing.dial(address)), ANSWERS)
+            dialing.set_timeout(self._lifeline.socket, socket.SO_RCVTIMEO)
             board = memory.allocate("board", BOARD_SLOTS)
-            self.board = memory.map_writable(board)
+            self.board = Board(board)
             self._context = zmq.Context()
             undo.callback(self._context.destroy)
             self._orders = self._context.socket(zmq.PUSH)
@@ -95,7 +83,8 @@ class Session:
             self._orders.setsockopt(zmq.SNDHWM, 0)
             self._orders.connect(f"ipc://{address.requests}")
             self._send_upkeep(Hello(PROTOCOL_VERSION, self._token, name), board)
-            threading.Thread(target=self._read, name="trilane-reader", daemon=True).start()
+            self._reader = threading.Thread(target=self._read, name="trilane-reader", daemon=True)
+            self._reader.start()
             undo.pop_all()
 
     def attach(self, segment: int, fd: Fd) -> None:
@@ -121,49 +110,22 @@ class Session:
         return answer
 
     def unload(self, model: int) -> None:
-        self._send_order(Unload(model))
-
-    def take_slot(self) -> int | None:
-        """A byte of ``board`` on which the broker will show a request's status."""
-        try:
-            slot = self._free_slots.pop()
-        except IndexError:
-            return next(self._new_slots, None)
-        self.board[slot] = RequestStatus.PENDING
-        return slot
-
-    def return_slot(self, slot: int) -> None:
-        self._free_slots.append(slot)
+        self._send_order(self._pack(Unload(model)))
 
     def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
         """``on_outcome`` is called exactly once, usually on the reader's thread."""
-        packet = self._token + encode(submit)
+        packet = self._pack(submit)
         with self._lock:
             if not self.ended.is_set():
                 self._requests[submit.request] = on_outcome
+                self._watchdog.expect(submit)
                 self._orders.send(packet)
                 return
         on_outcome(self._last_word(submit.request), None)
 
     def cancel(self, request: int) -> None:
-        self._send_order(Cancel(request))
-
-    def take_line(self) -> Line | None:
-        """A line for ``exchange``, unless too many callers are blocked already."""
-        with self._lock:
-            if self._idle_lines:
-                return self._idle_lines.pop()
-            # Half the limit, since the broker may be slow to notice those that were closed.
-            if len(self._lines) >= MAX_LINES // 2 or self.ended.is_set():
-                return None
-            try:
-                line = Line(next(self._line_numbers), dialing.dial(self._address))
-            except OSError:
-                return None
-            self._lines.add(line)
-            with contextlib.suppress(OSError):  # then reading from it says what happened
-                line.channel.send(Join(self._token, line.number))
-            return line
+        self._watchdog.expect_now(request)
+        self._send_order(self._pack(Cancel(request)))
 
     def exchange(
         self, line: Line, submit: Submit, constraints: Constraints
@@ -171,7 +133,13 @@ class Session:
         """Submit, wait for the outcome, and give the line back. Ctrl-C cancels the request."""
         submit.line = line.number
         try:
-            self._send_order(submit)
+            packet = self._pack(submit)
+        except TrilaneError:
+            self.lines.give_back(line)
+            raise
+        try:
+            self._watchdog.expect(submit)
+            self._send_order(packet)
             waiting.poll(lambda: line.poller.poll(0), constraints)
             answer, spill = line.channel.receive()
         except EOFError:
@@ -179,12 +147,14 @@ class Session:
         except BaseException:
             self.cancel(submit.request)
             line.poller.poll(VERDICT_WAIT_S * 1000)
-            self._drop(line)
+            self.lines.drop(line)
             raise
+        finally:
+            self._watchdog.forget(submit.request)
         if isinstance(answer, Outcome):
-            self.give_back(line)
+            self.lines.give_back(line)
             return answer, spill
-        self._drop(line)
+        self.lines.drop(line)
         self.close(cancelling=False)  # a line ends only with its session
         return self._last_word(submit.request), None
 
@@ -196,7 +166,7 @@ class Session:
         for how in (socket.SHUT_WR, socket.SHUT_RDWR):
             with contextlib.suppress(OSError):
                 self._lifeline.socket.shutdown(how)
-            if threading.current_thread().name == "trilane-reader":
+            if threading.current_thread() is self._reader:
                 return
             if self.ended.wait(VERDICT_WAIT_S):
                 return
@@ -205,18 +175,20 @@ class Session:
         """In a forked child: let the daemon notice when the parent dies."""
         self.ended = threading.Event()
         self.ended.set()
-        for channel in (self._lifeline, *(line.channel for line in self._lines)):
-            channel.socket.close()
+        self._lifeline.socket.close()
+        self.lines.disown()
 
-    def _send_order(self, order: Order) -> None:
-        packet = self._token + encode(order)
+    def _pack(self, order: Order) -> bytes:
+        return self._token + encode(order, self._max_message_bytes)
+
+    def _send_order(self, packet: bytes) -> None:
         if not self.ended.is_set():  # checked twice: at exit, the lock may never come free
             with self._lock:
                 if not self.ended.is_set():
                     self._orders.send(packet)
 
     def _send_upkeep(self, message: Hello | Upkeep, fd: Fd | None = None) -> None:
-        packet = encode(message)
+        packet = encode(message, self._max_message_bytes)
         if self.ended.is_set():
             return
         with self._lock:
@@ -234,23 +206,15 @@ class Session:
         with contextlib.suppress(OSError):
             self._lifeline.socket.shutdown(socket.SHUT_RDWR)
 
-    def give_back(self, line: Line) -> None:
-        with self._lock:
-            if self.ended.is_set():
-                self._drop(line)
-            else:
-                self._idle_lines.append(line)
-
-    def _drop(self, line: Line) -> None:
-        with self._lock:
-            self._lines.discard(line)
-            line.channel.socket.close()
-
     def _read(self) -> None:
         linux.request_slice(_SLICE_S)
         try:
             while True:
-                self._deliver(*self._lifeline.receive())
+                try:
+                    self._deliver(*self._lifeline.receive())
+                except BlockingIOError:  # the daemon has been silent for a while
+                    if self._watchdog.barks():
+                        raise dialing.unresponsive(self._address) from None
         except EOFError:
             pass
         except TrilaneError as error:
@@ -260,6 +224,7 @@ class Session:
 
     def _deliver(self, answer: Answer, fd: Fd | None) -> None:
         if isinstance(answer, Outcome):
+            self._watchdog.forget(answer.request)
             if on_outcome := self._requests.pop(answer.request, None):
                 on_outcome(answer, fd)
         elif isinstance(answer, Loaded | NotLoaded):
@@ -268,6 +233,7 @@ class Session:
         elif isinstance(answer, Farewell):
             self._reason = answer.failure
         else:
+            self._max_message_bytes = answer.max_message_bytes
             self.welcome.set_result(answer)
 
     def _end(self) -> None:
@@ -275,10 +241,7 @@ class Session:
             self.ended.set()
             self._context.destroy()
             self._lifeline.socket.close()
-            while self._idle_lines:
-                self._drop(self._idle_lines.pop())
-            for line in self._lines:
-                line.channel.socket.shutdown(socket.SHUT_RDWR)
+        self.lines.close()
         if not self.welcome.done():
             self.welcome.set_result(self._why_ended())
         for model in list(self._loads):

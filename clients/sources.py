@@ -20,7 +20,8 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
 )
 from trilane.runtime.memory import Fd, format_size
-from trilane.runtime.protocol import MAX_NAME_CHARS, Part, printable
+from trilane.runtime.protocol import MAX_NAME_CHARS, Part
+from trilane.runtime.text import encodable
 
 Source: TypeAlias = PathLike | bytes | bytearray | memoryview | SupportsBytes
 
@@ -46,7 +47,7 @@ def path_of(source: Source) -> Path | None:
 
 def name_of(path: Path | None) -> str:
     """Hubs call nearly every file "model", but it is still the name that the user typed."""
-    return printable(path.stem)[:MAX_NAME_CHARS] if path and path.stem else "model"
+    return encodable(path.stem)[:MAX_NAME_CHARS] if path and path.stem else "model"
 
 
 def snapshot(source: Source, path: Path | None, max_bytes: int) -> Snapshot:

@@ -52,11 +52,13 @@ class Address:
 
 def runtime_directory() -> Path:
     """Not TMPDIR, which differs between programs and is often too long for a socket."""
-    return Path(os.environ.get("XDG_RUNTIME_DIR") or "/tmp")
+    given = Path(os.environ.get("XDG_RUNTIME_DIR") or "/tmp")
+    # After `su`, the variable may still name the first user's directory.
+    return given if os.path.isdir(given) and given.stat().st_uid == os.geteuid() else Path("/tmp")
 
 
 def candidates(address: PathLike | None) -> list[Address]:
-    """The addresses that a client tries, in order. A daemon takes the first."""
+    """The addresses that a client tries. A daemon takes the first, or if shared the last."""
     given = address if address is not None else os.environ.get("TRILANE_ADDRESS") or None
     if given is None:
         own = runtime_directory() / f"trilane-{os.geteuid()}"

@@ -12,7 +12,7 @@ import msgspec
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
 from trilane.runtime.memory import Fd
 
-MAX_MESSAGE_BYTES = 64 * 1024
+MAX_MESSAGE_BYTES = 120 * 1024  # from 128 KiB, malloc would map memory for every receive
 # The broker passes on what it is sent with a few fields more, which must never make it too long.
 MAX_RELAYED_BYTES = MAX_MESSAGE_BYTES + 1024
 DONT_WAIT = int(socket.MSG_DONTWAIT)
@@ -31,7 +31,7 @@ def encode(message: msgspec.Struct, limit: int = MAX_MESSAGE_BYTES) -> bytes:
     if len(packet) > limit:
         raise ResourceExhaustedError(
             f"a {type(message).__name__.lower()} message of {len(packet):,} bytes is over the "
-            f"limit of {limit:,}: there are too many, or too long, names and shapes."
+            f"limit of {limit:,} (max_message_kb): its names and shapes are too many or too long."
         )
     return packet
 
@@ -92,5 +92,7 @@ class Channel(Generic[Incoming]):
         if not packet:
             raise EOFError
         if status & _TRUNCATED:
-            raise ResourceExhaustedError(f"a message is over the limit of {self._limit:,} bytes.")
+            raise ResourceExhaustedError(
+                f"a message is over the limit of {self._limit:,} bytes (max_message_kb)."
+            )
         return decode(self._decoder, packet), fds[0] if fds else None

@@ -13,11 +13,12 @@ from msgspec import Meta
 
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.errors import TrilaneError, error_from_code
+from trilane.runtime.text import encodable
 
 PROTOCOL_VERSION = 1
 TOKEN_BYTES = 16
 BOARD_SLOTS = 1 << 16
-MAX_TENSORS = 256
+MAX_TENSORS = 1024
 MAX_RANK = 32
 MAX_NAME_CHARS = 128
 MAX_LINES = 16
@@ -28,11 +29,6 @@ Shape: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
 Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Token: TypeAlias = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
-
-
-def printable(text: str) -> str:
-    """Text that can be encoded, even if it came from a file name that is not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -49,7 +45,7 @@ class Failure(Record):
 
     @classmethod
     def of(cls, error: TrilaneError) -> Failure:
-        return cls(error.code, printable(str(error)[:_MAX_ERROR_CHARS]))
+        return cls(error.code, encodable(str(error)[:_MAX_ERROR_CHARS]))
 
     def to_error(self) -> TrilaneError:
         return error_from_code(self.code, self.message)
@@ -173,6 +169,7 @@ class Welcome(Message):
     max_memory_bytes: int
     max_segments: int
     max_model_bytes: int
+    max_message_bytes: int
 
 
 class Farewell(Message):

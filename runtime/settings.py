@@ -1,22 +1,27 @@
-"""A daemon's options. The command line and ``embedded`` both take exactly these."""
+"""A daemon's options. The command line, the config file and ``embedded`` all take exactly these."""
 
 from __future__ import annotations
 
 import difflib
+import enum
 import os
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta
 
+from trilane.runtime.channel import MAX_MESSAGE_BYTES
 from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.protocol import MAX_TENSORS
 
-MIB = 2**20
+KIB, MIB = 2**10, 2**20
+
+Level: TypeAlias = Literal["low", "mid", "high"]
 
 
-def _limit(description: str, most: int = 2**31) -> Meta:
-    return Meta(ge=1, le=most, description=description)
+def _number(description: str, least: int = 1, most: int = 2**31) -> Meta:
+    return Meta(ge=least, le=most, description=description)
 
 
 def _text(description: str, metavar: str) -> Meta:
@@ -35,18 +40,41 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     low_yields: Annotated[
         bool, Meta(description="LOW work gives way to every other program on the machine")
     ] = True
-    max_requests: Annotated[int, _limit("open requests of each priority, in total")] = 16384
+    drain_ms: Annotated[int, _number("how long open requests may finish after SIGTERM", 0)] = 5000
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        _text("debug, info, warning or error", "LEVEL"),
+    ] = "warning"
+
+    group: Annotated[
+        str | int | None, _text("share the daemon with this Unix group's users", "GROUP")
+    ] = None
+    max_priority: Annotated[
+        Level, _text("highest priority of users who have none of their own", "LEVEL")
+    ] = "high"
+    user_priority: Annotated[
+        dict[str, Level], _text("highest priority of one user; may be repeated", "USER=LEVEL")
+    ] = {}
+
+    max_clients: Annotated[int, _number("connected clients")] = 512
+    max_requests: Annotated[int, _number("open requests of each priority, in total")] = 16384
     max_client_requests: Annotated[
-        int, _limit("open requests of each priority, per client", most=16384)
+        int, _number("open requests of each priority, per client", most=16384)
     ] = 1024
-    max_clients: Annotated[int, _limit("connected clients")] = 512
-    max_client_models: Annotated[int, _limit("loaded models per client")] = 128
-    max_client_buffers: Annotated[int, _limit("segments of shared memory per client")] = 1024
-    max_client_memory_mb: Annotated[int, _limit("MiB of shared memory per client")] = 4096
-    max_model_mb: Annotated[int, _limit("MiB of one model, with its external data")] = 4096
-    drain_ms: Annotated[
-        int, Meta(ge=0, le=2**31, description="how long open requests may finish after SIGTERM")
-    ] = 5000
+    max_client_memory_mb: Annotated[int, _number("MiB of shared memory per client")] = 4096
+    max_client_buffers: Annotated[int, _number("segments of shared memory per client")] = 1024
+    max_client_models: Annotated[int, _number("loaded models per client")] = 128
+    max_client_models_mb: Annotated[int, _number("MiB of loaded models per client")] = 8192
+    max_model_mb: Annotated[int, _number("MiB of one model, with its external data")] = 4096
+    max_model_nesting: Annotated[
+        int, _number("depth of graphs within a model's graph", least=0, most=30)
+    ] = 16
+    max_tensors: Annotated[int, _number("inputs of a model, and its outputs", most=MAX_TENSORS)] = (
+        256
+    )
+    max_message_kb: Annotated[
+        int, _number("KiB of one message from a client", most=MAX_MESSAGE_BYTES // KIB)
+    ] = MAX_MESSAGE_BYTES // KIB
 
     def __post_init__(self) -> None:
         if self.cores is not None and self.cpus is not None:
@@ -55,14 +83,34 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 def parse_settings(given: Mapping[str, object]) -> Settings:
     names = Settings.__struct_fields__
-    for key in given.keys() - set(names):
-        close = difflib.get_close_matches(key, names, n=1)
+    for key in sorted(given.keys() - set(names)):
+        close = difflib.get_close_matches(key.lower(), names, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(names)}."
         raise InvalidArgumentError(f"unknown setting {key!r}. {hint}")
-    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
     try:
-        return msgspec.convert(plain, Settings)
+        return msgspec.convert({key: _plain(key, value) for key, value in given.items()}, Settings)
     except msgspec.ValidationError as error:
-        problem, _, where = str(error).replace("`", "").partition(" - at $.")
-        subject = f"setting {where!r}" if where else "settings"
-        raise InvalidArgumentError(f"bad {subject}: {problem[0].lower()}{problem[1:]}.") from None
+        raise InvalidArgumentError(_explain(error, given)) from None
+
+
+def _plain(key: str, value: object) -> object:
+    """Paths and priorities may be objects, and levels are taken in any letter case."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if key == "user_priority" and isinstance(value, Mapping):
+        return {str(user): _plain("max_priority", level) for user, level in value.items()}
+    if key in ("max_priority", "log_level") and isinstance(value, enum.Enum | str):
+        return (value.name if isinstance(value, enum.Enum) else value).lower()
+    return value
+
+
+def _explain(error: msgspec.ValidationError, given: Mapping[str, object]) -> str:
+    problem, _, where = str(error).replace("`", "").partition(" - at $.")
+    key = where.partition("[")[0]
+    if key not in given:
+        return f"bad settings: {problem}."
+    if "enum" in problem:
+        choices = "debug, info, warning or error" if key == "log_level" else "low, mid or high"
+        problem = f"Expected {choices}"
+    expected = problem.partition(", got")[0].replace(" | null", "").replace(" | ", " or ")
+    return f"bad setting {key!r}: {expected[0].lower()}{expected[1:]}, got {given[key]!r}."

@@ -37,6 +37,8 @@ class Compile(Message):
     device: str
     size: int
     sidecars: tuple[Part, ...]
+    max_tensors: int
+    max_nesting: int
 
 
 class Prepare(Message):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import shutil
 import socket
 import sys
@@ -20,7 +19,6 @@ from trilane.scheduler.daemon import serve
 
 def main(owner_fd: str, settings_json: str, *temporary_directories: str) -> None:
     linux.set_process_name("trilane")
-    logging.basicConfig(format="trilane: %(message)s")
     settings = msgspec.json.decode(settings_json, type=Settings)
     owner = socket.socket(fileno=int(owner_fd))
 
@@ -29,7 +27,7 @@ def main(owner_fd: str, settings_json: str, *temporary_directories: str) -> None
             owner.send(encode(message))
 
     try:
-        serve(settings, lambda *_: tell(Started()), owner)
+        serve(settings, lambda *_: tell(Started()), owner=owner)
     except TrilaneError as error:
         tell(Farewell(Failure.of(error)))
     finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 import time
 from collections import deque
@@ -28,6 +29,7 @@ from trilane.runtime.protocol import (
 )
 from trilane.runtime.settings import MIB, Settings
 from trilane.scheduler import events
+from trilane.scheduler.access import Ceilings
 from trilane.scheduler.children import Template
 from trilane.scheduler.holdings import Holdings
 from trilane.scheduler.lanes import Lanes
@@ -38,13 +40,18 @@ from trilane.scheduler.records import App, Call, Model, Segment
 from trilane.scheduler.verdicts import explain
 from trilane.scheduler.warming import Warming
 
+log = logging.getLogger("trilane")
+
 _MAX_UNREAD_SPILLS = 256
 
 
 class Broker:
     """Carries out what the policy decides. It never touches a tensor, parses a model or waits."""
 
-    def __init__(self, loop: Loop, settings: Settings, cores: Sequence[int]) -> None:
+    def __init__(
+        self, loop: Loop, settings: Settings, cores: Sequence[int], ceilings: Ceilings
+    ) -> None:
+        self._ceilings = ceilings
         self.settings = settings
         self.cores = cores
         self.ledger = Ledger()
@@ -63,7 +70,9 @@ class Broker:
         max_spill_bytes = settings.max_client_memory_mb * MIB
         self.lanes = Lanes(loop, by_lane, len(cores), max_spill_bytes, self._decide)
         self._warming = Warming(self.lanes)
-        self._holdings = Holdings(settings, compilers, self.lanes, self._warming, self._on_compiled)
+        self._holdings = Holdings(
+            settings, ceilings, compilers, self.lanes, self._warming, self._on_compiled
+        )
         self._events: deque[events.Event] = deque()
         self._request_ids = itertools.count(1)
 
@@ -131,6 +140,7 @@ class Broker:
     def _resolve(self, app: App, submit: Submit) -> tuple[Model, list[Segment]]:
         if not self.accepting:
             raise UnavailableError("the daemon is shutting down.")
+        self._ceilings.check(app.peer.uid, submit.priority)
         if app.link.backlog_fds > _MAX_UNREAD_SPILLS:
             raise ResourceExhaustedError(
                 f"this client has left over {_MAX_UNREAD_SPILLS} results unread."
@@ -217,6 +227,7 @@ class Broker:
             submit.request, app.id, call.model.id, submit.priority, report.status, account
         )
         self.ledger.record(app, row)
+        log.debug("request %d of app %r: %s", submit.request, app.name, report)
         if app.gone and not app.calls:
             self._hang_up(app)
 

@@ -12,46 +12,56 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-import msgspec
-import zmq
-
 from trilane.runtime import linux
 from trilane.runtime.address import Address, candidates
 from trilane.runtime.errors import OperationFailedError, UnavailableError
-from trilane.runtime.settings import Settings
+from trilane.runtime.settings import KIB, Settings
+from trilane.scheduler.access import Ceilings, group_id
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.cores import choose_cores
+from trilane.scheduler.inbox import Inbox
 from trilane.scheduler.link import start_closer
+from trilane.scheduler.logs import logging_at
 from trilane.scheduler.loop import Loop
 from trilane.scheduler.reception import Reception
-from trilane.scheduler.sockets import Inbox, Sockets, bind
+from trilane.scheduler.sockets import Sockets, bind
 from trilane.scheduler.stats import Stats
+from trilane.scheduler.stats_socket import StatsSocket
+from trilane.scheduler.systemd import Notifier
 
 log = logging.getLogger("trilane")
 
 _SLICE_S = 0.0001
-_ORDERS_PER_TURN = 16
 
 
 def serve(
     settings: Settings,
     on_ready: Callable[[Address, Sequence[int]], None],
+    *,
     owner: socket.socket | None = None,
+    notifier: Notifier | None = None,
 ) -> None:
     """Be the daemon until SIGTERM or SIGINT, or until ``owner`` hangs up.
 
-    This takes over the process: its signals, its limits and its main thread.
+    This takes over the process: its signals, its limits, its log and its main thread.
     """
-    address, cores = candidates(settings.address)[0], choose_cores(settings)
+    cores, gid, ceilings = choose_cores(settings), group_id(settings), Ceilings(settings)
+    address = candidates(settings.address)[0 if gid is None else -1]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     linux.request_slice(_SLICE_S)  # before ZeroMQ starts its thread, which inherits it
     start_closer()
-    with bind(address) as sockets, contextlib.closing(Loop()) as loop:
-        daemon = _Daemon(loop, sockets, Broker(loop, settings, cores))
-        if owner is not None:
-            loop.watch(owner.fileno(), lambda _: daemon.stop(0))
-        with _signals(loop, daemon.on_signal), contextlib.closing(daemon):
+    with (
+        logging_at(settings.log_level),
+        contextlib.closing(Loop()) as loop,
+        _signals() as signals,
+        bind(address, gid, settings.max_message_kb * KIB) as sockets,
+    ):
+        broker = Broker(loop, settings, cores, ceilings)
+        with contextlib.closing(_Daemon(loop, sockets, broker, notifier or Notifier())) as daemon:
+            loop.watch(signals.fileno(), lambda _: daemon.on_signal(signals.recv(1)[0]))
+            if owner is not None:
+                loop.watch(owner.fileno(), lambda _: daemon.stop(0))
             if daemon.start():
                 gc.freeze()  # later collections then have little to walk through
                 on_ready(address, cores)
@@ -59,30 +69,31 @@ def serve(
 
 
 @contextlib.contextmanager
-def _signals(loop: Loop, handler: Callable[[int], None]) -> Iterator[None]:
+def _signals() -> Iterator[socket.socket]:
+    """A socket on which SIGTERM and SIGINT arrive as bytes, and do nothing else."""
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)
-        loop.watch(reader.fileno(), lambda _: handler(reader.recv(1)[0]))
-        signal.set_wakeup_fd(writer.fileno())
+        signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
         try:
-            yield
+            yield reader
         finally:
             signal.set_wakeup_fd(-1)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)  # we are on our way out already
 
 
 class _Daemon:
-    def __init__(self, loop: Loop, sockets: Sockets, broker: Broker) -> None:
+    def __init__(self, loop: Loop, sockets: Sockets, broker: Broker, notifier: Notifier) -> None:
         self._loop = loop
-        self._sockets = sockets
+        self._notifier = notifier
         self._broker = broker
-        self._stats = Stats(broker)
         self._reception = Reception(loop, sockets.lifeline, broker)
         self._stop_at = math.inf
-        Inbox(loop, sockets.requests, self._read_order, _ORDERS_PER_TURN)
-        Inbox(loop, sockets.stats, self._answer_stats, 1)
+        Inbox(loop, sockets.requests, self._reception.on_packet)
+        StatsSocket(loop, sockets.stats, Stats(broker, self._reception.apps.values()).report)
 
     def start(self) -> bool:
         """Serve until every worker is up. False if told to stop first."""
@@ -95,6 +106,7 @@ class _Daemon:
 
     def run(self) -> None:
         broker = self._broker
+        self._notifier.ready(self._loop)
         while True:
             wake_at = broker.tick()
             if not broker.accepting and (not broker.calls or time.monotonic() >= self._stop_at):
@@ -108,21 +120,10 @@ class _Daemon:
         self.stop(self._broker.settings.drain_ms / 1000 if drain else 0)
 
     def stop(self, within_s: float) -> None:
+        self._notifier.stopping()
         self._broker.accepting = False
         self._stop_at = min(self._stop_at, time.monotonic() + within_s)
 
     def close(self) -> None:
         self._broker.close()  # first, so that no worker outlives what the clients are told
         self._reception.dismiss_all(UnavailableError("the daemon was shut down."))
-
-    def _read_order(self) -> None:
-        self._reception.on_packet(self._sockets.requests.recv())
-
-    def _answer_stats(self) -> None:
-        *envelope, question = self._sockets.stats.recv_multipart()
-        if question == b"stats":
-            answer = self._stats.report(self._reception.apps.values())
-        else:
-            answer = {"error": "send the single frame b'stats'"}
-        frames = [*envelope[:4], msgspec.msgpack.encode(answer)]
-        self._sockets.stats.send_multipart(frames, zmq.DONTWAIT)

@@ -12,6 +12,7 @@ from trilane.runtime.memory import Fd, format_size
 from trilane.runtime.protocol import Failure, Load, Loaded, NotLoaded
 from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.worker_protocol import Compile, Compiled, NotCompiled
+from trilane.scheduler.access import Ceilings
 from trilane.scheduler.children import Template
 from trilane.scheduler.compilers import Compilers
 from trilane.scheduler.lanes import Lanes
@@ -30,12 +31,14 @@ class Holdings:
     def __init__(
         self,
         settings: Settings,
+        ceilings: Ceilings,
         template: Template,
         lanes: Lanes,
         warming: Warming,
         on_compiled: Callable[[Model, Failure | None], None],
     ) -> None:
         self._settings = settings
+        self._ceilings = ceilings
         self._lanes = lanes
         self._warming = warming
         self._on_compiled = on_compiled
@@ -71,14 +74,17 @@ class Holdings:
         if load.model in app.models:
             raise InvalidArgumentError(f"model {load.model} is loaded already.")
         try:
-            self._check_load(app, source)
+            size = memory.sealed_size(source, frozen=True)
+            self._check_load(app, load, size)
         except TrilaneError as error:
             app.link.send(NotLoaded(load.model, Failure.of(error)))
             return
         assert source is not None
-        model = Model(next(self._model_ids), load.model, app, load.name, load.warm)
+        model = Model(next(self._model_ids), load.model, app, load.name, load.warm, size=size)
         app.models[load.model] = model
-        self._compilers.compile(model, Compile(load.device, load.size, load.sidecars), source)
+        limits = self._settings.max_tensors, self._settings.max_model_nesting
+        order = Compile(load.device, load.size, load.sidecars, *limits)
+        self._compilers.compile(model, order, source)
 
     def unload(self, app: App, client_id: int) -> None:
         if model := app.models.get(client_id):
@@ -103,8 +109,10 @@ class Holdings:
             segment.users -= 1
             self._release_segment(call.app, segment)
 
-    def _check_load(self, app: App, source: Fd | None) -> None:
-        size, settings = memory.sealed_size(source, frozen=True), self._settings
+    def _check_load(self, app: App, load: Load, size: int) -> None:
+        settings = self._settings
+        for priority in load.warm:
+            self._ceilings.check(app.peer.uid, priority)
         if len(app.models) >= settings.max_client_models:
             raise ResourceExhaustedError(
                 f"this client has {len(app.models)} models loaded, which is the daemon's "
@@ -114,6 +122,12 @@ class Holdings:
             raise ResourceExhaustedError(
                 f"its {format_size(size)} are over the daemon's max_model_mb of "
                 f"{settings.max_model_mb}."
+            )
+        total = size + sum(model.size for model in app.models.values())
+        if total > settings.max_client_models_mb * MIB:
+            raise ResourceExhaustedError(
+                f"this client's models would take {format_size(total)}, over the daemon's "
+                f"max_client_models_mb of {settings.max_client_models_mb}. Close one first."
             )
 
     def _release_segment(self, app: App, segment: Segment) -> None:
@@ -142,7 +156,7 @@ class Holdings:
             return
         log.info("app %r loaded %r on %s", model.app.name, model.name, result.device)
         model.compiled, model.image = result, image
-        model.image_bytes = memory.sealed_size(image, frozen=True)
+        model.size = memory.sealed_size(image, frozen=True)
         loaded = Loaded(model.client_id, result.device, result.inputs, result.outputs)
         self._warming.add(model, lambda: link.send(loaded))
         self._on_compiled(model, None)

@@ -65,10 +65,11 @@ class Link(Generic[Incoming]):
         decoder: msgspec.msgpack.Decoder[Incoming],
         on_message: Callable[[Incoming, Fd | None], None],
         on_end: Callable[[TrilaneError | None], None],
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         self._loop = loop
         self._fd = sock.fileno()
-        self._channel = Channel(sock, decoder, _HeavyFd, MAX_MESSAGE_BYTES)
+        self._channel = Channel(sock, decoder, _HeavyFd, max_message_bytes)
         self._handlers: (
             tuple[Callable[[Incoming, Fd | None], None], Callable[[TrilaneError | None], None]]
             | None

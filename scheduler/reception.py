@@ -34,7 +34,7 @@ from trilane.runtime.protocol import (
     Submit,
     Welcome,
 )
-from trilane.runtime.settings import MIB
+from trilane.runtime.settings import KIB, MIB
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.link import Link
 from trilane.scheduler.loop import Loop
@@ -135,10 +135,12 @@ class Reception:
         board = _map_board(fd)
         app = App(next(self._app_ids), greeting.name, greeting.token, linux.peer_of(sock), board)
         on_upkeep, on_end = partial(self._broker.on_upkeep, app), partial(self._on_leaving, app)
-        app.link = Link(self._loop, self._let_in(key).detach(), UPKEEP, on_upkeep, on_end)
+        settings = self._broker.settings
+        max_message_bytes = settings.max_message_kb * KIB
+        self._let_in(key).detach()
+        app.link = Link(self._loop, sock, UPKEEP, on_upkeep, on_end, max_message_bytes)
         self.apps[app.token] = app
         log.info("app %r connected (pid %d, uid %d)", app.name, app.peer.pid, app.peer.uid)
-        settings = self._broker.settings
         app.link.send(
             Welcome(
                 version=PROTOCOL_VERSION,
@@ -146,6 +148,7 @@ class Reception:
                 max_memory_bytes=settings.max_client_memory_mb * MIB,
                 max_segments=settings.max_client_buffers,
                 max_model_bytes=settings.max_model_mb * MIB,
+                max_message_bytes=max_message_bytes,
             )
         )
 

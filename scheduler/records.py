@@ -57,7 +57,7 @@ class Model:
     warm: tuple[Priority, ...]
     compiled: Compiled | None = None
     image: Fd | None = None
-    image_bytes: int = 0
+    size: int = 0  # of its file, and once it is compiled of its image
     failed_warm_ups: int = 0
     users: int = 0
     closed: bool = False

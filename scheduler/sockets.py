@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import logging
 import os
 import socket
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import zmq
 
 from trilane.runtime.address import Address
-from trilane.runtime.channel import MAX_MESSAGE_BYTES, new_socket
-from trilane.runtime.errors import PermissionDeniedError, UnavailableError
+from trilane.runtime.errors import PermissionDeniedError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import TOKEN_BYTES
-from trilane.scheduler.loop import Loop
+
+log = logging.getLogger("trilane")
 
 _BACKLOG = 4096
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_MAX_QUESTION_BYTES = 1024  # ZeroMQ's handshake must fit too
 
 
 @dataclass
@@ -31,42 +32,67 @@ class Sockets:
 
 
 @contextlib.contextmanager
-def bind(address: Address) -> Iterator[Sockets]:
+def bind(address: Address, gid: int | None, max_message_bytes: int) -> Iterator[Sockets]:
+    """The sockets are private to this user, and to the group ``gid`` if there is one."""
     with contextlib.ExitStack() as stack:
+
+        def listen(path: Path, kind: socket.SocketKind) -> socket.socket:
+            return stack.enter_context(_listen(path, kind, gid))
+
         try:
-            _make_directory(address)
+            _claim_directory(address)
             stack.enter_context(_lock(address))
+            _share_directory(address, gid)
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
             requests, stats = context.socket(zmq.PULL), context.socket(zmq.ROUTER)
-            _bind_zmq(requests, stack.enter_context(_listen(address.requests, socket.socket)))
-            _bind_zmq(stats, stack.enter_context(_listen(address.stats, socket.socket)))
-            lifeline = stack.enter_context(_listen(address.lifeline, lambda _: new_socket()))
+            longest_order = TOKEN_BYTES + max_message_bytes
+            _bind_zmq(requests, listen(address.requests, socket.SOCK_STREAM), longest_order)
+            _bind_zmq(stats, listen(address.stats, socket.SOCK_STREAM), _MAX_QUESTION_BYTES)
+            lifeline = listen(address.lifeline, socket.SOCK_SEQPACKET)
+        except TrilaneError:
+            raise
         except OSError as error:
-            if isinstance(error, UnavailableError | PermissionDeniedError):
-                raise
             kind = PermissionDeniedError if isinstance(error, PermissionError) else UnavailableError
             raise kind(f"cannot serve at {address}: {error.strerror}.") from None
         yield Sockets(lifeline, requests, stats)
 
 
-def _make_directory(address: Address) -> None:
+def _claim_directory(address: Address) -> None:
     """Whoever may write to the directory could put a socket of their own in the place of ours."""
-    address.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        address.directory.mkdir(mode=0o700, parents=True)
     found = address.directory.lstat() if address.private else address.directory.stat()
-    owners = {os.geteuid()} if address.private else {os.geteuid(), 0}
-    if found.st_uid not in owners:
+    if found.st_uid != os.geteuid() and (address.private or found.st_uid != 0):
         raise PermissionDeniedError(
             f"cannot serve at {address}: it belongs to user {found.st_uid}. "
-            "Choose another with --address or TRILANE_ADDRESS."
+            "Choose another directory with --address or TRILANE_ADDRESS."
         )
+    if stat.S_ISDIR(found.st_mode) and found.st_mode & stat.S_IWOTH:
+        if not address.private:
+            log.warning("every user may write to %s, and so could pose as the daemon", address)
+        else:
+            address.directory.chmod(0o700)
+
+
+def _share_directory(address: Address, gid: int | None) -> None:
+    """A directory that holds other things, or is not ours, is its owner's to open up."""
+    if gid is None:
+        return
+    if os.geteuid() != 0 and gid not in (os.getegid(), *os.getgroups()):
+        raise PermissionDeniedError(f"cannot share with group {gid}: this user is not in it.")
+    found = address.directory.stat()
+    ours = {address.lock, address.lifeline, address.requests, address.stats}
+    if found.st_uid == os.geteuid() and set(address.directory.iterdir()) <= ours:
+        os.chown(address.directory, -1, gid)
+        address.directory.chmod(stat.S_IMODE(found.st_mode) | stat.S_IRGRP | stat.S_IXGRP)
 
 
 @contextlib.contextmanager
 def _lock(address: Address) -> Iterator[None]:
     """The kernel drops the lock however we die, so sockets found without it are stale."""
     fd = os.open(address.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    with open(fd, "r+") as file:
+    with open(fd, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -77,15 +103,17 @@ def _lock(address: Address) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _listen(path: Path, make: Callable[[int], socket.socket]) -> Iterator[socket.socket]:
+def _listen(path: Path, kind: socket.SocketKind, gid: int | None) -> Iterator[socket.socket]:
     """Nobody can connect before ``listen``, by which time the permissions are set."""
-    with contextlib.suppress(FileNotFoundError):
-        if stat.S_ISSOCK(path.lstat().st_mode):
-            path.unlink()
-    with make(socket.AF_UNIX) as sock:
+    if os.path.lexists(path):
+        if not stat.S_ISSOCK(path.lstat().st_mode):
+            raise UnavailableError(f"cannot serve at {path.parent}: {path.name} is in the way.")
+        path.unlink()
+    with socket.socket(socket.AF_UNIX, kind) as sock:
         sock.bind(os.fspath(path))
         try:
-            path.chmod(0o600)
+            os.chown(path, -1, -1 if gid is None else gid)
+            path.chmod(0o600 if gid is None else 0o660)
             sock.listen(_BACKLOG)
             sock.setblocking(False)
             yield sock
@@ -93,40 +121,9 @@ def _listen(path: Path, make: Callable[[int], socket.socket]) -> Iterator[socket
             path.unlink(missing_ok=True)
 
 
-def _bind_zmq(sock: zmq.Socket[bytes], listener: socket.socket) -> None:
-    sock.setsockopt(zmq.MAXMSGSIZE, TOKEN_BYTES + MAX_MESSAGE_BYTES)
+def _bind_zmq(sock: zmq.Socket[bytes], listener: socket.socket, max_frame_bytes: int) -> None:
+    sock.setsockopt(zmq.MAXMSGSIZE, max_frame_bytes)
     sock.setsockopt(zmq.RCVHWM, 64)  # per peer; what is beyond it waits in the sender
     sock.setsockopt(zmq.SNDHWM, 4)  # per peer; a reader of stats that falls behind loses answers
     sock.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
     sock.bind(f"ipc://{listener.getsockname()}")
-
-
-class Inbox:
-    """Reads a ZeroMQ socket from the loop, a few messages a turn so that workers are heard too."""
-
-    def __init__(
-        self, loop: Loop, sock: zmq.Socket[bytes], read_one: Callable[[], None], batch: int
-    ) -> None:
-        self._loop = loop
-        self._socket = sock
-        self._read_one = read_one
-        self._batch = batch
-        self._behind = False
-        loop.watch(sock.fileno(), self._on_edge)
-        self._read()
-
-    def _on_edge(self, _: int) -> None:
-        if self._behind:
-            self._socket.get(_EVENTS)  # which resets the descriptor
-        else:
-            self._read()
-
-    def _read(self) -> None:
-        """The descriptor signals only a change, so we come back until nothing is left."""
-        self._behind = False
-        for _ in range(self._batch):
-            if not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
-                return
-            self._read_one()
-        self._behind = True
-        self._loop.call_later(0, self._read)

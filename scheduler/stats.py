@@ -41,16 +41,17 @@ class _Sample:
 
 
 class Stats:
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, apps: Collection[App]) -> None:
+        self._apps = apps
         self._broker = broker
         self._samples: dict[int, _Sample] = {}
         self._started_at = time.monotonic()
 
-    def report(self, apps: Collection[App]) -> dict[str, Any]:
+    def report(self) -> dict[str, Any]:
         broker, ledger, now = self._broker, self._broker.ledger, time.monotonic()
         workers = list(broker.lanes)
         self._sample(workers, now)
-        models = (model for app in apps for model in app.models.values())
+        models = (model for app in self._apps for model in app.models.values())
         return {
             "status": self._status(),
             "version": VERSION,
@@ -66,7 +67,7 @@ class Stats:
                 "open": len(broker.calls),
             },
             "workers": [self._describe_worker(worker) for worker in workers],
-            "apps": [*map(describe_app, apps), *reversed(ledger.recent_apps)],
+            "apps": [*map(describe_app, self._apps), *reversed(ledger.recent_apps)],
             "usage": [
                 {"uid": uid, "name": name, "priority": priority.name.lower(), **usage.describe()}
                 for (uid, name, priority), usage in reversed(ledger.usage.items())
@@ -137,6 +138,6 @@ def _describe_model(model: Model) -> dict[str, Any]:
         "name": model.name,
         "device": model.compiled.device if model.compiled else None,
         "app": model.app.id,
-        "image_bytes": model.image_bytes,
+        "image_bytes": model.size,
         "warm": [priority.name.lower() for priority in model.warm],
     }

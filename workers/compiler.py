@@ -14,28 +14,35 @@ from trilane.runtime.errors import (
     TrilaneError,
 )
 from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import MAX_TENSORS, Failure
+from trilane.runtime.protocol import Failure
 from trilane.runtime.tensors import DTYPE_NAMES, Signature, to_wire
 from trilane.runtime.worker_protocol import Command, Compile, Compiled, NotCompiled
 from trilane.workers.backends.base import MissingSidecarsError, ModelSource
 from trilane.workers.backends.registry import find_backend
 from trilane.workers.failures import failure_of
 
+# Whatever a parser makes of a damaged file, it ends.
 MAX_CPU_SECONDS = 600
+BASE_BYTES, BYTES_PER_MODEL_BYTE = 2 * 2**30, 16
 
 
 def compile_one(broker: Channel[Command]) -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_CPU)
-    if most == resource.RLIM_INFINITY or most > MAX_CPU_SECONDS:
-        resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, most))
     order, source = broker.receive()
     assert isinstance(order, Compile) and source is not None
+    _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
+    _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * memory.sealed_size(source))
     reply, image = _compile(order, source)
     try:
         packet = encode(reply)
     except TrilaneError as error:
         packet, image = encode(NotCompiled(Failure.of(error))), None
     broker.send_packet(packet, image)
+
+
+def _limit(kind: int, amount: int) -> None:
+    present, most = resource.getrlimit(kind)
+    if present == resource.RLIM_INFINITY or present > amount:
+        resource.setrlimit(kind, (amount, most))
 
 
 def _compile(order: Compile, source: Fd) -> tuple[Compiled | NotCompiled, Fd | None]:
@@ -45,7 +52,7 @@ def _compile(order: Compile, source: Fd) -> tuple[Compiled | NotCompiled, Fd | N
         with memory.writer(image) as file:
             signature = backend.compile(_unpack(order, source), file)
         memory.freeze(image)
-        _check(signature)
+        _check(signature, order.max_tensors)
         inputs, outputs = (tuple(map(to_wire, specs)) for specs in signature)
         return Compiled(device, inputs, outputs), image
     except MissingSidecarsError as missing:
@@ -63,14 +70,14 @@ def _unpack(order: Compile, source: Fd) -> ModelSource:
     if any(part.offset + part.size > len(view) for part in order.sidecars):
         raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
     sidecars = {part.name: view[part.offset : part.offset + part.size] for part in order.sidecars}
-    return ModelSource(view[: order.size], sidecars)
+    return ModelSource(view[: order.size], sidecars, order.max_nesting)
 
 
-def _check(signature: Signature) -> None:
+def _check(signature: Signature, max_tensors: int) -> None:
     for side, specs in zip(signature._fields, signature, strict=True):
-        if len(specs) > MAX_TENSORS:
+        if len(specs) > max_tensors:
             raise ResourceExhaustedError(
-                f"it has {len(specs)} {side}, and the limit is {MAX_TENSORS}."
+                f"it has {len(specs)} {side}, over the daemon's max_tensors of {max_tensors}."
             )
         for spec in specs:
             if spec.dtype not in DTYPE_NAMES:

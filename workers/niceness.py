@@ -45,3 +45,5 @@ def settle(role: Role) -> None:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         elif role == "compilers":
             os.nice(_COMPILER_NICENESS)
+    with contextlib.suppress(OSError):  # out of memory, one request should fail, not the broker
+        Path("/proc/self/oom_score_adj").write_text("500")

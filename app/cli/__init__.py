@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from trilane.cli.parser import build_parser
-from trilane.cli.text import plain
 from trilane.runtime.errors import TrilaneError
+from trilane.runtime.text import plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:

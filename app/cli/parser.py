@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import msgspec
 
-from trilane.cli.text import plain
 from trilane.runtime import VERSION
 from trilane.runtime.settings import Settings
+from trilane.runtime.text import plain
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,14 +40,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _serve(parser: argparse.ArgumentParser) -> None:
     """Each setting is a flag. One that is not given is left out, and so keeps its default."""
+    parser.add_argument("--config", metavar="FILE.toml", help="any of the options; flags win")
     for field in msgspec.structs.fields(Settings):
         kind, meta = typing.get_args(field.type)
         flag = "--" + field.name.replace("_", "-")
-        shown = "" if field.default is None else f" (default: {field.default})"
+        shown = "" if field.default in (None, msgspec.NODEFAULT) else f" (default: {field.default})"
         style: dict[str, typing.Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not bool:
             metavar = (meta.extra or {}).get("metavar", "N")
             style = {"type": int if metavar == "N" else str, "metavar": metavar}
+            style["action"] = "append" if typing.get_origin(kind) is dict else "store"
         parser.add_argument(flag, default=argparse.SUPPRESS, help=meta.description + shown, **style)
 
 

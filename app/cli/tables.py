@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from trilane.cli.text import plain
+from trilane.runtime.text import plain
 
 
 def print_json(report: object) -> None:

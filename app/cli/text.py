@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import sys
 
-
-def plain(text: object) -> str:
-    """Names come from apps and model files, and must not be able to drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+from trilane.runtime.text import plain
 
 
 def note(text: str) -> None:

@@ -151,3 +151,31 @@ def memfds(process):
                 names.append(os.readlink(link))
         names += [line.split(maxsplit=5)[-1] for line in (proc / "maps").read_text().splitlines()]
     return [name.split()[0].removeprefix("/memfd:") for name in names if "/memfd:" in name]
+
+
+def stop_being(processes):
+    """Wait until each of these is gone."""
+    until(lambda: all(map(is_gone, processes)), "the processes have ended")
+
+
+def holdings(daemon):
+    """What an idle daemon has in the way of processes, threads, descriptors and shared memory."""
+    daemon.settled()
+    processes = daemon.processes()
+    return {
+        "processes": len(processes),
+        "threads": sum(process.num_threads() for process in processes),
+        "descriptors": sum(process.num_fds() for process in processes),
+        "memfds": sorted(name for process in processes for name in memfds(process)),
+    }
+
+
+def at_rest(daemon):
+    """The holdings of a daemon without clients, once two looks at them agree."""
+
+    def steady():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            first = holdings(daemon)
+            return not first["memfds"] and first == holdings(daemon) and first
+
+    return until(steady, "the daemon is at rest")

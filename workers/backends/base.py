@@ -27,10 +27,14 @@ What it raises derives from ``BaseException`` and must be let through.
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model file, and the files beside it that it refers to, by the names that it uses."""
+    """A model file, and the files beside it that it refers to, by the names that it uses.
+
+    A model whose graphs lie within each other deeper than ``max_nesting`` must be refused.
+    """
 
     data: memoryview
     sidecars: Mapping[str, memoryview] = field(default_factory=dict)
+    max_nesting: int = 16
 
 
 class MissingSidecarsError(Exception):
