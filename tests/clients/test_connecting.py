@@ -74,7 +74,7 @@ def test_bad_options_of_connect(options, complaint):
     [
         ({"core": 1}, "unknown setting 'core'. Did you mean 'cores'"),
         ({"cores": 0}, "setting 'cores'.*>= 1"),
-        ({"cores": "two"}, "setting 'cores'.*got str"),
+        ({"cores": "two"}, "setting 'cores': expected int, got 'two'"),
         ({"cores": 1, "cpus": [0]}, "not both"),
         ({"cores": 10**5}, "may use only"),
     ],

@@ -15,13 +15,19 @@ class CoreExecutable(Runner, Executable):
 
 
 class CoreBackend(Backend):
+    def preload_compiler(self) -> None:
+        from trilane.workers.compute import compiler, passes  # noqa: F401
+        from trilane.workers.compute.importers import onnx_model
+
+        onnx_model.load_specification()
+
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
         # Imported here, so that the workers that only run models never load the parser.
         from trilane.workers.compute import compiler, passes
         from trilane.workers.compute.importers import formats, onnx_model
 
         formats.check_is_onnx(source.data)
-        model = onnx_model.parse(source.data)
+        model = onnx_model.parse(source.data, source.max_nesting)
         names = onnx_model.sidecar_names(model)
         if not source.sidecars.keys() >= set(names):
             raise MissingSidecarsError(names)

@@ -21,4 +21,3 @@ def find_backend(device: str) -> tuple[str, Backend]:
 def preload_compilers() -> None:
     for backend in _BACKENDS.values():
         backend.preload_compiler()
-    __import__("onnx")  # TEMPORARY

@@ -88,7 +88,7 @@ class Core:
 
 
 def run_unoptimised(model, *inputs):
-    graph = onnx_model.import_model(onnx_model.parse(memoryview(model)), {})
+    graph = onnx_model.import_model(onnx_model.parse(memoryview(model), 16), {})
     return [np.array(result) for result in Runner(lower(graph)).run(inputs, never_stop)]
 
 

@@ -38,7 +38,12 @@ _NODES_NAMED = 5
 """For each cause of a refusal."""
 
 
-def parse(data: memoryview) -> ModelProto:
+def load_specification() -> None:
+    """onnx builds its operators' schemas on first use, which takes longer than a small import."""
+    onnx.defs.get_schema("Add")
+
+
+def parse(data: memoryview, max_nesting: int) -> ModelProto:
     model = ModelProto()
     try:
         model.ParseFromString(data)  # type: ignore[arg-type, unused-ignore]
@@ -53,7 +58,20 @@ def parse(data: memoryview) -> ModelProto:
     for what in ("node", "initializer", "input", "output"):
         if (count := len(getattr(model.graph, what))) > MAX_NODES:
             raise InvalidModelError(f"the model has {count:,} {what}s; the limit is {MAX_NODES:,}")
+    if (depth := max(depth for depth, _ in _graphs(model.graph))) > max_nesting:
+        raise InvalidModelError(
+            f"the model nests graphs {depth} deep, over the daemon's max_model_nesting of "
+            f"{max_nesting}."
+        )
     return model
+
+
+def _graphs(graph: GraphProto, depth: int = 0) -> Iterator[tuple[int, GraphProto]]:
+    """A graph and all those within it, with their depths. Protobuf bounds the recursion."""
+    yield depth, graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield from _graphs(inner, depth + 1)
 
 
 def sidecar_names(model: ModelProto) -> list[str]:
