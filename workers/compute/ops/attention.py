@@ -52,11 +52,12 @@ class FusedAttention(Operator):
         spans = even_slices(queries, max(_TILE_SCORES // keys, _FEWEST_QUERIES))
         groups = even_slices(heads, _TILE_SCORES // (keys * spans[0].stop))
         rows = groups[0].stop * spans[0].stop
-        scores, totals, ones, scaled = work.scratch(out.dtype, rows * keys, rows, keys, q.size)
+        scores, totals, ones, scaled = work.scratch(out.dtype, rows * keys, rows, keys, k.size)
         ones.fill(1)
-        q = np.multiply(q, self.scale, shaped(scaled, *q.shape))
+        k = k.transpose(0, 2, 3, 1)  # BLAS is twice as fast on a copy in this order.
+        k = np.multiply(k, self.scale, shaped(scaled, *k.shape))
         q = _spread(q, batch, queries, heads, q.shape[3]).transpose(0, 2, 1, 3)
-        k = _spread(k, batch, keys, heads, k.shape[3]).transpose(0, 2, 3, 1)
+        k = _spread(k, batch, heads, k.shape[2], keys)
         v = _spread(v, batch, keys, heads, v.shape[3]).transpose(0, 2, 1, 3)
         if mask is not None:
             mask = _spread(mask, batch, heads, queries, keys) if mask.any() else None

@@ -13,6 +13,7 @@ from msgspec import Meta
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.activations import Activation, finish
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, register
+from trilane.workers.compute.ops.panels import Panels, multiply
 from trilane.workers.compute.ops.windows import Axis, Windowed, bands, copy_padded
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import Workspace, shaped
@@ -28,6 +29,7 @@ class Convolution(Windowed, kw_only=True):
     """``activation(conv(x, weights) + bias + residual)``. Subclasses are ways to compute conv."""
 
     activation: Activation | None = None
+    panels: Panels | None = None
 
     operands = (
         Operand("x"),
@@ -37,6 +39,10 @@ class Convolution(Windowed, kw_only=True):
     )
 
     def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
+        raise NotImplementedError
+
+    def depth(self, weights: Array) -> int:
+        """How many rows each matrix of the weights has, or 0 if they are not used as such."""
         raise NotImplementedError
 
     def convolve(
@@ -90,6 +96,9 @@ class Conv(Convolution, kw_only=True):
             raise OperandError(f"cannot divide {filters} filters into {self.group} groups")
         return (x.shape[0], *spatial, filters)
 
+    def depth(self, weights: Array) -> int:
+        return math.prod(weights.shape[:-1]) if self.group == 1 else 0
+
     def convolve(
         self, work: Workspace, out: Array, x: Array, weights: Array, bias: Array | None
     ) -> Iterator[Tile]:
@@ -111,7 +120,8 @@ class Conv(Convolution, kw_only=True):
         channels, filters = weights.shape[-2:]
         matrix = weights.reshape(channels, filters)
         for tile in _tiles(out, filters):
-            np.matmul(x[tile].reshape(-1, channels), matrix, out[tile].reshape(-1, filters))
+            pixels, results = x[tile].reshape(-1, channels), out[tile].reshape(-1, filters)
+            multiply(pixels, matrix, results, self.panels)
             yield tile
 
     def _depthwise(
@@ -156,7 +166,7 @@ class Conv(Convolution, kw_only=True):
             patches = shaped(gathered, *windows.shape)
             np.copyto(patches, windows)
             results = out[tile].reshape(-1, groups, matrices.shape[2]).swapaxes(0, 1)
-            np.matmul(patches.reshape(groups, -1, depth), matrices, results)
+            multiply(patches.reshape(groups, -1, depth), matrices, results, self.panels)
             yield tile
 
 

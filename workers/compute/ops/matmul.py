@@ -7,6 +7,7 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.activations import Activation, finish
 from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, Operand, Operator, register
+from trilane.workers.compute.ops.panels import Panels, multiply
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, broadcast, differ
 from trilane.workers.compute.workspace import Workspace
 
@@ -34,10 +35,14 @@ class Linear(Operator):
     """``activation(x @ weights + bias)``, for a matrix of weights."""
 
     activation: Activation | None = None
+    panels: Panels | None = None
 
     operands = (Operand("x"), Operand("weights"), Operand("bias", optional=True))
     types = WIDE_FLOATS
     in_onnx = False
+
+    def depth(self, weights: Array) -> int:
+        return len(weights)
 
     def shape(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Shape:
         if weights.rank != 2 or (bias and bias.shape != weights.shape[1:]):
@@ -51,7 +56,7 @@ class Linear(Operator):
         x = x.reshape(len(out), len(weights))
         for rows in even_slices(len(out), _TILE_ROWS):
             work.checkpoint()
-            finish(work, np.matmul(x[rows], weights, out[rows]), bias, self.activation)
+            finish(work, multiply(x[rows], weights, out[rows], self.panels), bias, self.activation)
 
 
 def even_slices(total: int, most: int) -> list[slice]:

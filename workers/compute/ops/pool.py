@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from itertools import product
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, register
+from trilane.workers.compute.ops.matmul import even_slices
 from trilane.workers.compute.ops.reductions import lowest
 from trilane.workers.compute.ops.windows import Axis, Extent, Windowed
 from trilane.workers.compute.shapes import Shape, Tensor
 from trilane.workers.compute.workspace import Workspace, shaped
+
+_BAND_ELEMENTS = 1 << 16
 
 
 class Pool(Windowed, kw_only=True):
@@ -45,13 +49,16 @@ class Pool(Windowed, kw_only=True):
 
     def pool(self, work: Workspace, out: Array, x: Array, neutral: float) -> None:
         axes = self.axes(x.shape, self.kernel_shape)
-        partial = [out.shape[1:index] + x.shape[index:] for index in range(2, x.ndim - 1)]
+        bands = even_slices(out.shape[1], _BAND_ELEMENTS // math.prod(x.shape[2:]))
+        partial = [(bands[0].stop, *out.shape[2:i], *x.shape[i:]) for i in range(2, x.ndim - 1)]
         scratch = work.scratch(x.dtype, *map(math.prod, partial))
         between = [shaped(flat, *shape) for flat, shape in zip(scratch, partial, strict=True)]
-        for image, result in zip(x, out, strict=True):
+        for image, band in product(range(len(x)), bands):
             work.checkpoint()
-            stages = [image, *between, result]
-            for index, axis in enumerate(axes):
+            result = out[image, band]
+            stages = [x[image], *(stage[: len(result)] for stage in between), result]
+            first = axes[0]._replace(before=axes[0].before - band.start * axes[0].stride)
+            for index, axis in enumerate([first, *axes[1:]]):
                 source, target = (stage.swapaxes(0, index) for stage in stages[index : index + 2])
                 self._slide(target, source, axis, neutral)
 

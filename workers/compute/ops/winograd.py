@@ -7,7 +7,6 @@ multiplications than the plain convolution at a block of 4. The transforms go th
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -15,12 +14,13 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import SINGLE, register
 from trilane.workers.compute.ops.conv import Convolution, Tile
+from trilane.workers.compute.ops.panels import multiply
 from trilane.workers.compute.ops.toom_cook import transforms
 from trilane.workers.compute.ops.windows import bands, copy_padded
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import Workspace, shaped
 
-_TILE_ELEMENTS = 1 << 19
+_TILE_ELEMENTS = 1 << 18
 _FEWEST_BLOCKS = 64
 """In a tile. BLAS repacks the weights on every call, which this many pay for."""
 
@@ -39,6 +39,9 @@ class WinogradConv(Convolution, kw_only=True):
         matrix = transforms(self.block, 3).filters
         result: Array = (np.kron(matrix, matrix) @ weights.reshape(9, -1)).astype(np.float32)
         return result.reshape(len(matrix), len(matrix), *weights.shape[2:])
+
+    def depth(self, weights: Array) -> int:
+        return int(weights.shape[2])
 
     def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
         spatial = self.spatial_shape(x.shape, (3, 3))
@@ -64,7 +67,8 @@ class WinogradConv(Convolution, kw_only=True):
             origin = (rows.start * block - vertical.before, -horizontal.before)
             copy_padded(padded, x[images], origin)
             spectrum = self._transform_input(padded, grid, ping, pong)
-            products = np.matmul(spectrum, weights, shaped(ping, *spectrum.shape[:3], out.shape[3]))
+            products = shaped(pong, *spectrum.shape[:3], out.shape[3])
+            multiply(spectrum, weights, products, self.panels)
             if bias is not None:
                 products[0, 0] += bias
             tile = (images, slice(rows.start * block, rows.stop * block))
@@ -74,41 +78,33 @@ class WinogradConv(Convolution, kw_only=True):
     def _transform_input(
         self, padded: Array, grid: tuple[int, int, int], ping: Array, pong: Array
     ) -> Array:
-        """From ``ping`` to (side, side, block, channel) in ``pong``."""
+        """From ``ping`` to (side, side, block, channel) in ``ping``: down, and then across.
+
+        BLAS reads and writes each small matrix in place, which is faster than gathering them.
+        """
         block, side, matrix = self.block, self.block + 2, transforms(self.block, 3).inputs
-        images, height, _, channels = padded.shape
-        image, row, column, channel = padded.strides
-        # Across: gather each block's columns, so that one product transforms them all.
-        columns = shaped(pong, side, images, height, grid[2], channels)
-        steps = (column, image, row, column * block, channel)
-        np.copyto(columns, np.ndarray(columns.shape, padded.dtype, ping, 0, steps))
-        half = shaped(ping, side, images, height, grid[2] * channels)
-        np.matmul(matrix, columns.reshape(side, -1), half.reshape(side, -1))
-        # Down: a block's rows are a matrix already.
-        whole = shaped(pong, side, side, *grid[:2], half.shape[3])
-        np.matmul(matrix, overlapping_rows(half, side, block), whole.transpose(1, 2, 3, 0, 4))
+        images, height, width, channels = padded.shape
+        rows = overlapping_rows(padded.reshape(images, height, -1), side, block)
+        half = np.matmul(matrix, rows, shaped(pong, *rows.shape))
+        columns = overlapping_rows(half.reshape(-1, side, width, channels), side, block)
+        whole = shaped(ping, side, side, len(columns), grid[2], channels)
+        np.matmul(matrix, columns, whole.transpose(2, 0, 3, 1, 4))
         return whole.reshape(side, side, -1, channels)
 
     def _transform_result(
         self, out: Array, products: Array, grid: tuple[int, int, int], ping: Array, pong: Array
     ) -> None:
-        block, filters = self.block, out.shape[3]
-        matrix = _both_axes(block)
-        whole = shaped(pong, len(matrix), products[0, 0].size)
-        np.matmul(matrix, products.reshape(-1, whole.shape[1]), whole)
-        blocks = whole.reshape(block, block, *grid, filters).transpose(2, 3, 0, 4, 1, 5)
-        if out.size == blocks.size:
-            np.copyto(out.reshape(blocks.shape), blocks)
-        else:
-            np.copyto(shaped(ping, *blocks.shape), blocks)
-            image = shaped(ping, grid[0], grid[1] * block, grid[2] * block, filters)
+        """From ``pong``, down and then across. Blocks that overhang the image go by ``pong``."""
+        block, side, matrix = self.block, self.block + 2, transforms(self.block, 3).results
+        (images, down, across), filters = grid, out.shape[3]
+        half = shaped(ping, block, side, products[0, 0].size)
+        np.matmul(matrix, products.reshape(side, side, -1).swapaxes(0, 1), half.swapaxes(0, 1))
+        shape = (images, down * block, across * block, filters)
+        image = out if out.shape == shape else shaped(pong, *shape)
+        columns = half.reshape(block, side, -1, across, filters).transpose(2, 0, 3, 1, 4)
+        np.matmul(matrix, columns, image.reshape(-1, block, across, block, filters))
+        if image is not out:
             np.copyto(out, image[:, : out.shape[1], : out.shape[2]])
-
-
-@cache
-def _both_axes(block: int) -> Array:
-    """Aᵀ down and across at once: more arithmetic than one after the other, but fewer passes."""
-    return np.kron(transforms(block, 3).results, transforms(block, 3).results)
 
 
 def overlapping_rows(x: Array, side: int, block: int) -> Array:

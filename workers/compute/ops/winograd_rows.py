@@ -8,6 +8,7 @@ A vertical stride s is removed by treating each s rows as one row with s times t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -17,13 +18,14 @@ from msgspec import Meta
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import SINGLE, register
 from trilane.workers.compute.ops.conv import Convolution, Tile
+from trilane.workers.compute.ops.panels import multiply
 from trilane.workers.compute.ops.toom_cook import MAX_SIDE, transforms
 from trilane.workers.compute.ops.windows import Axis, Extent, bands, copy_padded
 from trilane.workers.compute.ops.winograd import overlapping_rows
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import Workspace, shaped
 
-_TILE_COLUMNS = 512
+_TILE_COLUMNS = 256
 """Rows of each matrix product: the result's width, times the blocks in a tile."""
 
 
@@ -56,6 +58,9 @@ class RowWinogradConv(Convolution, kw_only=True):
         result: Array = transforms(self.block, self.taps).filters @ padded.reshape(self.taps, -1)
         return result.astype(np.float32).reshape(self.side, self.phases, *weights.shape[1:])
 
+    def depth(self, weights: Array) -> int:
+        return math.prod(weights.shape[1:-1])
+
     def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
         spatial = self.spatial_shape(x.shape, self.kernel_shape)
         transformed = weights.shape[:-2] == (self.side, self.phases, self.kernel_shape[1])
@@ -81,7 +86,8 @@ class RowWinogradConv(Convolution, kw_only=True):
             origin = (blocks.start * block * phases - vertical.before, -across.before)
             copy_padded(padded, x[images], origin)
             patches = self._patches(padded, across, ping, pong)
-            products = np.matmul(patches, matrices, shaped(pong, *patches.shape[:2], filters))
+            products = shaped(pong, *patches.shape[:2], filters)
+            multiply(patches, matrices, products, self.panels)
             if bias is not None:
                 products[0] += bias
             tile = (images, slice(blocks.start * block, blocks.stop * block))

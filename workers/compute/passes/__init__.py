@@ -20,6 +20,7 @@ _PASSES: list[list[Rule]] = [
         epilogues.fuse_activation,
     ],
     [simplify.fold_constants, weights.use_winograd],
+    [weights.use_panels],
 ]
 
 

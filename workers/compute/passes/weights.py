@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Literal
 
 import numpy as np
+import threadpoolctl
+from msgspec.structs import replace
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.graph import Value, constant
-from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.conv import Conv, Convolution
+from trilane.workers.compute.ops.matmul import Linear
+from trilane.workers.compute.ops.panels import Panels
 from trilane.workers.compute.ops.toom_cook import MAX_SIDE
 from trilane.workers.compute.ops.winograd import WinogradConv
 from trilane.workers.compute.ops.winograd_rows import RowWinogradConv
@@ -21,6 +26,30 @@ _PIXELS_FOR_BLOCK: dict[Literal[2, 4], int] = {4: 400, 2: 36}
 """Larger blocks save more arithmetic, but have more weights to read for fewer blocks."""
 _LARGEST_GROWTH = 4
 """Of the weights, when they are transformed."""
+_SMALL_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
+"""OpenBLAS's names for the processors on which panels pay. Elsewhere they cost about a tenth."""
+
+
+@cache
+def blas_suits_panels() -> bool:
+    return any(
+        blas.get("architecture") in _SMALL_KERNELS for blas in threadpoolctl.threadpool_info()
+    )
+
+
+def use_panels(site: Site) -> Value | None:
+    op = site.op
+    if not isinstance(op, Linear | Convolution) or site.result.dtype != np.float32:
+        return None
+    x, weights, *epilogue = site.node.inputs
+    if not weights or weights.array is None or not blas_suits_panels():
+        return None
+    panels = Panels.to_suit(op.depth(weights.array), weights.array.shape[-1])
+    if not panels or not site.budget.spend(weights.array.nbytes):
+        return None
+    return site.emit(
+        replace(op, panels=panels), x, constant(panels.arrange(weights.array)), *epilogue
+    )
 
 
 def use_winograd(site: Site) -> Value | None:

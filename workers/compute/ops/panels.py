@@ -1,0 +1,73 @@
+"""Matrix products with weights that were laid out for them beforehand.
+
+BLAS copies both matrices into a layout of its own on every call, which costs as much as the
+arithmetic unless there are hundreds of rows. On some processors OpenBLAS skips that for products
+of up to a million multiplications. So there, weights are stored as narrow contiguous panels, and a
+product is a batch of small ones: a few rows by one panel, which stays in the cache meanwhile.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.tensors import Array
+
+WIDTH = 64
+"""Four vectors of AVX-512, which with six rows is the kernel's own block."""
+_KERNEL_ROWS = 6
+_SMALL_PRODUCT = 100**3
+_DEEPEST = 768
+"""A deeper panel would push the rows out of the cache."""
+
+
+class Panels(msgspec.Struct, frozen=True):
+    """Matrices of shape (..., K, N) hold their bytes as (..., K / depth, N / WIDTH, depth, WIDTH)."""
+
+    depth: Annotated[int, msgspec.Meta(ge=1, le=_DEEPEST)]
+
+    @classmethod
+    def to_suit(cls, depth: int, columns: int) -> Panels | None:
+        fewest = -(-depth // _DEEPEST)
+        count = next((n for n in range(fewest, 2 * fewest + 1) if n and depth % n == 0), None)
+        return cls(depth // count) if count and columns and columns % WIDTH == 0 else None
+
+    def arrange(self, weights: Array) -> Array:
+        """Only the order of the bytes changes, so shape rules need not know."""
+        blocks = weights.reshape(-1, self.depth, weights.shape[-1] // WIDTH, WIDTH)
+        return np.ascontiguousarray(blocks.swapaxes(1, 2)).reshape(weights.shape)
+
+
+def multiply(x: Array, weights: Array, out: Array, panels: Panels | None) -> Array:
+    """``matmul`` for contiguous arrays with the same leading axes."""
+    if panels is None:
+        return np.matmul(x, weights, out)  # type: ignore[no-any-return]
+    depth, (rows, total) = panels.depth, x.shape[-2:]
+    x = x.reshape(-1, 1, rows, total)
+    weights = weights.reshape(len(x), total // depth, -1, depth, WIDTH)
+    _multiply_part(x[..., :depth], weights[:, 0], out)
+    for part in range(1, total // depth):
+        piece = x[..., part * depth : (part + 1) * depth]
+        out += _multiply_part(piece, weights[:, part], np.empty_like(out))
+    return out
+
+
+def _multiply_part(x: Array, panels: Array, out: Array) -> Array:
+    """(matrix, 1, row, depth) by (matrix, panel, depth, WIDTH)."""
+    count, _, rows, depth = x.shape
+    results = out.reshape(count, rows, -1, WIDTH).swapaxes(1, 2)
+    most = _SMALL_PRODUCT // (depth * WIDTH)
+    if rows <= most:
+        np.matmul(x, panels, results)
+        return out
+    step = most - most % _KERNEL_ROWS
+    whole = rows - rows % step
+    tiles = x[:, 0, :whole].reshape(count, -1, step, depth)
+    for index in range(panels.shape[1]):
+        panel, result = panels[:, index], results[:, index]
+        np.matmul(tiles, panel[:, None], result[:, :whole].reshape(count, -1, step, WIDTH))
+        if whole < rows:
+            np.matmul(x[:, 0, whole:], panel, result[:, whole:])
+    return out
