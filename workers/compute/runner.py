@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from weakref import WeakSet
@@ -20,6 +21,8 @@ from trilane.workers.compute.workspace import Workspace, check_memory
 
 WORKSPACE = Workspace()
 _open_runners: WeakSet[Runner] = WeakSet()
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes microseconds
 
 _WARM_SIZE = 8
 """Of a dynamic dimension in the dummy run, other than the first."""
@@ -72,19 +75,20 @@ class Runner:
         self._stages = [_PlannedStage(program, stage) for stage in split_stages(program)]
         _open_runners.add(self)
 
-    @np.errstate(all="ignore")
     def run(self, inputs: Sequence[Array], checkpoint: Callable[[], None]) -> Sequence[Array]:
         if self._ties:
             self._check_ties(inputs)
         WORKSPACE.checkpoint = checkpoint
-        slots = dict(enumerate(inputs))
         try:
-            for planned in self._stages:
-                results = planned.run([slots[slot] for slot in planned.stage.inputs], checkpoint)
-                if planned is not self._stages[-1]:  # The next stage reuses the arena.
-                    slots.update(zip(planned.stage.outputs, map(np.copy, results), strict=True))
+            return _QUIET.run(self._run_stages, dict(enumerate(inputs)), checkpoint)
         except StepError as failure:
             raise self._explain(failure, inputs) from None
+
+    def _run_stages(self, slots: dict[int, Array], checkpoint: Callable[[], None]) -> list[Array]:
+        for planned in self._stages:
+            results = planned.run([slots[slot] for slot in planned.stage.inputs], checkpoint)
+            if planned is not self._stages[-1]:  # The next stage reuses the arena.
+                slots.update(zip(planned.stage.outputs, map(np.copy, results), strict=True))
         return results
 
     def warm(self, checkpoint: Callable[[], None]) -> None:

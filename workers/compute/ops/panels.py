@@ -24,7 +24,7 @@ _DEEPEST = 768
 
 
 class Panels(msgspec.Struct, frozen=True):
-    """Matrices of shape (..., K, N) hold their bytes as (..., K / depth, N / WIDTH, depth, WIDTH)."""
+    """A matrix of shape (K, N) holds its bytes as (K / depth, N / WIDTH, depth, WIDTH)."""
 
     depth: Annotated[int, msgspec.Meta(ge=1, le=_DEEPEST)]
 
@@ -43,7 +43,7 @@ class Panels(msgspec.Struct, frozen=True):
 def multiply(x: Array, weights: Array, out: Array, panels: Panels | None) -> Array:
     """``matmul`` for contiguous arrays with the same leading axes."""
     if panels is None:
-        return np.matmul(x, weights, out)  # type: ignore[no-any-return]
+        return np.matmul(x, weights, out)
     depth, (rows, total) = panels.depth, x.shape[-2:]
     x = x.reshape(-1, 1, rows, total)
     weights = weights.reshape(len(x), total // depth, -1, depth, WIDTH)
