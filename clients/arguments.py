@@ -39,7 +39,11 @@ def bind_inputs(
             "Pass them as separate arguments, or as one mapping by name."
         )
     bound: list[Array | Shared] = []
-    for spec, value in zip(specs, given, strict=True):
+    for index, spec in enumerate(specs):
+        value = given[index]
+        if type(value) is np.ndarray and value.dtype is spec.dtype and value.shape == spec.shape:
+            bound.append(value)
+            continue
         if isinstance(value, Buffer):
             tensor: Array | Shared = _share(endpoint, model, "input", spec, value)
         else:

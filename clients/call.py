@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ import numpy as np
 from trilane.clients.arguments import Out, Shared, bind_inputs, bind_out
 from trilane.clients.endpoint import Connection
 from trilane.clients.pool import Pool, PoolBusyError, Slab
-from trilane.clients.registration import Registration
+from trilane.clients.registration import Lease, Registration
 from trilane.clients.result import Result
+from trilane.clients.segments import Segment
+from trilane.clients.session import Session
 from trilane.runtime.constraints import Constraints, RequestStatus
 from trilane.runtime.errors import ResourceExhaustedError, TrilaneError
 from trilane.runtime.memory import Fd, aligned
@@ -37,6 +40,7 @@ class Call:
         self._out = bind_out(endpoint, model.name, model.outputs, out, self.inputs)
         self.id = next(endpoint.request_ids)
         self._block: tuple[Pool, Slab, int] | None = None
+        self._lease: Lease | None = None
         self._rooms: tuple[Room, ...] = ()
         self._input_bytes = 0
 
@@ -48,54 +52,55 @@ class Call:
         """Copy the plain arrays into one block, which also has room for the outputs."""
         session, pool = connection
         model, constraints = self.model, self.constraints
-        model.register(session)
-        input_sizes = [
-            0 if isinstance(tensor, Shared) else tensor.size * spec.dtype.itemsize
-            for spec, tensor in zip(model.inputs, self.inputs, strict=True)
-        ]
-        self._input_bytes = sum(tensor.nbytes for tensor in self.inputs)
-        output_sizes = [
-            size if shared is None else 0
-            for size, shared in zip(model.output_sizes(self._input_bytes), self._out, strict=True)
-        ]
-        size = sum(map(aligned, input_sizes)) + sum(map(aligned, output_sizes))
+        self._lease = model.register(session)
+        size = 0
+        for index, tensor in enumerate(self.inputs):
+            self._input_bytes += tensor.nbytes
+            if not isinstance(tensor, Shared):
+                size += aligned(tensor.size * model.inputs[index].dtype.itemsize)
+        output_sizes = model.output_sizes(self._input_bytes)
+        for index, shared in enumerate(self._out):
+            if shared is None:
+                size += aligned(output_sizes[index])
         slab, offset = pool.take(size, constraints.priority)
         self._block = pool, slab, offset
-        block = slab.segment
-        session.attach(block.id, block.fd)
-
-        inputs = []
-        for spec, tensor, size in zip(model.inputs, self.inputs, input_sizes, strict=True):
-            if isinstance(tensor, Shared):
-                session.attach(tensor.segment.id, tensor.segment.fd)
-                inputs.append(Input(tensor.segment.id, 0, DTYPE_NAMES[spec.dtype], tensor.shape))
-            else:
-                np.ndarray(tensor.shape, spec.dtype, block.mapping, offset)[...] = tensor
-                inputs.append(Input(block.id, offset, DTYPE_NAMES[spec.dtype], tensor.shape))
-                offset += aligned(size)
-        rooms = []
-        for shared, size in zip(self._out, output_sizes, strict=True):
-            if shared is None:
-                rooms.append(Room(block.id, offset, size, False))
-                offset += aligned(size)
-            else:
-                session.attach(shared.segment.id, shared.segment.fd)
-                rooms.append(Room(shared.segment.id, 0, shared.nbytes, True))
-        self._rooms = tuple(rooms)
-        self.inputs = [tensor for tensor in self.inputs if isinstance(tensor, Shared)]
-
+        session.attach(slab.segment)
+        inputs, offset = self._stage_inputs(session, slab.segment, offset)
+        self._rooms = self._stage_outputs(session, slab.segment, offset, output_sizes)
         timeout_s = None if constraints.timeout_ms is None else constraints.timeout_ms / 1000
-        return Submit(
-            request=self.id,
-            model=model.id,
-            priority=constraints.priority,
-            submitted_at=self.submitted_at,
-            timeout_s=timeout_s,
-            line=0,
-            slot=None,
-            inputs=tuple(inputs),
-            outputs=self._rooms,
-        )
+        terms = constraints.priority, self.submitted_at, timeout_s
+        return Submit(self.id, self._lease.model, *terms, 0, None, inputs, self._rooms)
+
+    def _stage_inputs(
+        self, session: Session, block: Segment, offset: int
+    ) -> tuple[tuple[Input, ...], int]:
+        """From here on the call holds the buffers, and none of the caller's arrays."""
+        given, self.inputs, inputs = self.inputs, [], []
+        for index, tensor in enumerate(given):
+            dtype = self.model.inputs[index].dtype
+            if isinstance(tensor, Shared):
+                session.attach(tensor.segment)
+                self.inputs.append(tensor)
+                inputs.append(Input(tensor.segment.id, 0, DTYPE_NAMES[dtype], tensor.shape))
+            else:
+                copy = np.ndarray(tensor.shape, dtype, block.mapping, offset)
+                copy[...] = tensor
+                inputs.append(Input(block.id, offset, DTYPE_NAMES[dtype], tensor.shape))
+                offset += aligned(copy.nbytes)
+        return tuple(inputs), offset
+
+    def _stage_outputs(
+        self, session: Session, block: Segment, offset: int, sizes: Sequence[int]
+    ) -> tuple[Room, ...]:
+        rooms = []
+        for index, shared in enumerate(self._out):
+            if shared is None:
+                rooms.append(Room(block.id, offset, sizes[index], False))
+                offset += aligned(sizes[index])
+            else:
+                session.attach(shared.segment)
+                rooms.append(Room(shared.segment.id, 0, shared.nbytes, True))
+        return tuple(rooms)
 
     def refusal(self, error: TrilaneError) -> Outcome:
         """The outcome of a request that could not be sent."""
@@ -119,13 +124,13 @@ class Call:
         if block := self._block:
             self._block = None
             block[0].give_back(block[1], block[2])
-        self.inputs, self._out = [], []
+        self.inputs, self._out, self._lease = [], [], None
 
     def _collect(self, outcome: Outcome, spill: Fd | None) -> Result:
         model = self.model
-        places = zip(model.outputs, outcome.outputs, self._rooms, self._out, strict=True)
-        arrays = tuple([self._output(*place, spill) for place in places])
-        model.remember_sizes(self._input_bytes, (array.nbytes for array in arrays))
+        places = model.outputs, outcome.outputs, self._rooms, self._out
+        arrays = tuple(map(self._output, *places, repeat(spill)))
+        model.remember_sizes(self._input_bytes, arrays)
         return Result(
             arrays,
             model.output_names,

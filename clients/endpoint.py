@@ -94,7 +94,7 @@ class Endpoint:
         if not self._segments.fits(size):
             pool.trim()
         segment = self._segments.create("buffer", size)
-        session.attach(segment.id, segment.fd)
+        session.attach(segment)
         return segment
 
     def stats(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 
 from trilane.clients.segments import Segment, Segments
 from trilane.runtime.constraints import Priority
@@ -30,6 +31,7 @@ class Slab:
     in_use: int = 0
 
 
+@lru_cache(maxsize=64)
 def block_size_for(size: int) -> int:
     """Round up by a quarter at most, so that similar requests share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 3, 0))

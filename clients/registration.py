@@ -19,13 +19,29 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
+from trilane.runtime.memory import Fd
 from trilane.runtime.protocol import MAX_NAME_CHARS, Load, Loaded, NotLoaded
-from trilane.runtime.tensors import TensorSpec, from_wire, static_size
+from trilane.runtime.tensors import Array, TensorSpec, from_wire, static_size
 from trilane.runtime.text import encodable
 
 Warm = Iterable[Priority | str] | Priority | str | None
 
 _MAX_GUESS_BYTES = 64 * 2**20
+
+
+class Lease:
+    """A model in one session. It is unloaded with the last reference, which a request may hold.
+
+    So the message can overtake no request, and the next ``load`` finds its room free.
+    """
+
+    def __init__(self, session: Session, load: Load, source: Fd) -> None:
+        self.session = session
+        self.model = load.model
+        self.answer = session.load(load, source)
+
+    def __del__(self) -> None:
+        self.session.unload(self.model)
 
 
 class Registration:
@@ -45,11 +61,9 @@ class Registration:
         **constraints: Unpack[Overrides],
     ) -> None:
         self.endpoint = endpoint
-        self.id = next(endpoint.model_ids)
         self._lock = threading.RLock()
         self._closed: Future[None] = Future()
-        self._session: Session | None = None
-        self._answer: Future[Loaded | NotLoaded] = Future()
+        self._lease: Lease | None = None
         self._snapshot: sources.Snapshot | None = None
         endpoint.check_usable()
         self._path = sources.path_of(source)
@@ -59,9 +73,6 @@ class Registration:
         self.device = _parse_device(device)
         self._warm = _parse_warm(self.defaults.priority if warm is None else warm)
         self._timeout_ms = parse_timeout("load_timeout_ms", load_timeout_ms)
-
-    def __del__(self) -> None:
-        self.close()
 
     def load(self) -> None:
         try:
@@ -86,22 +97,27 @@ class Registration:
         if self._snapshot is None:
             raise InvalidArgumentError(f"the model {self.name!r} is closed.")
 
-    def register(self, session: Session) -> None:
+    def register(self, session: Session) -> Lease:
         """Requests may follow at once: the broker holds them while the model compiles."""
-        if self._session is session:
-            return
+        if (lease := self._lease) and lease.session is session:
+            return lease
         with self._lock:
-            if self._session is not session and (snapshot := self._snapshot):
+            self.check_open()
+            if self._lease is None or self._lease.session is not session:
+                snapshot, model = self._snapshot, next(self.endpoint.model_ids)
+                assert snapshot is not None
                 load = Load(
-                    self.id, self.name, self.device, self._warm, snapshot.size, snapshot.sidecars
+                    model, self.name, self.device, self._warm, snapshot.size, snapshot.sidecars
                 )
-                self._answer, self._session = session.load(load, snapshot.fd), session
+                self._lease = Lease(session, load, snapshot.fd)
+            return self._lease
 
     def retry_if_refused(self) -> None:
         """A restarted daemon may have failed to load it for a passing reason."""
         with self._lock:
-            if self._answer.done() and isinstance(self._answer.result(), NotLoaded):
-                self._session, self._answer = None, Future()
+            answer = self._lease.answer if self._lease else None
+            if answer and answer.done() and isinstance(answer.result(), NotLoaded):
+                self._lease = None
 
     def output_sizes(self, input_bytes: int) -> list[int]:
         """How much room to offer. A dynamic output is guessed to have grown with the inputs."""
@@ -115,20 +131,18 @@ class Registration:
             for static, last in zip(self._static_sizes, last_sizes, strict=True)
         ]
 
-    def remember_sizes(self, input_bytes: int, output_sizes: Iterable[int]) -> None:
+    def remember_sizes(self, input_bytes: int, outputs: Iterable[Array]) -> None:
         if self._dynamic:
-            self._last_sizes = max(input_bytes, 1), list(output_sizes)
+            self._last_sizes = max(input_bytes, 1), [array.nbytes for array in outputs]
 
     def close(self) -> None:
         """The daemon keeps the model until its open requests have ended."""
         if self.endpoint.forked:
             return
         with self._lock:
-            session, self._session, self._snapshot = self._session, None, None
+            self._lease = self._snapshot = None
             if not self._closed.done():
                 self._closed.set_result(None)
-            if session is not None:
-                session.unload(self.id)
 
     def _negotiate(self) -> Loaded:
         started, max_bytes = time.monotonic(), self.endpoint.limits.max_model_bytes
@@ -149,20 +163,20 @@ class Registration:
     def _offer(self, snapshot: sources.Snapshot, started: float) -> Loaded | NotLoaded:
         with self._lock:
             if not self._closed.done():
-                self._snapshot, self._session = snapshot, None
-                self.register(self.endpoint.connection().session)
+                self._snapshot, self._lease = snapshot, None
+            answer = self.register(self.endpoint.connection().session).answer
         left_s = None
         if self._timeout_ms is not None:
             left_s = min(
                 started + self._timeout_ms / 1000 - time.monotonic(), threading.TIMEOUT_MAX
             )
-        either: list[Future[object]] = [self._answer, self._closed]  # type: ignore[list-item]
+        either: list[Future[object]] = [answer, self._closed]  # type: ignore[list-item]
         wait(either, left_s, FIRST_COMPLETED)
         if self._closed.done():
             raise InvalidArgumentError("the load was abandoned.")
-        if not self._answer.done():
+        if not answer.done():
             raise RequestTimeoutError(f"it took over the load_timeout_ms of {self._timeout_ms:g}.")
-        return self._answer.result()
+        return answer.result()
 
 
 def _parse_device(device: object) -> str:

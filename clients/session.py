@@ -15,6 +15,7 @@ import zmq
 from trilane.clients import dialing, waiting
 from trilane.clients.board import Board
 from trilane.clients.lines import Line, Lines
+from trilane.clients.segments import Segment
 from trilane.clients.watchdog import Watchdog
 from trilane.runtime import linux, memory
 from trilane.runtime.address import Address
@@ -87,12 +88,12 @@ class Session:
             self._reader.start()
             undo.pop_all()
 
-    def attach(self, segment: int, fd: Fd) -> None:
-        if segment not in self._attached:
+    def attach(self, segment: Segment) -> None:
+        if segment.id not in self._attached:
             with self._lock:
-                if segment not in self._attached:
-                    self._send_upkeep(Attach(segment), fd)
-                    self._attached.add(segment)
+                if segment.id not in self._attached:
+                    self._send_upkeep(Attach(segment.id), segment.fd)
+                    self._attached.add(segment.id)
 
     def detach(self, segment: int) -> None:
         if segment in self._attached:
@@ -110,7 +111,7 @@ class Session:
         return answer
 
     def unload(self, model: int) -> None:
-        self._send_order(self._pack(Unload(model)))
+        self._send_upkeep(Unload(model))
 
     def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
         """``on_outcome`` is called exactly once, usually on the reader's thread."""
@@ -133,16 +134,19 @@ class Session:
         """Submit, wait for the outcome, and give the line back. Ctrl-C cancels the request."""
         submit.line = line.number
         try:
-            packet = self._pack(submit)
+            packet = encode(submit, self._max_message_bytes)
         except TrilaneError:
             self.lines.give_back(line)
             raise
         try:
             self._watchdog.expect(submit)
-            self._send_order(packet)
+            if self._requests:  # which it must not overtake
+                self._send_order(self._token + packet)
+            else:
+                line.channel.send_packet(packet)
             waiting.poll(lambda: line.poller.poll(0), constraints)
             answer, spill = line.channel.receive()
-        except EOFError:
+        except (EOFError, ConnectionError):
             answer, spill = None, None
         except BaseException:
             self.cancel(submit.request)

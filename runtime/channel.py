@@ -88,11 +88,16 @@ class Channel(Generic[Incoming]):
             )
         except ConnectionResetError:  # reported once, ahead of the peer's last messages
             return self.receive(flags)
-        fds = [self._adopt(n) for _, _, data in control for (n,) in _FD.iter_unpack(data)]
+        fd = self._adopt_all(control) if control else None
         if not packet:
             raise EOFError
         if status & _TRUNCATED:
             raise ResourceExhaustedError(
                 f"a message is over the limit of {self._limit:,} bytes (max_message_kb)."
             )
-        return decode(self._decoder, packet), fds[0] if fds else None
+        return decode(self._decoder, packet), fd
+
+    def _adopt_all(self, control: list[tuple[int, int, bytes]]) -> Fd | None:
+        """Those after the first are closed."""
+        fds = [self._adopt(n) for _, _, data in control for (n,) in _FD.iter_unpack(data)]
+        return fds[0] if fds else None

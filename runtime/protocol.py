@@ -137,7 +137,11 @@ class Load(Message):
     sidecars: tuple[Part, ...]
 
 
-# From the client, through ZeroMQ, each in one frame behind the client's token.
+class Unload(Message):
+    model: Count
+
+
+# From the client: through ZeroMQ, each in one frame behind the client's token, or on a line.
 
 
 class Submit(Message):
@@ -154,10 +158,6 @@ class Submit(Message):
 
 class Cancel(Message):
     request: Count
-
-
-class Unload(Message):
-    model: Count
 
 
 # From the broker.
@@ -212,8 +212,8 @@ class Outcome(Message):
 
 
 Greeting: TypeAlias = Hello | Join
-Upkeep: TypeAlias = Attach | Detach | Load
-Order: TypeAlias = Submit | Cancel | Unload
+Upkeep: TypeAlias = Attach | Detach | Load | Unload
+Order: TypeAlias = Submit | Cancel
 Answer: TypeAlias = Welcome | Farewell | Loaded | NotLoaded | Outcome
 
 GREETINGS: msgspec.msgpack.Decoder[Greeting] = msgspec.msgpack.Decoder(Greeting)

@@ -19,12 +19,12 @@ from trilane.runtime.errors import (
 from trilane.runtime.memory import Fd
 from trilane.runtime.protocol import (
     Attach,
-    Cancel,
     Detach,
     Failure,
     Order,
     Outcome,
     Submit,
+    Unload,
     Upkeep,
 )
 from trilane.runtime.settings import MIB, Settings
@@ -83,18 +83,16 @@ class Broker:
     def on_order(self, app: App, order: Order) -> None:
         if isinstance(order, Submit):
             self._submit(app, order)
-        elif isinstance(order, Cancel):
-            if call := app.calls.get(order.request):
-                self._decide(events.Cancelled(call.request.id))
-        else:
-            app.link.drain()  # the model's Load may still be waiting there
-            self._holdings.unload(app, order.model)
+        elif call := app.calls.get(order.request):
+            self._decide(events.Cancelled(call.request.id))
 
     def on_upkeep(self, app: App, message: Upkeep, fd: Fd | None) -> None:
         if isinstance(message, Attach):
             self._holdings.attach(app, message.segment, fd)
         elif isinstance(message, Detach):
             self._holdings.detach(app, message.segment)
+        elif isinstance(message, Unload):
+            self._holdings.unload(app, message.model)
         else:
             self._holdings.load(app, message, fd)
 
@@ -107,10 +105,11 @@ class Broker:
 
     def tick(self) -> float:
         """Do what time and free cores call for, and say when to be called again."""
-        if self.policy.next_alarm() <= time.monotonic():
+        if (alarm := self.policy.next_alarm()) <= time.monotonic():
             self._decide(events.Ticked())
+            alarm = self.policy.next_alarm()
         self._warming.tend(self.policy.free_cores)
-        return self.policy.next_alarm()
+        return alarm
 
     def close(self) -> None:
         for worker in self.lanes:
@@ -135,7 +134,7 @@ class Broker:
         call = Call(request, submit, app, model, segments)
         self.calls[request_id] = app.calls[submit.request] = call
         self._holdings.hold(call)
-        self._decide(events.Submitted(request, held=model.compiled is None))
+        self._decide(events.Submitted(request, model.compiled is None))
 
     def _resolve(self, app: App, submit: Submit) -> tuple[Model, list[Segment]]:
         if not self.accepting:
@@ -145,18 +144,21 @@ class Broker:
             raise ResourceExhaustedError(
                 f"this client has left over {_MAX_UNREAD_SPILLS} results unread."
             )
-        ids = {given.segment for given in submit.inputs}.union(r.segment for r in submit.outputs)
+        ids = {tensor.segment for tensor in submit.inputs + submit.outputs}
         if submit.model not in app.models or not ids <= app.segments.keys():
             app.link.drain()  # they were sent first, but by another route
+            if unknown := ids - app.segments.keys():
+                raise InvalidArgumentError(f"this client has no segment {min(unknown)}.")
         model = app.models.get(submit.model)
         if model is None or model.closed:
+            if failure := app.failed_loads.get(submit.model):
+                raise failure.to_error()
             raise InvalidArgumentError(f"this client has no model {submit.model}.")
-        if unknown := ids - app.segments.keys():
-            raise InvalidArgumentError(f"this client has no segment {min(unknown)}.")
         return model, [app.segments[segment] for segment in ids]
 
     def _refuse(self, app: App, submit: Submit, error: TrilaneError) -> None:
-        status = RequestStatus.REJECTED
+        failed = submit.model in app.failed_loads
+        status = RequestStatus.FAILED if failed else RequestStatus.REJECTED
         outcome = Outcome(submit.request, status, Failure.of(error))
         app.lines.get(submit.line, app.link).send(outcome)
         row = RequestRow(submit.request, app.id, None, submit.priority, status, events.Account())

@@ -115,5 +115,7 @@ class Report:
     account: Account = field(default_factory=Account, compare=False)
 
 
-Event: TypeAlias = Submitted | Released | Finished | Failed | Cancelled | ClientLeft | Ticked
+News: TypeAlias = Released | Finished | Failed | Cancelled
+"""Of one request that was submitted."""
+Event: TypeAlias = Submitted | News | ClientLeft | Ticked
 Action: TypeAlias = Start | Suspend | Resume | Interrupt | Kill | Report

@@ -77,7 +77,7 @@ class Holdings:
             size = memory.sealed_size(source, frozen=True)
             self._check_load(app, load, size)
         except TrilaneError as error:
-            app.link.send(NotLoaded(load.model, Failure.of(error)))
+            self._refuse(app, NotLoaded(load.model, Failure.of(error)))
             return
         assert source is not None
         model = Model(next(self._model_ids), load.model, app, load.name, load.warm, size=size)
@@ -87,6 +87,7 @@ class Holdings:
         self._compilers.compile(model, order, source)
 
     def unload(self, app: App, client_id: int) -> None:
+        app.failed_loads.pop(client_id, None)
         if model := app.models.get(client_id):
             model.closed = True
             self._release_model(model)
@@ -130,6 +131,13 @@ class Holdings:
                 f"max_client_models_mb of {settings.max_client_models_mb}. Close one first."
             )
 
+    def _refuse(self, app: App, answer: NotLoaded) -> None:
+        """The cause is kept for the requests that are on their way already."""
+        app.failed_loads[answer.model] = answer.failure
+        if len(app.failed_loads) > self._settings.max_client_models:
+            del app.failed_loads[next(iter(app.failed_loads))]
+        app.link.send(answer)
+
     def _release_segment(self, app: App, segment: Segment) -> None:
         if segment.closed and not segment.users:
             del app.segments[segment.id]
@@ -150,8 +158,8 @@ class Holdings:
             error = ResourceExhaustedError("the daemon is out of file descriptors.")
             result = NotCompiled(Failure.of(error))
         if isinstance(result, NotCompiled):
-            link.send(NotLoaded(model.client_id, result.failure, result.missing))
             self.unload(model.app, model.client_id)
+            self._refuse(model.app, NotLoaded(model.client_id, result.failure, result.missing))
             self._on_compiled(model, result.failure)
             return
         log.info("app %r loaded %r on %s", model.app.name, model.name, result.device)

@@ -50,12 +50,18 @@ class Loop:
 
     def turn(self, wake_at: float = math.inf) -> None:
         """Sleep until there is something to do, or until ``wake_at``; then do it."""
-        if timer := self._timers.first():
+        if self._callbacks and (timer := self._timers.first()):
             wake_at = min(wake_at, timer[0])
-        timeout = min(max(wake_at - time.monotonic(), 0.0), _LONGEST_WAIT_S)
+        timeout = None
+        if wake_at < math.inf:
+            timeout = min(max(wake_at - time.monotonic(), 0.0), _LONGEST_WAIT_S)
         for fd, mask in self._epoll.poll(timeout, 64):
             if handler := self._handlers.get(fd):
                 handler(mask)
+        if self._callbacks:
+            self._ring_timers()
+
+    def _ring_timers(self) -> None:
         now = time.monotonic()
         while (timer := self._timers.first()) and timer[0] <= now:
             self._timers.discard(timer[1])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +17,7 @@ from trilane.scheduler.events import (
     Finished,
     Interrupt,
     Kill,
+    News,
     Released,
     Report,
     Request,
@@ -25,12 +25,14 @@ from trilane.scheduler.events import (
     Start,
     Submitted,
     Suspend,
+    Ticked,
 )
 from trilane.scheduler.heap import IdHeap
 
 STOP_GRACE_S = 0.015
 
 PENDING, RUNNING, PAUSED = RequestStatus.PENDING, RequestStatus.RUNNING, RequestStatus.PAUSED
+FINISHED = RequestStatus.FINISHED
 
 
 @dataclass(slots=True)
@@ -61,13 +63,12 @@ class _Level:
         self.suspended = IdHeap()
         self.queued = IdHeap()
         self.open = 0
-        self.open_by_client: Counter[int] = Counter()
+        self.open_by_client: dict[int, int] = {}
 
     def count(self, client: int, change: int) -> None:
         self.open += change
-        self.open_by_client[client] += change
-        if not self.open_by_client[client]:
-            del self.open_by_client[client]
+        if count := self.open_by_client.pop(client, 0) + change:
+            self.open_by_client[client] = count
 
 
 class Scheduler:
@@ -102,7 +103,8 @@ class Scheduler:
         else:
             self._apply(event, now)
             self._ring_alarms(now)
-        self._dispatch(now)
+        if self._waiting:
+            self._dispatch(now)
         return self._actions
 
     def next_alarm(self) -> float:
@@ -119,20 +121,20 @@ class Scheduler:
         view.move(entry.status, now)
         return view.status, view.account
 
-    def _apply(self, event: Event, now: float) -> None:
+    def _apply(self, event: News | ClientLeft | Ticked, now: float) -> None:
         if isinstance(event, ClientLeft):
-            for entry in [e for e in self._entries.values() if e.request.client == event.client]:
-                self._stop(entry, RequestStatus.CANCELLED, now)
+            for left in [e for e in self._entries.values() if e.request.client == event.client]:
+                self._stop(left, RequestStatus.CANCELLED, now)
+        elif isinstance(event, Ticked) or (entry := self._entries.get(event.id)) is None:
             return
-        match event:
-            case Finished(known) if known in self._entries:
-                self._end(self._entries[known], RequestStatus.FINISHED, now)
-            case Failed(known) if known in self._entries:
-                self._end(self._entries[known], RequestStatus.FAILED, now)
-            case Cancelled(known) if known in self._entries:
-                self._stop(self._entries[known], RequestStatus.CANCELLED, now)
-            case Released(known) if known in self._entries and self._entries[known].held:
-                self._enqueue(self._entries[known])
+        elif isinstance(event, Finished):
+            self._end(entry, FINISHED, now)
+        elif isinstance(event, Failed):
+            self._end(entry, RequestStatus.FAILED, now)
+        elif isinstance(event, Cancelled):
+            self._stop(entry, RequestStatus.CANCELLED, now)
+        elif isinstance(event, Released) and entry.held:
+            self._enqueue(entry)
 
     def _admit(self, event: Submitted, now: float) -> None:
         request = event.request
@@ -212,7 +214,7 @@ class Scheduler:
 
     def _next_in_line(self) -> _Entry:
         for level in reversed(self._levels):
-            if first := level.suspended.first() or level.queued.first():
+            if level.open and (first := level.suspended.first() or level.queued.first()):
                 return self._entries[first[1]]
         raise AssertionError("a waiting request is in no line")
 

@@ -31,6 +31,7 @@ from trilane.runtime.protocol import (
     Greeting,
     Hello,
     Join,
+    Order,
     Submit,
     Welcome,
 )
@@ -74,9 +75,12 @@ class Reception:
             return  # from a client that has left, or meant for an earlier daemon
         try:
             order = decode(ORDERS, packet[TOKEN_BYTES:])
-            if isinstance(order, Submit) and order.line and order.line not in app.lines:
+            if _may_have_overtaken(app, order):
                 self._catch_up()
-            self._broker.on_order(app, order)
+                for line in list(app.lines.values()):
+                    line.drain()
+            if not app.gone:
+                self._broker.on_order(app, order)
         except TrilaneError as error:
             self._on_leaving(app, error)
 
@@ -91,6 +95,10 @@ class Reception:
         for _ in range(_MAX_STRANGERS):
             if not self._accept():
                 break
+        self._hear_strangers()
+
+    def _hear_strangers(self) -> None:
+        """Oldest first, since a client's hello comes before its lines."""
         for link, _timer in list(self._strangers.values()):
             link.drain()
 
@@ -112,7 +120,7 @@ class Reception:
         link = Link(self._loop, sock, GREETINGS, partial(self._greet, key, sock), turn_away)
         timer = self._loop.call_later(_GREETING_TIMEOUT_S, partial(turn_away, silent))
         self._strangers[key] = link, timer
-        link.drain()
+        self._hear_strangers()
         return True
 
     def _let_in(self, key: int) -> Link[Greeting]:
@@ -174,11 +182,18 @@ class Reception:
         if join.line in app.lines or len(app.lines) >= MAX_LINES:
             raise ResourceExhaustedError(f"a client has up to {MAX_LINES} lines, each number once.")
 
-        def hang_up(*_: object) -> None:
-            app.lines.pop(join.line).close()
+        def on_order(order: Order, _: Fd | None) -> None:
+            if not app.gone:
+                self._broker.on_order(app, order)
 
-        sock = self._let_in(key).detach()
-        app.lines[join.line] = Link(self._loop, sock, GREETINGS, hang_up, hang_up)
+        def on_end(error: TrilaneError | None) -> None:
+            if error is None:
+                app.lines.pop(join.line).close()
+            else:
+                self._on_leaving(app, error)
+
+        sock, limit = self._let_in(key).detach(), self._broker.settings.max_message_kb * KIB
+        app.lines[join.line] = Link(self._loop, sock, ORDERS, on_order, on_end, limit)
 
     def _on_leaving(self, app: App, error: TrilaneError | None) -> None:
         if app.gone:
@@ -195,6 +210,13 @@ class Reception:
 
     def _say_farewell(self, app: App, error: TrilaneError) -> None:
         app.link.send(Farewell(Failure.of(error)))
+
+
+def _may_have_overtaken(app: App, order: Order) -> bool:
+    """Whether the order concerns a line that is not known yet, or a request sent on a line."""
+    if isinstance(order, Submit):
+        return bool(order.line) and order.line not in app.lines
+    return order.request not in app.calls
 
 
 def _map_board(fd: Fd | None) -> mmap.mmap:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from trilane.runtime.constraints import Priority
 from trilane.runtime.linux import Peer
 from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import Failure, Greeting, Output, Submit, Upkeep
+from trilane.runtime.protocol import Failure, Order, Output, Submit, Upkeep
 from trilane.runtime.worker_protocol import Compiled
 from trilane.scheduler.events import Request
 from trilane.scheduler.link import Link
@@ -24,9 +24,10 @@ class App:
     peer: Peer
     board: mmap.mmap
     link: Link[Upkeep] = field(init=False)
-    lines: dict[int, Link[Greeting]] = field(default_factory=dict)
+    lines: dict[int, Link[Order]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
     models: dict[int, Model] = field(default_factory=dict)
+    failed_loads: dict[int, Failure] = field(default_factory=dict)
     calls: dict[int, Call] = field(default_factory=dict)
     gone: bool = False
     at_fault: bool = False

@@ -1,10 +1,14 @@
 import contextlib
 import os
+import signal
 
 import pytest
 
 from tests.support import models
 from tests.support.daemon import Daemon
+
+# A shell starts background jobs with SIGINT ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

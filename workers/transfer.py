@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -43,36 +42,64 @@ class Segment:
             raise InvalidDataError(f"a segment cannot be mapped for writing: {error}") from None
 
 
-@dataclass(slots=True)
 class Transfer:
-    """The tensors of one run."""
+    """The tensors of a run. An app in a loop reuses its places, and so the worker reuses this."""
 
-    run: Run
-    model: str
-    signature: Signature
-    segments: Mapping[tuple[int, int], Segment]
-
-    def inputs(self) -> list[Array]:
-        run, (inputs, outputs) = self.run, self.signature
+    def __init__(
+        self,
+        run: Run,
+        model: str,
+        signature: Signature,
+        segments: Mapping[tuple[int, int], Segment],
+    ) -> None:
+        self.run, self.model, self.signature, self.segments = run, model, signature, segments
+        inputs, outputs = signature
         if len(run.inputs) != len(inputs) or len(run.outputs) != len(outputs):
             raise InvalidDataError(
-                f"{self.model!r} has {len(inputs)} inputs and {len(outputs)} outputs, "
+                f"{model!r} has {len(inputs)} inputs and {len(outputs)} outputs, "
                 f"but the request has {len(run.inputs)} and {len(run.outputs)}."
             )
-        return list(map(self._input, inputs, run.inputs))
+        self.inputs = tuple(map(self._input, inputs, run.inputs))
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._targets: list[Array] = []
+        self._outputs: tuple[Output, ...] = ()
+
+    def suits(self, run: Run) -> bool:
+        mine = self.run
+        same_tensors = run.inputs == mine.inputs and run.outputs == mine.outputs
+        return same_tensors and run.model == mine.model and run.app == mine.app
 
     def deliver(self, arrays: Sequence[Array]) -> tuple[tuple[Output, ...], Fd | None]:
         """Write each output to its room. Those that do not fit go to one new memfd."""
-        outputs: list[Output] = []
-        spilled: list[tuple[TensorSpec, Array, int]] = []
-        size = 0
-        for spec, room, array in zip(self.signature.outputs, self.run.outputs, arrays, strict=True):
+        shapes = [array.shape for array in arrays]
+        outputs, targets, spill = self._outputs, self._targets, None
+        if shapes != self._shapes:
+            outputs, targets, spill = self._place_all(arrays)
+            if spill is None:
+                self._shapes, self._outputs, self._targets = shapes, outputs, targets
+        for index, array in enumerate(arrays):
+            np.copyto(targets[index], array, "no")
+        return outputs, spill
+
+    def _place_all(
+        self, arrays: Sequence[Array]
+    ) -> tuple[tuple[Output, ...], list[Array], Fd | None]:
+        places = list(zip(self.signature.outputs, self.run.outputs, arrays, strict=True))
+        outputs, size = [], 0
+        for spec, room, array in places:
             offset = None
-            if not self._place(spec, room, array):
+            if not self._fits(spec, room, array):
                 offset, size = size, size + memory.aligned(array.nbytes)
-                spilled.append((spec, array, offset))
             outputs.append(Output(DTYPE_NAMES[spec.dtype], array.shape, offset))
-        return tuple(outputs), self._spill(spilled, size) if spilled else None
+        spill = self._allocate(size) if size else None
+        extra = Segment(spill)
+        targets = [
+            self.segments[self.run.app, room.segment].view(spec, output.shape, room.offset)
+            if output.spill_offset is None
+            else extra.view(spec, output.shape, output.spill_offset)
+            for (spec, room, _), output in zip(places, outputs, strict=True)
+        ]
+        return tuple(outputs), targets, spill
 
     def _input(self, spec: TensorSpec, given: Input) -> Array:
         if given.dtype != DTYPE_NAMES[spec.dtype] or given.offset % spec.dtype.itemsize:
@@ -85,26 +112,18 @@ class Transfer:
         array.setflags(write=False)
         return array
 
-    def _place(self, spec: TensorSpec, room: Room, array: Array) -> bool:
-        if array.nbytes <= room.size:
-            segment = self.segments[self.run.app, room.segment]
-            np.copyto(segment.view(spec, array.shape, room.offset), array, "no")
-            return True
-        if room.strict:
+    def _fits(self, spec: TensorSpec, room: Room, array: Array) -> bool:
+        if array.nbytes > room.size and room.strict:
             raise InvalidDataError(
                 f"output {spec.name!r} of {self.model!r} needs a buffer of shape {array.shape} "
                 f"({array.nbytes:,} bytes), but its buffer has {room.size:,} bytes."
             )
-        return False
+        return array.nbytes <= room.size
 
-    def _spill(self, spilled: list[tuple[TensorSpec, Array, int]], size: int) -> Fd:
+    def _allocate(self, size: int) -> Fd:
         if size > self.run.max_spill_bytes:
             raise ResourceExhaustedError(
                 f"the outputs of {self.model!r} take {format_size(size)}, over the daemon's "
                 f"max_client_memory_mb of {format_size(self.run.max_spill_bytes)}."
             )
-        fd = memory.allocate("outputs", size)
-        segment = Segment(fd)
-        for spec, array, offset in spilled:
-            np.copyto(segment.view(spec, array.shape, offset), array, "no")
-        return fd
+        return memory.allocate("outputs", size)

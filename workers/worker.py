@@ -48,6 +48,7 @@ class Worker:
         self._segments: dict[tuple[int, int], Segment] = {}
         self._put_off: deque[tuple[Command, Fd | None]] = deque()
         self._ticket = 0
+        self._transfer: Transfer | None = None
         self._mail = select.poll()
         self._mail.register(broker.socket, select.POLLIN)
 
@@ -66,6 +67,7 @@ class Worker:
                 self._broker.send(self._prepare(command, fd))
             case DropSegment():
                 del self._segments[command.app, command.segment]
+                self._transfer = None
             case DropModel():
                 self._models.pop(command.model).executable.close()
 
@@ -85,9 +87,12 @@ class Worker:
     def _run(self, run: Run) -> tuple[Done, Fd | None]:
         self._ticket = run.ticket
         model = self._models[run.model]
-        transfer = Transfer(run, model.name, model.signature, self._segments)
         try:
-            arrays = model.executable.run(transfer.inputs(), self._checkpoint)
+            transfer = self._transfer
+            if transfer is None or not transfer.suits(run):
+                transfer = Transfer(run, model.name, model.signature, self._segments)
+                self._transfer = transfer
+            arrays = model.executable.run(transfer.inputs, self._checkpoint)
             self._checkpoint()  # if the broker has died, the caller has its buffers back
             outputs, spill = transfer.deliver(arrays)
         except _Stopped:

@@ -151,6 +151,38 @@ def test_too_many_tensors_are_refused(client):
         client.load(source, device="core")
 
 
+def nested(depth):
+    """Relu within so many levels of If."""
+    y = [models.tensor("y", "float32", [4])]
+    node = helper.make_node("Relu", ["x"], ["y"])
+    for _ in range(depth):
+        plain = helper.make_graph([helper.make_node("Neg", ["x"], ["y"])], "else", [], y)
+        branches = {"then_branch": helper.make_graph([node], "then", [], y), "else_branch": plain}
+        node = helper.make_node("If", ["yes"], ["y"], **branches)
+    return models.build([node], [models.tensor("x", "float32", [4])], y, yes=True)
+
+
+def test_cycles_and_deep_nesting_are_refused(client):
+    with pytest.raises(InvalidModelError, match=r"17 deep, .* max_model_nesting of 16"):
+        client.load(nested(17))
+    nodes = [helper.make_node("Add", ["x", "z"], ["y"]), helper.make_node("Relu", ["y"], ["z"])]
+    io_specs = [models.tensor("x", "float32", [4])], [models.tensor("y", "float32", [4])]
+    with pytest.raises(InvalidModelError, match="cycle"):
+        client.load(models.build(nodes, *io_specs))
+    with pytest.raises(InvalidModelError, match="the limit is"):
+        client.load(models.add(shape=(2**40,)))
+
+
+def test_the_size_of_a_model_and_of_all_a_clients_models_is_limited(serve):
+    client = serve(max_model_mb=2, max_client_models_mb=3).connect()
+    with pytest.raises(trilane.ResourceExhaustedError, match="max_model_mb"):
+        client.load(models.add(np.zeros(2**20), [2**20]))
+    source = models.add(np.zeros(400_000), [400_000])
+    with client.load(source), pytest.raises(RuntimeError, match="max_client_models_mb of 3"):
+        client.load(source)
+    assert client.load(source)
+
+
 @pytest.mark.parametrize(
     ("source", "options", "error", "complaint"),
     [

@@ -113,8 +113,10 @@ def test_clients_models_and_buffers_are_limited(serve):
     model = client.load(models.add(), device="core")
     with pytest.raises(ResourceExhaustedError, match="max_client_models"):
         client.load(models.add(2), device="core")
-    model.close()
-    assert client.load(models.add(2), device="core").run(X)[0][0] == 2
+    for amount in range(20):  # the room is free as soon as close returns
+        model.close()
+        model = client.load(models.add(amount), device="core")
+        assert model.submit(X).result()[0][0] == amount
     buffers = [client.buffer(1, np.uint8) for _ in range(2)]
     with pytest.raises(
         ResourceExhaustedError, match=f"{len(buffers)} segments.*max_client_buffers"

@@ -37,6 +37,16 @@ def test_levels_are_strict_and_each_is_first_in_first_out_across_apps(daemon, wo
     assert ended == [(apps[both.index(model)], job.id) for _, model, job in expected]
 
 
+def test_a_blocking_call_does_not_overtake_its_clients_earlier_requests(daemon, add):
+    for _ in range(200):
+        jobs = [add.submit(X) for _ in range(3)]
+        last = add.run(X)
+        assert all(job.result() for job in jobs)
+        if last.id % 40 == 0:
+            ended = [row["id"] for row in daemon.stats()["requests"][:32]]
+            assert ended == sorted(ended, reverse=True)
+
+
 def test_a_high_from_another_app_passes_fifty_queued_lows(daemon, work):
     flood = [daemon.start_endless(work, priority="low")]
     flood += [work.submit(*ENDLESS, priority="low") for _ in range(50)]

@@ -1,15 +1,18 @@
 """Clause 9, and clients that break the protocol: they harm nobody but themselves."""
 
 import fcntl
+import socket
 import struct
 
 import msgpack
 import numpy as np
 import pytest
 import zmq
+from hypothesis import given, settings
 
 from tests.support import models, raw
 from tests.support.daemon import at_rest
+from tests.support.damage import MESSAGES, damaged_fields
 from tests.support.models import X
 from tests.support.raw import FAILED, FINISHED, INPUTS, OUTPUTS, REJECTED, RawClient, memfd
 from tests.support.waiting import until
@@ -49,6 +52,28 @@ def test_a_client_written_from_the_docs_needs_no_round_trip_before_its_first_req
     assert struct.unpack_from("4f", segment, 64) == (1, 2, 3, 4)
 
 
+def test_a_request_that_comes_after_its_models_refusal_gets_the_cause(stranger):
+    stranger.hello()
+    stranger.attach(1, bytes(128))
+    stranger.load(1, b"<html>")
+    assert [stranger.receive()[0] for _ in range(2)] == ["welcome", "notloaded"]
+    status, (code, message) = stranger.ask(1, 1, INPUTS, OUTPUTS)
+    assert (status, code) == (FAILED, "invalid_model") and "HTML" in message
+
+
+def test_orders_on_a_line_are_answered_there_even_if_it_joins_before_the_hello_is_read(daemon):
+    for _ in range(30):
+        with (
+            RawClient(daemon.address) as client,
+            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line,
+        ):
+            client.hello()
+            line.connect(f"{daemon.address}/lifeline")
+            line.send(msgpack.packb(["join", client.token, 1]))
+            line.send(msgpack.packb(["submit", 5, 1, 1, 0.0, None, 1, None, [], []]))
+            assert msgpack.unpackb(line.recv(1000))[:3] == ["outcome", 5, REJECTED]
+
+
 def test_a_mismatch_of_versions_is_named(stranger):
     stranger.hello(version=99)
     assert "not_supported: the client speaks protocol version 99 and the daemon 1" in dropped_with(
@@ -84,7 +109,7 @@ def test_naming_anothers_things_is_like_naming_nothing(daemon, client, add, work
     assert {words(1000, 1000, i) for i in [*theirs, 999]} == {"this client has no segment "}
     for i in [*theirs, running.id, *(model["id"] for model in daemon.stats()["models"])]:
         stranger.order(["cancel", i])
-        stranger.order(["unload", i])
+        stranger.send(["unload", i])
         stranger.send(["detach", i])
     words(999, 1000, 1000)  # answered after all of those
 
@@ -110,7 +135,7 @@ def test_a_token_cannot_be_taken_over_and_a_wrong_one_is_not_heard(daemon, stran
         twin.token = stranger.token
         twin.hello()
         assert "in use" in dropped_with(twin)
-        guesser.order(["unload", 1])
+        guesser.order(stranger.submission(9, 1, INPUTS, OUTPUTS))
         guesser.send(["join", guesser.token, 1])
         assert "does not know this client" in dropped_with(guesser)
     assert stranger.ask(1, 1, INPUTS, OUTPUTS)[0] == FINISHED
@@ -158,6 +183,25 @@ def test_a_malformed_message_drops_its_sender(daemon, stranger, bystander, route
     getattr(stranger, route)(packet)
     assert "invalid_argument: malformed message" in dropped_with(stranger)
     assert any(app["status"] == "error" for app in daemon.stats()["apps"])
+
+
+def test_damaged_fields_get_an_answer_or_drop_their_sender_and_the_daemon_carries_on(
+    daemon, bystander
+):
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @given(damaged_fields([m for m in MESSAGES if m[0] in ("load", "submit")]))
+    def send(message):
+        with RawClient(daemon.address) as client:
+            client.set_up(models.add())
+            if message[0] == "submit":
+                client.order(message)
+            else:
+                with memfd(models.add(), raw.FIXED | fcntl.F_SEAL_WRITE) as file:
+                    client.send(message, file)
+            assert client.receive()[0] in ("outcome", "notloaded", "loaded", "farewell")
+
+    send()
+    assert "backend" not in daemon.log and "killed" not in daemon.log
 
 
 def test_an_oversized_message_drops_its_sender(serve):
