@@ -10,6 +10,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
+from typing import Any, Self
 
 import numpy as np
 
@@ -67,40 +68,48 @@ def print_report(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         print("| " + " | ".join(map(str, row)) + " |")
 
 
-class Flooder:
-    """Another app, in a process and a session of its own, that fills every core on request."""
+class Helper:
+    """Another app, in a process and a session of its own: ``serve(*arguments, pipe)``."""
 
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
+    def __init__(self, serve: Callable[..., None], *arguments: object) -> None:
+        self._pipe, far = SPAWN.Pipe()
+        self._process = SPAWN.Process(target=_serve_apart, args=(serve, *arguments, far))
+        self._process.start()
+        far.close()
+
+    def ask(self, message: object) -> Any:
+        self._pipe.send(message)
+        return self._pipe.recv()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pipe.close()
+        self._process.join()
+
+
+def _serve_apart(serve: Callable[..., None], *arguments: object) -> None:
+    os.setsid()
+    with contextlib.suppress(EOFError):
+        serve(*arguments)
+
+
+class Flooder(Helper):
+    """Fills every core on request. Each request is a ResNet-50, and two are open for each core."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(_flood_on_request, address)
 
     @contextlib.contextmanager
     def at(self, priority: str | None) -> Iterator[None]:
-        self._tell(priority)
+        self.ask(priority)
         yield
-        self._tell(None)
-
-    def _tell(self, priority: str | None) -> None:
-        self._pipe.send(priority)
-        self._pipe.recv()
-
-
-@contextlib.contextmanager
-def flooder(address: str) -> Iterator[Flooder]:
-    near, far = SPAWN.Pipe()
-    process = SPAWN.Process(target=_flood_on_request, args=(address, far))
-    process.start()
-    far.close()
-    try:
-        yield Flooder(near)
-    finally:
-        near.close()
-        process.join()
+        self.ask(None)
 
 
 def _flood_on_request(address: str, pipe: Connection) -> None:
-    """Each request is a ResNet-50 on one picture, and two are open for each core."""
-    os.setsid()
-    with trilane.connect(address, name="flood") as client, contextlib.suppress(EOFError):
+    with trilane.connect(address, name="flood") as client:
         model = client.load(architectures.resnet50(), device="core", warm=["low", "mid"])
         inputs, depth = random_inputs(model.inputs), 2 * client.stats()["cores"]
         with contextlib.ExitStack() as flood:

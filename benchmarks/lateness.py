@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import trilane
-from benchmarks.harness import flooder, options, p50, p99, print_report, timed_ms
+from benchmarks.harness import Flooder, options, p50, p99, print_report, timed_ms
 from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.waiting import reaches
@@ -71,7 +71,7 @@ def cancel_lateness_ms(setting: Setting) -> float:
 
 def main() -> None:
     arguments = options(__doc__, rounds=20, samples=15)
-    with Daemon() as daemon, flooder(daemon.address) as flood:
+    with Daemon() as daemon, Flooder(daemon.address) as flood:
         client = daemon.connect()
         work = client.load(models.work(), device="core", timeout_ms=None, warm=["mid", "high"])
         scene = Scene(work, client.stats()["cores"])

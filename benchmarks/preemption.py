@@ -10,11 +10,13 @@ from functools import partial
 import psutil
 
 import trilane
-from benchmarks.harness import flooder, options, p50, p99, print_report, timed_ms
+from benchmarks.harness import Flooder, options, p50, p99, print_report, timed_ms
 from tests.support.daemon import Daemon
 from trilane.cli import architectures
 from trilane.cli.inputs import random_inputs
 
+URGENT_SIZE = 32
+"""Of the urgent ResNet-18's picture, which then takes about 10 ms."""
 PERIOD_S = 0.05
 SETTLE_S = 0.3
 
@@ -46,9 +48,9 @@ def measure_window(case: Case, client: trilane.Client, model: trilane.Model, sam
 
 
 def main() -> None:
-    arguments = options(__doc__, rounds=40, samples=40, size=96)
+    arguments = options(__doc__, rounds=40, samples=40, size=URGENT_SIZE)
     cases = {level: Case() for level in (None, "low", "mid")}
-    with Daemon() as daemon, flooder(daemon.address) as flood:
+    with Daemon() as daemon, Flooder(daemon.address) as flood:
         client = daemon.connect(name="urgent", priority="high")
         model = client.load(architectures.resnet18(size=arguments.size), device="core")
         cores = client.stats()["cores"]
