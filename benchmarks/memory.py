@@ -14,6 +14,7 @@ from tests.support.daemon import Daemon
 
 MB = 10**6
 LONGEST = 512
+WARM_UP_LENGTHS = 32
 
 
 def pss_mb(daemon: Daemon) -> float:
@@ -29,6 +30,13 @@ def run_everywhere(model: trilane.Model, inputs: object, cores: int) -> None:
             job.result()
 
 
+def run_lengths(model: trilane.Model, count: int, seed: int) -> None:
+    lengths = random.Random(seed).sample(range(1, LONGEST + 1), count)
+    for level in trilane.Priority:
+        for _ in model.map(map(tokens, lengths), priority=level):
+            pass
+
+
 def main() -> None:
     arguments = options(__doc__, requests=100_000, lengths=500)
     path, lanes = real_models.minilm(), list(trilane.Priority)
@@ -40,17 +48,16 @@ def main() -> None:
         tiny = client.load(models.add(), device="core", warm=lanes, timeout_ms=None)
         stages["MiniLM warm in every lane"] = pss_mb(daemon)
         run_everywhere(minilm, tokens(LONGEST), cores)
-        warm = stages[f"after {LONGEST} tokens in every worker (the warm-up)"] = pss_mb(daemon)
+        run_lengths(minilm, WARM_UP_LENGTHS, seed=1)
+        warm = pss_mb(daemon)
+        stages[f"warm-up: {LONGEST} tokens, and {WARM_UP_LENGTHS} lengths, in each lane"] = warm
 
         for level in lanes:
             items = itertools.repeat(models.X, -(-arguments.requests // len(lanes)))
             for _ in tiny.map(items, priority=level):
                 pass
         stages[f"after {arguments.requests:,} tiny requests"] = pss_mb(daemon)
-        lengths = random.Random(0).sample(range(1, LONGEST + 1), arguments.lengths)
-        for level in lanes:
-            for _ in minilm.map(map(tokens, lengths), priority=level):
-                pass
+        run_lengths(minilm, arguments.lengths, seed=0)
         stages[f"after {arguments.lengths} different lengths in each lane"] = pss_mb(daemon)
     budget = 1.3 * path.stat().st_size / MB + 200
     print_report(

@@ -15,7 +15,7 @@ from tests.support.daemon import Daemon
 from trilane.cli import architectures
 from trilane.cli.inputs import random_inputs
 
-URGENT_SIZE = 32
+URGENT_SIZE = 64
 """Of the urgent ResNet-18's picture, which then takes about 10 ms."""
 PERIOD_S = 0.05
 SETTLE_S = 0.3

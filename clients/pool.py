@@ -14,6 +14,7 @@ from trilane.runtime.memory import format_size
 _SMALLEST_BLOCK = 256
 _SMALLEST_SLAB = 64 * 1024
 MAX_IDLE_BYTES = 64 * 2**20
+_FEW_SLABS, _LITTLE_BYTES = 8, 8 * 2**20
 
 
 class PoolBusyError(ResourceExhaustedError):
@@ -73,13 +74,17 @@ class Pool:
             slab.in_use -= 1
             if not slab.in_use:
                 self._rest(slab)
-                while self._idle_bytes > MAX_IDLE_BYTES and len(self._idle) > 1:
+                while self._idle_bytes > _LITTLE_BYTES and self._hoards():
                     self._drop(next(iter(self._idle)))
 
     def trim(self) -> None:
         with self._segments.lock:
             while self._idle:
                 self._drop(next(iter(self._idle)))
+
+    def _hoards(self) -> bool:
+        """Many idle slabs mean sizes that keep changing, for which keeping them does little."""
+        return len(self._idle) > (1 if self._idle_bytes > MAX_IDLE_BYTES else _FEW_SLABS)
 
     def _grow(self, priority: Priority, block_size: int) -> Slab:
         held = sum(slab.segment.size for slab in self._slabs.get((priority, block_size), ()))

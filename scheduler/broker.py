@@ -33,7 +33,7 @@ from trilane.scheduler.access import Ceilings
 from trilane.scheduler.children import Template
 from trilane.scheduler.holdings import Holdings
 from trilane.scheduler.lanes import Lanes
-from trilane.scheduler.ledger import Ledger, RequestRow, describe_app
+from trilane.scheduler.ledger import Ledger, describe_app, describe_request
 from trilane.scheduler.loop import Loop
 from trilane.scheduler.policy import Scheduler
 from trilane.scheduler.records import App, Call, Model, Segment
@@ -161,8 +161,7 @@ class Broker:
         status = RequestStatus.FAILED if failed else RequestStatus.REJECTED
         outcome = Outcome(submit.request, status, Failure.of(error))
         app.lines.get(submit.line, app.link).send(outcome)
-        row = RequestRow(submit.request, app.id, None, submit.priority, status, events.Account())
-        self.ledger.record(app, row)
+        self.ledger.record(app, describe_request(app, submit, None, status, events.Account()))
 
     def _on_compiled(self, model: Model, failure: Failure | None) -> None:
         for call in [call for call in model.app.calls.values() if call.model is model]:
@@ -225,10 +224,8 @@ class Broker:
         app.lines.get(submit.line, app.link).send(outcome, call.spill if finished else None)
         del app.calls[submit.request]
         self._holdings.let_go(call)
-        row = RequestRow(
-            submit.request, app.id, call.model.id, submit.priority, report.status, account
-        )
-        self.ledger.record(app, row)
+        row = describe_request(app, submit, call.model.id, report.status, account)
+        self.ledger.record(app, row, account.preemptions_caused)
         log.debug("request %d of app %r: %s", submit.request, app.name, report)
         if app.gone and not app.calls:
             self._hang_up(app)

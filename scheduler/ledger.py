@@ -1,102 +1,100 @@
-"""The running counts behind the stats socket. Their size does not grow with time."""
+"""The running counts behind the stats socket. Their size does not grow with time.
+
+Rows are structs, which encode as maps several times faster than dicts can be built.
+"""
 
 from __future__ import annotations
 
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from trilane.runtime.constraints import OUTCOMES, Priority, RequestStatus
+from trilane.runtime.protocol import Submit
 from trilane.scheduler.events import Account
 from trilane.scheduler.records import App
 
 RECENT = 32
 MAX_USAGE_ROWS = 256
 
+LEVELS = tuple(level.name.lower() for level in Priority)
+_STATUSES = tuple(status.name.lower() for status in RequestStatus)
 
-def milliseconds(seconds: float) -> float:
-    return round(seconds * 1000, 3)
 
-
-class RequestRow(NamedTuple):
+class RequestRow(Struct, gc=False):
     id: int
     app: int
     model: int | None
-    priority: Priority
-    status: RequestStatus
-    account: Account
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            "app": self.app,
-            "model": self.model,
-            "priority": self.priority.name.lower(),
-            "status": self.status.name.lower(),
-            "queue_ms": milliseconds(self.account.queue_s),
-            "run_ms": milliseconds(self.account.run_s),
-            "paused_ms": milliseconds(self.account.paused_s),
-            "preemptions": self.account.preemptions,
-        }
+    priority: str
+    status: str
+    queue_ms: float
+    run_ms: float
+    paused_ms: float
+    preemptions: int
 
 
-@dataclass(slots=True)
-class Usage:
-    outcomes: list[int] = field(default_factory=lambda: [0] * len(RequestStatus))
-    account: Account = field(default_factory=Account)
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            **describe_outcomes(self.outcomes),
-            "run_ms": milliseconds(self.account.run_s),
-            "queue_ms": milliseconds(self.account.queue_s),
-            "paused_ms": milliseconds(self.account.paused_s),
-            "preemptions_caused": self.account.preemptions_caused,
-        }
+class AppRow(Struct, gc=False):
+    id: int
+    name: str
+    uid: int
+    pid: int
+    status: str
+    total_requests: int
+    active_requests: int
+    allocated_bytes: int
+    freed_bytes: int
 
 
-def describe_outcomes(counts: list[int]) -> dict[str, int]:
-    return {status.name.lower(): counts[status] for status in OUTCOMES}
+class UsageRow(Struct, gc=False):
+    uid: int
+    name: str
+    priority: str
+    finished: int = 0
+    timed_out: int = 0
+    cancelled: int = 0
+    failed: int = 0
+    rejected: int = 0
+    run_ms: float = 0.0
+    queue_ms: float = 0.0
+    paused_ms: float = 0.0
+    preemptions_caused: int = 0
 
 
-def describe_app(app: App) -> dict[str, Any]:
+def describe_request(
+    app: App, submit: Submit, model: int | None, status: RequestStatus, account: Account
+) -> RequestRow:
+    times_ms = account.queue_s * 1000, account.run_s * 1000, account.paused_s * 1000
+    names = LEVELS[submit.priority], _STATUSES[status]
+    return RequestRow(submit.request, app.id, model, *names, *times_ms, account.preemptions)
+
+
+def describe_app(app: App) -> AppRow:
     if app.gone:
         status = "error" if app.at_fault else "terminated"
     else:
         status = "started" if app.total_requests else "pending"
-    return {
-        "id": app.id,
-        "name": app.name,
-        "uid": app.peer.uid,
-        "pid": app.peer.pid,
-        "status": status,
-        "total_requests": app.total_requests,
-        "active_requests": len(app.calls),
-        "allocated_bytes": app.allocated_bytes,
-        "freed_bytes": app.freed_bytes,
-    }
+    counts = app.total_requests, len(app.calls), app.allocated_bytes, app.freed_bytes
+    return AppRow(app.id, app.name, app.peer.uid, app.peer.pid, status, *counts)
 
 
 class Ledger:
     def __init__(self) -> None:
         self.submitted = 0
         self.preemptions = 0
-        self.outcomes = [0] * len(RequestStatus)
-        self.usage: dict[tuple[int, str, Priority], Usage] = {}  # the least recently active first
+        self.outcomes = {_STATUSES[status]: 0 for status in OUTCOMES}
+        self.usage: dict[tuple[int, str, str], UsageRow] = {}  # the least recently active first
         self.recent_requests: deque[RequestRow] = deque(maxlen=RECENT)
-        self.recent_apps: deque[dict[str, Any]] = deque(maxlen=RECENT)
+        self.recent_apps: deque[AppRow] = deque(maxlen=RECENT)
 
-    def record(self, app: App, row: RequestRow) -> None:
+    def record(self, app: App, row: RequestRow, preemptions_caused: int = 0) -> None:
         self.outcomes[row.status] += 1
         self.recent_requests.append(row)
         key = app.peer.uid, app.name, row.priority
-        usage = self.usage.pop(key) if key in self.usage else Usage()
-        self.usage[key] = usage
+        usage = self.usage[key] = self.usage.pop(key, None) or UsageRow(*key)
         if len(self.usage) > MAX_USAGE_ROWS:
             del self.usage[next(iter(self.usage))]
-        usage.outcomes[row.status] += 1
-        total, account = usage.account, row.account
-        total.run_s += account.run_s
-        total.queue_s += account.queue_s
-        total.paused_s += account.paused_s
-        total.preemptions_caused += account.preemptions_caused
+        setattr(usage, row.status, getattr(usage, row.status) + 1)
+        usage.run_ms += row.run_ms
+        usage.queue_ms += row.queue_ms
+        usage.paused_ms += row.paused_ms
+        usage.preemptions_caused += preemptions_caused

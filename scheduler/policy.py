@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.scheduler.events import (
@@ -117,7 +117,9 @@ class Scheduler:
 
     def progress(self, request_id: int, now: float) -> tuple[RequestStatus, Account]:
         entry = self._entries[request_id]
-        view = replace(entry, account=replace(entry.account))
+        past = entry.account
+        account = Account(past.queue_s, past.run_s, past.paused_s, past.preemptions)
+        view = _Entry(entry.request, entry.since, entry.status, account=account)
         view.move(entry.status, now)
         return view.status, view.account
 

@@ -8,14 +8,16 @@ import os
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import psutil
+from msgspec import Struct
 
 from trilane.runtime import VERSION
 from trilane.runtime.constraints import Priority
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.ledger import RequestRow, describe_app, describe_outcomes
+from trilane.scheduler.ledger import LEVELS, RequestRow, describe_app, describe_request
 from trilane.scheduler.records import App, Model
 from trilane.scheduler.worker import Worker
 
@@ -59,23 +61,17 @@ class Stats:
             "uptime_s": round(now - self._started_at, 3),
             "cores": len(broker.cores),
             "cpus": broker.cores,
-            "queues": {level.name.lower(): broker.policy.queue_length(level) for level in Priority},
+            "queues": {LEVELS[level]: broker.policy.queue_length(level) for level in Priority},
             "totals": {
                 "submitted": ledger.submitted,
-                **describe_outcomes(ledger.outcomes),
+                **ledger.outcomes,
                 "preemptions": ledger.preemptions,
                 "open": len(broker.calls),
             },
             "workers": [self._describe_worker(worker) for worker in workers],
             "apps": [*map(describe_app, self._apps), *reversed(ledger.recent_apps)],
-            "usage": [
-                {"uid": uid, "name": name, "priority": priority.name.lower(), **usage.describe()}
-                for (uid, name, priority), usage in reversed(ledger.usage.items())
-            ],
-            "requests": [
-                row.describe()
-                for row in (*self._open_requests(workers, now), *reversed(ledger.recent_requests))
-            ],
+            "usage": list(reversed(ledger.usage.values())),
+            "requests": [*self._open_requests(workers, now), *reversed(ledger.recent_requests)],
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
 
@@ -87,15 +83,10 @@ class Stats:
     def _open_requests(self, workers: list[Worker], now: float) -> list[RequestRow]:
         """All that have started, then the oldest of the rest."""
         started = [worker.call for worker in workers if worker.call is not None]
+        progress = self._broker.policy.progress
         oldest = itertools.islice(self._broker.calls.values(), MAX_OPEN_REQUESTS)
         return [
-            RequestRow(
-                call.submit.request,
-                call.app.id,
-                call.model.id,
-                call.request.priority,
-                *self._broker.policy.progress(call.request.id, now),
-            )
+            describe_request(call.app, call.submit, call.model.id, *progress(call.request.id, now))
             for call in dict.fromkeys([*started, *oldest])
         ]
 
@@ -111,7 +102,7 @@ class Stats:
         sample = self._samples.get(worker.child.pid or 0) or _Sample()
         return {
             "pid": worker.child.pid,
-            "priority": worker.lane.name.lower(),
+            "priority": LEVELS[worker.lane],
             "core": worker.core,
             "state": _state_of(worker),
             "request": worker.call.submit.request if worker.call else None,
@@ -132,12 +123,20 @@ def _state_of(worker: Worker) -> str:
     return "idle" if worker.call is None else "running"
 
 
-def _describe_model(model: Model) -> dict[str, Any]:
-    return {
-        "id": model.id,
-        "name": model.name,
-        "device": model.compiled.device if model.compiled else None,
-        "app": model.app.id,
-        "image_bytes": model.size,
-        "warm": [priority.name.lower() for priority in model.warm],
-    }
+class _ModelRow(Struct, gc=False):
+    id: int
+    name: str
+    device: str | None
+    app: int
+    image_bytes: int
+    warm: tuple[str, ...]
+
+
+def _describe_model(model: Model) -> _ModelRow:
+    device = model.compiled.device if model.compiled else None
+    return _ModelRow(model.id, model.name, device, model.app.id, model.size, _names(model.warm))
+
+
+@cache
+def _names(levels: tuple[Priority, ...]) -> tuple[str, ...]:
+    return tuple(LEVELS[level] for level in levels)
