@@ -90,7 +90,8 @@ class Ledger:
         self.outcomes[row.status] += 1
         self.recent_requests.append(row)
         key = app.peer.uid, app.name, row.priority
-        usage = self.usage[key] = self.usage.pop(key, None) or UsageRow(*key)
+        usage = self.usage.pop(key) if key in self.usage else UsageRow(*key)
+        self.usage[key] = usage
         if len(self.usage) > MAX_USAGE_ROWS:
             del self.usage[next(iter(self.usage))]
         setattr(usage, row.status, getattr(usage, row.status) + 1)
