@@ -16,7 +16,7 @@ from tests.support.waiting import reaches
 from trilane import RequestStatus
 
 TIMEOUT_MS = 60
-BETWEEN_STEPS = models.job_of(256)
+BETWEEN_STEPS = models.job_of(448)
 ONE_NATIVE_CALL = models.job_of(2048)
 
 
