@@ -134,7 +134,8 @@ class Template:
 
     @property
     def crash_looping(self) -> bool:
-        return self._failures >= _FAILURES_IN_A_CRASH_LOOP
+        """Only while a child is wanted, or no success could ever end it."""
+        return self._failures >= _FAILURES_IN_A_CRASH_LOOP and bool(self._children)
 
     def enrol(self, child: Child) -> int:
         child_id = next(self._ids)

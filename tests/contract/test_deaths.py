@@ -83,6 +83,18 @@ def test_a_dead_compiler_fails_its_load_only(daemon, client, add, victim):
     assert answers(add) and answers(client.load(models.add(2), device="core"), 2)
 
 
+def test_compilers_that_failed_to_start_leave_no_error_once_none_is_wanted(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'compilers' in sys.orig_argv: os._exit(9)"
+    )
+    daemon = serve(env={"PYTHONPATH": str(tmp_path)})
+    client = daemon.connect()
+    for _ in range(4):
+        with pytest.raises(OperationFailedError, match="the compiler died"):
+            client.load(models.add())
+    assert daemon.stats()["status"] == "idle"
+
+
 def test_workers_that_crash_at_every_start_are_put_off_and_the_status_says_so(serve, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"""
 import os, time

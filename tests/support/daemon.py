@@ -118,7 +118,12 @@ class Daemon:
             calm = all(worker["state"] == "idle" for worker in stats["workers"])
             return calm and stats["status"] == "idle" and not self.strays(stats) and stats
 
-        return until(check, "the daemon is idle")
+        try:
+            return until(check, "the daemon is idle")
+        except AssertionError as error:
+            stats = self.stats()
+            error.add_note(f"{stats['status']}: {stats['workers']}, strays {self.strays(stats)}")
+            raise
 
     def strays(self, stats):
         """Children of the templates that are not workers: compilers, and those that are dying."""
