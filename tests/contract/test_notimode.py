@@ -36,10 +36,10 @@ def test_both_modes_give_the_same_bytes(work):
 
 def test_a_polling_caller_does_not_sleep_and_an_interrupted_one_does(work):
     def runs(mode):
-        return lambda: [work.run(*models.job_of(32), notimode=mode) for _ in range(50)]
+        return lambda: [work.run(*models.job_of(192), notimode=mode) for _ in range(20)]
 
     runs("interrupt")()
-    assert sleeps_during(runs("polling")) < 10 < sleeps_during(runs("interrupt"))
+    assert sleeps_during(runs("polling")) < 8 < sleeps_during(runs("interrupt"))
 
 
 @pytest.mark.parametrize("route", ["run", "submit"])

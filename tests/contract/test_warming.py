@@ -68,7 +68,8 @@ def test_a_request_does_not_wait_for_another_models_warm_up(daemon, client, add,
     def warming():
         return [w for w in daemon.stats()["workers"] if w["state"] == "warming"]
 
-    (before,) = until(lambda: [w for w in warming() if (w["memory_bytes"] or 0) > 2**27])
+    in_the_product = 1.4 * 8192**2 * 4  # its operand is whole, and it has begun on its result
+    (before,) = until(lambda: [w for w in warming() if (w["memory_bytes"] or 0) > in_the_product])
     for level in trilane.Priority:
         assert add.run(X, priority=level)[0][0] == 1
     assert [worker["pid"] for worker in until(warming)] == [before["pid"]]
