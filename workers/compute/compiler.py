@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
-from trilane.runtime.tensors import Signature, TensorSpec
-from trilane.workers.compute.graph import Graph, Node, Value
-from trilane.workers.compute.ops.elementwise import Elementwise
-from trilane.workers.compute.ops.movement import Transpose
-from trilane.workers.compute.ops.views import Identity
-from trilane.workers.compute.ops.windows import Windowed
+from trilane.runtime.tensors import Quant, Signature, TensorSpec
+from trilane.workers.compute.graph import Graph, Value
+from trilane.workers.compute.layouts import trace_layouts
 from trilane.workers.compute.program import Input, Program, Step, Tie
 from trilane.workers.compute.shapes import Unknown
-
-_BEFORE_TRANSPOSE: dict[tuple[tuple[int, ...], str | None], str] = {
-    ((0, 2, 3, 1), "NHWC"): "NCHW",
-    ((0, 3, 1, 2), "NCHW"): "NHWC",
-}
 
 
 def lower(graph: Graph) -> Program:
@@ -47,12 +40,18 @@ def lower(graph: Graph) -> Program:
 
 def signature(graph: Graph) -> Signature:
     """Output shapes are inferred. What a file declares for them is often stale, so is not used."""
-    layouts = _layouts(graph.nodes())
-    inputs = graph.inputs.items()
-    return Signature(
-        tuple(TensorSpec(name, _public(x), x.dtype, layouts.get(x)) for name, x in inputs),
-        tuple(TensorSpec(name, _public(x), x.dtype) for name, x in graph.outputs),
-    )
+    layouts = trace_layouts(graph.nodes())
+
+    def specs(
+        values: Iterable[tuple[str, Value]], quants: Mapping[str, Quant | None]
+    ) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(name, _public(x), x.dtype, layouts.get(x), quants.get(name))
+            for name, x in values
+        )
+
+    inputs = specs(graph.inputs.items(), graph.input_quants)
+    return Signature(inputs, specs(graph.outputs, graph.output_quants))
 
 
 def _public(value: Value) -> tuple[int | None, ...] | None:
@@ -69,22 +68,3 @@ def _ties(graph: Graph) -> list[Tie]:
             if isinstance(dim, Unknown):
                 sharing[axis, dim].append(index)
     return [Tie(axis, tuple(tied)) for (axis, _), tied in sharing.items() if len(tied) > 1]
-
-
-def _layouts(nodes: list[Node]) -> dict[Value, str]:
-    """Trace images back from the convolutions and pools, through any preprocessing."""
-    layouts: dict[Value, str] = {}
-    for node in reversed(nodes):
-        layout = layouts.get(node.outputs[0])
-        images = node.inputs[:1]
-        if isinstance(node.op, Windowed):
-            layout = "NHWC"
-        elif isinstance(node.op, Transpose):
-            layout = _BEFORE_TRANSPOSE.get((node.op.order(4), layout))
-        elif isinstance(node.op, Elementwise | Identity):
-            images = node.inputs
-        else:
-            continue
-        if layout:
-            layouts.update((image, layout) for image in images if image and image.rank == 4)
-    return layouts

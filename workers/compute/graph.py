@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from trilane.runtime.tensors import Array
+from trilane.runtime.tensors import Array, Quant
 from trilane.workers.compute.limits import MAX_RANK, MAX_SETTLED_ELEMENTS
-from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.ops.base import INDICES, Operator
+from trilane.workers.compute.ops.elementwise import Cast
 from trilane.workers.compute.shapes import Shape, Tensor, UndecidedError, Unknown, is_static
 from trilane.workers.compute.workspace import DType, Workspace
 
@@ -39,7 +40,7 @@ class Value:
     def __post_init__(self) -> None:
         # What could be a list of sizes gets a name for each element, to be traced through moves.
         shape = self.shape
-        if self.data is None and self.dtype == np.int64 and shape is not None and is_static(shape):
+        if self.data is None and self.dtype in INDICES and shape is not None and is_static(shape):
             count = math.prod(shape)
             if len(shape) <= 1 and 0 < count <= MAX_RANK:
                 self.data = np.array([Unknown() for _ in range(count)]).reshape(shape)
@@ -77,6 +78,8 @@ class Node:
 class Graph:
     inputs: dict[str, Value]
     outputs: list[tuple[str, Value]]
+    input_quants: Mapping[str, Quant | None] = field(default_factory=dict)
+    output_quants: Mapping[str, Quant | None] = field(default_factory=dict)
 
     def nodes(self) -> list[Node]:
         """Those that the outputs depend on, in the order in which they were made."""
@@ -111,6 +114,10 @@ def make_node(op: Operator, inputs: Iterable[Value | None], sources: Sequence[st
     return node
 
 
+def _fit(sizes: Array) -> bool:
+    return all(isinstance(size, Unknown) or abs(size) < 2**31 for size in sizes.flat)
+
+
 def _propagate(
     op: Operator, operands: list[Tensor | None], shapes: list[Shape], dtypes: list[DType]
 ) -> Sequence[Array | None]:
@@ -123,7 +130,8 @@ def _propagate(
         if operand and operand.data is None:
             return []
         if operand and operand.data is not None and operand.data.dtype.hasobject:
-            if not op.only_moves or op.operand(position).types:
+            keeps_sizes = isinstance(op, Cast) and dtypes[0] in INDICES and _fit(operand.data)
+            if not (op.only_moves or keeps_sizes) or op.operand(position).types:
                 return []
             partial = True
     if not partial:

@@ -20,9 +20,9 @@ MAX_PLANS = 32
 
 MAX_FOLDED_BYTES = 16 * MIB
 """Of a constant computed by the compiler, unless it is no larger than its operands."""
-BUDGET_BYTES = 256 * MIB
+BUDGET_BYTES = 512 * MIB
 BUDGET_PER_WEIGHT_BYTE = 8
-"""Together, the bytes of all the constants that the compiler may make. Past that it stops."""
+"""Together, the bytes of the constants that the compiler may hold. Past that it stops."""
 MAX_SOURCES = 64
 """Of the source nodes that one step remembers."""
 MAX_SETTLED_ELEMENTS = 512

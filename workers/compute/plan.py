@@ -5,13 +5,15 @@ from __future__ import annotations
 import bisect
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_SETTLED_ELEMENTS, MIB
+from trilane.workers.compute.ops.branches import Route
+from trilane.workers.compute.ops.views import Identity
 from trilane.workers.compute.program import Program, Step
 from trilane.workers.compute.shapes import OperandError, Tensor, TooLargeError
 from trilane.workers.compute.stages import Stage
@@ -28,16 +30,20 @@ class StepError(Exception):
 class Bound(NamedTuple):
     """A plan laid over memory: all that a run needs."""
 
-    inputs: list[Array]
+    inputs: list[tuple[int, Array]]
     calls: list[tuple[Step, tuple[Array | None, ...]]]
     outputs: list[Array]
+    output_slots: list[int]
 
 
 class Plan:
-    """Making a plan runs the shape rules and the shape arithmetic, and touches no arena."""
+    """Making a plan runs the shape rules and the shape arithmetic, and touches no arena.
+
+    A slot of a branch that is not taken has no tensor.
+    """
 
     def __init__(
-        self, program: Program, stage: Stage, inputs: Sequence[Array], work: Workspace
+        self, program: Program, stage: Stage, slots: Mapping[int, Array], work: Workspace
     ) -> None:
         self._program, self._stage = program, stage
         self._tensors = {slot: Tensor(a.shape, a) for slot, a in program.constants.items()}
@@ -45,14 +51,15 @@ class Plan:
         """For each slot in the arena, the slot whose bytes it is, or is a view of."""
         self._calls: list[Step] = []
         self._settled_bytes = 0
-        for slot, array in zip(stage.inputs, inputs, strict=True):
-            self._tensors[slot] = Tensor(
-                array.shape, array.copy() if slot in stage.deciding else None
-            )
+        self._inputs = [slot for slot in stage.inputs if slot in slots]
+        for slot in self._inputs:
+            data = slots[slot].copy() if slot in stage.deciding else None
+            self._tensors[slot] = Tensor(slots[slot].shape, data)
             self._owners[slot] = slot
         for step in stage.steps:
             try:
-                self._add(step, work)
+                if taken := self._follow(step):
+                    self._add(taken, work)
             except OperandError as error:
                 raise StepError(step, error) from None
         self._offsets, self.size = self._place()
@@ -67,14 +74,24 @@ class Plan:
             for step in self._calls
             if any(arrays[slot].size for slot in step.outputs)
         ]
-        inputs, outputs = self._stage.inputs, self._stage.outputs
-        return Bound([arrays[s] for s in inputs], calls, [arrays[s] for s in outputs])
+        inputs = [(slot, arrays[slot]) for slot in self._inputs]
+        outputs = [slot for slot in self._stage.outputs if slot in arrays]
+        return Bound(inputs, calls, [arrays[slot] for slot in outputs], outputs)
 
     def _shape(self, slot: int) -> tuple[int, ...]:
         return cast("tuple[int, ...]", self._tensors[slot].shape)
 
     def _bytes(self, slot: int) -> int:
         return align(math.prod(self._shape(slot)) * self._program.dtypes[slot].itemsize)
+
+    def _follow(self, step: Step) -> Step | None:
+        """The step as the conditions leave it, or none if it is in a branch that is not taken."""
+        if isinstance(step.op, Route) and step.reads[0] in self._tensors:
+            position = step.op.passes(self._tensors[step.reads[0]])
+            if position is None:
+                return None
+            step = step._replace(op=Identity(), inputs=(step.reads[position],))
+        return step if all(slot in self._tensors for slot in step.reads) else None
 
     def _add(self, step: Step, work: Workspace) -> None:
         op, tensors = step.op, self._tensors
@@ -123,7 +140,7 @@ class Plan:
         }
         for slot in self._stage.outputs:
             last_use.pop(owners.get(slot, -1), None)
-        offsets = {slot: space.take(self._bytes(slot)) for slot in self._stage.inputs}
+        offsets = {slot: space.take(self._bytes(slot)) for slot in self._inputs}
         for step in self._calls:
             for slot in step.outputs:
                 offsets[slot] = space.take(self._bytes(slot))

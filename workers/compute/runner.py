@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from weakref import WeakSet
 
 import numpy as np
@@ -35,29 +35,30 @@ class _PlannedStage:
         self.program, self.stage = program, stage
         self.plans: OrderedDict[Hashable, Bound] = OrderedDict()
         self.arena_bytes = 0
-        self._deciding = [i for i, slot in enumerate(stage.inputs) if slot in stage.deciding]
+        self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
-    def run(self, inputs: Sequence[Array], checkpoint: Callable[[], None]) -> list[Array]:
-        key: tuple[Hashable, ...] = tuple([array.shape for array in inputs])
-        for index in self._deciding:
-            key += (inputs[index].tobytes(),)
+    def run(self, slots: Mapping[int, Array], checkpoint: Callable[[], None]) -> Bound:
+        shapes = [slots[slot].shape if slot in slots else None for slot in self.stage.inputs]
+        key: tuple[Hashable, ...] = tuple(shapes)
+        for slot in self._deciding:
+            key += (slots[slot].tobytes() if slot in slots else None,)
         if bound := self.plans.get(key):
             self.plans.move_to_end(key)
         else:
-            bound = self._plan(key, inputs)
+            bound = self._plan(key, slots)
         # The copy lets every view be made beforehand, and makes the callers' alignment irrelevant.
-        for target, array in zip(bound.inputs, inputs, strict=True):
-            target[...] = array
+        for slot, target in bound.inputs:
+            target[...] = slots[slot]
         for step, arrays in bound.calls:
             checkpoint()
             try:
                 step.op.run(WORKSPACE, *arrays)
             except OperandError as error:
                 raise StepError(step, error) from None
-        return bound.outputs
+        return bound
 
-    def _plan(self, key: Hashable, inputs: Sequence[Array]) -> Bound:
-        plan = Plan(self.program, self.stage, inputs, WORKSPACE)
+    def _plan(self, key: Hashable, slots: Mapping[int, Array]) -> Bound:
+        plan = Plan(self.program, self.stage, slots, WORKSPACE)
         bound = plan.bind(WORKSPACE.tensors.take(plan.size))
         if plan.size <= KEPT_BYTES:  # To cache a larger one would be to keep its memory.
             self.arena_bytes = max(self.arena_bytes, plan.size)
@@ -86,10 +87,10 @@ class Runner:
 
     def _run_stages(self, slots: dict[int, Array], checkpoint: Callable[[], None]) -> list[Array]:
         for planned in self._stages:
-            results = planned.run([slots[slot] for slot in planned.stage.inputs], checkpoint)
+            bound = planned.run(slots, checkpoint)
             if planned is not self._stages[-1]:  # The next stage reuses the arena.
-                slots.update(zip(planned.stage.outputs, map(np.copy, results), strict=True))
-        return results
+                slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
+        return bound.outputs
 
     def warm(self, checkpoint: Callable[[], None]) -> None:
         """Run on zeros, to fault in the weights and the arena. A model may well refuse them."""

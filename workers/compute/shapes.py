@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, overload
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import MAX_ELEMENTS, MAX_LIST, MAX_RANK
@@ -56,9 +56,25 @@ class Tensor:
     shape: Shape
     data: Array | None = None
 
+    @overload
+    @staticmethod
+    def of(array: Array) -> Tensor: ...
+    @overload
+    @staticmethod
+    def of(array: None) -> None: ...
+    @staticmethod
+    def of(array: Array | None) -> Tensor | None:
+        return None if array is None else Tensor(array.shape, array)
+
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    def number(self) -> Any:
+        """The only element, or an ``Unknown``."""
+        if any(differ(dim, 1) for dim in self.shape):
+            raise OperandError(f"needs one number, got shape {self.shape}")
+        return Unknown() if self.data is None else self.data.item()
 
     def dims(self) -> Shape:
         """The elements of a list of sizes, known or not."""
@@ -110,6 +126,15 @@ def broadcast(*shapes: Shape) -> Shape:
             elif isinstance(so_far, Unknown):
                 result[axis] = Unknown()
     return tuple(result)
+
+
+def with_dim(shape: Shape, axis: int, dim: Dim) -> Shape:
+    return (*shape[:axis], dim, *shape[axis + 1 :])
+
+
+def check_same(shape: Shape, needed: Shape, name: str) -> None:
+    if len(shape) != len(needed) or any(map(differ, shape, needed)):
+        raise OperandError(f"needs a {name} of shape {needed}, got {shape}")
 
 
 def check_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:

@@ -4,16 +4,19 @@ import re
 import warnings
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
+from tests.support.real_models import LIGHT
 from tests.workers.compute.models import Core
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.importers.onnx_operators import supported_operators
+from trilane.workers.compute.importers.from_onnx.node import supported_operators
 
-FEWEST_PASSES = 500
+FEWEST_PASSES = 720
+"""Of the cases that are not function bodies, and have only the core's types and operators."""
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +41,7 @@ def with_constant_operands(case):
 
 def check_case(case, core):
     inputs, expected = case.data_sets[0]
-    if re.match("test_logsoftmax_small_log_probability.*_expanded", case.name):
+    if re.match("test_logsoftmax_small_log_probability_(?!float16).*_expanded", case.name):
         # These expect log(1 + tiny) to be exact, as LogSoftmax can make it, but Log cannot.
         expected = ReferenceEvaluator(case.model).run(None, {"x": inputs[0]})
     results = core.run(*map(as_array, inputs[: len(core.signature.inputs)]))
@@ -62,7 +65,18 @@ def test_every_case_passes_or_is_refused(cases):
         except Exception as error:
             wrong[case.name] = repr(error)[:300]
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
-    assert len(passed) >= FEWEST_PASSES
+    assert sum("_expanded" not in case.name for case in passed) >= FEWEST_PASSES
     assert {node.op_type for case in passed for node in case.model.graph.node} == (
         supported_operators()
     )
+
+
+@pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
+def test_light_model(path):
+    """With the input that the onnx package's own runner makes up."""
+    core = Core(path.read_bytes())
+    (spec,) = core.signature.inputs
+    size = np.prod(spec.shape)
+    (result,) = core.run((np.arange(size).reshape(spec.shape) / size).astype(np.float32))
+    expected = numpy_helper.to_array(onnx.load_tensor(LIGHT / f"{path.stem}_output_0.pb"))
+    np.testing.assert_allclose(result, expected, rtol=2e-3, atol=1e-7)

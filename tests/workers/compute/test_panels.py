@@ -10,7 +10,10 @@ from trilane.workers.compute.passes import weights
 
 
 @pytest.mark.parametrize("rows", [1, 17, 18, 19, 41, 300])
-@pytest.mark.parametrize(("depth", "columns"), [(1, 64), (768, 128), (770, 192), (2310, 64)])
+@pytest.mark.parametrize(
+    ("depth", "columns"),
+    [(1, 64), (768, 128), (770, 192), (2310, 64), (16, 96), (960, 160), (9, 1)],
+)
 @pytest.mark.parametrize("stack", [(), (2, 3)])
 def test_the_product_is_numpys(stack, rows, depth, columns):
     x, matrices = noise(*stack, rows, depth), noise(*stack, depth, columns, seed=1)

@@ -1,5 +1,6 @@
 """No rewrite changes a result: on random graphs, and on patterns that nearly match."""
 
+import functools
 import math
 
 import numpy as np
@@ -19,11 +20,12 @@ class RandomGraph:
         self.shapes = {self.b.input("x", declared): self.shape}
         layers = [self.conv, self.conv, self.norm, self.constant, self.join, self.join]
         layers += [self.unary, self.unary, self.pool, self.transpose, self.reduce, self.dense]
+        layers += [self.pad, self.resize, self.cut, self.softmax, self.prelu, self.branch]
         for _ in range(10):
             names = list(self.shapes)
             x = self.pick(names[-1], names[-1], self.pick(*names))
             y, shape = self.pick(*layers)(x, self.shapes[x])
-            self.shapes[y] = tuple(shape)
+            self.shapes[y] = tuple(map(int, shape))
         self.model = self.b.build(*dict.fromkeys([y, self.pick(*self.shapes)]))
 
     def pick(self, *options):
@@ -64,9 +66,36 @@ class RandomGraph:
 
     def unary(self, x, shape):
         b = self.b
-        return self.pick(b.Relu, b.Relu, b.Sigmoid, b.Tanh, lambda x: b.Clip(x, -1.0, 2.0))(
-            x
-        ), shape
+        plain = [b.Relu, b.Relu, b.Sigmoid, b.Tanh, b.HardSwish, b.HardSigmoid, b.Elu, b.Softplus]
+        leaky = functools.partial(b.LeakyRelu, alpha=self.pick(0.1, -0.5, 2.0))
+        return self.pick(*plain, leaky, lambda x: b.Clip(x, -1.0, 2.0))(x), shape
+
+    def pad(self, x, shape):
+        before, after = ([0, self.pick(0, 0, 1), self.pick(0, 1), self.pick(0, 2)] for _ in "ab")
+        mode, value = self.pick(("constant", ""), ("constant", ""), ("constant", 0.5), ("edge", ""))
+        return self.b.Pad(x, before + after, value, mode=mode), np.add(shape, before) + after
+
+    def resize(self, x, shape):
+        scales = [1, 1, self.pick(1, 2), self.pick(1, 2)]
+        y = self.b.Resize(x, "", np.float32(scales), mode=self.pick("nearest", "linear"))
+        return y, np.multiply(shape, scales)
+
+    def cut(self, x, shape):
+        axis = self.pick(1, 2, -1)
+        halved = list(shape)
+        halved[axis] = (shape[axis] + 1) // 2
+        return self.b.Slice(x, [0], [1000], [axis], [2]), halved
+
+    def softmax(self, x, shape):
+        return self.b.Softmax(x, axis=self.pick(1, -1)), shape
+
+    def prelu(self, x, shape):
+        return self.b.PRelu(x, self.weights(shape[1], 1, 1)), shape
+
+    def branch(self, x, shape):
+        condition = self.b.Greater(self.b.ReduceMax(x, keepdims=0), self.pick(-1e9, 1e9))
+        layers = [lambda _: self.norm(x, shape)[0], lambda _: self.pool(x, shape)[0]]
+        return self.b.branches(condition, *layers), shape
 
     def pool(self, x, shape):
         pool = self.pick(self.b.MaxPool, self.b.AveragePool)
@@ -86,7 +115,7 @@ class RandomGraph:
         return self.b.MatMul(x, self.weights(shape[3], 8, fan_in=shape[3])), (*shape[:3], 8)
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(400))
 def test_random_graph(seed):
     graph = RandomGraph(seed)
     check(graph.model, noise(*graph.shape))

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 from PIL import Image
+from tokenizers import Tokenizer
 
 from tests.support import real_models
 from tests.support.real_models import onnxruntime_session, shared_file
@@ -108,3 +110,14 @@ def test_minilm_names_what_is_wrong_with_its_inputs(minilm):
         minilm.run(np.full_like(ids, 30522), mask, kinds)
     with pytest.raises(InvalidDataError, match=r"\(1, 513, 384\) and \(1, 512, 384\)"):
         minilm.run(*tokens(1, 513))
+
+
+def test_quantised_minilm_gives_onnxruntimes_embeddings():
+    path = real_models.minilm(quantised=True)
+    tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
+    core, session = Core(path.read_bytes()), onnxruntime_session(path)
+    for text in ("A dog.", "The plumber comes every October to check the heating. " * 6):
+        ids = np.array([[token for token in tokenizer.compile().encode(text).ids if token]])
+        inputs = ids, np.ones_like(ids), np.zeros_like(ids)
+        ours, theirs = (y[0][0].mean(0) for y in (core.run(*inputs), run_session(session, *inputs)))
+        assert ours @ theirs / np.linalg.norm(ours) / np.linalg.norm(theirs) > 0.99

@@ -1,16 +1,7 @@
 """The operators. Importing this package registers all of them in ``base.OPERATORS``."""
 
-from trilane.workers.compute.ops import (  # noqa: F401
-    activations,
-    attention,
-    conv,
-    elementwise,
-    matmul,
-    movement,
-    normalisation,
-    pool,
-    reductions,
-    views,
-    winograd,
-    winograd_rows,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

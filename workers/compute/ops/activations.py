@@ -11,8 +11,8 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import NUMBERS, SINGLE, WIDE_FLOATS, Operand, register
 from trilane.workers.compute.ops.elementwise import Elementwise
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor
-from trilane.workers.compute.workspace import CHUNK_ELEMENTS, Workspace
+from trilane.workers.compute.shapes import OperandError, Shape, Tensor, check_same
+from trilane.workers.compute.workspace import Workspace
 
 
 def _scalars(*values: float) -> list[Array]:
@@ -43,10 +43,10 @@ _ZERO, _TAIL_END, _INFINITY = _scalars(0, 20, math.inf)
 
 def _chunks(work: Workspace, out: Array, x: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
     """Cache-sized pieces of ``out`` and ``x``, each with two temporaries."""
-    out, x = out.reshape(-1), x.reshape(-1)
-    for start in range(0, x.size, CHUNK_ELEMENTS):
-        piece = slice(start, start + CHUNK_ELEMENTS)
-        first, second = work.chunks[:, : x[piece].size]
+    out, x, chunks = out.reshape(-1), x.reshape(-1), work.chunks.view(x.dtype)
+    for start in range(0, x.size, chunks.shape[1]):
+        piece = slice(start, start + chunks.shape[1])
+        first, second = chunks[:, : x[piece].size]
         yield out[piece], x[piece], first, second
 
 
@@ -164,7 +164,106 @@ class Clamp(Elementwise):
         x.clip(self.low, self.high, out=out)
 
 
-Activation: TypeAlias = Relu | Clamp | Gelu | Sigmoid | Tanh
+@register
+class Requantise(Elementwise):
+    """Round to a whole number of quantisation steps, within the type's range.
+
+    Values are first moved away from ``origin`` by ``nudge``: one amount, or one for each channel.
+    """
+
+    low: float
+    high: float
+    nudge: tuple[float, ...] = ()
+    origin: float = 0.0
+
+    types = SINGLE
+    in_onnx = False
+
+    def shape(self, x: Tensor) -> Shape:  # type: ignore[override]
+        if len(self.nudge) > 1:
+            check_same(x.shape[-1:], (len(self.nudge),), "last axis")
+        return x.shape
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        if self.nudge:
+            amounts = np.array(self.nudge, np.float32).squeeze()
+            x = np.add(x, np.copysign(amounts, x - self.origin if self.origin else x), out)
+        np.rint(x, out).clip(self.low, self.high, out=out)
+
+
+@register
+class LeakyRelu(Elementwise):
+    alpha: float = 0.01
+
+    types = WIDE_FLOATS
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        pick = np.maximum if self.alpha <= 1 else np.minimum
+        for result, piece, leak, _ in _chunks(work, out, x):
+            if self.alpha:
+                pick(piece, np.multiply(piece, self.alpha, leak), out=result)
+            else:  # 0 times infinity would be no number
+                piece.clip(0, math.inf, out=result)
+
+
+@register
+class Elu(Elementwise):
+    alpha: float = 1.0
+
+    types = WIDE_FLOATS
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        for result, piece, below, _ in _chunks(work, out, x):
+            np.expm1(piece.clip(-math.inf, 0, out=below), below)
+            below *= self.alpha
+            np.add(piece.clip(0, math.inf, out=result), below, result)
+
+
+@register
+class Softplus(Elementwise):
+    types = WIDE_FLOATS
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        """max(x, 0) + log(1 + exp(-|x|)), which cannot overflow."""
+        for result, piece, rest, _ in _chunks(work, out, x):
+            np.log1p(np.exp(np.copysign(piece, -1, rest), rest), rest)
+            np.add(piece.clip(0, math.inf, out=result), rest, result)
+
+
+@register
+class HardSigmoid(Elementwise):
+    alpha: float = 0.2
+    beta: float = 0.5
+
+    types = WIDE_FLOATS
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        np.add(np.multiply(x, self.alpha, out), self.beta, out).clip(0, 1, out=out)
+
+
+@register
+class HardSwish(Elementwise):
+    types = WIDE_FLOATS
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        for result, piece, gate, _ in _chunks(work, out, x):
+            HardSigmoid(1 / 6, 0.5).run(work, gate, piece)
+            np.multiply(piece, gate, result)
+
+
+Activation: TypeAlias = (
+    Relu
+    | Clamp
+    | Requantise
+    | Gelu
+    | Sigmoid
+    | Tanh
+    | LeakyRelu
+    | Elu
+    | Softplus
+    | HardSigmoid
+    | HardSwish
+)
 
 
 def finish(

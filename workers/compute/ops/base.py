@@ -29,6 +29,13 @@ NUMBERS = FLOATS | INTEGERS
 ALL_TYPES = NUMBERS | BOOL
 
 
+def limits_of(dtype: DType) -> tuple[Any, Any]:
+    """What no element of a type is below, and what none is above."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+
+
 class Operand(NamedTuple):
     """One input of an operator."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import string
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Annotated, TypeAlias
 
 import numpy as np
@@ -15,12 +16,13 @@ from trilane.workers.compute.ops.activations import Activation, finish
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, register
 from trilane.workers.compute.ops.panels import Panels, multiply
 from trilane.workers.compute.ops.windows import Axis, Windowed, bands, copy_padded
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
+from trilane.workers.compute.shapes import OperandError, Shape, Tensor, check_same, differ
 from trilane.workers.compute.workspace import Workspace, shaped
 
-_TILE_ELEMENTS = 1 << 16
+_TILE_ELEMENTS = 100_000
 _FEWEST_PIXELS = 256
 """In a tile. BLAS repacks the weights on every call, which this many pay for."""
+_RUN_ELEMENTS = 1 << 10
 
 Tile: TypeAlias = tuple[slice, slice]
 
@@ -56,8 +58,8 @@ class Convolution(Windowed, kw_only=True):
     ) -> Shape:
         result = self.convolved_shape(x, weights)
         for name, given, needed in (("bias", bias, result[-1:]), ("residual", residual, result)):
-            if given and (given.rank != len(needed) or any(map(differ, given.shape, needed))):
-                raise OperandError(f"needs a {name} of shape {needed}, got {given.shape}")
+            if given:
+                check_same(given.shape, needed, name)
         return result
 
     def run(
@@ -80,6 +82,8 @@ class Conv(Convolution, kw_only=True):
 
     group: Annotated[int, Meta(ge=1)] = 1
     kernel_shape: tuple[int, ...] = ()
+    exact: bool = False
+    """Whether whole numbers must give whole numbers, which rules out Winograd's method."""
 
     types = WIDE_FLOATS
 
@@ -127,25 +131,19 @@ class Conv(Convolution, kw_only=True):
     def _depthwise(
         self, work: Workspace, out: Array, x: Array, weights: Array, axes: Sequence[Axis]
     ) -> Iterator[Tile]:
-        rank, tiles = len(axes), _tiles(out, out.shape[-1])
-        width, channels = out[tiles[0]].shape[-2:]
-        padded, rows = work.scratch(
-            x.dtype, math.prod(_padded_shape(x, tiles[0], axes)), weights.size * width
-        )
-        # At stride 1 a row of pixels is contiguous. With the weights repeated to match, einsum can
-        # treat it as one pixel: a long inner loop, where the channels alone would be a short one.
-        whole_rows = axes[-1].stride == 1
-        if whole_rows:
-            np.copyto(shaped(rows, *weights.shape[:-2], width, channels), weights)
-            weights = shaped(rows, *weights.shape[:-2], 1, width * channels)
+        read_by_row = math.prod(out.shape[2:]) * math.prod(axis.stride for axis in axes)
+        rank, tiles = len(axes), bands(len(out), out.shape[1], _TILE_ELEMENTS // read_by_row)
+        width, channels = out.shape[-2:]
+        # At stride 1 neighbouring pixels are contiguous. With the weights repeated to match, einsum
+        # treats several as one: a long inner loop, where the channels alone would be a short one.
+        run = _run_length(width, channels) if axes[-1].stride == 1 and rank > 1 else 1
+        padded, repeated = work.scratch(x.dtype, _padded_size(x, tiles, axes), weights.size * run)
+        np.copyto(shaped(repeated, *weights.shape[:-2], run, channels), weights)
+        weights = shaped(repeated, *weights.shape[:-2], run * channels)
         taps = string.ascii_uppercase[:rank]
-        for tile in tiles:
-            windows, result = np.moveaxis(_windows(padded, x, tile, axes), rank, -2), out[tile]
-            if whole_rows:
-                windows = windows.reshape(*windows.shape[:-2], 1, -1)
-                result = result.reshape(*result.shape[:-2], 1, -1)
-            row = weights[..., 0, : result.shape[-1]]
-            np.einsum(f"...{taps}pc,{taps}c->...pc", windows, row, out=result)
+        for tile, windows in _windows(padded, x, tiles, axes, run):
+            result = out[tile].reshape(*windows.shape[: rank + 1], -1)
+            np.einsum(f"...{taps}c,{taps}c->...c", windows, weights, out=result)
             yield tile
 
     def _by_patches(
@@ -154,13 +152,11 @@ class Conv(Convolution, kw_only=True):
         groups, depth = self.group, weights.size // out.shape[-1]
         matrices = weights.reshape(depth, groups, -1).swapaxes(0, 1)
         tiles = _tiles(out, groups * depth)
+        pixels = math.prod(out[tiles[0]].shape[:-1])
         padded, gathered = work.scratch(
-            x.dtype,
-            math.prod(_padded_shape(x, tiles[0], axes)),
-            math.prod(out[tiles[0]].shape[:-1]) * groups * depth,
+            x.dtype, _padded_size(x, tiles, axes), pixels * groups * depth
         )
-        for tile in tiles:
-            windows = _windows(padded, x, tile, axes)
+        for tile, windows in _windows(padded, x, tiles, axes):
             windows = windows.reshape(*windows.shape[:-1], groups, -1)
             windows = windows.transpose(-2, *range(windows.ndim - 2), -1)
             patches = shaped(gathered, *windows.shape)
@@ -168,6 +164,14 @@ class Conv(Convolution, kw_only=True):
             results = out[tile].reshape(-1, groups, matrices.shape[2]).swapaxes(0, 1)
             multiply(patches.reshape(groups, -1, depth), matrices, results, self.panels)
             yield tile
+
+
+@lru_cache(maxsize=256)
+def _run_length(width: int, channels: int) -> int:
+    """How many pixels of a row to take as one. Their weights should stay in the L1 cache."""
+    most = min(width, _RUN_ELEMENTS // channels)
+    run = next((n for n in range(most, 1, -1) if width % n == 0), 1)
+    return run if run * channels >= _RUN_ELEMENTS // 4 else width
 
 
 def _tiles(out: Array, elements_per_pixel: int) -> list[Tile]:
@@ -179,21 +183,36 @@ def _outputs(tile: Tile, axes: Sequence[Axis]) -> list[int]:
     return [tile[1].stop - tile[1].start, *(axis.outputs for axis in axes[1:])]
 
 
-def _padded_shape(x: Array, tile: Tile, axes: Sequence[Axis]) -> tuple[int, ...]:
-    return (tile[0].stop - tile[0].start, *map(Axis.span, axes, _outputs(tile, axes)), x.shape[-1])
+def _padded_size(x: Array, tiles: Sequence[Tile], axes: Sequence[Axis]) -> int:
+    spans = map(Axis.span, axes, _outputs(tiles[0], axes))
+    return math.prod([int(tiles[0][0].stop), *spans, int(x.shape[-1])])
 
 
-def _windows(scratch: Array, x: Array, tile: Tile, axes: Sequence[Axis]) -> Array:
-    """A view (image, *output position, *tap, channel) of what a tile reads, padded if need be."""
-    origin = [-axis.before for axis in axes]
-    origin[0] += tile[1].start * axes[0].stride
-    if any(axis.before or axis.after for axis in axes):
-        padded, offset = shaped(scratch, *_padded_shape(x, tile, axes)), 0
-        copy_padded(padded, x[tile[0]], origin)
-    else:
-        padded, offset = x[tile[0]], origin[0] * x[0, 0].nbytes
-    image, *spatial, channel = padded.strides
-    shape = (len(padded), *_outputs(tile, axes), *(axis.taps for axis in axes), x.shape[-1])
-    positions = (step * axis.stride for step, axis in zip(spatial, axes, strict=True))
+def _windows(
+    scratch: Array, x: Array, tiles: Sequence[Tile], axes: Sequence[Axis], run: int = 1
+) -> Iterator[tuple[Tile, Array]]:
+    """Each tile, with a view (image, *output position, *tap, channel) of what it reads.
+
+    ``run`` neighbours on the last axis count as one position, with all their channels.
+    """
+    if not any(axis.before or axis.after for axis in axes):
+        whole = _view(x, [axis.outputs for axis in axes], axes, run)
+        yield from ((tile, whole[tile]) for tile in tiles)
+        return
+    outputs, origin = _outputs(tiles[0], axes), [-axis.before for axis in axes[1:]]
+    padded = shaped(scratch, tiles[0][0].stop, *map(Axis.span, axes, outputs), x.shape[-1])
+    largest, first = _view(padded, outputs, axes, run), axes[0]
+    for images, rows in tiles:
+        count, height = images.stop - images.start, rows.stop - rows.start
+        top = rows.start * first.stride - first.before
+        copy_padded(padded[:count, : first.span(height)], x[images], (top, *origin))
+        yield (images, rows), largest[:count, :height]
+
+
+def _view(x: Array, outputs: Sequence[int], axes: Sequence[Axis], run: int) -> Array:
+    image, *spatial, channel = x.strides
+    sizes = (*outputs[:-1], outputs[-1] // run, *(axis.taps for axis in axes), x.shape[-1] * run)
+    positions = [step * axis.stride for step, axis in zip(spatial, axes, strict=True)]
+    positions[-1] *= run
     taps = (step * axis.dilation for step, axis in zip(spatial, axes, strict=True))
-    return np.ndarray(shape, x.dtype, padded, offset, (image, *positions, *taps, channel))
+    return np.ndarray((len(x), *sizes), x.dtype, x, 0, (image, *positions, *taps, channel))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import (
     ALL_TYPES,
-    BOOL,
     FLOATS,
     NUMBERS,
     Operand,
     Operator,
+    limits_of,
     register,
 )
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, broadcast
@@ -69,13 +69,41 @@ class Div(Binary):
 @register
 class Pow(Elementwise):
     operands = (Operand("base"), Operand("exponent", NUMBERS))
-    types = FLOATS
+    types = NUMBERS
 
     def run(self, work: Workspace, out: Array, base: Array, exponent: Array) -> None:
         if exponent.size == 1 and exponent.item() == 2:
             np.square(base, out=out)
+        elif "f" in (base.dtype.kind, exponent.dtype.kind):
+            np.power(base, exponent, out=out, casting="unsafe")
+        elif exponent.min() < 0:
+            raise OperandError("raises an integer to a negative power")
         else:
-            np.power(base, exponent, out=out)
+            np.power(base.astype(np.uint64), exponent.astype(np.uint64), out=out, casting="unsafe")
+
+
+@register
+class Mod(Binary):
+    fmod: Literal[0, 1] = 0
+    """Whether the result has the dividend's sign, and not the divisor's."""
+
+    def run(self, work: Workspace, out: Array, a: Array, b: Array) -> None:
+        if out.dtype.kind != "f" and not b.all():
+            raise OperandError("divides an integer by zero")
+        (np.fmod if self.fmod else np.remainder)(a, b, out=out)
+
+
+@register
+class PRelu(Elementwise):
+    operands = (Operand("x"), Operand("slope"))
+    types = NUMBERS
+
+    def run(self, work: Workspace, out: Array, x: Array, slope: Array) -> None:
+        (part,) = work.scratch(x.dtype, x.size)
+        part = part.reshape(x.shape)
+        lowest, highest = limits_of(x.dtype)
+        np.multiply(x.clip(lowest, 0, out=part), slope, out)
+        out += x.clip(0, highest, out=part)
 
 
 class Extremum(Elementwise):
@@ -96,36 +124,6 @@ class Max(Extremum):
 @register
 class Min(Extremum):
     ufunc = np.minimum
-
-
-class Comparison(Binary):
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(bool)
-
-
-@register
-class Equal(Comparison):
-    types = ALL_TYPES
-    ufunc = np.equal
-
-
-@register
-class Greater(Comparison):
-    ufunc = np.greater
-
-
-@register
-class Less(Comparison):
-    ufunc = np.less
-
-
-@register
-class Where(Elementwise):
-    operands = (Operand("condition", BOOL), Operand("x"), Operand("y"))
-
-    def run(self, work: Workspace, out: Array, condition: Array, x: Array, y: Array) -> None:
-        np.copyto(out, y)
-        np.copyto(out, x, where=condition)
 
 
 @register
@@ -159,6 +157,48 @@ class Log(Elementwise):
 
 
 @register
+class Sign(Elementwise):
+    types = NUMBERS
+    ufunc = np.sign
+
+
+@register
+class Reciprocal(Elementwise):
+    types = FLOATS
+    ufunc = np.reciprocal
+
+
+@register
+class Sin(Elementwise):
+    types = FLOATS
+    ufunc = np.sin
+
+
+@register
+class Cos(Elementwise):
+    types = FLOATS
+    ufunc = np.cos
+
+
+@register
+class Floor(Elementwise):
+    types = FLOATS
+    ufunc = np.floor
+
+
+@register
+class Ceil(Elementwise):
+    types = FLOATS
+    ufunc = np.ceil
+
+
+@register
+class Round(Elementwise):
+    types = FLOATS
+    ufunc = np.rint
+
+
+@register
 class Cast(Elementwise):
     to: str
 
@@ -171,3 +211,10 @@ class Cast(Elementwise):
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         np.copyto(out, x, casting="unsafe")
+
+
+@register
+class Narrow(Cast):
+    """To float16, after computing in float32. What widens it again takes its operand."""
+
+    in_onnx = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -12,21 +12,18 @@ from trilane.workers.compute import shapes
 from trilane.workers.compute.limits import MAX_NODES
 from trilane.workers.compute.ops.base import INDICES, Operand, Operator, register, sizes
 from trilane.workers.compute.shapes import (
-    Dim,
     OperandError,
     Tensor,
     Unknown,
     broadcast,
     differ,
     is_static,
+    product,
     resolve_axes,
     resolve_axis,
+    with_dim,
 )
 from trilane.workers.compute.workspace import DType, Workspace
-
-
-def _with_dim(shape: shapes.Shape, axis: int, dim: Dim) -> shapes.Shape:
-    return (*shape[:axis], dim, *shape[axis + 1 :])
 
 
 def _copy(out: Array, x: Array) -> None:
@@ -53,6 +50,54 @@ class Shape(Operator):
 
     def run(self, work: Workspace, out: Array, x: Tensor) -> None:
         out[:] = x.shape[self.start : self.end]
+
+
+@register
+class Size(Operator):
+    reads_data = False
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(np.int64)
+
+    def shape(self, x: Tensor) -> shapes.Shape:
+        return ()
+
+    def run(self, work: Workspace, out: Array, x: Tensor) -> None:
+        out[()] = product(x.shape)
+
+
+@register
+class Tile(Operator):
+    operands = (Operand("x"), sizes("repeats"))
+    only_moves = True
+
+    def shape(self, x: Tensor, repeats: Tensor) -> shapes.Shape:
+        counts = repeats.dims()
+        if len(counts) != x.rank or any(isinstance(n, int) and n < 0 for n in counts):
+            raise OperandError(f"cannot repeat shape {x.shape} by {counts}")
+        return tuple(dim if n == 1 else dim * n for dim, n in zip(x.shape, counts, strict=True))
+
+    def run(self, work: Workspace, out: Array, x: Array, repeats: Array) -> None:
+        split = [n for pair in zip(repeats.reshape(-1), x.shape, strict=True) for n in pair]
+        np.copyto(out.reshape(split), np.expand_dims(x, tuple(range(0, len(split), 2))))
+
+
+@register
+class Trilu(Operator):
+    upper: Literal[0, 1] = 1
+
+    operands = (Operand("x"), Operand("k", INDICES, optional=True))
+
+    def shape(self, x: Tensor, k: Tensor | None) -> shapes.Shape:
+        if x.rank < 2:
+            raise OperandError(f"needs a matrix, got shape {x.shape}")
+        if k:
+            k.number()
+        return x.shape
+
+    def run(self, work: Workspace, out: Array, x: Array, k: Array | None) -> None:
+        diagonal = 0 if k is None else min(max(k.item(), -x.shape[-2]), x.shape[-1])
+        np.copyto(out, (np.triu if self.upper else np.tril)(x, diagonal))
 
 
 @register
@@ -95,15 +140,15 @@ class Concat(Operator):
 
     def shape(self, first: Tensor, *others: Tensor) -> shapes.Shape:
         axis = resolve_axis(self.axis, first.rank)
-        result, total = _with_dim(first.shape, axis, 0), first.shape[axis]
+        result, total = with_dim(first.shape, axis, 0), first.shape[axis]
         for other in others:
-            across = _with_dim(other.shape, axis, 0)
+            across = with_dim(other.shape, axis, 0)
             if other.rank != first.rank or any(map(differ, result, across)):
                 raise OperandError(f"cannot join {first.shape} and {other.shape} on axis {axis}")
             pairs = zip(result, across, strict=True)
             result = tuple(new if isinstance(new, int) else old for old, new in pairs)
             total = total + other.shape[axis]
-        return _with_dim(result, axis, total)
+        return with_dim(result, axis, total)
 
     def run(self, work: Workspace, out: Array, *parts: Array) -> None:
         np.concatenate(parts, self.axis, out=out)
@@ -113,6 +158,8 @@ class Concat(Operator):
 class Split(Operator):
     num_outputs: Annotated[int, Meta(ge=1, le=MAX_NODES)]
     axis: int = 0
+    equal: bool = False
+    """Without sizes the last part may be smaller, unless this is set."""
 
     operands = (Operand("x"), sizes("split", optional=True))
 
@@ -124,34 +171,15 @@ class Split(Operator):
         total, count = x.shape[axis], self.num_outputs
         each = (total + count - 1) // count
         parts = split.dims() if split else (*[each] * (count - 1), total - each * (count - 1))
-        if len(parts) != count or differ(sum(parts), total):
+        if len(parts) != count or differ(each * count if self.equal else sum(parts), total):
             raise OperandError(f"cannot split {total} into {count} parts of sizes {parts}")
-        return [_with_dim(x.shape, axis, part) for part in parts]
+        return [with_dim(x.shape, axis, part) for part in parts]
 
     def run(self, work: Workspace, *arrays: Array) -> None:
         *outs, x, _ = arrays
         bounds = np.cumsum([out.shape[self.axis] for out in outs[:-1]], dtype=np.int64)
         for out, part in zip(outs, np.split(x, bounds, self.axis), strict=True):
             np.copyto(out, part)
-
-
-@register
-class Gather(Operator):
-    axis: int = 0
-
-    operands = (Operand("x"), Operand("indices", INDICES))
-    only_moves = True
-
-    def shape(self, x: Tensor, indices: Tensor) -> shapes.Shape:
-        axis = resolve_axis(self.axis, x.rank)
-        return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-
-    def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
-        size = x.shape[self.axis]
-        for index in (indices.min(), indices.max()):
-            if not -size <= index < size:
-                raise OperandError(f"got index {index}, out of range for {size} entries")
-        x.take(indices, self.axis, out, "wrap")  # The mode that checks makes a temporary copy.
 
 
 def _clamp(start: int, end: int, step: int, size: int) -> slice:
@@ -180,7 +208,7 @@ class Slice(Operator):
         return tuple(result)
 
     def run(self, work: Workspace, out: Array, x: Array, *arrays: Array | None) -> None:
-        lists = [None if array is None else Tensor(array.shape, array) for array in arrays]
+        lists = [Tensor.of(array) for array in arrays]
         index = [slice(None)] * x.ndim
         for axis, bounds in self._bounds(x.ndim, *lists).items():
             assert is_static(bounds)

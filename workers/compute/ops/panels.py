@@ -15,28 +15,40 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 
-WIDTH = 64
+_BEST_WIDTH = 64
 """Four vectors of AVX-512, which with six rows is the kernel's own block."""
 _KERNEL_ROWS = 6
 _SMALL_PRODUCT = 100**3
 _DEEPEST = 768
 """A deeper panel would push the rows out of the cache."""
+_WIDEST, _LARGEST_WHOLE = 256, 1 << 16
+"""Of a matrix that is one panel, because the best width does not divide it."""
 
 
 class Panels(msgspec.Struct, frozen=True):
-    """A matrix of shape (K, N) holds its bytes as (K / depth, N / WIDTH, depth, WIDTH)."""
+    """A matrix of shape (K, N) holds its bytes as (K / depth, N / width, depth, width)."""
 
-    depth: Annotated[int, msgspec.Meta(ge=1, le=_DEEPEST)]
+    depth: Annotated[int, msgspec.Meta(ge=1)]
+    width: Annotated[int, msgspec.Meta(ge=1)]
+
+    def __post_init__(self) -> None:
+        if self.depth * self.width * _KERNEL_ROWS > _SMALL_PRODUCT:
+            raise ValueError("a panel is too large")
 
     @classmethod
-    def to_suit(cls, depth: int, columns: int) -> Panels | None:
-        fewest = -(-depth // _DEEPEST)
-        count = next((n for n in range(fewest, 2 * fewest + 1) if n and depth % n == 0), None)
-        return cls(depth // count) if count and columns and columns % WIDTH == 0 else None
+    def to_suit(cls, total: int, columns: int) -> Panels | None:
+        fewest = -(-total // _DEEPEST)
+        count = next((n for n in range(fewest, 2 * fewest + 1) if n and total % n == 0), None)
+        if not count or not columns:
+            return None
+        depth = total // count
+        whole = [columns] if columns <= _WIDEST and depth * columns <= _LARGEST_WHOLE else []
+        widths = (w for w in (_BEST_WIDTH, *whole, _BEST_WIDTH // 2) if columns % w == 0)
+        return next((cls(depth, width) for width in widths), None)
 
     def arrange(self, weights: Array) -> Array:
         """Only the order of the bytes changes, so shape rules need not know."""
-        blocks = weights.reshape(-1, self.depth, weights.shape[-1] // WIDTH, WIDTH)
+        blocks = weights.reshape(-1, self.depth, weights.shape[-1] // self.width, self.width)
         return np.ascontiguousarray(blocks.swapaxes(1, 2)).reshape(weights.shape)
 
 
@@ -46,7 +58,7 @@ def multiply(x: Array, weights: Array, out: Array, panels: Panels | None) -> Arr
         return np.matmul(x, weights, out)
     depth, (rows, total) = panels.depth, x.shape[-2:]
     x = x.reshape(-1, 1, rows, total)
-    weights = weights.reshape(len(x), total // depth, -1, depth, WIDTH)
+    weights = weights.reshape(len(x), total // depth, -1, depth, panels.width)
     _multiply_part(x[..., :depth], weights[:, 0], out)
     for part in range(1, total // depth):
         piece = x[..., part * depth : (part + 1) * depth]
@@ -55,10 +67,10 @@ def multiply(x: Array, weights: Array, out: Array, panels: Panels | None) -> Arr
 
 
 def _multiply_part(x: Array, panels: Array, out: Array) -> Array:
-    """(matrix, 1, row, depth) by (matrix, panel, depth, WIDTH)."""
-    count, _, rows, depth = x.shape
-    results = out.reshape(count, rows, -1, WIDTH).swapaxes(1, 2)
-    most = _SMALL_PRODUCT // (depth * WIDTH)
+    """(matrix, 1, row, depth) by (matrix, panel, depth, width)."""
+    (count, _, rows, depth), width = x.shape, panels.shape[3]
+    results = out.reshape(count, rows, -1, width).swapaxes(1, 2)
+    most = _SMALL_PRODUCT // (depth * width)
     if rows <= most:
         np.matmul(x, panels, results)
         return out
@@ -67,7 +79,7 @@ def _multiply_part(x: Array, panels: Array, out: Array) -> Array:
     tiles = x[:, 0, :whole].reshape(count, -1, step, depth)
     for index in range(panels.shape[1]):
         panel, result = panels[:, index], results[:, index]
-        np.matmul(tiles, panel[:, None], result[:, :whole].reshape(count, -1, step, WIDTH))
+        np.matmul(tiles, panel[:, None], result[:, :whole].reshape(count, -1, step, width))
         if whole < rows:
             np.matmul(x[:, 0, whole:], panel, result[:, whole:])
     return out

@@ -9,9 +9,8 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, register
+from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, limits_of, register
 from trilane.workers.compute.ops.matmul import even_slices
-from trilane.workers.compute.ops.reductions import lowest
 from trilane.workers.compute.ops.windows import Axis, Extent, Windowed
 from trilane.workers.compute.shapes import Shape, Tensor
 from trilane.workers.compute.workspace import Workspace, shaped
@@ -27,16 +26,6 @@ class Pool(Windowed, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # The specification and the engines that run it give different results for these.
-        if self.ceil_mode and self.auto_pad == "VALID":
-            raise ValueError("ceil_mode with auto_pad VALID")
-        if self.auto_pad.startswith("SAME") and max(self.dilations, default=1) > 1:
-            raise ValueError("dilations with auto_pad SAME")
-        gaps = (
-            stride - taps for stride, taps in zip(self.strides, self.kernel_shape, strict=False)
-        )
-        if self.auto_pad.startswith("SAME") and max(gaps, default=0) > 1:
-            raise ValueError("auto_pad SAME with strides that make the padding negative")
         if any(pad >= taps for pad, taps in zip(self.pads, self.kernel_shape * 2, strict=False)):
             raise ValueError("pads as large as the kernel")
 
@@ -85,7 +74,17 @@ class MaxPool(Pool, kw_only=True):
     combine = np.maximum
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        self.pool(work, out, x, lowest(x))
+        self.pool(work, out, x, limits_of(x.dtype)[0])
+
+
+@register
+class SumPool(Pool, kw_only=True):
+    types = WIDE_FLOATS
+    in_onnx = False
+    combine = np.add
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        self.pool(work, out, x, 0)
 
 
 @register

@@ -14,6 +14,7 @@ from trilane.workers.compute.ops.base import (
     WIDE_FLOATS,
     Operand,
     Operator,
+    limits_of,
     register,
     sizes,
 )
@@ -40,7 +41,7 @@ class Reduction(Operator):
         return tuple(dim for axis, dim in enumerate(x.shape) if axis not in reduced)
 
     def run(self, work: Workspace, out: Array, x: Array, axes: Array | None) -> None:
-        reduced = self.reduced_axes(x.ndim, None if axes is None else Tensor(axes.shape, axes))
+        reduced = self.reduced_axes(x.ndim, Tensor.of(axes))
         self.reduce(out, x, reduced)
 
     def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
@@ -71,11 +72,29 @@ class ReduceMax(Reduction):
     types = NUMBERS | BOOL
 
     def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
-        x.max(axes, out=out, keepdims=bool(self.keepdims), initial=lowest(x))
+        x.max(axes, out=out, keepdims=bool(self.keepdims), initial=limits_of(x.dtype)[0])
 
 
-def lowest(like: Array) -> float:
-    """The maximum of no elements."""
-    if like.dtype.kind == "f":
-        return -np.inf
-    return False if like.dtype.kind == "b" else np.iinfo(like.dtype).min
+@register
+class ReduceMin(Reduction):
+    types = NUMBERS | BOOL
+
+    def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+        x.min(axes, out=out, keepdims=bool(self.keepdims), initial=limits_of(x.dtype)[1])
+
+
+@register
+class ReduceProd(Reduction):
+    types = WIDE_FLOATS | INTEGERS
+
+    def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+        x.prod(axes, x.dtype, out=out, keepdims=bool(self.keepdims))
+
+
+@register
+class ReduceL2(ReduceSum):
+    types = WIDE_FLOATS
+
+    def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
+        super().reduce(out, np.asarray(np.square(x)), axes)
+        np.sqrt(out, out)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
 from msgspec import Meta
@@ -50,11 +50,14 @@ class Windowed(Operator, kw_only=True):
     def rounds_up(self) -> bool:
         return False
 
+    def check_rank(self, x: Shape, rank: int, *others: Sequence[int]) -> None:
+        lengths = {len(by_axis) or rank for by_axis in (self.strides, self.dilations, *others)}
+        if not rank or {*lengths, len(x) - 2} != {rank} or len(self.pads) not in (0, 2 * rank):
+            raise OperandError(f"has attributes or an input that do not suit a {rank}-d window")
+
     def spatial_shape(self, x: Shape, kernel: Shape) -> Shape:
         rank = len(kernel)
-        lengths = {len(self.strides) or rank, len(self.dilations) or rank, len(x) - 2}
-        if not rank or lengths != {rank} or len(self.pads) not in (0, 2 * rank):
-            raise OperandError(f"has attributes or an input that do not suit a {rank}-d window")
+        self.check_rank(x, rank)
         return tuple(self._outputs(i, x[i + 1], taps, rank) for i, taps in enumerate(kernel))
 
     def axes(self, x: Sequence[int], kernel: Sequence[int]) -> list[Axis]:
@@ -93,17 +96,17 @@ def bands(batch: int, rows: int, most_rows: int) -> list[tuple[slice, slice]]:
     return [(slice(image, image + 1), piece) for image in range(batch) for piece in pieces]
 
 
-def copy_padded(padded: Array, x: Array, origin: Sequence[int]) -> None:
-    """Fill ``padded`` with the part of ``x`` that starts at ``origin``, and zeros outside ``x``."""
+def copy_padded(padded: Array, x: Array, origin: Iterable[int], value: float = 0) -> None:
+    """Fill ``padded`` with the part of ``x`` that starts at ``origin``, and ``value`` outside."""
     target, source = [slice(None)], [slice(None)]
     for axis, start in enumerate(origin, 1):
         length = padded.shape[axis]
         low = min(max(-start, 0), length)
         high = min(max(x.shape[axis] - start, low), length)
         if low:
-            padded[(*target, slice(low))] = 0
+            padded[(*target, slice(low))] = value
         if high < length:
-            padded[(*target, slice(high, None))] = 0
+            padded[(*target, slice(high, None))] = value
         target.append(slice(low, high))
         source.append(slice(low + start, high + start))
     padded[tuple(target)] = x[tuple(source)]

@@ -11,7 +11,12 @@ from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
 _PASSES: list[list[Rule]] = [
     [simplify.drop_identity, simplify.fold_constants, simplify.fix_reshape, simplify.fix_clip],
     [patterns.fuse_patterns],
-    [layout.merge_transposes, layout.sink_past_elementwise, layout.sink_past_reduction],
+    [
+        layout.merge_transposes,
+        layout.sink_past_elementwise,
+        layout.sink_past_listed_axes,
+        layout.sink_past_reduction,
+    ],
     [epilogues.defer_relu],
     [
         epilogues.use_linear,

@@ -12,10 +12,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from trilane.workers.compute.graph import Node, Value, constant
-from trilane.workers.compute.ops.activations import Clip
+from trilane.workers.compute.ops.activations import Clip, Requantise
 from trilane.workers.compute.ops.elementwise import Elementwise
-from trilane.workers.compute.ops.movement import Concat, Transpose
+from trilane.workers.compute.ops.movement import Concat, Slice, Transpose
+from trilane.workers.compute.ops.normalisation import Softmax
+from trilane.workers.compute.ops.padding import Pad
 from trilane.workers.compute.ops.reductions import Reduction
+from trilane.workers.compute.ops.resize import Resize
 from trilane.workers.compute.passes.rewrite import Site, maker, operand
 
 
@@ -46,7 +49,7 @@ def merge_transposes(site: Site) -> Value | None:
 def sink_past_elementwise(site: Site) -> Value | None:
     """Also past ``Concat``, which treats every axis but one alike."""
     op, inputs = site.op, site.node.inputs
-    if not isinstance(op, Elementwise | Concat) or isinstance(op, Clip):
+    if not isinstance(op, Elementwise | Concat) or isinstance(op, Clip | Requantise):
         return None
     orders = {_order(value) for value in inputs if value and value.array is None}
     if len(orders) != 1 or not (order := orders.pop()) or len(order) != site.result.rank:
@@ -67,6 +70,24 @@ def _untransposed(value: Value, order: tuple[int, ...]) -> Value:
         return value
     full_rank = value.array.reshape((1,) * (len(order) - value.rank) + value.array.shape)
     return constant(full_rank.transpose(np.argsort(order)))
+
+
+def sink_past_listed_axes(site: Site) -> Value | None:
+    """For the operators that name the axes that they change, and leave the others alone."""
+    op, x, others = site.op, site.operand(0), list(site.node.inputs[1:])
+    if not isinstance(op, Resize | Pad | Slice | Softmax) or x.array is not None:
+        return None
+    if not (order := _order(x)) or site.result.shape is None:
+        return None
+    if isinstance(op, Resize):
+        op = replace(op, axes=tuple(order[axis] for axis in op.resized_axes(len(order))))
+    elif isinstance(op, Softmax):
+        op = Softmax(order[op.axis])
+    else:  # Both have their axes after two other operands.
+        every = range(len(order) if isinstance(op, Pad) else len(site.operand(1).tensor.dims()))
+        listed = others[2].tensor.ints() if others[2] else every
+        others[2] = constant([order[axis] for axis in listed], np.int64)
+    return transposed(site, site.emit(op, _untransposed(x, order), *others), order)
 
 
 def sink_past_reduction(site: Site) -> Value | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from trilane.runtime.errors import InvalidModelError
@@ -14,13 +15,19 @@ from trilane.workers.compute.program import describe
 from trilane.workers.compute.shapes import OperandError
 
 
+def _weight(nodes: Sequence[Node]) -> int:
+    stored = {x for node in nodes for x in node.inputs if x and not x.node}
+    return sum(value.array.nbytes for value in stored if value.array is not None)
+
+
 class Budget:
-    """Bounds the constants that rules make, however often a model reuses its weights."""
+    """Bounds a graph's constants with those that a pass adds, however often it reuses weights."""
 
     def __init__(self, graph: Graph) -> None:
-        stored = {x for node in graph.nodes() for x in node.inputs if x and not x.node}
-        weights = sum(value.array.nbytes for value in stored if value.array is not None)
-        self._left = BUDGET_BYTES + BUDGET_PER_WEIGHT_BYTE * weights
+        self._left = self._most = BUDGET_BYTES + BUDGET_PER_WEIGHT_BYTE * _weight(graph.nodes())
+
+    def start_pass(self, nodes: Sequence[Node]) -> None:
+        self._left = self._most - _weight(nodes)
 
     def spend(self, size: int) -> bool:
         if size > self._left:
@@ -81,6 +88,7 @@ def scalar(value: Value | None) -> float | None:
 def apply_rules(graph: Graph, rules: Sequence[Rule], budget: Budget) -> Graph:
     """Apply to each node the first rule that matches it."""
     nodes = graph.nodes()
+    budget.start_pass(nodes)
     readers = Counter(value for node in nodes for value in node.inputs if value)
     readers.update(value for _, value in graph.outputs)
     renamed: dict[Value, Value] = {}
@@ -96,4 +104,4 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], budget: Budget) -> Graph:
         ):
             renamed[before] = after
             readers[after] += readers[before]
-    return Graph(graph.inputs, [(name, renamed.get(value, value)) for name, value in graph.outputs])
+    return replace(graph, outputs=[(name, renamed.get(x, x)) for name, x in graph.outputs])

@@ -54,7 +54,9 @@ def use_panels(site: Site) -> Value | None:
 
 def use_winograd(site: Site) -> Value | None:
     op, shape = site.op, site.result.shape
-    if not isinstance(op, Conv) or site.result.rank != 4 or site.result.dtype != np.float32:
+    if not isinstance(op, Conv) or op.exact or site.result.rank != 4:
+        return None
+    if site.result.dtype != np.float32:
         return None
     x, weights, *epilogue = site.node.inputs
     if not shape or not weights or weights.array is None or max((op.group, *op.dilations, 1)) > 1:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,22 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoPro
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.workers.compute.graph import Graph, Value, constant
-from trilane.workers.compute.importers.onnx_operators import (
+from trilane.workers.compute.importers.from_onnx.node import (
     SourceNode,
     supported_operators,
     translate,
 )
-from trilane.workers.compute.importers.onnx_tensors import (
+from trilane.workers.compute.importers.from_onnx.order import all_graphs, sort, used_in
+from trilane.workers.compute.importers.from_onnx.scope import Scope
+from trilane.workers.compute.importers.from_onnx.tensors import (
     element_type,
     external_files,
     read_tensor,
     text,
 )
+from trilane.workers.compute.importers.refusals import Refusals
 from trilane.workers.compute.limits import MAX_NODES
+from trilane.workers.compute.ops.branches import Merge, holds
 from trilane.workers.compute.shapes import Dim, OperandError, Unknown, check_limits
 
 OLDEST_OPSET = 7
@@ -34,8 +36,6 @@ NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 """A later one could change what an operator means."""
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
-_NODES_NAMED = 5
-"""For each cause of a refusal."""
 
 
 def load_specification() -> None:
@@ -49,16 +49,19 @@ def parse(data: memoryview, max_nesting: int) -> ModelProto:
         model.ParseFromString(data)  # type: ignore[arg-type, unused-ignore]
     except DecodeError:
         starts_well = data[0] == 0x08 and len(data) > 1 and data[1] < 0x20  # The IR version.
-        cause = "is truncated, damaged or too deeply nested" if starts_well else "is not ONNX"
+        cause = (
+            "is truncated, damaged or too deeply nested" if starts_well else "is not ONNX or TFLite"
+        )
         raise InvalidModelError(f"the model file {cause}. Download or export it again.") from None
     if not model.graph.output or not model.opset_import:
         raise InvalidModelError(
             "the model file has no graph outputs or no opset: it is truncated, or is not ONNX."
         )
+    depths, graphs = zip(*all_graphs(model.graph), strict=True)
     for what in ("node", "initializer", "input", "output"):
-        if (count := len(getattr(model.graph, what))) > MAX_NODES:
+        if (count := sum(len(getattr(graph, what)) for graph in graphs)) > MAX_NODES:
             raise InvalidModelError(f"the model has {count:,} {what}s; the limit is {MAX_NODES:,}")
-    if (depth := max(depth for depth, _ in _graphs(model.graph))) > max_nesting:
+    if (depth := max(depths)) > max_nesting:
         raise InvalidModelError(
             f"the model nests graphs {depth} deep, over the daemon's max_model_nesting of "
             f"{max_nesting}."
@@ -66,18 +69,12 @@ def parse(data: memoryview, max_nesting: int) -> ModelProto:
     return model
 
 
-def _graphs(graph: GraphProto, depth: int = 0) -> Iterator[tuple[int, GraphProto]]:
-    """A graph and all those within it, with their depths. Protobuf bounds the recursion."""
-    yield depth, graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield from _graphs(inner, depth + 1)
-
-
 def sidecar_names(model: ModelProto) -> list[str]:
     """The files that hold the model's external data."""
-    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
-    return external_files([*model.graph.initializer, *(attribute.t for attribute in attributes)])
+    tensors = []
+    for _, graph in all_graphs(model.graph):
+        tensors += [*graph.initializer, *(a.t for node in graph.node for a in node.attribute)]
+    return external_files(tensors)
 
 
 @np.errstate(all="ignore")
@@ -89,7 +86,7 @@ def import_model(model: ModelProto, sidecars: Mapping[str, memoryview]) -> Graph
             f"the model uses ONNX opset {opset}, and the core reads {OLDEST_OPSET} to "
             f"{NEWEST_OPSET}. Convert it with onnx.version_converter."
         )
-    if model.graph.sparse_initializer:
+    if any(graph.sparse_initializer for _, graph in all_graphs(model.graph)):
         raise NotSupportedError("the core does not read sparse initialisers")
     return _Importer(opset, sidecars).read(model.graph)
 
@@ -98,53 +95,35 @@ class _Importer:
     def __init__(self, opset: int, sidecars: Mapping[str, memoryview]) -> None:
         self._opset, self._sidecars = opset, sidecars
         self._supported = supported_operators()
-        self._values: dict[str, Value] = {}
-        """A name is missing if what makes it was refused."""
         self._named_dims: dict[tuple[int, str], Unknown] = defaultdict(Unknown)
-        self._refusals: dict[str, list[str]] = defaultdict(list)
+        self._refusals = Refusals()
 
     def read(self, graph: GraphProto) -> Graph:
         stored = {tensor.name for tensor in graph.initializer}
         inputs = [info for info in graph.input if info.name not in stored]
-        order = _sort(graph, [item.name for item in (*graph.initializer, *inputs)])
+        scope = Scope()
+        self._read_body(graph, inputs, scope)
+        self._refusals.raise_any()
+        return Graph(
+            {text(info.name): scope.need(info.name) for info in inputs},
+            [(text(info.name), _output(info, scope.need(info.name))) for info in graph.output],
+        )
+
+    def _read_body(self, graph: GraphProto, inputs: Sequence[ValueInfoProto], scope: Scope) -> None:
+        given, blame = [item.name for item in (*graph.initializer, *inputs)], self._refusals.blame
+        order, used = sort(graph, given, scope), set(used_in(graph))
+        scope.declare([*given, *(name for node in graph.node for name in node.output)])
         for tensor in graph.initializer:
-            with self._blame(f"tensor '{text(tensor.name)}'"):
-                self._values[tensor.name] = constant(read_tensor(tensor, self._sidecars))
+            with blame(f"tensor '{text(tensor.name)}'"):
+                scope.define(tensor.name, constant(read_tensor(tensor, self._sidecars)))
         for info in inputs:
-            with self._blame(f"input '{text(info.name)}'"):
-                self._values[info.name] = self._input(info)
-        used = {name for node in graph.node for name in node.input}
-        used.update(info.name for info in graph.output)
+            with blame(f"input '{text(info.name)}'"):
+                scope.define(info.name, self._input(info))
         for index in order:
             node = graph.node[index]
             name = text(node.name) or f"#{index}"
-            with self._blame(f"node '{name}'", text(node.op_type)):
-                self._node(node, name, used)
-        if self._refusals:
-            raise NotSupportedError(self._list_refusals())
-        return Graph(
-            {text(info.name): self._values[info.name] for info in inputs},
-            [(text(info.name), self._output(info)) for info in graph.output],
-        )
-
-    @contextlib.contextmanager
-    def _blame(self, subject: str, op_type: str = "") -> Iterator[None]:
-        """A malformed part ends the import. An unsupported one is noted, to name them all."""
-        try:
-            yield
-        except OperandError as error:
-            kind = f" ({op_type})" if op_type else ""
-            raise InvalidModelError(f"{subject}{kind} {error}") from None
-        except NotSupportedError as error:
-            self._refusals[" with ".join(filter(None, [op_type, str(error)]))].append(subject)
-
-    def _list_refusals(self) -> str:
-        causes = []
-        for cause, subjects in self._refusals.items():
-            more = len(subjects) - _NODES_NAMED
-            named = ", ".join(subjects[:_NODES_NAMED]) + (f" and {more} more" if more > 0 else "")
-            causes.append(f"{cause} ({named})")
-        return f"the core does not support: {'; '.join(causes)}."
+            with blame(f"node '{name}'", text(node.op_type)):
+                self._node(node, name, used, scope)
 
     def _input(self, info: ValueInfoProto) -> Value:
         kind = info.type.WhichOneof("value")
@@ -164,29 +143,43 @@ class _Importer:
         name = text(dim.dim_param)
         return self._named_dims[axis, name] if name.isidentifier() and name != "None" else Unknown()
 
-    def _output(self, info: ValueInfoProto) -> Value:
-        value, declared = self._values[info.name], info.type.tensor_type.elem_type
-        if declared and declared != onnx.helper.np_dtype_to_tensor_dtype(value.dtype):
-            raise InvalidModelError(
-                f"output '{text(info.name)}' is computed as {value.dtype}, but declared otherwise"
-            )
-        return value
-
-    def _node(self, node: NodeProto, name: str, used: set[str]) -> None:
+    def _node(self, node: NodeProto, name: str, used: set[str], scope: Scope) -> None:
         if node.domain not in _DEFAULT_DOMAINS:
             raise NotSupportedError(f"domain '{text(node.domain)}'")
         if node.op_type not in self._supported:
             raise NotSupportedError
         attributes = self._attributes(node)
-        if any(operand and operand not in self._values for operand in node.input):
-            return
-        inputs = [self._values[operand] if operand else None for operand in node.input]
+        inputs = [scope.find(operand) if operand else None for operand in node.input]
         count = max((i + 1 for i, output in enumerate(node.output) if output), default=1)
-        results = translate(SourceNode(name, node.op_type, self._opset, inputs, attributes, count))
-        self._values.update(zip(node.output, results, strict=False))
-        for position, output in enumerate(node.output):
-            if position >= len(results) and output and output in used:
+        source = SourceNode(name, node.op_type, self._opset, inputs, attributes, count)
+        if node.op_type == "If":
+            results = self._if(source, scope)
+        elif any(operand and not value for operand, value in zip(node.input, inputs, strict=True)):
+            results = None
+        else:
+            results = translate(source)
+        for position, output in enumerate(node.output if results is not None else ()):
+            if results and position < len(results):
+                scope.define(output, results[position])
+            elif output and output in used:
                 raise NotSupportedError(f"output {position}")
+
+    def _if(self, node: SourceNode, scope: Scope) -> Sequence[Value] | None:
+        """A condition that is known by now leaves one branch, in the place of the node."""
+        condition, branches = node.optional_input(0), []
+        known = holds(condition.tensor) if condition and condition.array is not None else None
+        for truth in (True, False) if known is None else (known,):
+            graph = node.attributes["then_branch" if truth else "else_branch"]
+            if graph.input or len(graph.output) < node.output_count:
+                raise OperandError("has a branch with inputs, or with too few outputs")
+            inner = scope.branch(node, condition if known is None else None, truth)
+            self._read_body(graph, [], inner)
+            branches.append([inner.find(info.name) for info in graph.output[: node.output_count]])
+        if not condition or not all(map(all, branches)):
+            return None
+        if known is not None:
+            return list(filter(None, branches[0]))
+        return [node.emit(Merge(), condition, a, b) for a, b in zip(*branches, strict=True)]
 
     def _attributes(self, node: NodeProto) -> dict[str, Any]:
         """Check a node's form against the specification of its opset."""
@@ -216,43 +209,15 @@ class _Importer:
         if attribute.type == AttributeProto.TENSOR:
             return read_tensor(attribute.t, self._sidecars)
         value = onnx.helper.get_attribute_value(attribute)
+        if attribute.type == AttributeProto.STRINGS:
+            return list(map(text, value))
         return text(value) if isinstance(value, bytes) else value
 
 
-def _makers(graph: GraphProto, given: Sequence[str]) -> dict[str, int | None]:
-    """For each tensor, the index of the node that makes it, if it is not given."""
-    if "" in given:
-        raise InvalidModelError("the model has an input or an initialiser without a name")
-    makers: dict[str, int | None] = {}
-    made = [(name, i) for i, node in enumerate(graph.node) for name in node.output if name]
-    for name, maker in [*((name, None) for name in given), *made]:
-        if name in makers:
-            raise InvalidModelError(f"the model defines tensor '{text(name)}' twice")
-        makers[name] = maker
-    read = [name for node in graph.node for name in node.input if name]
-    for name in [*read, *(info.name for info in graph.output)]:
-        if name not in makers:
-            raise InvalidModelError(f"the model uses tensor '{text(name)}', which nothing defines")
-    return makers
-
-
-def _sort(graph: GraphProto, given: Sequence[str]) -> list[int]:
-    """Order the nodes so that each follows its inputs, keeping the file's order where it does."""
-    makers = _makers(graph, given)
-    waiting = [{makers[name] for name in node.input if name} - {None} for node in graph.node]
-    readers = defaultdict(list)
-    for index, needs in enumerate(waiting):
-        for maker in needs:
-            readers[maker].append(index)
-    order, ready = [], [index for index, needs in enumerate(waiting) if not needs]
-    while ready:
-        order.append(heapq.heappop(ready))
-        for reader in readers[order[-1]]:
-            waiting[reader].remove(order[-1])
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    for index, needs in enumerate(waiting):
-        if needs:
-            name = text(graph.node[index].name) or f"#{index}"
-            raise InvalidModelError(f"the model has a cycle, which node '{name}' is in or after")
-    return order
+def _output(info: ValueInfoProto, value: Value) -> Value:
+    declared = info.type.tensor_type.elem_type
+    if declared and declared != onnx.helper.np_dtype_to_tensor_dtype(value.dtype):
+        raise InvalidModelError(
+            f"output '{text(info.name)}' is computed as {value.dtype}, but declared otherwise"
+        )
+    return value

@@ -1,0 +1,89 @@
+"""Translates one ONNX node into the core's operators.
+
+Most are the operator of the same name. The rest have a translator, which consumes each
+attribute that it understands: one that is left over gets the node refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.emitter import Emitter
+from trilane.workers.compute.graph import Value, constant
+from trilane.workers.compute.ops.base import FLOATS, OPERATORS, Operator
+from trilane.workers.compute.shapes import (
+    OperandError,
+)
+
+
+@dataclass
+class SourceNode(Emitter):
+    op_type: str
+    opset: int
+    inputs: list[Value | None]
+    attributes: dict[str, Any]
+    output_count: int
+
+    def input(self, position: int) -> Value:
+        if value := self.optional_input(position):
+            return value
+        raise OperandError(f"lacks input {position}")
+
+    def accept(self, name: str, *values: object) -> None:
+        """Consume an attribute that is absent, or has a value that asks for nothing special."""
+        if (value := self.attributes.pop(name, values[0])) not in values:
+            raise NotSupportedError(f"attribute {name}={value}")
+
+    def optional_input(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def operator(self, kind: type[Operator] | None = None) -> Operator:
+        """An operator, by default that of the same name, with all the attributes that are left."""
+        attributes, self.attributes = self.attributes, {}
+        try:
+            return msgspec.convert(attributes, kind or OPERATORS[self.op_type])
+        except msgspec.ValidationError as error:
+            raise NotSupportedError(f"attributes: {error}".replace("$.", "")) from None
+
+
+Translator = Callable[[SourceNode], Value | Sequence[Value]]
+_TRANSLATORS: dict[str, Translator] = {}
+
+
+def supported_operators() -> set[str]:
+    same = {name for name, operator in OPERATORS.items() if operator.in_onnx}
+    return {*same, *_TRANSLATORS, "If"}
+
+
+def translate(node: SourceNode) -> Sequence[Value]:
+    result = _TRANSLATORS.get(node.op_type, same_name)(node)
+    if node.attributes:
+        raise NotSupportedError(f"attribute {', '.join(node.attributes)}")
+    return [result] if isinstance(result, Value) else result
+
+
+def translates(*op_types: str) -> Callable[[Translator], Translator]:
+    def register(translator: Translator) -> Translator:
+        _TRANSLATORS.update(dict.fromkeys(op_types, translator))
+        return translator
+
+    return register
+
+
+def same_name(node: SourceNode) -> Sequence[Value]:
+    """Old opsets have as attributes what new ones have as inputs, under the same names."""
+    operands = OPERATORS[node.op_type].operands
+    inputs = node.inputs + [None] * (len(operands) - len(node.inputs))
+    for position, operand in enumerate(operands):
+        if operand.name in node.attributes:
+            dtype = np.int64 if operand.decides_shape else node.input(0).dtype
+            if not operand.decides_shape and dtype not in FLOATS:
+                raise OperandError(f"cannot take {dtype} in opset {node.opset}")
+            inputs[position] = constant(node.attributes.pop(operand.name), dtype)
+    return node.emit_all(node.operator(), inputs)

@@ -1,0 +1,100 @@
+"""Softmax and the normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.emitter import rank_of
+from trilane.workers.compute.graph import Value, constant
+from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
+from trilane.workers.compute.ops.base import FLOATS
+from trilane.workers.compute.ops.elementwise import Add, Cast, Div, Mul, Sqrt, Sub
+from trilane.workers.compute.ops.normalisation import LayerNormalization
+from trilane.workers.compute.ops.reductions import ReduceMean
+from trilane.workers.compute.ops.views import Flatten, Reshape
+from trilane.workers.compute.shapes import (
+    OperandError,
+    check_same,
+    differ,
+    resolve_axis,
+)
+
+
+@translates("Softmax", "LogSoftmax")
+def _softmax(node: SourceNode) -> Value | Sequence[Value]:
+    if node.opset >= 13:
+        return same_name(node)
+    # Until then it normalised over all the axes from ``axis`` on.
+    x, axis = node.input(0), node.attributes.pop("axis", 1)
+    if axis == -1 or (x.rank is not None and resolve_axis(axis, x.rank) == x.rank - 1):
+        return node.emit(node.operator(), x)
+    return node.reshape_like(node.emit(node.operator(), node.emit(Flatten(axis), x)), x)
+
+
+@translates("BatchNormalization")
+def _batch_normalization(node: SourceNode) -> Value:
+    node.attributes.pop("momentum", None)  # Only for training.
+    if node.attributes.pop("training_mode", 0) or node.output_count > 1:
+        raise NotSupportedError("training mode")
+    if not node.attributes.pop("spatial", 1):
+        raise NotSupportedError("spatial=0")
+    x, rank = node.input(0), rank_of(node.input(0))
+    channels = x.tensor.shape[1] if rank > 1 else 1
+    for shape in (node.input(position).shape for position in range(1, 5)):
+        if shape is not None and (len(shape) != 1 or differ(shape[0], channels)):
+            raise OperandError(f"needs parameters of shape ({channels},), got {shape}")
+    if x.dtype not in FLOATS:
+        raise NotSupportedError(f"type {x.dtype}")
+    wide, per_channel = np.promote_types(x.dtype, np.float32), constant([-1] + [1] * (rank - 2))
+    scale, bias, mean, variance = (
+        node.emit(Reshape(), node.emit(Cast(str(wide)), node.input(position)), per_channel)
+        for position in range(1, 5)
+    )
+    variance = node.emit(Add(), variance, constant(node.attributes.pop("epsilon", 1e-5), wide))
+    scale = node.emit(Div(), scale, node.emit(Sqrt(), variance))
+    bias = node.emit(Sub(), bias, node.emit(Mul(), mean, scale))
+    scaled = node.emit(Mul(), node.emit(Cast(str(wide)), x), scale)
+    return node.emit(Cast(str(x.dtype)), node.emit(Add(), scaled, bias))
+
+
+@translates("LayerNormalization")
+def _layer_normalization(node: SourceNode) -> Sequence[Value]:
+    op, x = node.operator(), node.input(0)
+    assert isinstance(op, LayerNormalization)
+    result = node.emit(op, *node.inputs)
+    if node.output_count == 1:
+        return [result]
+    axes = constant(range(resolve_axis(op.axis, rank_of(x)), rank_of(x)), np.int64)
+    x = node.emit(Cast("float32"), x)
+    mean = node.emit(ReduceMean(), x, axes)
+    centred = node.emit(Sub(), x, mean)
+    variance = node.emit(ReduceMean(), node.emit(Mul(), centred, centred), axes)
+    deviation = node.emit(Sqrt(), node.emit(Add(), variance, constant(op.epsilon, np.float32)))
+    return [result, mean, node.emit(Div(), constant(1, np.float32), deviation)]
+
+
+@translates("InstanceNormalization", "GroupNormalization")
+def _group_normalization(node: SourceNode) -> Value:
+    """Each group of channels is one row of a layer normalisation."""
+    node.accept("stash_type", 1)
+    x, rank = node.input(0), rank_of(node.input(0))
+    channels = x.tensor.shape[resolve_axis(1, rank)]
+    groups = node.attributes.pop("num_groups", None)
+    if groups is not None and (groups < 1 or differ(channels // groups * groups, channels)):
+        raise OperandError(f"cannot divide {channels} channels into {groups} groups")
+    rows = node.reshape(x, 0, groups or 0, -1)
+    op = LayerNormalization(epsilon=node.attributes.pop("epsilon", 1e-5))
+    result = node.emit(op, rows, constant([1], x.dtype))
+    by_group = groups is not None and node.opset < 21
+    if not by_group:
+        result = node.reshape_like(result, x)
+    for position, combine in ((1, Mul()), (2, Add())):
+        parameter = node.input(position)
+        if parameter.shape is not None:
+            check_same(parameter.shape, (groups if by_group else channels,), "scale and a bias")
+        spread = [1] * (1 if by_group else rank - 2)
+        result = node.emit(combine, result, node.reshape(parameter, -1, *spread))
+    return node.reshape_like(result, x) if by_group else result

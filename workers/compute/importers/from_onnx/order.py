@@ -1,0 +1,77 @@
+"""How the nodes of an ONNX graph, and the graphs within them, depend on each other."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+
+from onnx import GraphProto, NodeProto
+
+from trilane.runtime.errors import InvalidModelError
+from trilane.workers.compute.importers.from_onnx.tensors import text
+
+
+def _inner_graphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def all_graphs(graph: GraphProto, depth: int = 0) -> Iterator[tuple[int, GraphProto]]:
+    """A graph and all those within it, with their depths. Protobuf bounds the recursion."""
+    yield depth, graph
+    for node in graph.node:
+        for inner in _inner_graphs(node):
+            yield from all_graphs(inner, depth + 1)
+
+
+def reads(node: NodeProto) -> list[str]:
+    """Its inputs, and what the graphs within it take from outside."""
+    names = [name for name in node.input if name]
+    for graph in _inner_graphs(node):
+        own = {item.name for item in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        names += [name for name in used_in(graph) if name not in own]
+    return names
+
+
+def used_in(graph: GraphProto) -> list[str]:
+    return [*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)]
+
+
+def _makers(graph: GraphProto, given: Sequence[str]) -> dict[str, int | None]:
+    """For each tensor, the index of the node that makes it, if it is not given."""
+    if "" in given:
+        raise InvalidModelError("the model has an input or an initialiser without a name")
+    makers: dict[str, int | None] = {}
+    made = [(name, i) for i, node in enumerate(graph.node) for name in node.output if name]
+    for name, maker in [*((name, None) for name in given), *made]:
+        if name in makers:
+            raise InvalidModelError(f"the model defines tensor '{text(name)}' twice")
+        makers[name] = maker
+    return makers
+
+
+def sort(graph: GraphProto, given: Sequence[str], outside: Container[str]) -> list[int]:
+    """Order the nodes so that each follows its inputs, keeping the file's order where it does."""
+    makers = _makers(graph, given)
+    for name in used_in(graph):
+        if name not in makers and name not in outside:
+            raise InvalidModelError(f"the model uses tensor '{text(name)}', which nothing defines")
+    waiting = [set(map(makers.get, reads(node))) - {None} for node in graph.node]
+    readers = defaultdict(list)
+    for index, needs in enumerate(waiting):
+        for maker in needs:
+            readers[maker].append(index)
+    order, ready = [], [index for index, needs in enumerate(waiting) if not needs]
+    while ready:
+        order.append(heapq.heappop(ready))
+        for reader in readers[order[-1]]:
+            waiting[reader].remove(order[-1])
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    for index, needs in enumerate(waiting):
+        if needs:
+            name = text(graph.node[index].name) or f"#{index}"
+            raise InvalidModelError(f"the model has a cycle, which node '{name}' is in or after")
+    return order

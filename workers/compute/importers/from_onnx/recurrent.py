@@ -1,0 +1,121 @@
+"""RNN, GRU and LSTM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.emitter import ints
+from trilane.workers.compute.graph import Value, constant
+from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
+from trilane.workers.compute.ops import activations
+from trilane.workers.compute.ops.activations import Activation
+from trilane.workers.compute.ops.elementwise import Add, Mul
+from trilane.workers.compute.ops.indexing import Gather
+from trilane.workers.compute.ops.matmul import MatMul
+from trilane.workers.compute.ops.movement import Concat
+from trilane.workers.compute.ops.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
+from trilane.workers.compute.shapes import (
+    OperandError,
+    differ,
+)
+
+_DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_ACTIVATIONS: dict[str, Any] = {
+    name.lower(): getattr(activations, name)
+    for name in ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Elu", "Softplus")
+}
+
+
+@translates("RNN", "GRU", "LSTM")
+def _recurrent(node: SourceNode) -> Sequence[Value]:
+    node.accept("input_forget", 0)
+    directions = _REVERSED.get(node.attributes.pop("direction", "forward"))
+    if directions is None:
+        raise OperandError("has an unknown direction")
+    batch_first = node.attributes.pop("layout", 0)
+    if batch_first:
+        for position in (0, 5, 6):
+            if value := node.optional_input(position):
+                node.inputs[position] = node.transpose(value, 1, 0, 2)
+    _check_sizes(node, len(directions))
+    ops = _operators(node, directions)
+    outputs, *states = zip(*(_one_way(node, op, i) for i, op in enumerate(ops)), strict=True)
+    results = [
+        node.emit(Concat(axis), *(node.unsqueeze(part, axis) for part in parts))
+        for parts, axis in [(outputs, 1), *((state, int(batch_first)) for state in states)]
+    ]
+    return [node.transpose(results[0], 2, 0, 1, 3), *results[1:]] if batch_first else results
+
+
+def _check_sizes(node: SourceNode, directions: int) -> None:
+    units, shape = node.attributes.pop("hidden_size", None), node.input(2).shape
+    if units is not None and shape and differ(shape[-1], units):
+        raise OperandError(f"has a hidden_size of {units}, but recurrent weights of shape {shape}")
+    for value in filter(None, map(node.optional_input, (1, 2, 3, 5, 6, 7))):
+        if value.shape and differ(value.shape[0], directions):
+            raise OperandError(f"has {directions} directions, but an operand of {value.shape}")
+
+
+def _activations(node: SourceNode, directions: int) -> list[Activation]:
+    """Those that have parameters take them in turn from two lists."""
+    defaults = _DEFAULTS[node.op_type] * directions
+    names = node.attributes.pop("activations", defaults)
+    if len(names) < len(defaults):
+        raise OperandError(f"needs {len(defaults)} activations, got {len(names)}")
+    lists = {key: node.attributes.pop(f"activation_{key}", []) for key in ("alpha", "beta")}
+    chosen = []
+    for name in names:
+        if name.lower() not in _ACTIVATIONS:
+            raise NotSupportedError(f"activation {name}")
+        kind = _ACTIVATIONS[name.lower()]
+        chosen.append(
+            kind(**{key: lists[key].pop(0) for key in kind.__struct_fields__ if lists[key]})
+        )
+    return chosen
+
+
+def _operators(node: SourceNode, directions: list[bool]) -> list[Recurrent]:
+    functions = iter(_activations(node, len(directions)))
+    clip, linear = node.attributes.pop("clip", None), node.attributes.pop("linear_before_reset", 0)
+    ops: list[Recurrent] = []
+    for reverse in directions:
+        f, *rest = (next(functions) for _ in _DEFAULTS[node.op_type])
+        shared: dict[str, Any] = {"reverse": reverse, "clip": clip}
+        if node.op_type == "RNN":
+            ops.append(RnnLayer(activation=f, **shared))
+        elif node.op_type == "GRU":
+            ops.append(
+                GruLayer(gate=f, activation=rest[0], linear_before_reset=bool(linear), **shared)
+            )
+        else:
+            ops.append(LstmLayer(gate=f, activation=rest[0], cell_activation=rest[1], **shared))
+    return ops
+
+
+def _one_way(node: SourceNode, op: Recurrent, direction: int) -> Sequence[Value]:
+    def part(position: int) -> Value | None:
+        value = node.optional_input(position)
+        return value and node.emit(Gather(), value, ints(direction))
+
+    weights, recurrent = (
+        node.transpose(node.emit(Gather(), node.input(position), ints(direction)), 1, 0)
+        for position in (1, 2)
+    )
+    x, last_bias = node.emit(MatMul(), node.input(0), weights), None
+    if biases := part(3):
+        rows = node.reshape(biases, 2, op.gates, -1)
+        first, second = (node.emit(Gather(), rows, ints(index)) for index in (0, 1))
+        if isinstance(op, GruLayer):  # The reset gate may apply to the candidate's recurrent bias.
+            last_bias = node.emit(Gather(), second, ints(2))
+            second = node.emit(Mul(), second, constant([[1], [1], [0]], second.dtype))
+        x = node.emit(Add(), x, node.reshape(node.emit(Add(), first, second), -1))
+    operands = [x, recurrent, node.optional_input(4), part(5)]
+    if isinstance(op, LstmLayer):
+        peepholes = part(7)
+        operands += [part(6), peepholes and node.reshape(peepholes, 3, -1)]
+    elif isinstance(op, GruLayer):
+        operands.append(last_bias)
+    return node.emit_all(op, operands)

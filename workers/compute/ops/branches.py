@@ -1,0 +1,54 @@
+"""Conditions, in a flat program.
+
+All that enters a branch passes a ``Gate``, and its results meet the other branch's in a ``Merge``.
+The planner knows the condition, and leaves out every step that depends on a closed gate.
+"""
+
+from __future__ import annotations
+
+from trilane.workers.compute.ops.base import BOOL, Operand, Operator, register
+from trilane.workers.compute.shapes import OperandError, Shape, Tensor, UndecidedError, Unknown
+
+_CONDITION = Operand("condition", BOOL, decides_shape=True)
+
+
+def holds(condition: Tensor) -> bool:
+    assert condition.data is not None
+    if condition.data.size != 1:
+        raise OperandError(f"needs one truth value, got shape {condition.shape}")
+    return bool(condition.data.item())
+
+
+class Route(Operator):
+    in_onnx = False
+    foldable = False
+
+    def passes(self, condition: Tensor) -> int | None:
+        """The position of the operand that is the result, if any is."""
+        raise NotImplementedError
+
+
+@register
+class Gate(Route):
+    open_if: bool
+
+    operands = (_CONDITION, Operand("x"))
+
+    def shape(self, condition: Tensor, x: Tensor) -> Shape:
+        return x.shape
+
+    def passes(self, condition: Tensor) -> int | None:
+        return 1 if holds(condition) == self.open_if else None
+
+
+@register
+class Merge(Route):
+    operands = (_CONDITION, Operand("if_true"), Operand("if_false"))
+
+    def shape(self, condition: Tensor, a: Tensor, b: Tensor) -> Shape:
+        if a.rank != b.rank:
+            raise UndecidedError
+        return tuple(m if m == n else Unknown() for m, n in zip(a.shape, b.shape, strict=True))
+
+    def passes(self, condition: Tensor) -> int:
+        return 1 if holds(condition) else 2

@@ -1,0 +1,155 @@
+"""Operators that pick the best elements. Of equal ones, the first comes first."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import (
+    INDICES,
+    NUMBERS,
+    SINGLE,
+    Operand,
+    Operator,
+    register,
+    sizes,
+)
+from trilane.workers.compute.shapes import (
+    OperandError,
+    Shape,
+    Tensor,
+    Unknown,
+    check_same,
+    resolve_axis,
+    with_dim,
+)
+from trilane.workers.compute.workspace import DType, Workspace
+
+_INT64 = np.dtype(np.int64)
+
+
+class ArgExtremum(Operator):
+    axis: int = 0
+    keepdims: Literal[0, 1] = 1
+    select_last_index: Literal[0, 1] = 0
+
+    types = NUMBERS
+    find: ClassVar[Any]
+
+    def dtype(self, shared: DType) -> DType:
+        return _INT64
+
+    def shape(self, x: Tensor) -> Shape:
+        axis = resolve_axis(self.axis, x.rank)
+        if x.shape[axis] == 0:
+            raise OperandError(f"cannot search the empty axis {axis} of shape {x.shape}")
+        return (*x.shape[:axis], *[1] * self.keepdims, *x.shape[axis + 1 :])
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        searched = np.flip(x, self.axis) if self.select_last_index else x
+        type(self).find(searched, self.axis, out, keepdims=bool(self.keepdims))
+        if self.select_last_index:
+            np.subtract(x.shape[self.axis] - 1, out, out)
+
+
+@register
+class ArgMax(ArgExtremum):
+    find = np.ndarray.argmax
+
+
+@register
+class ArgMin(ArgExtremum):
+    find = np.ndarray.argmin
+
+
+@register
+class TopK(Operator):
+    axis: int = -1
+    largest: Literal[0, 1] = 1
+    sorted: Literal[0, 1] = 1
+    """At 0 any order will do, so the sorted one does."""
+
+    operands = (Operand("x"), sizes("k"))
+    types = NUMBERS
+
+    def dtype(self, shared: DType) -> list[DType]:
+        return [shared, _INT64]
+
+    def shape(self, x: Tensor, k: Tensor) -> list[Shape]:
+        axis, count = resolve_axis(self.axis, x.rank), k.number()
+        size = x.shape[axis]
+        if isinstance(count, int) and isinstance(size, int) and count > size:
+            raise OperandError(f"cannot pick {count} of {size} elements")
+        return [with_dim(x.shape, axis, count)] * 2
+
+    def run(self, work: Workspace, values: Array, places: Array, x: Array, k: Array) -> None:
+        reverse = np.negative if x.dtype.kind == "f" else np.invert  # which cannot overflow
+        order = (reverse(x) if self.largest else x).argsort(self.axis, stable=True)
+        order.take(range(places.shape[self.axis]), self.axis, places, "clip")
+        np.copyto(values, np.take_along_axis(x, places, self.axis))
+
+
+@register
+class SuppressOverlaps(Operator):
+    """ONNX's ``NonMaxSuppression``, with room for the longest answer, and this one's length."""
+
+    center_point_box: Literal[0, 1] = 0
+
+    operands = (
+        Operand("boxes"),
+        Operand("scores"),
+        Operand("most", INDICES, optional=True, decides_shape=True),
+        Operand("iou_threshold", optional=True),
+        Operand("score_threshold", optional=True),
+    )
+    types = SINGLE
+    in_onnx = False
+    foldable = False
+
+    def dtype(self, shared: DType) -> list[DType]:
+        return [_INT64, _INT64]
+
+    def shape(
+        self, boxes: Tensor, scores: Tensor, most: Tensor | None, *thresholds: Tensor | None
+    ) -> list[Shape]:
+        if scores.rank != 3:
+            raise OperandError(f"needs scores by image, class and box, got shape {scores.shape}")
+        images, classes, count = scores.shape
+        check_same(boxes.shape, (images, count, 4), "tensor of boxes")
+        for threshold in filter(None, thresholds):
+            threshold.number()
+        each = most.number() if most else 0
+        if isinstance(each, int) and isinstance(count, int):
+            return [(images * classes * max(min(each, count), 0), 3), (1,)]
+        return [(Unknown(), 3), (1,)]
+
+    def run(self, work: Workspace, chosen: Array, length: Array, *operands: Any) -> None:
+        boxes, scores, _, overlap, floor = operands
+        most, filled = len(chosen) // max(scores.shape[0] * scores.shape[1], 1), 0
+        first, second = boxes[..., :2], boxes[..., 2:]
+        if self.center_point_box:
+            first, second = first - second / 2, first + second / 2
+        corners = np.concatenate([np.minimum(first, second), np.maximum(first, second)], axis=2)
+        for image, kind in np.ndindex(scores.shape[:2] if most else 0):
+            work.checkpoint()
+            row = scores[image, kind]
+            rivals = np.arange(len(row)) if floor is None else np.flatnonzero(row > floor.item())
+            rivals = rivals[np.argsort(-row[rivals], stable=True)]
+            for _ in range(most):
+                if not len(rivals):
+                    break
+                chosen[filled], filled = (image, kind, rivals[0]), filled + 1
+                shares = _overlaps(corners[image, rivals[0]], corners[image, rivals[1:]])
+                rivals = rivals[1:][~(shares > (0 if overlap is None else overlap.item()))]
+        length[0] = filled
+
+
+def _overlaps(box: Array, others: Array) -> Array:
+    """Intersection over union, which is NaN for boxes without area."""
+    sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
+    shared = sides.clip(0).prod(axis=1)
+    areas = (others[:, 2:] - others[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod()
+    shares: Array = shared / (areas - shared)
+    return shares

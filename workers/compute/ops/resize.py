@@ -1,0 +1,224 @@
+"""Resizing, one axis at a time: each result is a weighted sum of a few neighbours."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import (
+    ALL_TYPES,
+    FLOATS,
+    SINGLE,
+    WIDE_FLOATS,
+    Operand,
+    Operator,
+    register,
+    sizes,
+)
+from trilane.workers.compute.shapes import (
+    OperandError,
+    Shape,
+    Tensor,
+    Unknown,
+    check_same,
+    is_static,
+    resolve_axes,
+)
+from trilane.workers.compute.workspace import DType, Workspace, shaped
+
+
+class _Stretch(NamedTuple):
+    """One axis. ``exact`` is ``size`` times the scale, of which ``length`` is the whole number."""
+
+    size: int
+    length: int
+    exact: float
+
+
+@register
+class Resize(Operator):
+    mode: Literal["nearest", "linear", "cubic"] = "nearest"
+    coordinate_transformation_mode: Literal[
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+        "tf_half_pixel_for_nn",
+        "tf_crop_and_resize",
+    ] = "half_pixel"
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = (
+        "round_prefer_floor"
+    )
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
+    antialias: Literal[0, 1] = 0
+    exclude_outside: Literal[0, 1] = 0
+    cubic_coeff_a: float = -0.75
+    extrapolation_value: float = 0.0
+    axes: tuple[int, ...] = ()
+    in_float32: bool = False
+    """Whether to find places as TFLite does, which can fall just short of a whole number."""
+
+    operands = (
+        Operand("x"),
+        Operand("roi", FLOATS, optional=True),
+        Operand("scales", SINGLE, optional=True, decides_shape=True),
+        sizes("sizes", optional=True),
+    )
+    types = ALL_TYPES - (FLOATS - WIDE_FLOATS)
+    foldable = False
+
+    @property
+    def crops(self) -> bool:
+        return self.coordinate_transformation_mode == "tf_crop_and_resize"
+
+    def resized_axes(self, rank: int) -> tuple[int, ...]:
+        return resolve_axes(self.axes or range(rank), rank)
+
+    def dtype(self, shared: DType) -> DType:
+        if shared.kind != "f" and (self.mode != "nearest" or self.crops):
+            raise NotSupportedError(f"interpolation of {shared}")
+        return shared
+
+    def shape(self, x: Tensor, roi: Tensor | None, *targets: Tensor | None) -> Shape:
+        axes, result = self.resized_axes(x.rank), list(x.shape)
+        if self.crops:
+            check_same(roi.shape if roi else (), (2 * len(axes),), "region")
+        for axis, (_, length, _) in zip(axes, self._stretches(x.shape, *targets), strict=True):
+            if x.shape[axis] == 0 and isinstance(length, int) and length:
+                raise OperandError(f"cannot stretch the empty axis {axis} of shape {x.shape}")
+            result[axis] = length
+        return tuple(result)
+
+    def _stretches(self, shape: Shape, scales: Tensor | None, wanted: Tensor | None) -> list[Any]:
+        """A ``_Stretch`` for each axis, in which numbers may be unknown while compiling."""
+        have: list[Any] = [shape[axis] for axis in self.resized_axes(len(shape))]
+        given = [operand for operand in (scales, wanted) if operand and operand.shape != (0,)]
+        if len(given) != 1:
+            if not all(is_static(operand.shape) for operand in given):
+                return [(size, Unknown(), None) for size in have]
+            raise OperandError("needs either scales or sizes")
+        check_same(given[0].shape, (len(have),), "list of scales or sizes")
+        if given[0].data is None:
+            return [(size, Unknown(), None) for size in have]
+        numbers: list[Any] = given[0].data.tolist()
+        if given[0] is scales:
+            return list(map(_scaled, have, numbers))
+        if self.keep_aspect_ratio_policy == "stretch":
+            return [(size, length, length) for size, length in zip(have, numbers, strict=True)]
+        if not is_static((*have, *numbers)):
+            return [(size, Unknown(), None) for size in have]
+        ratios: list[float] = [
+            length / max(size, 1) for size, length in zip(have, numbers, strict=True)
+        ]
+        scale = min(ratios) if self.keep_aspect_ratio_policy == "not_larger" else max(ratios)
+        return [(size, math.floor(size * scale + 0.5), size * scale) for size in have]
+
+    def run(self, work: Workspace, out: Array, x: Array, roi: Array | None, *targets: Any) -> None:
+        axes = self.resized_axes(x.ndim)
+        regions = roi.reshape(2, -1).T.tolist() if roi is not None and self.crops else None
+        moves = []
+        for index, stretch in enumerate(self._stretches(x.shape, *map(Tensor.of, targets))):
+            stretch = _Stretch(*stretch)
+            places = self._places(stretch, regions[index] if regions else (0, 1))
+            if stretch.size != stretch.length or (places != np.arange(stretch.size)).any():
+                moves.append((axes[index], stretch, places))
+        # What shrinks goes first. Of the rest the outer axes go last, since they copy long runs.
+        moves.sort(key=lambda move: (move[1].length > move[1].size, -move[0]))
+        largest = max(x.size, out.size)
+        spare, *buffers = work.scratch(x.dtype, *[largest * bool(moves)] * 3)
+        for turn, (axis, stretch, places) in enumerate(moves):
+            shape = (*x.shape[:axis], stretch.length, *x.shape[axis + 1 :])
+            result = out if turn == len(moves) - 1 else shaped(buffers[turn % 2], *shape)
+            self._along(work, result, x, shaped(spare, *shape), axis, stretch, places)
+            x = result
+        if not moves:
+            np.copyto(out, x)
+        for axis, stretch, places in moves if self.crops else ():
+            np.moveaxis(out, axis, 0)[(places < 0) | (places > stretch.size - 1)] = (
+                self.extrapolation_value
+            )
+
+    def _places(self, stretch: _Stretch, region: Sequence[float]) -> Array:
+        """Where in the input each result lies. Dividing last keeps whole numbers exact."""
+        (size, length, exact), index = stretch, np.arange(stretch.length, dtype=np.float64)
+        mode = self.coordinate_transformation_mode
+        if self.in_float32:
+            corners = mode == "align_corners" and length > 1
+            ratio = np.float32(size - corners) / np.float32(length - corners)
+            return (index + (mode == "tf_half_pixel_for_nn") / 2).astype(np.float32) * ratio
+        match mode:
+            case "asymmetric":
+                return index * size / exact
+            case "tf_half_pixel_for_nn":
+                return (index + 0.5) * size / exact
+            case "align_corners":
+                return index * (size - 1) / max(length - 1, 1)
+            case "tf_crop_and_resize":
+                shares = index / (length - 1) if length > 1 else index + 0.5
+                return (region[0] + shares * (region[1] - region[0])) * (size - 1)
+            case "pytorch_half_pixel" if length == 1:
+                return index
+            case "half_pixel_symmetric":
+                return (index + 0.5) * size / exact - 0.5 + size / 2 * (1 - length / exact)
+        return (index + 0.5) * size / exact - 0.5
+
+    def _along(
+        self,
+        work: Workspace,
+        out: Array,
+        x: Array,
+        spare: Array,
+        axis: int,
+        stretch: _Stretch,
+        places: Array,
+    ) -> None:
+        if self.mode == "nearest":
+            x.take(_NEAREST[self.nearest_mode](places).astype(np.intp), axis, out, "clip")
+            return
+        neighbours, weights = self._taps(stretch, places)
+        weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
+        for tap in range(len(weights)):
+            work.checkpoint()
+            term = x.take(neighbours[tap], axis, spare if tap else out, "clip")
+            term *= weights[tap]
+            if tap:
+                out += term
+
+    def _taps(self, stretch: _Stretch, places: Array) -> tuple[Array, Array]:
+        """Indices and weights, as (tap, result). Antialiasing widens the filter to shrink."""
+        narrowing = min(stretch.exact / stretch.size, 1) if self.antialias else 1
+        reach = math.ceil((1 if self.mode == "linear" else 2) / narrowing)
+        neighbours = np.floor(places).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
+        gap, a = np.abs(neighbours - places) * narrowing, self.cubic_coeff_a
+        if self.mode == "linear":
+            weights = (1 - gap).clip(0)
+        else:
+            near, far = ((a + 2) * gap - (a + 3)) * gap**2 + 1, a * (gap - 1) * (gap - 2) ** 2
+            weights = np.select([gap <= 1, gap < 2], [near, far])
+        if self.exclude_outside:
+            weights[(neighbours < 0) | (neighbours >= stretch.size)] = 0
+        return neighbours, weights / weights.sum(axis=0)
+
+
+_NEAREST: dict[str, Any] = {
+    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _scaled(size: Any, scale: float) -> tuple[Any, ...]:
+    """The product is in float32, in which 10 times 0.7 is 7 and not just under."""
+    if not 0 < scale < 2**31:
+        raise OperandError(f"cannot resize by a scale of {scale}")
+    if isinstance(size, Unknown):
+        return size, size if scale == 1 else Unknown(), None
+    exact = size if scale == 1 else float(np.float32(size) * np.float32(scale))
+    return size, math.floor(exact), exact
