@@ -32,12 +32,16 @@ if TYPE_CHECKING:
     from trilane.clients.buffer import Buffer
     from trilane.clients.job import Job
     from trilane.clients.result import Result
+    from trilane.clients.tensor_info import TensorInfo
     from trilane.runtime.tensors import TensorSpec
+    from trilane.workers.compute.builder.graph import Graph, Op
+    from trilane.workers.compute.builder.tensor import Tensor
 
 __all__ = [
     "Buffer",
     "Client",
     "DroppedError",
+    "Graph",
     "InvalidArgumentError",
     "InvalidDataError",
     "InvalidModelError",
@@ -45,6 +49,7 @@ __all__ = [
     "Model",
     "NotSupportedError",
     "NotiMode",
+    "Op",
     "OperationFailedError",
     "PermissionDeniedError",
     "Priority",
@@ -52,6 +57,8 @@ __all__ = [
     "RequestTimeoutError",
     "ResourceExhaustedError",
     "Result",
+    "Tensor",
+    "TensorInfo",
     "TensorSpec",
     "TrilaneError",
     "UnavailableError",
@@ -65,9 +72,13 @@ __all__ = [
 _HOMES = {
     "Buffer": "trilane.clients.buffer",
     "Client": "trilane.clients.blocking",
+    "Graph": "trilane.workers.compute.builder.graph",
     "Job": "trilane.clients.job",
     "Model": "trilane.clients.blocking",
+    "Op": "trilane.workers.compute.builder.graph",
     "Result": "trilane.clients.result",
+    "Tensor": "trilane.workers.compute.builder.tensor",
+    "TensorInfo": "trilane.clients.tensor_info",
     "TensorSpec": "trilane.runtime.tensors",
     "connect": "trilane.clients.blocking",
     "embedded": "trilane.clients.blocking",

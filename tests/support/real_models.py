@@ -1,15 +1,20 @@
-"""Trained models that were made elsewhere, and the engine that they are compared with."""
+"""Trained models that were made elsewhere, and the engines that they are compared with."""
 
 from pathlib import Path
 
+import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 from trilane.cli import architectures
 
 SHARED_DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+"""Nine real architectures, each weight of which is one constant."""
 
 
 def resnet18() -> bytes:
@@ -18,9 +23,10 @@ def resnet18() -> bytes:
     return architectures.resnet18(weights=weights)
 
 
-def minilm() -> Path:
+def minilm(*, quantised=False) -> Path:
     """all-MiniLM-L6-v2: takes int64 input_ids, attention_mask, token_type_ids (batch, length)."""
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    name = "model_quantized" if quantised else "model"
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}.onnx"))
 
 
 def shared_file(relative: str) -> Path:
@@ -39,3 +45,25 @@ def onnxruntime_session(model: bytes | Path, *, optimise=True) -> onnxruntime.In
     if not optimise:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+class LiteRT:
+    """An interpreter on one thread, with the reference kernels or the default ones."""
+
+    def __init__(self, model: bytes, *, reference=True):
+        kernels = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
+        self.interpreter = Interpreter(
+            model_content=model, num_threads=1, experimental_op_resolver_type=kernels
+        )
+        self.interpreter.allocate_tensors()
+        self.inputs = self.interpreter.get_input_details()
+        self.outputs = self.interpreter.get_output_details()
+
+    def run(self, *inputs, fresh=True):
+        """``fresh`` starts from a zero state."""
+        if fresh:
+            self.interpreter.reset_all_variables()
+        for detail, array in zip(self.inputs, inputs, strict=True):
+            self.interpreter.set_tensor(detail["index"], array)
+        self.interpreter.invoke()
+        return [np.array(self.interpreter.get_tensor(detail["index"])) for detail in self.outputs]

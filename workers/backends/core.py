@@ -17,22 +17,19 @@ class CoreExecutable(Runner, Executable):
 class CoreBackend(Backend):
     def preload_compiler(self) -> None:
         from trilane.workers.compute import compiler, passes  # noqa: F401
-        from trilane.workers.compute.importers import onnx_model
+        from trilane.workers.compute.importers import reading
 
-        onnx_model.load_specification()
+        reading.preload()
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
         # Imported here, so that the workers that only run models never load the parser.
         from trilane.workers.compute import compiler, passes
-        from trilane.workers.compute.importers import formats, onnx_model
+        from trilane.workers.compute.importers import reading
 
-        formats.check_is_onnx(source.data)
-        model = onnx_model.parse(source.data, source.max_nesting)
-        names = onnx_model.sidecar_names(model)
-        if not source.sidecars.keys() >= set(names):
-            raise MissingSidecarsError(names)
-        graph = onnx_model.import_model(model, source.sidecars)
-        del model  # It holds a second copy of the weights.
+        try:
+            graph = reading.read_model(source.data, source.sidecars, source.max_nesting)
+        except reading.NeedsFilesError as error:
+            raise MissingSidecarsError(error.args) from None
         graph = passes.optimise(graph)
         write_image(compiler.lower(graph), image)
         return compiler.signature(graph)

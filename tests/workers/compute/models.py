@@ -1,6 +1,7 @@
 """Builds small ONNX models, and runs them on the core and on onnxruntime."""
 
 import io
+import itertools
 import mmap
 
 import numpy as np
@@ -11,7 +12,7 @@ from trilane.workers.backends.base import ModelSource
 from trilane.workers.backends.core import CoreBackend
 from trilane.workers.compute.compiler import lower
 from trilane.workers.compute.image import read_image
-from trilane.workers.compute.importers import onnx_model
+from trilane.workers.compute.importers.reading import read_model
 from trilane.workers.compute.runner import Runner
 from trilane.workers.compute.workspace import never_stop
 
@@ -20,7 +21,7 @@ class Builder:
     """``b.Add(x, array)`` adds a node and gives its output's name. Arrays become initialisers."""
 
     def __init__(self, opset=17):
-        self.opset = opset
+        self.opset, self._numbers = opset, itertools.count()
         self.nodes, self.inputs, self.tensors = [], [], []
 
     def input(self, name, shape, dtype=np.float32):
@@ -30,13 +31,22 @@ class Builder:
 
     def __getattr__(self, op_type):
         def add(*operands, outputs=1, **attributes):
-            name = f"{op_type.lower()}{len(self.nodes)}"
+            name = f"{op_type.lower()}{next(self._numbers)}"
             results = [name] if outputs == 1 else [f"{name}.{i}" for i in range(outputs)]
             inputs = [x if isinstance(x, str) else self._constant(x) for x in operands]
             self.nodes.append(helper.make_node(op_type, inputs, results, name, **attributes))
             return name if outputs == 1 else results
 
         return add
+
+    def branches(self, condition, if_true, if_false):
+        """An ``If`` node. Each function builds a branch, and gives its result."""
+        graphs = {}
+        for name, build in (("then_branch", if_true), ("else_branch", if_false)):
+            outer, self.nodes = self.nodes, []
+            result = helper.make_empty_tensor_value_info(self.Identity(build(self)))
+            graphs[name], self.nodes = helper.make_graph(self.nodes, name, [], [result]), outer
+        return self.If(condition, **graphs)
 
     def _constant(self, value):
         array = np.float32(value) if isinstance(value, float) else value
@@ -55,7 +65,7 @@ class Builder:
 
 def compile_model(model, sidecars=None):
     file = io.BytesIO()
-    signature = CoreBackend().compile(ModelSource(memoryview(model), sidecars or {}), file)
+    signature = CoreBackend().compile(ModelSource(memoryview(bytes(model)), sidecars or {}), file)
     return signature, file.getvalue()
 
 
@@ -88,7 +98,7 @@ class Core:
 
 
 def run_unoptimised(model, *inputs):
-    graph = onnx_model.import_model(onnx_model.parse(memoryview(model), 16), {})
+    graph = read_model(memoryview(bytes(model)), {}, 16)
     return [np.array(result) for result in Runner(lower(graph)).run(inputs, never_stop)]
 
 
@@ -119,3 +129,8 @@ def check(model, *inputs):
 
 def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def integers(dtype, *shape, seed=0):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(seed).integers(limits.min, limits.max, shape, dtype, True)

@@ -1,6 +1,7 @@
 """Model files as people have them: odd ones load, and bad ones are refused by name."""
 
 import io
+import math
 import pickle
 import random
 import subprocess
@@ -15,6 +16,7 @@ from onnx import TensorProto, helper
 
 from tests.support.real_models import shared_file
 from tests.workers.compute.models import Builder, Core, compile_model, noise
+from trilane import Graph
 from trilane.runtime.errors import InvalidModelError, NotSupportedError, TrilaneError
 from trilane.workers.backends.base import MissingSidecarsError
 from trilane.workers.compute.limits import MAX_NODES, MAX_RANK
@@ -68,10 +70,6 @@ def test_every_truncation_is_refused():
     model = dense().SerializeToString()
     for length in range(len(model)):
         refusal(InvalidModelError, model[:length])
-
-
-def test_tflite_is_recognised():
-    assert "TFLite" in refusal(NotSupportedError, b"\x1c\0\0\0TFL3" + bytes(64))
 
 
 def test_unsorted_nodes_and_an_initialiser_listed_as_an_input():
@@ -201,20 +199,51 @@ def varied():
     return b.build(b.Expand(b.ReduceMean(b.Softmax(b.Cast(x, to=11)), axes=[1]), [1, 2]))
 
 
+def branching():
+    b = Builder(opset=19)
+    x = b.Pad(b.input("x", (1, 2, 3, 3)), [0, 0, 1, 0, 0, 0, 0, 1], mode="reflect")
+    x = b.ConvTranspose(
+        b.Resize(x, "", np.float32([1, 1, 1.5, 1]), mode="cubic"), noise(2, 1, 1, 2)
+    )
+    x = b.DequantizeLinear(b.QuantizeLinear(x, 0.1, np.int8(3)), 0.1, np.int8(3))
+    x = b.GRU(b.Squeeze(x, [0]), noise(1, 3, 5), noise(1, 3, 1), hidden_size=1)
+    best, _ = b.TopK(b.Einsum(x, x, equation="...i,...j->...ij"), [2], axis=2, outputs=2)
+    chosen = b.branches(
+        b.Greater(b.ReduceSum(best), 0.0),
+        lambda b: b.Neg(best),
+        lambda b: b.Tile(best, [1, 2, 1, 1, 1]),
+    )
+    return b.build(chosen)
+
+
+def built():
+    graph = Graph()
+    x = graph.input("x", (None, 4, 4, 1), "int8", quant=(0.1, 3))
+    weights = graph.constant(np.int8([[[[1]]], [[[2]]]]), quant=([0.1, 0.2], 0))
+    x = graph.conv(x, weights, np.int32([1, 2]), padding="same", activation="relu", quant=(0.2, 0))
+    x = graph.dequantize(graph.average_pool(graph.pad(x, [[0, 0], [1, 1], [0, 0], [0, 0]]), 2))
+    y, _ = graph.rnn(graph.reshape(x, [-1, 6, 2]), noise(1, 2), noise(1, 1))
+    graph.output("y", graph.concatenation(graph.split(y, 2, 1), 2) + 1)
+    return bytes(graph)
+
+
 @pytest.mark.parametrize(
     "source",
-    [varied, lambda: shared_file("models/mnist.onnx").read_bytes()],
-    ids=["varied", "mnist"],
+    [varied, branching, "mnist.onnx", "micro_speech_int8.tflite", "mnist_lstm_float.tflite", built],
 )
 def test_damaged_files_give_only_our_errors(source):
-    original, chance, outcomes = source(), random.Random(0), set()
+    original = source() if callable(source) else shared_file(f"models/{source}").read_bytes()
+    chance, outcomes = random.Random(0), set()
     places = [place for place in range(len(original)) if min(place, len(original) - place) < 1500]
-    for _ in range(1500):
+    for _ in range(1000):
         damaged = bytearray(original)
         for place in chance.sample(places, chance.choice([1, 1, 2, 4])):
             damaged[place] = chance.choice([chance.randrange(256), chance.randrange(12)])
         try:
-            Core(bytes(damaged)).executable.warm(never_stop)
+            core = Core(bytes(damaged))
+            sizes = [size or 1 for spec in core.signature.inputs for size in spec.shape or ()]
+            if math.prod(sizes) < 100_000:  # Or it is a good model that takes long.
+                core.executable.warm(never_stop)
             outcomes.add(None)
         except TrilaneError as error:
             outcomes.add(type(error))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from typing import Literal
 
-from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.errors import InvalidModelError
+from trilane.workers.compute.builder import calls
 
 _EXPORT = "Export the model to ONNX, for example with torch.onnx.export."
 _MISTAKES = {
@@ -17,16 +19,19 @@ _MISTAKES = {
     rb"\x80[\x02-\x05]": f"is a Python pickle, such as a PyTorch checkpoint. {_EXPORT}",
     rb'(?s).{4}\0{4}\{\s*"': f"is a safetensors file, which has weights but no graph. {_EXPORT}",
     rb"\x1f\x8b": "is compressed with gzip. Unpack it first.",
-    rb"\x89HDF": "is an HDF5 file, such as a Keras model. Convert it to ONNX.",
+    rb"\x89HDF": "is an HDF5 file, such as a Keras model. Convert it to TFLite or ONNX.",
     rb"GGUF": "is a GGUF file. Use an ONNX export of the model.",
 }
 
 
-def check_is_onnx(data: memoryview) -> None:
-    """ONNX has no magic number, so this only rules out what is known to be something else."""
+def identify(data: memoryview) -> Literal["onnx", "tflite", "graph"]:
+    """ONNX has no magic number, so it is whatever is not known to be something else."""
     head = bytes(data[:256])
     if head[4:8] == b"TFL3":
-        raise NotSupportedError("the core does not read TFLite models. Convert the model to ONNX.")
+        return "tflite"
+    if head.startswith(calls.MAGIC):
+        return "graph"
     for pattern, cause in _MISTAKES.items():
         if re.match(pattern, head):
             raise InvalidModelError(f"the model file {cause}")
+    return "onnx"

@@ -1,0 +1,105 @@
+"""Trained TFLite models against LiteRT's reference kernels, and against known answers."""
+
+import functools
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support.real_models import LiteRT, shared_file
+from tests.workers.compute.models import Core, assert_close
+
+FLOAT = {"resnet8_float": 1e-3, "vww_96_float": 1e-3, "mnist_lstm_float": 1e-3, "kws_hybrid": 2e-2}
+QUANTISED = ["ad01_int8", "kws_int8", "micro_speech_int8", "resnet8_int8", "vww_96_int8"]
+QUANTISED += ["mobilenet_v1_025_128_uint8", "mobilenet_v2_224_uint8"]
+
+
+def read(name):
+    return shared_file(f"models/{name}.tflite").read_bytes()
+
+
+@functools.lru_cache(1)
+def load(name):
+    return Core(read(name))
+
+
+def sample(spec, seed=0):
+    """The portrait, turned by the seed, or for a model of sounds some noise."""
+    shape = [size or 1 for size in spec.shape]
+    if len(shape) == 4 and shape[3] == 3:
+        picture = Image.open(shared_file("samples/grace_hopper.bmp")).convert("RGB")
+        pixels = np.asarray(picture.rotate(37 * seed).resize(shape[2:0:-1], Image.BILINEAR), int)
+        values = pixels[None] + np.iinfo(spec.dtype).min if spec.quant else pixels[None] / 255
+    else:
+        values = np.random.default_rng(seed).standard_normal(shape)
+        values = (values * 25 + spec.quant.zero_point).clip(-128, 127) if spec.quant else values
+    return values.astype(spec.dtype)
+
+
+def answers(name, seeds):
+    """Ours, the reference kernels' and the default kernels', each for all the samples."""
+    core = load(name)
+    inputs = [sample(core.signature.inputs[0], seed) for seed in range(seeds)]
+    engines = core, LiteRT(read(name)), LiteRT(read(name), reference=False)
+    return [np.array([engine.run(x)[0] for x in inputs]) for engine in engines]
+
+
+@pytest.mark.parametrize("name", FLOAT)
+def test_floats_match_the_reference(name):
+    ours, reference, _ = answers(name, 5)
+    assert_close(ours, reference, FLOAT[name])
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_quantised_results_are_as_near_the_reference_as_litert_is(name):
+    """On the plain sample, and at the worst of ten. A deep network turns one step into many."""
+    ours, reference, default = (answer.reshape(10, -1).astype(int) for answer in answers(name, 10))
+    gaps, allowed = (np.abs(other - reference).max(axis=1) for other in (ours, default))
+    assert gaps[0] <= allowed[0] + 3 and gaps.max() <= allowed.max() + 3
+
+
+def test_the_segmenter_differs_in_no_more_pixels_than_litert_does():
+    """Its output is a class for each pixel, so there are no steps to count."""
+    ours, reference, default = answers("deeplabv3_dm05_uint8", 1)
+    assert (
+        ours.dtype == reference.dtype and (ours != reference).sum() <= (default != reference).sum()
+    )
+    person = 15
+    assert 0.3 < (ours == person).mean() < 0.8
+
+
+def test_the_signature_is_literts():
+    core, theirs = load("vww_96_int8"), LiteRT(read("vww_96_int8"))
+    for (spec,), (detail,) in zip(core.signature, (theirs.inputs, theirs.outputs), strict=True):
+        assert (spec.name, spec.dtype, spec.quant) == (
+            detail["name"],
+            detail["dtype"],
+            detail["quantization"],
+        )
+        assert [size or -1 for size in spec.shape] == list(detail["shape_signature"])
+    assert core.signature.inputs[0].layout == "NHWC"
+
+
+def test_a_dynamic_batch_gives_each_sample_its_own_answer():
+    core = load("resnet8_float")
+    batch = np.concatenate([sample(core.signature.inputs[0], seed) for seed in range(3)])
+    assert_close(core.run(batch)[0], [core.run(x[None])[0][0] for x in batch], 1e-5)
+
+
+def test_mobilenet_sees_a_military_uniform():
+    core = load("mobilenet_v2_224_uint8")
+    assert core.run(sample(core.signature.inputs[0]))[0].argmax() == 653
+    assert core.operators().count("Requantise") <= 13, "those after convolutions are fused"
+
+
+def test_visual_wake_words_sees_a_person():
+    core = load("vww_96_float")
+    assert core.run(sample(core.signature.inputs[0]))[0][0, 1] == pytest.approx(0.89, abs=0.005)
+
+
+@pytest.mark.parametrize("digit", range(10))
+def test_the_lstm_reads_the_digit(digit):
+    grey = Image.open(shared_file(f"samples/digit{digit}.png")).convert("L")
+    assert (
+        load("mnist_lstm_float").run(np.asarray(grey, np.float32)[None] / 255)[0].argmax() == digit
+    )

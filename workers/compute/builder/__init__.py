@@ -1,0 +1,1 @@
+"""``trilane.Graph``: channels-last operators on float or quantised tensors."""

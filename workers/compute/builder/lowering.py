@@ -1,0 +1,243 @@
+"""What the builder's operators share: from float or quantised tensors to the core's, and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.tensors import Array, Quant
+from trilane.workers.compute.builder.tensor import Operand, Quantised, Tensor, check_quant
+from trilane.workers.compute.emitter import Emitter
+from trilane.workers.compute.graph import Value, constant
+from trilane.workers.compute.ops import activations
+from trilane.workers.compute.ops.activations import Clamp, Clip, Relu, Requantise, Sigmoid, Tanh
+from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.ops.elementwise import Narrow
+from trilane.workers.compute.shapes import OperandError
+from trilane.workers.compute.workspace import DType
+
+Activation: TypeAlias = Literal["relu", "relu1", "relu6", "tanh", "sigmoid"] | None
+QuantOption: TypeAlias = tuple[float, int] | None
+
+_BOUNDS = {"relu": (0, math.inf), "relu1": (-1, 1), "relu6": (0, 6)}
+
+_Operator = TypeVar("_Operator", bound=Operator)
+
+
+def tensor(operand: Operand | None) -> Tensor:
+    """Within an operator's method, every operand that was given has become one."""
+    if not isinstance(operand, Tensor):
+        raise OperandError("lacks an operand")
+    return operand
+
+
+def stored(operand: Operand | None) -> Value:
+    return tensor(operand)._stored
+
+
+def make(kind: type[_Operator], **attributes: Any) -> _Operator:
+    """An operator with attributes from the user, which its fields' types may rule out."""
+    try:
+        return msgspec.convert(attributes, kind)
+    except msgspec.ValidationError as error:
+        raise OperandError(f"has a bad option: {error}".replace("$.", "")) from None
+
+
+def activation_op(name: Activation) -> activations.Activation | None:
+    if name in ("relu1", "relu6"):
+        return Clamp(*_BOUNDS[name])
+    return {None: None, "relu": Relu(), "tanh": Tanh(), "sigmoid": Sigmoid()}[name]
+
+
+class Form(NamedTuple):
+    """How a result is stored."""
+
+    dtype: DType
+    quant: Quant | None
+
+    @property
+    def unit(self) -> float:
+        """The real value of 1 in what is given to ``finish``."""
+        return self.quant.scale if self.quant else 1.0
+
+    @classmethod
+    def like(cls, x: Operand, quant: QuantOption, default: QuantOption = None) -> Form:
+        """Quantised if ``x`` is."""
+        x = tensor(x)
+        if x._quantised is None:
+            if quant is not None:
+                raise OperandError(f"takes no quant, since its operand is plain {x.dtype}")
+            return cls(x.dtype, None)
+        if (chosen := quant or default) is None:
+            raise OperandError("needs quant=(scale, zero_point) for its quantised result")
+        return cls.quantised(x.dtype, chosen)
+
+    @classmethod
+    def keeping(cls, x: Operand, quant: QuantOption = None) -> Form:
+        """With the quant of ``x``, unless another is given."""
+        return cls.like(x, quant, tensor(x).quant)
+
+    @classmethod
+    def spanning(cls, x: Operand, quant: QuantOption, low: float, high: float) -> Form:
+        """With a quant that spreads the type over this range, unless another is given."""
+        if tensor(x)._quantised is None:
+            return cls.like(x, quant)
+        limits = np.iinfo(tensor(x).dtype)
+        scale = (high - low) / 2**limits.bits
+        return cls.like(x, quant, (scale, limits.min + round(-low / scale)))
+
+    @classmethod
+    def quantised(cls, dtype: DType, quant: tuple[float, int]) -> Form:
+        check_quant(dtype, *quant)
+        if dtype.itemsize > 2:
+            raise NotSupportedError(f"a quantised result of {dtype}")
+        return cls(dtype, Quant(*quant))
+
+
+class Rounding(NamedTuple):
+    """How TFLite's reference kernels round, as a push away from ``origin`` before plain rounding.
+
+    In a deep network, results that are a step off here and there grow to dozens of steps.
+    """
+
+    nudge: Array
+    origin: float
+
+    @classmethod
+    def half_away(cls, origin: float) -> Rounding:
+        """For the ties that means and changes of scale have."""
+        return cls(np.array([2.0**-12]), origin)
+
+    @classmethod
+    def twice(cls, x: Operand, weights: Operand, form: Form) -> Rounding | None:
+        """A convolution's sum is scaled by a fraction and then by a power of two, rounding both."""
+        quant, steps = tensor(x).quant, tensor(weights)._quantised
+        if not (quant and steps and form.quant) or form.dtype.itemsize > 1:
+            return None
+        exponents = np.frexp(quant.scale * steps.scale.reshape(-1) / form.unit)[1]
+        return cls(np.where(exponents < 0, np.ldexp(0.5, exponents), 0), 0)
+
+
+class Lowering(Emitter):
+    def with_quant(self, x: Value, quant: tuple[Any, Any] | None) -> Tensor:
+        """A tensor of these stored elements."""
+        if quant is None:
+            return Tensor(x)
+        check_quant(x.dtype, *quant)
+        scale, zero = np.asarray(quant[0], np.float64), np.asarray(quant[1], np.int64)
+        return Tensor(x, Quantised(self.plus(self.cast(x, np.float32), -zero), scale, zero))
+
+    def from_steps(self, steps: Value, form: Form) -> Tensor:
+        if form.quant is None:
+            return Tensor(steps)
+        whole = self.cast(self.plus(steps, form.quant.zero_point), form.dtype)
+        return Tensor(whole, Quantised(steps, *map(np.asarray, form.quant)))
+
+    def real(self, x: Operand | None, unit: float | Array = 1.0, form: Form | None = None) -> Value:
+        """The real values, in this unit. Dequantised ones take the form's type if that is float."""
+        x = tensor(x)
+        if x._quantised is None:
+            if x.dtype.kind != "f" and form and form.quant:
+                raise OperandError(f"cannot mix quantised tensors with {x.dtype} that has no quant")
+            plain = self.cast(x._stored, np.float32) if form and form.quant else x._stored
+            return self.times(plain, 1 / unit)
+        values = self.times(x._quantised.steps, x._quantised.scale / unit)
+        return self.as_float(values, form.dtype) if form and form.dtype.kind == "f" else values
+
+    def as_float(self, values: Value, dtype: DType) -> Value:
+        return (
+            self.emit(Narrow("float16"), values)
+            if dtype == np.float16
+            else self.cast(values, dtype)
+        )
+
+    def finish(
+        self, y: Value, form: Form, activation: Activation = None, rounding: Rounding | None = None
+    ) -> Tensor:
+        """The result, from its real values in the form's unit."""
+        if activation in _BOUNDS and y.dtype.kind in "iu":
+            low = max(_BOUNDS[activation][0], np.iinfo(y.dtype).min)
+            high = min(_BOUNDS[activation][1], np.iinfo(y.dtype).max)
+            return Tensor(self.emit(Clip(), y, constant(low, y.dtype), constant(high, y.dtype)))
+        if (op := activation_op(activation)) and not (form.quant and activation in _BOUNDS):
+            y = self.times(self.emit(op, self.times(y, form.unit)), 1 / form.unit)
+        if form.quant is None:
+            return Tensor(y)
+        limits = np.iinfo(form.dtype)
+        bounds = np.rint(np.divide(_BOUNDS.get(activation or "", (-math.inf, math.inf)), form.unit))
+        bounds = bounds.clip(limits.min - form.quant.zero_point, limits.max - form.quant.zero_point)
+        low, high = bounds.tolist()
+        if rounding is None or low >= rounding.origin:  # A plain term becomes part of a bias.
+            y = self.plus(y, rounding.nudge) if rounding else y
+            return self.from_steps(self.emit(Requantise(low, high), y), form)
+        op = Requantise(low, high, tuple(rounding.nudge.tolist()), rounding.origin)
+        return self.from_steps(self.emit(op, y), form)
+
+    def through(self, function: Callable[[Value], Value], x: Operand, form: Form) -> Tensor:
+        """Apply a function of the real values."""
+        return self.finish(self.times(function(self.real(x)), 1 / form.unit), form)
+
+    def blended(
+        self,
+        function: Callable[[Value], Value],
+        x: Operand,
+        form: Form,
+        activation: Activation = None,
+    ) -> Tensor:
+        """Apply a function that commutes with scaling, as a mean does."""
+        values, scale = self.in_steps(x)
+        y = self.times(function(values), scale / form.unit)
+        return self.finish(
+            y, form, activation, form.quant and Rounding.half_away(-form.quant.zero_point)
+        )
+
+    def in_steps(self, x: Operand) -> tuple[Value, float]:
+        """The values, and the real value of 1 among them."""
+        x = tensor(x)
+        return (
+            (x._quantised.steps, x.quant.scale) if x._quantised and x.quant else (self.real(x), 1)
+        )
+
+    def moved(self, op: Operator, x: Operand, *others: Value | None) -> Tensor:
+        return self.moved_all(op, x, *others)[0]
+
+    def moved_all(self, op: Operator, x: Operand, *others: Value | None) -> list[Tensor]:
+        """Apply an operator that only picks elements, to whichever form is made first."""
+        x = tensor(x)
+        if x._quantised is not None and x.quant is None:
+            raise NotSupportedError("a tensor that is quantised by channel")
+        if x._quantised is None or x._stored.node is None or x.dtype.itemsize > 2:
+            return [self.with_quant(y, x.quant) for y in self.emit_all(op, [x._stored, *others])]
+        results = self.emit_all(op, [x._quantised.steps, *others])
+        return [self.from_steps(y, Form(x.dtype, x.quant)) for y in results]
+
+    def affine(
+        self, x: Operand, weights: Operand, bias: Operand | None, form: Form, filters: int
+    ) -> tuple[Value, Value, Value | None]:
+        """Operands whose product plus bias is in the form's unit. ``filters`` is the weights' axis.
+
+        An integer bias without quant counts in steps of the input times steps of the weights.
+        """
+        values, scale = self.in_steps(x)
+        scaled = self.real(weights, form.unit / scale, form)
+        steps = tensor(weights)._quantised
+        if form.quant and steps and steps.scale.size > 1 and steps.scale.shape[filters] == 1:
+            raise NotSupportedError("weights whose scales are not one for each filter")
+        if bias is None:
+            return values, scaled, None
+        bias = tensor(bias)
+        if form.quant and steps and bias.dtype.kind == "i" and bias._quantised is None:
+            bias = self.with_quant(bias._stored, (scale * steps.scale.reshape(-1), 0))
+        return values, scaled, self.real(bias, form.unit, form)
+
+
+class Operators:
+    """The base of each family of operators."""
+
+    _lower: Lowering
+    """For the call that is being made."""

@@ -1,0 +1,1 @@
+"""TFLite files, which are read into a ``Graph``."""

@@ -1,0 +1,192 @@
+"""A TFLite flatbuffer as plain records. Its offsets can point anywhere, so all is read at once."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import tflite
+from flatbuffers.number_types import Int32Flags
+
+from trilane.runtime.errors import InvalidModelError
+from trilane.workers.compute.limits import MAX_LIST, MAX_NODES
+
+_SCHEMA_VERSION = 3
+_BUILTIN_CODE_SLOT = 10
+_LONGEST_NAME = 1000
+_EMPTY_TABLE = struct.pack("<IHHi", 8, 4, 4, 4)
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class FileTensor:
+    name: str
+    type: str
+    shape: list[int]
+    signature: list[int]
+    """As ``shape``, with -1 where it is dynamic."""
+    data: memoryview | None
+    scales: list[float]
+    zero_points: list[int]
+    axis: int
+    is_variable: bool
+    oddity: str | None
+    """What it has that the core does not read."""
+
+
+@dataclass
+class FileOperator:
+    name: str
+    inputs: list[int]
+    outputs: list[int]
+    options: dict[str, Any]
+    unusual: set[str]
+    """The options that are not at their defaults."""
+
+
+@dataclass
+class File:
+    """The main subgraph. Only control flow, which is refused, could call the others."""
+
+    tensors: list[FileTensor]
+    operators: list[FileOperator]
+    inputs: list[int]
+    outputs: list[int]
+
+
+def parse(data: memoryview) -> File:
+    try:
+        model = tflite.Model.GetRootAs(data)
+        if model.Version() != _SCHEMA_VERSION or not model.SubgraphsLength():
+            raise ValueError("its header is wrong")
+        graph = model.Subgraphs(0)
+        names = _each(model, "OperatorCodes", _operator_name)
+        buffers = _each(model, "Buffers", lambda buffer: _contents(buffer, data))
+        file = File(
+            _each(graph, "Tensors", lambda tensor: _tensor(tensor, buffers)),
+            _each(graph, "Operators", lambda operator: _operator(operator, names)),
+            _numbers(graph, "Inputs"),
+            _numbers(graph, "Outputs"),
+        )
+        _check_indices(file)
+    except InvalidModelError:
+        raise
+    except (struct.error, ValueError, TypeError, LookupError, OverflowError) as error:
+        raise InvalidModelError(
+            f"the model file is truncated or damaged ({error}). Download or convert it again."
+        ) from None
+    return file
+
+
+def _each(table: Any, field: str, read: Callable[[Any], _T]) -> list[_T]:
+    if (count := getattr(table, f"{field}Length")()) > MAX_NODES:
+        raise InvalidModelError(
+            f"the model has {count:,} {field.lower()}; the limit is {MAX_NODES:,}"
+        )
+    return [read(getattr(table, field)(index)) for index in range(count)]
+
+
+def _numbers(table: Any, field: str, most: int = MAX_LIST) -> list[Any]:
+    count = getattr(table, f"{field}Length")() if table else 0
+    if count > most:
+        raise ValueError(f"it lists {count:,} of {field.lower()}")
+    return getattr(table, f"{field}AsNumpy")().tolist() if count else []
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"")[:_LONGEST_NAME].decode(errors="backslashreplace")
+
+
+@cache
+def _names(kind: type) -> dict[int, str]:
+    return {code: name for name, code in vars(kind).items() if not name.startswith("_")}
+
+
+def _operator_name(code: Any) -> str:
+    """The number is in an old field or a new one, of which the package reads only one."""
+    number = max(code.DeprecatedBuiltinCode(), code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags))
+    if number == tflite.BuiltinOperator.CUSTOM:
+        return f"custom operator '{_text(code.CustomCode())}'"
+    return _names(tflite.BuiltinOperator).get(number, f"operator {number}")
+
+
+def _contents(buffer: Any, data: memoryview) -> memoryview | None:
+    if buffer.Offset() > 1:  # Weights that lie after the flatbuffer, as in files over 2 GiB.
+        return np.frombuffer(data, np.uint8, buffer.Size(), buffer.Offset()).data
+    return buffer.DataAsNumpy().data if buffer.DataLength() else None
+
+
+def _tensor(tensor: Any, buffers: list[memoryview | None]) -> FileTensor:
+    quant, shape = tensor.Quantization(), _numbers(tensor, "Shape")
+    oddity = "sparsity" if tensor.Sparsity() else None
+    if quant and quant.DetailsType():
+        oddity = "blockwise or custom quantisation"
+    most = max([1, *shape])
+    return FileTensor(
+        name=_text(tensor.Name()),
+        type=_names(tflite.TensorType).get(tensor.Type(), str(tensor.Type())).lower(),
+        shape=shape,
+        signature=_numbers(tensor, "ShapeSignature") or shape,
+        data=buffers[tensor.Buffer()] if tensor.Buffer() else None,
+        scales=[] if oddity else _numbers(quant, "Scale", most),
+        zero_points=[] if oddity else _numbers(quant, "ZeroPoint", most),
+        axis=quant.QuantizedDimension() if quant else 0,
+        is_variable=tensor.IsVariable(),
+        oddity=oddity,
+    )
+
+
+def _operator(operator: Any, names: list[str]) -> FileOperator:
+    options, unusual = _options(operator)
+    inputs, outputs = _numbers(operator, "Inputs"), _numbers(operator, "Outputs")
+    return FileOperator(names[operator.OpcodeIndex()], inputs, outputs, options, unusual)
+
+
+def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:
+    table, kind = operator.BuiltinOptions(), operator.BuiltinOptionsType()
+    if table is None or not kind:
+        return {}, set()
+    if kind not in _names(tflite.BuiltinOptions):
+        return {}, {"of a newer schema"}
+    reader, defaults, slots = _schema(_names(tflite.BuiltinOptions)[kind])
+    given = reader()
+    given.Init(table.Bytes, table.Pos)
+    options = _fields(given)
+    unusual = {name for name, value in options.items() if value != defaults[name]}
+    if any(table.Offset(4 + 2 * slot) for slot in range(slots, slots + 16)):
+        unusual.add("of a newer schema")
+    return options, unusual
+
+
+@cache
+def _schema(name: str) -> tuple[Any, dict[str, Any], int]:
+    """A table's class, its defaults, and how many fields the package knows it to have."""
+    reader, counts = getattr(tflite, name), list[int]()
+    getattr(tflite, f"{name}Start")(SimpleNamespace(StartObject=counts.append))
+    return reader, _fields(reader.GetRootAs(_EMPTY_TABLE)), counts[0]
+
+
+def _fields(table: Any) -> dict[str, Any]:
+    methods = [name for name in vars(type(table)) if name[0] != "_" and name != "Init"]
+    helpers = ("AsNumpy", "Length", "IsNone", "Identifier")
+    return {
+        name: _numbers(table, name) if f"{name}AsNumpy" in methods else getattr(table, name)()
+        for name in methods
+        if not name.startswith("GetRootAs") and not name.endswith(helpers)
+    }
+
+
+def _check_indices(file: File) -> None:
+    """-1 stands for an operand that is left out."""
+    read = [index for operator in file.operators for index in operator.inputs if index != -1]
+    made = [index for operator in file.operators for index in operator.outputs]
+    if not all(0 <= i < len(file.tensors) for i in (*file.inputs, *file.outputs, *read, *made)):
+        raise ValueError("it refers to a tensor that it does not have")
+    if not file.outputs:
+        raise ValueError("it has no outputs")

@@ -1,0 +1,101 @@
+"""One TFLite operator, as its translator sees it.
+
+A translator consumes each option that it understands: one that is left over, and is not at its
+default, gets the node refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.builder.graph import Graph
+from trilane.workers.compute.builder.lowering import Activation, QuantOption
+from trilane.workers.compute.builder.tensor import Tensor
+from trilane.workers.compute.importers.from_tflite.file import FileOperator
+from trilane.workers.compute.shapes import OperandError
+from trilane.workers.compute.workspace import DType
+
+_ACTIVATIONS: list[Activation] = [None, "relu", "relu1", "relu6", "tanh"]
+_REQUIRED = object()
+
+
+@dataclass
+class SourceNode:
+    graph: Graph
+    operator: FileOperator
+    inputs: list[Tensor | None]
+    dtype: DType
+    """Of its first output, as is ``quant``."""
+    quant: QuantOption
+    state: Callable[[int], Tensor]
+    """Makes the variable at this position an input of the model."""
+    keep: Callable[[int, Tensor], None]
+    """Makes its next value an output."""
+
+    def __getitem__(self, position: int) -> Tensor:
+        if value := self.optional(position):
+            return value
+        raise OperandError(f"lacks input {position}")
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def numbers(self, position: int) -> list[int]:
+        """The elements of an operand that the core needs before the model runs."""
+        array = self[position]._stored.array
+        if array is None:
+            raise NotSupportedError(f"input {position} computed by the model")
+        if array.dtype.kind != "i":
+            raise OperandError(f"needs integers as input {position}, got {array.dtype}")
+        return list(array.reshape(-1).tolist())
+
+    def number(self, position: int) -> int:
+        if len(numbers := self.numbers(position)) != 1:
+            raise OperandError(f"needs one number as input {position}, got {len(numbers)}")
+        return numbers[0]
+
+    def rank(self, position: int) -> int:
+        if (shape := self[position].shape) is None:
+            raise NotSupportedError("an input of unknown rank")
+        return len(shape)
+
+    def option(self, name: str, default: Any = _REQUIRED) -> Any:
+        self.operator.unusual.discard(name)
+        if name not in self.operator.options and default is _REQUIRED:
+            raise OperandError(f"lacks its option {name}")
+        return self.operator.options.get(name, default)
+
+    def pair(self, pattern: str, height: str = "H", width: str = "W") -> tuple[int, int]:
+        return self.option(pattern.format(height)), self.option(pattern.format(width))
+
+    def ignore(self, *names: str) -> None:
+        """For options that only choose among LiteRT's ways to approximate the same result."""
+        self.operator.unusual.difference_update(names)
+
+    @property
+    def activation(self) -> Activation:
+        code: int = self.option("FusedActivationFunction", 0)
+        if not 0 <= code < len(_ACTIVATIONS):
+            raise NotSupportedError(f"fused activation {code}")
+        return _ACTIVATIONS[code]
+
+    @property
+    def padding(self) -> Literal["same", "valid"]:
+        if (code := self.option("Padding")) not in (0, 1):
+            raise NotSupportedError(f"padding {code}")
+        return "valid" if code else "same"
+
+
+Translator: TypeAlias = Callable[[SourceNode], Tensor | Sequence[Tensor]]
+TRANSLATORS: dict[str, Translator] = {}
+
+
+def translates(*names: str) -> Callable[[Translator], Translator]:
+    def register(translator: Translator) -> Translator:
+        TRANSLATORS.update(dict.fromkeys(names, translator))
+        return translator
+
+    return register

@@ -1,0 +1,28 @@
+"""A model's bytes, in any format, as the core's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from trilane.workers.compute.graph import Graph
+from trilane.workers.compute.importers import formats, from_graph
+from trilane.workers.compute.importers.from_onnx import model as onnx_model
+from trilane.workers.compute.importers.from_tflite import model as tflite_model
+
+
+class NeedsFilesError(Exception):
+    """The model has external data. The arguments are the files' names."""
+
+
+def preload() -> None:
+    onnx_model.load_specification()
+
+
+def read_model(data: memoryview, sidecars: Mapping[str, memoryview], max_nesting: int) -> Graph:
+    kind = formats.identify(data)
+    if kind != "onnx":
+        return (tflite_model.import_model if kind == "tflite" else from_graph.import_graph)(data)
+    model = onnx_model.parse(data, max_nesting)
+    if not sidecars.keys() >= set(names := onnx_model.sidecar_names(model)):
+        raise NeedsFilesError(*names)
+    return onnx_model.import_model(model, sidecars)
