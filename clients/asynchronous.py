@@ -20,6 +20,7 @@ from trilane.clients.handles import ClientHandle, ModelHandle
 from trilane.clients.registration import Registration, Warm
 from trilane.clients.result import Result
 from trilane.clients.sources import Source
+from trilane.clients.tensor_info import Infos
 from trilane.clients.window import Window
 from trilane.runtime.address import PathLike
 from trilane.runtime.constraints import Overrides, Priority
@@ -74,9 +75,14 @@ class Client(ClientHandle):
         device: str = "auto",
         warm: Warm = None,
         load_timeout_ms: float | None = None,
+        input_info: Infos = None,
+        output_info: Infos = None,
         **constraints: Unpack[Overrides],
     ) -> Model:
-        model = Registration(self._endpoint, source, device, warm, load_timeout_ms, **constraints)
+        infos = input_info, output_info
+        model = Registration(
+            self._endpoint, source, device, warm, load_timeout_ms, infos, **constraints
+        )
         try:
             await asyncio.to_thread(model.load)
         except BaseException:

@@ -18,6 +18,7 @@ from trilane.clients.registration import Registration, Warm
 from trilane.clients.result import Result
 from trilane.clients.session import VERDICT_WAIT_S
 from trilane.clients.sources import Source
+from trilane.clients.tensor_info import Infos
 from trilane.clients.window import Window
 from trilane.runtime.address import PathLike
 from trilane.runtime.constraints import Overrides, Priority
@@ -58,14 +59,20 @@ class Client(ClientHandle):
         device: str = "auto",
         warm: Warm = None,
         load_timeout_ms: float | None = None,
+        input_info: Infos = None,
+        output_info: Infos = None,
         **constraints: Unpack[Overrides],
     ) -> Model:
-        """Compile a model from a path or from bytes.
+        """Compile a model from a path, bytes or a ``Graph``.
 
         ``priority``, ``timeout_ms`` and ``notimode`` become its requests' defaults. ``warm`` lists
-        the priorities whose workers prepare it ahead, by default its own.
+        the priorities whose workers prepare it ahead, by default its own. ``input_info`` and
+        ``output_info`` take a ``TensorInfo`` for all tensors, or a list or a mapping by name.
         """
-        model = Registration(self._endpoint, source, device, warm, load_timeout_ms, **constraints)
+        infos = input_info, output_info
+        model = Registration(
+            self._endpoint, source, device, warm, load_timeout_ms, infos, **constraints
+        )
         try:
             model.load()
         except BaseException:

@@ -11,6 +11,7 @@ from typing import Unpack
 from trilane.clients import sources
 from trilane.clients.endpoint import Endpoint
 from trilane.clients.session import Session
+from trilane.clients.tensor_info import Infos, parse_infos
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
 from trilane.runtime.errors import (
     InvalidArgumentError,
@@ -58,6 +59,7 @@ class Registration:
         device: str,
         warm: Warm,
         load_timeout_ms: float | None,
+        infos: tuple[Infos, Infos],
         **constraints: Unpack[Overrides],
     ) -> None:
         self.endpoint = endpoint
@@ -72,6 +74,7 @@ class Registration:
         self.defaults = endpoint.defaults.override(**constraints)
         self.device = _parse_device(device)
         self._warm = _parse_warm(self.defaults.priority if warm is None else warm)
+        self._wishes = parse_infos("input_info", infos[0]), parse_infos("output_info", infos[1])
         self._timeout_ms = parse_timeout("load_timeout_ms", load_timeout_ms)
 
     def load(self) -> None:
@@ -107,7 +110,13 @@ class Registration:
                 snapshot, model = self._snapshot, next(self.endpoint.model_ids)
                 assert snapshot is not None
                 load = Load(
-                    model, self.name, self.device, self._warm, snapshot.size, snapshot.sidecars
+                    model,
+                    self.name,
+                    self.device,
+                    self._warm,
+                    snapshot.size,
+                    snapshot.sidecars,
+                    *self._wishes,
                 )
                 self._lease = Lease(session, load, snapshot.fd)
             return self._lease

@@ -41,7 +41,7 @@ def path_of(source: Source) -> Path | None:
     if isinstance(source, bytes | bytearray | memoryview | SupportsBytes):
         return None
     raise InvalidArgumentError(
-        f"a model must be given as a path or as bytes, got a {type(source).__name__}."
+        f"a model must be given as a path, bytes or a Graph, got a {type(source).__name__}."
     )
 
 

@@ -6,7 +6,7 @@ fields, and a reader ignores those that it does not know.
 
 from __future__ import annotations
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta
@@ -95,6 +95,19 @@ class Part(Record):
     size: Count
 
 
+class Wish(Record):
+    """The caller's side of a tensor, which is given by name or place, or is ``None`` for all."""
+
+    tensor: str | Count | None
+    layout: Literal["NHWC", "NCHW", "TRIV", "TRIV2", "RAW"] | None
+    dtype: Name | None
+    quant: tuple[float, Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]] | None
+    model_layout: Literal["NHWC", "NCHW"] | None
+
+
+Wishes: TypeAlias = Annotated[tuple[Wish, ...], Meta(max_length=MAX_TENSORS)]
+
+
 # From the client, on a new connection to the lifeline socket.
 
 
@@ -135,6 +148,8 @@ class Load(Message):
     warm: Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
     size: Count
     sidecars: tuple[Part, ...]
+    input_wishes: Wishes = ()
+    output_wishes: Wishes = ()
 
 
 class Unload(Message):

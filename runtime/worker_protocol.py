@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from trilane.runtime.protocol import Failure, Input, Message, Output, Part, Room, Spec
+from trilane.runtime.protocol import Failure, Input, Message, Output, Part, Room, Spec, Wish
 
 Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
 """What a template forks."""
@@ -39,6 +39,8 @@ class Compile(Message):
     sidecars: tuple[Part, ...]
     max_tensors: int
     max_nesting: int
+    input_wishes: tuple[Wish, ...]
+    output_wishes: tuple[Wish, ...]
 
 
 class Prepare(Message):
@@ -47,9 +49,7 @@ class Prepare(Message):
     ticket: int
     model: int
     name: str
-    device: str
-    inputs: tuple[Spec, ...]
-    outputs: tuple[Spec, ...]
+    compiled: Compiled
     warm: bool
 
 
@@ -94,11 +94,12 @@ class Ready(Message):
 
 
 class Compiled(Message):
-    """Carries the frozen image."""
+    """Carries the frozen image. ``own`` is the model's signature, if the caller's is another."""
 
     device: str
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
+    own: tuple[tuple[Spec, ...], tuple[Spec, ...]] | None
 
 
 class NotCompiled(Message):

@@ -83,7 +83,8 @@ class Holdings:
         model = Model(next(self._model_ids), load.model, app, load.name, load.warm, size=size)
         app.models[load.model] = model
         limits = self._settings.max_tensors, self._settings.max_model_nesting
-        order = Compile(load.device, load.size, load.sidecars, *limits)
+        wishes = load.input_wishes, load.output_wishes
+        order = Compile(load.device, load.size, load.sidecars, *limits, *wishes)
         self._compilers.compile(model, order, source)
 
     def unload(self, app: App, client_id: int) -> None:

@@ -91,9 +91,7 @@ class Worker:
         compiled = model.compiled
         assert compiled is not None
         self.preparing, self._ticket = model, next(_preparation_tickets)
-        signature = compiled.inputs, compiled.outputs
-        prepare = Prepare(self._ticket, model.id, model.name, compiled.device, *signature, warm)
-        self.child.send(prepare, model.image)
+        self.child.send(Prepare(self._ticket, model.id, model.name, compiled, warm), model.image)
 
     def run(self, call: Call, max_spill_bytes: int) -> None:
         app, submit = call.app.id, call.submit

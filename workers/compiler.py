@@ -20,6 +20,7 @@ from trilane.runtime.worker_protocol import Command, Compile, Compiled, NotCompi
 from trilane.workers.backends.base import MissingSidecarsError, ModelSource
 from trilane.workers.backends.registry import find_backend
 from trilane.workers.failures import failure_of
+from trilane.workers.wishes import grant
 
 # Whatever a parser makes of a damaged file, it ends.
 MAX_CPU_SECONDS = 600
@@ -53,8 +54,7 @@ def _compile(order: Compile, source: Fd) -> tuple[Compiled | NotCompiled, Fd | N
             signature = backend.compile(_unpack(order, source), file)
         memory.freeze(image)
         _check(signature, order.max_tensors)
-        inputs, outputs = (tuple(map(to_wire, specs)) for specs in signature)
-        return Compiled(device, inputs, outputs), image
+        return _describe(device, signature, order), image
     except MissingSidecarsError as missing:
         error = InvalidModelError(
             f"its weights are in other files, such as {missing.names[0]!r}. "
@@ -63,6 +63,16 @@ def _compile(order: Compile, source: Fd) -> tuple[Compiled | NotCompiled, Fd | N
         return NotCompiled(Failure.of(error), missing.names), None
     except Exception as error:
         return NotCompiled(failure_of(error)), None
+
+
+def _describe(device: str, signature: Signature, order: Compile) -> Compiled:
+    granted = (
+        *grant("input", signature.inputs, order.input_wishes),
+        *grant("output", signature.outputs, order.output_wishes),
+    )
+    inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, specs)) for specs in granted)
+    own = own_inputs, own_outputs
+    return Compiled(device, inputs, outputs, None if own == (inputs, outputs) else own)
 
 
 def _unpack(order: Compile, source: Fd) -> ModelSource:

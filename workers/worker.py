@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import select
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -12,6 +13,7 @@ from trilane.runtime import memory
 from trilane.runtime.channel import Channel
 from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import Spec
 from trilane.runtime.tensors import Signature, from_wire
 from trilane.runtime.worker_protocol import (
     Command,
@@ -26,6 +28,7 @@ from trilane.runtime.worker_protocol import (
 )
 from trilane.workers.backends.base import Executable
 from trilane.workers.backends.registry import find_backend
+from trilane.workers.conversion import Converting
 from trilane.workers.failures import failure_of
 from trilane.workers.transfer import Segment, Transfer
 
@@ -39,6 +42,10 @@ class _Model:
     name: str
     signature: Signature
     executable: Executable
+
+
+def _signature(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Signature:
+    return Signature(tuple(map(from_wire, inputs)), tuple(map(from_wire, outputs)))
 
 
 class Worker:
@@ -102,15 +109,16 @@ class Worker:
         return Done(run.ticket, outputs), spill
 
     def _prepare(self, prepare: Prepare, image: Fd | None) -> Prepared:
-        self._ticket = prepare.ticket
+        self._ticket, compiled = prepare.ticket, prepare.compiled
         try:
             if image is None:
                 raise ResourceExhaustedError("the worker is out of file descriptors.")
-            executable = find_backend(prepare.device)[1].open(memory.map_frozen(image))
+            executable = find_backend(compiled.device)[1].open(memory.map_frozen(image))
         except Exception as error:
             return Prepared(failure_of(error))
-        inputs, outputs = map(from_wire, prepare.inputs), map(from_wire, prepare.outputs)
-        signature = Signature(tuple(inputs), tuple(outputs))
+        signature = _signature(compiled.inputs, compiled.outputs)
+        if compiled.own is not None:
+            executable = Converting(executable, signature, _signature(*compiled.own))
         self._models[prepare.model] = _Model(prepare.name, signature, executable)
         if prepare.warm:
             # A trial run that fails has made its point; a real one will report what is wrong.

@@ -186,7 +186,7 @@ def test_the_size_of_a_model_and_of_all_a_clients_models_is_limited(serve):
 @pytest.mark.parametrize(
     ("source", "options", "error", "complaint"),
     [
-        (42, {}, trilane.InvalidArgumentError, "a path or as bytes, got a int"),
+        (42, {}, trilane.InvalidArgumentError, "a path, bytes or a Graph, got a int"),
         (ADD, {"device": "npu"}, trilane.NotSupportedError, "no device 'npu'.*'core'"),
         (ADD, {"warm": ["hot"]}, trilane.InvalidArgumentError, "warm must be one of"),
         (ADD, {"load_timeout_ms": 0}, trilane.InvalidArgumentError, "load_timeout_ms"),
