@@ -22,10 +22,12 @@ from trilane.cli.inputs import random_inputs
 SPAWN = multiprocessing.get_context("spawn")
 
 
-def options(description: str | None, **defaults: int) -> argparse.Namespace:
+def options(description: str | None, **defaults: int | str) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     for name, default in defaults.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+        parser.add_argument(
+            f"--{name}", type=type(default), default=default, help=f"default: {default}"
+        )
     return parser.parse_args()
 
 

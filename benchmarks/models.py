@@ -1,12 +1,13 @@
-"""Real models through the daemon, against onnxruntime in this process. One thread each."""
+"""Models through the daemon, against onnxruntime or LiteRT in this process. One thread each."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
 from benchmarks.harness import alternate, options, p50, print_report
 from tests.support import real_models
@@ -14,39 +15,54 @@ from tests.support.daemon import Daemon
 from trilane.cli.inputs import random_inputs
 from trilane.runtime.tensors import Array
 
+Inputs = dict[str, Array]
 
-def tokens(length: int) -> dict[str, Array]:
+
+def tokens(length: int) -> Inputs:
     ids = np.random.default_rng(0).integers(1000, 30000, (1, length))
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
+def cases() -> Iterator[tuple[str, Callable[[], bytes], Inputs | None]]:
+    yield "ResNet-18", real_models.resnet18, None
+    for length in (128, 16):
+        yield f"MiniLM, {length} tokens", real_models.minilm().read_bytes, tokens(length)
+    yield "MiniLM int8, 128 tokens", real_models.minilm(quantised=True).read_bytes, tokens(128)
+    files: list[Path] = sorted(real_models.LIGHT.glob("*.onnx"))
+    for path in files + sorted(real_models.SHARED_DATA.glob("models/*")):
+        yield path.name, path.read_bytes, None
+
+
+def rival(source: bytes, inputs: Inputs) -> tuple[str, Callable[[], object]]:
+    """Each engine reads one format, and runs it with its default, fastest kernels."""
+    if source[4:8] == b"TFL3":
+        litert = real_models.LiteRT(source, reference=False)
+        return "LiteRT", partial(litert.run, *inputs.values(), fresh=False)
+    return "onnxruntime", partial(real_models.onnxruntime_session(source).run, None, inputs)
+
+
 def main() -> None:
-    arguments = options(__doc__, rounds=40, calls=8)
-    resnet, minilm = real_models.resnet18(), real_models.minilm().read_bytes()
-    cases = {
-        "ResNet-18, 224x224": (resnet, None),
-        "MiniLM, 128 tokens": (minilm, tokens(128)),
-        "MiniLM, 16 tokens": (minilm, tokens(16)),
-    }
+    arguments = options(__doc__, seconds=8, only="")
     rows = []
     with Daemon(cores=1) as daemon:
         client = daemon.connect()
         worker_core, everywhere = client.stats()["cpus"], os.sched_getaffinity(0)
-        for name, (source, inputs) in cases.items():
-            session = real_models.onnxruntime_session(source)
-            with client.load(source, device="core") as model:
-                inputs = inputs or random_inputs(model.inputs)
-                contenders = {
-                    "ours": partial(model.run, inputs),
-                    "theirs": partial(session.run, None, inputs),
-                }
+        for name, read, given in cases():
+            if arguments.only not in name:
+                continue
+            source = read()
+            with client.load(source, device="core", timeout_ms=None) as model:
+                inputs = given or random_inputs(model.inputs)
+                engine, theirs = rival(source, inputs)
+                contenders = {"ours": partial(model.run, inputs), "theirs": theirs}
                 os.sched_setaffinity(0, worker_core)  # virtual cores differ in speed
-                times = alternate(contenders, arguments.rounds, arguments.calls)
+                pair_ms = sum(map(p50, alternate(contenders, 1, 1).values()))
+                calls = max(round(100 / pair_ms), 3)
+                rounds = max(round(arguments.seconds * 1000 / pair_ms / (calls + 1)), 3)
+                ours, others = map(p50, alternate(contenders, rounds, calls).values())
                 os.sched_setaffinity(0, everywhere)
-            ours, theirs = p50(times["ours"]), p50(times["theirs"])
-            rows.append([name, f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.2f}x"])
-    rival = f"onnxruntime {onnxruntime.__version__}, p50 ms"
-    print_report(["Model", "Trilane's core, p50 ms", rival, "Ratio"], rows)
+            rows.append([name, f"{ours:.2f}", engine, f"{others:.3g}", f"{ours / others:.2f}x"])
+    print_report(["Model", "Trilane, p50 ms", "Rival", "Its p50 ms", "Ratio"], rows)
 
 
 if __name__ == "__main__":

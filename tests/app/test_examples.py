@@ -2,6 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from tests.support.real_models import shared_file
+
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
@@ -22,3 +26,14 @@ def test_search_finds_paragraphs_by_meaning(tmp_path):
     assert "Indexed 3 paragraphs" in done.stdout
     answers = [line.strip() for line in done.stdout.splitlines() if line.startswith("    ")]
     assert answers[-2:] == paragraphs[:2]
+
+
+@pytest.mark.parametrize("own_model", [False, True])
+def test_classify_sees_the_uniform(own_model):
+    arguments = [shared_file("samples/grace_hopper.bmp"), "--top", "3"]
+    if own_model:
+        arguments += ["--model", shared_file("models/mobilenet_v2_224_uint8.tflite")]
+        arguments += ["--labels", shared_file("samples/imagenet_labels.txt")]
+    command = [sys.executable, EXAMPLES / "classify.py", *arguments]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert len(lines) == 3 and any("military uniform" in line for line in lines)
