@@ -7,7 +7,6 @@ import resource
 from trilane.runtime import memory
 from trilane.runtime.channel import Channel, encode
 from trilane.runtime.errors import (
-    InvalidArgumentError,
     InvalidModelError,
     NotSupportedError,
     ResourceExhaustedError,
@@ -51,7 +50,8 @@ def _compile(order: Compile, source: Fd) -> tuple[Compiled | NotCompiled, Fd | N
         device, backend = find_backend(order.device)
         image = memory.create("image")
         with memory.writer(image) as file:
-            signature = backend.compile(_unpack(order, source), file)
+            model = ModelSource.unpack(source, order.size, order.sidecars, order.max_nesting)
+            signature = backend.compile(model, file)
         memory.freeze(image)
         _check(signature, order.max_tensors)
         return _describe(device, signature, order), image
@@ -73,14 +73,6 @@ def _describe(device: str, signature: Signature, order: Compile) -> Compiled:
     inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, specs)) for specs in granted)
     own = own_inputs, own_outputs
     return Compiled(device, inputs, outputs, None if own == (inputs, outputs) else own)
-
-
-def _unpack(order: Compile, source: Fd) -> ModelSource:
-    view = memory.map_frozen(source)
-    if any(part.offset + part.size > len(view) for part in order.sidecars):
-        raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
-    sidecars = {part.name: view[part.offset : part.offset + part.size] for part in order.sidecars}
-    return ModelSource(view[: order.size], sidecars, order.max_nesting)
 
 
 def _check(signature: Signature, max_tensors: int) -> None:

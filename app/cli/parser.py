@@ -30,6 +30,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("serve", "run the daemon", _serve),
         ("demo", "measure urgent latency alone, queued, and preempting", _demo),
         ("run", "run a model once", _run),
+        ("inspect", "show what is in a model file", _inspect),
+        ("compile", "compile a model ahead of time, to an npubin file", _compile),
         ("stats", "show what the daemon is doing", _stats),
     ):
         add_options(
@@ -79,6 +81,17 @@ def _run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="default: auto")
     _add_address(parser)
     _add_json(parser)
+
+
+def _inspect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("--graph", action="store_true", help="list the nodes too")
+    _add_json(parser)
+
+
+def _compile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("-o", "--output", metavar="FILE", required=True)
 
 
 def _stats(parser: argparse.ArgumentParser) -> None:

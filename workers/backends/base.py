@@ -15,6 +15,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO, TypeAlias
 
+from trilane.runtime import memory
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import Part
 from trilane.runtime.tensors import Array, Signature
 
 Checkpoint: TypeAlias = Callable[[], None]
@@ -35,6 +39,15 @@ class ModelSource:
     data: memoryview
     sidecars: Mapping[str, memoryview] = field(default_factory=dict)
     max_nesting: int = 16
+
+    @classmethod
+    def unpack(cls, fd: Fd, size: int, parts: Sequence[Part], max_nesting: int) -> ModelSource:
+        """From a frozen memfd: ``size`` bytes of model, then the sidecars."""
+        view = memory.map_frozen(fd)
+        if any(part.offset + part.size > len(view) for part in parts):
+            raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
+        sidecars = {part.name: view[part.offset : part.offset + part.size] for part in parts}
+        return cls(view[:size], sidecars, max_nesting)
 
 
 class MissingSidecarsError(Exception):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from trilane.runtime.tensors import Quant, Signature, TensorSpec
 from trilane.workers.compute.graph import Graph, Value
 from trilane.workers.compute.layouts import trace_layouts
-from trilane.workers.compute.program import Input, Program, Step, Tie
+from trilane.workers.compute.program import Program, Step, Tie
 from trilane.workers.compute.shapes import Unknown
 
 
@@ -29,7 +29,7 @@ def lower(graph: Graph) -> Program:
         operands = tuple(slots[value] if value else None for value in node.inputs)
         steps.append(Step(node.op, operands, tuple(results), node.sources))
     return Program(
-        inputs=[Input(name, value.dtype, _public(value)) for name, value in graph.inputs.items()],
+        signature=_signature(graph),
         ties=_ties(graph),
         constants=constants,
         steps=steps,
@@ -38,7 +38,7 @@ def lower(graph: Graph) -> Program:
     )
 
 
-def signature(graph: Graph) -> Signature:
+def _signature(graph: Graph) -> Signature:
     """Output shapes are inferred. What a file declares for them is often stale, so is not used."""
     layouts = trace_layouts(graph.nodes())
 

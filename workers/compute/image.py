@@ -4,7 +4,8 @@
     offset 24   the table, in msgpack
     then        the constants in C order, from the next multiple of 64, each at a multiple of 64
 
-Numbers are little-endian. Change ``VERSION`` whenever an old image would mean something else.
+Numbers are little-endian. Users store images, so one of a released version must keep its meaning:
+operators may gain attributes with defaults, and any other change needs a new ``VERSION``.
 """
 
 from __future__ import annotations
@@ -16,9 +17,11 @@ from typing import Annotated, Any, BinaryIO, TypeAlias
 import msgspec
 import numpy as np
 
-from trilane.runtime.errors import InvalidModelError
-from trilane.workers.compute.ops.base import ALL_TYPES, OPERATORS
-from trilane.workers.compute.program import Input, Program, Step, Tie
+from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.protocol import Spec
+from trilane.runtime.tensors import DTYPES, Signature, from_wire, to_wire
+from trilane.workers.compute.ops.base import OPERATORS
+from trilane.workers.compute.program import Program, Step, Tie
 from trilane.workers.compute.shapes import OperandError
 from trilane.workers.compute.workspace import align
 
@@ -26,14 +29,13 @@ MAGIC = b"TRILANE\0"
 VERSION = 1
 
 _HEADER = struct.Struct("<8sIIQ")
-_DTYPES = {str(dtype): dtype for dtype in ALL_TYPES}
+_DAMAGE = ValueError, TypeError, LookupError, msgspec.DecodeError, OperandError, NotSupportedError
 
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _Table(msgspec.Struct, forbid_unknown_fields=True):
-    inputs: list[tuple[str, str, tuple[_Natural | None, ...] | None]]
-    """Name, type, shape."""
+    signature: tuple[list[Spec], list[Spec]]
     ties: list[tuple[_Natural, tuple[_Natural, ...]]]
     constants: list[tuple[str, tuple[_Natural, ...], _Natural]]
     """Type, shape, offset from the first constant."""
@@ -50,8 +52,9 @@ def write_image(program: Program, file: BinaryIO) -> None:
     for array in program.constants.values():
         constants.append((str(array.dtype), array.shape, offset))
         offset += align(array.nbytes)
+    inputs, outputs = program.signature
     table = _Table(
-        inputs=[(name, str(dtype), shape) for name, dtype, shape in program.inputs],
+        signature=(list(map(to_wire, inputs)), list(map(to_wire, outputs))),
         ties=list(program.ties),
         constants=constants,
         steps=[(msgspec.to_builtins(op), slots, names) for op, slots, _, names in program.steps],
@@ -62,6 +65,11 @@ def write_image(program: Program, file: BinaryIO) -> None:
     for part in (np.frombuffer(header, np.uint8), *program.constants.values()):
         file.write(part.reshape(-1).view(np.uint8).data)
         file.write(bytes(align(part.nbytes) - part.nbytes))
+
+
+def table_bytes(image: memoryview) -> int:
+    """Where the constants start."""
+    return align(_HEADER.size + _HEADER.unpack_from(image)[3])
 
 
 def read_image(image: memoryview) -> Program:
@@ -78,18 +86,18 @@ def read_image(image: memoryview) -> Program:
     try:
         if zlib.crc32(encoded) != checksum:
             raise ValueError("its table fails the checksum")
-        return _program(_DECODER.decode(encoded), image, align(_HEADER.size + length))
-    except (ValueError, TypeError, LookupError, msgspec.DecodeError, OperandError) as error:
+        return _program(_DECODER.decode(encoded), image, table_bytes(image))
+    except _DAMAGE as error:
         raise InvalidModelError(
             f"the compiled model is damaged: {error}. Compile the model again."
         ) from None
 
 
 def _program(table: _Table, image: memoryview, start: int) -> Program:
-    inputs = [Input(name, _DTYPES[dtype], shape) for name, dtype, shape in table.inputs]
+    inputs, outputs = (tuple(map(from_wire, specs)) for specs in table.signature)
     memory = np.frombuffer(image, np.uint8)
     constants = {
-        slot: np.ndarray(shape, _DTYPES[dtype], memory, start + offset)
+        slot: np.ndarray(shape, DTYPES[dtype], memory, start + offset)
         for slot, (dtype, shape, offset) in enumerate(table.constants, len(inputs))
     }
     dtypes = [spec.dtype for spec in inputs] + [array.dtype for array in constants.values()]
@@ -103,4 +111,7 @@ def _program(table: _Table, image: memoryview, start: int) -> Program:
     loose = any(axis >= len(inputs[i].shape or ()) for axis, tied in ties for i in tied)
     if loose or any(slot >= len(dtypes) for slot in table.outputs):
         raise ValueError("it refers to a tensor or an axis that it does not have")
-    return Program(inputs, ties, constants, steps, table.outputs, dtypes)
+    negative = any((size or 0) < 0 for spec in inputs + outputs for size in spec.shape or ())
+    if negative or [spec.dtype for spec in outputs] != [dtypes[slot] for slot in table.outputs]:
+        raise ValueError("its signature does not suit its steps")
+    return Program(Signature(inputs, outputs), ties, constants, steps, table.outputs, dtypes)

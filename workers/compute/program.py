@@ -9,15 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trilane.runtime.tensors import Array
+from trilane.runtime.tensors import Array, Signature
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.workspace import DType
-
-
-class Input(NamedTuple):
-    name: str
-    dtype: DType
-    shape: tuple[int | None, ...] | None
 
 
 class Step(NamedTuple):
@@ -41,7 +35,7 @@ class Tie(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    inputs: Sequence[Input]
+    signature: Signature
     ties: Sequence[Tie]
     constants: dict[int, Array]
     steps: Sequence[Step]

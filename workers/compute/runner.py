@@ -11,10 +11,10 @@ from weakref import WeakSet
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
-from trilane.runtime.tensors import Array
+from trilane.runtime.tensors import Array, TensorSpec
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS
 from trilane.workers.compute.plan import Bound, Plan, StepError
-from trilane.workers.compute.program import Input, Program, describe
+from trilane.workers.compute.program import Program, describe
 from trilane.workers.compute.shapes import OperandError, TooLargeError
 from trilane.workers.compute.stages import Stage, split_stages
 from trilane.workers.compute.workspace import Workspace, check_memory
@@ -72,7 +72,7 @@ class Runner:
     """An open model. Results are views of the process's arena, valid until any runner is called."""
 
     def __init__(self, program: Program) -> None:
-        self._inputs, self._ties = program.inputs, program.ties
+        self._inputs, self._ties = program.signature.inputs, program.ties
         self._stages = [_PlannedStage(program, stage) for stage in split_stages(program)]
         _open_runners.add(self)
 
@@ -128,7 +128,7 @@ class Runner:
         return ", ".join(f"'{self._inputs[i].name}' of shape {inputs[i].shape}" for i in indices)
 
 
-def _zeros(spec: Input) -> Array:
+def _zeros(spec: TensorSpec) -> Array:
     dims = enumerate(spec.shape or ())
     shape = [(_WARM_SIZE if axis else 1) if dim is None else dim for axis, dim in dims]
     zeros = np.broadcast_to(np.zeros((), spec.dtype), shape)

@@ -13,7 +13,7 @@ from trilane.workers.backends.core import CoreBackend
 from trilane.workers.compute.compiler import lower
 from trilane.workers.compute.image import read_image
 from trilane.workers.compute.importers.reading import read_model
-from trilane.workers.compute.runner import Runner
+from trilane.workers.compute.runner import WORKSPACE, Runner
 from trilane.workers.compute.workspace import never_stop
 
 
@@ -83,8 +83,10 @@ class Core:
         self.image = mapped(image)
         self.executable = CoreBackend().open(self.image)
 
-    def run(self, *inputs, checkpoint=never_stop):
-        """Also holds the results to the signature."""
+    def run(self, *inputs, checkpoint=never_stop, litter=0xFF):
+        """Also holds the results to the signature, and leaves litter for a kernel to pass on."""
+        for arena in (WORKSPACE.tensors, WORKSPACE.temporaries):
+            np.frombuffer(arena.take(0), np.uint8, 2**18).fill(litter)
         results = [np.array(result) for result in self.executable.run(inputs, checkpoint)]
         for spec, result in zip(self.signature.outputs, results, strict=True):
             assert result.dtype == spec.dtype

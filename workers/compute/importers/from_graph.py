@@ -18,6 +18,13 @@ _NEWER = "Install the release of Trilane that made it for the daemon too."
 
 
 def import_graph(data: memoryview) -> core.Graph:
+    graph = rebuild(data)
+    if not graph._outputs:
+        raise InvalidModelError("the graph has no outputs. Name one with graph.output.")
+    return graph._lowered()
+
+
+def rebuild(data: memoryview) -> Graph:
     graph, body = Graph(), data[len(calls.MAGIC) :]
     try:
         if (version := msgspec.msgpack.decode(body, type=calls.Versioned).version) > calls.VERSION:
@@ -27,9 +34,7 @@ def import_graph(data: memoryview) -> core.Graph:
     except (msgspec.DecodeError, RecursionError, ValueError, LookupError, TypeError) as error:
         cause = error if isinstance(error, InvalidArgumentError) else repr(error)
         raise InvalidModelError(f"the graph is truncated or damaged: {cause}") from None
-    if not graph._outputs:
-        raise InvalidModelError("the graph has no outputs. Name one with graph.output.")
-    return graph._lowered()
+    return graph
 
 
 def _repeat(graph: Graph, call: calls.Call) -> None:

@@ -84,7 +84,8 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
     def run(self, work: Workspace, *arrays: Any, **_: Any) -> None:
         """The kernel: takes the results to fill, then the operands.
 
-        All are contiguous, no result overlaps an operand, and some result is not empty.
+        All are contiguous, no result overlaps an operand, and some result is not empty. Every
+        element must be written, for what is there already may be another app's.
         """
         raise NotImplementedError
 

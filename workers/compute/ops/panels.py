@@ -69,7 +69,7 @@ def multiply(x: Array, weights: Array, out: Array, panels: Panels | None) -> Arr
 def _multiply_part(x: Array, panels: Array, out: Array) -> Array:
     """(matrix, 1, row, depth) by (matrix, panel, depth, width)."""
     (count, _, rows, depth), width = x.shape, panels.shape[3]
-    results = out.reshape(count, rows, -1, width).swapaxes(1, 2)
+    results = out.reshape(count, rows, -1, width, copy=False).swapaxes(1, 2)
     most = _SMALL_PRODUCT // (depth * width)
     if rows <= most:
         np.matmul(x, panels, results)

@@ -143,7 +143,7 @@ class SuppressOverlaps(Operator):
                 chosen[filled], filled = (image, kind, rivals[0]), filled + 1
                 shares = _overlaps(corners[image, rivals[0]], corners[image, rivals[1:]])
                 rivals = rivals[1:][~(shares > (0 if overlap is None else overlap.item()))]
-        length[0] = filled
+        chosen[filled:], length[0] = 0, filled
 
 
 def _overlaps(box: Array, others: Array) -> Array:

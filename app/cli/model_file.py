@@ -1,0 +1,48 @@
+"""A model file for the commands that work on it in their own process."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from trilane.clients import sources
+from trilane.runtime import memory
+from trilane.runtime.errors import TrilaneError
+from trilane.runtime.settings import MIB, Settings
+from trilane.runtime.tensors import Signature
+from trilane.workers.backends.base import MissingSidecarsError, ModelSource
+from trilane.workers.backends.core import CoreBackend
+
+_MAX_BYTES = Settings().max_model_mb * MIB
+
+
+class ModelFile:
+    """It is read as ``load`` would read it, within a daemon's default limits."""
+
+    def __init__(self, path: str) -> None:
+        self.path = Path(os.path.expanduser(path))
+        self._snapshot = sources.snapshot(path, self.path, _MAX_BYTES)
+        self.data = memory.map_frozen(self._snapshot.fd)
+
+    def compile(self) -> tuple[Signature, memoryview]:
+        """The signature and the image."""
+        image = io.BytesIO()
+        try:
+            return CoreBackend().compile(ModelSource(self.data), image), image.getbuffer()
+        except MissingSidecarsError as missing:
+            whole = sources.with_sidecars(self._snapshot, self.path, missing.names, _MAX_BYTES)
+        source = ModelSource.unpack(
+            whole.fd, whole.size, whole.sidecars, Settings().max_model_nesting
+        )
+        return CoreBackend().compile(source, image), image.getbuffer()
+
+
+@contextlib.contextmanager
+def opened(verb: str, path: str) -> Iterator[ModelFile]:
+    try:
+        yield ModelFile(path)
+    except TrilaneError as error:
+        raise type(error)(f"cannot {verb} {path!r}: {error}") from None

@@ -1,0 +1,71 @@
+"""The nodes of a model file as it has them, whether or not the core can run them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from trilane.runtime import npubin
+from trilane.runtime.settings import Settings
+from trilane.workers.compute import compiled_file
+from trilane.workers.compute.builder import calls
+from trilane.workers.compute.image import read_image
+from trilane.workers.compute.importers import formats, from_graph
+from trilane.workers.compute.importers.from_onnx import model as onnx_model
+from trilane.workers.compute.importers.from_onnx.order import all_graphs
+from trilane.workers.compute.importers.from_onnx.tensors import text
+from trilane.workers.compute.importers.from_tflite import file as tflite_file
+
+
+class ListedNode(NamedTuple):
+    name: str
+    operator: str
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+
+
+def list_nodes(data: memoryview) -> tuple[str, list[ListedNode]]:
+    """The format, and the nodes."""
+    if npubin.is_npubin(data):
+        return "npubin", list(_of_npubin(npubin.read(data)))
+    kind = formats.identify(data)
+    return kind, list({"onnx": _of_onnx, "tflite": _of_tflite, "graph": _of_graph}[kind](data))
+
+
+def _numbered(numbers: Iterable[int | None]) -> list[str]:
+    return [f"t{number}" for number in numbers if number is not None]
+
+
+def _of_onnx(data: memoryview) -> Iterator[ListedNode]:
+    for _, graph in all_graphs(onnx_model.parse(data, Settings().max_model_nesting).graph):
+        for index, node in enumerate(graph.node):
+            tensors = (list(map(text, names)) for names in (node.input, node.output))
+            yield ListedNode(text(node.name) or f"#{index}", text(node.op_type), *tensors)
+
+
+def _of_tflite(data: memoryview) -> Iterator[ListedNode]:
+    file = tflite_file.parse(data)
+    for index, operator in enumerate(file.operators):
+        sides = operator.inputs, operator.outputs
+        tensors = ([file.tensors[i].name for i in side if i != -1] for side in sides)
+        yield ListedNode(f"#{index}", operator.name, *tensors)
+
+
+def _of_graph(data: memoryview) -> Iterator[ListedNode]:
+    for call, made in from_graph.rebuild(data)._calls:
+        if isinstance(call, calls.Apply):
+            given = (x if isinstance(x, list) else [x] for x in call.operands.values())
+            read = _numbered(number for numbers in given for number in numbers)
+            yield ListedNode(f"t{made.start}", call.op, read, _numbered(made))
+
+
+def _of_npubin(file: npubin.Npubin) -> Iterator[ListedNode]:
+    """Its instructions, each under the names of the nodes whose work it does."""
+    if compiled_file.is_ours(file):
+        for step in read_image(compiled_file.image_of(file)).steps:
+            slots = _numbered(step.inputs), _numbered(step.outputs)
+            yield ListedNode(", ".join(step.sources), step.op.name, *slots)
+    elif file.profile:
+        names = dict(file.profile.nodes)
+        for _, nodes in file.profile.instructions:
+            yield ListedNode(", ".join(names.get(n, f"#{n}") for n in nodes), "NPU instruction")
