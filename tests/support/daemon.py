@@ -163,10 +163,17 @@ def stop_being(processes):
     until(lambda: all(map(is_gone, processes)), "the processes have ended")
 
 
+def _sleeps(process):
+    threads = (psutil.Process(thread.id) for thread in process.threads())
+    return all(thread.status() == psutil.STATUS_SLEEPING for thread in threads)
+
+
 def holdings(daemon):
     """What an idle daemon has in the way of processes, threads, descriptors and shared memory."""
     daemon.settled()
     processes = daemon.processes()
+    # A template may still be importing, or ZeroMQ closing the connection that read the stats.
+    until(lambda: all(map(_sleeps, processes)), "every thread of the daemon sleeps")
     return {
         "processes": len(processes),
         "threads": sum(process.num_threads() for process in processes),
