@@ -18,12 +18,12 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.memory import aligned
 from trilane.runtime.protocol import Spec
 from trilane.runtime.tensors import DTYPES, Signature, from_wire, to_wire
 from trilane.workers.compute.ops.base import OPERATORS
 from trilane.workers.compute.program import Program, Step, Tie
 from trilane.workers.compute.shapes import OperandError
-from trilane.workers.compute.workspace import align
 
 MAGIC = b"TRILANE\0"
 VERSION = 1
@@ -51,7 +51,7 @@ def write_image(program: Program, file: BinaryIO) -> None:
     constants, offset = [], 0
     for array in program.constants.values():
         constants.append((str(array.dtype), array.shape, offset))
-        offset += align(array.nbytes)
+        offset += aligned(array.nbytes)
     inputs, outputs = program.signature
     table = _Table(
         signature=(list(map(to_wire, inputs)), list(map(to_wire, outputs))),
@@ -64,12 +64,12 @@ def write_image(program: Program, file: BinaryIO) -> None:
     header = _HEADER.pack(MAGIC, VERSION, zlib.crc32(encoded), len(encoded)) + encoded
     for part in (np.frombuffer(header, np.uint8), *program.constants.values()):
         file.write(part.reshape(-1).view(np.uint8).data)
-        file.write(bytes(align(part.nbytes) - part.nbytes))
+        file.write(bytes(aligned(part.nbytes) - part.nbytes))
 
 
 def table_bytes(image: memoryview) -> int:
     """Where the constants start."""
-    return align(_HEADER.size + _HEADER.unpack_from(image)[3])
+    return aligned(_HEADER.size + _HEADER.unpack_from(image)[3])
 
 
 def read_image(image: memoryview) -> Program:

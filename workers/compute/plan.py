@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from trilane.runtime.memory import aligned
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_SETTLED_ELEMENTS, MIB
 from trilane.workers.compute.ops.branches import Route
@@ -17,7 +18,7 @@ from trilane.workers.compute.ops.views import Identity
 from trilane.workers.compute.program import Program, Step
 from trilane.workers.compute.shapes import OperandError, Tensor, TooLargeError
 from trilane.workers.compute.stages import Stage
-from trilane.workers.compute.workspace import Workspace, align
+from trilane.workers.compute.workspace import Workspace
 
 
 class StepError(Exception):
@@ -82,7 +83,7 @@ class Plan:
         return cast("tuple[int, ...]", self._tensors[slot].shape)
 
     def _bytes(self, slot: int) -> int:
-        return align(math.prod(self._shape(slot)) * self._program.dtypes[slot].itemsize)
+        return aligned(math.prod(self._shape(slot)) * self._program.dtypes[slot].itemsize)
 
     def _follow(self, step: Step) -> Step | None:
         """The step as the conditions leave it, or none if it is in a branch that is not taken."""

@@ -10,18 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trilane.runtime.errors import ResourceExhaustedError
+from trilane.runtime.memory import ALIGNMENT, aligned
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_RUN_BYTES, MIB
 
 DType: TypeAlias = np.dtype[Any]
 
-ALIGNMENT = 64
 CHUNK_ELEMENTS = 1 << 15
 """Three float32 arrays of this size stay in a core's L2 cache."""
-
-
-def align(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
@@ -82,7 +78,7 @@ class Workspace:
 
     def scratch(self, dtype: DType, *sizes: int) -> list[Array]:
         """Flat arrays of these many elements, which last until the next call."""
-        spans = [align(size * dtype.itemsize) for size in sizes]
+        spans = [aligned(size * dtype.itemsize) for size in sizes]
         memory = self.temporaries.take(sum(spans))
         arrays, offset = [], 0
         for size, span in zip(sizes, spans, strict=True):

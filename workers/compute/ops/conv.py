@@ -137,7 +137,9 @@ class Conv(Convolution, kw_only=True):
         # At stride 1 neighbouring pixels are contiguous. With the weights repeated to match, einsum
         # treats several as one: a long inner loop, where the channels alone would be a short one.
         run = _run_length(width, channels) if axes[-1].stride == 1 and rank > 1 else 1
-        padded, repeated = work.scratch(x.dtype, _padded_size(x, tiles, axes), weights.size * run)
+        padded, repeated = work.scratch(
+            x.dtype, math.prod(_padded_shape(x, tiles[0], axes)), weights.size * run
+        )
         np.copyto(shaped(repeated, *weights.shape[:-2], run, channels), weights)
         weights = shaped(repeated, *weights.shape[:-2], run * channels)
         taps = string.ascii_uppercase[:rank]
@@ -154,7 +156,7 @@ class Conv(Convolution, kw_only=True):
         tiles = _tiles(out, groups * depth)
         pixels = math.prod(out[tiles[0]].shape[:-1])
         padded, gathered = work.scratch(
-            x.dtype, _padded_size(x, tiles, axes), pixels * groups * depth
+            x.dtype, math.prod(_padded_shape(x, tiles[0], axes)), pixels * groups * depth
         )
         for tile, windows in _windows(padded, x, tiles, axes):
             windows = windows.reshape(*windows.shape[:-1], groups, -1)
@@ -183,9 +185,8 @@ def _outputs(tile: Tile, axes: Sequence[Axis]) -> list[int]:
     return [tile[1].stop - tile[1].start, *(axis.outputs for axis in axes[1:])]
 
 
-def _padded_size(x: Array, tiles: Sequence[Tile], axes: Sequence[Axis]) -> int:
-    spans = map(Axis.span, axes, _outputs(tiles[0], axes))
-    return math.prod([int(tiles[0][0].stop), *spans, int(x.shape[-1])])
+def _padded_shape(x: Array, tile: Tile, axes: Sequence[Axis]) -> tuple[int, ...]:
+    return (tile[0].stop - tile[0].start, *map(Axis.span, axes, _outputs(tile, axes)), x.shape[-1])
 
 
 def _windows(
@@ -200,7 +201,7 @@ def _windows(
         yield from ((tile, whole[tile]) for tile in tiles)
         return
     outputs, origin = _outputs(tiles[0], axes), [-axis.before for axis in axes[1:]]
-    padded = shaped(scratch, tiles[0][0].stop, *map(Axis.span, axes, outputs), x.shape[-1])
+    padded = shaped(scratch, *_padded_shape(x, tiles[0], axes))
     largest, first = _view(padded, outputs, axes, run), axes[0]
     for images, rows in tiles:
         count, height = images.stop - images.start, rows.stop - rows.start

@@ -12,7 +12,7 @@ from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
 from trilane.workers.compute.ops.base import FLOATS
-from trilane.workers.compute.ops.elementwise import Add, Div, Mul
+from trilane.workers.compute.ops.elementwise import Add, Div
 from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.movement import Expand, Shape, Transpose
 from trilane.workers.compute.ops.views import Identity
@@ -83,7 +83,7 @@ def _gemm(node: SourceNode) -> Value:
     def scaled(value: Value, factor: float) -> Value:
         if factor != 1 and value.dtype not in FLOATS:
             raise NotSupportedError("alpha or beta with integers")
-        return value if factor == 1 else node.emit(Mul(), value, constant(factor, value.dtype))
+        return node.times(value, factor)
 
     alpha, beta = node.attributes.pop("alpha", 1), node.attributes.pop("beta", 1)
     a = node.input(0)
