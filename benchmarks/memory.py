@@ -14,7 +14,6 @@ from tests.support.daemon import Daemon
 
 MB = 10**6
 LONGEST = 512
-WARM_UP_LENGTHS = 32
 
 
 def pss_mb(daemon: Daemon) -> float:
@@ -30,8 +29,8 @@ def run_everywhere(model: trilane.Model, inputs: object, cores: int) -> None:
             job.result()
 
 
-def run_lengths(model: trilane.Model, count: int, seed: int) -> None:
-    lengths = random.Random(seed).sample(range(1, LONGEST + 1), count)
+def run_lengths(model: trilane.Model, count: int) -> None:
+    lengths = random.Random(0).sample(range(1, LONGEST + 1), count)
     for level in trilane.Priority:
         for _ in model.map(map(tokens, lengths), priority=level):
             pass
@@ -48,16 +47,15 @@ def main() -> None:
         tiny = client.load(models.add(), device="core", warm=lanes, timeout_ms=None)
         stages["MiniLM warm in every lane"] = pss_mb(daemon)
         run_everywhere(minilm, tokens(LONGEST), cores)
-        run_lengths(minilm, WARM_UP_LENGTHS, seed=1)
         warm = pss_mb(daemon)
-        stages[f"warm-up: {LONGEST} tokens, and {WARM_UP_LENGTHS} lengths, in each lane"] = warm
+        stages[f"warm-up: {LONGEST} tokens in every worker"] = warm
 
         for level in lanes:
             items = itertools.repeat(models.X, -(-arguments.requests // len(lanes)))
             for _ in tiny.map(items, priority=level):
                 pass
         stages[f"after {arguments.requests:,} tiny requests"] = pss_mb(daemon)
-        run_lengths(minilm, arguments.lengths, seed=0)
+        run_lengths(minilm, arguments.lengths)
         stages[f"after {arguments.lengths} different lengths in each lane"] = pss_mb(daemon)
     budget = 1.3 * path.stat().st_size / MB + 200
     print_report(
