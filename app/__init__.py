@@ -27,12 +27,13 @@ from trilane.runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from trilane import aio
+    from trilane import aio, backend
     from trilane.clients.blocking import Client, Model, connect, embedded
     from trilane.clients.buffer import Buffer
     from trilane.clients.job import Job
     from trilane.clients.result import Result
     from trilane.clients.tensor_info import TensorInfo
+    from trilane.runtime.reports import Device, Profile, Verdict
     from trilane.runtime.tensors import TensorSpec
     from trilane.workers.compute.builder.graph import Graph, Op
     from trilane.workers.compute.builder.tensor import Tensor
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Buffer",
     "Client",
+    "Device",
     "DroppedError",
     "Graph",
     "InvalidArgumentError",
@@ -53,6 +55,7 @@ __all__ = [
     "OperationFailedError",
     "PermissionDeniedError",
     "Priority",
+    "Profile",
     "RequestStatus",
     "RequestTimeoutError",
     "ResourceExhaustedError",
@@ -62,8 +65,10 @@ __all__ = [
     "TensorSpec",
     "TrilaneError",
     "UnavailableError",
+    "Verdict",
     "__version__",
     "aio",
+    "backend",
     "connect",
     "embedded",
 ]
@@ -72,14 +77,17 @@ __all__ = [
 _HOMES = {
     "Buffer": "trilane.clients.buffer",
     "Client": "trilane.clients.blocking",
+    "Device": "trilane.runtime.reports",
     "Graph": "trilane.workers.compute.builder.graph",
     "Job": "trilane.clients.job",
     "Model": "trilane.clients.blocking",
     "Op": "trilane.workers.compute.builder.graph",
+    "Profile": "trilane.runtime.reports",
     "Result": "trilane.clients.result",
     "Tensor": "trilane.workers.compute.builder.tensor",
     "TensorInfo": "trilane.clients.tensor_info",
     "TensorSpec": "trilane.runtime.tensors",
+    "Verdict": "trilane.runtime.reports",
     "connect": "trilane.clients.blocking",
     "embedded": "trilane.clients.blocking",
 }
@@ -87,8 +95,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        if name == "aio":
-            return importlib.import_module("trilane.aio")
+        if name in ("aio", "backend"):
+            return importlib.import_module(f"trilane.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'trilane' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

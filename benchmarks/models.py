@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import alternate, options, p50, print_report
-from tests.support import real_models
+from tests.support import models, real_models
 from tests.support.daemon import Daemon
 from trilane.cli.inputs import random_inputs
 from trilane.runtime.tensors import Array
@@ -42,27 +42,31 @@ def rival(source: bytes, inputs: Inputs) -> tuple[str, Callable[[], object]]:
 
 
 def main() -> None:
-    arguments = options(__doc__, seconds=8, only="")
+    arguments = options(__doc__, seconds=8, only="", device="auto")
     rows = []
-    with Daemon(cores=1) as daemon:
+    with Daemon(cores=1, cache_mb=0) as daemon:
         client = daemon.connect()
         worker_core, everywhere = client.stats()["cpus"], os.sched_getaffinity(0)
+        tiny = partial(client.load(models.add(), device=arguments.device).run, models.X)
         for name, read, given in cases():
             if arguments.only not in name:
                 continue
             source = read()
-            with client.load(source, device="core", timeout_ms=None) as model:
+            with client.load(source, device=arguments.device, timeout_ms=None) as model:
                 inputs = given or random_inputs(model.inputs)
                 engine, theirs = rival(source, inputs)
-                contenders = {"ours": partial(model.run, inputs), "theirs": theirs}
+                contenders = {"ours": partial(model.run, inputs), "theirs": theirs, "tiny": tiny}
                 os.sched_setaffinity(0, worker_core)  # virtual cores differ in speed
                 pair_ms = sum(map(p50, alternate(contenders, 1, 1).values()))
                 calls = max(round(100 / pair_ms), 3)
                 rounds = max(round(arguments.seconds * 1000 / pair_ms / (calls + 1)), 3)
-                ours, others = map(p50, alternate(contenders, rounds, calls).values())
+                ours, others, trip = map(p50, alternate(contenders, rounds, calls).values())
                 os.sched_setaffinity(0, everywhere)
-            rows.append([name, f"{ours:.2f}", engine, f"{others:.3g}", f"{ours / others:.2f}x"])
-    print_report(["Model", "Trilane, p50 ms", "Rival", "Its p50 ms", "Ratio"], rows)
+            times = (f"{ms:.{1 if ms > 10 else 3}f}" for ms in (ours, others, trip))
+            ratios = ours / others, ours / (1.05 * others + trip)
+            rows.append([name, engine, *times, *(f"{ratio:.2f}x" for ratio in ratios)])
+    times_ms = ["Trilane, p50 ms", "Rival, p50 ms", "Tiny request, p50 ms"]
+    print_report(["Model", "Rival", *times_ms, "÷ rival", "÷ (1.05 rival + tiny)"], rows)
 
 
 if __name__ == "__main__":

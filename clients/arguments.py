@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,8 +12,8 @@ from trilane.clients.buffer import Buffer
 from trilane.clients.endpoint import Endpoint
 from trilane.clients.segments import Segment
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
-from trilane.runtime.protocol import MAX_RANK
-from trilane.runtime.tensors import Array, TensorSpec, check_shape, static_size
+from trilane.runtime.protocol import MAX_RANK, MAX_TENSORS
+from trilane.runtime.tensors import DTYPES, Array, TensorSpec, check_shape, static_size, undeclared
 
 Out: TypeAlias = Sequence[Buffer | None] | None
 
@@ -32,7 +33,7 @@ def bind_inputs(
 ) -> list[Array | Shared]:
     """Arrays come back as they are, if they can be cast to their input's type without loss."""
     if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
-        given = _in_order(model, specs, given[0])
+        given = in_order(model, specs, given[0])
     if len(given) != len(specs):
         raise InvalidDataError(
             f"{model!r} takes {_count(specs, 'input')}, got {len(given)}. "
@@ -81,12 +82,34 @@ def bind_out(
     return bound
 
 
+def describe_inputs(model: str, given: Sequence[Any]) -> list[TensorSpec]:
+    """For a model that declares no tensors, and so takes each as it is."""
+    if len(given) > MAX_TENSORS or any(isinstance(value, Mapping) for value in given):
+        raise InvalidDataError(
+            f"{model!r} declares no inputs, so pass up to {MAX_TENSORS} arrays as arguments."
+        )
+    specs = []
+    for index, value in enumerate(given):
+        with contextlib.suppress(Exception):  # then binding it says what is wrong
+            dtype = (value if isinstance(value, Buffer) else np.asarray(value)).dtype
+            specs.append(undeclared("input", index, DTYPES[dtype.name]))
+        if len(specs) == index:
+            specs.append(undeclared("input", index, DTYPES["float32"]))
+    return specs
+
+
+def describe_out(out: Out) -> list[TensorSpec]:
+    buffers = out if isinstance(out, Sequence) else ()
+    dtypes = (b.dtype if isinstance(b, Buffer) else DTYPES["float32"] for b in buffers)
+    return [undeclared("output", *item) for item in enumerate(dtypes)]
+
+
 def _count(specs: Sequence[TensorSpec], noun: str) -> str:
     names = ", ".join(repr(spec.name) for spec in specs)
     return f"{len(specs)} {noun}{'' if len(specs) == 1 else 's'} ({names})"
 
 
-def _in_order(model: str, specs: Sequence[TensorSpec], given: Mapping[Any, Any]) -> list[Any]:
+def in_order(model: str, specs: Sequence[TensorSpec], given: Mapping[Any, Any]) -> list[Any]:
     names = [spec.name for spec in specs]
     problems = [f"{name!r} is missing" for name in names if name not in given]
     problems += [f"{name!r} is unknown" for name in given if name not in names]

@@ -6,24 +6,25 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from functools import partial
-from typing import Any, Literal, Self, SupportsIndex, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
-from trilane.clients import endpoint
+from trilane.clients import endpoint, questions
 from trilane.clients import job as jobs
 from trilane.clients.arguments import Out
 from trilane.clients.async_job import Job, settled, stop
-from trilane.clients.buffer import Buffer
-from trilane.clients.call import Call
+from trilane.clients.buffer import Buffer, ShapeLike
+from trilane.clients.call import Call, ProfileCall
 from trilane.clients.handles import ClientHandle, ModelHandle
-from trilane.clients.registration import Registration, Warm
+from trilane.clients.registration import Installed, Registration, Upload, Warm
 from trilane.clients.result import Result
-from trilane.clients.sources import Source
 from trilane.clients.tensor_info import Infos
 from trilane.clients.window import Window
 from trilane.runtime.address import PathLike
 from trilane.runtime.constraints import Overrides, Priority
+from trilane.runtime.reports import Device, Profile, Verdict
+from trilane.runtime.sources import Source
 
 _LONG_COPY_BYTES = 2**20
 
@@ -80,20 +81,30 @@ class Client(ClientHandle):
         **constraints: Unpack[Overrides],
     ) -> Model:
         infos = input_info, output_info
-        model = Registration(
-            self._endpoint, source, device, warm, load_timeout_ms, infos, **constraints
+        return await _loaded(
+            Upload(self._endpoint, source, device, warm, load_timeout_ms, infos, **constraints)
         )
-        try:
-            await asyncio.to_thread(model.load)
-        except BaseException:
-            model.close()
-            raise
-        return Model(model)
 
-    async def buffer(
-        self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike
-    ) -> Buffer:
+    async def model(
+        self,
+        name: str,
+        *,
+        warm: Warm = None,
+        load_timeout_ms: float | None = None,
+        **constraints: Unpack[Overrides],
+    ) -> Model:
+        return await _loaded(Installed(self._endpoint, name, warm, load_timeout_ms, **constraints))
+
+    async def buffer(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Buffer:
         return await asyncio.to_thread(Buffer, self._endpoint, shape, dtype)
+
+    async def devices(self) -> list[Device]:
+        return await asyncio.to_thread(questions.devices, self._endpoint)
+
+    async def supported_operations(self, source: Source, device: str = "auto") -> list[Verdict]:
+        return await asyncio.to_thread(
+            questions.supported_operations, self._endpoint, source, device
+        )
 
     async def stats(self) -> dict[str, Any]:
         return await asyncio.to_thread(self._endpoint.stats)
@@ -113,14 +124,7 @@ class Model(ModelHandle):
 
     async def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         model = self._registration
-        call = Call(model, inputs, out, model.defaults.override(**constraints))
-        job = jobs.Job(call)
-        try:
-            await _copying(call, job._start)
-        except asyncio.CancelledError:
-            await stop([job])
-            raise
-        return await Job(job)
+        return await _run(Call(model, inputs, out, model.defaults.override(**constraints)))
 
     def submit(
         self,
@@ -171,6 +175,16 @@ class Model(ModelHandle):
         window = Window(self._registration, max_in_flight, return_exceptions, **constraints)
         return _drive(window, _each(items))
 
+    async def profile(
+        self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]
+    ) -> Profile:
+        return ProfileCall.read(
+            await _run(ProfileCall(self._registration, inputs, runs, **constraints))
+        )
+
+    async def trim(self) -> None:
+        await asyncio.to_thread(self._registration.trim)
+
     async def close(self) -> None:
         self._registration.close()
 
@@ -179,6 +193,25 @@ class Model(ModelHandle):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+async def _loaded(model: Registration) -> Model:
+    try:
+        await asyncio.to_thread(model.load)
+    except BaseException:
+        model.close()
+        raise
+    return Model(model)
+
+
+async def _run(call: Call) -> Result:
+    job = jobs.Job(call)
+    try:
+        await _copying(call, job._start)
+    except asyncio.CancelledError:
+        await stop([job])
+        raise
+    return await Job(job)
 
 
 async def _copying(call: Call, send: Callable[[Call], None]) -> None:

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Literal, Self, SupportsIndex, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from numpy.typing import DTypeLike
 
-from trilane.clients import endpoint, job
+from trilane.clients import endpoint, job, questions
 from trilane.clients.arguments import Out
-from trilane.clients.buffer import Buffer
-from trilane.clients.call import Call
+from trilane.clients.buffer import Buffer, ShapeLike
+from trilane.clients.call import Call, ProfileCall
 from trilane.clients.handles import ClientHandle, ModelHandle
 from trilane.clients.job import Job
-from trilane.clients.registration import Registration, Warm
+from trilane.clients.registration import Installed, Registration, Upload, Warm
 from trilane.clients.result import Result
 from trilane.clients.session import VERDICT_WAIT_S
-from trilane.clients.sources import Source
 from trilane.clients.tensor_info import Infos
 from trilane.clients.window import Window
 from trilane.runtime.address import PathLike
 from trilane.runtime.constraints import Overrides, Priority
+from trilane.runtime.reports import Device, Profile, Verdict
+from trilane.runtime.sources import Source
 
 
 def connect(
@@ -70,19 +71,35 @@ class Client(ClientHandle):
         ``output_info`` take a ``TensorInfo`` for all tensors, or a list or a mapping by name.
         """
         infos = input_info, output_info
-        model = Registration(
-            self._endpoint, source, device, warm, load_timeout_ms, infos, **constraints
+        return _loaded(
+            Upload(self._endpoint, source, device, warm, load_timeout_ms, infos, **constraints)
         )
-        try:
-            model.load()
-        except BaseException:
-            model.close()
-            raise
-        return Model(model)
 
-    def buffer(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike) -> Buffer:
-        """A zeroed array in shared memory, which requests use without a copy."""
+    def model(
+        self,
+        name: str,
+        *,
+        warm: Warm = None,
+        load_timeout_ms: float | None = None,
+        **constraints: Unpack[Overrides],
+    ) -> Model:
+        """A model that the operator installed. The options are those of ``load``."""
+        return _loaded(Installed(self._endpoint, name, warm, load_timeout_ms, **constraints))
+
+    def buffer(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Buffer:
+        """A zeroed array in shared memory, which requests use without a copy.
+
+        A ``TensorSpec`` gives both the shape and the type.
+        """
         return Buffer(self._endpoint, shape, dtype)
+
+    def devices(self) -> list[Device]:
+        """What the daemon can run models on, and what it could if an engine were installed."""
+        return questions.devices(self._endpoint)
+
+    def supported_operations(self, source: Source, device: str = "auto") -> list[Verdict]:
+        """For each node of a model, whether the device can run it, and if not why."""
+        return questions.supported_operations(self._endpoint, source, device)
 
     def stats(self) -> dict[str, Any]:
         """What the daemon's stats socket says."""
@@ -100,7 +117,7 @@ class Client(ClientHandle):
 
 
 class Model(ModelHandle):
-    """A model in the daemon, from ``client.load``.
+    """A model in the daemon, from ``client.load`` or ``client.model``.
 
     Inputs are positional, or one mapping by name. ``out`` lists a ``Buffer``, or ``None``, for each
     output. ``priority``, ``timeout_ms`` and ``notimode`` default to the model's.
@@ -162,6 +179,16 @@ class Model(ModelHandle):
         window = Window(self._registration, max_in_flight, return_exceptions, **constraints)
         return _drive(window, iter(items))
 
+    def profile(self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]) -> Profile:
+        """Time each step of the model, as one request that has no timeout unless given one."""
+        return ProfileCall.read(
+            job.run(ProfileCall(self._registration, inputs, runs, **constraints))
+        )
+
+    def trim(self) -> None:
+        """Have the workers, and this client, release the temporary memory that they keep."""
+        self._registration.trim()
+
     def close(self) -> None:
         """Unregister the model. Its open requests still finish."""
         self._registration.close()
@@ -171,6 +198,15 @@ class Model(ModelHandle):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _loaded(model: Registration) -> Model:
+    try:
+        model.load()
+    except BaseException:
+        model.close()
+        raise
+    return Model(model)
 
 
 def _drive(window: Window, items: Iterator[Any]) -> Generator[Result | Exception, None, None]:

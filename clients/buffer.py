@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +14,9 @@ from trilane.clients.endpoint import Endpoint
 from trilane.clients.segments import Segment
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import MAX_RANK
-from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array
+from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
+
+ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex] | TensorSpec
 
 
 class Buffer:
@@ -23,9 +25,10 @@ class Buffer:
     As an input, or in ``out=``, it is not copied; leave it alone until that request has ended.
     """
 
-    def __init__(
-        self, endpoint: Endpoint, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, shape: ShapeLike, dtype: DTypeLike | None) -> None:
+        if isinstance(shape, TensorSpec):
+            dtype = shape.dtype if dtype is None else dtype
+            shape = _whole_shape(shape)
         self._shape, self._dtype = _parse_shape(shape), _parse_dtype(dtype)
         self._endpoint = endpoint
         self._segment: Segment | None = endpoint.allocate(max(self.nbytes, 1))
@@ -75,6 +78,15 @@ class Buffer:
         return self._segment
 
 
+def _whole_shape(spec: TensorSpec) -> tuple[int, ...]:
+    if spec.shape is None or None in spec.shape:
+        raise InvalidArgumentError(
+            f"{spec.name!r} has the dynamic shape {spec.shape}. "
+            "Give the sizes: client.buffer(shape, spec.dtype)."
+        )
+    return tuple(size or 0 for size in spec.shape)
+
+
 def _parse_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
@@ -87,9 +99,9 @@ def _parse_shape(shape: SupportsIndex | Iterable[SupportsIndex]) -> tuple[int, .
     return sizes
 
 
-def _parse_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+def _parse_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
     try:
-        return DTYPES[DTYPE_NAMES[np.dtype(dtype)]]
+        return DTYPES[DTYPE_NAMES[np.dtype("V" if dtype is None else dtype)]]
     except (TypeError, ValueError, KeyError):
         raise InvalidArgumentError(
             f"a buffer's dtype must be one of {', '.join(DTYPES)}, got {dtype!r}."

@@ -6,23 +6,34 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from itertools import repeat
-from typing import Any
+from itertools import count, repeat
+from typing import Any, Unpack
 
+import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from trilane.clients.arguments import Out, Shared, bind_inputs, bind_out
+from trilane.clients.arguments import (
+    Out,
+    Shared,
+    bind_inputs,
+    bind_out,
+    describe_inputs,
+    describe_out,
+)
 from trilane.clients.endpoint import Connection
 from trilane.clients.pool import Pool, PoolBusyError, Slab
-from trilane.clients.registration import Lease, Registration
+from trilane.clients.questions import Lease
+from trilane.clients.registration import Registration
 from trilane.clients.result import Result
 from trilane.clients.segments import Segment
 from trilane.clients.session import Session
-from trilane.runtime.constraints import Constraints, RequestStatus
-from trilane.runtime.errors import ResourceExhaustedError, TrilaneError
+from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
+from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.memory import Fd, aligned
-from trilane.runtime.protocol import Failure, Input, Outcome, Output, Room, Submit
-from trilane.runtime.tensors import DTYPE_NAMES, Array, TensorSpec
+from trilane.runtime.protocol import MAX_PROFILE_RUNS, Failure, Input, Outcome, Output, Room, Submit
+from trilane.runtime.reports import Profile
+from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array
 
 
 class Call:
@@ -36,8 +47,10 @@ class Call:
         endpoint = model.endpoint
         self.model = model
         self.constraints = constraints
-        self.inputs = bind_inputs(endpoint, model.name, model.inputs, inputs)
-        self._out = bind_out(endpoint, model.name, model.outputs, out, self.inputs)
+        self._specs = model.inputs if model.outputs else describe_inputs(model.name, inputs)
+        self.inputs = bind_inputs(endpoint, model.name, self._specs, inputs)
+        outputs = model.outputs or describe_out(out)
+        self._out = bind_out(endpoint, model.name, outputs, out, self.inputs)
         self.id = next(endpoint.request_ids)
         self._block: tuple[Pool, Slab, int] | None = None
         self._lease: Lease | None = None
@@ -57,8 +70,8 @@ class Call:
         for index, tensor in enumerate(self.inputs):
             self._input_bytes += tensor.nbytes
             if not isinstance(tensor, Shared):
-                size += aligned(tensor.size * model.inputs[index].dtype.itemsize)
-        output_sizes = model.output_sizes(self._input_bytes)
+                size += aligned(tensor.size * self._specs[index].dtype.itemsize)
+        output_sizes = self._output_sizes()
         for index, shared in enumerate(self._out):
             if shared is None:
                 size += aligned(output_sizes[index])
@@ -71,13 +84,20 @@ class Call:
         terms = constraints.priority, self.submitted_at, timeout_s
         return Submit(self.id, self._lease.model, *terms, 0, None, inputs, self._rooms)
 
+    def _output_sizes(self) -> Sequence[int]:
+        sizes = self.model.output_sizes(self._input_bytes)
+        if self.model.outputs:
+            return sizes
+        self._out = self._out or [None] * len(sizes)  # as many as it gave the last time
+        return [*sizes, *[0] * len(self._out)]
+
     def _stage_inputs(
         self, session: Session, block: Segment, offset: int
     ) -> tuple[tuple[Input, ...], int]:
         """From here on the call holds the buffers, and none of the caller's arrays."""
         given, self.inputs, inputs = self.inputs, [], []
         for index, tensor in enumerate(given):
-            dtype = self.model.inputs[index].dtype
+            dtype = self._specs[index].dtype
             if isinstance(tensor, Shared):
                 session.attach(tensor.segment)
                 self.inputs.append(tensor)
@@ -126,14 +146,16 @@ class Call:
             block[0].give_back(block[1], block[2])
         self.inputs, self._out, self._lease = [], [], None
 
+    def _remember(self, arrays: Sequence[Array]) -> None:
+        self.model.remember_sizes(self._input_bytes, arrays)
+
     def _collect(self, outcome: Outcome, spill: Fd | None) -> Result:
         model = self.model
-        places = model.outputs, outcome.outputs, self._rooms, self._out
-        arrays = tuple(map(self._output, *places, repeat(spill)))
-        model.remember_sizes(self._input_bytes, arrays)
+        arrays = tuple(map(self._output, count(), outcome.outputs, repeat(spill)))
+        self._remember(arrays)
         return Result(
             arrays,
-            model.output_names,
+            model.output_names or tuple(f"output_{index}" for index in range(len(arrays))),
             self.id,
             self.constraints.priority,
             outcome.queue_ms,
@@ -143,24 +165,49 @@ class Call:
             outcome.preemptions,
         )
 
-    def _output(
-        self, spec: TensorSpec, output: Output, room: Room, shared: Shared | None, spill: Fd | None
-    ) -> Array:
-        if shared is not None:
-            return np.ndarray(output.shape, spec.dtype, shared.segment.mapping)
+    def _output(self, index: int, output: Output, spill: Fd | None) -> Array:
         if output.spill_offset is not None:
-            return _read_spilled(spec, output.shape, spill, output.spill_offset)
+            return read_spilled(output, spill)
+        if (shared := self._out[index]) is not None:
+            return np.ndarray(output.shape, DTYPES[output.dtype], shared.segment.mapping)
         assert self._block is not None
-        mapping = self._block[1].segment.mapping
-        return np.ndarray(output.shape, spec.dtype, mapping, room.offset).copy()
+        mapping, offset = self._block[1].segment.mapping, self._rooms[index].offset
+        return np.ndarray(output.shape, DTYPES[output.dtype], mapping, offset).copy()
 
 
-def _read_spilled(spec: TensorSpec, shape: tuple[int, ...], spill: Fd | None, offset: int) -> Array:
+class ProfileCall(Call):
+    """Its result's only array is a ``Profile`` in msgpack."""
+
+    def __init__(
+        self,
+        model: Registration,
+        inputs: Sequence[Any],
+        runs: int,
+        **constraints: Unpack[Overrides],
+    ) -> None:
+        if not isinstance(runs, int) or not 1 <= runs <= MAX_PROFILE_RUNS:
+            raise InvalidArgumentError(f"runs must be from 1 to {MAX_PROFILE_RUNS}, got {runs!r}.")
+        constraints.setdefault("timeout_ms", None)
+        super().__init__(model, inputs, None, model.defaults.override(**constraints))
+        self._runs = runs
+
+    def stage(self, connection: Connection) -> Submit:
+        return replace(super().stage(connection), outputs=(), profile_runs=self._runs)
+
+    def _remember(self, arrays: Sequence[Array]) -> None:
+        pass
+
+    @staticmethod
+    def read(result: Result) -> Profile:
+        return msgspec.msgpack.decode(result[0].data, type=Profile)
+
+
+def read_spilled(output: Output, spill: Fd | None) -> Array:
     if spill is None:
         raise ResourceExhaustedError("this process has no file descriptor left for the result.")
-    array = np.empty(shape, spec.dtype)
+    array, offset = np.empty(output.shape, DTYPES[output.dtype]), output.spill_offset or 0
     rest = array.reshape(-1).view(np.uint8).data
     while rest:  # one read takes 2 GiB at most
-        count = os.preadv(spill.number, [rest], offset)
-        rest, offset = rest[count:], offset + count
+        read = os.preadv(spill.number, [rest], offset)
+        rest, offset = rest[read:], offset + read
     return array

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Mapping
 
 import msgspec
+from msgspec.structs import replace
 
 from trilane.runtime.address import candidates, runtime_directory
 from trilane.runtime.channel import Channel, socket_pair
@@ -30,7 +32,11 @@ class EmbeddedDaemon:
         if settings.address is None:
             self._temporary.append(tempfile.mkdtemp(prefix="trilane-", dir=runtime_directory()))
         self.address = candidates(self._temporary[0] if self._temporary else settings.address)[0]
-        settings = msgspec.structs.replace(settings, address=str(self.address))
+        # Plug-ins and installed models can then import whatever their owner can.
+        import_path = (*settings.import_path, *map(os.path.abspath, sys.path))
+        settings = replace(settings, address=str(self.address))
+        if settings.model or settings.backend:
+            settings = replace(settings, import_path=import_path)
         near, far = socket_pair()
         self._channel = Channel(near, _NEWS)
         arguments = [str(far.fileno()), msgspec.json.encode(settings).decode(), *self._temporary]

@@ -35,17 +35,20 @@ from trilane.runtime.protocol import (
     Failure,
     Farewell,
     Hello,
-    Load,
+    Informed,
     Loaded,
     NotLoaded,
     Order,
     Outcome,
+    Question,
     Submit,
+    Trim,
     Unload,
     Upkeep,
     Welcome,
 )
 
+Reply: TypeAlias = tuple[Loaded | NotLoaded | Informed, Fd | None]
 OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 
 VERDICT_WAIT_S = 2.0
@@ -67,7 +70,7 @@ class Session:
         self._closing = False
         self._reason: Failure | None = None
         self._requests: dict[int, OnOutcome] = {}
-        self._loads: dict[int, Future[Loaded | NotLoaded]] = {}
+        self._questions: dict[int, Future[Reply]] = {}
         self._attached: set[int] = set()
         self._watchdog = Watchdog()
         self._max_message_bytes = MAX_MESSAGE_BYTES
@@ -100,17 +103,21 @@ class Session:
             self._attached.discard(segment)
             self._send_upkeep(Detach(segment))
 
-    def load(self, load: Load, source: Fd) -> Future[Loaded | NotLoaded]:
-        answer: Future[Loaded | NotLoaded] = Future()
+    def ask(self, question: Question, source: Fd | None) -> Future[Reply]:
+        reply: Future[Reply] = Future()
         with self._lock:
             if self.ended.is_set():
-                answer.set_result(NotLoaded(load.model, self._why_ended()))
+                reply.set_result((NotLoaded(question.model, self._why_ended()), None))
             else:
-                self._loads[load.model] = answer
-                self._send_upkeep(load, source)
-        return answer
+                self._questions[question.model] = reply
+                self._send_upkeep(question, source)
+        return reply
+
+    def trim(self, model: int) -> None:
+        self._send_upkeep(Trim(model))
 
     def unload(self, model: int) -> None:
+        self._questions.pop(model, None)
         self._send_upkeep(Unload(model))
 
     def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
@@ -231,9 +238,9 @@ class Session:
             self._watchdog.forget(answer.request)
             if on_outcome := self._requests.pop(answer.request, None):
                 on_outcome(answer, fd)
-        elif isinstance(answer, Loaded | NotLoaded):
-            if loading := self._loads.pop(answer.model, None):
-                loading.set_result(answer)
+        elif isinstance(answer, Loaded | NotLoaded | Informed):
+            if reply := self._questions.pop(answer.model, None):
+                reply.set_result((answer, fd))
         elif isinstance(answer, Farewell):
             self._reason = answer.failure
         else:
@@ -248,7 +255,7 @@ class Session:
         self.lines.close()
         if not self.welcome.done():
             self.welcome.set_result(self._why_ended())
-        for model in list(self._loads):
+        for model in list(self._questions):
             self._deliver(NotLoaded(model, self._why_ended()), None)
         for request in list(self._requests):
             self._deliver(self._last_word(request), None)

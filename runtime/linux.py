@@ -18,8 +18,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
-_SCHED_SETATTR, _MEMBARRIER = {"x86_64": (314, 324), "aarch64": (274, 283)}.get(
-    os.uname().machine, (-1, -1)
+_SCHED_SETATTR, _MEMBARRIER, _TGKILL = {"x86_64": (314, 324, 234), "aarch64": (274, 283, 131)}.get(
+    os.uname().machine, (-1, -1, -1)
 )
 
 _MFD_CLOEXEC_ALLOW_SEALING = 0x3
@@ -48,6 +48,27 @@ def send_signal(pidfd: int, number: signal.Signals) -> None:
     """Signal exactly the process that the descriptor stands for, if it still lives."""
     with contextlib.suppress(ProcessLookupError):
         _checked(_libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0))
+
+
+def threads_of(pid: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{pid}/task")))
+    except OSError:
+        return [pid]
+
+
+def signal_threads(pid: int, pidfd: int, number: signal.Signals) -> None:
+    """Signal each thread. A signal for the process waits for whichever thread it was given to."""
+    threads = threads_of(pid)
+    if _libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0) == 0:  # so the pid was its
+        for thread in threads:
+            _libc.syscall(_TGKILL, pid, thread, int(number))
+
+
+def trim_heap() -> None:
+    """Give the C heap's free pages back to the system, where the C library can."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def die_with_parent() -> None:

@@ -50,6 +50,14 @@ def allocate(purpose: str, size: int) -> Fd:
     return fd
 
 
+def frozen_copy(purpose: str, data: bytes) -> Fd:
+    fd = create(purpose)
+    with writer(fd) as file:
+        file.write(data)
+    freeze(fd)
+    return fd
+
+
 def writer(fd: Fd) -> BinaryIO:
     return open(fd.number, "r+b", closefd=False)
 

@@ -22,6 +22,7 @@ MAX_TENSORS = 1024
 MAX_RANK = 32
 MAX_NAME_CHARS = 128
 MAX_LINES = 16
+MAX_PROFILE_RUNS = 1000
 _MAX_ERROR_CHARS = 8000
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
@@ -29,6 +30,7 @@ Shape: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
 Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Token: TypeAlias = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
+Lanes: TypeAlias = Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -145,14 +147,41 @@ class Load(Message):
     model: Count
     name: Name
     device: Name
-    warm: Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
+    warm: Lanes
     size: Count
     sidecars: tuple[Part, ...]
     input_wishes: Wishes = ()
     output_wishes: Wishes = ()
 
 
+class Use(Message):
+    """As ``Load``, for a model that the operator installed."""
+
+    model: Count
+    name: Name
+    warm: Lanes
+
+
 class Unload(Message):
+    model: Count
+
+
+class Trim(Message):
+    model: Count
+
+
+class Survey(Message):
+    """Asks which nodes a device supports. Carries a model, as ``Load`` does."""
+
+    model: Count
+    device: Name
+    size: Count
+    sidecars: tuple[Part, ...]
+
+
+class Devices(Message):
+    """Asks what devices there are. Like ``Survey``, it takes up a model's id until answered."""
+
     model: Count
 
 
@@ -169,6 +198,7 @@ class Submit(Message):
     slot: Annotated[int, Meta(ge=0, lt=BOARD_SLOTS)] | None
     inputs: Annotated[tuple[Input, ...], Meta(max_length=MAX_TENSORS)]
     outputs: Annotated[tuple[Room, ...], Meta(max_length=MAX_TENSORS)]
+    profile_runs: Annotated[int, Meta(ge=0, le=MAX_PROFILE_RUNS)] = 0
 
 
 class Cancel(Message):
@@ -198,6 +228,8 @@ class Started(Message):
 
 
 class Loaded(Message):
+    """A model without ``outputs`` declares nothing: it takes and gives any tensors."""
+
     model: int
     device: str
     inputs: tuple[Spec, ...]
@@ -210,6 +242,12 @@ class NotLoaded(Message):
     model: int
     failure: Failure
     missing: tuple[str, ...] = ()
+
+
+class Informed(Message):
+    """Carries a memfd with the answer to ``Survey`` or ``Devices``, in msgpack."""
+
+    model: int
 
 
 class Outcome(Message):
@@ -227,9 +265,10 @@ class Outcome(Message):
 
 
 Greeting: TypeAlias = Hello | Join
-Upkeep: TypeAlias = Attach | Detach | Load | Unload
+Question: TypeAlias = Load | Use | Survey | Devices
+Upkeep: TypeAlias = Attach | Detach | Question | Unload | Trim
 Order: TypeAlias = Submit | Cancel
-Answer: TypeAlias = Welcome | Farewell | Loaded | NotLoaded | Outcome
+Answer: TypeAlias = Welcome | Farewell | Loaded | NotLoaded | Informed | Outcome
 
 GREETINGS: msgspec.msgpack.Decoder[Greeting] = msgspec.msgpack.Decoder(Greeting)
 UPKEEP: msgspec.msgpack.Decoder[Upkeep] = msgspec.msgpack.Decoder(Upkeep)

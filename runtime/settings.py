@@ -5,7 +5,8 @@ from __future__ import annotations
 import difflib
 import enum
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import FunctionType
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -13,9 +14,12 @@ from msgspec import Meta
 
 from trilane.runtime.channel import MAX_MESSAGE_BYTES
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol import MAX_TENSORS
+from trilane.runtime.protocol import MAX_NAME_CHARS, MAX_TENSORS
+from trilane.runtime.references import is_reference
 
 KIB, MIB = 2**10, 2**20
+
+_SINGULARS = {"models": "model", "backends": "backend"}
 
 Level: TypeAlias = Literal["low", "mid", "high"]
 
@@ -37,6 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cpus: Annotated[
         str | tuple[int, ...] | None, _text("which cores to use, such as 0,2-3", "LIST")
     ] = None
+    cores_per_worker: Annotated[int, _number("cores, and threads, that one request gets")] = 1
     low_yields: Annotated[
         bool, Meta(description="LOW work gives way to every other program on the machine")
     ] = True
@@ -45,6 +50,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["debug", "info", "warning", "error"],
         _text("debug, info, warning or error", "LEVEL"),
     ] = "warning"
+
+    model: Annotated[
+        dict[str, str],
+        _text("install a model file, or package:factory; may be repeated", "NAME=FILE"),
+    ] = {}
+    backend: Annotated[
+        tuple[str, ...], _text("add a device or a custom operator; may be repeated", "MODULE:CLASS")
+    ] = ()
+    import_path: Annotated[
+        tuple[str, ...], _text("a further folder to import those from; may be repeated", "DIR")
+    ] = ()
+    cache_dir: Annotated[
+        str | None, _text("of compiled models (default: ~/.cache/trilane)", "DIR")
+    ] = None
+    cache_mb: Annotated[int, _number("MiB of compiled models on disk; 0 for none", 0)] = 2048
 
     group: Annotated[
         str | int | None, _text("share the daemon with this Unix group's users", "GROUP")
@@ -79,10 +99,41 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.cores is not None and self.cpus is not None:
             raise ValueError("give cores or cpus, not both")
+        for name in self.model:
+            if not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
+                raise ValueError(
+                    f"a model's name has 1 to {MAX_NAME_CHARS} printable characters, got {name!r}"
+                )
+        for reference in self.backend:
+            if not is_reference(reference):
+                raise ValueError(f"a backend is given as module:Class, got {reference!r}")
+
+
+def respelt(given: Mapping[str, object]) -> dict[str, object]:
+    """A key may be spelt as its flag is, with hyphens, and one that takes several in the plural."""
+    settings: dict[str, object] = {}
+    for key, value in given.items():
+        name = _SINGULARS.get(key, key.replace("-", "_"))
+        if name in settings:
+            raise InvalidArgumentError(f"setting {name!r} is given twice.")
+        settings[name] = value
+    return settings
+
+
+def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]:
+    """The values of a repeated flag, each of which reads NAME=VALUE."""
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, _, value = str(text).partition("=")
+        if not name or not value:
+            raise InvalidArgumentError(f"{flag} must be {form}, got {text!r}.")
+        if pairs.setdefault(name, value) != value:
+            raise InvalidArgumentError(f"{flag} names {name!r} twice.")
+    return pairs
 
 
 def parse_settings(given: Mapping[str, object]) -> Settings:
-    names = Settings.__struct_fields__
+    names, given = Settings.__struct_fields__, respelt(given)
     for key in sorted(given.keys() - set(names)):
         close = difflib.get_close_matches(key.lower(), names, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(names)}."
@@ -94,7 +145,13 @@ def parse_settings(given: Mapping[str, object]) -> Settings:
 
 
 def _plain(key: str, value: object) -> object:
-    """Paths and priorities may be objects, and levels are taken in any letter case."""
+    """Paths, code and priorities may be objects, and levels are taken in any letter case."""
+    if key in ("backend", "import_path"):
+        return [_text_of(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    if key == "model" and isinstance(value, str | list | tuple):
+        return parse_pairs("model", "NAME=FILE", [value] if isinstance(value, str) else value)
+    if key == "model" and isinstance(value, Mapping):
+        return {name: _text_of(source) for name, source in value.items()}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if key == "user_priority" and isinstance(value, Mapping):
@@ -102,6 +159,18 @@ def _plain(key: str, value: object) -> object:
     if key in ("max_priority", "log_level") and isinstance(value, enum.Enum | str):
         return (value.name if isinstance(value, enum.Enum) else value).lower()
     return value
+
+
+def _text_of(value: object) -> object:
+    if not isinstance(value, type | FunctionType):
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    reference = f"{value.__module__}:{value.__qualname__}"
+    if value.__module__ == "__main__" or not is_reference(reference):
+        raise InvalidArgumentError(
+            f"the daemon's processes cannot import {value.__qualname__!r}. "
+            "Move it to the top level of a module other than the script that is running."
+        )
+    return reference
 
 
 def _explain(error: msgspec.ValidationError, given: Mapping[str, object]) -> str:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from trilane.runtime.errors import InvalidDataError
 from trilane.runtime.protocol import Spec
@@ -32,7 +34,7 @@ class Quant(NamedTuple):
     zero_point: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class TensorSpec:
     """One input or output of a model.
 
@@ -44,8 +46,21 @@ class TensorSpec:
     name: str
     shape: tuple[int | None, ...] | None
     dtype: np.dtype[Any]
-    layout: str | None = None
-    quant: Quant | None = None
+    layout: str | None
+    quant: Quant | None
+
+    def __init__(
+        self,
+        name: str,
+        shape: Iterable[SupportsIndex | None] | None,
+        dtype: DTypeLike,
+        layout: str | None = None,
+        quant: tuple[float, int] | None = None,
+    ) -> None:
+        if shape is not None:
+            shape = tuple(None if size is None else operator.index(size) for size in shape)
+        known = None if quant is None else Quant(float(quant[0]), int(quant[1]))
+        vars(self).update(name=name, shape=shape, dtype=np.dtype(dtype), layout=layout, quant=known)
 
 
 class Signature(NamedTuple):
@@ -60,8 +75,16 @@ def to_wire(spec: TensorSpec) -> Spec:
 
 
 def from_wire(spec: Spec) -> TensorSpec:
-    quant = None if spec.quant is None else Quant(*spec.quant)
-    return TensorSpec(spec.name, spec.shape, DTYPES[spec.dtype], spec.layout, quant)
+    return TensorSpec(spec.name, spec.shape, DTYPES[spec.dtype], spec.layout, spec.quant)
+
+
+def signature_from_wire(inputs: Iterable[Spec], outputs: Iterable[Spec]) -> Signature:
+    return Signature(tuple(map(from_wire, inputs)), tuple(map(from_wire, outputs)))
+
+
+def undeclared(side: str, index: int, dtype: np.dtype[Any]) -> TensorSpec:
+    """The spec that one request gives a tensor of a model that declares none."""
+    return TensorSpec(f"{side}_{index}", None, dtype)
 
 
 def static_size(spec: TensorSpec) -> int | None:
@@ -71,20 +94,21 @@ def static_size(spec: TensorSpec) -> int | None:
     return math.prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
 
 
-def _fits(wanted: tuple[int | None, ...], shape: tuple[int, ...]) -> bool:
-    return len(wanted) == len(shape) and all(
-        size is None or size == got for size, got in zip(wanted, shape, strict=True)
+def fits(wanted: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> bool:
+    return wanted is None or (
+        len(wanted) == len(shape)
+        and all(size is None or size == got for size, got in zip(wanted, shape, strict=True))
     )
 
 
 def check_shape(model: str, spec: TensorSpec, shape: tuple[int, ...]) -> None:
     """Refuse an input of the wrong shape, with the remedy if the mistake is a common one."""
-    if spec.shape == shape or spec.shape is None or _fits(spec.shape, shape):
+    if spec.shape == shape or fits(spec.shape, shape):
         return
     remedy = ""
-    if _fits(spec.shape, (1, *shape)):
+    if fits(spec.shape, (1, *shape)):
         remedy = " Add the batch axis with array[None]."
-    elif len(shape) == 4 and _fits(spec.shape, (shape[0], shape[3], shape[1], shape[2])):
+    elif len(shape) == 4 and fits(spec.shape, (shape[0], shape[3], shape[1], shape[2])):
         remedy = " Put the channels first with array.transpose(0, 3, 1, 2)."
     raise InvalidDataError(
         f"input {spec.name!r} of {model!r} needs shape {spec.shape}, got {shape}.{remedy}"

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import signal
 from typing import Literal, TypeAlias
 
 import msgspec
 
-from trilane.runtime.protocol import Failure, Input, Message, Output, Part, Room, Spec, Wish
+from trilane.runtime.protocol import (
+    Devices,
+    Failure,
+    Informed,
+    Input,
+    Load,
+    Message,
+    Output,
+    Room,
+    Spec,
+    Survey,
+)
 
 Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
 """What a template forks."""
+
+STOP_SIGNAL = signal.SIGUSR1
+"""Follows each ``Stop``, for a worker whose main thread is in a native call."""
 
 # To a template, and back.
 
@@ -28,19 +43,24 @@ class Exited(Message):
     code: int
 
 
-# To a worker or a compiler.
+# To a compiler, which also takes a client's ``Load``, ``Survey`` or ``Devices`` as it came.
 
 
-class Compile(Message):
-    """Carries the client's frozen memfd."""
+class Install(Message):
+    """Compile the model that has this name in the daemon's settings."""
 
-    device: str
-    size: int
-    sidecars: tuple[Part, ...]
-    max_tensors: int
-    max_nesting: int
-    input_wishes: tuple[Wish, ...]
-    output_wishes: tuple[Wish, ...]
+    name: str
+
+
+class Vet(Message):
+    """Check that the plug-ins in the daemon's settings can be imported."""
+
+
+class Proceed(Message):
+    """The daemon does not hold what was offered. If it did, the compiler would be ended."""
+
+
+# To a worker.
 
 
 class Prepare(Message):
@@ -48,7 +68,6 @@ class Prepare(Message):
 
     ticket: int
     model: int
-    name: str
     compiled: Compiled
     warm: bool
 
@@ -64,9 +83,10 @@ class Run(Message):
     ticket: int
     app: int
     model: int
+    name: str
     inputs: tuple[Input, ...]
     outputs: tuple[Room, ...]
-    max_spill_bytes: int
+    profile_runs: int
 
 
 class Stop(Message):
@@ -84,6 +104,10 @@ class DropModel(Message):
     model: int
 
 
+class TrimModel(Message):
+    model: int
+
+
 # From a worker or a compiler.
 
 
@@ -93,10 +117,22 @@ class Ready(Message):
     pid: int
 
 
-class Compiled(Message):
-    """Carries the frozen image. ``own`` is the model's signature, if the caller's is another."""
+class Offer(Message):
+    """What is about to be compiled. Equal keys mean equal content, device and conversions."""
 
+    key: bytes
+
+
+class Compiled(Message):
+    """Carries a file that never changes, with the image at ``offset``.
+
+    ``own`` is the model's signature, if the caller's is another.
+    """
+
+    key: bytes
     device: str
+    offset: int
+    size: int
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     own: tuple[tuple[Spec, ...], tuple[Spec, ...]] | None
@@ -119,10 +155,13 @@ class Done(Message):
     failure: Failure | None = None
 
 
-Command: TypeAlias = Compile | Prepare | Share | Run | Stop | DropSegment | DropModel
-Reply: TypeAlias = Ready | Compiled | NotCompiled | Prepared | Done
+Task: TypeAlias = Load | Install | Survey | Devices | Vet
+Finding: TypeAlias = Compiled | NotCompiled | Informed
+Command: TypeAlias = Prepare | Share | Run | Stop | DropSegment | DropModel | TrimModel
+Reply: TypeAlias = Ready | Offer | Finding | Prepared | Done
 
 FORKS = msgspec.msgpack.Decoder(Fork)
 EXITS = msgspec.msgpack.Decoder(Exited)
+TASKS: msgspec.msgpack.Decoder[Task | Proceed] = msgspec.msgpack.Decoder(Task | Proceed)
 COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
 REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)

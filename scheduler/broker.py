@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.errors import (
@@ -24,19 +24,21 @@ from trilane.runtime.protocol import (
     Order,
     Outcome,
     Submit,
+    Trim,
     Unload,
     Upkeep,
 )
-from trilane.runtime.settings import MIB, Settings
+from trilane.runtime.settings import Settings
 from trilane.scheduler import events
 from trilane.scheduler.access import Ceilings
 from trilane.scheduler.children import Template
-from trilane.scheduler.holdings import Holdings
 from trilane.scheduler.lanes import Lanes
 from trilane.scheduler.ledger import Ledger, describe_app, describe_request
+from trilane.scheduler.library import Library
 from trilane.scheduler.loop import Loop
 from trilane.scheduler.policy import Scheduler
-from trilane.scheduler.records import App, Call, Model, Segment
+from trilane.scheduler.records import App, Call, Hold, Segment
+from trilane.scheduler.segments import Segments
 from trilane.scheduler.verdicts import explain
 from trilane.scheduler.warming import Warming
 
@@ -49,11 +51,11 @@ class Broker:
     """Carries out what the policy decides. It never touches a tensor, parses a model or waits."""
 
     def __init__(
-        self, loop: Loop, settings: Settings, cores: Sequence[int], ceilings: Ceilings
+        self, loop: Loop, settings: Settings, cores: Mapping[int, Sequence[int]], ceilings: Ceilings
     ) -> None:
         self._ceilings = ceilings
         self.settings = settings
-        self.cores = cores
+        self.cpus = [cpu for group in cores.values() for cpu in group]
         self.ledger = Ledger()
         self.calls: dict[int, Call] = {}
         self.accepting = True
@@ -62,15 +64,18 @@ class Broker:
             max_requests=settings.max_requests,
             max_client_requests=settings.max_client_requests,
         )
-        normal, compilers = Template(loop, "workers"), Template(loop, "compilers")
-        low = Template(loop, "yielding-workers") if settings.low_yields else normal
+        normal, compilers = (
+            Template(loop, settings, "workers"),
+            Template(loop, settings, "compilers"),
+        )
+        low = Template(loop, settings, "yielding-workers") if settings.low_yields else normal
         self._templates = {low, normal, compilers}
         compilers.start()  # its parsers take a second to import, which the first load is spared
         by_lane = {Priority.LOW: low, Priority.MID: normal, Priority.HIGH: normal}
-        max_spill_bytes = settings.max_client_memory_mb * MIB
-        self.lanes = Lanes(loop, by_lane, len(cores), max_spill_bytes, self._decide)
+        self.lanes = Lanes(loop, by_lane, cores, self._decide)
         self._warming = Warming(self.lanes)
-        self._holdings = Holdings(
+        self._segments = Segments(settings, self.lanes)
+        self.library = Library(
             settings, ceilings, compilers, self.lanes, self._warming, self._on_compiled
         )
         self._events: deque[events.Event] = deque()
@@ -88,16 +93,21 @@ class Broker:
 
     def on_upkeep(self, app: App, message: Upkeep, fd: Fd | None) -> None:
         if isinstance(message, Attach):
-            self._holdings.attach(app, message.segment, fd)
+            self._segments.attach(app, message.segment, fd)
         elif isinstance(message, Detach):
-            self._holdings.detach(app, message.segment)
+            self._segments.detach(app, message.segment)
         elif isinstance(message, Unload):
-            self._holdings.unload(app, message.model)
+            self.library.unload(app, message.model)
+        elif isinstance(message, Trim):
+            self.library.trim(app, message.model)
         else:
-            self._holdings.load(app, message, fd)
+            self.library.ask(app, message, fd)
 
     def on_departure(self, app: App) -> None:
-        self._holdings.close_all(app)
+        for segment_id in list(app.segments):
+            self._segments.detach(app, segment_id)
+        for client_id in list(app.models):
+            self.library.unload(app, client_id)
         if app.calls:
             self._decide(events.ClientLeft(app.id))
         else:
@@ -123,7 +133,7 @@ class Broker:
         self.ledger.submitted += 1
         app.total_requests += 1
         try:
-            model, segments = self._resolve(app, submit)
+            hold, segments = self._resolve(app, submit)
         except TrilaneError as error:
             self._refuse(app, submit, error)
             return
@@ -131,12 +141,14 @@ class Broker:
         deadline = math.inf if submit.timeout_s is None else submitted_at + submit.timeout_s
         request_id = next(self._request_ids)
         request = events.Request(request_id, app.id, submit.priority, submitted_at, deadline)
-        call = Call(request, submit, app, model, segments)
+        call = Call(request, submit, app, hold, segments)
         self.calls[request_id] = app.calls[submit.request] = call
-        self._holdings.hold(call)
-        self._decide(events.Submitted(request, model.compiled is None))
+        hold.users += 1
+        for segment in segments:
+            segment.users += 1
+        self._decide(events.Submitted(request, hold.model.compiled is None))
 
-    def _resolve(self, app: App, submit: Submit) -> tuple[Model, list[Segment]]:
+    def _resolve(self, app: App, submit: Submit) -> tuple[Hold, list[Segment]]:
         if not self.accepting:
             raise UnavailableError("the daemon is shutting down.")
         self._ceilings.check(app.peer.uid, submit.priority)
@@ -149,12 +161,12 @@ class Broker:
             app.link.drain()  # they were sent first, but by another route
             if unknown := ids - app.segments.keys():
                 raise InvalidArgumentError(f"this client has no segment {min(unknown)}.")
-        model = app.models.get(submit.model)
-        if model is None or model.closed:
+        hold = app.models.get(submit.model)
+        if hold is None or hold.closed:
             if failure := app.failed_loads.get(submit.model):
                 raise failure.to_error()
             raise InvalidArgumentError(f"this client has no model {submit.model}.")
-        return model, [app.segments[segment] for segment in ids]
+        return hold, [app.segments[segment] for segment in ids]
 
     def _refuse(self, app: App, submit: Submit, error: TrilaneError) -> None:
         failed = submit.model in app.failed_loads
@@ -163,8 +175,8 @@ class Broker:
         app.lines.get(submit.line, app.link).send(outcome)
         self.ledger.record(app, describe_request(app, submit, None, status, events.Account()))
 
-    def _on_compiled(self, model: Model, failure: Failure | None) -> None:
-        for call in [call for call in model.app.calls.values() if call.model is model]:
+    def _on_compiled(self, app: App, hold: Hold, failure: Failure | None) -> None:
+        for call in [call for call in app.calls.values() if call.hold is hold]:
             call.failure = failure
             verb = events.Released if failure is None else events.Failed
             self._decide(verb(call.request.id))
@@ -223,8 +235,12 @@ class Broker:
         )
         app.lines.get(submit.line, app.link).send(outcome, call.spill if finished else None)
         del app.calls[submit.request]
-        self._holdings.let_go(call)
-        row = describe_request(app, submit, call.model.id, report.status, account)
+        call.hold.users -= 1
+        self.library.release(call.hold)
+        for segment in call.segments:
+            segment.users -= 1
+            self._segments.release(app, segment)
+        row = describe_request(app, submit, call.hold.model.id, report.status, account)
         self.ledger.record(app, row, account.preemptions_caused)
         log.debug("request %d of app %r: %s", submit.request, app.name, report)
         if app.gone and not app.calls:

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from signal import Signals
 
 import msgspec
 
@@ -18,15 +19,17 @@ from trilane.runtime import linux
 from trilane.runtime.channel import socket_pair
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.memory import Fd
+from trilane.runtime.settings import Settings
 from trilane.runtime.worker_protocol import EXITS, REPLIES, Exited, Fork, Ready, Reply, Role
+from trilane.scheduler.backoff import Backoff
 from trilane.scheduler.link import Link
 from trilane.scheduler.loop import Loop
 
 log = logging.getLogger("trilane")
 
-_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.02, 5.0
-_FAILURES_IN_A_CRASH_LOOP = 3
 _THREAD_LIMITS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+_SHORT_SPINS = {"OPENBLAS_THREAD_TIMEOUT": "18", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "0"}
+"""A worker's idle threads must not spin on cores that have gone to another request."""
 
 
 def describe_exit(code: int) -> str:
@@ -80,6 +83,10 @@ class Child:
         if self._pidfd is not None:
             linux.send_signal(self._pidfd.number, number)
 
+    def signal_threads(self, number: Signals) -> None:
+        if self._pidfd is not None and self.pid is not None:
+            linux.signal_threads(self.pid, self._pidfd.number, number)
+
     def kill(self) -> None:
         """One that is not ready yet has done nothing, and exits on finding its socket closed."""
         self.signal(signal.SIGKILL)
@@ -121,33 +128,36 @@ class Template:
     While children fail to start, new ones are put off for longer and longer.
     """
 
-    def __init__(self, loop: Loop, role: Role) -> None:
+    def __init__(self, loop: Loop, settings: Settings, role: Role) -> None:
         self._loop = loop
+        self._settings = settings
         self._role = role
         self._has_forked = False
         self._process: subprocess.Popen[bytes] | None = None
         self._link: Link[Exited] | None = None
         self._children: dict[int, Child] = {}
         self._ids = itertools.count()
-        self._failures = 0
-        self._not_before = 0.0
+        self._backoff = Backoff()
 
     @property
     def crash_looping(self) -> bool:
         """Only while a child is wanted, or no success could ever end it."""
-        return self._failures >= _FAILURES_IN_A_CRASH_LOOP and bool(self._children)
+        return self._backoff.looping and bool(self._children)
 
     def enrol(self, child: Child) -> int:
         child_id = next(self._ids)
         self._children[child_id] = child
-        self._loop.call_later(self._not_before - time.monotonic(), lambda: self._fork(child))
+        self._loop.call_later(
+            self._backoff.not_before - time.monotonic(), lambda: self._fork(child)
+        )
         return child_id
 
     def forget(self, child: Child) -> None:
         self._children.pop(child.id, None)
 
     def succeeded(self) -> None:
-        self._failures, self._not_before, self._has_forked = 0, 0.0, True
+        self._backoff.succeeded()
+        self._has_forked = True
 
     def close(self) -> None:
         """End every child, and give the template a moment to reap them."""
@@ -168,7 +178,7 @@ class Template:
         try:
             self.start().send(Fork(child.id, child.label), child.connect(self._loop))
         except OSError as error:
-            self._failed()
+            self._backoff.failed()
             child.died(f"could not be started: {error.strerror}")
 
     def start(self) -> Link[Exited]:
@@ -177,13 +187,15 @@ class Template:
             return self._link
         near, far = socket_pair()
         own_session = self._role == "yielding-workers"
+        threads = 1 if self._role == "compilers" else self._settings.cores_per_worker
+        arguments = str(far.fileno()), msgspec.json.encode(self._settings).decode(), self._role
         with far, near:
             # In a process group of its own, a shell's job control cannot resume a suspended worker.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "trilane.workers", str(far.fileno()), self._role],
+                [sys.executable, "-P", "-m", "trilane.workers", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[far.fileno()],
-                env=os.environ | dict.fromkeys(_THREAD_LIMITS, "1"),
+                env=os.environ | dict.fromkeys(_THREAD_LIMITS, str(threads)) | _SHORT_SPINS,
                 start_new_session=own_session,
                 process_group=None if own_session else 0,
             )
@@ -193,7 +205,7 @@ class Template:
     def _on_exit(self, exited: Exited, _: Fd | None) -> None:
         if child := self._children.get(exited.child):
             if child.pid is None:
-                self._failed()
+                self._backoff.failed()
             child.died(describe_exit(exited.code))
 
     def _on_death(self, _: TrilaneError | None) -> None:
@@ -203,18 +215,10 @@ class Template:
         self._process.kill()
         self._reap(self._process)
         self._link = self._process = None
-        self._failed()
+        self._backoff.failed()
         for child in [child for child in self._children.values() if child.connected]:
             child.died("died with its template process")
 
     def _reap(self, process: subprocess.Popen[bytes]) -> None:
         if process.poll() is None:
             self._loop.call_later(0.05, lambda: self._reap(process))
-
-    def _failed(self) -> None:
-        """Children that were started together fail together, which counts as one failure."""
-        now = time.monotonic()
-        if now >= self._not_before:
-            backoff_s = min(_FIRST_BACKOFF_S * 2 ** min(self._failures, 16), _LONGEST_BACKOFF_S)
-            self._failures += 1
-            self._not_before = now + backoff_s

@@ -9,9 +9,9 @@ from functools import partial
 from trilane.runtime.errors import OperationFailedError
 from trilane.runtime.memory import Fd
 from trilane.runtime.protocol import Failure
-from trilane.runtime.worker_protocol import Compile, Compiled, NotCompiled, Ready, Reply
+from trilane.runtime.worker_protocol import Finding, NotCompiled, Offer, Proceed, Ready, Reply, Task
 from trilane.scheduler.children import Child, Template
-from trilane.scheduler.records import Model
+from trilane.scheduler.records import App, Model
 
 _AT_ONCE = 4
 
@@ -19,25 +19,31 @@ _AT_ONCE = 4
 @dataclass(eq=False)
 class _Job:
     model: Model
-    order: Compile
-    source: Fd
+    owner: App | Model
+    task: Task
+    source: Fd | None
     child: Child | None = None
 
 
 class Compilers:
-    """Each app has one compilation going at most, so that none can keep the others waiting."""
+    """Each app has one compilation going at most, so that none can keep the others waiting.
+
+    ``on_offer`` hears a model's key, and ends the compilation by saying that it has that model.
+    """
 
     def __init__(
         self,
         template: Template,
-        on_result: Callable[[Model, Compiled | NotCompiled, Fd | None], None],
+        on_offer: Callable[[Model, bytes], bool],
+        on_finding: Callable[[Model, Finding, Fd | None], None],
     ) -> None:
         self._template = template
-        self._on_result = on_result
+        self._on_offer = on_offer
+        self._on_finding = on_finding
         self._jobs: dict[Model, _Job] = {}
 
-    def compile(self, model: Model, order: Compile, source: Fd) -> None:
-        self._jobs[model] = _Job(model, order, source)
+    def start(self, model: Model, app: App | None, task: Task, source: Fd | None) -> None:
+        self._jobs[model] = _Job(model, app or model, task, source)
         self._start_more()
 
     def abandon(self, model: Model) -> None:
@@ -48,10 +54,10 @@ class Compilers:
             self._start_more()
 
     def _start_more(self) -> None:
-        busy = {job.model.app for job in self._jobs.values() if job.child is not None}
+        busy = {job.owner for job in self._jobs.values() if job.child is not None}
         for job in self._jobs.values():
-            if len(busy) < _AT_ONCE and job.model.app not in busy:
-                busy.add(job.model.app)
+            if len(busy) < _AT_ONCE and job.owner not in busy:
+                busy.add(job.owner)
                 job.child = Child(
                     self._template,
                     "compile",
@@ -60,11 +66,17 @@ class Compilers:
                 )
 
     def _on_reply(self, job: _Job, reply: Reply, fd: Fd | None) -> None:
-        if isinstance(reply, Ready) and job.child is not None:
-            job.child.send(job.order, job.source)
-        elif isinstance(reply, Compiled | NotCompiled):
+        if job.child is None:
+            return
+        if isinstance(reply, Ready):
+            job.child.send(job.task, job.source)
+        elif isinstance(reply, Finding):
             self.abandon(job.model)
-            self._on_result(job.model, reply, fd)
+            self._on_finding(job.model, reply, fd)
+        elif isinstance(reply, Offer) and self._on_offer(job.model, reply.key):
+            self.abandon(job.model)
+        else:
+            job.child.send(Proceed())
 
     def _on_death(self, job: _Job, cause: str) -> None:
         error = OperationFailedError(f"the compiler {cause}.")

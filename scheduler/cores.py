@@ -12,6 +12,17 @@ from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.settings import Settings
 
 
+def group_cores(settings: Settings) -> dict[int, list[int]]:
+    """The cores of each place where a worker can run, by the first of them."""
+    cpus, size = choose_cores(settings), settings.cores_per_worker
+    spare = len(cpus) % size
+    if size > len(cpus) or (spare and (settings.cores or settings.cpus)):
+        raise InvalidArgumentError(
+            f"cores_per_worker is {size}, which does not divide the daemon's {len(cpus)} cores."
+        )
+    return {cpus[first]: cpus[first : first + size] for first in range(spare, len(cpus), size)}
+
+
 def choose_cores(settings: Settings) -> list[int]:
     allowed = sorted(os.sched_getaffinity(0))
     if settings.cpus is not None:

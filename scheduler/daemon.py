@@ -18,7 +18,7 @@ from trilane.runtime.errors import OperationFailedError, UnavailableError
 from trilane.runtime.settings import KIB, Settings
 from trilane.scheduler.access import Ceilings, group_id
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.cores import choose_cores
+from trilane.scheduler.cores import group_cores
 from trilane.scheduler.inbox import Inbox
 from trilane.scheduler.link import start_closer
 from trilane.scheduler.logs import logging_at
@@ -45,7 +45,7 @@ def serve(
 
     This takes over the process: its signals, its limits, its log and its main thread.
     """
-    cores, gid, ceilings = choose_cores(settings), group_id(settings), Ceilings(settings)
+    cores, gid, ceilings = group_cores(settings), group_id(settings), Ceilings(settings)
     address = candidates(settings.address)[0 if gid is None else -1]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -64,7 +64,7 @@ def serve(
                 loop.watch(owner.fileno(), lambda _: daemon.stop(0))
             if daemon.start():
                 gc.freeze()  # later collections then have little to walk through
-                on_ready(address, cores)
+                on_ready(address, broker.cpus)
                 daemon.run()
 
 
@@ -96,9 +96,11 @@ class _Daemon:
         StatsSocket(loop, sockets.stats, Stats(broker, self._reception.apps.values()).report)
 
     def start(self) -> bool:
-        """Serve until every worker is up. False if told to stop first."""
+        """Serve until every worker is up and every model installed. False if told to stop first."""
         broker = self._broker
-        while broker.accepting and not all(worker.ready for worker in broker.lanes):
+        while broker.accepting:
+            if broker.library.has_installed() and all(worker.ready for worker in broker.lanes):
+                break
             if broker.crash_looping:
                 raise OperationFailedError("the workers cannot start; their errors are above.")
             self._loop.turn(broker.tick())

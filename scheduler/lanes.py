@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import OperationFailedError
@@ -33,14 +33,13 @@ class Lanes:
         self,
         loop: Loop,
         templates: Mapping[Priority, Template],
-        width: int,
-        max_spill_bytes: int,
+        cpus: Mapping[int, Sequence[int]],
         notify: Callable[[Event], None],
     ) -> None:
         self._loop = loop
         self._templates = templates
-        self._width = width
-        self._max_spill_bytes = max_spill_bytes
+        self._cpus = cpus
+        self.width = len(cpus)
         self._notify = notify
         self._lanes: list[list[Worker]] = [[] for _ in Priority]
         self._assigned: dict[int, Worker] = {}
@@ -101,7 +100,7 @@ class Lanes:
             self._remove(worker)
 
     def _choose(self, call: Call, core: int) -> Worker:
-        lane, model = self._lanes[call.request.priority], call.model
+        lane, model = self._lanes[call.request.priority], call.hold.model
         best, best_rank = None, 0
         for worker in lane:
             if worker.call is not None or not worker.child.usable:
@@ -120,7 +119,7 @@ class Lanes:
 
     def _add_spare(self, priority: Priority) -> Worker:
         lane = self._lanes[priority]
-        if len(lane) >= 2 * self._width:
+        if len(lane) >= 2 * self.width:
             victim = next((worker for worker in reversed(lane) if worker.call is None), None)
             if victim is not None:
                 victim.kill()
@@ -128,7 +127,9 @@ class Lanes:
         return self._add(priority)
 
     def _add(self, priority: Priority) -> Worker:
-        worker = Worker(self._templates[priority], priority, self._on_reply, self._on_death)
+        worker = Worker(
+            self._templates[priority], priority, self._cpus, self._on_reply, self._on_death
+        )
         self._lanes[priority].append(worker)
         self.changed = True
         return worker
@@ -140,12 +141,12 @@ class Lanes:
         self.changed = True
 
     def _refill(self, priority: Priority) -> None:
-        while len(self._lanes[priority]) < self._width:
+        while len(self._lanes[priority]) < self.width:
             self._add(priority)
 
     def _retire_spare(self, priority: Priority) -> None:
         lane = self._lanes[priority]
-        while len(lane) > self._width and not any(worker.preparing for worker in lane):
+        while len(lane) > self.width and not any(worker.preparing for worker in lane):
             idle = [worker for worker in lane if worker.idle]
             if not idle:
                 return
@@ -158,10 +159,14 @@ class Lanes:
         call = worker.call
         if call is None or not worker.ready or worker.preparing is not None:
             return
-        if call.model.id not in worker.models:
-            worker.prepare(call.model, warm=False)
-        elif time.monotonic() < call.request.deadline:
-            worker.run(call, self._max_spill_bytes)
+        model, now = call.hold.model, time.monotonic()
+        if model.id in worker.models:
+            if now < call.request.deadline:
+                worker.run(call)
+        elif model.last_crash and model.crashes.looping and now < model.crashes.not_before:
+            self._conclude(worker, call, model.last_crash)
+        else:
+            worker.prepare(model, warm=False)
 
     def _unassign(self, worker: Worker) -> None:
         """A preparation outlives the call that began it, or a slow one would never finish."""
@@ -198,6 +203,8 @@ class Lanes:
         self.changed = True
         if failure is None:
             worker.models.add(model.id)
+            model.crashes.succeeded()
+            model.last_crash = None
             if model.image is None:
                 worker.drop_model(model)
         else:
@@ -213,13 +220,19 @@ class Lanes:
     def _on_death(self, worker: Worker, cause: str) -> None:
         log.warning("a %s worker (pid %s) %s", worker.lane.name, worker.child.pid, cause)
         call, involved = worker.call, worker.call_sent or worker.preparing is not None
-        if worker.preparing is not None:
-            worker.preparing.failed_warm_ups += 1
+        if (model := worker.preparing) is not None:
+            model.failed_warm_ups += 1
+            model.crashes.failed()
+            if not worker.on_trial:
+                error = OperationFailedError(
+                    f"each worker that opens the model dies; the last {cause}."
+                )
+                model.last_crash = Failure.of(error)
         self._remove(worker)
         if call is None:
             return
         if involved or self._templates[worker.lane].crash_looping:
-            error = OperationFailedError(f"the worker for {call.model.name!r} {cause}.")
+            error = OperationFailedError(f"the worker for {call.hold.name!r} {cause}.")
             self._conclude(worker, call, Failure.of(error))
         else:
             self._hand_over(worker, call)

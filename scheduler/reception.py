@@ -152,7 +152,7 @@ class Reception:
         app.link.send(
             Welcome(
                 version=PROTOCOL_VERSION,
-                cores=len(self._broker.cores),
+                cores=self._broker.lanes.width,
                 max_memory_bytes=settings.max_client_memory_mb * MIB,
                 max_segments=settings.max_client_buffers,
                 max_model_bytes=settings.max_model_mb * MIB,

@@ -10,6 +10,7 @@ from trilane.runtime.linux import Peer
 from trilane.runtime.memory import Fd
 from trilane.runtime.protocol import Failure, Order, Output, Submit, Upkeep
 from trilane.runtime.worker_protocol import Compiled
+from trilane.scheduler.backoff import Backoff
 from trilane.scheduler.events import Request
 from trilane.scheduler.link import Link
 
@@ -26,7 +27,7 @@ class App:
     link: Link[Upkeep] = field(init=False)
     lines: dict[int, Link[Order]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
-    models: dict[int, Model] = field(default_factory=dict)
+    models: dict[int, Hold] = field(default_factory=dict)
     failed_loads: dict[int, Failure] = field(default_factory=dict)
     calls: dict[int, Call] = field(default_factory=dict)
     gone: bool = False
@@ -49,17 +50,36 @@ class Segment:
 
 @dataclass(eq=False, slots=True)
 class Model:
-    """A model, released like a segment. ``id`` is the daemon's, ``client_id`` its owner's."""
+    """A model, under the name that it first came by."""
 
     id: int
-    client_id: int
-    app: App
     name: str
-    warm: tuple[Priority, ...]
+    holds: list[Hold] = field(default_factory=list)
     compiled: Compiled | None = None
     image: Fd | None = None
     size: int = 0  # of its file, and once it is compiled of its image
     failed_warm_ups: int = 0
+    crashes: Backoff = field(default_factory=Backoff)  # of workers, while they prepared it
+    last_crash: Failure | None = None  # of one that did no more than open it
+
+    @property
+    def warm(self) -> set[Priority]:
+        return {level for hold in self.holds for level in hold.warm}
+
+    @property
+    def installed(self) -> bool:
+        return any(hold.app is None for hold in self.holds)
+
+
+@dataclass(eq=False, slots=True)
+class Hold:
+    """An app's claim on a model, or the operator's. It is released like a segment."""
+
+    id: int
+    app: App | None
+    name: str
+    model: Model
+    warm: tuple[Priority, ...] = ()
     users: int = 0
     closed: bool = False
 
@@ -71,7 +91,7 @@ class Call:
     request: Request
     submit: Submit
     app: App
-    model: Model
+    hold: Hold
     segments: list[Segment]
     outputs: tuple[Output, ...] = ()
     spill: Fd | None = None

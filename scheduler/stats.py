@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import psutil
@@ -53,14 +52,15 @@ class Stats:
         broker, ledger, now = self._broker, self._broker.ledger, time.monotonic()
         workers = list(broker.lanes)
         self._sample(workers, now)
-        models = (model for app in self._apps for model in app.models.values())
+        models = (model for model in broker.library.models.values() if model.name)
         return {
             "status": self._status(),
             "version": VERSION,
             "pid": os.getpid(),
             "uptime_s": round(now - self._started_at, 3),
-            "cores": len(broker.cores),
-            "cpus": broker.cores,
+            "cores": len(broker.cpus),
+            "cpus": broker.cpus,
+            "cores_per_worker": broker.settings.cores_per_worker,
             "queues": {LEVELS[level]: broker.policy.queue_length(level) for level in Priority},
             "totals": {
                 "submitted": ledger.submitted,
@@ -72,11 +72,13 @@ class Stats:
             "apps": [*map(describe_app, self._apps), *reversed(ledger.recent_apps)],
             "usage": list(reversed(ledger.usage.values())),
             "requests": [*self._open_requests(workers, now), *reversed(ledger.recent_requests)],
+            "installed": list(broker.settings.model),
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
 
     def _status(self) -> str:
-        if self._broker.crash_looping:
+        models = self._broker.library.models.values()
+        if self._broker.crash_looping or any(model.crashes.looping for model in models):
             return "error"
         return "ready" if self._broker.calls else "idle"
 
@@ -86,7 +88,9 @@ class Stats:
         progress = self._broker.policy.progress
         oldest = itertools.islice(self._broker.calls.values(), MAX_OPEN_REQUESTS)
         return [
-            describe_request(call.app, call.submit, call.model.id, *progress(call.request.id, now))
+            describe_request(
+                call.app, call.submit, call.hold.model.id, *progress(call.request.id, now)
+            )
             for call in dict.fromkeys([*started, *oldest])
         ]
 
@@ -127,16 +131,16 @@ class _ModelRow(Struct, gc=False):
     id: int
     name: str
     device: str | None
-    app: int
+    app: int | None
+    references: int
+    installed: bool
     image_bytes: int
-    warm: tuple[str, ...]
+    warm: list[str]
 
 
 def _describe_model(model: Model) -> _ModelRow:
     device = model.compiled.device if model.compiled else None
-    return _ModelRow(model.id, model.name, device, model.app.id, model.size, _names(model.warm))
-
-
-@cache
-def _names(levels: tuple[Priority, ...]) -> tuple[str, ...]:
-    return tuple(LEVELS[level] for level in levels)
+    apps = [hold.app.id for hold in model.holds if hold.app]
+    warm = [LEVELS[level] for level in sorted(model.warm)]
+    holders = apps[0] if apps else None, len(apps), model.installed
+    return _ModelRow(model.id, model.name, device, *holders, model.size, warm)

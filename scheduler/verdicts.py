@@ -23,7 +23,7 @@ def _timeout(call: Call, report: Report) -> RequestTimeoutError:
     spent = {"queued": account.queue_s, "running": account.run_s, "suspended": account.paused_s}
     where = ", ".join(f"{s * 1000:.0f} ms {state}" for state, s in spent.items() if s)
     return RequestTimeoutError(
-        f"request {call.submit.request} on {call.model.name!r} missed its timeout of "
+        f"request {call.submit.request} on {call.hold.name!r} missed its timeout of "
         f"{(call.submit.timeout_s or 0) * 1000:g} ms ({where}). "
         "Raise timeout_ms, or pass None for no limit."
     )

@@ -5,32 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from trilane.scheduler.lanes import Lanes
-from trilane.scheduler.records import Model
+from trilane.scheduler.records import Hold
 from trilane.scheduler.worker import Worker
 
 _MOST_FAILED_WARM_UPS = 3
 
 
 class Warming:
-    """Keeps every worker of a model's ``warm`` lanes prepared, replacements included."""
+    """Keeps every worker of a hold's ``warm`` lanes prepared, replacements included."""
 
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
-        self._models: list[Model] = []  # the newest first, since its `load` may be waiting
-        self._waiters: dict[Model, Callable[[], None]] = {}
+        self._holds: dict[Hold, None] = {}
+        self._waiters: dict[Hold, Callable[[], None]] = {}
         self._on_core: dict[int, Worker] = {}
         self._unfinished = False
 
-    def add(self, model: Model, on_settled: Callable[[], None]) -> None:
+    def add(self, hold: Hold, on_settled: Callable[[], None]) -> None:
         """``on_settled`` is called once the model is warm, or no core is free to warm it."""
-        self._models.insert(0, model)
-        self._waiters[model] = on_settled
+        self._holds[hold] = None
+        self._waiters[hold] = on_settled
         self._unfinished = True
 
-    def remove(self, model: Model) -> None:
-        if model in self._models:
-            self._models.remove(model)
-        self._waiters.pop(model, None)
+    def remove(self, hold: Hold) -> None:
+        self._holds.pop(hold, None)
+        self._waiters.pop(hold, None)
 
     def vacate(self, core: int) -> None:
         """A request needs this core."""
@@ -48,13 +47,13 @@ class Warming:
             if core not in self._on_core and not self._occupy(core):
                 self._unfinished = bool(self._on_core) or any(self._cold())
                 break
-        for model in [model for model in self._waiters if not self._progresses(model, free_cores)]:
-            self._waiters.pop(model)()
+        for hold in [hold for hold in self._waiters if not self._progresses(hold, free_cores)]:
+            self._waiters.pop(hold)()
 
     def _occupy(self, core: int) -> bool:
         worker = next((w for w in self._lanes if _warms_on(w, None)), None)
         if worker is None:
-            found = next(((m, w) for m, w in self._cold() if w.idle and w.ready), None)
+            found = next(((h.model, w) for h, w in self._cold() if w.idle and w.ready), None)
             if found is None:
                 return False
             model, worker = found
@@ -64,18 +63,18 @@ class Warming:
         self._on_core[core] = worker
         return True
 
-    def _cold(self) -> Iterator[tuple[Model, Worker]]:
-        for model in self._models:
-            if model.failed_warm_ups < _MOST_FAILED_WARM_UPS:
+    def _cold(self) -> Iterator[tuple[Hold, Worker]]:
+        for hold in reversed(self._holds):  # the newest first, since its `load` may be waiting
+            if hold.model.failed_warm_ups < _MOST_FAILED_WARM_UPS:
                 for worker in self._lanes:
-                    if worker.lane in model.warm and model.id not in worker.models:
-                        yield model, worker
+                    if worker.lane in hold.warm and hold.model.id not in worker.models:
+                        yield hold, worker
 
-    def _progresses(self, model: Model, free_cores: Sequence[int]) -> bool:
-        if any(worker.preparing is model for worker in self._on_core.values()):
+    def _progresses(self, hold: Hold, free_cores: Sequence[int]) -> bool:
+        if any(w.preparing is hold.model and w.lane in hold.warm for w in self._on_core.values()):
             return True
         return len(self._on_core) < len(free_cores) and any(
-            cold is model and self._lanes.is_starting(worker) for cold, worker in self._cold()
+            cold is hold and self._lanes.is_starting(worker) for cold, worker in self._cold()
         )
 
 

@@ -6,13 +6,14 @@ import contextlib
 import itertools
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from trilane.runtime import linux
 from trilane.runtime.constraints import Priority
 from trilane.runtime.memory import Fd
 from trilane.runtime.worker_protocol import (
+    STOP_SIGNAL,
     DropModel,
     DropSegment,
     Prepare,
@@ -20,6 +21,7 @@ from trilane.runtime.worker_protocol import (
     Run,
     Share,
     Stop,
+    TrimModel,
 )
 from trilane.scheduler.children import Child, Template
 from trilane.scheduler.records import Call, Model
@@ -37,15 +39,18 @@ class Worker:
         self,
         template: Template,
         lane: Priority,
+        cpus: Mapping[int, Sequence[int]],
         on_reply: Callable[[Worker, Reply, Fd | None], None],
         on_death: Callable[[Worker, str], None],
     ) -> None:
         self.lane = lane
+        self._cpus = cpus
         label = lane.name.lower()
         self.child = Child(template, label, partial(on_reply, self), partial(on_death, self))
         self.call: Call | None = None
         self.call_sent = False
         self.preparing: Model | None = None
+        self.on_trial = False  # the preparation includes a trial run
         self.models: set[int] = set()
         self.core: int | None = None
         self.paused = False
@@ -80,32 +85,42 @@ class Worker:
         if self.child.pid is None or not self.child.usable:
             return
         if self.core is not None and self.core != self.pinned_to:
-            with contextlib.suppress(OSError):  # it has just died, or the core went offline
-                os.sched_setaffinity(self.child.pid, (self.core,))
+            self._pin(self.child.pid, self._cpus[self.core])
             self.pinned_to = self.core
         if self.paused != self._stopped:
-            self.child.signal(signal.SIGSTOP if self.paused else signal.SIGCONT)
+            spread = self.pinned_to is not None and len(self._cpus[self.pinned_to]) > 1
+            if self.paused and spread:
+                self.child.signal_threads(signal.SIGSTOP)
+            else:
+                self.child.signal(signal.SIGSTOP if self.paused else signal.SIGCONT)
             self._stopped = self.paused
+
+    def _pin(self, pid: int, cpus: Sequence[int]) -> None:
+        for thread in linux.threads_of(pid):
+            with contextlib.suppress(OSError):  # it has just ended, or the core went offline
+                os.sched_setaffinity(thread, cpus)
 
     def prepare(self, model: Model, *, warm: bool) -> None:
         compiled = model.compiled
         assert compiled is not None
-        self.preparing, self._ticket = model, next(_preparation_tickets)
-        self.child.send(Prepare(self._ticket, model.id, model.name, compiled, warm), model.image)
+        self.preparing, self.on_trial, self._ticket = model, warm, next(_preparation_tickets)
+        self.child.send(Prepare(self._ticket, model.id, compiled, warm), model.image)
 
-    def run(self, call: Call, max_spill_bytes: int) -> None:
+    def run(self, call: Call) -> None:
         app, submit = call.app.id, call.submit
         for segment in call.segments:
             if (app, segment.id) not in self._segments:
                 self._segments.add((app, segment.id))
                 self.child.send(Share(app, segment.id), segment.fd)
         self.call_sent, self._ticket = True, call.request.id
+        hold, tensors = call.hold, (submit.inputs, submit.outputs)
         self.child.send(
-            Run(self._ticket, app, call.model.id, submit.inputs, submit.outputs, max_spill_bytes)
+            Run(self._ticket, app, hold.model.id, hold.name, *tensors, submit.profile_runs)
         )
 
     def interrupt(self) -> None:
         self.child.send(Stop(self._ticket))
+        self.child.signal(STOP_SIGNAL)
 
     def kill(self) -> None:
         """When this returns, the process will never touch a client's memory again."""
@@ -116,6 +131,10 @@ class Worker:
         if (app, segment) in self._segments:
             self._segments.remove((app, segment))
             self.child.send(DropSegment(app, segment))
+
+    def trim_model(self, model: Model) -> None:
+        if model.id in self.models:
+            self.child.send(TrimModel(model.id))
 
     def drop_model(self, model: Model) -> None:
         if model.id in self.models:

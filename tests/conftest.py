@@ -4,11 +4,18 @@ import signal
 
 import pytest
 
-from tests.support import models
+from tests.support import devices, models
 from tests.support.daemon import Daemon
 
 # A shell starts background jobs with SIGINT ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_cache_of_the_user(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CACHE_DIRECTORY", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -30,9 +37,10 @@ def serve():
 
 
 @pytest.fixture(scope="module")
-def shared_daemon():
+def shared_daemon(request):
+    """With the module's ``SETTINGS``, if it has any."""
     # On a busy machine a yielding LOW lane gets no CPU, by design.
-    with Daemon(cores=1, low_yields=False) as daemon:
+    with Daemon(cores=1, low_yields=False, **getattr(request.module, "SETTINGS", {})) as daemon:
         yield daemon
 
 
@@ -50,13 +58,18 @@ def client(daemon):
 
 
 @pytest.fixture
-def add(client):
-    return client.load(models.add(), device="core", timeout_ms=None)
+def device():
+    return "core"
 
 
 @pytest.fixture
-def work(client):
-    return client.load(models.work(), device="core", timeout_ms=None)
+def add(client, device):
+    return devices.load(client, "add", device)
+
+
+@pytest.fixture
+def work(client, device):
+    return devices.load(client, "work", device)
 
 
 @pytest.fixture(scope="session")

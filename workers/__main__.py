@@ -1,4 +1,4 @@
-"""A template process, started by the broker with its socket and its role."""
+"""A template process, started by the broker with its socket, the settings as JSON, and its role."""
 
 from __future__ import annotations
 
@@ -7,19 +7,24 @@ import socket
 import sys
 from typing import cast
 
+import msgspec
+
 from trilane.runtime import linux
-from trilane.runtime.worker_protocol import Role
+from trilane.runtime.settings import Settings
+from trilane.runtime.worker_protocol import STOP_SIGNAL, Role
 
 
-def main(broker_fd: str, role: Role) -> None:
+def main(broker_fd: str, settings_json: str, role: Role) -> None:
     linux.die_with_parent()
     # A service manager signals every process, but the broker decides when we end.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_SIGNAL])  # for every thread that will ever be
     from trilane.workers.template import serve_forks  # slow, so after the lines above
 
-    serve_forks(socket.socket(fileno=int(broker_fd)), role)
+    settings = msgspec.json.decode(settings_json, type=Settings)
+    serve_forks(socket.socket(fileno=int(broker_fd)), settings, role)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], cast("Role", sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], cast("Role", sys.argv[3]))

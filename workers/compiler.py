@@ -1,42 +1,172 @@
-"""A compiler process: one model file in, one frozen image out."""
+"""A compiler process. It does one task: mostly, one model file in and one image out."""
 
 from __future__ import annotations
 
+import os
 import resource
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
-from trilane.runtime import memory
+import msgspec
+
+from trilane.runtime import memory, sources
 from trilane.runtime.channel import Channel, encode
 from trilane.runtime.errors import (
+    InvalidArgumentError,
     InvalidModelError,
     NotSupportedError,
     ResourceExhaustedError,
     TrilaneError,
 )
-from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import Failure
+from trilane.runtime.memory import ALIGNMENT, Fd
+from trilane.runtime.protocol import Devices, Failure, Informed, Load, Survey, Wish
+from trilane.runtime.references import names_code
+from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.tensors import DTYPE_NAMES, Signature, to_wire
-from trilane.runtime.worker_protocol import Command, Compile, Compiled, NotCompiled
-from trilane.workers.backends.base import MissingSidecarsError, ModelSource
-from trilane.workers.backends.registry import find_backend
+from trilane.runtime.worker_protocol import (
+    Compiled,
+    Finding,
+    Install,
+    NotCompiled,
+    Offer,
+    Proceed,
+    Task,
+    Vet,
+)
+from trilane.workers import devices, keys
+from trilane.workers.backends import core, function
+from trilane.workers.backends.base import Backend
+from trilane.workers.backends.registry import Registry
+from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
+from trilane.workers.cache import Cache, Image
 from trilane.workers.failures import failure_of
 from trilane.workers.wishes import grant
 
 # Whatever a parser makes of a damaged file, it ends.
 MAX_CPU_SECONDS = 600
-BASE_BYTES, BYTES_PER_MODEL_BYTE = 2 * 2**30, 16
+BASE_BYTES, BYTES_PER_MODEL_BYTE = 4 * 2**30, 16
+
+_Wishes = tuple[Sequence[Wish], Sequence[Wish]]
 
 
-def compile_one(broker: Channel[Command]) -> None:
-    order, source = broker.receive()
-    assert isinstance(order, Compile) and source is not None
-    _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
-    _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * memory.sealed_size(source))
-    reply, image = _compile(order, source)
-    try:
-        packet = encode(reply)
-    except TrilaneError as error:
-        packet, image = encode(NotCompiled(Failure.of(error))), None
-    broker.send_packet(packet, image)
+def preload() -> None:
+    core.preload_compiler()
+    keys.processor()
+
+
+class Compiler:
+    def __init__(
+        self, broker: Channel[Task | Proceed], settings: Settings, registry: Registry
+    ) -> None:
+        self._broker, self._settings, self._registry = broker, settings, registry
+        self._cache = Cache(settings)
+
+    def serve(self) -> None:
+        task, fd = self._broker.receive()
+        assert not isinstance(task, Proceed)
+        try:
+            finding, fd = self._do(task, fd)
+        except MissingSidecarsError as missing:
+            error = InvalidModelError(
+                f"its weights are in other files, such as {missing.names[0]!r}. "
+                "Load it by its path, with those files beside it."
+            )
+            finding, fd = NotCompiled(Failure.of(error), missing.names), None
+        except Exception as error:
+            finding, fd = NotCompiled(failure_of(error)), None
+        try:
+            packet = encode(finding)
+        except TrilaneError as error:
+            packet, fd = encode(NotCompiled(Failure.of(error))), None
+        self._broker.send_packet(packet, fd)
+
+    def _do(self, task: Task, fd: Fd | None) -> tuple[Finding, Fd | None]:
+        match task:
+            case Load():
+                assert fd is not None
+                snapshot = sources.Snapshot(fd, task.size, task.sidecars)
+                return self._load(snapshot, task.device, (task.input_wishes, task.output_wishes))
+            case Install():
+                return self._install(self._settings.model[task.name])
+            case Survey():
+                assert fd is not None
+                source = self._open(sources.Snapshot(fd, task.size, task.sidecars))
+                return _inform(task.model, devices.survey(self._registry, task.device, source))
+            case Devices():
+                return _inform(task.model, devices.describe_all(self._registry))
+            case Vet():
+                for reference in self._settings.backend:
+                    if cause := self._registry.broken.get(reference):
+                        raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
+                return _inform(0, None)
+
+    def _open(self, snapshot: sources.Snapshot) -> ModelSource:
+        _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
+        size = memory.sealed_size(snapshot.fd)
+        _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * size)
+        return unpack(snapshot, self._settings.max_model_nesting)
+
+    def _install(self, given: str) -> tuple[Compiled, Fd]:
+        if names_code(given):
+            signature, reference = function.PythonModel(given).signature, given.encode()
+            image = Image(memory.frozen_copy("image", reference), 0, len(reference), signature)
+            return self._describe(keys.key_of(given), function.DEVICE, image, ((), ()))
+        path, max_bytes = Path(os.path.expanduser(given)), self._settings.max_model_mb * MIB
+        snapshot = sources.snapshot(path, path, max_bytes)
+        try:
+            return self._load(snapshot, "auto", ((), ()))
+        except MissingSidecarsError as missing:
+            snapshot = sources.with_sidecars(snapshot, path, missing.names, max_bytes)
+        return self._load(snapshot, "auto", ((), ()))
+
+    def _load(
+        self, snapshot: sources.Snapshot, device: str, wishes: _Wishes
+    ) -> tuple[Compiled, Fd]:
+        source = self._open(snapshot)
+        attempt = partial(self._load_on, snapshot.fd, source, keys.content_key(source), wishes)
+        return devices.on_best_device(self._registry, device, source, attempt)
+
+    def _load_on(
+        self,
+        fd: Fd,
+        source: ModelSource,
+        content: bytes,
+        wishes: _Wishes,
+        backend: Backend,
+        version: str,
+    ) -> tuple[Compiled, Fd]:
+        ours = self._registry.find("core").version()  # the core reads every device's signatures
+        image_key = keys.key_of(content, backend.name, version, ours, keys.processor())
+        key = keys.key_of(image_key, wishes)
+        self._broker.send(Offer(key))
+        self._broker.receive()
+        image = _in_place(fd, source) if backend.name == "core" else None
+        if image is None and backend.caches:
+            image = self._cache.find(image_key)
+        if image is None:
+            image = _compile(backend, source)
+            if backend.caches:
+                self._cache.keep(image_key, image)
+        return self._describe(key, backend.name, image, wishes)
+
+    def _describe(
+        self, key: bytes, device: str, image: Image, wishes: _Wishes
+    ) -> tuple[Compiled, Fd]:
+        signature, most = image.signature, self._settings.max_tensors
+        for side, specs in zip(signature._fields, signature, strict=True):
+            if len(specs) > most:
+                raise ResourceExhaustedError(
+                    f"it has {len(specs)} {side}, over the daemon's max_tensors of {most}."
+                )
+        _check_types(signature)
+        granted = (
+            *grant("input", signature.inputs, wishes[0]),
+            *grant("output", signature.outputs, wishes[1]),
+        )
+        inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in granted)
+        own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)
+        return Compiled(key, device, image.offset, image.size, inputs, outputs, own), image.file
 
 
 def _limit(kind: int, amount: int) -> None:
@@ -45,42 +175,28 @@ def _limit(kind: int, amount: int) -> None:
         resource.setrlimit(kind, (amount, most))
 
 
-def _compile(order: Compile, source: Fd) -> tuple[Compiled | NotCompiled, Fd | None]:
-    try:
-        device, backend = find_backend(order.device)
-        image = memory.create("image")
-        with memory.writer(image) as file:
-            model = ModelSource.unpack(source, order.size, order.sidecars, order.max_nesting)
-            signature = backend.compile(model, file)
-        memory.freeze(image)
-        _check(signature, order.max_tensors)
-        return _describe(device, signature, order), image
-    except MissingSidecarsError as missing:
-        error = InvalidModelError(
-            f"its weights are in other files, such as {missing.names[0]!r}. "
-            "Load it by its path, with those files beside it."
-        )
-        return NotCompiled(Failure.of(error), missing.names), None
-    except Exception as error:
-        return NotCompiled(failure_of(error)), None
+def _inform(question: int, answer: object) -> tuple[Informed, Fd]:
+    return Informed(question), memory.frozen_copy("answer", msgspec.msgpack.encode(answer))
 
 
-def _describe(device: str, signature: Signature, order: Compile) -> Compiled:
-    granted = (
-        *grant("input", signature.inputs, order.input_wishes),
-        *grant("output", signature.outputs, order.output_wishes),
-    )
-    inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, specs)) for specs in granted)
-    own = own_inputs, own_outputs
-    return Compiled(device, inputs, outputs, None if own == (inputs, outputs) else own)
+def _in_place(fd: Fd, source: ModelSource) -> Image | None:
+    """A compiled file is mapped as the client sent it."""
+    if source.format != "npubin":
+        return None
+    start, signature = core.find_image(source)
+    return None if start % ALIGNMENT else Image(fd, start, len(source.data) - start, signature)
 
 
-def _check(signature: Signature, max_tensors: int) -> None:
-    for side, specs in zip(signature._fields, signature, strict=True):
-        if len(specs) > max_tensors:
-            raise ResourceExhaustedError(
-                f"it has {len(specs)} {side}, over the daemon's max_tensors of {max_tensors}."
-            )
-        for spec in specs:
-            if spec.dtype not in DTYPE_NAMES:
-                raise NotSupportedError(f"{spec.name!r} has the unsupported type {spec.dtype}.")
+def _compile(backend: Backend, source: ModelSource) -> Image:
+    fd = memory.create("image")
+    with memory.writer(fd) as file:
+        signature = backend.compile(source, file)
+    memory.freeze(fd)
+    _check_types(signature)
+    return Image(fd, 0, memory.sealed_size(fd), signature)
+
+
+def _check_types(signature: Signature) -> None:
+    for spec in (*signature.inputs, *signature.outputs):
+        if spec.dtype not in DTYPE_NAMES:
+            raise NotSupportedError(f"{spec.name!r} has the unsupported type {spec.dtype}.")

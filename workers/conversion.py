@@ -1,4 +1,4 @@
-"""Tensors in the caller's layout and type, converted around any backend's executable."""
+"""Tensors between the caller's layout and type and the model's."""
 
 from __future__ import annotations
 
@@ -8,31 +8,27 @@ import numpy as np
 
 from trilane.runtime.errors import InvalidDataError
 from trilane.runtime.tensors import Array, Signature, TensorSpec
-from trilane.workers.backends.base import Checkpoint, Executable
 from trilane.workers.wishes import GRANULE, TILED, channels_of
 
 
-class Converting(Executable):
-    def __init__(self, executable: Executable, caller: Signature, model: Signature) -> None:
-        self._executable = executable
+class Conversion:
+    def __init__(self, caller: Signature, model: Signature) -> None:
         self._inputs = list(zip(caller.inputs, model.inputs, strict=True))
         self._outputs = list(zip(model.outputs, caller.outputs, strict=True))
 
     @np.errstate(all="ignore")
-    def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
+    def inward(self, inputs: Sequence[Array]) -> Sequence[Array]:
         given = []
         for array, (source, target) in zip(inputs, self._inputs, strict=True):
             array = np.asarray(_retype(_arrange(array, source, target), source, target), order="C")
             array.setflags(write=False)
             given.append(array)
-        results = zip(self._executable.run(given, checkpoint), self._outputs, strict=True)
+        return given
+
+    @np.errstate(all="ignore")
+    def outward(self, outputs: Sequence[Array]) -> Sequence[Array]:
+        results = zip(outputs, self._outputs, strict=True)
         return [_arrange(_retype(array, *specs), *specs) for array, specs in results]
-
-    def warm(self, checkpoint: Checkpoint) -> None:
-        self._executable.warm(checkpoint)
-
-    def close(self) -> None:
-        self._executable.close()
 
 
 def _retype(array: Array, source: TensorSpec, target: TensorSpec) -> Array:

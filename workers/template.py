@@ -10,36 +10,56 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from trilane.runtime import linux
-from trilane.runtime.channel import Channel
+from trilane.runtime.channel import Channel, Incoming
 from trilane.runtime.memory import Fd
-from trilane.runtime.worker_protocol import COMMANDS, FORKS, Exited, Fork, Ready, Role
+from trilane.runtime.settings import Settings
+from trilane.runtime.worker_protocol import COMMANDS, FORKS, TASKS, Exited, Fork, Ready, Role
 from trilane.workers import niceness
-from trilane.workers.backends.registry import preload_compilers
-from trilane.workers.compiler import compile_one
+from trilane.workers.backends.registry import Registry
 from trilane.workers.worker import Worker
 
 _COULD_NOT_FORK = 71  # EX_OSERR
 
 
-def serve_forks(sock: socket.socket, role: Role) -> None:
+def serve_forks(sock: socket.socket, settings: Settings, role: Role) -> None:
     """Fork when asked and report each exit, until the broker hangs up."""
     linux.set_process_name("trilane-tmpl")
-    if role == "compilers":
-        preload_compilers()
+    work = _preload(settings, role)
     if role == "yielding-workers":
         niceness.make_session_yield()
     gc.freeze()  # or each child's first collection would copy every shared page
-    template = _Template(sock, role)
+    template = _Template(sock, role, work)
     with contextlib.suppress(EOFError, ConnectionError):
         template.serve()
     template.end_children()
 
 
+def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
+    """Import all that a child needs, and give what it is to do with its socket."""
+    sys.path += [os.path.expanduser(folder) for folder in settings.import_path]
+    registry = Registry(settings.backend)
+    if role != "compilers":
+        return lambda sock: Worker(_greet(Channel(sock, COMMANDS)), settings, registry).serve()
+    from trilane.workers import compiler
+
+    compiler.preload()
+    return lambda sock: compiler.Compiler(_greet(Channel(sock, TASKS)), settings, registry).serve()
+
+
+def _greet(broker: Channel[Incoming]) -> Channel[Incoming]:
+    broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
+    return broker
+
+
 class _Template:
-    def __init__(self, sock: socket.socket, role: Role) -> None:
+    def __init__(
+        self, sock: socket.socket, role: Role, work: Callable[[socket.socket], None]
+    ) -> None:
+        self._work = work
         self._broker = Channel(sock, FORKS)
         self._role = role
         self._children: dict[int, tuple[int, int]] = {}  # pidfd: the broker's id, and the pid
@@ -88,22 +108,13 @@ class _Template:
             for pidfd in self._children:
                 os.close(pidfd)
             if os.getppid() == parent:
-                _work(order, socket.socket(fileno=far_end.number), self._role)
+                linux.set_process_name(f"trilane-{order.label}")
+                linux.accept_fences()
+                niceness.settle(self._role)
+                self._work(socket.socket(fileno=far_end.number))
         except (EOFError, ConnectionError):
             pass
         except BaseException:
             traceback.print_exc()
             os._exit(1)
         os._exit(0)
-
-
-def _work(order: Fork, sock: socket.socket, role: Role) -> None:
-    linux.set_process_name(f"trilane-{order.label}")
-    linux.accept_fences()
-    niceness.settle(role)
-    broker = Channel(sock, COMMANDS)
-    broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
-    if role == "compilers":
-        compile_one(broker)
-    else:
-        Worker(broker).serve()

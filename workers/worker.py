@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import select
+import signal
+import threading
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NoReturn
 
-from trilane.runtime import memory
+from trilane.runtime import linux
 from trilane.runtime.channel import Channel
 from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import Spec
-from trilane.runtime.tensors import Signature, from_wire
+from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.worker_protocol import (
+    STOP_SIGNAL,
     Command,
     Done,
     DropModel,
@@ -25,37 +25,31 @@ from trilane.runtime.worker_protocol import (
     Run,
     Share,
     Stop,
+    TrimModel,
 )
-from trilane.workers.backends.base import Executable
-from trilane.workers.backends.registry import find_backend
-from trilane.workers.conversion import Converting
+from trilane.workers.backends.registry import Registry
 from trilane.workers.failures import failure_of
+from trilane.workers.opened import OpenModel
 from trilane.workers.transfer import Segment, Transfer
+
+_INTERRUPTER_SLICE_S = 0.0001
 
 
 class _Stopped(BaseException):
     """Unwinds a backend at its checkpoint, past any ``except Exception``."""
 
 
-@dataclass(slots=True)
-class _Model:
-    name: str
-    signature: Signature
-    executable: Executable
-
-
-def _signature(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Signature:
-    return Signature(tuple(map(from_wire, inputs)), tuple(map(from_wire, outputs)))
-
-
 class Worker:
-    def __init__(self, broker: Channel[Command]) -> None:
-        self._broker = broker
-        self._models: dict[int, _Model] = {}
+    def __init__(self, broker: Channel[Command], settings: Settings, registry: Registry) -> None:
+        self._broker, self._registry = broker, registry
+        self._threads = settings.cores_per_worker
+        self._max_spill_bytes = settings.max_client_memory_mb * MIB
+        self._models: dict[int, OpenModel] = {}
         self._segments: dict[tuple[int, int], Segment] = {}
         self._put_off: deque[tuple[Command, Fd | None]] = deque()
-        self._ticket = 0
+        self._ticket = self._model_id = 0
         self._transfer: Transfer | None = None
+        self._interrupter: threading.Thread | None = None
         self._mail = select.poll()
         self._mail.register(broker.socket, select.POLLIN)
 
@@ -77,6 +71,10 @@ class Worker:
                 self._transfer = None
             case DropModel():
                 self._models.pop(command.model).executable.close()
+                linux.trim_heap()
+            case TrimModel():
+                self._models[command.model].executable.trim()
+                linux.trim_heap()
 
     def _checkpoint(self) -> None:
         while self._mail.poll(0):
@@ -92,14 +90,17 @@ class Worker:
                 raise _Stopped
 
     def _run(self, run: Run) -> tuple[Done, Fd | None]:
-        self._ticket = run.ticket
+        self._ticket, self._model_id = run.ticket, run.model
         model = self._models[run.model]
         try:
             transfer = self._transfer
             if transfer is None or not transfer.suits(run):
-                transfer = Transfer(run, model.name, model.signature, self._segments)
+                transfer = Transfer(run, model.signature, self._segments, self._max_spill_bytes)
                 self._transfer = transfer
-            arrays = model.executable.run(transfer.inputs, self._checkpoint)
+            if not run.profile_runs:
+                arrays = model.run(transfer.inputs, self._checkpoint)
+            else:
+                arrays = [model.profile(transfer.inputs, self._checkpoint, run.profile_runs)]
             self._checkpoint()  # if the broker has died, the caller has its buffers back
             outputs, spill = transfer.deliver(arrays)
         except _Stopped:
@@ -109,19 +110,27 @@ class Worker:
         return Done(run.ticket, outputs), spill
 
     def _prepare(self, prepare: Prepare, image: Fd | None) -> Prepared:
-        self._ticket, compiled = prepare.ticket, prepare.compiled
+        self._ticket, self._model_id = prepare.ticket, prepare.model
         try:
             if image is None:
                 raise ResourceExhaustedError("the worker is out of file descriptors.")
-            executable = find_backend(compiled.device)[1].open(memory.map_frozen(image))
+            model = OpenModel(self._registry, prepare.compiled, image, self._threads)
         except Exception as error:
             return Prepared(failure_of(error))
-        signature = _signature(compiled.inputs, compiled.outputs)
-        if compiled.own is not None:
-            executable = Converting(executable, signature, _signature(*compiled.own))
-        self._models[prepare.model] = _Model(prepare.name, signature, executable)
+        self._models[prepare.model] = model
+        if model.interruptible and self._interrupter is None:
+            self._interrupter = threading.Thread(target=self._interrupt_when_told, daemon=True)
+            self._interrupter.start()
         if prepare.warm:
-            # A trial run that fails has made its point; a real one will report what is wrong.
-            with contextlib.suppress(_Stopped, Exception):
-                executable.warm(self._checkpoint)
+            with contextlib.suppress(_Stopped):
+                self._checkpoint()
+                model.warm(self._checkpoint)
         return Prepared()
+
+    def _interrupt_when_told(self) -> NoReturn:
+        linux.request_slice(_INTERRUPTER_SLICE_S)  # to get a turn on the busy main thread's core
+        while True:
+            signal.sigwait([STOP_SIGNAL])
+            if model := self._models.get(self._model_id):
+                model.executable.interrupt()
+            del model

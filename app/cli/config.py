@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import os
-import tomllib
-from pathlib import Path
 from typing import Any
 
+from trilane.cli.files import beside, read_toml
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.settings import MIB, parse_settings
+from trilane.runtime.references import is_reference
+from trilane.runtime.settings import parse_settings, respelt
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """The checked settings in a TOML file. A key may be spelt as its flag is, with hyphens."""
+    """The checked settings that a TOML file gives, with their paths starting at its folder."""
     try:
-        settings: dict[str, Any] = {}
-        for key, value in _read_toml(path).items():
-            if (name := key.replace("-", "_")) in settings:
-                raise InvalidArgumentError(f"setting {name!r} is given twice.")
-            settings[name] = value
-        if address := parse_settings(settings).address:
-            folder = Path(os.path.expanduser(path)).parent
-            settings["address"] = str(folder / os.path.expanduser(address))
+        given = respelt(read_toml(path, 'cores = 2 or group = "video"'))
+        settings = parse_settings(given)
+        found = {key: getattr(settings, key) for key in given}
+        for key in found.keys() & {"address", "cache_dir"}:
+            found[key] = found[key] and beside(path, found[key])
+        if settings.model:
+            found["model"] = {k: _locate(path, k, source) for k, source in settings.model.items()}
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{path}: {error}") from None
-    return settings
+    folders = [*settings.import_path, *([""] if settings.model or settings.backend else [])]
+    return found | ({"import_path": [beside(path, f) for f in folders]} if folders else {})
 
 
-def _read_toml(path: str) -> dict[str, Any]:
-    try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            text = file.read(MIB + 1)
-        if len(text) > MIB:
-            raise InvalidArgumentError("a config file has 1 MiB at most.")
-        return tomllib.loads(text)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InvalidArgumentError("is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidArgumentError(
-            f'is not valid TOML: {error}. A line reads cores = 2 or group = "video".'
-        ) from None
+def _locate(config: str, name: str, source: str) -> str:
+    if os.path.exists(path := beside(config, source)):
+        return path
+    if is_reference(source):
+        return source
+    raise InvalidArgumentError(
+        f"bad setting 'model.{name}': {path!r} does not exist. Give a path from this file's "
+        "folder, or package:factory."
+    )

@@ -29,11 +29,11 @@ def read_inputs(specs: Sequence[TensorSpec], assignments: Sequence[str]) -> dict
             )
         if name in inputs:
             raise InvalidArgumentError(f"input {name!r} is given twice.")
-        inputs[name] = _read(name, path)
+        inputs[name] = read_array(name, path)
     return inputs
 
 
-def _read(name: str, path: str) -> Array:
+def read_array(name: str, path: str) -> Array:
     subject = f"cannot read input {name!r} from {path!r}"
     try:
         with open(os.path.expanduser(path), "rb") as file:

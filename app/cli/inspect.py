@@ -13,6 +13,7 @@ from trilane.cli.tables import print_json, print_table
 from trilane.runtime import npubin
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.memory import format_size
+from trilane.runtime.settings import Settings
 from trilane.runtime.tensors import to_wire
 from trilane.runtime.text import plain
 from trilane.workers.compute.importers import listing
@@ -31,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _describe(file: ModelFile, *, with_nodes: bool) -> dict[str, Any]:
-    kind, nodes = listing.list_nodes(file.data)
+    kind, nodes = listing.list_nodes(file.data, Settings().max_model_nesting)
     report: dict[str, Any] = {"format": kind, "bytes": len(file.data), "unsupported": None}
     report["operators"] = dict(Counter(node.operator for node in nodes).most_common())
     try:
@@ -52,7 +53,7 @@ def _describe(file: ModelFile, *, with_nodes: bool) -> dict[str, Any]:
 def _print_report(report: dict[str, Any]) -> None:
     print(f"{report['format']}, {format_size(report['bytes'])}")
     print(
-        plain(f"It cannot run: {report['unsupported']}")
+        plain(f"It cannot run on the core: {report['unsupported']}")
         if report["unsupported"]
         else "It runs on the core."
     )

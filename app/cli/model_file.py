@@ -8,13 +8,12 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from trilane.clients import sources
-from trilane.runtime import memory
+from trilane.runtime import memory, sources
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.tensors import Signature
-from trilane.workers.backends.base import MissingSidecarsError, ModelSource
-from trilane.workers.backends.core import CoreBackend
+from trilane.workers.backends.registry import Registry
+from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
 
 _MAX_BYTES = Settings().max_model_mb * MIB
 
@@ -29,15 +28,12 @@ class ModelFile:
 
     def compile(self) -> tuple[Signature, memoryview]:
         """The signature and the image."""
-        image = io.BytesIO()
+        image, core = io.BytesIO(), Registry(()).find("core")  # with the installed operators
         try:
-            return CoreBackend().compile(ModelSource(self.data), image), image.getbuffer()
+            return core.compile(ModelSource(self.data), image), image.getbuffer()
         except MissingSidecarsError as missing:
             whole = sources.with_sidecars(self._snapshot, self.path, missing.names, _MAX_BYTES)
-        source = ModelSource.unpack(
-            whole.fd, whole.size, whole.sidecars, Settings().max_model_nesting
-        )
-        return CoreBackend().compile(source, image), image.getbuffer()
+        return core.compile(unpack(whole, Settings().max_model_nesting), image), image.getbuffer()
 
 
 @contextlib.contextmanager

@@ -32,6 +32,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("run", "run a model once", _run),
         ("inspect", "show what is in a model file", _inspect),
         ("compile", "compile a model ahead of time, to an npubin file", _compile),
+        ("profile", "time each step of a model", _profile),
+        ("devices", "list what models can run on", _devices),
         ("stats", "show what the daemon is doing", _stats),
     ):
         add_options(
@@ -46,12 +48,14 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     for field in msgspec.structs.fields(Settings):
         kind, meta = typing.get_args(field.type)
         flag = "--" + field.name.replace("_", "-")
-        shown = "" if field.default in (None, msgspec.NODEFAULT) else f" (default: {field.default})"
+        shown = (
+            "" if field.default in (None, (), msgspec.NODEFAULT) else f" (default: {field.default})"
+        )
         style: dict[str, typing.Any] = {"action": argparse.BooleanOptionalAction}
         if kind is not bool:
             metavar = (meta.extra or {}).get("metavar", "N")
             style = {"type": int if metavar == "N" else str, "metavar": metavar}
-            style["action"] = "append" if typing.get_origin(kind) is dict else "store"
+            style["action"] = "append" if typing.get_origin(kind) in (dict, tuple) else "store"
         parser.add_argument(flag, default=argparse.SUPPRESS, help=meta.description + shown, **style)
 
 
@@ -67,7 +71,32 @@ def _demo(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    _add_request(parser)
+    parser.add_argument("--output", metavar="FILE.npz", help="where to save the outputs")
+
+
+def _profile(parser: argparse.ArgumentParser) -> None:
+    _add_request(parser)
+    parser.add_argument(
+        "--runs", type=int, default=9, metavar="N", help="of which the median is shown (default: 9)"
+    )
+    parser.add_argument(
+        "--top",
+        type=int,
+        default=20,
+        metavar="N",
+        help="rows of each table; 0 for all (default: 20)",
+    )
+    parser.add_argument("--trace", metavar="FILE.json", help="write a trace, for Perfetto")
+
+
+def _devices(parser: argparse.ArgumentParser) -> None:
+    _add_address(parser)
+    _add_json(parser)
+
+
+def _add_request(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a file, or the name of an installed model")
     parser.add_argument(
         "--input",
         action="append",
@@ -75,7 +104,6 @@ def _run(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=FILE.npy",
         help="once for each input; a model's only input needs no NAME=. With none: random inputs",
     )
-    parser.add_argument("--output", metavar="FILE.npz", help="where to save the outputs")
     parser.add_argument("--priority", default="mid", help="low, mid or high (default: mid)")
     parser.add_argument("--timeout-ms", type=float, metavar="MS", help="default: no limit")
     parser.add_argument("--device", default="auto", help="default: auto")

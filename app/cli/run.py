@@ -3,58 +3,33 @@
 from __future__ import annotations
 
 import argparse
-import os
 import zipfile
 from typing import Any
 
 import numpy as np
 
-from trilane.cli.inputs import random_inputs, read_inputs
+from trilane.cli.connecting import one_request
+from trilane.cli.files import replacing
 from trilane.cli.tables import print_json, print_table
-from trilane.cli.text import note
-from trilane.clients.blocking import Client, connect, embedded
 from trilane.clients.result import Result
-from trilane.runtime.errors import InvalidArgumentError, UnavailableError
 from trilane.runtime.tensors import Array
 
 
 def main(arguments: argparse.Namespace) -> int:
-    with _connect_or_embed(arguments.address, arguments.priority) as client:
-        model = client.load(
-            arguments.model, device=arguments.device, timeout_ms=arguments.timeout_ms
-        )
-        if arguments.input:
-            inputs = read_inputs(model.inputs, arguments.input)
-        else:
-            inputs = random_inputs(model.inputs)
-            note("No --input was given, so the inputs are random.")
-        result = model.run(inputs)
+    with one_request(arguments) as (model, inputs):
+        result = model.run(*inputs)
     if arguments.output is not None:
         _save(result, arguments.output)
     _report(result, model.device, arguments.json)
     return 0
 
 
-def _connect_or_embed(address: str | None, priority: str) -> Client:
-    """A daemon that was asked for by its address is never replaced by another."""
-    try:
-        return connect(address, name="trilane run", priority=priority)
-    except UnavailableError:
-        if address is not None:
-            raise
-    note("No daemon is up, so this run has an embedded one.")
-    return embedded(name="trilane run", priority=priority, cores=1)
-
-
 def _save(result: Result, path: str) -> None:
     """Not ``numpy.savez``, which changes the file's name and cannot save an output named "file"."""
-    try:
-        with zipfile.ZipFile(os.path.expanduser(path), "w") as archive:
-            for name, array in result.as_dict().items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot write {path!r}: {error.strerror}.") from None
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in result.as_dict().items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array)
 
 
 def _describe(name: str, array: Array) -> dict[str, Any]:

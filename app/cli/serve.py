@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from trilane.cli.config import read_config
 from trilane.runtime.address import Address
-from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.settings import Settings, parse_settings
+from trilane.runtime.settings import Settings, parse_pairs, parse_settings
 from trilane.runtime.text import plain
 from trilane.scheduler.daemon import serve
 from trilane.scheduler.systemd import Notifier
@@ -21,24 +21,22 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
-    """Flags win over the config file."""
+    """Flags win over the config file, and add to its lists and tables."""
     flags = {
         key: value for key, value in vars(arguments).items() if key in Settings.__struct_fields__
     }
     stored: dict[str, Any] = {} if arguments.config is None else read_config(arguments.config)
     if "cores" in flags or "cpus" in flags:
         stored |= {"cores": None, "cpus": None}
-    if "user_priority" in flags:
-        pairs = dict(map(_user_and_level, flags["user_priority"]))
-        flags["user_priority"] = stored.get("user_priority", {}) | pairs
+    if "model" in flags or "backend" in flags:
+        flags["import_path"] = [*flags.get("import_path", ()), os.getcwd()]
+    for key, form in (("user_priority", "USER=LEVEL"), ("model", "NAME=FILE")):
+        if key in flags:
+            pairs = parse_pairs(f"--{key.replace('_', '-')}", form, flags[key])
+            flags[key] = stored.get(key, {}) | pairs
+    for key in flags.keys() & {"backend", "import_path"}:
+        flags[key] = [*flags[key], *stored.get(key, ())]
     return parse_settings(stored | flags)
-
-
-def _user_and_level(text: str) -> tuple[str, str]:
-    user, _, level = text.rpartition("=")
-    if not user:
-        raise InvalidArgumentError(f"--user-priority must be USER=LEVEL, got {text!r}.")
-    return user, level
 
 
 def _announce(address: Address, cores: Sequence[int]) -> None:

@@ -30,7 +30,7 @@ def _print_report(stats: dict[str, Any]) -> None:
     _section(stats["workers"], ["priority", "state"], ["pid", "core", "app", "request"])
     _section(stats["apps"], ["name", "status"], ["id", "pid", "uid", "active_requests"])
     _section(stats["usage"], ["name", "priority"], [*outcomes, "run_ms"])
-    _section(stats["models"], ["name", "device"], ["id", "app", "image_bytes"])
+    _section(stats["models"], ["name", "device"], ["id", "references", "image_bytes"])
 
 
 def _section(rows: list[dict[str, Any]], labels: list[str], figures: list[str]) -> None:

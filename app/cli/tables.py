@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 
+import msgspec
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -13,7 +14,7 @@ from trilane.runtime.text import plain
 
 
 def print_json(report: object) -> None:
-    print(json.dumps(report, indent=2))
+    print(json.dumps(msgspec.to_builtins(report), indent=2))
 
 
 def print_table(

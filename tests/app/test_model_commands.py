@@ -71,10 +71,10 @@ def test_it_takes_external_data_in_and_needs_no_parser(trilane, tmp_path):
     trilane("compile", tmp_path / "m" / "model.onnx", "-o", tmp_path / "one file")
     code = """
         import io
-        from trilane.workers.backends import base, core
+        from trilane.workers.backends import core, source
         image, data = io.BytesIO(), np.fromfile(sys.argv[1], np.uint8).data
-        core.CoreBackend().compile(base.ModelSource(data), image)
-        (y,) = core.CoreBackend().open(image.getbuffer()).run([np.ones(4, "f")], int)
+        core.CoreBackend().compile(source.ModelSource(data), image)
+        (y,) = core.CoreBackend().open(image.getbuffer(), 1).run([np.ones(4, "f")], int)
         print(y, {"onnx", "tflite"} & set(sys.modules))
     """
     assert output_of(code, tmp_path / "one file") == "[2. 2. 2. 2.] set()\n"

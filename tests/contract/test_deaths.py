@@ -12,12 +12,15 @@ import pytest
 import trilane
 from tests.support import models
 from tests.support.daemon import at_rest, memfds, stop_being
+from tests.support.devices import installing, on_every_device
 from tests.support.models import ENDLESS, QUICK, X
 from tests.support.scripts import next_line, script
 from tests.support.waiting import PATIENCE_S, until
 from trilane import OperationFailedError, UnavailableError
 from trilane import RequestStatus as Status
 from trilane.clients import dialing
+
+SETTINGS = installing("add", "work")
 
 
 def answers(model, value=1):
@@ -34,12 +37,15 @@ def template(daemon, role):
     ("state", "number", "cause"),
     [("running", signal.SIGSEGV, "SIGSEGV"), ("paused", signal.SIGKILL, "SIGKILL")],
 )
+@on_every_device
 def test_a_dead_worker_fails_its_own_request_only(daemon, work, state, number, cause):
     low, high = (daemon.start_endless(work, priority=level) for level in ("low", "high"))
     victim, other = (high, low) if state == "running" else (low, high)
     queued = work.submit(*QUICK, priority="high" if victim is high else "low")
     os.kill(daemon.worker_of(victim, state)["pid"], number)
-    with pytest.raises(OperationFailedError, match=f"worker for 'model' was killed by {cause}"):
+    with pytest.raises(
+        OperationFailedError, match=f"worker for '{work.name}' was killed by {cause}"
+    ):
         victim.result()
     assert victim.status is Status.FAILED and other.cancel()
     assert queued.result()[0].shape == (4,)
@@ -123,6 +129,38 @@ os.register_at_fork(after_in_child=crash)
     (tmp_path / "broken").unlink()
     daemon.settled()
     assert answers(add)
+
+
+def test_a_backend_that_exits_on_one_input_fails_that_request_once(serve):
+    daemon = serve(**installing("moody"))
+    moody = daemon.connect().model("moody", timeout_ms=None)
+    jobs = [moody.submit(mood) for mood in (0, 1, 0)]
+    with pytest.raises(OperationFailedError, match="worker for 'moody' exited with status 7"):
+        jobs[1].result()
+    assert [job.result()[0].tolist() for job in jobs[::2]] == [[0, 0]] * 2
+    assert daemon.settled()["totals"]["failed"] == 1 == daemon.log.count("status 7")
+
+
+def test_a_backend_that_crashes_at_every_start_is_put_off_and_the_status_says_so(serve, tmp_path):
+    flag = tmp_path / "broken"
+    daemon = serve(env={"BROKEN": str(flag)}, **installing("fragile", "add"))
+    client = daemon.connect()
+    flag.touch()
+    fragile = client.model("fragile", warm=[], timeout_ms=None)
+
+    def starts():
+        with pytest.raises(OperationFailedError, match="exited with status 9"):
+            fragile.run(X)
+        return np.array(flag.read_text().split(), float)
+
+    until(lambda: len(starts()) and daemon.stats()["status"] == "error")
+    before = len(starts())
+    until(lambda: len(starts()) == before + 3)
+    assert (np.diff(starts()[before - 1 : before + 3]) >= [0.08, 0.16, 0.32]).all()
+    assert answers(client.model("add"))
+    flag.unlink()
+    until(lambda: not fragile.submit(X).exception())
+    assert daemon.settled()["status"] == "idle"
 
 
 def test_a_killed_clients_work_is_dropped_and_its_memory_freed(serve, files):

@@ -5,15 +5,24 @@ import os
 import psutil
 import pytest
 
-from tests.support import models
+from tests.support import devices, models
+from tests.support.devices import installing, on_every_device
 from tests.support.models import ENDLESS, FINITE, QUICK, X
 from tests.support.waiting import reaches, until
 from trilane import Priority
 from trilane import RequestStatus as Status
 
+SETTINGS = installing("add", "work")
+
 
 def is_stopped(worker):
     return psutil.Process(worker["pid"]).status() == psutil.STATUS_STOPPED
+
+
+def cores_of(worker):
+    """The different sets of cores that its threads have."""
+    threads = psutil.Process(worker["pid"]).threads()
+    return list({frozenset(os.sched_getaffinity(thread.id)) for thread in threads})
 
 
 def test_levels_are_strict_and_each_is_first_in_first_out_across_apps(daemon, work):
@@ -47,6 +56,7 @@ def test_a_blocking_call_does_not_overtake_its_clients_earlier_requests(daemon, 
             assert ended == sorted(ended, reverse=True)
 
 
+@on_every_device
 def test_a_high_from_another_app_passes_fifty_queued_lows(daemon, work):
     flood = [daemon.start_endless(work, priority="low")]
     flood += [work.submit(*ENDLESS, priority="low") for _ in range(50)]
@@ -56,6 +66,7 @@ def test_a_high_from_another_app_passes_fifty_queued_lows(daemon, work):
     assert not any(job.done() for job in flood)
 
 
+@on_every_device
 def test_three_levels_nest_on_one_core_and_unwind_in_order(daemon, work):
     low = daemon.start_endless(work, priority="low")
     queued_low = work.submit(*QUICK, priority="low")
@@ -74,6 +85,7 @@ def test_three_levels_nest_on_one_core_and_unwind_in_order(daemon, work):
     assert queued_low.status is Status.PENDING
 
 
+@on_every_device
 def test_a_suspended_request_uses_no_cpu_even_inside_one_native_call(daemon, work):
     low = daemon.start_endless(work, priority="low")
     background = psutil.Process(daemon.worker_of(low)["pid"])
@@ -88,6 +100,7 @@ def test_a_suspended_request_uses_no_cpu_even_inside_one_native_call(daemon, wor
 
 
 @pytest.mark.parametrize("level", ["low", "mid"])
+@on_every_device
 def test_a_preempted_request_returns_the_same_bytes(daemon, work, level):
     undisturbed = work.run(*FINITE, priority=level)
     job = work.submit(*FINITE, priority=level)
@@ -100,9 +113,10 @@ def test_a_preempted_request_returns_the_same_bytes(daemon, work, level):
     assert len(set(result[0])) > 100, "an answer that could not show damage"
 
 
-def test_cores_are_used_before_anything_is_suspended_and_the_victim_can_move(serve):
-    daemon = serve(cores=2, low_yields=False)
-    work = daemon.connect().load(models.work(), device="core")
+@on_every_device
+def test_cores_are_used_before_anything_is_suspended_and_the_victim_can_move(serve, device):
+    daemon = serve(cores=2, low_yields=False, **SETTINGS)
+    work = devices.load(daemon.connect(), "work", device)
     old = daemon.start_endless(work, priority="low")
     young = daemon.start_endless(work, priority="low")
     old_core, young_core = (daemon.worker_of(job)["core"] for job in (old, young))
@@ -114,7 +128,23 @@ def test_cores_are_used_before_anything_is_suspended_and_the_victim_can_move(ser
     assert os.sched_getaffinity(daemon.worker_of(high)["pid"]) == {young_core}
 
     assert old.cancel()
-    assert os.sched_getaffinity(daemon.worker_of(young)["pid"]) == {old_core}
+    assert cores_of(daemon.worker_of(young)) == [{old_core}]
+
+
+@on_every_device
+def test_a_worker_with_two_cores_has_threads_on_both_and_all_are_suspended(serve, device):
+    daemon = serve(cores=2, cores_per_worker=2, **SETTINGS)
+    work = devices.load(daemon.connect(), "work", device)
+    assert len(daemon.stats()["workers"]) == 3
+    low = daemon.start_endless(work, priority="low")
+    worker = psutil.Process(daemon.worker_of(low)["pid"])
+    until(lambda: sum(thread.user_time > 0.1 for thread in worker.threads()) == 2)
+    assert cores_of(daemon.worker_of(low)) == [set(daemon.stats()["cpus"])]
+    high = daemon.start_endless(work, priority="high")
+    threads = [psutil.Process(thread.id) for thread in worker.threads()]
+    until(lambda: {thread.status() for thread in threads} == {psutil.STATUS_STOPPED})
+    assert high.cancel() and low.cancel()
+    assert work.run(*QUICK)[0].shape == (4,)
 
 
 def test_a_worker_has_one_thread(daemon, work):

@@ -10,11 +10,14 @@ import psutil
 import pytest
 
 import trilane
-from tests.support import models
+from tests.support import devices, models
 from tests.support.daemon import is_gone
+from tests.support.devices import installing, on_every_device
 from tests.support.models import ENDLESS, FINITE, QUICK, X
 from tests.support.waiting import PATIENCE_S, reaches, until
 from trilane import RequestStatus as Status
+
+SETTINGS = installing("add", "work", "stuck")
 
 
 def row_of(daemon, job):
@@ -29,6 +32,7 @@ def test_the_default_timeout_is_three_seconds_and_is_never_early(client):
     assert 3 <= time.monotonic() - started < PATIENCE_S
 
 
+@on_every_device
 def test_a_queued_request_times_out_and_never_runs(daemon, work):
     blocker = daemon.start_endless(work)
     job = work.submit(*QUICK, timeout_ms=100)
@@ -38,6 +42,7 @@ def test_a_queued_request_times_out_and_never_runs(daemon, work):
     assert row["run_ms"] == 0 and row["queue_ms"] >= 100
 
 
+@on_every_device
 def test_a_request_stuck_in_a_native_call_times_out_and_the_next_gets_the_core(daemon, work, add):
     stuck = work.submit(*models.job_of(6000), timeout_ms=1000)
     worker = psutil.Process(daemon.worker_of(stuck)["pid"])
@@ -47,8 +52,22 @@ def test_a_request_stuck_in_a_native_call_times_out_and_the_next_gets_the_core(d
     until(lambda: is_gone(worker))
 
 
+def test_a_function_that_never_returns_from_a_native_call_is_preempted_and_times_out(
+    daemon, client, add
+):
+    stuck = client.model("stuck", priority="low")
+    job = stuck.submit(1, timeout_ms=1000)
+    worker = psutil.Process(daemon.worker_of(job)["pid"])
+    assert add.run(X, priority="high")[0][0] == 1
+    with pytest.raises(trilane.RequestTimeoutError):
+        job.result()
+    until(lambda: is_gone(worker))
+    assert stuck.run(0)[0] == 0
+
+
+@on_every_device
 def test_a_suspended_request_times_out(daemon, work):
-    low = daemon.start_endless(work, priority="low", timeout_ms=2000)
+    low = daemon.start_endless(work, priority="low", timeout_ms=1000)
     high = daemon.start_endless(work, priority="high")
     with pytest.raises(trilane.RequestTimeoutError, match="ms suspended"):
         low.result()
@@ -66,6 +85,7 @@ def test_a_far_deadline_is_fine(add, timeout_ms):
     assert add.run(X, timeout_ms=timeout_ms)[0][0] == 1
 
 
+@on_every_device
 def test_queued_suspended_and_running_requests_can_be_cancelled(daemon, work):
     suspended = daemon.start_endless(work, priority="low")
     running = daemon.start_endless(work, priority="high")
@@ -90,6 +110,7 @@ def test_cancelling_too_late_is_false_and_keeps_the_result(add):
     assert not job.cancel() and job.result()[0][0] == 1
 
 
+@pytest.mark.parametrize("device", ["core", "onnxruntime"])
 def test_a_worker_between_steps_stops_without_being_killed(daemon, work):
     def survives():
         job = work.submit(*FINITE)
@@ -100,10 +121,11 @@ def test_a_worker_between_steps_stops_without_being_killed(daemon, work):
     assert any(survives() for _ in range(20))  # a busy machine can make it miss its 15 ms
 
 
-def test_four_ways_to_end_have_four_errors_and_the_next_run_works(serve):
-    daemon = serve(max_client_requests=1)
-    client = daemon.connect()
-    work = client.load(models.work(), device="core", timeout_ms=None)
+@on_every_device
+def test_four_ways_to_end_have_four_errors_and_the_next_run_works(serve, device):
+    daemon = serve(max_client_requests=1, **SETTINGS)
+    daemon.expects_tracebacks = device == "python"
+    work = devices.load(daemon.connect(), "work", device)
     cancelled = daemon.start_endless(work)
     refused = work.submit(*QUICK)
     refused.exception()
@@ -115,7 +137,11 @@ def test_four_ways_to_end_have_four_errors_and_the_next_run_works(serve):
         (cancelled, concurrent.futures.CancelledError, Status.CANCELLED),
         (refused, trilane.ResourceExhaustedError, Status.REJECTED),
         (timed_out, trilane.RequestTimeoutError, Status.TIMED_OUT),
-        (failed, trilane.InvalidDataError, Status.FAILED),
+        (
+            failed,
+            trilane.OperationFailedError if device == "python" else trilane.InvalidDataError,
+            Status.FAILED,
+        ),
     ]:
         with pytest.raises(error):
             job.result()

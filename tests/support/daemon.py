@@ -26,7 +26,7 @@ def flags(settings):
         if isinstance(value, bool):
             yield f"--{flag}" if value else f"--no-{flag}"
         else:
-            yield f"--{flag}={value}"
+            yield from (f"--{flag}={v}" for v in (value if isinstance(value, list) else [value]))
 
 
 class Daemon:
@@ -38,6 +38,7 @@ class Daemon:
         self.address = str(self.folder / "d")
         self.settings = settings
         self.env = env or {}
+        self.expects_tracebacks = bool(env)
         self.process = None
 
     def __enter__(self):
@@ -59,7 +60,7 @@ class Daemon:
                 self.process.kill()
             log = self.log
         print(log, file=sys.stderr, end="")
-        assert error_type or self.env or "Traceback" not in log
+        assert error_type or self.expects_tracebacks or "Traceback" not in log
 
     def start(self):
         with open(self.folder / "log", "a") as log:

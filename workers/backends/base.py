@@ -10,16 +10,20 @@ killed from outside.
 
 from __future__ import annotations
 
+import contextlib
+import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import BinaryIO, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, ClassVar, TypeAlias
 
-from trilane.runtime import memory
-from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import Part
-from trilane.runtime.tensors import Array, Signature
+import numpy as np
+
+from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
+from trilane.runtime.reports import Performance, Timing
+from trilane.runtime.tensors import Array, Signature, TensorSpec
+from trilane.workers.backends.source import ModelSource
+from trilane.workers.compute.workspace import check_memory
 
 Checkpoint: TypeAlias = Callable[[], None]
 """Raises if the work should stop; costs about a microsecond.
@@ -29,37 +33,22 @@ What it raises derives from ``BaseException`` and must be let through.
 """
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    """A model file, and the files beside it that it refers to, by the names that it uses.
-
-    A model whose graphs lie within each other deeper than ``max_nesting`` must be refused.
-    """
-
-    data: memoryview
-    sidecars: Mapping[str, memoryview] = field(default_factory=dict)
-    max_nesting: int = 16
-
-    @classmethod
-    def unpack(cls, fd: Fd, size: int, parts: Sequence[Part], max_nesting: int) -> ModelSource:
-        """From a frozen memfd: ``size`` bytes of model, then the sidecars."""
-        view = memory.map_frozen(fd)
-        if any(part.offset + part.size > len(view) for part in parts):
-            raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
-        sidecars = {part.name: view[part.offset : part.offset + part.size] for part in parts}
-        return cls(view[:size], sidecars, max_nesting)
+_WARM_SIZE = 8
+"""Of a dynamic dimension in the trial run, other than the first."""
 
 
-class MissingSidecarsError(Exception):
-    """The model refers to other files. The client opens them, and the compilation starts again."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__(", ".join(names))
-        self.names = tuple(names)
+def _zeros(spec: TensorSpec) -> Array:
+    dims = enumerate(spec.shape or ())
+    shape = [(_WARM_SIZE if axis else 1) if dim is None else dim for axis, dim in dims]
+    check_memory(math.prod(shape) * spec.dtype.itemsize)
+    return np.zeros(shape, spec.dtype)
 
 
 class Executable(ABC):
-    """A compiled model, opened in one worker. Calls never overlap within a process."""
+    """A compiled model, opened in one worker. But for ``interrupt``, calls never overlap.
+
+    Apps share it, so a run must leave nothing behind that a later run's outputs depend on.
+    """
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
@@ -70,25 +59,58 @@ class Executable(ABC):
         executable of this process.
         """
 
-    @abstractmethod
-    def warm(self, checkpoint: Checkpoint) -> None:
-        """Do ahead of time whatever would make the first ``run`` slow."""
+    def warm(self, signature: Signature, checkpoint: Checkpoint) -> None:
+        """Do ahead of time whatever would make the first ``run`` slow. By default: run on zeros."""
+        with contextlib.suppress(InvalidDataError, ResourceExhaustedError):
+            self.run([_zeros(spec) for spec in signature.inputs], checkpoint)
 
-    @abstractmethod
-    def close(self) -> None:
+    def interrupt(self) -> None:  # noqa: B027
+        """From another thread: make ``run`` reach a checkpoint soon. It may be a false alarm."""
+
+    def profile(
+        self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int
+    ) -> Sequence[Sequence[Timing]]:
+        """The steps of each of so many runs. By default a whole run is one step."""
+        timings = []
+        for _ in range(runs):
+            checkpoint()
+            started = time.perf_counter()
+            self.run(inputs, checkpoint)
+            timings.append([Timing("whole model", (), 0, (time.perf_counter() - started) * 1000)])
+        return timings
+
+    def trim(self) -> None:  # noqa: B027
+        """Release the temporary memory that is kept between runs."""
+
+    def close(self) -> None:  # noqa: B027
         """Drop every reference to the image, and the memory that only this model needed."""
 
 
 class Backend(ABC):
-    """A device."""
+    """A device. Its module is imported before processes fork, so import the engine in methods."""
 
-    def preload_compiler(self) -> None:  # noqa: B027
-        """Import what only ``compile`` needs, once for all compilations. Start no thread."""
+    name: ClassVar[str]
+    type: ClassVar[str] = "cpu"
+    formats: ClassVar[tuple[str, ...] | None] = None
+    """Which of "onnx", "tflite", "graph" and "npubin" it reads. ``None`` offers it every file."""
+    relative_time: ClassVar[Performance] = Performance(1, 1, 1)
+    """What it takes where the core takes 1. ``device="auto"`` tries the lowest first."""
+    caches: ClassVar[bool] = True
+    """Whether an image may be kept on disk, for as long as ``version`` stays the same."""
+    remedy: ClassVar[str] = ""
+    """What to tell the user if the engine is missing."""
+
+    @abstractmethod
+    def version(self) -> str:
+        """Import the engine, and give its version. ``ImportError`` means that it is missing."""
 
     @abstractmethod
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
-        """Check the model and write its image to an empty, seekable file."""
+        """Check the model and write its image to an empty, seekable file.
+
+        Raise ``NotSupportedError``, or ``UnsupportedNodesError``, to leave it to another device.
+        """
 
     @abstractmethod
-    def open(self, image: memoryview) -> Executable:
-        """Make a page-aligned image runnable, without copying its weights."""
+    def open(self, image: memoryview, threads: int) -> Executable:
+        """Make an image runnable on so many threads. It is aligned to 64 bytes; use it in place."""

@@ -1,23 +1,60 @@
-"""The devices by name."""
+"""The devices by name, and the plug-ins that add devices and operators."""
 
 from __future__ import annotations
 
+import pkgutil
+from collections.abc import Sequence
+from importlib.metadata import entry_points
+
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.backends.base import Backend
+from trilane.workers.backends import function
+from trilane.workers.backends.base import Backend, Executable
 from trilane.workers.backends.core import CoreBackend
+from trilane.workers.backends.litert import LiteRtBackend
+from trilane.workers.backends.onnx_runtime import OnnxRuntimeBackend
+from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS, CustomOperator
 
-_BACKENDS: dict[str, Backend] = {"core": CoreBackend()}
-
-
-def find_backend(device: str) -> tuple[str, Backend]:
-    """The device's own name, which for "auto" is the one chosen, and its backend."""
-    name = "core" if device == "auto" else device
-    if name not in _BACKENDS:
-        names = ", ".join(map(repr, ["auto", *_BACKENDS]))
-        raise NotSupportedError(f"there is no device {device!r}; the daemon has {names}.")
-    return name, _BACKENDS[name]
+ENTRY_POINT_GROUP = "trilane.backends"
 
 
-def preload_compilers() -> None:
-    for backend in _BACKENDS.values():
-        backend.preload_compiler()
+class Registry:
+    """A plug-in that cannot be loaded is in ``broken``, with the cause, and harms no other."""
+
+    def __init__(self, references: Sequence[str]) -> None:
+        built_in = CoreBackend(), OnnxRuntimeBackend(), LiteRtBackend()
+        self.backends: dict[str, Backend] = {backend.name: backend for backend in built_in}
+        self.broken: dict[str, str] = {}
+        found = entry_points(group=ENTRY_POINT_GROUP)
+        for reference in dict.fromkeys(
+            [*references, *sorted(f"{e.module}:{e.attr}" for e in found)]
+        ):
+            try:
+                self._add(pkgutil.resolve_name(reference))
+            except (Exception, SystemExit) as error:
+                self.broken[reference] = f"{type(error).__name__}: {error}"
+
+    def find(self, device: str) -> Backend:
+        if device not in self.backends:
+            names = ", ".join(map(repr, ["auto", *self.backends]))
+            broken = f" Of its plug-ins, {', '.join(self.broken)} failed." if self.broken else ""
+            raise NotSupportedError(
+                f"there is no device {device!r}; the daemon has {names}.{broken}"
+            )
+        return self.backends[device]
+
+    def open(self, device: str, image: memoryview, threads: int) -> Executable:
+        if device == function.DEVICE:
+            return function.PythonModel(str(image, "utf-8"))
+        return self.find(device).open(image, threads)
+
+    def _add(self, plug_in: object) -> None:
+        if not isinstance(plug_in, type) or not issubclass(plug_in, Backend | CustomOperator):
+            raise TypeError("it is no subclass of trilane.backend's Backend or CustomOperator")
+        if issubclass(plug_in, CustomOperator):
+            name = plug_in.full_name()
+            if CUSTOM_OPERATORS.setdefault(name, plug_in) is not plug_in:
+                raise ValueError(f"there is a custom operator {name!r} already")
+        elif type(self.backends.get(plug_in.name)) is not plug_in:
+            if plug_in.name in ("auto", function.DEVICE, *self.backends):
+                raise ValueError(f"the name {plug_in.name!r} is taken")
+            self.backends[plug_in.name] = plug_in()

@@ -29,7 +29,7 @@ def lower(graph: Graph) -> Program:
         operands = tuple(slots[value] if value else None for value in node.inputs)
         steps.append(Step(node.op, operands, tuple(results), node.sources))
     return Program(
-        signature=_signature(graph),
+        signature=signature_of(graph),
         ties=_ties(graph),
         constants=constants,
         steps=steps,
@@ -38,7 +38,7 @@ def lower(graph: Graph) -> Program:
     )
 
 
-def _signature(graph: Graph) -> Signature:
+def signature_of(graph: Graph) -> Signature:
     """Output shapes are inferred. What a file declares for them is often stale, so is not used."""
     layouts = trace_layouts(graph.nodes())
 

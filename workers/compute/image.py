@@ -22,6 +22,7 @@ from trilane.runtime.memory import aligned
 from trilane.runtime.protocol import Spec
 from trilane.runtime.tensors import DTYPES, Signature, from_wire, to_wire
 from trilane.workers.compute.ops.base import OPERATORS
+from trilane.workers.compute.ops.custom import MissingOperatorError
 from trilane.workers.compute.program import Program, Step, Tie
 from trilane.workers.compute.shapes import OperandError
 
@@ -87,6 +88,8 @@ def read_image(image: memoryview) -> Program:
         if zlib.crc32(encoded) != checksum:
             raise ValueError("its table fails the checksum")
         return _program(_DECODER.decode(encoded), image, table_bytes(image))
+    except MissingOperatorError:
+        raise
     except _DAMAGE as error:
         raise InvalidModelError(
             f"the compiled model is damaged: {error}. Compile the model again."

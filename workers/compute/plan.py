@@ -6,7 +6,7 @@ import bisect
 import math
 import mmap
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -28,11 +28,15 @@ class StepError(Exception):
         self.step, self.error = step, error
 
 
+Call: TypeAlias = tuple[Step, tuple[Array | None, ...]]
+"""A step with its results and then its operands."""
+
+
 class Bound(NamedTuple):
     """A plan laid over memory: all that a run needs."""
 
     inputs: list[tuple[int, Array]]
-    calls: list[tuple[Step, tuple[Array | None, ...]]]
+    calls: list[Call]
     outputs: list[Array]
     output_slots: list[int]
 

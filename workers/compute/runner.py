@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias
 from weakref import WeakSet
 
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
-from trilane.runtime.tensors import Array, TensorSpec
+from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS
-from trilane.workers.compute.plan import Bound, Plan, StepError
+from trilane.workers.compute.plan import Bound, Call, Plan, StepError
 from trilane.workers.compute.program import Program, describe
 from trilane.workers.compute.shapes import OperandError, TooLargeError
 from trilane.workers.compute.stages import Stage, split_stages
-from trilane.workers.compute.workspace import Workspace, check_memory
+from trilane.workers.compute.workspace import Workspace
 
 WORKSPACE = Workspace()
 _open_runners: WeakSet[Runner] = WeakSet()
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes microseconds
 
-_WARM_SIZE = 8
-"""Of a dynamic dimension in the dummy run, other than the first."""
+
+Checkpoint: TypeAlias = Callable[[], None]
+Performer: TypeAlias = Callable[[Sequence[Call], Checkpoint], None]
+
+
+def perform(calls: Sequence[Call], checkpoint: Checkpoint) -> None:
+    for step, arrays in calls:
+        checkpoint()
+        try:
+            step.op.run(WORKSPACE, *arrays)
+        except OperandError as error:
+            raise StepError(step, error) from None
 
 
 class _PlannedStage:
@@ -37,7 +47,8 @@ class _PlannedStage:
         self.arena_bytes = 0
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
-    def run(self, slots: Mapping[int, Array], checkpoint: Callable[[], None]) -> Bound:
+    def load(self, slots: Mapping[int, Array]) -> Bound:
+        """The plan for these inputs, with them in place."""
         shapes = [slots[slot].shape if slot in slots else None for slot in self.stage.inputs]
         key: tuple[Hashable, ...] = tuple(shapes)
         for slot in self._deciding:
@@ -49,12 +60,6 @@ class _PlannedStage:
         # The copy lets every view be made beforehand, and makes the callers' alignment irrelevant.
         for slot, target in bound.inputs:
             target[...] = slots[slot]
-        for step, arrays in bound.calls:
-            checkpoint()
-            try:
-                step.op.run(WORKSPACE, *arrays)
-            except OperandError as error:
-                raise StepError(step, error) from None
         return bound
 
     def _plan(self, key: Hashable, slots: Mapping[int, Array]) -> Bound:
@@ -73,29 +78,38 @@ class Runner:
 
     def __init__(self, program: Program) -> None:
         self._inputs, self._ties = program.signature.inputs, program.ties
+        self.constants = set(program.constants)
         self._stages = [_PlannedStage(program, stage) for stage in split_stages(program)]
         _open_runners.add(self)
 
-    def run(self, inputs: Sequence[Array], checkpoint: Callable[[], None]) -> Sequence[Array]:
+    def run(
+        self, inputs: Sequence[Array], checkpoint: Checkpoint, performer: Performer = perform
+    ) -> Sequence[Array]:
         if self._ties:
             self._check_ties(inputs)
         WORKSPACE.checkpoint = checkpoint
         try:
-            return _QUIET.run(self._run_stages, dict(enumerate(inputs)), checkpoint)
+            return _QUIET.run(self._run_stages, dict(enumerate(inputs)), checkpoint, performer)
         except StepError as failure:
             raise self._explain(failure, inputs) from None
 
-    def _run_stages(self, slots: dict[int, Array], checkpoint: Callable[[], None]) -> list[Array]:
+    def _run_stages(
+        self, slots: dict[int, Array], checkpoint: Checkpoint, performer: Performer
+    ) -> list[Array]:
         for planned in self._stages:
-            bound = planned.run(slots, checkpoint)
+            bound = planned.load(slots)
+            performer(bound.calls, checkpoint)
             if planned is not self._stages[-1]:  # The next stage reuses the arena.
                 slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
         return bound.outputs
 
-    def warm(self, checkpoint: Callable[[], None]) -> None:
-        """Run on zeros, to fault in the weights and the arena. A model may well refuse them."""
-        with contextlib.suppress(InvalidDataError, ResourceExhaustedError):
-            self.run([_zeros(spec) for spec in self._inputs], checkpoint)
+    def trim(self) -> None:
+        """Between runs the arenas hold nothing, so other models only have to fault them in."""
+        for planned in self._stages:
+            planned.plans.clear()
+            planned.arena_bytes = 0
+        WORKSPACE.tensors.trim(keep=0)
+        WORKSPACE.temporaries.trim(keep=0)
 
     def close(self) -> None:
         self._stages = []
@@ -126,11 +140,3 @@ class Runner:
 
     def _list(self, indices: Sequence[int], inputs: Sequence[Array]) -> str:
         return ", ".join(f"'{self._inputs[i].name}' of shape {inputs[i].shape}" for i in indices)
-
-
-def _zeros(spec: TensorSpec) -> Array:
-    dims = enumerate(spec.shape or ())
-    shape = [(_WARM_SIZE if axis else 1) if dim is None else dim for axis, dim in dims]
-    zeros = np.broadcast_to(np.zeros((), spec.dtype), shape)
-    check_memory(zeros.nbytes)
-    return zeros

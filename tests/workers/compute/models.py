@@ -8,8 +8,8 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from tests.support.real_models import onnxruntime_session
-from trilane.workers.backends.base import ModelSource
 from trilane.workers.backends.core import CoreBackend
+from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.compiler import lower
 from trilane.workers.compute.image import read_image
 from trilane.workers.compute.importers.reading import read_model
@@ -81,7 +81,7 @@ class Core:
     def __init__(self, model, sidecars=None):
         self.signature, image = compile_model(model, sidecars)
         self.image = mapped(image)
-        self.executable = CoreBackend().open(self.image)
+        self.executable = CoreBackend().open(self.image, 1)
 
     def run(self, *inputs, checkpoint=never_stop, litter=0xFF):
         """Also holds the results to the signature, and leaves litter for a kernel to pass on."""

@@ -64,7 +64,10 @@ def test_an_altered_image_is_refused_or_shows_nothing_of_earlier_runs(monkeypatc
     for _ in range(400):
         other = altered(image, chance)
         try:
-            core.executable, core.signature = CoreBackend().open(other), read_image(other).signature
+            core.executable, core.signature = (
+                CoreBackend().open(other, 1),
+                read_image(other).signature,
+            )
         except InvalidModelError:
             continue
         # A worker turns any error of a run into that request's failure.

@@ -18,7 +18,7 @@ from tests.support.real_models import shared_file
 from tests.workers.compute.models import Builder, Core, compile_model, noise
 from trilane import Graph
 from trilane.runtime.errors import InvalidModelError, NotSupportedError, TrilaneError
-from trilane.workers.backends.base import MissingSidecarsError
+from trilane.workers.backends.source import MissingSidecarsError
 from trilane.workers.compute.limits import MAX_NODES, MAX_RANK
 from trilane.workers.compute.workspace import never_stop
 
@@ -243,7 +243,7 @@ def test_damaged_files_give_only_our_errors(source):
             core = Core(bytes(damaged))
             sizes = [size or 1 for spec in core.signature.inputs for size in spec.shape or ()]
             if math.prod(sizes) < 100_000:  # Or it is a good model that takes long.
-                core.executable.warm(never_stop)
+                core.executable.warm(core.signature, never_stop)
             outcomes.add(None)
         except TrilaneError as error:
             outcomes.add(type(error))
@@ -253,7 +253,7 @@ def test_damaged_files_give_only_our_errors(source):
 def test_running_a_model_needs_no_parser():
     script = (
         "import sys, numpy; from trilane.workers.backends.core import CoreBackend\n"
-        "model = CoreBackend().open(memoryview(sys.stdin.buffer.read())); model.warm(int)\n"
+        "model = CoreBackend().open(memoryview(sys.stdin.buffer.read()), 1)\n"
         "assert model.run([numpy.ones((2, 3), 'f')], int)[0].shape == (2, 4)\n"
         "assert not {'onnx', 'onnxruntime', 'google.protobuf'} & set(sys.modules)"
     )

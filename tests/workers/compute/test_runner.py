@@ -71,7 +71,7 @@ def test_the_same_bytes_whatever_came_before(build, shape):
             np.frombuffer(arena.take(0), np.uint8).fill(255)
         WORKSPACE.chunks.fill(np.nan)
         assert core.run(misaligned)[0].tobytes() == expected
-    assert CoreBackend().open(mapped(core.image)).run([x], never_stop)[0].tobytes() == expected
+    assert CoreBackend().open(mapped(core.image), 1).run([x], never_stop)[0].tobytes() == expected
 
 
 def test_a_long_convolution_can_stop_part_way():

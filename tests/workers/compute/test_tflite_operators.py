@@ -5,8 +5,8 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from tests.support.real_models import LiteRT
+from tests.support.tflite_files import given, one_operator, pack, result, stored, variable
 from tests.workers.compute.models import Core, assert_close, integers, noise, run_unoptimised
-from tests.workers.compute.tflite_files import given, one_operator, pack, result, stored, variable
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_tflite.model import supported_operators
 

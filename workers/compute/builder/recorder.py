@@ -148,11 +148,14 @@ class Recorder(Operators):
         return tensor
 
     def _record(self, call: calls.Call, results: Sequence[Tensor]) -> list[Tensor]:
-        made = range(len(self._tensors), len(self._tensors) + len(results))
-        for index, result in zip(made, results, strict=True):
+        self._calls.append((call, range(len(self._tensors), len(self._tensors) + len(results))))
+        return self._adopt(results)
+
+    def _adopt(self, results: Sequence[Tensor]) -> list[Tensor]:
+        first = len(self._tensors)
+        for index, result in enumerate(results, first):
             self._tensors.append(dataclasses.replace(result, _graph=self, _index=index))
-        self._calls.append((call, made))
-        return self._tensors[made.start :]
+        return self._tensors[first:]
 
     @contextlib.contextmanager
     def _calling(self, subject: str, operands: Mapping[str, Any] = {}) -> Iterator[None]:

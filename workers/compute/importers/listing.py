@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from onnx import TensorProto
+
 from trilane.runtime import npubin
-from trilane.runtime.settings import Settings
 from trilane.workers.compute import compiled_file
 from trilane.workers.compute.builder import calls
 from trilane.workers.compute.image import read_image
@@ -16,6 +19,10 @@ from trilane.workers.compute.importers.from_onnx.order import all_graphs
 from trilane.workers.compute.importers.from_onnx.tensors import text
 from trilane.workers.compute.importers.from_tflite import file as tflite_file
 
+_WEIGHT_TYPES = {"float16": "float16", "float32": "float32", "int8": "quant8", "uint8": "quant8"}
+_ONNX_TYPES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_ONNX_TYPES[TensorProto.FLOAT] = "float32"
+
 
 class ListedNode(NamedTuple):
     name: str
@@ -24,20 +31,40 @@ class ListedNode(NamedTuple):
     outputs: Sequence[str] = ()
 
 
-def list_nodes(data: memoryview) -> tuple[str, list[ListedNode]]:
+def list_nodes(data: memoryview, max_nesting: int) -> tuple[str, list[ListedNode]]:
     """The format, and the nodes."""
     if npubin.is_npubin(data):
         return "npubin", list(_of_npubin(npubin.read(data)))
     kind = formats.identify(data)
-    return kind, list({"onnx": _of_onnx, "tflite": _of_tflite, "graph": _of_graph}[kind](data))
+    if kind == "onnx":
+        return kind, list(_of_onnx(data, max_nesting))
+    return kind, list((_of_tflite if kind == "tflite" else _of_graph)(data))
+
+
+def weight_type(data: memoryview, kind: str | None, max_nesting: int) -> str:
+    """The field of ``Performance`` for the type that most of a model's weights have."""
+    weights: list[tuple[str, Sequence[int]]] = []
+    if kind == "onnx":
+        tensors = onnx_model.parse(data, max_nesting).graph.initializer
+        weights = [(_ONNX_TYPES.get(x.data_type, ""), x.dims) for x in tensors]
+    elif kind == "tflite":
+        weights = [(x.type, x.shape) for x in tflite_file.parse(data).tensors if x.data]
+    elif kind == "graph":
+        made = (call for call, _ in from_graph.rebuild(data)._calls)
+        weights = [(x.dtype, x.shape) for x in made if isinstance(x, calls.Constant)]
+    counts = Counter(float32=0)
+    for dtype, shape in weights:
+        if dtype in _WEIGHT_TYPES:
+            counts[_WEIGHT_TYPES[dtype]] += math.prod(shape)
+    return counts.most_common(1)[0][0]
 
 
 def _numbered(numbers: Iterable[int | None]) -> list[str]:
     return [f"t{number}" for number in numbers if number is not None]
 
 
-def _of_onnx(data: memoryview) -> Iterator[ListedNode]:
-    for _, graph in all_graphs(onnx_model.parse(data, Settings().max_model_nesting).graph):
+def _of_onnx(data: memoryview, max_nesting: int) -> Iterator[ListedNode]:
+    for _, graph in all_graphs(onnx_model.parse(data, max_nesting).graph):
         for index, node in enumerate(graph.node):
             tensors = (list(map(text, names)) for names in (node.input, node.output))
             yield ListedNode(text(node.name) or f"#{index}", text(node.op_type), *tensors)
@@ -48,7 +75,7 @@ def _of_tflite(data: memoryview) -> Iterator[ListedNode]:
     for index, operator in enumerate(file.operators):
         sides = operator.inputs, operator.outputs
         tensors = ([file.tensors[i].name for i in side if i != -1] for side in sides)
-        yield ListedNode(f"#{index}", operator.name, *tensors)
+        yield ListedNode(file.node_name(index), operator.name, *tensors)
 
 
 def _of_graph(data: memoryview) -> Iterator[ListedNode]:

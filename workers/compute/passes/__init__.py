@@ -29,9 +29,18 @@ _PASSES: list[list[Rule]] = [
 ]
 
 
-@np.errstate(all="ignore")
 def optimise(graph: Graph) -> Graph:
+    return _apply(graph, _PASSES)
+
+
+def settle_shapes(graph: Graph) -> Graph:
+    """Only as much as can tell more about the outputs."""
+    return _apply(graph, _PASSES[:1])
+
+
+@np.errstate(all="ignore")
+def _apply(graph: Graph, passes: list[list[Rule]]) -> Graph:
     budget = Budget(graph)
-    for rules in _PASSES:
+    for rules in passes:
         graph = apply_rules(graph, rules, budget)
     return graph

@@ -29,6 +29,7 @@ from trilane.workers.compute.importers.from_onnx.tensors import (
 from trilane.workers.compute.importers.refusals import Refusals
 from trilane.workers.compute.limits import MAX_NODES
 from trilane.workers.compute.ops.branches import Merge, holds
+from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS, Custom, full_name
 from trilane.workers.compute.shapes import Dim, OperandError, Unknown, check_limits
 
 OLDEST_OPSET = 7
@@ -36,6 +37,11 @@ NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 """A later one could change what an operator means."""
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
+_PLAIN_ATTRIBUTES = {
+    AttributeProto.AttributeType.Value(kind + s)
+    for kind in ("INT", "FLOAT", "STRING")
+    for s in ("", "S")
+}
 
 
 def load_specification() -> None:
@@ -114,15 +120,15 @@ class _Importer:
         order, used = sort(graph, given, scope), set(used_in(graph))
         scope.declare([*given, *(name for node in graph.node for name in node.output)])
         for tensor in graph.initializer:
-            with blame(f"tensor '{text(tensor.name)}'"):
+            with blame("tensor", text(tensor.name)):
                 scope.define(tensor.name, constant(read_tensor(tensor, self._sidecars)))
         for info in inputs:
-            with blame(f"input '{text(info.name)}'"):
+            with blame("input", text(info.name)):
                 scope.define(info.name, self._input(info))
         for index in order:
             node = graph.node[index]
             name = text(node.name) or f"#{index}"
-            with blame(f"node '{name}'", text(node.op_type)):
+            with blame("node", name, text(node.op_type)):
                 self._node(node, name, used, scope)
 
     def _input(self, info: ValueInfoProto) -> Value:
@@ -144,25 +150,37 @@ class _Importer:
         return self._named_dims[axis, name] if name.isidentifier() and name != "None" else Unknown()
 
     def _node(self, node: NodeProto, name: str, used: set[str], scope: Scope) -> None:
-        if node.domain not in _DEFAULT_DOMAINS:
-            raise NotSupportedError(f"domain '{text(node.domain)}'")
-        if node.op_type not in self._supported:
-            raise NotSupportedError
-        attributes = self._attributes(node)
+        custom = self._custom(node)
+        attributes = {} if custom else self._attributes(node)
         inputs = [scope.find(operand) if operand else None for operand in node.input]
         count = max((i + 1 for i, output in enumerate(node.output) if output), default=1)
         source = SourceNode(name, node.op_type, self._opset, inputs, attributes, count)
-        if node.op_type == "If":
+        if node.op_type == "If" and not custom:
             results = self._if(source, scope)
         elif any(operand and not value for operand, value in zip(node.input, inputs, strict=True)):
             results = None
         else:
-            results = translate(source)
+            results = source.emit_all(custom, inputs) if custom else translate(source)
         for position, output in enumerate(node.output if results is not None else ()):
             if results and position < len(results):
                 scope.define(output, results[position])
             elif output and output in used:
                 raise NotSupportedError(f"output {position}")
+
+    def _custom(self, node: NodeProto) -> Custom | None:
+        """The plug-in's operator for a node that the core itself lacks."""
+        standard = node.domain in _DEFAULT_DOMAINS
+        if standard and node.op_type in self._supported:
+            return None
+        name = full_name("" if standard else text(node.domain), text(node.op_type))
+        if name not in CUSTOM_OPERATORS:
+            raise NotSupportedError("" if standard else f"domain '{text(node.domain)}'")
+        for attribute in node.attribute:
+            if attribute.type not in _PLAIN_ATTRIBUTES:
+                raise NotSupportedError(f"attribute {text(attribute.name)}: no number or text")
+        return Custom(
+            name, len(node.input), {text(a.name): self._attribute(a) for a in node.attribute}
+        )
 
     def _if(self, node: SourceNode, scope: Scope) -> Sequence[Value] | None:
         """A condition that is known by now leaves one branch, in the place of the node."""

@@ -40,7 +40,7 @@ def read_tensor(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> Arra
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     check_limits(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
-        raw = _external_bytes(tensor, sidecars, math.prod(shape) * dtype.itemsize)
+        raw = external_bytes(tensor, sidecars)
     elif tensor.HasField("raw_data"):
         raw = memoryview(tensor.raw_data)
     else:
@@ -61,13 +61,13 @@ def _external_entries(tensor: TensorProto) -> dict[str, str]:
     return entries
 
 
-def _external_bytes(
-    tensor: TensorProto, sidecars: Mapping[str, memoryview], size: int
-) -> memoryview:
+def external_bytes(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> memoryview:
     entries = _external_entries(tensor)
-    file = sidecars[entries["location"]]
+    if (file := sidecars.get(entries["location"])) is None:
+        raise NotSupportedError("external data in a function or a sparse tensor")
+    size = entries.get("length") or math.prod(tensor.dims) * element_type(tensor.data_type).itemsize
     try:
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        offset, length = int(entries.get("offset", 0)), int(size)
     except ValueError:
         raise OperandError("has an external offset or length that is not a number") from None
     if min(offset, length) < 0 or offset + length > len(file):

@@ -48,6 +48,7 @@ class FileOperator:
     options: dict[str, Any]
     unusual: set[str]
     """The options that are not at their defaults."""
+    custom_options: memoryview | None
 
 
 @dataclass
@@ -58,6 +59,15 @@ class File:
     operators: list[FileOperator]
     inputs: list[int]
     outputs: list[int]
+
+    def tensor_name(self, index: int) -> str:
+        name = self.tensors[index].name
+        return name if name and name.isprintable() else f"tensor {index}"
+
+    def node_name(self, number: int) -> str:
+        """The format has none, so a node goes by its first output."""
+        outputs = self.operators[number].outputs
+        return self.tensor_name(outputs[0]) if outputs else f"#{number}"
 
 
 def parse(data: memoryview) -> File:
@@ -145,7 +155,8 @@ def _tensor(tensor: Any, buffers: list[memoryview | None]) -> FileTensor:
 def _operator(operator: Any, names: list[str]) -> FileOperator:
     options, unusual = _options(operator)
     inputs, outputs = _numbers(operator, "Inputs"), _numbers(operator, "Outputs")
-    return FileOperator(names[operator.OpcodeIndex()], inputs, outputs, options, unusual)
+    custom = operator.CustomOptionsAsNumpy().data if operator.CustomOptionsLength() else None
+    return FileOperator(names[operator.OpcodeIndex()], inputs, outputs, options, unusual, custom)
 
 
 def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:

@@ -13,7 +13,12 @@ from trilane.workers.compute import graph as core
 from trilane.workers.compute.builder.graph import Graph
 from trilane.workers.compute.builder.lowering import QuantOption
 from trilane.workers.compute.builder.tensor import Tensor
-from trilane.workers.compute.importers.from_tflite import computing, moving, recurrent  # noqa: F401
+from trilane.workers.compute.importers.from_tflite import (  # noqa: F401
+    computing,
+    custom,
+    moving,
+    recurrent,
+)
 from trilane.workers.compute.importers.from_tflite.file import File, FileOperator, FileTensor, parse
 from trilane.workers.compute.importers.from_tflite.node import TRANSLATORS, SourceNode
 from trilane.workers.compute.importers.refusals import Refusals
@@ -40,24 +45,23 @@ class _Importer:
         file, graph, blame = self._file, self._graph, self._refusals.blame
         for index in file.inputs:
             graph._source, self._made[index] = self._name(index), None
-            with blame(f"input '{graph._source}'"):
+            with blame("input", graph._source):
                 self._made[index] = self._input(index)
         for number, operator in enumerate(file.operators):
-            graph._source = self._name(operator.outputs[0]) if operator.outputs else f"#{number}"
-            with blame(f"node '{graph._source}'", operator.name):
+            graph._source = file.node_name(number)
+            with blame("node", graph._source, operator.name):
                 self._translate(operator)
             for index in operator.outputs:
                 self._made.setdefault(index, None)
         for index in [*file.outputs, *self._states]:
-            with blame(f"output '{self._name(index)}'"):
+            with blame("output", self._name(index)):
                 if tensor := self._states.get(index) or self._find(index):
                     graph.output(self._name(index, graph._outputs), tensor)
         self._refusals.raise_any()
         return graph._lowered()
 
     def _name(self, index: int, taken: Container[str] = ()) -> str:
-        name = self._file.tensors[index].name
-        name = name if name and name.isprintable() else f"tensor {index}"
+        name = self._file.tensor_name(index)
         while name in taken:
             name += "'"
         return name
@@ -88,8 +92,7 @@ class _Importer:
         return self._graph.constant(values.astype(dtype, copy=False), quant=quant, axis=tensor.axis)
 
     def _translate(self, operator: FileOperator) -> None:
-        if operator.name not in TRANSLATORS:
-            raise NotSupportedError
+        translator = TRANSLATORS.get(operator.name) or custom.translator(operator)
         tensors = self._file.tensors
         if not operator.outputs or any(index in self._made for index in operator.outputs):
             raise OperandError("has no output, or one that is made already")
@@ -119,7 +122,7 @@ class _Importer:
             lambda position: self._input(variable(position)),
             keep,
         )
-        results = TRANSLATORS[operator.name](node)
+        results = translator(node)
         if operator.unusual:
             raise NotSupportedError(f"option {', '.join(sorted(operator.unusual))}")
         results = [results] if isinstance(results, Tensor) else results

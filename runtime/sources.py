@@ -1,10 +1,9 @@
-"""Putting a model's bytes where the daemon can read them, since it opens no path of ours."""
+"""A model's bytes in a memfd, which is how the daemon gets them: it opens no client's path."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -103,7 +102,9 @@ def _append(copy: BinaryIO, path: Path, what: str, max_bytes: int) -> None:
             raise InvalidModelError(f"{what} is a pipe, a socket or a device.")
         _check_size(copy.tell() + found.st_size, max_bytes)
         with path.open("rb") as file:
-            shutil.copyfileobj(file, copy, 2**20)
+            copy.flush()
+            while os.sendfile(copy.fileno(), file.fileno(), None, 2**26):
+                _check_size(copy.seek(0, os.SEEK_END), max_bytes)
     except PermissionError:
         raise PermissionDeniedError(f"this user may not read {what}.") from None
     except FileNotFoundError:

@@ -1,15 +1,16 @@
-"""Writes TFLite files of one operator, with LiteRT's own schema classes."""
+"""Writes TFLite files, with LiteRT's own schema classes."""
 
 from dataclasses import dataclass
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 
 @dataclass
 class Slot:
-    """A tensor of the file: an ``input``, a ``constant``, a ``variable`` or a ``result``."""
+    """A tensor of the file: ``input``, ``constant``, ``variable``, ``inner`` or ``result``."""
 
     role: str
     array: np.ndarray
@@ -60,36 +61,47 @@ def _tensor(slot, index, model):
     return tensor
 
 
-def one_operator(name, operands, results=None, options=None, **fields):
-    """The model, for ``pack``, and its inputs. ``options`` names the table that has the fields."""
-    model, graph, operator, code = (
-        schema.ModelT(),
-        schema.SubGraphT(),
-        schema.OperatorT(),
-        schema.OperatorCodeT(),
-    )
-    model.version, model.buffers, model.subgraphs, model.operatorCodes = (
-        3,
-        [schema.BufferT()],
-        [graph],
-        [code],
-    )
+def _operator(model, name, inputs, outputs, options=None, **fields):
+    operator, code = schema.OperatorT(), schema.OperatorCodeT()
     code.builtinCode = getattr(schema.BuiltinOperator, name)
     code.version = 2 if name == "BROADCAST_TO" else 1
     code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-    slots = [_as_slot(operand) for operand in operands if operand is not None]
-    places = iter(range(len(slots)))
-    operator.inputs = [-1 if operand is None else next(places) for operand in operands]
-    slots += results or [result()]
+    operator.opcodeIndex, operator.inputs, operator.outputs = (
+        len(model.operatorCodes),
+        inputs,
+        outputs,
+    )
+    model.operatorCodes.append(code)
+    if name == "CUSTOM":
+        code.customCode, operator.customOptions = options, list(flexbuffers.Dumps(fields))
+    elif options:
+        operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
+        operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)
+    return operator
+
+
+def model_of(slots, operators):
+    """For ``pack``. An operator is its name, inputs, outputs, table of options, and fields."""
+    model, graph = schema.ModelT(), schema.SubGraphT()
+    model.version, model.buffers = 3, [schema.BufferT()]
+    model.subgraphs, model.operatorCodes = [graph], []
     graph.tensors = [_tensor(slot, index, model) for index, slot in enumerate(slots)]
     graph.inputs, graph.outputs = (
         [index for index, slot in enumerate(slots) if slot.role == role]
         for role in ("input", "result")
     )
-    graph.operators, operator.outputs = [operator], graph.outputs
-    if options:
-        operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
-        operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)
+    graph.operators = [_operator(model, *operator, **fields) for *operator, fields in operators]
+    return model
+
+
+def one_operator(name, operands, results=None, options=None, **fields):
+    """The model, for ``pack``, and its inputs. ``options`` names the table that has the fields."""
+    slots = [_as_slot(operand) for operand in operands if operand is not None]
+    places = iter(range(len(slots)))
+    inputs = [-1 if operand is None else next(places) for operand in operands]
+    slots += results or [result()]
+    outputs = [index for index, slot in enumerate(slots) if slot.role == "result"]
+    model = model_of(slots, [(name, inputs, outputs, options, fields)])
     return model, [slot.array for slot in slots if slot.role == "input"]
 
 

@@ -1,0 +1,27 @@
+"""For what the daemon's operator installs: devices, custom operators, and models in Python.
+
+A device is a ``Backend``, and an operator for the core a ``CustomOperator``. Either is found by an
+entry point in the group ``trilane.backends``, or by ``trilane serve --backend module:Class``.
+"""
+
+from trilane.runtime.reports import Performance, Timing
+from trilane.runtime.tensors import Signature
+from trilane.workers.backends.base import Backend, Checkpoint, Executable
+from trilane.workers.backends.function import Function
+from trilane.workers.backends.source import MissingSidecarsError, ModelSource
+from trilane.workers.compute.importers.refusals import UnsupportedNodesError
+from trilane.workers.compute.ops.custom import CustomOperator
+
+__all__ = [
+    "Backend",
+    "Checkpoint",
+    "CustomOperator",
+    "Executable",
+    "Function",
+    "MissingSidecarsError",
+    "ModelSource",
+    "Performance",
+    "Signature",
+    "Timing",
+    "UnsupportedNodesError",
+]

@@ -1,0 +1,54 @@
+"""Reaching a daemon and a model, for the commands that need them."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+from trilane.cli.inputs import random_inputs, read_array, read_inputs
+from trilane.cli.text import note
+from trilane.clients.arguments import in_order
+from trilane.clients.blocking import Client, Model, connect, embedded
+from trilane.runtime.constraints import Overrides
+from trilane.runtime.errors import UnavailableError
+from trilane.runtime.tensors import Array
+
+
+def connect_or_embed(arguments: argparse.Namespace, **settings: Any) -> Client:
+    """A daemon that was asked for by its address is never replaced by another."""
+    name = f"trilane {arguments.command}"
+    try:
+        return connect(arguments.address, name=name)
+    except UnavailableError:
+        if arguments.address is not None:
+            raise
+    note("No daemon is up, so this run has an embedded one.")
+    return embedded(name=name, **settings)
+
+
+def find_model(client: Client, given: str, device: str, **constraints: Unpack[Overrides]) -> Model:
+    """A file, or if there is none of that name a model that is installed."""
+    if not os.path.lexists(os.path.expanduser(given)) and given in client.stats()["installed"]:
+        return client.model(given, **constraints)
+    return client.load(given, device=device, **constraints)
+
+
+@contextlib.contextmanager
+def one_request(arguments: argparse.Namespace) -> Iterator[tuple[Model, list[Array]]]:
+    with connect_or_embed(arguments, cores=1) as client:
+        constraints = Overrides(priority=arguments.priority, timeout_ms=arguments.timeout_ms)
+        model = find_model(client, arguments.model, arguments.device, **constraints)
+        if not arguments.input:
+            note("No --input was given, so the inputs are random.")
+        yield model, inputs_for(model, arguments.input)
+
+
+def inputs_for(model: Model, assignments: list[str]) -> list[Array]:
+    """In the model's order. One that declares no inputs takes files in the order given."""
+    if not model.outputs:
+        return [read_array(f"input_{index}", path) for index, path in enumerate(assignments)]
+    given = read_inputs(model.inputs, assignments) if assignments else random_inputs(model.inputs)
+    return in_order(model.name, model.inputs, given)

@@ -1,0 +1,56 @@
+"""The files that commands read and write."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.settings import MIB
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """A reader gets the old file or the whole new one. A pipe or a device is simply written to."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    partial = target.with_name(f".trilane-{os.urandom(8).hex()}")
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            with open(path, "wb") as file:
+                yield file
+            return
+        with partial.open("xb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {path!r}: {error.strerror}.") from None
+
+
+def read_toml(path: str, example: str) -> dict[str, Any]:
+    try:
+        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
+            text = file.read(MIB + 1)
+        if len(text) > MIB:
+            raise InvalidArgumentError("may have 1 MiB at most.")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InvalidArgumentError("is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InvalidArgumentError(f"is not valid TOML: {error}. A line reads {example}.") from None
+
+
+def beside(file: str, path: str) -> str:
+    """A path that a file gives, which if relative starts at that file's folder."""
+    folder = os.path.dirname(os.path.abspath(os.path.expanduser(file)))
+    return os.path.join(folder, os.path.expanduser(path))

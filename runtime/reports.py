@@ -1,0 +1,89 @@
+"""What a daemon tells about its devices, and about a model on one of them."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Performance(Struct, frozen=True):
+    """A figure for each type of model. A model has the type of most of its weights."""
+
+    float16: float
+    float32: float
+    quant8: float
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """One entry of ``client.devices()``.
+
+    ``relative_time`` is what the device declares that it takes where the core takes 1. ``gflops``
+    is the core's measured rate. ``detail`` says why a device is not ready, and what would help.
+    """
+
+    name: str
+    status: Literal["ready", "missing", "error"]
+    detail: str | None = None
+    type: str | None = None
+    version: str | None = None
+    formats: tuple[str, ...] | None = None
+    relative_time: Performance | None = None
+    gflops: Performance | None = None
+    boot_ms: float | None = None
+    caches: bool = False
+    custom_operators: tuple[str, ...] = ()
+
+
+class Verdict(Struct, frozen=True):
+    """Whether a device can run one node of a model, and if not why."""
+
+    node: str
+    operator: str
+    supported: bool
+    reason: str | None = None
+
+
+class Timing(Struct, frozen=True):
+    """One step of a run. ``nodes`` are those of the model file whose work it does.
+
+    ``start_ms`` counts from the run's start, and ``weight_bytes`` are part of ``read_bytes``. What
+    the device cannot measure is ``None``.
+    """
+
+    operator: str
+    nodes: tuple[str, ...]
+    start_ms: float
+    time_ms: float
+    read_bytes: int | None = None
+    written_bytes: int | None = None
+    weight_bytes: int | None = None
+    cycles: int | None = None
+    share: float = 0.0
+
+
+class NodeTiming(Struct, frozen=True):
+    """A node of the model file, and how many ``steps`` do its work.
+
+    A fused step cannot be divided, so it counts for its first node. A node that only ever follows
+    another has that one as ``fused_into``, and no figures of its own.
+    """
+
+    name: str
+    steps: int
+    time_ms: float | None
+    share: float | None
+    read_bytes: int | None
+    written_bytes: int | None
+    fused_into: str | None
+
+
+class Profile(Struct, frozen=True):
+    """From ``model.profile``: of so many ``runs``, the one that took the median time."""
+
+    device: str
+    runs: int
+    total_ms: float
+    image_bytes: int
+    steps: tuple[Timing, ...]
+    nodes: tuple[NodeTiming, ...]

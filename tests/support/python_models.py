@@ -1,0 +1,80 @@
+"""Factories that the tests install with ``--model``."""
+
+import ctypes
+import os
+import time
+
+import numpy as np
+
+from trilane import TensorSpec
+from trilane.backend import Function
+
+
+def _vector(name, size=None):
+    return TensorSpec(name, [size], "float32")
+
+
+def add():
+    return Function(lambda x: x + 1, [_vector("x", 4)], [_vector("y", 4)])
+
+
+def work():
+    """As ``models.work``."""
+
+    def run(x, shape):
+        first = m = np.broadcast_to(x, shape).copy()
+        for _ in range(200):
+            m = np.tanh(m @ first)
+        return m.mean(axis=0)
+
+    return Function(run, [_vector("x"), TensorSpec("shape", [2], "int64")], [_vector("y")])
+
+
+def stuck():
+    """Given anything but 0, it never leaves one native call, which holds the GIL."""
+    return lambda flag: ctypes.PyDLL(None).pause() if flag else flag
+
+
+def sleep():
+    """Takes as many milliseconds as it is given."""
+
+    def run(ms):
+        time.sleep(float(ms) / 1000)
+        return ms
+
+    return Function(run, [TensorSpec("ms", [], "float32")], [TensorSpec("slept", [], "float32")])
+
+
+def echo():
+    return lambda *arrays: arrays
+
+
+def moody():
+    """Its input says how it misbehaves."""
+
+    def run(mood):
+        if mood == 1:
+            os._exit(7)
+        outputs = {
+            0: {"y": np.zeros(2)},
+            2: (1.0, 2.0),
+            3: np.zeros(3),
+            4: np.zeros(2, int),
+            5: None,
+        }
+        return outputs[int(mood)]
+
+    return Function(run, [TensorSpec("mood", [], "int64")], [_vector("y", 2)])
+
+
+def fragile():
+    """Crashes at every start, while the file that the environment names is there."""
+    if os.path.exists(flag := os.environ["BROKEN"]):
+        with open(flag, "a") as file:
+            print(time.monotonic(), file=file)
+        os._exit(9)
+    return add()
+
+
+def no_callable():
+    return 5

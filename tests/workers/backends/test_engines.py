@@ -1,0 +1,196 @@
+"""ONNX Runtime and LiteRT as devices, and the choice among devices."""
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+from onnx import helper
+
+import trilane
+from tests.clients.test_loading import save_with_external_data
+from tests.support import devices, models, real_models, tflite_files
+from tests.support.models import X
+from tests.support.real_models import shared_file
+from tests.support.tflite_files import given, result
+from tests.support.waiting import until
+from trilane.cli.inputs import random_inputs
+
+TFLITE = ["mobilenet_v1_025_128_uint8", "kws_hybrid", "vww_96_float", "mnist_lstm_float"]
+
+
+def beyond_the_core(domain=""):
+    nodes = [
+        helper.make_node("Relu", ["x"], ["r"], name="plain"),
+        helper.make_node("Det", ["r"], ["d"], name="rare"),
+        helper.make_node("Hardmax", ["d"], ["y"], name="last", domain=domain),
+    ]
+    io = [models.tensor("x", "float32", ["n", 2, 2])], [models.tensor("y", "float32", ["n"])]
+    model = onnx.load_from_string(models.build(nodes, *io))
+    model.opset_import.append(helper.make_opsetid("acme", 1))
+    return model.SerializeToString()
+
+
+def without(tmp_path, *packages):
+    """The environment of a daemon that lacks these."""
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({packages}))"
+    )
+    return {"PYTHONPATH": str(tmp_path)}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        real_models.resnet18,
+        real_models.minilm,
+        lambda: shared_file("models/ultraface_rfb_320.onnx"),
+    ],
+    ids=["resnet18", "minilm", "ultraface"],
+)
+def test_auto_gives_onnx_to_onnxruntime_with_the_cores_signature(client, source):
+    source = source()
+    model, core = client.load(source, timeout_ms=None), client.load(source, device="core", warm=[])
+    assert model.device == "onnxruntime"
+    assert (model.inputs, model.outputs) == (core.inputs, core.outputs)
+    inputs = random_inputs(model.inputs)
+    expected = real_models.onnxruntime_session(source).run(None, inputs)
+    for ours, theirs in zip(model.run(inputs), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("name", TFLITE)
+def test_auto_gives_tflite_to_litert_and_no_run_sees_anothers_state(client, name):
+    path = shared_file(f"models/{name}.tflite")
+    model, core = client.load(path, timeout_ms=None), client.load(path, device="core", warm=[])
+    assert model.device == "litert"
+    assert (model.inputs, model.outputs) == (core.inputs, core.outputs)
+    inputs = random_inputs(model.inputs)
+    (expected,) = real_models.LiteRT(path.read_bytes(), reference=False).run(*inputs.values())
+    for _ in range(2):
+        np.testing.assert_array_equal(model.run(inputs)[0], expected)
+
+
+def test_auto_leaves_graphs_and_exposed_state_to_the_core(client):
+    graph = trilane.Graph()
+    graph.output("y", graph.input("x", [4]) + 1)
+    assert client.load(graph).device == "core"
+    weights = [np.ones((2, 4), "f"), np.ones((2, 2), "f"), np.zeros(2, "f")]
+    operands = [given(X[None]), *weights, tflite_files.variable(1, 2)]
+    rnn = tflite_files.pack(tflite_files.one_operator("RNN", operands, options="RNN")[0])
+    assert client.load(rnn).device == "core"
+    with pytest.raises(trilane.NotSupportedError, match="RNN keeps state between runs"):
+        client.load(rnn, device="litert")
+
+
+def test_what_the_core_lacks_runs_on_the_engines(client):
+    model = client.load(beyond_the_core())
+    assert model.device == "onnxruntime" and model.inputs[0].shape == (None, 2, 2)
+    assert model.run([np.eye(2), 3 * np.eye(2)])[0].tolist() == [0, 1]
+    cumsum, _ = tflite_files.one_operator("CUMSUM", [given(X), 0], [result(shape=[4])], "Cumsum")
+    model = client.load(tflite_files.pack(cumsum))
+    assert model.device == "litert" and model.run(X)[0].tolist() == [0, 1, 3, 6]
+
+
+def test_without_the_extras_auto_is_the_core_and_names_the_extra_that_would_help(serve, tmp_path):
+    client = serve(env=without(tmp_path, "onnxruntime", "ai_edge_litert")).connect()
+    for device in ("onnxruntime", "litert"):
+        assert client.load(devices.source("add", device)).device == "core"
+        with pytest.raises(trilane.NotSupportedError, match=f"extra '{device}'"):
+            client.load(devices.source("add", device), device=device)
+    with pytest.raises(trilane.NotSupportedError, match=r"Det.*'rare'.*extra 'onnxruntime'"):
+        client.load(beyond_the_core())
+    found = {device.name: device for device in client.devices()}
+    assert [device.status for device in found.values()] == ["ready", "missing", "missing"]
+    assert "extra 'litert'" in found["litert"].detail and found["litert"].version is None
+
+
+def test_devices_have_versions_and_the_cores_rate_is_measured(client):
+    core, *engines = client.devices()
+    assert [d.name for d in (core, *engines)] == devices.ENGINES
+    assert engines[0].version == real_models.onnxruntime.__version__
+    assert all(d.boot_ms > 0 and d.relative_time.float32 < 1 and not d.gflops for d in engines)
+    assert 0.1 < core.gflops.float32 != client.devices()[0].gflops.float32
+    assert client.stats()["models"] == []
+
+
+@pytest.mark.parametrize(
+    ("device", "domain", "refused"),
+    [
+        ("core", "", ["rare", "last"]),
+        ("onnxruntime", "", []),
+        ("onnxruntime", "acme", ["last"]),
+        ("auto", "", []),
+        ("litert", "", ["plain", "rare", "last"]),
+    ],
+)
+def test_each_node_gets_a_verdict_and_a_reason(client, device, domain, refused):
+    verdicts = client.supported_operations(beyond_the_core(domain), device)
+    assert [(v.node, v.operator) for v in verdicts] == [
+        ("plain", "Relu"),
+        ("rare", "Det"),
+        ("last", "Hardmax"),
+    ]
+    assert [v.node for v in verdicts if not v.supported] == refused
+    for verdict in verdicts:
+        cause = "does not read onnx" if device == "litert" else verdict.operator
+        assert verdict.reason is None if verdict.supported else cause in verdict.reason
+
+
+def test_verdicts_on_tflite_on_external_data_and_on_what_is_no_model(client, tmp_path):
+    custom = tflite_files.pack(tflite_files.one_operator("CUSTOM", [given(X)], None, "Odd")[0])
+    for device in ("core", "litert"):
+        (verdict,) = client.supported_operations(custom, device)
+        assert not verdict.supported and "custom operator 'Odd'" in verdict.reason
+    save_with_external_data(tmp_path / "m.onnx")
+    assert [v.supported for v in client.supported_operations(tmp_path / "m.onnx")] == [True]
+    with pytest.raises(trilane.InvalidModelError, match=r"cannot examine the model: .* HTML"):
+        client.supported_operations(b"<html>")
+    with pytest.raises(trilane.NotSupportedError, match="no device 'npu'"):
+        client.supported_operations(models.add(), "npu")
+
+
+def test_onnxruntime_gets_external_data_from_the_client_and_opens_no_file(client, tmp_path):
+    save_with_external_data(tmp_path / "m.onnx")
+    assert client.load(tmp_path / "m.onnx", device="onnxruntime").run(X)[0].tolist() == [1, 2, 3, 4]
+    model = onnx.load(tmp_path / "m.onnx", load_external_data=False)
+    constant = helper.make_node("Constant", [], ["y"], value=model.graph.initializer.pop())
+    opsets = list(model.opset_import)
+    model.functions.append(helper.make_function("acme", "Weights", [], ["y"], [constant], opsets))
+    model.opset_import.append(helper.make_opsetid("acme", 1))
+    model.graph.node.insert(0, helper.make_node("Weights", [], ["amount"], domain="acme"))
+    with pytest.raises(trilane.NotSupportedError, match="external data in a function"):
+        client.load(model.SerializeToString(), device="onnxruntime")
+
+
+@pytest.mark.parametrize("device", devices.ENGINES[1:])
+def test_an_engine_is_only_in_the_workers_that_use_it(serve, device):
+    daemon = serve()
+    devices.load(daemon.connect(), "add", device).run(X)
+    (mid,) = (
+        worker["pid"] for worker in daemon.settled()["workers"] if worker["priority"] == "mid"
+    )
+    package = {"onnxruntime": "/onnxruntime/", "litert": "/ai_edge_litert/"}[device]
+    users = [p.pid for p in daemon.processes() if any(package in m.path for m in p.memory_maps())]
+    assert users == [mid]
+
+
+def test_conversions_work_around_an_engine(client):
+    pixels = trilane.TensorInfo(layout="NHWC", dtype="uint8", quant=(1 / 255, 0))
+    path = shared_file("models/mnist.onnx")
+    image = np.random.default_rng(0).integers(0, 256, (1, 28, 28, 1), np.uint8)
+    expected = client.load(path).run(image.transpose(0, 3, 1, 2) / 255)[0]
+    np.testing.assert_allclose(
+        client.load(path, input_info=pixels).run(image)[0], expected, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("device", ["core", "onnxruntime"])
+def test_trim_gives_memory_back_and_the_model_still_works(serve, device):
+    daemon = serve()
+    model = daemon.connect().load(models.work(2), device=device, timeout_ms=None)
+    before = model.run(*models.job_of(1500))[0]
+    (pid,) = (worker["pid"] for worker in daemon.stats()["workers"] if worker["priority"] == "mid")
+    used = psutil.Process(pid).memory_info().rss
+    model.trim()
+    until(lambda: psutil.Process(pid).memory_info().rss < used - 2 * 1500**2 * 4)
+    np.testing.assert_array_equal(model.run(*models.job_of(1500))[0], before)

@@ -1,0 +1,115 @@
+"""The device "litert", with its default kernels. The image is the TFLite file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trilane.runtime.errors import InvalidDataError, NotSupportedError
+from trilane.runtime.reports import Performance
+from trilane.runtime.tensors import Array, Quant, Signature, TensorSpec
+from trilane.workers.backends.base import Backend, Checkpoint, Executable
+from trilane.workers.backends.core import common_signature
+from trilane.workers.backends.source import ModelSource
+from trilane.workers.compute.importers.refusals import UnsupportedNodesError
+
+_STATEFUL = {"LSTM", "RNN", "SVDF", "VAR_HANDLE", "HASHTABLE", "CALL_ONCE"}
+_BUILT_IN = "TFLite_Detection_PostProcess", "AudioSpectrogram", "Mfcc"
+"""The custom operators that the interpreter comes with."""
+
+
+class LiteRtBackend(Backend):
+    name = "litert"
+    formats = ("tflite",)
+    relative_time = Performance(float16=0.15, float32=0.15, quant8=0.15)
+    remedy = "Install Trilane's extra 'litert' for the daemon."
+
+    def version(self) -> str:
+        import ai_edge_litert.interpreter
+
+        return str(ai_edge_litert.__version__)
+
+    def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
+        signature = common_signature(source)
+        reasons = {node.name: why for node in source.nodes() if (why := _objection(node.operator))}
+        if reasons:
+            causes = "; ".join(dict.fromkeys(reasons.values()))
+            raise UnsupportedNodesError(f"LiteRT cannot run it: {causes}.", reasons)
+        try:
+            interpreter = _interpreter(source.data, threads=1)
+        except (ValueError, RuntimeError) as error:
+            raise NotSupportedError(f"LiteRT refuses it: {' '.join(str(error).split())}") from None
+        image.write(source.data)
+        sides = interpreter.get_input_details(), interpreter.get_output_details()
+        return signature or Signature(*(tuple(map(_spec, details)) for details in sides))
+
+    def open(self, image: memoryview, threads: int) -> Executable:
+        return _Interpreter(_interpreter(image, threads))
+
+
+def _objection(operator: str) -> str | None:
+    if operator in _STATEFUL:
+        return f"{operator} keeps state between runs, which apps and workers cannot share"
+    if operator.startswith("custom") and not any(f"'{name}'" in operator for name in _BUILT_IN):
+        return f"it lacks the {operator}"
+    return None
+
+
+def _interpreter(model: memoryview, threads: int) -> Any:
+    from ai_edge_litert.interpreter import Interpreter
+
+    with _quiet():
+        interpreter = Interpreter(model_content=bytes(model), num_threads=threads)
+        interpreter.allocate_tensors()
+    return interpreter
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The engine announces its delegate on stderr, and has no setting against that."""
+    with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 2)
+
+
+def _spec(details: dict[str, Any]) -> TensorSpec:
+    shape = tuple(None if size < 0 else size for size in details["shape_signature"].tolist())
+    scale, zero_point = details["quantization"]
+    quant = Quant(scale, zero_point) if scale else None
+    return TensorSpec(details["name"], shape, np.dtype(details["dtype"]), quant=quant)
+
+
+class _Interpreter(Executable):
+    def __init__(self, interpreter: Any) -> None:
+        self._interpreter = interpreter
+        inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
+        self._inputs, self._outputs = ([x["index"] for x in side] for side in (inputs, outputs))
+        self._shapes = [tuple(details["shape"].tolist()) for details in inputs]
+
+    def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
+        interpreter = self._interpreter
+        try:
+            if [array.shape for array in inputs] != self._shapes:
+                self._resize(inputs)
+            interpreter.reset_all_variables()  # a sequence's state starts from zeros
+            for index, array in zip(self._inputs, inputs, strict=True):
+                interpreter.set_tensor(index, array)
+            interpreter.invoke()
+        except (ValueError, RuntimeError) as error:
+            self._shapes = []
+            cause = " ".join(str(error).split())
+            raise InvalidDataError(f"LiteRT cannot run these inputs: {cause}") from None
+        return [np.asarray(interpreter.get_tensor(index)) for index in self._outputs]
+
+    def _resize(self, inputs: Sequence[Array]) -> None:
+        for index, array in zip(self._inputs, inputs, strict=True):
+            self._interpreter.resize_tensor_input(index, array.shape)
+        self._interpreter.allocate_tensors()
+        self._shapes = [array.shape for array in inputs]

@@ -1,0 +1,71 @@
+"""An ONNX model as an image: its large weights, then its graph, then the graph's length (u64).
+
+The graph refers to the weights as external data in the file ``WEIGHTS``, which is the image.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from trilane.runtime.errors import InvalidModelError
+from trilane.runtime.memory import aligned
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, TensorProto
+
+WEIGHTS = "image"
+
+_LENGTH = struct.Struct("<Q")
+_LARGE_BYTES = 1024
+
+
+def graph_of(image: memoryview) -> bytes:
+    end = len(image) - _LENGTH.size
+    return bytes(image[end - _LENGTH.unpack_from(image, end)[0] : end])
+
+
+def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO) -> None:
+    """No tensor is left with a location that the model's author chose, for the engine to open."""
+    apart = []
+    for tensor in model.graph.initializer:
+        data = _take_bytes(tensor, sidecars)
+        if len(data) >= _LARGE_BYTES:
+            apart.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
+        elif data:
+            tensor.raw_data = bytes(data)
+    for tensor in _tensors_within(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            tensor.raw_data = bytes(_take_bytes(tensor, sidecars))
+    for tensor, offset, length in apart:
+        tensor.data_location = tensor.EXTERNAL
+        for key, value in (("location", WEIGHTS), ("offset", offset), ("length", length)):
+            tensor.external_data.add(key=key, value=str(value))
+    image.write(_LENGTH.pack(image.write(model.SerializeToString())))
+    image.flush()
+
+
+def _take_bytes(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> bytes | memoryview:
+    from trilane.workers.compute.importers.from_onnx.tensors import external_bytes
+    from trilane.workers.compute.shapes import OperandError
+
+    try:
+        external = tensor.data_location == tensor.EXTERNAL
+        data = external_bytes(tensor, sidecars) if external else tensor.raw_data
+    except OperandError as error:
+        raise InvalidModelError(f"tensor {tensor.name!r} {error}") from None
+    for field in ("raw_data", "data_location", "external_data"):
+        tensor.ClearField(field)
+    return data
+
+
+def _tensors_within(message: Any) -> Iterator[TensorProto]:
+    """By reflection, so that none is missed in a function, an attribute or a later addition."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors_within(inner)

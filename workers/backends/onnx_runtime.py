@@ -1,0 +1,258 @@
+"""The device "onnxruntime". The compiler optimises the graph; workers use its weights in place."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from trilane.runtime import memory
+from trilane.runtime.errors import (
+    InvalidDataError,
+    NotSupportedError,
+    ResourceExhaustedError,
+    TrilaneError,
+)
+from trilane.runtime.reports import Performance, Timing
+from trilane.runtime.tensors import DTYPES, Array, Signature, TensorSpec
+from trilane.workers.backends import onnx_image
+from trilane.workers.backends.base import Backend, Checkpoint, Executable
+from trilane.workers.backends.core import common_signature
+from trilane.workers.backends.source import ModelSource
+from trilane.workers.compute.importers.refusals import UnsupportedNodesError
+from trilane.workers.compute.limits import MAX_RUN_BYTES
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_LARGEST_OPTIMISED_BYTES = 2**30  # the engine saves a graph as one protobuf, of 2 GiB at most
+_OPTIMISED = b"\1"
+_TYPES = {"float": "float32", "double": "float64"}
+_PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ (.*?\) (const )?)?")
+_IDENTITY = (
+    bytes.fromhex(  # the ONNX model y = x, for a process that has no package to make it with
+        "08083a370a100a017812017922084964656e746974791201745a0f0a0178120a0a08"
+        "080112040a020801620f0a0179120a0a08080112040a02080142040a00100d"
+    )
+)
+
+
+@cache
+def _engine() -> Any:
+    """With one bounded arena, which all the models of this process share."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime as ort
+
+    ort.set_default_logger_severity(4)
+    cpu = ort.OrtMemoryInfo(
+        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
+    )
+    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": MAX_RUN_BYTES}))
+    return ort
+
+
+def _options(threads: int = 1) -> Any:
+    options = _engine().SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.log_severity_level = 4
+    for key in (
+        "use_env_allocators",
+        "use_device_allocator_for_initializers",
+        "force_spinning_stop",
+    ):
+        options.add_session_config_entry(f"session.{key}", "1")
+    return options
+
+
+def _session(graph: bytes, options: Any, weights: memoryview | None = None) -> Any:
+    if weights is not None:
+        files = [onnx_image.WEIGHTS], [weights], [len(weights)]
+        options.add_external_initializers_from_files_in_memory(*files)
+    return _engine().InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+
+
+@cache
+def _shrinker() -> Callable[[], object]:
+    """The arena shrinks only at the end of a run, and never gives up the first run's region."""
+    options = _engine().RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    shrink = partial(_session(_IDENTITY, _options()).run, None, {"x": [0.0]}, options)
+    shrink()
+    return shrink
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(_PREAMBLE.sub("", str(error)).split())
+
+
+def _lacks_memory(error: Exception) -> bool:
+    return re.search("bad_alloc|Failed to allocate|Available memory of", str(error)) is not None
+
+
+class OnnxRuntimeBackend(Backend):
+    name = "onnxruntime"
+    formats = ("onnx",)
+    relative_time = Performance(float16=0.7, float32=0.7, quant8=0.25)
+    remedy = "Install Trilane's extra 'onnxruntime' for the daemon."
+
+    def version(self) -> str:
+        return str(_engine().__version__)
+
+    def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
+        from trilane.workers.compute.importers.from_onnx.model import parse
+
+        signature = common_signature(source)
+        model = parse(source.data, source.max_nesting)
+        plain, optimised = memory.create("plain"), memory.create("optimised")
+        with memory.writer(plain) as file:
+            onnx_image.write(model, source.sidecars, file)
+        weights, options = memory.map_frozen(plain), _options()
+        if saves := len(weights) <= _LARGEST_OPTIMISED_BYTES:
+            options.optimized_model_filepath = f"/proc/self/fd/{optimised.number}"
+            options.add_session_config_entry("session.save_model_format", "ONNX")
+        try:
+            own = _signature(_session(onnx_image.graph_of(weights), options, weights))
+        except TrilaneError:
+            raise
+        except Exception as error:
+            raise _refusal(model, error) from None
+        if saves:
+            model.ParseFromString(memory.map_frozen(optimised))  # type: ignore[arg-type, unused-ignore]
+            onnx_image.write(model, {}, image)
+        else:
+            image.write(weights)
+        image.write(_OPTIMISED if saves else b"\0")
+        return signature or own
+
+    def open(self, image: memoryview, threads: int) -> Executable:
+        return _Session(image[:-1], threads, optimised=image[-1:] == _OPTIMISED)
+
+
+def _signature(session: Any) -> Signature:
+    def spec(argument: Any) -> TensorSpec:
+        kind = argument.type.removeprefix("tensor(").removesuffix(")")
+        if (dtype := DTYPES.get(_TYPES.get(kind, kind))) is None:
+            raise NotSupportedError(f"{argument.name!r} has the unsupported type {kind}.")
+        shape = tuple(
+            size if isinstance(size, int) and size >= 0 else None for size in argument.shape
+        )
+        return TensorSpec(argument.name, shape or None, dtype)  # it gives () for an unknown rank
+
+    return Signature(
+        tuple(map(spec, session.get_inputs())), tuple(map(spec, session.get_outputs()))
+    )
+
+
+def _refusal(model: ModelProto, error: Exception) -> TrilaneError:
+    if _lacks_memory(error):
+        return ResourceExhaustedError(f"onnxruntime ran out of memory: {_cause(error)}")
+    message = f"onnxruntime refuses it: {_cause(error).rstrip('.')}."
+    return UnsupportedNodesError(message, dict(_refused_nodes(model)))
+
+
+def _refused_nodes(model: ModelProto) -> Iterator[tuple[str, str]]:
+    """The engine names only the first node that it lacks, so each is tried alone."""
+    from onnx import TensorProto, helper, shape_inference
+
+    graph = shape_inference.infer_shapes(model).graph
+    types = {
+        x.name: x.type.tensor_type.elem_type
+        for x in (*graph.input, *graph.value_info, *graph.output)
+    }
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for index, node in enumerate(graph.node):
+        given = {name: types.get(name) or TensorProto.FLOAT for name in node.input if name}
+        inputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in given.items()]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        alone = helper.make_model(
+            helper.make_graph([node], "alone", inputs, outputs),
+            opset_imports=model.opset_import,
+            ir_version=model.ir_version,
+            functions=model.functions,
+        )
+        try:
+            _session(alone.SerializeToString(), _options())
+        except Exception as error:
+            if re.search(
+                "not a registered|No Op registered|not find an implementation", str(error)
+            ):
+                yield node.name or f"#{index}", _cause(error)
+
+
+class _Session(Executable):
+    def __init__(self, image: memoryview, threads: int, *, optimised: bool) -> None:
+        self._shrink = _shrinker()
+        self._image, self._threads, self._optimised = image, threads, optimised
+        self._session = self._open(_options(threads))
+        self._inputs = [argument.name for argument in self._session.get_inputs()]
+        self._outputs = [argument.name for argument in self._session.get_outputs()]
+        self._run_options = _engine().RunOptions()
+
+    def _open(self, options: Any) -> Any:
+        options.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+        if self._optimised:
+            options.graph_optimization_level = _engine().GraphOptimizationLevel.ORT_DISABLE_ALL
+        return _session(onnx_image.graph_of(self._image), options, self._image)
+
+    def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
+        return self._run(self._session, inputs, checkpoint)
+
+    def _run(self, session: Any, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
+        feed, options = dict(zip(self._inputs, inputs, strict=True)), self._run_options
+        while True:
+            checkpoint()
+            try:
+                return session.run(self._outputs, feed, options)  # type: ignore[no-any-return]
+            except Exception as error:
+                if not options.terminate:
+                    kind = ResourceExhaustedError if _lacks_memory(error) else InvalidDataError
+                    raise kind(f"onnxruntime cannot run these inputs: {_cause(error)}") from None
+                options.terminate = False
+
+    def interrupt(self) -> None:
+        self._run_options.terminate = True
+
+    def profile(
+        self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int
+    ) -> Sequence[Sequence[Timing]]:
+        with tempfile.TemporaryDirectory(prefix="trilane-") as folder:
+            options = _options(self._threads)
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            session = self._open(options)
+            for _ in range(1 + runs):
+                self._run(session, inputs, checkpoint)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        return list(_timings(events))[-runs:]
+
+    def trim(self) -> None:
+        self._shrink()
+
+    def close(self) -> None:
+        del self._session, self._image
+        self.trim()
+
+
+def _timings(events: Sequence[dict[str, Any]]) -> Iterator[list[Timing]]:
+    """A run's event follows those of its nodes. Times are in microseconds."""
+    nodes: list[dict[str, Any]] = []
+    for event in events:
+        if event["name"].endswith("_kernel_time"):
+            nodes.append(event)
+        elif event["name"] == "model_run":
+            yield [_timing(node, event["ts"]) for node in nodes]
+            nodes = []
+
+
+def _timing(event: dict[str, Any], origin: int) -> Timing:
+    facts, name = event["args"], event["name"].removesuffix("_kernel_time")
+    weights, written = int(facts["parameter_size"]), int(facts["output_size"])
+    times_ms = (event["ts"] - origin) / 1000, event["dur"] / 1000
+    read = weights + int(facts["activation_size"])
+    return Timing(facts["op_name"], (name,), *times_ms, read, written, weights)

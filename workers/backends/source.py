@@ -1,0 +1,58 @@
+"""A model as a backend gets it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from trilane.runtime import memory, npubin
+from trilane.runtime.errors import InvalidArgumentError, InvalidModelError
+from trilane.runtime.sources import Snapshot
+from trilane.workers.compute.importers import formats
+
+if TYPE_CHECKING:
+    from trilane.workers.compute.importers.listing import ListedNode
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model file, and the files beside it that it refers to, by the names that it uses.
+
+    A model whose graphs lie within each other deeper than ``max_nesting`` must be refused.
+    """
+
+    data: memoryview
+    sidecars: Mapping[str, memoryview] = field(default_factory=dict)
+    max_nesting: int = 16
+
+    @cached_property
+    def format(self) -> str | None:
+        """One of ``Backend.formats``. Whatever is not known to be something else is "onnx"."""
+        try:
+            return "npubin" if npubin.is_npubin(self.data) else formats.identify(self.data)
+        except InvalidModelError:
+            return None
+
+    def nodes(self) -> Sequence[ListedNode]:
+        """The ``name``, ``operator``, ``inputs`` and ``outputs`` of each node in the file."""
+        from trilane.workers.compute.importers import listing  # and with it the parsers
+
+        return listing.list_nodes(self.data, self.max_nesting)[1]
+
+
+class MissingSidecarsError(Exception):
+    """The model refers to other files. The client opens them, and the compilation starts again."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        super().__init__(", ".join(names))
+        self.names = tuple(names)
+
+
+def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
+    view, parts = memory.map_frozen(snapshot.fd), snapshot.sidecars
+    if any(part.offset + part.size > len(view) for part in parts):
+        raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
+    sidecars = {part.name: view[part.offset : part.offset + part.size] for part in parts}
+    return ModelSource(view[: snapshot.size], sidecars, max_nesting)

@@ -1,0 +1,42 @@
+"""Custom operators, for which the daemon has plug-ins. They get tensors as they are stored."""
+
+from __future__ import annotations
+
+import struct
+from functools import partial
+from typing import Any
+
+from flatbuffers import flexbuffers
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.builder.lowering import Lowering
+from trilane.workers.compute.builder.tensor import Tensor
+from trilane.workers.compute.importers.from_tflite.file import FileOperator
+from trilane.workers.compute.importers.from_tflite.node import SourceNode, Translator
+from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS, Custom
+
+
+def translator(operator: FileOperator) -> Translator:
+    for name, kind in CUSTOM_OPERATORS.items():
+        if operator.name == f"custom operator '{kind.name}'":
+            return partial(_translate, name)
+    raise NotSupportedError
+
+
+def _translate(name: str, node: SourceNode) -> list[Tensor]:
+    graph, op = node.graph, Custom(name, len(node.inputs), _options(node.operator))
+    results = Lowering(graph._source or name).emit_all(
+        op, [x._stored if x else None for x in node.inputs]
+    )
+    return graph._adopt([Tensor(value) for value in results])
+
+
+def _options(operator: FileOperator) -> dict[str, Any]:
+    try:
+        return (
+            dict(flexbuffers.Loads(bytes(operator.custom_options)))
+            if operator.custom_options
+            else {}
+        )
+    except (ValueError, TypeError, LookupError, RecursionError, struct.error):
+        raise NotSupportedError("options that are no FlexBuffers map") from None

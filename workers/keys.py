@@ -1,0 +1,43 @@
+"""When two models are the same, for the cache and for sharing."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from blake3 import blake3
+
+from trilane.workers.backends.source import ModelSource
+
+_MOST_THREADS = 4
+_BYTES_PER_THREAD = 2**22
+
+
+def digest(*parts: bytes | memoryview, key: bytes = bytes(32)) -> bytes:
+    """Cryptographic, or one app could make its model pass for another's."""
+    wanted = 1 + sum(map(len, parts)) // _BYTES_PER_THREAD
+    hasher = blake3(key=key, max_threads=min(wanted, _MOST_THREADS, len(os.sched_getaffinity(0))))
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()
+
+
+def key_of(*facts: object) -> bytes:
+    return digest(msgspec.msgpack.encode(facts))
+
+
+def content_key(source: ModelSource) -> bytes:
+    sidecars = {name: digest(data) for name, data in sorted(source.sidecars.items())}
+    return key_of(digest(source.data), sidecars, source.max_nesting)
+
+
+@cache
+def processor() -> str:
+    """Compilers lay weights out for the processor at hand, and machines may share a home folder."""
+    features = re.search(
+        r"^(flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE
+    )
+    return f"{os.uname().machine} {features and features[0]}"

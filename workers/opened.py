@@ -1,0 +1,51 @@
+"""A model as one worker has it open."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from trilane.runtime import memory
+from trilane.runtime.memory import Fd
+from trilane.runtime.tensors import Array, signature_from_wire
+from trilane.runtime.worker_protocol import Compiled
+from trilane.workers.backends.base import Checkpoint, Executable
+from trilane.workers.backends.registry import Registry
+from trilane.workers.conversion import Conversion
+from trilane.workers.profiling import summarise
+
+
+class OpenModel:
+    """``signature`` is the caller's, which a conversion may set apart from the model's own."""
+
+    def __init__(self, registry: Registry, compiled: Compiled, file: Fd, threads: int) -> None:
+        image = memory.map_frozen(file)[compiled.offset : compiled.offset + compiled.size]
+        self.executable = registry.open(compiled.device, image, threads)
+        self.interruptible = type(self.executable).interrupt is not Executable.interrupt
+        self.signature = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
+        self._compiled = compiled
+        self._conversion = None
+        if compiled.own is not None:
+            self._own = signature_from_wire(*compiled.own)
+            self._conversion = Conversion(self.signature, self._own)
+
+    def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
+        if (conversion := self._conversion) is None:
+            return self.executable.run(inputs, checkpoint)
+        return conversion.outward(self.executable.run(conversion.inward(inputs), checkpoint))
+
+    def warm(self, checkpoint: Checkpoint) -> None:
+        """A trial run that fails has made its point; a real one will report what is wrong."""
+        with contextlib.suppress(Exception):
+            self.executable.warm(self._own, checkpoint)
+
+    def profile(self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int) -> Array:
+        """A ``Profile`` in msgpack. One run that does not count comes first."""
+        given = self._conversion.inward(inputs) if self._conversion else inputs
+        self.executable.run(given, checkpoint)
+        timings = self.executable.profile(given, checkpoint, runs)
+        profile = summarise(self._compiled.device, self._compiled.size, timings)
+        return np.frombuffer(msgspec.msgpack.encode(profile), np.uint8)
