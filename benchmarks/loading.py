@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import subprocess
 import tempfile
-from functools import partial
+import time
+from collections import defaultdict
 from pathlib import Path
 
 import trilane
-from benchmarks.harness import alternate, options, p50, print_report
+from benchmarks.harness import options, p50, print_report
 from tests.support import real_models
 from tests.support.daemon import TRILANE, Daemon
 
 
-def load(client: trilane.Client, path: Path, warm: list[str]) -> None:
-    client.load(path, device="core", warm=warm).close()
+def load_ms(client: trilane.Client, path: Path, warm: list[str]) -> float:
+    started = time.perf_counter()
+    with client.load(path, device="core", warm=warm):
+        return (time.perf_counter() - started) * 1000
 
 
 def main() -> None:
-    arguments, path = options(__doc__, rounds=10, calls=2), real_models.minilm()
+    arguments, path = options(__doc__, rounds=15), real_models.minilm()
     with (
         tempfile.TemporaryDirectory() as folder,
         Daemon(cache_mb=0) as uncached,
@@ -31,14 +34,15 @@ def main() -> None:
             "From the cache": (cached.connect(), path),
             "From a compiled file": (uncached.connect(), compiled),
         }
-        cold, warm = (
-            alternate(
-                {name: partial(load, *way, lanes) for name, way in ways.items()},
-                arguments.rounds,
-                arguments.calls,
-            )
-            for lanes in ([], ["mid"])
-        )
+        daemons = uncached, cached
+        cold, warm = defaultdict(list), defaultdict(list)
+        load_ms(*ways["From the cache"], [])
+        for _ in range(arguments.rounds):
+            for times, lanes in ((cold, []), (warm, ["mid"])):
+                for name, way in ways.items():
+                    for daemon in daemons:
+                        daemon.settled()  # the last model is gone, and its compiler too
+                    times[name].append(load_ms(*way, lanes))
     slowest = next(iter(ways))
     rows = [
         [

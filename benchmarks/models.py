@@ -38,7 +38,8 @@ def rival(source: bytes, inputs: Inputs) -> tuple[str, Callable[[], object]]:
     if source[4:8] == b"TFL3":
         litert = real_models.LiteRT(source, reference=False)
         return "LiteRT", partial(litert.run, *inputs.values(), fresh=False)
-    return "onnxruntime", partial(real_models.onnxruntime_session(source).run, None, inputs)
+    session = real_models.onnxruntime_session(real_models.with_constant_weights(source))
+    return "onnxruntime", partial(session.run, None, inputs)
 
 
 def main() -> None:

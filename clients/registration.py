@@ -19,7 +19,7 @@ from trilane.runtime import sources
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
 from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import Load, Loaded, NotLoaded, Use
+from trilane.runtime.protocol import Load, Loaded, NotLoaded, Part, Use
 from trilane.runtime.tensors import Array, TensorSpec, signature_from_wire, static_size
 
 Warm = Iterable[Priority | str] | Priority | str | None
@@ -111,10 +111,10 @@ class Registration(ABC):
             if not self._closed.done():
                 self._closed.set_result(None)
 
-    def _offer(self, message: Load | Use, source: Fd | None) -> Reply:
+    def _offer(self, message: Load | Use, source: Fd | None, lease: Lease | None = None) -> Reply:
         with self._lock:
             if not self._closed.done():
-                self._request, self._lease = (message, source), None
+                self._request, self._lease = (message, source), lease
             reply = self.register(self.endpoint.connection().session).reply
         left_s = None
         if self._timeout_ms is not None:
@@ -161,16 +161,34 @@ class Upload(Registration):
 
     def load(self) -> None:
         source, self._source = self._source, b""
-        with naming("load", self._path):
-            self._adopt(offer_file(self.endpoint, source, self._offer_snapshot))
+        try:
+            with naming("load", self._path):
+                self._lookup = self._look_up()
+                self._adopt(offer_file(self.endpoint, source, self._offer_snapshot))
+        finally:
+            self._lookup = None
         with self._lock:
             if self._request and isinstance(load := self._request[0], Load):
                 load.device = self.device
 
     def _offer_snapshot(self, snapshot: sources.Snapshot) -> Reply:
-        parts = snapshot.size, snapshot.sidecars
-        load = Load(0, self.name, self.device, self._warm, *parts, *self._wishes)
+        load = self._message(snapshot.size, snapshot.sidecars)
+        if self._lookup and self._lookup[0].is_unchanged():
+            reply = self._offer(load, snapshot.fd, self._lookup[1])
+            if isinstance(reply[0], Loaded) and self._lookup[0].is_unchanged():
+                return reply
+        self._lookup = None
         return self._offer(load, snapshot.fd)
+
+    def _look_up(self) -> tuple[sources.Original, Lease] | None:
+        if (original := sources.Original.of(self._path)) is None:
+            return None
+        load = self._message(original.size, ())
+        load.model, load.if_known = next(self.endpoint.model_ids), True
+        return original, Lease(self.endpoint.connection().session, load, original.fd)
+
+    def _message(self, size: int, sidecars: tuple[Part, ...]) -> Load:
+        return Load(0, self.name, self.device, self._warm, size, sidecars, *self._wishes)
 
 
 class Installed(Registration):

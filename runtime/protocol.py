@@ -142,7 +142,10 @@ class Detach(Message):
 
 
 class Load(Message):
-    """Carries a frozen memfd: ``size`` bytes of model, then the sidecars."""
+    """Carries a frozen memfd: ``size`` bytes of model, then the sidecars.
+
+    With ``if_known`` it may carry any file, and loads only what the daemon has compiled already.
+    """
 
     model: Count
     name: Name
@@ -152,6 +155,7 @@ class Load(Message):
     sidecars: tuple[Part, ...]
     input_wishes: Wishes = ()
     output_wishes: Wishes = ()
+    if_known: bool = False
 
 
 class Use(Message):

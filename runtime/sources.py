@@ -24,6 +24,8 @@ from trilane.runtime.text import encodable
 
 Source: TypeAlias = PathLike | bytes | bytearray | memoryview | SupportsBytes
 
+_LARGE_BYTES = 8 * 2**20
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -58,6 +60,33 @@ def snapshot(source: Source, path: Path | None, max_bytes: int) -> Snapshot:
             _check_size(len(data), max_bytes)
             copy.write(data)
         return Snapshot(fd, copy.tell())
+
+
+class Original:
+    """A large model's own file, which the daemon can look up while we are still copying it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp = _stamp(path)
+        self.size = self._stamp[0]
+        self.fd = Fd(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
+    @classmethod
+    def of(cls, path: Path | None) -> Original | None:
+        with contextlib.suppress(OSError, ValueError):  # then making the snapshot says why
+            if path is not None and path.stat().st_size >= _LARGE_BYTES:
+                return cls(path)
+        return None
+
+    def is_unchanged(self) -> bool:
+        with contextlib.suppress(OSError):
+            return _stamp(self._path) == self._stamp
+        return False
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    found = path.stat()
+    return found.st_size, found.st_dev, found.st_ino, found.st_ctime_ns
 
 
 def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: int) -> Snapshot:

@@ -36,6 +36,12 @@ from trilane.scheduler.warming import Warming
 log = logging.getLogger("trilane")
 
 
+def _size_of(question: Question, source: Fd | None) -> int:
+    if isinstance(question, Load) and question.if_known and source is not None:
+        return question.size  # to ask a stranger's file system could take any time
+    return memory.sealed_size(source, frozen=True) if isinstance(question, Load | Survey) else 0
+
+
 class Library:
     """``on_compiled`` hears when an app's model is ready for requests, or why it never will be.
 
@@ -77,8 +83,7 @@ class Library:
         if question.model in app.models:
             raise InvalidArgumentError(f"model {question.model} is loaded already.")
         try:
-            carries = isinstance(question, Load | Survey)
-            size = memory.sealed_size(source, frozen=True) if carries else 0
+            size = _size_of(question, source)
             self._check(app, question, size)
         except TrilaneError as error:
             self._refuse(app, NotLoaded(question.model, Failure.of(error)))
@@ -88,7 +93,7 @@ class Library:
             hold.model.holds.append(hold)
         else:
             name = question.name if isinstance(question, Load) else ""
-            hold = self._begin(app, question.model, name, question, source if carries else None)
+            hold = self._begin(app, question.model, name, question, source)
             hold.model.size = size
         hold.warm = question.warm if isinstance(question, Load | Use) else ()
         app.models[hold.id] = hold

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import resource
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from trilane.runtime.errors import (
     TrilaneError,
 )
 from trilane.runtime.memory import ALIGNMENT, Fd
-from trilane.runtime.protocol import Devices, Failure, Informed, Load, Survey, Wish
+from trilane.runtime.protocol import Devices, Failure, Informed, Load, Survey
 from trilane.runtime.references import names_code
 from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.tensors import DTYPE_NAMES, Signature, to_wire
@@ -46,8 +45,6 @@ from trilane.workers.wishes import grant
 # Whatever a parser makes of a damaged file, it ends.
 MAX_CPU_SECONDS = 600
 BASE_BYTES, BYTES_PER_MODEL_BYTE = 4 * 2**30, 16
-
-_Wishes = tuple[Sequence[Wish], Sequence[Wish]]
 
 
 def preload() -> None:
@@ -85,8 +82,7 @@ class Compiler:
         match task:
             case Load():
                 assert fd is not None
-                snapshot = sources.Snapshot(fd, task.size, task.sidecars)
-                return self._load(snapshot, task.device, (task.input_wishes, task.output_wishes))
+                return self._load(sources.Snapshot(fd, task.size, task.sidecars), task)
             case Install():
                 return self._install(self._settings.model[task.name])
             case Survey():
@@ -103,56 +99,55 @@ class Compiler:
 
     def _open(self, snapshot: sources.Snapshot) -> ModelSource:
         _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
-        size = memory.sealed_size(snapshot.fd)
+        size = os.fstat(snapshot.fd.number).st_size
         _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * size)
         return unpack(snapshot, self._settings.max_model_nesting)
 
     def _install(self, given: str) -> tuple[Compiled, Fd]:
+        load = Load(0, "", "auto", (), 0, ())
         if names_code(given):
             signature, reference = function.PythonModel(given).signature, given.encode()
             image = Image(memory.frozen_copy("image", reference), 0, len(reference), signature)
-            return self._describe(keys.key_of(given), function.DEVICE, image, ((), ()))
+            return self._describe(keys.key_of(given), function.DEVICE, image, load)
         path, max_bytes = Path(os.path.expanduser(given)), self._settings.max_model_mb * MIB
         snapshot = sources.snapshot(path, path, max_bytes)
         try:
-            return self._load(snapshot, "auto", ((), ()))
+            return self._load(snapshot, load)
         except MissingSidecarsError as missing:
             snapshot = sources.with_sidecars(snapshot, path, missing.names, max_bytes)
-        return self._load(snapshot, "auto", ((), ()))
+        return self._load(snapshot, load)
 
-    def _load(
-        self, snapshot: sources.Snapshot, device: str, wishes: _Wishes
-    ) -> tuple[Compiled, Fd]:
+    def _load(self, snapshot: sources.Snapshot, load: Load) -> tuple[Compiled, Fd]:
         source = self._open(snapshot)
-        attempt = partial(self._load_on, snapshot.fd, source, keys.content_key(source), wishes)
-        return devices.on_best_device(self._registry, device, source, attempt)
+        attempt = partial(self._load_on, snapshot.fd, source, keys.content_key(source), load)
+        return devices.on_best_device(self._registry, load.device, source, attempt)
 
     def _load_on(
         self,
         fd: Fd,
         source: ModelSource,
         content: bytes,
-        wishes: _Wishes,
+        load: Load,
         backend: Backend,
         version: str,
     ) -> tuple[Compiled, Fd]:
         ours = self._registry.find("core").version()  # the core reads every device's signatures
         image_key = keys.key_of(content, backend.name, version, ours, keys.processor())
-        key = keys.key_of(image_key, wishes)
+        key = keys.key_of(image_key, load.input_wishes, load.output_wishes)
         self._broker.send(Offer(key))
         self._broker.receive()
-        image = _in_place(fd, source) if backend.name == "core" else None
-        if image is None and backend.caches:
-            image = self._cache.find(image_key)
+        image = self._cache.find(image_key) if backend.caches else None
+        if image is None and load.if_known:  # its file may have changed since it was hashed
+            raise InvalidArgumentError("the daemon does not know this model.")
+        if image is None and backend.name == "core":
+            image = _in_place(fd, source)
         if image is None:
             image = _compile(backend, source)
             if backend.caches:
                 self._cache.keep(image_key, image)
-        return self._describe(key, backend.name, image, wishes)
+        return self._describe(key, backend.name, image, load)
 
-    def _describe(
-        self, key: bytes, device: str, image: Image, wishes: _Wishes
-    ) -> tuple[Compiled, Fd]:
+    def _describe(self, key: bytes, device: str, image: Image, load: Load) -> tuple[Compiled, Fd]:
         signature, most = image.signature, self._settings.max_tensors
         for side, specs in zip(signature._fields, signature, strict=True):
             if len(specs) > most:
@@ -161,8 +156,8 @@ class Compiler:
                 )
         _check_types(signature)
         granted = (
-            *grant("input", signature.inputs, wishes[0]),
-            *grant("output", signature.outputs, wishes[1]),
+            *grant("input", signature.inputs, load.input_wishes),
+            *grant("output", signature.outputs, load.output_wishes),
         )
         inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in granted)
         own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)

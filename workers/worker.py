@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import select
-import signal
-import threading
 from collections import deque
 from typing import NoReturn
 
@@ -15,7 +13,6 @@ from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.memory import Fd
 from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.worker_protocol import (
-    STOP_SIGNAL,
     Command,
     Done,
     DropModel,
@@ -29,10 +26,9 @@ from trilane.runtime.worker_protocol import (
 )
 from trilane.workers.backends.registry import Registry
 from trilane.workers.failures import failure_of
+from trilane.workers.interrupter import Interrupter
 from trilane.workers.opened import OpenModel
 from trilane.workers.transfer import Segment, Transfer
-
-_INTERRUPTER_SLICE_S = 0.0001
 
 
 class _Stopped(BaseException):
@@ -49,7 +45,7 @@ class Worker:
         self._put_off: deque[tuple[Command, Fd | None]] = deque()
         self._ticket = self._model_id = 0
         self._transfer: Transfer | None = None
-        self._interrupter: threading.Thread | None = None
+        self._interrupter = Interrupter(self._interrupt)
         self._mail = select.poll()
         self._mail.register(broker.socket, select.POLLIN)
 
@@ -71,6 +67,7 @@ class Worker:
                 self._transfer = None
             case DropModel():
                 self._models.pop(command.model).executable.close()
+                self._tend_interrupter()
                 linux.trim_heap()
             case TrimModel():
                 self._models[command.model].executable.trim()
@@ -118,19 +115,16 @@ class Worker:
         except Exception as error:
             return Prepared(failure_of(error))
         self._models[prepare.model] = model
-        if model.interruptible and self._interrupter is None:
-            self._interrupter = threading.Thread(target=self._interrupt_when_told, daemon=True)
-            self._interrupter.start()
+        self._tend_interrupter()
         if prepare.warm:
             with contextlib.suppress(_Stopped):
                 self._checkpoint()
                 model.warm(self._checkpoint)
         return Prepared()
 
-    def _interrupt_when_told(self) -> NoReturn:
-        linux.request_slice(_INTERRUPTER_SLICE_S)  # to get a turn on the busy main thread's core
-        while True:
-            signal.sigwait([STOP_SIGNAL])
-            if model := self._models.get(self._model_id):
-                model.executable.interrupt()
-            del model
+    def _interrupt(self) -> None:
+        if model := self._models.get(self._model_id):
+            model.executable.interrupt()
+
+    def _tend_interrupter(self) -> None:
+        self._interrupter.keep(any(model.interruptible for model in self._models.values()))

@@ -53,7 +53,7 @@ def _describe(file: ModelFile, *, with_nodes: bool) -> dict[str, Any]:
 def _print_report(report: dict[str, Any]) -> None:
     print(f"{report['format']}, {format_size(report['bytes'])}")
     print(
-        plain(f"It cannot run on the core: {report['unsupported']}")
+        plain(f"It cannot run: {report['unsupported']}")
         if report["unsupported"]
         else "It runs on the core."
     )

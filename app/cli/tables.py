@@ -17,6 +17,10 @@ def print_json(report: object) -> None:
     print(json.dumps(msgspec.to_builtins(report), indent=2))
 
 
+def cell_text(cell: object) -> str:
+    return "-" if cell is None else f"{cell:,.1f}" if isinstance(cell, float) else plain(cell)
+
+
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, labels: int = 1
 ) -> None:
@@ -25,6 +29,6 @@ def print_table(
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < labels else "right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text("-" if cell is None else plain(cell)) for cell in row))
+        table.add_row(*(Text(cell_text(cell)) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)

@@ -60,7 +60,9 @@ def test_a_file_that_the_first_release_compiled_still_runs(client):
 @pytest.mark.parametrize("name", ["ultraface_rfb_320.onnx", "vww_96_int8.tflite"])
 def test_a_compiled_model_has_its_sources_signature_and_bytes(client, compiled, name):
     source = shared_file(f"models/{name}").read_bytes()
-    original, loaded = (client.load(x, timeout_ms=None) for x in (source, compiled(source)))
+    original, loaded = (
+        client.load(x, device="core", timeout_ms=None) for x in (source, compiled(source))
+    )
     assert (loaded.inputs, loaded.outputs) == (original.inputs, original.outputs)
     inputs = random_inputs(original.inputs)
     assert [y.tobytes() for y in loaded.run(inputs)] == [y.tobytes() for y in original.run(inputs)]

@@ -9,6 +9,8 @@ from tests.support.daemon import memfds
 from tests.support.models import X
 from tests.support.waiting import until
 
+SETTINGS = {"cache_mb": 0}
+
 
 def slow_to_warm():
     """Its trial run is one matrix product of many seconds, which no checkpoint interrupts."""

@@ -25,7 +25,7 @@ def work():
         first = m = np.broadcast_to(x, shape).copy()
         for _ in range(200):
             m = np.tanh(m @ first)
-        return m.mean(axis=0)
+        return m.sum(axis=0) / max(len(m), 1)
 
     return Function(run, [_vector("x"), TensorSpec("shape", [2], "int64")], [_vector("y")])
 

@@ -37,6 +37,16 @@ def shared_file(relative: str) -> Path:
     return path
 
 
+def with_constant_weights(model: bytes | Path) -> bytes:
+    """An old file lists its initialisers as inputs too, so onnxruntime cannot fuse them."""
+    proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
+    stored = {tensor.name for tensor in proto.graph.initializer}
+    for info in [info for info in proto.graph.input if info.name in stored]:
+        proto.graph.input.remove(info)
+    proto.ir_version = max(proto.ir_version, 4)
+    return proto.SerializeToString()
+
+
 def onnxruntime_session(model: bytes | Path, *, optimise=True) -> onnxruntime.InferenceSession:
     """A session that computes on one thread."""
     options = onnxruntime.SessionOptions()

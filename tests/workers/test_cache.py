@@ -1,6 +1,7 @@
 """Compiled models on disk, and equal models in memory."""
 
 import os
+import shutil
 import stat
 
 import numpy as np
@@ -45,6 +46,20 @@ def test_an_image_is_kept_by_content_and_device_privately_and_for_the_next_daemo
     daemon.kill()
     daemon.start()
     assert all(from_disk(daemon, client, *load) for load in loads)
+
+
+def test_a_large_file_is_looked_up_in_place_and_still_outlives_a_restart(serve, folder, tmp_path):
+    daemon = serve(cache_dir=folder)
+    client, path = daemon.connect(), tmp_path / "m.onnx"
+    for value in (1, 2):
+        path.write_bytes(models.add(np.full(3 * MIB, value), [3 * MIB]))
+        assert [from_disk(daemon, client, path, value=value) for _ in range(2)] == [False, True]
+    model = client.load(path, device="core", timeout_ms=None)
+    path.write_bytes(b"gone")
+    daemon.kill()
+    shutil.rmtree(folder)
+    daemon.start()
+    assert model.run(np.zeros(3 * MIB))[0][0] == 2
 
 
 def test_another_version_of_the_compiler_compiles_again(serve, folder, tmp_path):

@@ -1,4 +1,7 @@
-"""The device "litert", with its default kernels. The image is the TFLite file."""
+"""The device "litert", with its default kernels.
+
+The image is the TFLite file, and a byte that says whether it has variables.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +37,8 @@ class LiteRtBackend(Backend):
         return str(ai_edge_litert.__version__)
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
+        from trilane.workers.compute.importers.from_tflite.file import parse
+
         signature = common_signature(source)
         reasons = {node.name: why for node in source.nodes() if (why := _objection(node.operator))}
         if reasons:
@@ -44,11 +49,12 @@ class LiteRtBackend(Backend):
         except (ValueError, RuntimeError) as error:
             raise NotSupportedError(f"LiteRT refuses it: {' '.join(str(error).split())}") from None
         image.write(source.data)
+        image.write(bytes([any(tensor.is_variable for tensor in parse(source.data).tensors)]))
         sides = interpreter.get_input_details(), interpreter.get_output_details()
         return signature or Signature(*(tuple(map(_spec, details)) for details in sides))
 
     def open(self, image: memoryview, threads: int) -> Executable:
-        return _Interpreter(_interpreter(image, threads))
+        return _Interpreter(_interpreter(image[:-1], threads), has_state=bool(image[-1]))
 
 
 def _objection(operator: str) -> str | None:
@@ -87,8 +93,8 @@ def _spec(details: dict[str, Any]) -> TensorSpec:
 
 
 class _Interpreter(Executable):
-    def __init__(self, interpreter: Any) -> None:
-        self._interpreter = interpreter
+    def __init__(self, interpreter: Any, *, has_state: bool) -> None:
+        self._interpreter, self._has_state = interpreter, has_state
         inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         self._inputs, self._outputs = ([x["index"] for x in side] for side in (inputs, outputs))
         self._shapes = [tuple(details["shape"].tolist()) for details in inputs]
@@ -98,7 +104,8 @@ class _Interpreter(Executable):
         try:
             if [array.shape for array in inputs] != self._shapes:
                 self._resize(inputs)
-            interpreter.reset_all_variables()  # a sequence's state starts from zeros
+            if self._has_state:
+                interpreter.reset_all_variables()  # a sequence's state starts from zeros
             for index, array in zip(self._inputs, inputs, strict=True):
                 interpreter.set_tensor(index, array)
             interpreter.invoke()

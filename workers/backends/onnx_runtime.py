@@ -108,6 +108,7 @@ class OnnxRuntimeBackend(Backend):
 
         signature = common_signature(source)
         model = parse(source.data, source.max_nesting)
+        _fix_initialisers(model)
         plain, optimised = memory.create("plain"), memory.create("optimised")
         with memory.writer(plain) as file:
             onnx_image.write(model, source.sidecars, file)
@@ -131,6 +132,15 @@ class OnnxRuntimeBackend(Backend):
 
     def open(self, image: memoryview, threads: int) -> Executable:
         return _Session(image[:-1], threads, optimised=image[-1:] == _OPTIMISED)
+
+
+def _fix_initialisers(model: ModelProto) -> None:
+    """Old files list them as inputs, which those that are optimised away would then become."""
+    stored, inputs = {tensor.name for tensor in model.graph.initializer}, model.graph.input
+    for index in reversed(range(len(inputs))):
+        if inputs[index].name in stored:
+            del inputs[index]
+    model.ir_version = max(model.ir_version, 4)
 
 
 def _signature(session: Any) -> Signature:

@@ -51,7 +51,10 @@ class MissingSidecarsError(Exception):
 
 
 def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
-    view, parts = memory.map_frozen(snapshot.fd), snapshot.sidecars
+    try:
+        view, parts = memory.map_frozen(snapshot.fd), snapshot.sidecars
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"the model's file cannot be mapped: {error}") from None
     if any(part.offset + part.size > len(view) for part in parts):
         raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
     sidecars = {part.name: view[part.offset : part.offset + part.size] for part in parts}

@@ -44,8 +44,9 @@ def without(tmp_path, *packages):
         real_models.resnet18,
         real_models.minilm,
         lambda: shared_file("models/ultraface_rfb_320.onnx"),
+        lambda: real_models.LIGHT / "light_squeezenet.onnx",
     ],
-    ids=["resnet18", "minilm", "ultraface"],
+    ids=["resnet18", "minilm", "ultraface", "initialisers as inputs"],
 )
 def test_auto_gives_onnx_to_onnxruntime_with_the_cores_signature(client, source):
     source = source()
@@ -53,7 +54,9 @@ def test_auto_gives_onnx_to_onnxruntime_with_the_cores_signature(client, source)
     assert model.device == "onnxruntime"
     assert (model.inputs, model.outputs) == (core.inputs, core.outputs)
     inputs = random_inputs(model.inputs)
-    expected = real_models.onnxruntime_session(source).run(None, inputs)
+    expected = real_models.onnxruntime_session(real_models.with_constant_weights(source)).run(
+        None, inputs
+    )
     for ours, theirs in zip(model.run(inputs), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 

@@ -25,7 +25,8 @@ from trilane import TensorSpec
 from trilane.backend import CustomOperator, Performance, Signature
 
 class Integers(AffineBackend):
-    name, relative_time = "integers", Performance(float16=9, float32=9, quant8=0.01)
+    name, formats = "integers", ("onnx",)
+    relative_time = Performance(float16=9, float32=9, quant8=0.01)
     def compile(self, source, image):
         image.write(bytes(8))
         return Signature(*[(TensorSpec("x", [4], "float32"),)] * 2)

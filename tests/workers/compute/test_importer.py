@@ -246,8 +246,8 @@ def test_damaged_files_give_only_our_errors(source):
                 core.executable.warm(core.signature, never_stop)
             outcomes.add(None)
         except TrilaneError as error:
-            outcomes.add(type(error))
-    assert outcomes == {None, InvalidModelError, NotSupportedError}
+            outcomes.add(error.code)
+    assert outcomes == {None, InvalidModelError.code, NotSupportedError.code}
 
 
 def test_running_a_model_needs_no_parser():

@@ -131,7 +131,7 @@ def test_closing_lets_go_of_the_image_and_the_arena():
     image = bytes(Core(sized_by_input()).image)
     with mmap.mmap(-1, len(image)) as memory:  # Closing it fails while anything views it.
         memory.write(image)
-        executable = CoreBackend().open(memoryview(memory))
+        executable = CoreBackend().open(memoryview(memory), 1)
         executable.run([np.float32([1]), np.int64([2800])], never_stop)
         before = resident_bytes()
         executable.close()
@@ -166,7 +166,7 @@ def test_no_warnings():
 def test_warming_tolerates_a_model_that_refuses_zeros():
     b = Builder()
     core = Core(b.build(b.Div([6], b.input("x", (None,), np.int64))))
-    core.executable.warm(never_stop)
+    core.executable.warm(core.signature, never_stop)
     assert core.run(np.int64([2]))[0] == 3
 
 
@@ -179,4 +179,4 @@ def test_a_damaged_image():
         "damaged": image[:-80],
     }.items():
         with pytest.raises(InvalidModelError, match=cause):
-            CoreBackend().open(mapped(damaged))
+            CoreBackend().open(mapped(damaged), 1)
