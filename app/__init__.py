@@ -11,7 +11,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from trilane.runtime import VERSION as __version__  # noqa: N811
-from trilane.runtime.constraints import NotiMode, Priority, RequestStatus
+from trilane.runtime.constraints import DropMode, NotiMode, Priority, RequestStatus
 from trilane.runtime.errors import (
     DroppedError,
     InvalidArgumentError,
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from trilane.clients.blocking import Client, Model, connect, embedded
     from trilane.clients.buffer import Buffer
     from trilane.clients.job import Job
+    from trilane.clients.realtime import Burst, Request, Stream
     from trilane.clients.result import Result
     from trilane.clients.tensor_info import TensorInfo
     from trilane.runtime.reports import Device, Profile, Verdict
@@ -40,8 +41,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Buffer",
+    "Burst",
     "Client",
     "Device",
+    "DropMode",
     "DroppedError",
     "Graph",
     "InvalidArgumentError",
@@ -56,10 +59,12 @@ __all__ = [
     "PermissionDeniedError",
     "Priority",
     "Profile",
+    "Request",
     "RequestStatus",
     "RequestTimeoutError",
     "ResourceExhaustedError",
     "Result",
+    "Stream",
     "Tensor",
     "TensorInfo",
     "TensorSpec",
@@ -76,6 +81,7 @@ __all__ = [
 # The daemon's processes import this package too, and the broker has no use for numpy.
 _HOMES = {
     "Buffer": "trilane.clients.buffer",
+    "Burst": "trilane.clients.realtime",
     "Client": "trilane.clients.blocking",
     "Device": "trilane.runtime.reports",
     "Graph": "trilane.workers.compute.builder.graph",
@@ -83,7 +89,9 @@ _HOMES = {
     "Model": "trilane.clients.blocking",
     "Op": "trilane.workers.compute.builder.graph",
     "Profile": "trilane.runtime.reports",
+    "Request": "trilane.clients.realtime",
     "Result": "trilane.clients.result",
+    "Stream": "trilane.clients.realtime",
     "Tensor": "trilane.workers.compute.builder.tensor",
     "TensorInfo": "trilane.clients.tensor_info",
     "TensorSpec": "trilane.runtime.tensors",

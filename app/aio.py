@@ -6,6 +6,7 @@
 """
 
 from trilane.clients.async_job import Job
+from trilane.clients.async_realtime import Burst, Request, Stream
 from trilane.clients.asynchronous import Client, Model, connect, embedded
 
-__all__ = ["Client", "Job", "Model", "connect", "embedded"]
+__all__ = ["Burst", "Client", "Job", "Model", "Request", "Stream", "connect", "embedded"]

@@ -7,12 +7,14 @@ import contextlib
 import multiprocessing
 import os
 import platform
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
 import numpy as np
+import zmq
 
 import trilane
 from trilane.cli import architectures
@@ -57,17 +59,24 @@ def p99(values: Sequence[float]) -> float:
     return float(np.percentile(values, 99))
 
 
-def print_report(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A Markdown table, under a line that says what it was measured on."""
+def machine() -> str:
     with open("/proc/cpuinfo") as cpuinfo:
         names = (line.partition(":")[2].strip() for line in cpuinfo if "model name" in line)
         cpu = next(names, platform.machine())
-    print(
-        f"\n{len(os.sched_getaffinity(0))} x {cpu}, Linux {platform.release()}, "
-        f"Python {platform.python_version()}, numpy {np.__version__}\n"
+    return (
+        f"{len(os.sched_getaffinity(0))} x {cpu}, Linux {platform.release()}, "
+        f"Python {platform.python_version()}, numpy {np.__version__}"
     )
-    for row in (headers, ["---"] * len(headers), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """In Markdown."""
+    lines = (" | ".join(map(str, row)) for row in (headers, ["---"] * len(headers), *rows))
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def print_report(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{machine()}\n\n{table(headers, rows)}")
 
 
 class Helper:
@@ -79,9 +88,15 @@ class Helper:
         self._process.start()
         far.close()
 
-    def ask(self, message: object) -> Any:
+    def tell(self, message: object) -> None:
         self._pipe.send(message)
+
+    def hear(self) -> Any:
         return self._pipe.recv()
+
+    def ask(self, message: object) -> Any:
+        self.tell(message)
+        return self.hear()
 
     def __enter__(self) -> Self:
         return self
@@ -95,6 +110,29 @@ def _serve_apart(serve: Callable[..., None], *arguments: object) -> None:
     os.setsid()
     with contextlib.suppress(EOFError):
         serve(*arguments)
+
+
+@contextlib.contextmanager
+def bare_echo() -> Iterator[Callable[[], object]]:
+    """The yardstick: 16 bytes to another process and back, with pyzmq over ipc."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        Helper(_echo, f"ipc://{folder}/echo"),
+        zmq.Context() as context,
+        context.socket(zmq.REQ) as sock,
+    ):
+        sock.connect(f"ipc://{folder}/echo")
+        try:
+            yield lambda: (sock.send(bytes(16)), sock.recv())
+        finally:
+            sock.send(b"")
+
+
+def _echo(endpoint: str, _: Connection) -> None:
+    with zmq.Context() as context, context.socket(zmq.REP) as sock:
+        sock.bind(endpoint)
+        while message := sock.recv():
+            sock.send(message)
 
 
 class Flooder(Helper):

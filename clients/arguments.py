@@ -4,28 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from trilane.clients.buffer import Buffer
 from trilane.clients.endpoint import Endpoint
-from trilane.clients.segments import Segment
+from trilane.clients.segments import Shared
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.protocol import MAX_RANK, MAX_TENSORS
 from trilane.runtime.tensors import DTYPES, Array, TensorSpec, check_shape, static_size, undeclared
 
 Out: TypeAlias = Sequence[Buffer | None] | None
 
+Buffers: TypeAlias = Sequence[Buffer] | Mapping[str, Buffer] | Buffer
+
 _FAMILY = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
-
-
-class Shared(NamedTuple):
-    """A buffer's memory, which this keeps alive even if the buffer is closed."""
-
-    segment: Segment
-    shape: tuple[int, ...]
-    nbytes: int
 
 
 def bind_inputs(
@@ -61,8 +55,6 @@ def bind_out(
     out: Out,
     inputs: Sequence[Array | Shared],
 ) -> list[Shared | None]:
-    if out is None:
-        return [None] * len(specs)
     if not isinstance(out, Sequence) or not all(isinstance(b, Buffer | None) for b in out):
         raise InvalidArgumentError(
             "out must be a list with a Buffer from client.buffer, or None, for each output."
@@ -71,15 +63,26 @@ def bind_out(
         raise InvalidDataError(
             f"{model!r} gives {_count(specs, 'output')}, but out has {len(out)}."
         )
-    taken = {tensor.segment for tensor in inputs if isinstance(tensor, Shared)}
+    taken = [tensor for tensor in inputs if isinstance(tensor, Shared)]
     bound: list[Shared | None] = []
     for spec, buffer in zip(specs, out, strict=True):
         shared = None if buffer is None else _share(endpoint, model, "output", spec, buffer)
         if shared is not None:
             _check_room(model, spec, shared, taken)
-            taken.add(shared.segment)
+            taken.append(shared)
         bound.append(shared)
     return bound
+
+
+def as_buffers(side: str, model: str, specs: Sequence[TensorSpec], given: object) -> list[Buffer]:
+    if isinstance(given, Mapping):
+        given = in_order(model, specs, given, side[:-1])
+    buffers = [given] if isinstance(given, Buffer) else given
+    if not isinstance(buffers, Sequence) or not all(isinstance(b, Buffer) for b in buffers):
+        raise InvalidArgumentError(
+            f"{side} must be a list with a Buffer for each, or a mapping by name."
+        )
+    return list(buffers)
 
 
 def describe_inputs(model: str, given: Sequence[Any]) -> list[TensorSpec]:
@@ -109,13 +112,16 @@ def _count(specs: Sequence[TensorSpec], noun: str) -> str:
     return f"{len(specs)} {noun}{'' if len(specs) == 1 else 's'} ({names})"
 
 
-def in_order(model: str, specs: Sequence[TensorSpec], given: Mapping[Any, Any]) -> list[Any]:
+def in_order(
+    model: str, specs: Sequence[TensorSpec], given: Mapping[Any, Any], side: str = "input"
+) -> list[Any]:
     names = [spec.name for spec in specs]
     problems = [f"{name!r} is missing" for name in names if name not in given]
     problems += [f"{name!r} is unknown" for name in given if name not in names]
     if problems:
+        verb = "takes" if side == "input" else "gives"
         raise InvalidDataError(
-            f"{model!r} takes {_count(specs, 'input')}, but {' and '.join(problems)}."
+            f"{model!r} {verb} {_count(specs, side)}, but {' and '.join(problems)}."
         )
     return [given[name] for name in names]
 
@@ -126,11 +132,13 @@ def _share(endpoint: Endpoint, model: str, side: str, spec: TensorSpec, buffer: 
             f"{side} {spec.name!r} of {model!r} needs a buffer of {spec.dtype}, "
             f"got one of {buffer.dtype}."
         )
-    return Shared(buffer._lend(endpoint), buffer.shape, buffer.nbytes)
+    if side == "output" and not buffer.writable:
+        raise InvalidDataError(f"the buffer for output {spec.name!r} of {model!r} is read-only.")
+    return buffer._lend(endpoint)
 
 
-def _check_room(model: str, spec: TensorSpec, shared: Shared, taken: set[Segment]) -> None:
-    if shared.segment in taken:
+def _check_room(model: str, spec: TensorSpec, shared: Shared, taken: list[Shared]) -> None:
+    if any(map(shared.overlaps, taken)):
         raise InvalidDataError(
             f"the buffer for output {spec.name!r} of {model!r} overlaps an input or another "
             "output of the same request. Give it a buffer of its own."

@@ -9,9 +9,12 @@ from typing import Any
 
 from trilane.clients import job as jobs
 from trilane.clients import waiting
+from trilane.clients.call import Call
 from trilane.clients.result import Result
 from trilane.clients.session import VERDICT_WAIT_S
 from trilane.runtime.constraints import NotiMode, RequestStatus
+
+_LONG_COPY_BYTES = 2**20
 
 
 def _when_done(job: jobs.Job, callback: Callable[[], object]) -> None:
@@ -103,3 +106,34 @@ class Job:
         if not self.done():
             raise asyncio.InvalidStateError(f"{self!r} is not done. Await it first.")
         return self._job
+
+
+def submit(call: Call, tag: Any, callback: Callable[[Job], object] | None) -> Job:
+    jobs.check_callback(callback)
+    job = Job(jobs.submit(call, tag))
+    if callback is not None:
+        job.add_done_callback(callback)
+    return job
+
+
+async def run(call: Call) -> Result:
+    job = jobs.Job(call)
+    try:
+        await copying(call, job._start)
+    except asyncio.CancelledError:
+        await stop([job])
+        raise
+    return await Job(job)
+
+
+async def copying(call: Call, send: Callable[[Call], None]) -> None:
+    """Even if the task is cancelled the call is sent first, so that there is a request to stop."""
+    if call.bytes_to_copy < _LONG_COPY_BYTES:
+        send(call)
+        return
+    sending = asyncio.get_running_loop().run_in_executor(None, send, call)
+    try:
+        await asyncio.shield(sending)
+    except asyncio.CancelledError:
+        await sending
+        raise

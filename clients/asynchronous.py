@@ -10,23 +10,24 @@ from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 from numpy.typing import DTypeLike
 
-from trilane.clients import endpoint, questions
-from trilane.clients import job as jobs
-from trilane.clients.arguments import Out
+from trilane.clients import async_job, endpoint, questions
+from trilane.clients.arguments import Buffers, Out
 from trilane.clients.async_job import Job, settled, stop
-from trilane.clients.buffer import Buffer, ShapeLike
+from trilane.clients.async_realtime import Burst, Request, Stream
+from trilane.clients.buffer import Buffer, ShapeLike, new_buffer
 from trilane.clients.call import Call, ProfileCall
+from trilane.clients.frames import Frames
 from trilane.clients.handles import ClientHandle, ModelHandle
+from trilane.clients.importing import File, import_buffer
 from trilane.clients.registration import Installed, Registration, Upload, Warm
 from trilane.clients.result import Result
+from trilane.clients.ringing import Ringer
 from trilane.clients.tensor_info import Infos
 from trilane.clients.window import Window
 from trilane.runtime.address import PathLike
-from trilane.runtime.constraints import Overrides, Priority
+from trilane.runtime.constraints import DropMode, Overrides, Priority
 from trilane.runtime.reports import Device, Profile, Verdict
 from trilane.runtime.sources import Source
-
-_LONG_COPY_BYTES = 2**20
 
 _T = TypeVar("_T")
 
@@ -96,7 +97,14 @@ class Client(ClientHandle):
         return await _loaded(Installed(self._endpoint, name, warm, load_timeout_ms, **constraints))
 
     async def buffer(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Buffer:
-        return await asyncio.to_thread(Buffer, self._endpoint, shape, dtype)
+        return await asyncio.to_thread(new_buffer, self._endpoint, shape, dtype)
+
+    async def import_buffer(
+        self, fd_or_path: File, shape: ShapeLike, dtype: DTypeLike | None = None, *, offset: int = 0
+    ) -> Buffer:
+        return await asyncio.to_thread(
+            import_buffer, self._endpoint, fd_or_path, shape, dtype, offset
+        )
 
     async def devices(self) -> list[Device]:
         return await asyncio.to_thread(questions.devices, self._endpoint)
@@ -124,7 +132,7 @@ class Model(ModelHandle):
 
     async def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         model = self._registration
-        return await _run(Call(model, inputs, out, model.defaults.override(**constraints)))
+        return await async_job.run(Call(model, inputs, out, model.defaults.override(**constraints)))
 
     def submit(
         self,
@@ -140,11 +148,7 @@ class Model(ModelHandle):
         """
         model = self._registration
         call = Call(model, inputs, out, model.defaults.override(**constraints))
-        jobs.check_callback(callback)
-        job = Job(jobs.submit(call, tag))
-        if callback is not None:
-            job.add_done_callback(callback)
-        return job
+        return async_job.submit(call, tag, callback)
 
     @overload
     def map(
@@ -175,11 +179,35 @@ class Model(ModelHandle):
         window = Window(self._registration, max_in_flight, return_exceptions, **constraints)
         return _drive(window, _each(items))
 
+    def request(
+        self, inputs: Buffers, outputs: Buffers, **constraints: Unpack[Overrides]
+    ) -> Request:
+        return Request(self._registration, inputs, outputs, constraints)
+
+    def stream(
+        self,
+        *,
+        mode: DropMode | str = DropMode.DROP_OLD,
+        callback: Callable[[Job], object] | None = None,
+        **constraints: Unpack[Overrides],
+    ) -> Stream:
+        return Stream(Frames(self._registration, mode, **constraints), callback)
+
+    def burst(
+        self,
+        inputs: Buffers | None = None,
+        outputs: Buffers | None = None,
+        *,
+        open_timeout_ms: float | None = 30_000,
+        **constraints: Unpack[Overrides],
+    ) -> Burst:
+        return Burst(Ringer(self._registration, inputs, outputs, **constraints), open_timeout_ms)
+
     async def profile(
         self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]
     ) -> Profile:
         return ProfileCall.read(
-            await _run(ProfileCall(self._registration, inputs, runs, **constraints))
+            await async_job.run(ProfileCall(self._registration, inputs, runs, **constraints))
         )
 
     async def trim(self) -> None:
@@ -202,29 +230,6 @@ async def _loaded(model: Registration) -> Model:
         model.close()
         raise
     return Model(model)
-
-
-async def _run(call: Call) -> Result:
-    job = jobs.Job(call)
-    try:
-        await _copying(call, job._start)
-    except asyncio.CancelledError:
-        await stop([job])
-        raise
-    return await Job(job)
-
-
-async def _copying(call: Call, send: Callable[[Call], None]) -> None:
-    """Even if the task is cancelled the call is sent first, so that there is a request to stop."""
-    if call.bytes_to_copy < _LONG_COPY_BYTES:
-        send(call)
-        return
-    sending = asyncio.get_running_loop().run_in_executor(None, send, call)
-    try:
-        await asyncio.shield(sending)
-    except asyncio.CancelledError:
-        await sending
-        raise
 
 
 async def _each(items: Iterable[_T] | AsyncIterable[_T]) -> AsyncGenerator[_T, None]:
@@ -265,5 +270,5 @@ async def _fill(window: Window, items: AsyncGenerator[Any, None]) -> bool:
             window.end(error)
         else:
             if call := window.check(item):
-                await _copying(call, window.add)
+                await async_job.copying(call, window.add)
     return len(window) > 0

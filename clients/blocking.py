@@ -9,18 +9,22 @@ from typing import Any, Literal, Self, Unpack, overload
 from numpy.typing import DTypeLike
 
 from trilane.clients import endpoint, job, questions
-from trilane.clients.arguments import Out
-from trilane.clients.buffer import Buffer, ShapeLike
+from trilane.clients.arguments import Buffers, Out
+from trilane.clients.buffer import Buffer, ShapeLike, new_buffer
 from trilane.clients.call import Call, ProfileCall
+from trilane.clients.frames import Frames
 from trilane.clients.handles import ClientHandle, ModelHandle
+from trilane.clients.importing import File, import_buffer
 from trilane.clients.job import Job
+from trilane.clients.realtime import Burst, Request, Stream
 from trilane.clients.registration import Installed, Registration, Upload, Warm
 from trilane.clients.result import Result
+from trilane.clients.ringing import Ringer
 from trilane.clients.session import VERDICT_WAIT_S
 from trilane.clients.tensor_info import Infos
 from trilane.clients.window import Window
 from trilane.runtime.address import PathLike
-from trilane.runtime.constraints import Overrides, Priority
+from trilane.runtime.constraints import DropMode, Overrides, Priority
 from trilane.runtime.reports import Device, Profile, Verdict
 from trilane.runtime.sources import Source
 
@@ -91,7 +95,13 @@ class Client(ClientHandle):
 
         A ``TensorSpec`` gives both the shape and the type.
         """
-        return Buffer(self._endpoint, shape, dtype)
+        return new_buffer(self._endpoint, shape, dtype)
+
+    def import_buffer(
+        self, fd_or_path: File, shape: ShapeLike, dtype: DTypeLike | None = None, *, offset: int = 0
+    ) -> Buffer:
+        """A buffer over a file, a memfd or a mappable dma-buf, from ``offset`` bytes on."""
+        return import_buffer(self._endpoint, fd_or_path, shape, dtype, offset)
 
     def devices(self) -> list[Device]:
         """What the daemon can run models on, and what it could if an engine were installed."""
@@ -126,7 +136,8 @@ class Model(ModelHandle):
     def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         """Run the model and wait for the result."""
         model = self._registration
-        return job.run(Call(model, inputs, out, model.defaults.override(**constraints)))
+        terms = model.defaults.override(**constraints) if constraints else model.defaults
+        return job.run(Call(model, inputs, out, terms))
 
     def submit(
         self,
@@ -178,6 +189,41 @@ class Model(ModelHandle):
         """
         window = Window(self._registration, max_in_flight, return_exceptions, **constraints)
         return _drive(window, iter(items))
+
+    def request(
+        self, inputs: Buffers, outputs: Buffers, **constraints: Unpack[Overrides]
+    ) -> Request:
+        """A request on these buffers, which is checked once and can be run again and again."""
+        return Request(self._registration, inputs, outputs, constraints)
+
+    def stream(
+        self,
+        *,
+        mode: DropMode | str = DropMode.DROP_OLD,
+        callback: Callable[[Job], object] | None = None,
+        **constraints: Unpack[Overrides],
+    ) -> Stream:
+        """A stream of frames, of which one is in the daemon and one waits.
+
+        A third replaces the waiting one (DROP_OLD), is dropped (DROP_NEW), or blocks (WAIT).
+        ``callback(job)`` runs for every frame, dropped ones included.
+        """
+        return Stream(Frames(self._registration, mode, **constraints), callback)
+
+    def burst(
+        self,
+        inputs: Buffers | None = None,
+        outputs: Buffers | None = None,
+        *,
+        open_timeout_ms: float | None = 30_000,
+        **constraints: Unpack[Overrides],
+    ) -> Burst:
+        """Hold a core, at HIGH, for runs that go past the broker. The last core is never given.
+
+        It makes its own buffers for tensors of a fixed size. ``timeout_ms`` is for each run, and
+        with POLLING the worker stays awake as well as the caller.
+        """
+        return Burst(Ringer(self._registration, inputs, outputs, **constraints), open_timeout_ms)
 
     def profile(self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]) -> Profile:
         """Time each step of the model, as one request that has no timeout unless given one."""

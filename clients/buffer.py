@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import mmap
 import operator
+import os
 from collections.abc import Iterable
 from typing import Any, Self, SupportsIndex, TypeAlias
 
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trilane.clients.endpoint import Endpoint
-from trilane.clients.segments import Segment
+from trilane.clients.segments import Segment, Shared
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import MAX_RANK
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
@@ -20,18 +22,24 @@ ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex] | TensorSpec
 
 
 class Buffer:
-    """A zeroed array in shared memory, from ``client.buffer``.
+    """An array in shared memory, from ``client.buffer`` or ``client.import_buffer``.
 
     As an input, or in ``out=``, it is not copied; leave it alone until that request has ended.
     """
 
-    def __init__(self, endpoint: Endpoint, shape: ShapeLike, dtype: DTypeLike | None) -> None:
-        if isinstance(shape, TensorSpec):
-            dtype = shape.dtype if dtype is None else dtype
-            shape = _whole_shape(shape)
-        self._shape, self._dtype = _parse_shape(shape), _parse_dtype(dtype)
-        self._endpoint = endpoint
-        self._segment: Segment | None = endpoint.allocate(max(self.nbytes, 1))
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        segment: Segment,
+        start: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+    ) -> None:
+        self._endpoint, self._shape, self._dtype = endpoint, shape, dtype
+        found, offset = os.fstat(segment.fd.number), start % mmap.PAGESIZE
+        file = found.st_dev, found.st_ino
+        self._shared: Shared | None = Shared(segment, offset, shape, self.nbytes, file, start)
+        self._writable = not memoryview(segment.mapping).readonly
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -46,15 +54,25 @@ class Buffer:
         return math.prod(self._shape) * self._dtype.itemsize
 
     @property
+    def writable(self) -> bool:
+        """False for a file that was imported read-only."""
+        return self._writable
+
+    @property
     def array(self) -> Array:
-        """A writable view of the memory, which stays valid after ``close``."""
+        """A view of the memory, which stays valid after ``close``."""
         if self._endpoint.forked:
             self._endpoint.check_usable()
-        return np.ndarray(self._shape, self._dtype, self._lend(self._endpoint).mapping)
+        shared = self._lend(self._endpoint)
+        return np.ndarray(self._shape, self._dtype, shared.segment.mapping, shared.offset)
+
+    def fileno(self) -> int:
+        """Its descriptor, for another process to map. It stays the buffer's."""
+        return self._lend(self._endpoint).segment.fd.number
 
     def close(self) -> None:
         """Give the memory up. It is freed once no request and no view uses it."""
-        self._segment = None
+        self._shared = None
 
     def __enter__(self) -> Self:
         return self
@@ -66,16 +84,29 @@ class Buffer:
         return np.array(self.array, dtype=dtype, copy=copy)
 
     def __repr__(self) -> str:
-        return f"<Buffer {self._dtype}{list(self._shape)}{'' if self._segment else ', closed'}>"
+        return f"<Buffer {self._dtype}{list(self._shape)}{'' if self._shared else ', closed'}>"
 
-    def _lend(self, endpoint: Endpoint) -> Segment:
+    def _lend(self, endpoint: Endpoint) -> Shared:
         if endpoint is not self._endpoint:
             raise InvalidArgumentError(
                 f"{self!r} belongs to another client. Pass its .array to have it copied."
             )
-        if self._segment is None:
+        if self._shared is None:
             raise InvalidArgumentError("the buffer is closed.")
-        return self._segment
+        return self._shared
+
+
+def new_buffer(endpoint: Endpoint, shape: ShapeLike, dtype: DTypeLike | None) -> Buffer:
+    sizes, kind = parse_form(shape, dtype)
+    return Buffer(
+        endpoint, endpoint.allocate(max(math.prod(sizes) * kind.itemsize, 1)), 0, sizes, kind
+    )
+
+
+def parse_form(shape: ShapeLike, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    if isinstance(shape, TensorSpec):
+        return _whole_shape(shape), _parse_dtype(shape.dtype if dtype is None else dtype)
+    return _parse_shape(shape), _parse_dtype(dtype)
 
 
 def _whole_shape(spec: TensorSpec) -> tuple[int, ...]:

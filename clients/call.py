@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
-from itertools import count, repeat
 from typing import Any, Unpack
 
 import msgspec
@@ -15,29 +14,40 @@ from msgspec.structs import replace
 
 from trilane.clients.arguments import (
     Out,
-    Shared,
+    as_buffers,
     bind_inputs,
     bind_out,
     describe_inputs,
     describe_out,
 )
 from trilane.clients.endpoint import Connection
+from trilane.clients.placement import Layout, Placement
 from trilane.clients.pool import Pool, PoolBusyError, Slab
 from trilane.clients.questions import Lease
 from trilane.clients.registration import Registration
 from trilane.clients.result import Result
-from trilane.clients.segments import Segment
+from trilane.clients.segments import Shared
 from trilane.clients.session import Session
 from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
-from trilane.runtime.memory import Fd, aligned
-from trilane.runtime.protocol import MAX_PROFILE_RUNS, Failure, Input, Outcome, Output, Room, Submit
+from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import MAX_PROFILE_RUNS, Failure, Outcome, Output, Submit
 from trilane.runtime.reports import Profile
-from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array
+from trilane.runtime.tensors import DTYPES, Array
+
+_FINISHED = RequestStatus.FINISHED
+_REMEMBERED_BLOCKS = 32
+"""Of each slab, whose placements are kept. Blocks are used again last in, first out."""
 
 
 class Call:
     """Made from checked arguments, then staged once and concluded once."""
+
+    _block: tuple[Pool, Slab, int] | None = None
+    _lease: Lease | None = None
+    _placement: Placement | None = None
+    _out: Sequence[Shared | None] | None = None
+    _input_bytes = 0
 
     def __init__(
         self, model: Registration, inputs: Sequence[Any], out: Out, constraints: Constraints
@@ -49,78 +59,72 @@ class Call:
         self.constraints = constraints
         self._specs = model.inputs if model.outputs else describe_inputs(model.name, inputs)
         self.inputs = bind_inputs(endpoint, model.name, self._specs, inputs)
-        outputs = model.outputs or describe_out(out)
-        self._out = bind_out(endpoint, model.name, outputs, out, self.inputs)
+        if out is not None:
+            outputs = model.outputs or describe_out(out)
+            self._out = bind_out(endpoint, model.name, outputs, out, self.inputs)
         self.id = next(endpoint.request_ids)
-        self._block: tuple[Pool, Slab, int] | None = None
-        self._lease: Lease | None = None
-        self._rooms: tuple[Room, ...] = ()
-        self._input_bytes = 0
 
     @property
     def bytes_to_copy(self) -> int:
         return sum(tensor.nbytes for tensor in self.inputs if not isinstance(tensor, Shared))
 
     def stage(self, connection: Connection) -> Submit:
-        """Copy the plain arrays into one block, which also has room for the outputs."""
+        """Copy the plain arrays into one block, which also has room for the outputs.
+
+        From here on the call holds the buffers, and none of the caller's arrays.
+        """
         session, pool = connection
-        model, constraints = self.model, self.constraints
-        self._lease = model.register(session)
-        size = 0
-        for index, tensor in enumerate(self.inputs):
-            self._input_bytes += tensor.nbytes
-            if not isinstance(tensor, Shared):
-                size += aligned(tensor.size * self._specs[index].dtype.itemsize)
-        output_sizes = self._output_sizes()
-        for index, shared in enumerate(self._out):
-            if shared is None:
-                size += aligned(output_sizes[index])
-        slab, offset = pool.take(size, constraints.priority)
+        given, model = self.inputs, self.model
+        sizes = model.static_sizes or self._guess_sizes()
+        layout, plain = model.last_layout, self._out is None and Shared not in map(type, given)
+        if not (
+            plain
+            and layout
+            and layout.specs is self._specs
+            and layout.output_sizes == sizes
+            and layout.shapes == [tensor.shape for tensor in given]
+        ):
+            layout = Layout(self._specs, given, self._out or [None] * len(sizes), sizes)
+            model.last_layout = layout if plain else None
+        slab, offset = pool.take(layout.block_bytes, self.constraints.priority)
         self._block = pool, slab, offset
-        session.attach(slab.segment)
-        inputs, offset = self._stage_inputs(session, slab.segment, offset)
-        self._rooms = self._stage_outputs(session, slab.segment, offset, output_sizes)
-        timeout_s = None if constraints.timeout_ms is None else constraints.timeout_ms / 1000
-        terms = constraints.priority, self.submitted_at, timeout_s
-        return Submit(self.id, self._lease.model, *terms, 0, None, inputs, self._rooms)
+        placement = slab.placements.get(offset)
+        if placement is None or placement.layout is not layout:
+            placement = self._place(session, layout, slab, offset)
+            if plain and offset < _REMEMBERED_BLOCKS * slab.block_size:
+                slab.placements[offset] = placement
+        for index, target in placement.targets:
+            target[...] = given[index]
+        self.inputs = []
+        return self._order(session, placement)
 
-    def _output_sizes(self) -> Sequence[int]:
-        sizes = self.model.output_sizes(self._input_bytes)
-        if self.model.outputs:
-            return sizes
-        self._out = self._out or [None] * len(sizes)  # as many as it gave the last time
-        return [*sizes, *[0] * len(self._out)]
+    def _guess_sizes(self) -> Sequence[int]:
+        self._input_bytes = sum(tensor.nbytes for tensor in self.inputs) or 1
+        sizes = self.model.guess_sizes(self._input_bytes)
+        return sizes + [0] * (len(self._out or ()) - len(sizes))
 
-    def _stage_inputs(
-        self, session: Session, block: Segment, offset: int
-    ) -> tuple[tuple[Input, ...], int]:
-        """From here on the call holds the buffers, and none of the caller's arrays."""
-        given, self.inputs, inputs = self.inputs, [], []
-        for index, tensor in enumerate(given):
-            dtype = self._specs[index].dtype
-            if isinstance(tensor, Shared):
-                session.attach(tensor.segment)
-                self.inputs.append(tensor)
-                inputs.append(Input(tensor.segment.id, 0, DTYPE_NAMES[dtype], tensor.shape))
-            else:
-                copy = np.ndarray(tensor.shape, dtype, block.mapping, offset)
-                copy[...] = tensor
-                inputs.append(Input(block.id, offset, DTYPE_NAMES[dtype], tensor.shape))
-                offset += aligned(copy.nbytes)
-        return tuple(inputs), offset
+    def _place(self, session: Session, layout: Layout, slab: Slab, offset: int) -> Placement:
+        out = self._out or [None] * len(layout.output_sizes)
+        placement = Placement(layout, self.inputs, out, slab.segment, offset)
+        for segment in placement.segments:
+            session.attach(segment)
+        return placement
 
-    def _stage_outputs(
-        self, session: Session, block: Segment, offset: int, sizes: Sequence[int]
-    ) -> tuple[Room, ...]:
-        rooms = []
-        for index, shared in enumerate(self._out):
-            if shared is None:
-                rooms.append(Room(block.id, offset, sizes[index], False))
-                offset += aligned(sizes[index])
-            else:
-                session.attach(shared.segment)
-                rooms.append(Room(shared.segment.id, 0, shared.nbytes, True))
-        return tuple(rooms)
+    def _order(self, session: Session, placement: Placement) -> Submit:
+        lease = self._lease = self.model.register(session)
+        self._placement, terms = placement, self.constraints
+        timeout_s = terms.timeout_ms and terms.timeout_ms / 1000
+        return Submit(
+            self.id,
+            lease.model,
+            terms.priority,
+            self.submitted_at,
+            timeout_s,
+            0,
+            None,
+            placement.inputs,
+            placement.rooms,
+        )
 
     def refusal(self, error: TrilaneError) -> Outcome:
         """The outcome of a request that could not be sent."""
@@ -129,33 +133,24 @@ class Call:
         return Outcome(self.id, status, Failure.of(error), isinstance(error, PoolBusyError))
 
     def conclude(self, outcome: Outcome, spill: Fd | None) -> Result:
-        """Give the result or raise the error, and either way let go of the shared memory."""
-        try:
-            if outcome.status is RequestStatus.FINISHED:
-                return self._collect(outcome, spill)
+        """Give the result or raise the error. ``release`` must follow."""
+        if outcome.status is not _FINISHED:
             if outcome.failure is None:
                 raise CancelledError(f"request {self.id} on {self.model.name!r} was cancelled.")
             self.model.retry_if_refused()
             raise outcome.failure.to_error()
-        finally:
-            self.release()
-
-    def release(self) -> None:
-        if block := self._block:
-            self._block = None
-            block[0].give_back(block[1], block[2])
-        self.inputs, self._out, self._lease = [], [], None
-
-    def _remember(self, arrays: Sequence[Array]) -> None:
-        self.model.remember_sizes(self._input_bytes, arrays)
-
-    def _collect(self, outcome: Outcome, spill: Fd | None) -> Result:
-        model = self.model
-        arrays = tuple(map(self._output, count(), outcome.outputs, repeat(spill)))
-        self._remember(arrays)
+        assert self._placement is not None
+        arrays, rooms = [], self._placement.rooms
+        for index, view in enumerate(self._placement.views(outcome.outputs)):
+            if view is None:
+                arrays.append(_read_spilled(outcome.outputs[index], spill))
+            else:
+                arrays.append(view.view() if rooms[index].strict else view.copy())
+        if self._input_bytes:
+            self.model.remember_sizes(self._input_bytes, arrays)
         return Result(
-            arrays,
-            model.output_names or tuple(f"output_{index}" for index in range(len(arrays))),
+            tuple(arrays),
+            self.model.output_names or tuple(f"output_{index}" for index in range(len(arrays))),
             self.id,
             self.constraints.priority,
             outcome.queue_ms,
@@ -165,14 +160,41 @@ class Call:
             outcome.preemptions,
         )
 
-    def _output(self, index: int, output: Output, spill: Fd | None) -> Array:
-        if output.spill_offset is not None:
-            return read_spilled(output, spill)
-        if (shared := self._out[index]) is not None:
-            return np.ndarray(output.shape, DTYPES[output.dtype], shared.segment.mapping)
-        assert self._block is not None
-        mapping, offset = self._block[1].segment.mapping, self._rooms[index].offset
-        return np.ndarray(output.shape, DTYPES[output.dtype], mapping, offset).copy()
+    def release(self) -> None:
+        """Let go of the shared memory."""
+        block = self._block
+        self._block = self._placement = self._out = self._lease = None
+        self.inputs = []
+        if block:
+            block[0].give_back(block[1], block[2])
+
+
+class BoundCall(Call):
+    """A call whose tensors are all in buffers, and were checked when they were placed."""
+
+    def __init__(self, model: Registration, placement: Placement, constraints: Constraints) -> None:
+        self.submitted_at = time.monotonic()
+        model.check_open()
+        self.model, self._placement, self.constraints = model, placement, constraints
+        self.inputs = []
+        self.id = next(model.endpoint.request_ids)
+
+    def stage(self, connection: Connection) -> Submit:
+        assert self._placement is not None
+        for segment in self._placement.segments:
+            connection.session.attach(segment)
+        return self._order(connection.session, self._placement)
+
+
+def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Placement:
+    """Each side is a list or a mapping by name, or a single buffer."""
+    model.check_open()
+    given = as_buffers("inputs", model.name, model.inputs, inputs)
+    out = as_buffers("outputs", model.name, model.outputs, outputs)
+    specs = model.inputs if model.outputs else describe_inputs(model.name, given)
+    shared = bind_inputs(model.endpoint, model.name, specs, given)
+    rooms = bind_out(model.endpoint, model.name, model.outputs or describe_out(out), out, shared)
+    return Placement(Layout(specs, shared, rooms, [0] * len(rooms)), shared, rooms, None, 0)
 
 
 class ProfileCall(Call):
@@ -192,22 +214,20 @@ class ProfileCall(Call):
         self._runs = runs
 
     def stage(self, connection: Connection) -> Submit:
-        return replace(super().stage(connection), outputs=(), profile_runs=self._runs)
-
-    def _remember(self, arrays: Sequence[Array]) -> None:
-        pass
+        submit, self._input_bytes = super().stage(connection), 0  # its size says nothing of theirs
+        return replace(submit, outputs=(), profile_runs=self._runs)
 
     @staticmethod
     def read(result: Result) -> Profile:
         return msgspec.msgpack.decode(result[0].data, type=Profile)
 
 
-def read_spilled(output: Output, spill: Fd | None) -> Array:
+def _read_spilled(output: Output, spill: Fd | None) -> Array:
     if spill is None:
         raise ResourceExhaustedError("this process has no file descriptor left for the result.")
     array, offset = np.empty(output.shape, DTYPES[output.dtype]), output.spill_offset or 0
     rest = array.reshape(-1).view(np.uint8).data
     while rest:  # one read takes 2 GiB at most
-        read = os.preadv(spill.number, [rest], offset)
-        rest, offset = rest[read:], offset + read
+        count = os.preadv(spill.number, [rest], offset)
+        rest, offset = rest[count:], offset + count
     return array

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import itertools
-import math
+import mmap
 import os
 import sys
 import threading
@@ -24,14 +24,15 @@ from trilane.clients.pool import Pool
 from trilane.clients.segments import Segment, Segments
 from trilane.clients.session import Session
 from trilane.runtime.address import Address, PathLike, candidates
-from trilane.runtime.constraints import Constraints, Priority
+from trilane.runtime.constraints import Constraints, Priority, parse_wait
 from trilane.runtime.errors import (
     InvalidArgumentError,
     ResourceExhaustedError,
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol import MAX_NAME_CHARS, Failure, Welcome
+from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import MAX_NAME_CHARS, Failure, Welcome, Window
 from trilane.runtime.text import encodable
 
 
@@ -50,13 +51,13 @@ class Endpoint:
         self.name = name
         self.defaults = defaults
         self.forked = False
+        self.usable = True
         self.callbacks = Callbacks()
         self.request_ids = itertools.count(1)
         self.model_ids = itertools.count(1)
         self._segments = Segments(partial(_detach, weakref.ref(self)))
         self._daemon = daemon
         self._lock = threading.RLock()
-        self._closed = False
         self._connection: Connection | None = None
         _endpoints.add(self)
         try:
@@ -74,7 +75,7 @@ class Endpoint:
                 "this client was inherited through fork, and belongs to the parent process. "
                 "Connect again in the child."
             )
-        if self._closed:
+        if not self.usable:
             raise UnavailableError("this client is closed.")
 
     def connection(self) -> Connection:
@@ -97,15 +98,23 @@ class Endpoint:
         session.attach(segment)
         return segment
 
+    def adopt(self, fd: Fd, window: Window, mapping: mmap.mmap | None) -> Segment:
+        if not self._segments.fits(0):
+            self.connection().pool.trim()
+        return self._segments.adopt(fd, window, mapping)
+
+    def doorbell(self) -> Segment:
+        return self.adopt(Fd(os.eventfd(0)), Window(0, 0), None)
+
     def stats(self) -> dict[str, Any]:
         self.check_usable()
         return dialing.fetch_stats(self.address)
 
     def close(self) -> None:
-        if self.forked or self._closed:
+        if not self.usable:
             return
         with self._lock:
-            self._closed, connection, self._connection = True, self._connection, None
+            self.usable, connection, self._connection = False, self._connection, None
         if connection is not None:
             connection.session.close()
         self.callbacks.close()
@@ -138,7 +147,8 @@ class Endpoint:
         self._segments.max_count = welcome.max_segments
 
     def _disown(self) -> None:
-        self.forked, connection, self._connection = True, self._connection, None
+        self.forked, self.usable = True, False
+        connection, self._connection = self._connection, None
         if connection is not None:
             connection.session.disown()
         if self._daemon is not None:
@@ -159,9 +169,7 @@ def connect(
     address: PathLike | None, name: str | None, priority: Priority | str, wait_ms: float | None
 ) -> Endpoint:
     name, defaults = _app_name(name), Constraints().override(priority=priority)
-    if wait_ms is not None and not (isinstance(wait_ms, int | float) and wait_ms >= 0):
-        raise InvalidArgumentError(f"wait_ms must be 0 or more, or None, got {wait_ms!r}.")
-    found = dialing.find(candidates(address), math.inf if wait_ms is None else wait_ms / 1000)
+    found = dialing.find(candidates(address), parse_wait(wait_ms))
     return Endpoint(found, name, defaults, None)
 
 

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import math
+import time
+
+from trilane.clients.arguments import Buffers
+from trilane.clients.buffer import Buffer
+from trilane.clients.call import BoundCall, place_in_buffers
 from trilane.clients.endpoint import Endpoint
+from trilane.clients.placement import Placement
 from trilane.clients.registration import Registration
-from trilane.runtime.constraints import NotiMode, Priority
+from trilane.clients.result import Result
+from trilane.clients.ringing import Ringer, Steps
+from trilane.runtime.constraints import NotiMode, Overrides, Priority, parse_timeout, parse_wait
+from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
 from trilane.runtime.tensors import TensorSpec
 
 
@@ -64,3 +74,53 @@ class ModelHandle:
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r} on {self.device}, {self.priority.name}>"
+
+
+class RequestHandle:
+    def __init__(
+        self, model: Registration, inputs: Buffers, outputs: Buffers, constraints: Overrides
+    ) -> None:
+        self._model = model
+        self._defaults = model.defaults.override(**constraints)
+        self._placement: Placement | None = place_in_buffers(model, inputs, outputs)
+
+    def _call(self, constraints: Overrides) -> BoundCall:
+        if self._placement is None:
+            raise InvalidArgumentError("the request is closed.")
+        return BoundCall(self._model, self._placement, self._defaults.override(**constraints))
+
+
+class BurstHandle:
+    _CLOSING_S = 0.1  # for the worker to leave by itself, before it is cancelled
+
+    def __init__(self, ringer: Ringer) -> None:
+        self._ringer = ringer
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(self._ringer.inputs)
+
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return tuple(self._ringer.outputs)
+
+    @property
+    def ring_fd(self) -> int:
+        """An eventfd. Any process that writes to it starts a run on what is in ``inputs``."""
+        return self._ringer.ring
+
+    @property
+    def free_fd(self) -> int:
+        """An eventfd, readable once ``inputs`` may be filled: at first, after ``wait``."""
+        return self._ringer.free.number
+
+    def _opening(self, timeout_ms: float | None) -> Steps[None]:
+        limit_ms = parse_timeout("open_timeout_ms", timeout_ms) or math.inf
+        if not (yield from self._ringer.opening(time.monotonic() + limit_ms / 1000)):
+            yield from self._ringer.stopping()
+            raise RequestTimeoutError(
+                f"the burst got no core in its open_timeout_ms of {limit_ms:g}."
+            )
+
+    def _awaiting(self, wait_ms: float | None) -> Steps[Result | None]:
+        return self._ringer.awaiting(time.monotonic() + parse_wait(wait_ms))

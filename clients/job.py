@@ -18,7 +18,7 @@ from trilane.clients.session import VERDICT_WAIT_S, Session
 from trilane.runtime.constraints import RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError
 from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import Outcome
+from trilane.runtime.protocol import Outcome, Submit
 
 _Callback = TypeVar("_Callback")
 
@@ -36,6 +36,7 @@ class Job(Future[Result]):
         self._slot: int | None = None
         self._outcome = RequestStatus.PENDING
         self._overloaded = False
+        self._withdraw: Callable[[], None] | None = None  # while it waits in a stream
 
     @property
     def status(self) -> RequestStatus:
@@ -97,14 +98,27 @@ class Job(Future[Result]):
             self.exception(timeout)
 
     def _ask_to_cancel(self) -> None:
+        if withdraw := self._withdraw:
+            withdraw()
         if (session := self._session) and not self.done():
             session.cancel(self.id)
 
     def _start(self, call: Call) -> None:
+        if send := self._stage(call):
+            send()
+
+    def _stage(self, call: Call) -> Callable[[], None] | None:
+        """Copy the inputs, and give what sends the request; unless that has ended it."""
         try:
             connection = self._endpoint.connection()
-            submit = call.stage(connection)
-            session = self._session = connection.session
+            return partial(self._send, call, connection.session, call.stage(connection))
+        except TrilaneError as error:
+            self._settle(call, call.refusal(error), None)
+            return None
+
+    def _send(self, call: Call, session: Session, submit: Submit) -> None:
+        try:
+            self._session = session
             submit.slot = self._slot = session.board.take_slot()
             session.submit(submit, partial(self._settle, call))
         except TrilaneError as error:
@@ -112,8 +126,12 @@ class Job(Future[Result]):
 
     def _settle(self, call: Call, outcome: Outcome, spill: Fd | None) -> None:
         self._outcome, self._overloaded = outcome.status, outcome.overloaded
+        self._withdraw = None
         try:
-            result = call.conclude(outcome, spill)
+            try:
+                result = call.conclude(outcome, spill)
+            finally:
+                call.release()
         except CancelledError:
             super().cancel()
             self.set_running_or_notify_cancel()  # which is what wakes concurrent.futures.wait

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
+from trilane.clients.placement import Placement
 from trilane.clients.segments import Segment, Segments
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import ResourceExhaustedError
@@ -30,6 +31,7 @@ class Slab:
     block_size: int
     free: list[int]
     in_use: int = 0
+    placements: dict[int, Placement] = field(default_factory=dict)  # the last one of some blocks
 
 
 @lru_cache(maxsize=64)
@@ -133,4 +135,5 @@ class Pool:
         self._slabs[key].remove(slab)
         if not self._slabs[key]:
             del self._slabs[key]
+        slab.placements.clear()
         del slab.segment  # now, though the request that used it last may linger in a traceback

@@ -12,6 +12,7 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from trilane.clients.endpoint import Endpoint
+from trilane.clients.placement import Layout
 from trilane.clients.questions import Lease, naming, offer_file, parse_name
 from trilane.clients.session import Reply, Session
 from trilane.clients.tensor_info import Infos, parse_infos
@@ -35,6 +36,9 @@ class Registration(ABC):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     output_names: tuple[str, ...]
+    static_sizes: list[int]
+    """Of the outputs; empty if any depends on the request."""
+    last_layout: Layout | None = None
 
     def __init__(
         self, endpoint: Endpoint, warm: Warm, load_timeout_ms: float | None, constraints: Overrides
@@ -53,9 +57,12 @@ class Registration(ABC):
     @abstractmethod
     def load(self) -> None: ...
 
+    def is_open(self) -> bool:
+        return self._request is not None and self.endpoint.usable
+
     def check_open(self) -> None:
-        self.endpoint.check_usable()
-        if self._request is None:
+        if self._request is None or not self.endpoint.usable:
+            self.endpoint.check_usable()
             raise InvalidArgumentError(f"the model {self.name!r} is closed.")
 
     def register(self, session: Session) -> Lease:
@@ -78,22 +85,19 @@ class Registration(ABC):
             if reply and reply.done() and isinstance(reply.result()[0], NotLoaded):
                 self._lease = None
 
-    def output_sizes(self, input_bytes: int) -> list[int]:
+    def guess_sizes(self, input_bytes: int) -> list[int]:
         """How much room to offer. A dynamic output is guessed to have grown with the inputs."""
-        if not self._dynamic:
-            return self._static_sizes  # type: ignore[return-value]
         last_input_bytes, last_sizes = self._last_sizes
-        statics = self._static_sizes or [None] * len(last_sizes)
+        statics = self._sizes or [None] * len(last_sizes)
         return [
-            min(-(-last * max(input_bytes, 1) // last_input_bytes), _MAX_GUESS_BYTES)
+            min(-(-last * input_bytes // last_input_bytes), _MAX_GUESS_BYTES)
             if static is None
             else static
             for static, last in zip(statics, last_sizes, strict=True)
         ]
 
     def remember_sizes(self, input_bytes: int, outputs: Iterable[Array]) -> None:
-        if self._dynamic:
-            self._last_sizes = max(input_bytes, 1), [array.nbytes for array in outputs]
+        self._last_sizes = input_bytes, [array.nbytes for array in outputs]
 
     def trim(self) -> None:
         self.check_open()
@@ -135,8 +139,8 @@ class Registration(ABC):
         self.device = loaded.device
         self.inputs, self.outputs = signature_from_wire(loaded.inputs, loaded.outputs)
         self.output_names = tuple(spec.name for spec in self.outputs)
-        self._static_sizes = [static_size(spec) for spec in self.outputs]
-        self._dynamic = None in self._static_sizes or not self.outputs
+        self._sizes = [static_size(spec) for spec in self.outputs]
+        self.static_sizes = [] if None in self._sizes else [size or 0 for size in self._sizes]
         self._last_sizes = 1, [0] * len(self.outputs)
 
 

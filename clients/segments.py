@@ -9,20 +9,43 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from trilane.runtime import memory
 from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.memory import Fd, format_size
+from trilane.runtime.protocol import Window
 
 _MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+_NO_MAPPING = mmap.mmap(-1, 1)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Segment:
+    """One with a ``window`` is part of a file that was imported, or a doorbell."""
+
     id: int
     size: int
     fd: Fd
     mapping: mmap.mmap
+    window: Window | None = None
+
+
+class Shared(NamedTuple):
+    """A buffer's memory, which this keeps alive even if the buffer is closed."""
+
+    segment: Segment
+    offset: int
+    shape: tuple[int, ...]
+    nbytes: int
+    file: tuple[int, int]
+    """Its device and inode."""
+    start: int
+    """In that file."""
+
+    def overlaps(self, other: Shared) -> bool:
+        apart = self.start + self.nbytes <= other.start or other.start + other.nbytes <= self.start
+        return self.segment is other.segment or (self.file == other.file and not apart)
 
 
 class Segments:
@@ -55,6 +78,15 @@ class Segments:
                 ) from None
             self._sizes[segment.id] = size
         weakref.finalize(segment.mapping, self._release, segment.id).atexit = False
+        return segment
+
+    def adopt(self, fd: Fd, window: Window, mapping: mmap.mmap | None) -> Segment:
+        """It counts as a segment, but its memory is not the daemon's to limit."""
+        with self.lock:
+            self._check("buffer", 0)
+            segment = Segment(next(self._ids), 0, fd, mapping or _NO_MAPPING, window)
+            self._sizes[segment.id] = 0
+        weakref.finalize(mapping or segment, self._release, segment.id).atexit = False
         return segment
 
     def _check(self, purpose: str, size: int) -> None:

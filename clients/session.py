@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeAlias
 
 import zmq
@@ -95,7 +96,7 @@ class Session:
         if segment.id not in self._attached:
             with self._lock:
                 if segment.id not in self._attached:
-                    self._send_upkeep(Attach(segment.id), segment.fd)
+                    self._send_upkeep(Attach(segment.id, segment.window), segment.fd)
                     self._attached.add(segment.id)
 
     def detach(self, segment: int) -> None:
@@ -151,7 +152,8 @@ class Session:
                 self._send_order(self._token + packet)
             else:
                 line.channel.send_packet(packet)
-            waiting.poll(lambda: line.poller.poll(0), constraints)
+            if constraints.notimode:
+                waiting.poll(partial(line.poller.poll, 0), constraints)
             answer, spill = line.channel.receive()
         except (EOFError, ConnectionError):
             answer, spill = None, None

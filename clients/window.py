@@ -10,11 +10,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from trilane.clients import job as jobs
-from trilane.clients.arguments import Shared
 from trilane.clients.call import Call
 from trilane.clients.job import Job
 from trilane.clients.registration import Registration
 from trilane.clients.result import Result
+from trilane.clients.segments import Shared
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 

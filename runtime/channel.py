@@ -23,11 +23,13 @@ _CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_TRUNC)
 
+_encode = msgspec.msgpack.encode
+
 Incoming = TypeVar("Incoming")
 
 
 def encode(message: msgspec.Struct, limit: int = MAX_MESSAGE_BYTES) -> bytes:
-    packet = msgspec.msgpack.encode(message)
+    packet = _encode(message)
     if len(packet) > limit:
         raise ResourceExhaustedError(
             f"a {type(message).__name__.lower()} message of {len(packet):,} bytes is over the "

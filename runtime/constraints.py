@@ -26,6 +26,14 @@ class NotiMode(enum.IntEnum):
     POLLING = 1
 
 
+class DropMode(enum.IntEnum):
+    """What a stream does with a frame while one is in the daemon and another waits."""
+
+    DROP_OLD = 0
+    WAIT = 1
+    DROP_NEW = 2
+
+
 class RequestStatus(enum.IntEnum):
     """Where a request is. The last five are outcomes, and final."""
 
@@ -66,6 +74,15 @@ def parse_timeout(option: str, value: object) -> float | None:
     raise InvalidArgumentError(
         f"{option} must be a number above 0, or None for no limit, got {value!r}."
     )
+
+
+def parse_wait(wait_ms: object) -> float:
+    """In seconds."""
+    if wait_ms is None:
+        return math.inf
+    if isinstance(wait_ms, numbers.Real) and float(wait_ms) >= 0:
+        return float(wait_ms) / 1000
+    raise InvalidArgumentError(f"wait_ms must be 0 or more, or None, got {wait_ms!r}.")
 
 
 class Overrides(TypedDict, total=False):

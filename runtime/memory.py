@@ -83,6 +83,14 @@ def map_writable(fd: Fd) -> mmap.mmap:
     return mmap.mmap(fd.number, 0)
 
 
+def map_window(fd: Fd, offset: int, size: int) -> mmap.mmap:
+    """Part of any file, which is read-only if the file is. ``offset`` is a multiple of a page."""
+    try:
+        return mmap.mmap(fd.number, size, offset=offset)
+    except PermissionError:
+        return mmap.mmap(fd.number, size, offset=offset, prot=mmap.PROT_READ)
+
+
 def map_frozen(fd: Fd) -> memoryview:
     """Map a frozen file. Privately, since before Linux 6.7 its seal forbids any shared mapping."""
     if os.fstat(fd.number).st_size == 0:

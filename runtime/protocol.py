@@ -89,6 +89,22 @@ class Output(Record):
     spill_offset: int | None
 
 
+class Window(Record):
+    """The part of an imported file that is a segment. A doorbell's is empty."""
+
+    offset: Count
+    size: Count
+
+
+class Bells(Record):
+    """The segments that make a request a burst: two eventfds, and its panel."""
+
+    ring: Count
+    done: Count
+    panel: Count
+    polls: bool
+
+
 class Part(Record):
     """One file within a model's memfd."""
 
@@ -132,9 +148,10 @@ class Join(Message):
 
 
 class Attach(Message):
-    """Carries a segment of shared memory."""
+    """Carries a segment of shared memory: a fixed memfd, or with a ``window`` any descriptor."""
 
     segment: Count
+    window: Window | None = None
 
 
 class Detach(Message):
@@ -203,6 +220,7 @@ class Submit(Message):
     inputs: Annotated[tuple[Input, ...], Meta(max_length=MAX_TENSORS)]
     outputs: Annotated[tuple[Room, ...], Meta(max_length=MAX_TENSORS)]
     profile_runs: Annotated[int, Meta(ge=0, le=MAX_PROFILE_RUNS)] = 0
+    burst: Bells | None = None
 
 
 class Cancel(Message):

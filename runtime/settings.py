@@ -19,6 +19,12 @@ from trilane.runtime.references import is_reference
 
 KIB, MIB = 2**10, 2**20
 
+_CHOICES = {
+    "log_level": "debug, info, warning or error",
+    "max_priority": "low, mid or high",
+    "policy": "fifo, deadline or fair",
+    "power": "save, balanced or boost",
+}
 _SINGULARS = {"models": "model", "backends": "backend"}
 
 Level: TypeAlias = Literal["low", "mid", "high"]
@@ -42,6 +48,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str | tuple[int, ...] | None, _text("which cores to use, such as 0,2-3", "LIST")
     ] = None
     cores_per_worker: Annotated[int, _number("cores, and threads, that one request gets")] = 1
+    policy: Annotated[
+        Literal["fifo", "deadline", "fair"],
+        _text("the order within a priority: fifo, deadline, or fair between apps", "ORDER"),
+    ] = "fifo"
+    power: Annotated[
+        Literal["save", "balanced", "boost"],
+        _text("save (idle workers exit), balanced, or boost (HIGH workers poll)", "MODE"),
+    ] = "balanced"
     low_yields: Annotated[
         bool, Meta(description="LOW work gives way to every other program on the machine")
     ] = True
@@ -145,7 +159,7 @@ def parse_settings(given: Mapping[str, object]) -> Settings:
 
 
 def _plain(key: str, value: object) -> object:
-    """Paths, code and priorities may be objects, and levels are taken in any letter case."""
+    """Paths, code and priorities may be objects, and choices are taken in any letter case."""
     if key in ("backend", "import_path"):
         return [_text_of(item) for item in (value if isinstance(value, list | tuple) else [value])]
     if key == "model" and isinstance(value, str | list | tuple):
@@ -156,7 +170,7 @@ def _plain(key: str, value: object) -> object:
         return os.fspath(value)
     if key == "user_priority" and isinstance(value, Mapping):
         return {str(user): _plain("max_priority", level) for user, level in value.items()}
-    if key in ("max_priority", "log_level") and isinstance(value, enum.Enum | str):
+    if key in _CHOICES and isinstance(value, enum.Enum | str):
         return (value.name if isinstance(value, enum.Enum) else value).lower()
     return value
 
@@ -179,7 +193,6 @@ def _explain(error: msgspec.ValidationError, given: Mapping[str, object]) -> str
     if key not in given:
         return f"bad settings: {problem}."
     if "enum" in problem:
-        choices = "debug, info, warning or error" if key == "log_level" else "low, mid or high"
-        problem = f"Expected {choices}"
+        problem = f"Expected {_CHOICES.get(key, _CHOICES['max_priority'])}"
     expected = problem.partition(", got")[0].replace(" | null", "").replace(" | ", " or ")
     return f"bad setting {key!r}: {expected[0].lower()}{expected[1:]}, got {given[key]!r}."

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from trilane.runtime.protocol import (
+    Bells,
     Devices,
     Failure,
     Informed,
@@ -18,6 +19,7 @@ from trilane.runtime.protocol import (
     Room,
     Spec,
     Survey,
+    Window,
 )
 
 Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
@@ -77,6 +79,7 @@ class Share(Message):
 
     app: int
     segment: int
+    window: Window | None
 
 
 class Run(Message):
@@ -87,6 +90,7 @@ class Run(Message):
     inputs: tuple[Input, ...]
     outputs: tuple[Room, ...]
     profile_runs: int
+    burst: Bells | None
 
 
 class Stop(Message):
@@ -102,6 +106,12 @@ class DropSegment(Message):
 
 class DropModel(Message):
     model: int
+
+
+class Poll(Message):
+    """Whether to stay awake between runs."""
+
+    on: bool
 
 
 class TrimModel(Message):
@@ -157,7 +167,7 @@ class Done(Message):
 
 Task: TypeAlias = Load | Install | Survey | Devices | Vet
 Finding: TypeAlias = Compiled | NotCompiled | Informed
-Command: TypeAlias = Prepare | Share | Run | Stop | DropSegment | DropModel | TrimModel
+Command: TypeAlias = Prepare | Share | Run | Stop | DropSegment | DropModel | TrimModel | Poll
 Reply: TypeAlias = Ready | Offer | Finding | Prepared | Done
 
 FORKS = msgspec.msgpack.Decoder(Fork)

@@ -8,6 +8,7 @@ import pwd
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
 from trilane.runtime.settings import Settings
+from trilane.scheduler.records import App
 
 
 def group_id(settings: Settings) -> int | None:
@@ -30,13 +31,15 @@ class Ceilings:
             for user, level in settings.user_priority.items()
         }
 
-    def check(self, uid: int, priority: Priority) -> None:
-        ceiling = self._by_uid.get(uid, self._default)
-        if priority > ceiling:
-            raise PermissionDeniedError(
-                f"user {uid} may use priorities up to {ceiling.name}, and asked for "
-                f"{priority.name}. The daemon's operator can raise that with --user-priority."
-            )
+    def of(self, uid: int) -> Priority:
+        return self._by_uid.get(uid, self._default)
+
+
+def too_high(app: App, priority: Priority) -> PermissionDeniedError:
+    return PermissionDeniedError(
+        f"user {app.peer.uid} may use priorities up to {app.ceiling.name}, and asked for "
+        f"{priority.name}. The daemon's operator can raise that with --user-priority."
+    )
 
 
 def _user_id(name: str) -> int:

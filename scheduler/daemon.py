@@ -57,8 +57,11 @@ def serve(
         _signals() as signals,
         bind(address, gid, settings.max_message_kb * KIB) as sockets,
     ):
-        broker = Broker(loop, settings, cores, ceilings)
-        with contextlib.closing(_Daemon(loop, sockets, broker, notifier or Notifier())) as daemon:
+        broker = Broker(loop, settings, cores)
+        reception = Reception(loop, sockets.lifeline, broker, ceilings)
+        with contextlib.closing(
+            _Daemon(loop, sockets, broker, reception, notifier or Notifier())
+        ) as daemon:
             loop.watch(signals.fileno(), lambda _: daemon.on_signal(signals.recv(1)[0]))
             if owner is not None:
                 loop.watch(owner.fileno(), lambda _: daemon.stop(0))
@@ -86,11 +89,13 @@ def _signals() -> Iterator[socket.socket]:
 
 
 class _Daemon:
-    def __init__(self, loop: Loop, sockets: Sockets, broker: Broker, notifier: Notifier) -> None:
+    def __init__(
+        self, loop: Loop, sockets: Sockets, broker: Broker, reception: Reception, notifier: Notifier
+    ) -> None:
         self._loop = loop
         self._notifier = notifier
         self._broker = broker
-        self._reception = Reception(loop, sockets.lifeline, broker)
+        self._reception = reception
         self._stop_at = math.inf
         Inbox(loop, sockets.requests, self._reception.on_packet)
         StatsSocket(loop, sockets.stats, Stats(broker, self._reception.apps.values()).report)
@@ -107,13 +112,13 @@ class _Daemon:
         return broker.accepting
 
     def run(self) -> None:
-        broker = self._broker
+        broker, turn = self._broker, self._loop.turn
         self._notifier.ready(self._loop)
-        while True:
-            wake_at = broker.tick()
-            if not broker.accepting and (not broker.calls or time.monotonic() >= self._stop_at):
-                return
-            self._loop.turn(min(wake_at, self._stop_at))
+        broker.power.begin()
+        while broker.accepting:
+            turn(broker.tick())
+        while (wake_at := broker.tick()) and broker.calls and time.monotonic() < self._stop_at:
+            turn(min(wake_at, self._stop_at))
 
     def on_signal(self, number: int) -> None:
         """A first SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
@@ -123,7 +128,7 @@ class _Daemon:
 
     def stop(self, within_s: float) -> None:
         self._notifier.stopping()
-        self._broker.accepting = False
+        self._broker.stop_accepting()
         self._stop_at = min(self._stop_at, time.monotonic() + within_s)
 
     def close(self) -> None:

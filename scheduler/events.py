@@ -6,14 +6,15 @@ Times are in seconds, on any one clock.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+
+from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from trilane.runtime.constraints import Priority, RequestStatus
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct, gc=False):
     """``id`` is never used twice."""
 
     id: int
@@ -23,8 +24,7 @@ class Request:
     deadline: float = math.inf
 
 
-@dataclass(slots=True)
-class Account:
+class Account(Struct, gc=False):
     """Where a request's time went."""
 
     queue_s: float = 0.0
@@ -34,85 +34,79 @@ class Account:
     preemptions_caused: int = 0
 
 
-@dataclass(slots=True)
-class Submitted:
+class Submitted(Struct, gc=False):
     """A ``held`` request counts against the limits and can expire, but waits for ``Released``."""
 
     request: Request
     held: bool = False
 
 
-@dataclass(slots=True)
-class Released:
+class Released(Struct, gc=False):
     id: int
 
 
-@dataclass(slots=True)
-class Finished:
+class Finished(Struct, gc=False):
     """The worker has let go of the request: it has the answer, or has obeyed ``Interrupt``."""
 
     id: int
 
 
-@dataclass(slots=True)
-class Failed:
+class Failed(Struct, gc=False):
     """The request cannot be answered, and no worker is on it any more."""
 
     id: int
 
 
-@dataclass(slots=True)
-class Cancelled:
+class Cancelled(Struct, gc=False):
     id: int
 
 
-@dataclass(slots=True)
-class ClientLeft:
+class ClientLeft(Struct, gc=False):
     client: int
 
 
-@dataclass(slots=True)
-class Ticked:
+class Ticked(Struct, gc=False):
     """Only time has passed."""
 
 
-@dataclass(slots=True)
-class Start:
+class Start(Struct, gc=False):
     id: int
     core: int
 
 
-@dataclass(slots=True)
-class Suspend:
+class Suspend(Struct, gc=False):
     id: int
 
 
-@dataclass(slots=True)
-class Resume:
+class Resume(Struct, gc=False):
     id: int
     core: int
 
 
-@dataclass(slots=True)
-class Interrupt:
+class Interrupt(Struct, gc=False):
     """Ask the worker to let go. It keeps its core until it has, or until ``Kill``."""
 
     id: int
 
 
-@dataclass(slots=True)
-class Kill:
+class Kill(Struct, gc=False):
     id: int
 
 
-@dataclass(slots=True)
-class Report:
+class Report(Struct, gc=False):
     """Tell the caller the outcome. ``limit`` is the one that a rejected request met."""
 
     id: int
     status: RequestStatus
     limit: Literal["client", "total"] | None = None
-    account: Account = field(default_factory=Account, compare=False)
+    account: Account = field(default_factory=Account)
+
+    def __eq__(self, other: object) -> bool:
+        """The account is a measurement, and no part of the decision."""
+        return isinstance(other, Report) and astuple(self)[:3] == astuple(other)[:3]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 News: TypeAlias = Released | Finished | Failed | Cancelled

@@ -19,12 +19,14 @@ class IdHeap:
         """Add a member, or change its rank."""
         self._ranks[member] = rank
         heapq.heappush(self._heap, (rank, member))
-
-    def discard(self, member: int) -> None:
-        self._ranks.pop(member, None)
         if len(self._heap) > 2 * len(self._ranks) + 64:
             self._heap = [(rank, member) for member, rank in self._ranks.items()]
             heapq.heapify(self._heap)
+
+    def discard(self, member: int) -> None:
+        self._ranks.pop(member, None)
+        if not self._ranks:
+            self._heap.clear()
 
     def first(self) -> tuple[float, int] | None:
         """The lowest rank and its member."""

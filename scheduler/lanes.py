@@ -41,6 +41,7 @@ class Lanes:
         self._cpus = cpus
         self.width = len(cpus)
         self._notify = notify
+        self.least = self.width  # workers in a lane
         self._lanes: list[list[Worker]] = [[] for _ in Priority]
         self._assigned: dict[int, Worker] = {}
         self.changed = False  # a worker may have become one that needs warming
@@ -53,6 +54,13 @@ class Lanes:
     def is_starting(self, worker: Worker) -> bool:
         """Whether the worker can be expected to be ready in a moment."""
         return not worker.ready and not self._templates[worker.lane].crash_looping
+
+    def lane(self, priority: Priority) -> Sequence[Worker]:
+        return self._lanes[priority]
+
+    def retire(self, worker: Worker) -> None:
+        worker.kill()
+        self._remove(worker)
 
     def start(self, call: Call, core: int) -> None:
         worker = self._assigned[call.request.id] = self._choose(call, core)
@@ -79,8 +87,7 @@ class Lanes:
     def kill(self, request_id: int) -> None:
         if worker := self._assigned.get(request_id):
             if worker.call_sent:
-                worker.kill()
-                self._remove(worker)
+                self.retire(worker)
             self._unassign(worker)
 
     def drop_segment(self, app: int, segment: int) -> None:
@@ -96,8 +103,7 @@ class Lanes:
 
     def _stop_preparing(self, model: Model) -> None:
         for worker in [worker for worker in self if worker.preparing is model]:
-            worker.kill()
-            self._remove(worker)
+            self.retire(worker)
 
     def _choose(self, call: Call, core: int) -> Worker:
         lane, model = self._lanes[call.request.priority], call.hold.model
@@ -122,8 +128,7 @@ class Lanes:
         if len(lane) >= 2 * self.width:
             victim = next((worker for worker in reversed(lane) if worker.call is None), None)
             if victim is not None:
-                victim.kill()
-                self._remove(victim)
+                self.retire(victim)
         return self._add(priority)
 
     def _add(self, priority: Priority) -> Worker:
@@ -141,7 +146,7 @@ class Lanes:
         self.changed = True
 
     def _refill(self, priority: Priority) -> None:
-        while len(self._lanes[priority]) < self.width:
+        while len(self._lanes[priority]) < self.least:
             self._add(priority)
 
     def _retire_spare(self, priority: Priority) -> None:
@@ -151,13 +156,12 @@ class Lanes:
             if not idle:
                 return
             spare = min(idle, key=lambda worker: len(worker.models))
-            spare.kill()
-            self._remove(spare)
+            self.retire(spare)
 
     def _advance(self, worker: Worker) -> None:
         """Take the worker's call one step closer to running."""
         call = worker.call
-        if call is None or not worker.ready or worker.preparing is not None:
+        if call is None or worker.child.pid is None or worker.preparing is not None:
             return
         model, now = call.hold.model, time.monotonic()
         if model.id in worker.models:
@@ -175,7 +179,8 @@ class Lanes:
         worker.call, worker.call_sent = None, False
         if worker.preparing is None:
             worker.rest()
-            self._retire_spare(worker.lane)
+            if len(self._lanes[worker.lane]) > self.width:
+                self._retire_spare(worker.lane)
         else:
             worker.pause()
             self.changed = True

@@ -26,7 +26,7 @@ from trilane.runtime.protocol import (
 )
 from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.worker_protocol import Compiled, Finding, Install, NotCompiled, Task, Vet
-from trilane.scheduler.access import Ceilings
+from trilane.scheduler.access import too_high
 from trilane.scheduler.children import Template
 from trilane.scheduler.compilers import Compilers
 from trilane.scheduler.lanes import Lanes
@@ -51,7 +51,6 @@ class Library:
     def __init__(
         self,
         settings: Settings,
-        ceilings: Ceilings,
         template: Template,
         lanes: Lanes,
         warming: Warming,
@@ -59,7 +58,6 @@ class Library:
     ) -> None:
         self.models: dict[int, Model] = {}
         self._settings = settings
-        self._ceilings = ceilings
         self._lanes = lanes
         self._warming = warming
         self._on_compiled = on_compiled
@@ -95,7 +93,8 @@ class Library:
             name = question.name if isinstance(question, Load) else ""
             hold = self._begin(app, question.model, name, question, source)
             hold.model.size = size
-        hold.warm = question.warm if isinstance(question, Load | Use) else ()
+        if isinstance(question, Load | Use) and self._settings.power != "save":
+            hold.warm = question.warm
         app.models[hold.id] = hold
         if hold.model.compiled:
             self._announce(hold, hold.model.compiled)
@@ -143,7 +142,8 @@ class Library:
     def _check(self, app: App, question: Question, size: int) -> None:
         settings = self._settings
         for priority in question.warm if isinstance(question, Load | Use) else ():
-            self._ceilings.check(app.peer.uid, priority)
+            if priority > app.ceiling:
+                raise too_high(app, priority)
         if isinstance(question, Use) and question.name not in self._installed:
             names = ", ".join(map(repr, self._installed)) or "none"
             raise InvalidArgumentError(

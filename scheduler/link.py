@@ -77,7 +77,7 @@ class Link(Generic[Incoming]):
         self._backlog: deque[tuple[bytes, Fd | None]] = deque()
         self.backlog_fds = 0
         self._writable = True
-        loop.watch(self._fd, self._on_ready)
+        loop.watch(self._fd, self._read)
 
     def send(self, message: msgspec.Struct, fd: Fd | None = None) -> None:
         packet = encode(message, MAX_RELAYED_BYTES)
@@ -111,13 +111,10 @@ class Link(Generic[Incoming]):
     def close(self) -> None:
         self.detach().close()
 
-    def _on_ready(self, mask: int) -> None:
+    def _read(self, mask: int = 0) -> bool:
+        """Handle one message, and say whether there was one."""
         if mask & select.EPOLLOUT:
             self._flush()
-        if mask != select.EPOLLOUT:
-            self._read()
-
-    def _read(self) -> bool:
         if self._handlers is None:
             return False
         try:

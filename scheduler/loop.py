@@ -52,10 +52,12 @@ class Loop:
         """Sleep until there is something to do, or until ``wake_at``; then do it."""
         if self._callbacks and (timer := self._timers.first()):
             wake_at = min(wake_at, timer[0])
-        timeout = None
-        if wake_at < math.inf:
-            timeout = min(max(wake_at - time.monotonic(), 0.0), _LONGEST_WAIT_S)
-        for fd, mask in self._epoll.poll(timeout, 64):
+        left_s = wake_at - time.monotonic()
+        if left_s > _LONGEST_WAIT_S:
+            left_s = -1 if left_s == math.inf else _LONGEST_WAIT_S
+        elif left_s < 0:
+            left_s = 0
+        for fd, mask in self._epoll.poll(left_s, 64):
             if handler := self._handlers.get(fd):
                 handler(mask)
         if self._callbacks:

@@ -36,6 +36,7 @@ from trilane.runtime.protocol import (
     Welcome,
 )
 from trilane.runtime.settings import KIB, MIB
+from trilane.scheduler.access import Ceilings
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.link import Link
 from trilane.scheduler.loop import Loop
@@ -55,11 +56,14 @@ class Reception:
     names something unknown is judged only after that socket has been read.
     """
 
-    def __init__(self, loop: Loop, listener: socket.socket, broker: Broker) -> None:
+    def __init__(
+        self, loop: Loop, listener: socket.socket, broker: Broker, ceilings: Ceilings
+    ) -> None:
         self.apps: dict[bytes, App] = {}
         self._loop = loop
         self._listener = listener
         self._broker = broker
+        self._ceilings = ceilings
         self._strangers: dict[int, tuple[Link[Greeting], int]] = {}  # with their timers
         self._ids = itertools.count(1)
         self._app_ids = itertools.count(1)
@@ -79,8 +83,7 @@ class Reception:
                 self._catch_up()
                 for line in list(app.lines.values()):
                     line.drain()
-            if not app.gone:
-                self._broker.on_order(app, order)
+            self._broker.on_order(app, order)
         except TrilaneError as error:
             self._on_leaving(app, error)
 
@@ -141,7 +144,15 @@ class Reception:
             return
         self._check_hello(greeting)
         board = _map_board(fd)
-        app = App(next(self._app_ids), greeting.name, greeting.token, linux.peer_of(sock), board)
+        peer = linux.peer_of(sock)
+        app = App(
+            next(self._app_ids),
+            greeting.name,
+            greeting.token,
+            peer,
+            board,
+            self._ceilings.of(peer.uid),
+        )
         on_upkeep, on_end = partial(self._broker.on_upkeep, app), partial(self._on_leaving, app)
         settings = self._broker.settings
         max_message_bytes = settings.max_message_kb * KIB
@@ -182,10 +193,6 @@ class Reception:
         if join.line in app.lines or len(app.lines) >= MAX_LINES:
             raise ResourceExhaustedError(f"a client has up to {MAX_LINES} lines, each number once.")
 
-        def on_order(order: Order, _: Fd | None) -> None:
-            if not app.gone:
-                self._broker.on_order(app, order)
-
         def on_end(error: TrilaneError | None) -> None:
             if error is None:
                 app.lines.pop(join.line).close()
@@ -193,6 +200,7 @@ class Reception:
                 self._on_leaving(app, error)
 
         sock, limit = self._let_in(key).detach(), self._broker.settings.max_message_kb * KIB
+        on_order = partial(self._broker.on_order, app)
         app.lines[join.line] = Link(self._loop, sock, ORDERS, on_order, on_end, limit)
 
     def _on_leaving(self, app: App, error: TrilaneError | None) -> None:

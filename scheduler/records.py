@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import mmap
+from collections.abc import Collection
 from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from trilane.runtime.constraints import Priority
 from trilane.runtime.linux import Peer
 from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import Failure, Order, Output, Submit, Upkeep
+from trilane.runtime.protocol import Failure, Order, Output, Submit, Upkeep, Window
 from trilane.runtime.worker_protocol import Compiled
 from trilane.scheduler.backoff import Backoff
 from trilane.scheduler.events import Request
@@ -24,6 +27,7 @@ class App:
     token: bytes
     peer: Peer
     board: mmap.mmap
+    ceiling: Priority
     link: Link[Upkeep] = field(init=False)
     lines: dict[int, Link[Order]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
@@ -43,7 +47,8 @@ class Segment:
 
     id: int
     fd: Fd
-    size: int
+    size: int  # 0 for a window, which is the client's memory and not the daemon's
+    window: Window | None
     users: int = 0
     closed: bool = False
 
@@ -84,15 +89,14 @@ class Hold:
     closed: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Call:
+class Call(Struct, eq=False):
     """An open request: what the client sent, what it refers to, and what the worker answered."""
 
     request: Request
     submit: Submit
     app: App
     hold: Hold
-    segments: list[Segment]
+    segments: Collection[Segment]
     outputs: tuple[Output, ...] = ()
     spill: Fd | None = None
     failure: Failure | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from trilane.runtime import memory
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
 from trilane.runtime.memory import Fd, format_size
+from trilane.runtime.protocol import Window
 from trilane.runtime.settings import MIB, Settings
 from trilane.scheduler.lanes import Lanes
 from trilane.scheduler.records import App, Segment
@@ -17,9 +18,11 @@ class Segments:
         self._settings = settings
         self._lanes = lanes
 
-    def attach(self, app: App, segment_id: int, fd: Fd | None) -> None:
+    def attach(self, app: App, segment_id: int, window: Window | None, fd: Fd | None) -> None:
         """Clients are told the limits and keep to them, so a refusal ends the connection."""
-        size, settings = memory.sealed_size(fd), self._settings
+        settings = self._settings
+        # To ask anything of a stranger's file system could take any time, so only workers do.
+        size = 0 if window and fd else memory.sealed_size(fd)
         assert fd is not None
         if segment_id in app.segments:
             raise InvalidArgumentError(f"segment {segment_id} is attached already.")
@@ -34,7 +37,7 @@ class Segments:
                 f"{format_size(total)} of shared memory is over the daemon's "
                 f"max_client_memory_mb of {settings.max_client_memory_mb}."
             )
-        app.segments[segment_id] = Segment(segment_id, fd, size)
+        app.segments[segment_id] = Segment(segment_id, fd, size, window)
         app.allocated_bytes += size
 
     def detach(self, app: App, segment_id: int) -> None:

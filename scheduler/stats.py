@@ -13,11 +13,11 @@ from typing import Any
 import psutil
 from msgspec import Struct
 
-from trilane.runtime import VERSION
+from trilane.runtime import VERSION, panel
 from trilane.runtime.constraints import Priority
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.ledger import LEVELS, RequestRow, describe_app, describe_request
-from trilane.scheduler.records import App, Model
+from trilane.scheduler.records import App, Call, Model
 from trilane.scheduler.worker import Worker
 
 MAX_OPEN_REQUESTS = 64
@@ -50,6 +50,7 @@ class Stats:
 
     def report(self) -> dict[str, Any]:
         broker, ledger, now = self._broker, self._broker.ledger, time.monotonic()
+        ledger.settle()
         workers = list(broker.lanes)
         self._sample(workers, now)
         models = (model for model in broker.library.models.values() if model.name)
@@ -61,6 +62,8 @@ class Stats:
             "cores": len(broker.cpus),
             "cpus": broker.cpus,
             "cores_per_worker": broker.settings.cores_per_worker,
+            "policy": broker.settings.policy,
+            "power": broker.settings.power,
             "queues": {LEVELS[level]: broker.policy.queue_length(level) for level in Priority},
             "totals": {
                 "submitted": ledger.submitted,
@@ -72,6 +75,7 @@ class Stats:
             "apps": [*map(describe_app, self._apps), *reversed(ledger.recent_apps)],
             "usage": list(reversed(ledger.usage.values())),
             "requests": [*self._open_requests(workers, now), *reversed(ledger.recent_requests)],
+            "bursts": [_describe_burst(call, workers) for call in broker.bursts.values()],
             "installed": list(broker.settings.model),
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
@@ -125,6 +129,20 @@ def _state_of(worker: Worker) -> str:
     if worker.preparing is not None:
         return "warming"
     return "idle" if worker.call is None else "running"
+
+
+def _describe_burst(call: Call, workers: list[Worker]) -> dict[str, Any]:
+    bells = call.submit.burst
+    assert bells is not None
+    segment = call.app.segments[bells.panel]
+    return {
+        "request": call.submit.request,
+        "app": call.app.id,
+        "model": call.hold.model.id,
+        "core": next((worker.core for worker in workers if worker.call is call), None),
+        "notimode": "polling" if bells.polls else "interrupt",
+        "runs": 0 if segment.window else panel.runs_in(segment.fd),
+    }
 
 
 class _ModelRow(Struct, gc=False):

@@ -18,7 +18,7 @@ class Warming:
         self._lanes = lanes
         self._holds: dict[Hold, None] = {}
         self._waiters: dict[Hold, Callable[[], None]] = {}
-        self._on_core: dict[int, Worker] = {}
+        self.cores: dict[int, Worker] = {}  # those that warm-ups are using
         self._unfinished = False
 
     def add(self, hold: Hold, on_settled: Callable[[], None]) -> None:
@@ -33,7 +33,7 @@ class Warming:
 
     def vacate(self, core: int) -> None:
         """A request needs this core."""
-        worker = self._on_core.pop(core, None)
+        worker = self.cores.pop(core, None)
         if worker is not None and _warms_on(worker, core):
             worker.pause()
 
@@ -42,10 +42,10 @@ class Warming:
         if not (self._unfinished or self._lanes.changed):
             return
         self._lanes.changed, self._unfinished = False, True
-        self._on_core = {core: w for core, w in self._on_core.items() if _warms_on(w, core)}
+        self.cores = {core: w for core, w in self.cores.items() if _warms_on(w, core)}
         for core in free_cores:
-            if core not in self._on_core and not self._occupy(core):
-                self._unfinished = bool(self._on_core) or any(self._cold())
+            if core not in self.cores and not self._occupy(core):
+                self._unfinished = bool(self.cores) or any(self._cold())
                 break
         for hold in [hold for hold in self._waiters if not self._progresses(hold, free_cores)]:
             self._waiters.pop(hold)()
@@ -60,7 +60,7 @@ class Warming:
             worker.place(core)
             worker.prepare(model, warm=True)
         worker.place(core)
-        self._on_core[core] = worker
+        self.cores[core] = worker
         return True
 
     def _cold(self) -> Iterator[tuple[Hold, Worker]]:
@@ -71,9 +71,9 @@ class Warming:
                         yield hold, worker
 
     def _progresses(self, hold: Hold, free_cores: Sequence[int]) -> bool:
-        if any(w.preparing is hold.model and w.lane in hold.warm for w in self._on_core.values()):
+        if any(w.preparing is hold.model and w.lane in hold.warm for w in self.cores.values()):
             return True
-        return len(self._on_core) < len(free_cores) and any(
+        return len(self.cores) < len(free_cores) and any(
             cold is hold and self._lanes.is_starting(worker) for cold, worker in self._cold()
         )
 

@@ -16,6 +16,7 @@ from trilane.runtime.worker_protocol import (
     STOP_SIGNAL,
     DropModel,
     DropSegment,
+    Poll,
     Prepare,
     Reply,
     Run,
@@ -54,6 +55,7 @@ class Worker:
         self.models: set[int] = set()
         self.core: int | None = None
         self.paused = False
+        self.polls = False
         self.pinned_to: int | None = None
         self._stopped = False
         self._segments: set[tuple[int, int]] = set()
@@ -69,7 +71,8 @@ class Worker:
 
     def place(self, core: int) -> None:
         self.core, self.paused = core, False
-        self.enforce()
+        if self._stopped or core != self.pinned_to:
+            self.enforce()
 
     def pause(self) -> None:
         self.core, self.paused = None, True
@@ -78,7 +81,8 @@ class Worker:
     def rest(self) -> None:
         """Its answer may have crossed a SIGSTOP, and it must be awake to drop what it is told."""
         self.core, self.paused = None, False
-        self.enforce()
+        if self._stopped:
+            self.enforce()
 
     def enforce(self) -> None:
         """Make the process match ``core`` and ``paused``, without waiting for it."""
@@ -111,12 +115,26 @@ class Worker:
         for segment in call.segments:
             if (app, segment.id) not in self._segments:
                 self._segments.add((app, segment.id))
-                self.child.send(Share(app, segment.id), segment.fd)
+                self.child.send(Share(app, segment.id, segment.window), segment.fd)
         self.call_sent, self._ticket = True, call.request.id
-        hold, tensors = call.hold, (submit.inputs, submit.outputs)
+        hold = call.hold
         self.child.send(
-            Run(self._ticket, app, hold.model.id, hold.name, *tensors, submit.profile_runs)
+            Run(
+                self._ticket,
+                app,
+                hold.model.id,
+                hold.name,
+                submit.inputs,
+                submit.outputs,
+                submit.profile_runs,
+                submit.burst,
+            )
         )
+
+    @property
+    def last_ticket(self) -> int:
+        """Changes with each thing that it is given to do."""
+        return self._ticket
 
     def interrupt(self) -> None:
         self.child.send(Stop(self._ticket))
@@ -131,6 +149,15 @@ class Worker:
         if (app, segment) in self._segments:
             self._segments.remove((app, segment))
             self.child.send(DropSegment(app, segment))
+
+    def poll_on(self, core: int | None) -> None:
+        """While it is idle: stay awake on that core, or with ``None`` sleep."""
+        if core is not None and core != self.pinned_to and self.child.pid is not None:
+            self._pin(self.child.pid, self._cpus[core])
+            self.pinned_to = core
+        if self.polls != (core is not None):
+            self.polls = not self.polls
+            self.child.send(Poll(self.polls))
 
     def trim_model(self, model: Model) -> None:
         if model.id in self.models:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -17,6 +19,8 @@ from trilane.workers.backends.registry import Registry
 from trilane.workers.conversion import Conversion
 from trilane.workers.profiling import summarise
 
+Compute: TypeAlias = Callable[[Sequence[Array], Checkpoint], Sequence[Array]]
+
 
 class OpenModel:
     """``signature`` is the caller's, which a conversion may set apart from the model's own."""
@@ -28,24 +32,30 @@ class OpenModel:
         self.signature = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
         self._compiled = compiled
         self._conversion = None
+        self.run: Compute = self.executable.run
         if compiled.own is not None:
             self._own = signature_from_wire(*compiled.own)
             self._conversion = Conversion(self.signature, self._own)
-
-    def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
-        if (conversion := self._conversion) is None:
-            return self.executable.run(inputs, checkpoint)
-        return conversion.outward(self.executable.run(conversion.inward(inputs), checkpoint))
+            self.run = partial(_converting, self._conversion, self.executable)
 
     def warm(self, checkpoint: Checkpoint) -> None:
         """A trial run that fails has made its point; a real one will report what is wrong."""
         with contextlib.suppress(Exception):
             self.executable.warm(self._own, checkpoint)
 
-    def profile(self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int) -> Array:
-        """A ``Profile`` in msgpack. One run that does not count comes first."""
+    def profiler(self, runs: int) -> Compute:
+        """Its only output is a ``Profile`` in msgpack. One run that does not count comes first."""
+        return partial(self._profile, runs)
+
+    def _profile(self, runs: int, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
         given = self._conversion.inward(inputs) if self._conversion else inputs
         self.executable.run(given, checkpoint)
         timings = self.executable.profile(given, checkpoint, runs)
         profile = summarise(self._compiled.device, self._compiled.size, timings)
-        return np.frombuffer(msgspec.msgpack.encode(profile), np.uint8)
+        return [np.frombuffer(msgspec.msgpack.encode(profile), np.uint8)]
+
+
+def _converting(
+    conversion: Conversion, executable: Executable, inputs: Sequence[Array], checkpoint: Checkpoint
+) -> Sequence[Array]:
+    return conversion.outward(executable.run(conversion.inward(inputs), checkpoint))

@@ -5,10 +5,8 @@ The places come from the client unchecked, so nothing here trusts them.
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Mapping, Sequence
-
-import numpy as np
+from typing import TypeAlias
 
 from trilane.runtime import memory
 from trilane.runtime.errors import InvalidDataError, OperationFailedError, ResourceExhaustedError
@@ -24,30 +22,10 @@ from trilane.runtime.tensors import (
     undeclared,
 )
 from trilane.runtime.worker_protocol import Run
+from trilane.workers.segments import Imported, Segment
 
-
-class Segment:
-    """A client's shared memory, mapped on first use."""
-
-    def __init__(self, fd: Fd | None) -> None:
-        self._fd = fd
-        self._mapping: mmap.mmap | None = None
-
-    def view(self, spec: TensorSpec, shape: tuple[int, ...], offset: int) -> Array:
-        if self._mapping is None:
-            self._mapping, self._fd = self._map(), None
-        try:
-            return np.ndarray(shape, spec.dtype, self._mapping, offset)
-        except (TypeError, ValueError):
-            raise InvalidDataError(f"{spec.name!r} lies outside its segment.") from None
-
-    def _map(self) -> mmap.mmap:
-        if self._fd is None:
-            raise ResourceExhaustedError("the worker is out of file descriptors.")
-        try:
-            return memory.map_writable(self._fd)
-        except (OSError, ValueError) as error:
-            raise InvalidDataError(f"a segment cannot be mapped for writing: {error}") from None
+Delivery: TypeAlias = tuple[tuple[Output, ...], Fd | None]
+"""The outputs, and the memfd of those that were spilled."""
 
 
 class Transfer:
@@ -75,21 +53,17 @@ class Transfer:
                 f"but the request has {len(run.inputs)} and {len(run.outputs)}."
             )
         self.inputs = tuple(map(self._input, inputs, run.inputs))
+        used = {segments[run.app, tensor.segment] for tensor in run.inputs + run.outputs}
+        self.imported = [segment for segment in used if isinstance(segment, Imported)]
         self._forms: object = None
         self._targets: list[Array] = []
         self._outputs: tuple[Output, ...] = ()
 
     def suits(self, run: Run) -> bool:
-        mine = self._run
-        return (
-            run.inputs == mine.inputs
-            and run.outputs == mine.outputs
-            and run.model == mine.model
-            and run.app == mine.app
-            and run.profile_runs == mine.profile_runs
-        )
+        self._run.ticket = run.ticket
+        return run == self._run
 
-    def deliver(self, arrays: Sequence[Array]) -> tuple[tuple[Output, ...], Fd | None]:
+    def deliver(self, arrays: Sequence[Array]) -> Delivery:
         """Write each output to its room. Those that do not fit go to one new memfd."""
         forms = [(array.shape, array.dtype) for array in arrays]
         outputs, targets, spill = self._outputs, self._targets, None
@@ -97,8 +71,8 @@ class Transfer:
             outputs, targets, spill = self._place_all(arrays)
             if spill is None:
                 self._forms, self._outputs, self._targets = forms, outputs, targets
-        for index, array in enumerate(arrays):
-            targets[index][...] = array
+        for target, array in zip(targets, arrays):  # noqa: B905
+            target[...] = array
         return outputs, spill
 
     def _place_all(
@@ -122,6 +96,8 @@ class Transfer:
             else:
                 segment, start = extra, output.spill_offset
             targets.append(segment.view(spec, output.shape, start))
+            if not targets[-1].flags.writeable:
+                raise InvalidDataError(f"the buffer for output {spec.name!r} is read-only.")
         return tuple(outputs), targets, spill
 
     def _specs_of(self, arrays: Sequence[Array]) -> Sequence[TensorSpec]:
@@ -158,6 +134,10 @@ class Transfer:
         return array.nbytes <= room.size
 
     def _allocate(self, size: int) -> Fd:
+        if self._run.burst:
+            raise InvalidDataError(
+                f"{self._run.name!r} gave more outputs than the burst has buffers."
+            )
         if size > self._max_spill_bytes:
             raise ResourceExhaustedError(
                 f"the outputs of {self._run.name!r} take {format_size(size)}, over the daemon's "

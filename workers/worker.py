@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import select
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from trilane.runtime import linux
 from trilane.runtime.channel import Channel
 from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.memory import Fd
+from trilane.runtime.protocol import Bells
 from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.worker_protocol import (
     Command,
     Done,
     DropModel,
     DropSegment,
+    Poll,
     Prepare,
     Prepared,
     Run,
@@ -25,10 +29,12 @@ from trilane.runtime.worker_protocol import (
     TrimModel,
 )
 from trilane.workers.backends.registry import Registry
+from trilane.workers.burst import Burst
 from trilane.workers.failures import failure_of
 from trilane.workers.interrupter import Interrupter
-from trilane.workers.opened import OpenModel
-from trilane.workers.transfer import Segment, Transfer
+from trilane.workers.opened import Compute, OpenModel
+from trilane.workers.segments import Imported, Segment
+from trilane.workers.transfer import Delivery, Transfer
 
 
 class _Stopped(BaseException):
@@ -46,20 +52,26 @@ class Worker:
         self._ticket = self._model_id = 0
         self._transfer: Transfer | None = None
         self._interrupter = Interrupter(self._interrupt)
+        self._polls = False
         self._mail = select.poll()
         self._mail.register(broker.socket, select.POLLIN)
 
     def serve(self) -> NoReturn:
         """Ends with ``EOFError`` or ``ConnectionError`` when the broker is gone."""
         while True:
-            self._obey(*(self._put_off.popleft() if self._put_off else self._broker.receive()))
+            while self._put_off:
+                self._obey(*self._put_off.popleft())
+            while self._polls and not self._mail.poll(0):
+                linux.yield_core()
+            self._obey(*self._broker.receive())
 
     def _obey(self, command: Command, fd: Fd | None) -> None:
         match command:
             case Run():
                 self._broker.send(*self._run(command))
             case Share():
-                self._segments[command.app, command.segment] = Segment(fd)
+                segment = Imported(fd, command.window) if command.window else Segment(fd)
+                self._segments[command.app, command.segment] = segment
             case Prepare():
                 self._broker.send(self._prepare(command, fd))
             case DropSegment():
@@ -72,6 +84,8 @@ class Worker:
             case TrimModel():
                 self._models[command.model].executable.trim()
                 linux.trim_heap()
+            case Poll():
+                self._polls = command.on
 
     def _checkpoint(self) -> None:
         while self._mail.poll(0):
@@ -94,17 +108,37 @@ class Worker:
             if transfer is None or not transfer.suits(run):
                 transfer = Transfer(run, model.signature, self._segments, self._max_spill_bytes)
                 self._transfer = transfer
-            if not run.profile_runs:
-                arrays = model.run(transfer.inputs, self._checkpoint)
-            else:
-                arrays = [model.profile(transfer.inputs, self._checkpoint, run.profile_runs)]
-            self._checkpoint()  # if the broker has died, the caller has its buffers back
-            outputs, spill = transfer.deliver(arrays)
+            if run.burst:
+                return self._burst(run, run.burst, partial(self._compute, model.run, transfer))
+            compute = model.profiler(run.profile_runs) if run.profile_runs else model.run
+            outputs, spill = self._compute(compute, transfer)
         except _Stopped:
             return Done(run.ticket), None
         except Exception as error:
             return Done(run.ticket, failure=failure_of(error)), None
         return Done(run.ticket, outputs), spill
+
+    def _compute(self, compute: Compute, transfer: Transfer) -> Delivery:
+        try:
+            for segment in transfer.imported:
+                segment.begin_access()
+            arrays = compute(transfer.inputs, self._checkpoint)
+            self._checkpoint()  # if the broker has died, the caller has its buffers back
+            return transfer.deliver(arrays)
+        finally:
+            for segment in transfer.imported:
+                segment.end_access()
+
+    def _burst(self, run: Run, bells: Bells, compute: Callable[[], Delivery]) -> tuple[Done, None]:
+        def read_mail() -> None:
+            """Between runs, other models may be dropped."""
+            self._checkpoint()
+            while self._put_off:
+                self._obey(*self._put_off.popleft())
+
+        segments = {n: self._segments[run.app, n] for n in (bells.ring, bells.done, bells.panel)}
+        Burst(bells, segments).serve(compute, self._broker.socket.fileno(), read_mail)
+        return Done(run.ticket), None
 
     def _prepare(self, prepare: Prepare, image: Fd | None) -> Prepared:
         self._ticket, self._model_id = prepare.ticket, prepare.model

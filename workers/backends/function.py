@@ -49,9 +49,12 @@ class PythonModel(Executable):
 
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
         given, specs = self._call(*inputs), self.signature.outputs
-        if specs and isinstance(given, Mapping):
-            given = [given[spec.name] for spec in specs]
-        values = given if isinstance(given, tuple | list) else [given]
+        if type(given) is np.ndarray:
+            values: Sequence[object] = (given,)
+        elif specs and isinstance(given, Mapping):
+            values = [given[spec.name] for spec in specs]
+        else:
+            values = given if isinstance(given, tuple | list) else (given,)
         if not specs:
             return list(map(_as_tensor, values))
         if len(values) != len(specs):
@@ -76,6 +79,8 @@ def _as_tensor(value: object) -> Array:
 
 
 def _as_declared(value: object, spec: TensorSpec) -> Array:
+    if type(value) is np.ndarray and value.dtype is spec.dtype and value.shape == spec.shape:
+        return value
     array = _as_tensor(value)
     converts = array.dtype == spec.dtype or array.dtype.kind == spec.dtype.kind == "f"
     if not converts or not fits(spec.shape, array.shape):

@@ -1,0 +1,1 @@
+"""Trilane beside Triton and mosec, on loopback, in alternating windows."""

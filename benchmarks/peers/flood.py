@@ -1,0 +1,83 @@
+"""A 7 ms urgent request, 20 a second, while another app keeps two of 100 ms open for each core."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.harness import Helper, timed_ms
+from benchmarks.peers import work
+from benchmarks.peers.sides import Side
+
+URGENT_MS, BACKGROUND_MS = 7, 100
+PERIOD_S, SETTLE_S = 0.05, 0.2
+
+
+class Setup(NamedTuple):
+    side: Side
+    urgent: str
+    background: str | None
+
+
+@dataclass
+class Outcome:
+    latencies_ms: list[float] = field(default_factory=list)
+    background_done: float = 0.0
+    seconds: float = 0.0
+
+
+def measure(setups: Mapping[str, Setup], rounds: int, samples: int) -> dict[str, Outcome]:
+    urgent, background = (np.float32([work.rounds_for(ms)]) for ms in (URGENT_MS, BACKGROUND_MS))
+    calls = {name: partial(setup.side.call(setup.urgent), urgent) for name, setup in setups.items()}
+    assert {call()[0] for call in calls.values()} == {work.compute(int(urgent[0]))}
+    outcomes = {name: Outcome() for name in setups}
+    chance = np.random.default_rng(0)
+    with Helper(_flood, background) as flooder:
+        for _ in range(rounds):
+            for name, setup in setups.items():
+                flooder.ask(setup)
+                time.sleep(SETTLE_S)
+                start, outcome = time.monotonic(), outcomes[name]
+                for due in start + (np.arange(samples) + chance.random(samples) / 2) * PERIOD_S:
+                    time.sleep(max(due - time.monotonic(), 0))
+                    outcome.latencies_ms.append(timed_ms(calls[name]))
+                end = time.monotonic()
+                outcome.seconds += end - start
+                for began, ended in flooder.ask(None):  # each counts by its part in the window
+                    outcome.background_done += max(min(ended, end) - max(began, start), 0) / (
+                        ended - began
+                    )
+    return outcomes
+
+
+def _flood(rounds: np.ndarray, pipe: Connection) -> None:
+    def keep_open(setup: Setup, stop: threading.Event, spans: list[tuple[float, float]]) -> None:
+        call = setup.side.call(setup.background or "")
+        while not stop.is_set():
+            began = time.monotonic()
+            call(rounds)
+            spans.append((began, time.monotonic()))
+
+    while True:
+        setup, stop, spans = pipe.recv(), threading.Event(), list[tuple[float, float]]()
+        count = 2 * len(os.sched_getaffinity(0)) if setup.background else 0
+        threads = [
+            threading.Thread(target=keep_open, args=(setup, stop, spans)) for _ in range(count)
+        ]
+        for thread in threads:
+            thread.start()
+        pipe.send(None)
+        pipe.recv()
+        time.sleep(4 * BACKGROUND_MS / 1000)  # or those that span the window's end would be quicker
+        stop.set()
+        for thread in threads:
+            thread.join()
+        pipe.send(spans)

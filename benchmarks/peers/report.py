@@ -1,0 +1,117 @@
+"""The comparison's tables and its plot."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import p50, p99, table
+from benchmarks.peers.cost import Times
+from benchmarks.peers.flood import Outcome
+
+_LABELS = {
+    "echo": "A bare pyzmq echo between two processes",
+    "Trilane": "Trilane, `run`",
+    "request": "Trilane, `request.run`",
+    "job": "Trilane, `submit().result()`",
+    "interrupt": "Trilane on one core, `run`",
+    "polling": "Trilane on one core, `run` POLLING from the other",
+    "burst interrupt": "Trilane, `burst.run`",
+    "burst polling": "Trilane, `burst.run` POLLING",
+    "buffers": "Trilane, in buffers",
+    "shared": "Triton, in shared memory",
+}
+
+
+def best(times: Times) -> Times:
+    """Of a contender's configurations, the one with the lowest median."""
+    ranked = sorted(times.items(), key=lambda item: -p50(item[1]))
+    return dict(
+        sorted(
+            {name.partition("/")[0]: ms for name, ms in ranked}.items(),
+            key=lambda item: p50(item[1]),
+        )
+    )
+
+
+def round_trips(title: str, times: Times, yardstick: str) -> str:
+    rows = (
+        [
+            _LABELS.get(name, name),
+            f"{p50(ms) * 1000:.0f}",
+            f"{p99(ms) * 1000:.0f}",
+            f"{p50(ms) / p50(times[yardstick]):.2f}x",
+        ]
+        for name, ms in times.items()
+    )
+    return table([title, "p50 µs", "p99 µs", f"p50 ÷ {yardstick}"], rows)
+
+
+def outside(times: Times) -> str:
+    rows = []
+    for model, what in (("identity", "Identity"), ("first", "The first four elements")):
+        small, large = (p50(times[f"{model} {size}"]) * 1000 for size in ("16 B", "60 MB"))
+        rows.append([what, f"{small:.0f}", f"{large:.0f}", f"{large / small:.2f}x"])
+    return table(["Time outside the model, in buffers", "16 B, µs", "60 MB, µs", "Ratio"], rows)
+
+
+def rates(per_second: Mapping[str, float]) -> str:
+    return table(
+        ["Server", "Tiny requests a second"], ([k, f"{v:,.0f}"] for k, v in per_second.items())
+    )
+
+
+def under_flood(outcomes: Mapping[str, Outcome]) -> str:
+    rows = (
+        [
+            name,
+            len(o.latencies_ms),
+            f"{p50(o.latencies_ms):.1f}",
+            f"{p99(o.latencies_ms):.1f}",
+            f"{o.background_done / o.seconds:.1f}",
+        ]
+        for name, o in outcomes.items()
+    )
+    return table(
+        ["Urgent request", "Samples", "p50 ms", "p99 ms", "Background requests a second"], rows
+    )
+
+
+def plot(outcomes: Mapping[str, Outcome], tiny: Times, path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import NullFormatter, ScalarFormatter
+
+    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[3, 2])
+    for name, outcome in outcomes.items():
+        ms = np.sort(outcome.latencies_ms)
+        style = {"color": "black", "linewidth": 2, "linestyle": ":" if "idle" in name else "-"}
+        left.loglog(
+            ms,
+            100 * (1 - np.arange(len(ms)) / len(ms)),
+            label=name,
+            **(style if "Trilane" in name else {}),
+        )
+    left.set(xlabel="ms", ylabel="% of requests that take longer", ylim=(0.3, 120))
+    left.set_title("A 7 ms request while 100 ms requests fill every core")
+    left.set_xticks([5, 10, 20, 50, 100])
+    for axis in (left.xaxis, left.yaxis):
+        axis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+    left.grid(alpha=0.3)
+    left.legend(fontsize=8, loc="center right")
+    names = [
+        name for name in ("Triton", "mosec", "Trilane", "echo", "burst polling") if name in tiny
+    ]
+    labels = [
+        {"echo": "bare ZeroMQ echo", "burst polling": "Trilane, burst"}.get(n, n) for n in names
+    ]
+    colours = ["black" if "Trilane" in label else "darkgrey" for label in labels]
+    right.bar_label(
+        right.barh(labels, [p50(tiny[name]) * 1000 for name in names], color=colours),
+        fmt="%.0f",
+        padding=3,
+    )
+    right.set(xlabel="median µs", title="A tiny request's round trip", xmargin=0.12)
+    figure.savefig(path, dpi=90)

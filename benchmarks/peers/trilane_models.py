@@ -1,0 +1,24 @@
+"""Our side's models: Python functions, as the peers' are."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from benchmarks.peers.work import compute
+from trilane import TensorSpec
+from trilane.backend import Function
+
+_FLOATS = TensorSpec("x", [None], "float32")
+
+
+def identity() -> Function:
+    return Function(lambda x: x, [_FLOATS], [_FLOATS])
+
+
+def first() -> Function:
+    """It does the same little however large its input is."""
+    return Function(lambda x: x[:4], [_FLOATS], [_FLOATS])
+
+
+def work() -> Function:
+    return Function(lambda x: np.float32([compute(int(x[0]))]), [_FLOATS], [_FLOATS])
