@@ -181,7 +181,8 @@ class Session:
                 self._lifeline.socket.shutdown(how)
             if threading.current_thread() is self._reader:
                 return
-            if self.ended.wait(VERDICT_WAIT_S):
+            self._reader.join(VERDICT_WAIT_S)  # which ends by settling what is open
+            if self.ended.is_set():
                 return
 
     def disown(self) -> None:

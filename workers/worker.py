@@ -36,6 +36,8 @@ from trilane.workers.opened import Compute, OpenModel
 from trilane.workers.segments import Imported, Segment
 from trilane.workers.transfer import Delivery, Transfer
 
+_MOST_TRANSFERS = 64
+
 
 class _Stopped(BaseException):
     """Unwinds a backend at its checkpoint, past any ``except Exception``."""
@@ -50,7 +52,7 @@ class Worker:
         self._segments: dict[tuple[int, int], Segment] = {}
         self._put_off: deque[tuple[Command, Fd | None]] = deque()
         self._ticket = self._model_id = 0
-        self._transfer: Transfer | None = None
+        self._transfers: dict[tuple[int, int], Transfer] = {}  # the last of some apps and models
         self._interrupter = Interrupter(self._interrupt)
         self._polls = False
         self._mail = select.poll()
@@ -76,7 +78,7 @@ class Worker:
                 self._broker.send(self._prepare(command, fd))
             case DropSegment():
                 del self._segments[command.app, command.segment]
-                self._transfer = None
+                self._transfers.clear()
             case DropModel():
                 self._models.pop(command.model).executable.close()
                 self._tend_interrupter()
@@ -104,10 +106,9 @@ class Worker:
         self._ticket, self._model_id = run.ticket, run.model
         model = self._models[run.model]
         try:
-            transfer = self._transfer
+            transfer = self._transfers.get((run.app, run.model))
             if transfer is None or not transfer.suits(run):
-                transfer = Transfer(run, model.signature, self._segments, self._max_spill_bytes)
-                self._transfer = transfer
+                transfer = self._new_transfer(run, model)
             if run.burst:
                 return self._burst(run, run.burst, partial(self._compute, model.run, transfer))
             compute = model.profiler(run.profile_runs) if run.profile_runs else model.run
@@ -117,6 +118,13 @@ class Worker:
         except Exception as error:
             return Done(run.ticket, failure=failure_of(error)), None
         return Done(run.ticket, outputs), spill
+
+    def _new_transfer(self, run: Run, model: OpenModel) -> Transfer:
+        if len(self._transfers) >= _MOST_TRANSFERS:
+            self._transfers.clear()
+        transfer = Transfer(run, model.signature, self._segments, self._max_spill_bytes)
+        self._transfers[run.app, run.model] = transfer
+        return transfer
 
     def _compute(self, compute: Compute, transfer: Transfer) -> Delivery:
         try:

@@ -14,6 +14,7 @@ import numpy as np
 import trilane
 from benchmarks.harness import Helper, alternate, bare_echo, p50
 from benchmarks.peers.sides import TINY, Call, Side, Trilane, Triton
+from benchmarks.peers.work import compute, rounds_for
 from trilane.runtime.tensors import Array
 
 Times = dict[str, list[float]]
@@ -40,7 +41,7 @@ def _request(client: trilane.Client, name: str, x: Array, size: int) -> trilane.
     source, target = client.buffer(x.shape, x.dtype), client.buffer(size, x.dtype)
     source.array[:] = x
     request = client.model(name).request([source], [target])
-    assert np.array_equal(request.run()[0], x[:size])
+    assert np.array_equal(request.run()[0], [compute(int(x[0]))] if name == "work" else x[:size])
     return request
 
 
@@ -86,6 +87,7 @@ def outside_the_model(ours: Trilane, rounds: int) -> Times:
     requests = {
         "identity 16 B": _request(client, "identity", TINY, 4),
         "identity 60 MB": _request(client, "identity", huge, HUGE),
+        "after work": _request(client, "work", np.float32([rounds_for(10)]), 1),
         "first 16 B": _request(client, "first", TINY, 4),
         "first 60 MB": _request(client, "first", huge, 4),
     }

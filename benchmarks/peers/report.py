@@ -51,8 +51,16 @@ def round_trips(title: str, times: Times, yardstick: str) -> str:
 
 def outside(times: Times) -> str:
     rows = []
-    for model, what in (("identity", "Identity"), ("first", "The first four elements")):
-        small, large = (p50(times[f"{model} {size}"]) * 1000 for size in ("16 B", "60 MB"))
+    for what, *names in (
+        ("Identity", "identity 16 B", "identity 60 MB"),
+        (
+            "Identity, against a small request that computes for 10 ms",
+            "after work",
+            "identity 60 MB",
+        ),
+        ("A model that reads only four elements", "first 16 B", "first 60 MB"),
+    ):
+        small, large = (p50(times[name]) * 1000 for name in names)
         rows.append([what, f"{small:.0f}", f"{large:.0f}", f"{large / small:.2f}x"])
     return table(["Time outside the model, in buffers", "16 B, µs", "60 MB, µs", "Ratio"], rows)
 

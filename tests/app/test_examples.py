@@ -1,3 +1,5 @@
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,3 +39,25 @@ def test_classify_sees_the_uniform(own_model):
     command = [sys.executable, EXAMPLES / "classify.py", *arguments]
     lines = subprocess.check_output(command, text=True).splitlines()
     assert len(lines) == 3 and any("military uniform" in line for line in lines)
+
+
+def test_the_camera_keeps_its_frames_beside_a_batch_job():
+    command = [sys.executable, EXAMPLES / "camera.py", "--seconds", "1"]
+    counts = re.findall(
+        r"(\d+) (frames|answered|dropped|late|suspended)",
+        subprocess.check_output(command, text=True),
+    )
+    found = {word: int(count) for count, word in counts}
+    assert found["frames"] == 30 == found["answered"] + found["dropped"] + found["late"]
+    assert found["answered"] > 0
+
+
+def test_our_side_of_the_comparison_with_other_servers_runs(tmp_path):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs 2 cores")
+    options = ["--peers=", "--rounds=1", "--samples=4", f"--output={tmp_path}"]
+    subprocess.run(
+        [sys.executable, "-m", "benchmarks.peers", *options], cwd=EXAMPLES.parent, check=True
+    )
+    assert "| Trilane, LOW flood | 4 |" in (tmp_path / "peers.md").read_text()
+    assert (tmp_path / "peers.png").read_bytes().startswith(b"\x89PNG")

@@ -1,5 +1,7 @@
 """The contract, clause by clause, on the pure scheduler."""
 
+import collections
+import itertools
 import math
 
 import pytest
@@ -130,3 +132,27 @@ def test_the_account_splits_a_requests_life():
     (background,) = scheduler.handle(Finished(1), now=31)
     assert urgent.account == Account(run_s=8, preemptions_caused=1)
     assert background.account == Account(queue_s=2, run_s=20, paused_s=8, preemptions=1)
+
+
+def test_fair_shares_time_not_turns_and_an_idle_app_saves_nothing_up():
+    scheduler, now, run_s = Scheduler([0], order="fair"), 0.0, {1: 0.1, 2: 0.01, 3: 0.01}
+    ids, owners, served, running = itertools.count(1), {}, [], []
+
+    def handle(event):
+        running.extend(a.id for a in scheduler.handle(event, now) if isinstance(a, Start))
+
+    def flood(client):
+        for _ in range(500):
+            owners[id := next(ids)] = client
+            handle(submitted(id, MID, client=client, at=now))
+
+    flood(1)
+    flood(2)
+    for turn in range(320):
+        if turn == 110:
+            flood(3)
+        served.append(owners[running[0]])
+        now += run_s[served[-1]]
+        handle(Finished(running.pop()))
+    assert collections.Counter(served[:110]) == pytest.approx({1: 10, 2: 100}, abs=1)
+    assert collections.Counter(served[110:]) == pytest.approx({1: 10, 2: 100, 3: 100}, abs=2)

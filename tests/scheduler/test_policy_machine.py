@@ -4,6 +4,7 @@ The machine knows only the events that it sent and the actions that came back. F
 its own picture of the cores, and judges each action by the contract.
 """
 
+import collections
 import math
 from dataclasses import dataclass
 
@@ -38,16 +39,22 @@ class Seen:
 
 
 class Contract(RuleBasedStateMachine):
+    order = "fifo"
+
     @initialize(cores=st.sampled_from([[0], [3, 5], [0, 1, 2]]))
     def set_up(self, cores):
         self.cores = cores
         self.scheduler = Scheduler(
-            cores, max_requests=MAX_REQUESTS, max_client_requests=MAX_CLIENT_REQUESTS
+            cores,
+            order=self.order,
+            max_requests=MAX_REQUESTS,
+            max_client_requests=MAX_CLIENT_REQUESTS,
         )
         self.now = 0.0
         self.open = {}
         self.ended = {}
         self.count = 0
+        self.left = False
 
     def having(self, *states):
         return [seen for seen in self.open.values() if seen.state in states]
@@ -108,6 +115,7 @@ class Contract(RuleBasedStateMachine):
 
     @rule(client=CLIENTS)
     def client_leaves(self, client):
+        self.left = True
         for seen in self.open.values():
             if seen.request.client == client:
                 seen.verdict = seen.verdict or RequestStatus.CANCELLED
@@ -184,8 +192,14 @@ class Contract(RuleBasedStateMachine):
         assert action.core not in [other.core for other in self.having("running")]
         assert max(other.level for other in self.having("queued", "suspended")) is seen.level
         peers = [other for other in self.having(seen.state) if other.level is seen.level]
-        assert min(other.request.id for other in peers) == seen.request.id, "first in, first out"
+        if seen.state == "queued":
+            self.check_turn(seen, peers)
+        else:
+            assert min(other.request.id for other in peers) == seen.request.id
         seen.state, seen.core, seen.on_worker = "running", action.core, True
+
+    def check_turn(self, seen, peers):
+        assert min(other.request.id for other in peers) == seen.request.id, "first in, first out"
 
     def on_suspend(self, action, seen):
         assert seen.verdict is None
@@ -263,7 +277,42 @@ def choose(candidates, pick):
     return candidates[pick % len(candidates)]
 
 
-TestContract = Contract.TestCase
-TestContract.settings = settings(
+class ByDeadline(Contract):
+    order = "deadline"
+
+    def check_turn(self, seen, peers):
+        assert seen is min(peers, key=lambda other: (other.request.deadline, other.request.id))
+
+
+class Fair(Contract):
+    """On one core, an app that has yet to run is not passed by one that ran while it waited."""
+
+    order = "fair"
+
+    def __init__(self):
+        super().__init__()
+        self.lead_s = collections.Counter()  # by level and two apps, since the second has queued
+        self.has_run = set()
+
+    def check_turn(self, seen, peers):
+        mine = seen.request.client
+        super().check_turn(seen, [other for other in peers if other.request.client == mine])
+        for other in {other.request.client for other in peers} - {mine}:
+            if (seen.level, other) not in self.has_run and not self.left:
+                assert not self.lead_s[seen.level, mine, other], "it passed an app that had nothing"
+        self.has_run.add((seen.level, mine))
+
+    def on_report(self, action, seen):
+        super().on_report(action, seen)
+        queued = {(other.level, other.request.client) for other in self.having("queued")}
+        for key in [key for key in self.lead_s if key[::2] not in queued]:
+            del self.lead_s[key]
+        for level, other in queued:
+            if level is seen.level and self.cores == [0]:
+                self.lead_s[level, seen.request.client, other] += action.account.run_s
+
+
+TestFifo, TestDeadline, TestFair = (kind.TestCase for kind in (Contract, ByDeadline, Fair))
+TestFifo.settings = TestDeadline.settings = TestFair.settings = settings(
     max_examples=200, stateful_step_count=40, derandomize=True, deadline=None, database=None
 )

@@ -78,3 +78,13 @@ def fragile():
 
 def no_callable():
     return 5
+
+
+def shrink():
+    """Empties the file that is named, and then reads its second input."""
+
+    def run(name, x):
+        os.truncate(name.tobytes(), 0)
+        return x + 1
+
+    return run
