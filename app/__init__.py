@@ -103,7 +103,7 @@ _HOMES = {
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
 
     def __getattr__(name: str) -> object:
-        if name in ("aio", "backend"):
+        if name in ("aio", "backend", "dask"):
             return importlib.import_module(f"trilane.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'trilane' has no attribute {name!r}")

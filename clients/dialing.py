@@ -86,14 +86,19 @@ def find(addresses: Sequence[Address], wait_s: float = 0) -> Address:
 
 
 def fetch_stats(address: Address) -> dict[str, Any]:
+    return msgspec.msgpack.decode(ask(address, b"stats"), type=dict[str, Any])
+
+
+def ask(address: Address, question: bytes) -> bytes:
+    """On the stats socket."""
     dial(address).close()  # ZeroMQ would wait for a daemon to appear
     with zmq.Context() as context, context.socket(zmq.REQ) as sock:
         sock.setsockopt(zmq.LINGER, 0)
         sock.connect(f"ipc://{address.stats}")
-        sock.send(b"stats")
+        sock.send(question)
         for _ in range(PATIENCE_S * 10):
             if sock.poll(100):
-                return msgspec.msgpack.decode(sock.recv(), type=dict[str, Any])
+                return bytes(sock.recv())
             dial(address).close()
     raise unresponsive(address)
 

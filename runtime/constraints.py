@@ -47,7 +47,9 @@ class RequestStatus(enum.IntEnum):
     REJECTED = 7
 
 
-OUTCOMES = tuple(status for status in RequestStatus if status >= RequestStatus.FINISHED)
+LEVELS = tuple(level.name.lower() for level in Priority)
+STATUS_NAMES = tuple(status.name.lower() for status in RequestStatus)
+OUTCOME_NAMES = STATUS_NAMES[RequestStatus.FINISHED :]
 
 _Member = TypeVar("_Member", bound=enum.IntEnum)
 

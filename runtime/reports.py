@@ -87,3 +87,21 @@ class Profile(Struct, frozen=True):
     image_bytes: int
     steps: tuple[Timing, ...]
     nodes: tuple[NodeTiming, ...]
+
+
+class Span(Struct, gc=False):
+    """One stretch of a request on a core, on CLOCK_MONOTONIC.
+
+    It ``began`` as "started", "resumed" or already "running", and ``ended`` as "suspended", with an
+    outcome, or still "running".
+    """
+
+    core: int
+    request: int
+    app: str
+    model: str
+    priority: str
+    start_s: float
+    began: str
+    end_s: float
+    ended: str

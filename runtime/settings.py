@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import enum
 import os
 from collections.abc import Iterable, Mapping
 from types import FunctionType
@@ -12,20 +10,13 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
+from trilane.runtime import options
 from trilane.runtime.channel import MAX_MESSAGE_BYTES
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import MAX_NAME_CHARS, MAX_TENSORS
 from trilane.runtime.references import is_reference
 
 KIB, MIB = 2**10, 2**20
-
-_CHOICES = {
-    "log_level": "debug, info, warning or error",
-    "max_priority": "low, mid or high",
-    "policy": "fifo, deadline or fair",
-    "power": "save, balanced or boost",
-}
-_SINGULARS = {"models": "model", "backends": "backend"}
 
 Level: TypeAlias = Literal["low", "mid", "high"]
 
@@ -124,14 +115,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def respelt(given: Mapping[str, object]) -> dict[str, object]:
-    """A key may be spelt as its flag is, with hyphens, and one that takes several in the plural."""
-    settings: dict[str, object] = {}
-    for key, value in given.items():
-        name = _SINGULARS.get(key, key.replace("-", "_"))
-        if name in settings:
-            raise InvalidArgumentError(f"setting {name!r} is given twice.")
-        settings[name] = value
-    return settings
+    """A setting that takes several may be spelt in the plural."""
+    return options.respell(given, {"models": "model", "backends": "backend"})
 
 
 def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]:
@@ -147,32 +132,18 @@ def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]
 
 
 def parse_settings(given: Mapping[str, object]) -> Settings:
-    names, given = Settings.__struct_fields__, respelt(given)
-    for key in sorted(given.keys() - set(names)):
-        close = difflib.get_close_matches(key.lower(), names, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(names)}."
-        raise InvalidArgumentError(f"unknown setting {key!r}. {hint}")
-    try:
-        return msgspec.convert({key: _plain(key, value) for key, value in given.items()}, Settings)
-    except msgspec.ValidationError as error:
-        raise InvalidArgumentError(_explain(error, given)) from None
+    return options.convert({k: _plain(k, value) for k, value in respelt(given).items()}, Settings)
 
 
 def _plain(key: str, value: object) -> object:
-    """Paths, code and priorities may be objects, and choices are taken in any letter case."""
+    """Paths and code may be objects."""
     if key in ("backend", "import_path"):
         return [_text_of(item) for item in (value if isinstance(value, list | tuple) else [value])]
     if key == "model" and isinstance(value, str | list | tuple):
         return parse_pairs("model", "NAME=FILE", [value] if isinstance(value, str) else value)
     if key == "model" and isinstance(value, Mapping):
         return {name: _text_of(source) for name, source in value.items()}
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if key == "user_priority" and isinstance(value, Mapping):
-        return {str(user): _plain("max_priority", level) for user, level in value.items()}
-    if key in _CHOICES and isinstance(value, enum.Enum | str):
-        return (value.name if isinstance(value, enum.Enum) else value).lower()
-    return value
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _text_of(value: object) -> object:
@@ -185,14 +156,3 @@ def _text_of(value: object) -> object:
             "Move it to the top level of a module other than the script that is running."
         )
     return reference
-
-
-def _explain(error: msgspec.ValidationError, given: Mapping[str, object]) -> str:
-    problem, _, where = str(error).replace("`", "").partition(" - at $.")
-    key = where.partition("[")[0]
-    if key not in given:
-        return f"bad settings: {problem}."
-    if "enum" in problem:
-        problem = f"Expected {_CHOICES.get(key, _CHOICES['max_priority'])}"
-    expected = problem.partition(", got")[0].replace(" | null", "").replace(" | ", " or ")
-    return f"bad setting {key!r}: {expected[0].lower()}{expected[1:]}, got {given[key]!r}."

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trilane.runtime.constraints import Priority, RequestStatus
+from trilane.runtime.constraints import STATUS_NAMES, Priority, RequestStatus
 from trilane.runtime.errors import (
     InvalidArgumentError,
     TrilaneError,
@@ -39,6 +39,7 @@ from trilane.scheduler.policy import Scheduler
 from trilane.scheduler.power import POWER_MODES
 from trilane.scheduler.records import App, Call, Hold
 from trilane.scheduler.segments import Segments
+from trilane.scheduler.timeline import Timeline
 from trilane.scheduler.verdicts import explain
 from trilane.scheduler.warming import Warming
 
@@ -67,11 +68,13 @@ class Broker:
         compilers.start()  # its parsers take a second to import, which the first load is spared
         by_lane = {Priority.LOW: low, Priority.MID: normal, Priority.HIGH: normal}
         self.lanes = Lanes(loop, by_lane, cores, self._decide)
+        self.timeline = Timeline(loop, self.lanes)
         self._warming = Warming(self.lanes)
         self.power = POWER_MODES[settings.power](loop, self.lanes, self._warming)
         self._segments = Segments(settings, self.lanes)
         self.library = Library(settings, compilers, self.lanes, self._warming, self._on_compiled)
         self._events: deque[events.Event] = deque()
+        self._now = 0.0  # when the actions at hand were decided
         self._request_ids = itertools.count(1)
         self._verbs: dict[type, Callable[[Any], None]] = {
             events.Start: self._start,
@@ -182,7 +185,8 @@ class Broker:
         if len(pending) > 1:
             return
         while pending:
-            for action in self.policy.handle(pending[0], time.monotonic()):
+            self._now = time.monotonic()
+            for action in self.policy.handle(pending[0], self._now):
                 self._verbs[type(action)](action)
             pending.popleft()
 
@@ -192,16 +196,21 @@ class Broker:
             self._warming.vacate(start.core)
         self.lanes.start(call, start.core)
         _post(call, _RUNNING)
+        if self.timeline.on:
+            self.timeline.begin(call, start.core, "started", self._now)
 
     def _suspend(self, suspend: events.Suspend) -> None:
         self.lanes.suspend(suspend.id)
         _post(self.calls[suspend.id], _PAUSED)
         self.ledger.preemptions += 1
+        self.timeline.end(self.calls[suspend.id], "suspended", self._now)
 
     def _resume(self, resume: events.Resume) -> None:
         self._warming.vacate(resume.core)
         self.lanes.resume(resume.id, resume.core)
         _post(self.calls[resume.id], _RUNNING)
+        if self.timeline.on:
+            self.timeline.begin(self.calls[resume.id], resume.core, "resumed", self._now)
 
     def _report(self, report: events.Report) -> None:
         call = self.calls.pop(report.id)
@@ -221,7 +230,9 @@ class Broker:
             account.preemptions,
         )
         app.lines.get(submit.line, app.link).send(outcome, call.spill)
-        self.ledger.record(app, submit, call.hold.model, status, account)
+        self.ledger.record(app, submit, call.hold, status, account)
+        if self.timeline.on:
+            self.timeline.end(call, STATUS_NAMES[status], self._now)
         self._let_go(call)
 
     def _let_go(self, call: Call) -> None:
@@ -245,7 +256,7 @@ class Broker:
             app.lines.popitem()[1].close()
         app.board.close()
         self.ledger.settle()  # which then holds on to nothing of the app's
-        self.ledger.recent_apps.append(describe_app(app))
+        self.ledger.recent_apps.append(describe_app(app, {}))
 
 
 def _post(call: Call, status: RequestStatus) -> None:

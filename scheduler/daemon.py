@@ -98,7 +98,9 @@ class _Daemon:
         self._reception = reception
         self._stop_at = math.inf
         Inbox(loop, sockets.requests, self._reception.on_packet)
-        StatsSocket(loop, sockets.stats, Stats(broker, self._reception.apps.values()).report)
+        StatsSocket(
+            loop, sockets.stats, Stats(broker, reception.apps.values()).report, broker.timeline.read
+        )
 
     def start(self) -> bool:
         """Serve until every worker is up and every model installed. False if told to stop first."""

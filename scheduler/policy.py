@@ -114,6 +114,10 @@ class Scheduler:
     def queue_length(self, priority: Priority) -> int:
         return len(self._levels[priority].queued)
 
+    def open_of(self, client: int) -> list[int]:
+        """By priority."""
+        return [level.open_by_client.get(client, 0) for level in self._levels]
+
     def progress(self, request_id: int, now: float) -> tuple[RequestStatus, Account]:
         entry = self._entries[request_id]
         view = replace(entry, account=replace(entry.account))

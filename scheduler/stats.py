@@ -14,9 +14,9 @@ import psutil
 from msgspec import Struct
 
 from trilane.runtime import VERSION, panel
-from trilane.runtime.constraints import Priority
+from trilane.runtime.constraints import LEVELS, Priority
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.ledger import LEVELS, RequestRow, describe_app, describe_request
+from trilane.scheduler.ledger import BOUNDS_MS, AppRow, RequestRow, describe_app, describe_request
 from trilane.scheduler.records import App, Call, Model
 from trilane.scheduler.worker import Worker
 
@@ -72,13 +72,22 @@ class Stats:
                 "open": len(broker.calls),
             },
             "workers": [self._describe_worker(worker) for worker in workers],
-            "apps": [*map(describe_app, self._apps), *reversed(ledger.recent_apps)],
+            "apps": [*map(self._describe_app, self._apps), *reversed(ledger.recent_apps)],
             "usage": list(reversed(ledger.usage.values())),
+            "latency": {
+                "bounds_ms": BOUNDS_MS,
+                "priorities": ledger.latency,
+                "models": list(reversed(ledger.model_latency.values())),
+            },
             "requests": [*self._open_requests(workers, now), *reversed(ledger.recent_requests)],
             "bursts": [_describe_burst(call, workers) for call in broker.bursts.values()],
             "installed": list(broker.settings.model),
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
+
+    def _describe_app(self, app: App) -> AppRow:
+        counts = self._broker.policy.open_of(app.id) if app.calls else ()
+        return describe_app(app, {level: n for level, n in zip(LEVELS, counts, strict=False) if n})
 
     def _status(self) -> str:
         models = self._broker.library.models.values()
@@ -112,9 +121,11 @@ class Stats:
             "pid": worker.child.pid,
             "priority": LEVELS[worker.lane],
             "core": worker.core,
+            "last_core": worker.pinned_to,
             "state": _state_of(worker),
             "request": worker.call.submit.request if worker.call else None,
             "app": worker.call.app.id if worker.call else None,
+            "model": worker.call.hold.name if worker.call else None,
             "models": sorted(worker.models)[:MAX_MODELS],
             "cpu_percent": sample.cpu_percent,
             "memory_bytes": sample.memory_bytes,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 
@@ -14,7 +15,8 @@ from trilane.scheduler.loop import Loop
 _REST_PER_WORK = 30
 _MAX_ASKERS = 1024
 _MAX_FRAMES = 4  # the sender, a REQ's correlation id, the empty delimiter, and the question
-_WRONG_QUESTION = msgspec.msgpack.encode({"error": "send the single frame b'stats'"})
+_QUESTIONS_AT_ONCE = 4
+_TRACE = re.compile(rb"trace( \d{1,18})?")
 
 
 class StatsSocket:
@@ -24,10 +26,16 @@ class StatsSocket:
     question.
     """
 
-    def __init__(self, loop: Loop, sock: zmq.Socket[bytes], report: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        sock: zmq.Socket[bytes],
+        report: Callable[[], object],
+        trace: Callable[[int | None], object],
+    ) -> None:
         self._loop = loop
         self._socket = sock
-        self._report = report
+        self._report, self._trace = report, trace
         self._frames: list[bytes] = []
         self._askers: list[list[bytes]] = []
         self._rested_at = 0.0
@@ -47,9 +55,23 @@ class StatsSocket:
     def _answer(self) -> None:
         cpu_before = time.thread_time()
         askers, self._askers = self._askers, []
-        report = msgspec.msgpack.encode(self._report())
-        for *envelope, question in askers:
-            answer = report if question == b"stats" else _WRONG_QUESTION
-            self._socket.send_multipart([*envelope, answer], zmq.DONTWAIT)
+        questions = list(dict.fromkeys(question for *_, question in askers))
+        answers = {
+            q: msgspec.msgpack.encode(self._reply(q)) for q in questions[:_QUESTIONS_AT_ONCE]
+        }
+        for frames in askers:
+            if frames[-1] in answers:
+                self._socket.send_multipart([*frames[:-1], answers[frames[-1]]], zmq.DONTWAIT)
+            else:
+                self._askers.append(frames)
         self._rested_at = time.monotonic() + _REST_PER_WORK * (time.thread_time() - cpu_before)
+        if self._askers:
+            self._loop.call_later(self._rested_at - time.monotonic(), self._answer)
         self._inbox.read()
+
+    def _reply(self, question: bytes) -> object:
+        if question == b"stats":
+            return self._report()
+        if trace := _TRACE.fullmatch(question):
+            return self._trace(int(trace[1]) if trace[1] else None)
+        return {"error": "send the single frame b'stats', b'trace', or b'trace' and a number"}

@@ -35,6 +35,16 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         raise InvalidArgumentError(f"cannot write {path!r}: {error.strerror}.") from None
 
 
+def check_writable(path: str) -> None:
+    """Before the work whose result would be lost."""
+    target = Path(os.path.realpath(os.path.expanduser(path)))
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    if target.is_dir() or not (is_special or os.access(target.parent, os.W_OK)):
+        raise InvalidArgumentError(
+            f"cannot write {path!r}: it is a folder, or its folder is missing or read-only."
+        )
+
+
 def read_toml(path: str, example: str) -> dict[str, Any]:
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:

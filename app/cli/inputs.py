@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from trilane.clients.arguments import bind_inputs
+from trilane.clients.blocking import Model
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.tensors import Array, TensorSpec
 
 DYNAMIC_SIZE = 64
+_MOST_ELEMENTS = 2**28
 
 
 def read_inputs(specs: Sequence[TensorSpec], assignments: Sequence[str]) -> dict[str, Array]:
@@ -46,6 +50,25 @@ def read_array(name: str, path: str) -> Array:
         ) from None
 
 
+def given_or_random(model: Model, given: Mapping[str, str | Sequence[int]]) -> list[Array]:
+    """From files and shapes by name, checked and in order. The only one needs no name."""
+    specs = model.inputs if model.outputs else [TensorSpec(name, None, "float32") for name in given]
+    names, inputs = [spec.name for spec in specs], []
+    if len(names) == 1 and list(given) == [""]:
+        given = {names[0]: given[""]}
+    for name in sorted(given.keys() - set(names)):
+        raise InvalidArgumentError(f"{model.name!r} has no input {name!r}; its inputs are {names}.")
+    for spec in specs:
+        source = given.get(spec.name, spec.shape)
+        if isinstance(source, str):
+            inputs.append(read_array(spec.name, source))
+        else:
+            inputs.append(random_inputs([TensorSpec(spec.name, source, spec.dtype)])[spec.name])
+    if model.outputs:
+        bind_inputs(model._registration.endpoint, model.name, specs, inputs)
+    return inputs
+
+
 def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """Seeded. A dynamic first axis gets 1 and other dynamic axes ``DYNAMIC_SIZE``.
 
@@ -56,6 +79,11 @@ def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     for spec in specs:
         sizes = enumerate(spec.shape or ())
         shape = [size if size is not None else DYNAMIC_SIZE if axis else 1 for axis, size in sizes]
+        if math.prod(shape) > _MOST_ELEMENTS:
+            raise InvalidArgumentError(
+                f"a random input {spec.name!r} of shape {shape} is over the limit of "
+                f"{_MOST_ELEMENTS:,} elements."
+            )
         if spec.dtype.kind == "f":
             inputs[spec.name] = generator.random(shape).astype(spec.dtype)
         elif spec.dtype.itemsize == 1:

@@ -34,7 +34,11 @@ def build_parser() -> argparse.ArgumentParser:
         ("compile", "compile a model ahead of time, to an npubin file", _compile),
         ("profile", "time each step of a model", _profile),
         ("devices", "list what models can run on", _devices),
-        ("stats", "show what the daemon is doing", _stats),
+        ("stats", "show what the daemon is doing; fails if it is not healthy", _stats),
+        ("top", "watch cores, queues and apps live; q quits", _top),
+        ("trace", "record what runs on each core, for Perfetto", _trace),
+        ("loadgen", "make load, and measure its latency", _loadgen),
+        ("gateway", "serve the Open Inference Protocol over HTTP", _gateway),
     ):
         add_options(
             commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -124,12 +128,92 @@ def _compile(parser: argparse.ArgumentParser) -> None:
 
 def _stats(parser: argparse.ArgumentParser) -> None:
     _add_address(parser)
+    form = parser.add_mutually_exclusive_group()
+    _add_json(form)
+    form.add_argument("--prometheus", action="store_true", help="print it as Prometheus metrics")
+    form.add_argument(
+        "--listen", type=int, metavar="PORT", help="serve those at 127.0.0.1:PORT/metrics"
+    )
+
+
+def _top(parser: argparse.ArgumentParser) -> None:
+    _add_address(parser)
+    parser.add_argument("--interval", type=float, default=1.0, metavar="S", help="default: 1")
+    parser.add_argument("--once", action="store_true", help="print one screen, after one interval")
+
+
+def _trace(parser: argparse.ArgumentParser) -> None:
+    _add_address(parser)
+    parser.add_argument("-o", "--output", metavar="FILE.json", required=True)
+    parser.add_argument("--seconds", type=float, default=5.0, metavar="S", help="default: 5")
+
+
+def _loadgen(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL|MIX.toml", help="a file, an installed model, or a mix"
+    )
+    parser.add_argument("--seconds", type=float, metavar="S", help="default: 10")
+    parser.add_argument("--seed", type=int, metavar="N", help="of Poisson arrivals (default: 0)")
+    parser.add_argument(
+        "--assert",
+        dest="checks",
+        action="append",
+        default=[],
+        metavar="camera.p99<20",
+        help="exit with 3 unless it holds; a request that did not finish counts as too slow",
+    )
+    parser.add_argument(
+        "--plot", metavar="FILE.png", help="the latencies, and a second of the cores"
+    )
+    parser.add_argument(
+        "--trace", metavar="FILE.json", help="up to 10 s of the cores, for Perfetto"
+    )
+    _add_address(parser)
     _add_json(parser)
+    one = parser.add_argument_group("for one model")
+    one.add_argument("--rate", type=float, metavar="N", help="requests a second")
+    one.add_argument("--arrivals", help="fixed or poisson at that rate; without one, closed")
+    one.add_argument("--concurrency", type=int, metavar="N", help="of a closed loop (default: 1)")
+    one.add_argument("--priority", help="low, mid or high (default: mid)")
+    one.add_argument("--timeout-ms", type=float, metavar="MS", help="inf for none (default: 3000)")
+    one.add_argument("--notimode", help="interrupt or polling (default: interrupt)")
+    one.add_argument("--device", help="default: auto")
+    one.add_argument("--name", help="of the stream and its app (default: the model's)")
+    one.add_argument(
+        "--input", action="append", metavar="NAME=FILE.npy|NAME=1,128", help="default: random"
+    )
+
+
+def _gateway(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--port", type=int, default=8000, metavar="N", help="0 for any (default: 8000)"
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    parser.add_argument(
+        "--model",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="beside the installed ones; may be repeated",
+    )
+    parser.add_argument(
+        "--token", help="that callers must bear (default: $TRILANE_TOKEN, which `ps` does not show)"
+    )
+    parser.add_argument("--max-priority", default="high", metavar="LEVEL", help="default: high")
+    parser.add_argument(
+        "--timeout-ms",
+        type=float,
+        default=3000.0,
+        metavar="MS",
+        help="of requests that give none (default: 3000)",
+    )
+    parser.add_argument("--max-body-mb", type=int, default=64, metavar="N", help="default: 64")
+    _add_address(parser)
 
 
 def _add_address(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--address", metavar="DIR", help="directory of the daemon's sockets")
 
 
-def _add_json(parser: argparse.ArgumentParser) -> None:
+def _add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")

@@ -8,11 +8,13 @@ from pathlib import Path
 from benchmarks.harness import machine, options
 from benchmarks.peers import cost, flood, report, servers
 from benchmarks.peers.flood import Setup
-from benchmarks.peers.sides import Side, Trilane
+from benchmarks.peers.sides import Gateway, Side, Trilane
 from tests.support.daemon import Daemon
+from tests.support.gateway import gateway
 
 _MODELS = [
-    f"{name}=benchmarks.peers.trilane_models:{name}" for name in ("identity", "first", "work")
+    f"{name}=benchmarks.peers.trilane_models:{name}"
+    for name in ("identity", "identity_rows", "first", "work")
 ]
 
 
@@ -46,10 +48,11 @@ def main() -> None:
         for name in filter(None, arguments.peers.split(",")):
             venv = servers.install(Path(arguments.venvs).expanduser(), name)
             sides.append(stack.enter_context(getattr(servers, name)(venv)))
-        tiny = report.best(cost.tiny(sides, ours, one_core, rounds))
-        picture = report.best(cost.picture(sides, ours, rounds))
+        all_doors = [*sides, Gateway(stack.enter_context(gateway(ours.address)).port)]
+        tiny = report.best(cost.tiny(all_doors, ours, one_core, rounds))
+        picture = report.best(cost.picture(all_doors, ours, rounds))
         outside = cost.outside_the_model(ours, rounds)
-        rates = cost.most_per_second(sides, -(-rounds // 5))
+        rates = cost.most_per_second(all_doors, -(-rounds // 5))
         outcomes = flood.measure(_setups(sides), rounds, arguments.samples)
     sections = [
         "# Beside Triton and mosec: the figures",

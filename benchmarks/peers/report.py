@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.harness import p50, p99, table
 from benchmarks.peers.cost import Times
 from benchmarks.peers.flood import Outcome
+from benchmarks.peers.sides import Gateway
 
 _LABELS = {
     "echo": "A bare pyzmq echo between two processes",
@@ -22,6 +23,11 @@ _LABELS = {
     "burst polling": "Trilane, `burst.run` POLLING",
     "buffers": "Trilane, in buffers",
     "shared": "Triton, in shared memory",
+}
+_PLOTTED = {name: name for name in ("Triton", "mosec", "Trilane")} | {
+    Gateway.name: "Trilane, over HTTP",
+    "echo": "bare ZeroMQ echo",
+    "burst polling": "Trilane, burst",
 }
 
 
@@ -109,12 +115,8 @@ def plot(outcomes: Mapping[str, Outcome], tiny: Times, path: Path) -> None:
         axis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
     left.grid(alpha=0.3)
     left.legend(fontsize=8, loc="center right")
-    names = [
-        name for name in ("Triton", "mosec", "Trilane", "echo", "burst polling") if name in tiny
-    ]
-    labels = [
-        {"echo": "bare ZeroMQ echo", "burst polling": "Trilane, burst"}.get(n, n) for n in names
-    ]
+    names = [name for name in reversed(tiny) if name in _PLOTTED]
+    labels = [_PLOTTED[name] for name in names]
     colours = ["black" if "Trilane" in label else "darkgrey" for label in labels]
     right.bar_label(
         right.barh(labels, [p50(tiny[name]) * 1000 for name in names], color=colours),

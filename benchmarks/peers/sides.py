@@ -115,3 +115,8 @@ class Triton(Side):
             call()
             assert (shared_memory.get_contents_as_numpy(region, np.float32, [x.size]) == x).all()
             yield call
+
+
+class Gateway(Triton):
+    name = "Trilane's gateway, with tritonclient"
+    identities = ("identity_rows",)

@@ -15,6 +15,12 @@ def identity() -> Function:
     return Function(lambda x: x, [_FLOATS], [_FLOATS])
 
 
+def identity_rows() -> Function:
+    """With the batch axis that Triton's has."""
+    rows = TensorSpec("x", [1, None], "float32"), TensorSpec("y", [1, None], "float32")
+    return Function(lambda x: x, rows[:1], rows[1:])
+
+
 def first() -> Function:
     """It does the same little however large its input is."""
     return Function(lambda x: x[:4], [_FLOATS], [_FLOATS])

@@ -67,6 +67,13 @@ def test_a_relative_address_is_relative_to_the_file(settings, tmp_path):
         ("[user_priority]\ncores = 2", "bad setting 'user_priority'"),
         ('cores = 1\ncpus = "0"', "give cores or cpus, not both"),
         ("drain-ms = 1\ndrain_ms = 2", "'drain_ms' is given twice"),
+        ("[model]\nm = 'nope.onnx'", "'model.m': '"),
+        (
+            "[model]\nm = 'nope.onnx'",
+            "nope.onnx' does not exist. Give a path from this file's folder",
+        ),
+        ("model = 5", "bad setting 'model': expected a table, got 5"),
+        ("power = 'max'", "expected save, balanced or boost, got 'max'"),
         ("cores: 2", "is not valid TOML: Expected '=' after a key in a key/value pair (at line 1"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         ("#" * 2**21, "1 MiB at most"),

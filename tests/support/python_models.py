@@ -1,6 +1,7 @@
 """Factories that the tests install with ``--model``."""
 
 import ctypes
+import itertools
 import os
 import time
 
@@ -86,5 +87,16 @@ def shrink():
     def run(name, x):
         os.truncate(name.tobytes(), 0)
         return x + 1
+
+    return run
+
+
+def stall():
+    """10 ms a call, and 600 ms for the 30th."""
+    calls = itertools.count(1)
+
+    def run(x):
+        time.sleep(0.6 if next(calls) == 30 else 0.01)
+        return x
 
     return run

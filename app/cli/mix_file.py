@@ -1,0 +1,97 @@
+"""The load that ``trilane loadgen`` is to make, from a mix file or from flags."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trilane.cli.files import beside, read_toml
+from trilane.clients.loadgen.mix import MAX_ARRIVALS, Mix, Stream
+from trilane.clients.loadgen.summary import Check, parse_check
+from trilane.runtime import options
+from trilane.runtime.errors import InvalidArgumentError, TrilaneError
+from trilane.runtime.sources import name_of
+
+
+class Plan(NamedTuple):
+    """``file`` is the mix file, if there is one."""
+
+    streams: list[Stream]
+    seconds: float
+    seed: int
+    checks: list[Check]
+    file: str | None
+
+
+@contextlib.contextmanager
+def blaming(*subjects: str | None) -> Iterator[None]:
+    try:
+        yield
+    except TrilaneError as error:
+        raise type(error)(": ".join([*filter(None, subjects), str(error)])) from None
+
+
+def plan_from(arguments: argparse.Namespace) -> Plan:
+    """The flags for the whole run win over the file."""
+    flags = {key: value for key, value in vars(arguments).items() if value is not None}
+    own = {key: flags[key] for key in flags.keys() & {*Stream.__struct_fields__, "input"}}
+    file = arguments.model if arguments.model.lower().endswith(".toml") else None
+    if file and len(own) > 1:
+        flag = min(own.keys() - {"model"}).replace("_", "-")
+        raise InvalidArgumentError(f"--{flag} is for one model. In a mix, each stream has its own.")
+    with blaming(file):
+        given: dict[str, object] = {"stream": [own]}
+        if file:
+            given = options.respell(read_toml(file, "rate = 30"), {"streams": "stream"})
+        if isinstance(given.get("stream"), dict):
+            raise InvalidArgumentError("each stream starts with [[stream]], in double brackets.")
+        mix = options.convert(
+            given | {key: flags[key] for key in flags.keys() & {"seconds", "seed"}}, Mix
+        )
+        streams = [
+            _stream(fields, number, file, mix.seconds)
+            for number, fields in enumerate(mix.stream, 1)
+        ]
+        names = [stream.name for stream in streams]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise InvalidArgumentError(
+                f"two streams are called {twice!r}. Give each its own 'name'."
+            )
+        checks = [
+            parse_check(t, names)
+            for t in ([mix.checks] if isinstance(mix.checks, str) else mix.checks)
+        ]
+    checks += [parse_check(text, names) for text in arguments.checks]
+    return Plan(streams, mix.seconds, mix.seed, checks, file)
+
+
+def _stream(fields: dict[str, Any], number: int, file: str | None, seconds: float) -> Stream:
+    with blaming(file and f"stream {fields.get('name', number)!r}"):
+        fields = options.respell(fields, {"input": "inputs"})
+        if not file:
+            fields["inputs"] = dict(map(_input, fields.get("inputs", ())))  # type: ignore[call-overload, unused-ignore]
+        stream = options.convert(fields, Stream)
+        if (stream.rate or 0) * seconds > MAX_ARRIVALS:
+            raise InvalidArgumentError(
+                f"'rate' times 'seconds' is over the limit of {MAX_ARRIVALS:,}."
+            )
+    stream.name = stream.name or name_of(Path(stream.model))
+    if file:
+        stream.inputs = {
+            k: beside(file, v) if isinstance(v, str) else v for k, v in stream.inputs.items()
+        }
+    return stream
+
+
+def _input(text: str) -> tuple[str, str | list[int]]:
+    """NAME=FILE or NAME=1,3,224,224, where a model's only input needs no name."""
+    name, _, value = (
+        text.partition("=") if "=" in text and not os.path.exists(text) else ("", "", text)
+    )
+    sizes = value.strip("()[] ").lower().replace("x", ",").split(",")
+    is_shape = all(size.strip().isdecimal() for size in sizes) and not os.path.exists(value)
+    return name, list(map(int, sizes)) if is_shape else value

@@ -1,0 +1,118 @@
+"""A process for each stream of a load, so that none waits for another's Python."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Iterator, MutableSequence, Sequence
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+from trilane.cli.connecting import find_model
+from trilane.cli.files import beside
+from trilane.cli.inputs import given_or_random
+from trilane.cli.mix_file import Plan, blaming
+from trilane.clients.blocking import Client, Model, connect
+from trilane.clients.loadgen.driver import Driver, Tally
+from trilane.clients.loadgen.mix import Stream
+from trilane.runtime import linux
+from trilane.runtime.constraints import Overrides
+from trilane.runtime.errors import InvalidArgumentError, OperationFailedError, TrilaneError
+
+_SPAWN = multiprocessing.get_context("spawn")
+_HEAD_START_S = 0.05
+_SLICE_S = 0.0001
+
+
+class Streams:
+    """``counts`` has how many requests of each have ended."""
+
+    def __init__(self, pipes: Sequence[Connection], counts: Sequence[int]) -> None:
+        self._pipes, self.counts = pipes, counts
+        self.devices: list[str] = self._hear()
+
+    def start(self) -> float:
+        start = time.monotonic() + _HEAD_START_S
+        for pipe in self._pipes:
+            pipe.send(start)
+        return start
+
+    def have_ended(self, within_s: float) -> bool:
+        return all(pipe.poll(within_s) for pipe in self._pipes)
+
+    def tallies(self) -> list[Tally]:
+        return self._hear()
+
+    def _hear(self) -> list[Any]:
+        answers = []
+        for pipe in self._pipes:
+            try:
+                answers.append(pipe.recv())
+            except EOFError:
+                raise OperationFailedError("the process of a stream has died.") from None
+            if isinstance(answers[-1], TrilaneError):
+                raise answers[-1]
+        return answers
+
+
+@contextlib.contextmanager
+def loaded(address: str, plan: Plan) -> Iterator[Streams]:
+    """Once each has its model ready."""
+    counts, pipes = _SPAWN.RawArray("q", len(plan.streams)), []
+    with contextlib.ExitStack() as stack:
+        for number in range(len(plan.streams)):
+            near, far = _SPAWN.Pipe()
+            process = _SPAWN.Process(target=_serve, args=(address, plan, number, counts, far))
+            process.start()
+            far.close()
+            pipes.append(stack.enter_context(near))
+            stack.callback(process.join)
+            stack.callback(process.kill)
+        yield Streams(pipes, counts)
+
+
+def _serve(
+    address: str, plan: Plan, number: int, counts: MutableSequence[int], pipe: Connection
+) -> None:
+    linux.die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    linux.request_slice(_SLICE_S)
+    stream = plan.streams[number]
+    try:
+        with (
+            blaming(plan.file, plan.file and f"stream {stream.name!r}"),
+            connect(address, name=stream.name) as client,
+        ):
+            model = _load(client, stream, plan.file)
+            with blaming("bad setting 'inputs'" if plan.file else None):
+                inputs = given_or_random(model, stream.inputs)
+            driver = Driver(model, inputs, partial(counts.__setitem__, number))
+            ready = partial(_exchange, pipe, model.device)
+            tally = driver.run(stream, plan.seconds, (plan.seed, number), ready, client.close)
+        pipe.send(tally)
+    except TrilaneError as error:
+        pipe.send(error)
+
+
+def _exchange(pipe: Connection, device: str) -> float:
+    pipe.send(device)
+    return float(pipe.recv())
+
+
+def _load(client: Client, stream: Stream, file: str | None) -> Model:
+    terms = Overrides(
+        priority=stream.priority, timeout_ms=stream.timeout_ms, notimode=stream.notimode
+    )
+    path = beside(file, stream.model) if file else stream.model
+    if file and not os.path.lexists(path):
+        if stream.model in client.stats()["installed"]:
+            return client.model(stream.model, **terms)
+        raise InvalidArgumentError(
+            f"bad setting 'model': {path!r} does not exist. Give a path from this file's folder, "
+            "or the name of a model that the daemon has installed."
+        )
+    return find_model(client, path, stream.device, **terms)

@@ -1,0 +1,1 @@
+"""Trilane on the machines of a Dask cluster."""

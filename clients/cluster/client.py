@@ -1,0 +1,191 @@
+"""Requests as Dask tasks. Dask moves the data, and repeats what a dead worker had."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import uuid
+from collections import Counter, deque
+from collections.abc import Generator, Iterable, Mapping
+from functools import partial
+from typing import Any, Self, Unpack
+
+import distributed
+import numpy as np
+
+from trilane.clients.cluster.plugins import Addresses, ModelPlugin, Plugin, infer, prepare
+from trilane.clients.result import Result
+from trilane.runtime import memory, sources
+from trilane.runtime.constraints import Constraints, Overrides, Priority
+from trilane.runtime.errors import InvalidArgumentError, UnavailableError
+from trilane.runtime.settings import MIB, Settings
+
+_ROSTER_S = 1.0
+_REQUESTS_PER_CORE = 4
+
+
+def connect(
+    dask: distributed.Client,
+    address: Addresses = None,
+    *,
+    priority: Priority | str = Priority.MID,
+    **settings: object,
+) -> Client:
+    """Give the cluster's workers a ``Plugin``, unless they have one, and be their client."""
+    defaults = Constraints().override(priority=priority)
+    dask.register_plugin(Plugin(address, **settings))
+    return Client(dask, defaults)
+
+
+class Client:
+    """Closing it closes its models. The daemons stay, as long as their workers."""
+
+    def __init__(self, dask: distributed.Client, defaults: Constraints) -> None:
+        self._dask, self._defaults = dask, defaults
+        self._models: list[Model] = []
+        self._lock = threading.Lock()
+        self._open: Counter[str] = Counter()
+        self._workers: list[str] = []
+        self._listed_at = -_ROSTER_S
+
+    def load(self, source: sources.Source, **options: Any) -> Model:
+        """Load a model of one file on every machine. The options are those of ``load``."""
+        snapshot = sources.snapshot(source, sources.path_of(source), Settings().max_model_mb * MIB)
+        return self._spread(bytes(memory.map_frozen(snapshot.fd)), options)
+
+    def model(self, name: str, **options: Any) -> Model:
+        """A model that is installed in every daemon."""
+        return self._spread(str(name), options)
+
+    def close(self) -> None:
+        for model in self._models:
+            model.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _spread(self, source: bytes | str, options: dict[str, Any]) -> Model:
+        options.setdefault("priority", self._defaults.priority)
+        given = {key: options[key] for key in options.keys() & Overrides.__optional_keys__}
+        defaults, name = self._defaults.override(**given), f"trilane-{uuid.uuid4().hex}"
+        self._dask.register_plugin(ModelPlugin(name, source, options))
+        try:
+            self._models.append(Model(self, name, defaults))
+        except BaseException:
+            self._dask.unregister_worker_plugin(name)
+            raise
+        return self._models[-1]
+
+    def _submit(self, priority: Priority, *arguments: Any) -> distributed.Future[Result]:
+        """To the worker with the fewest of ours: Dask counts no task that has left its pool."""
+        if time.monotonic() > self._listed_at + _ROSTER_S:
+            self._workers, self._listed_at = list(self._dask.nthreads()), time.monotonic()
+        with self._lock:
+            worker = min(self._workers, key=self._open.__getitem__, default="")
+            self._open[worker] += 1
+        place = {"workers": [worker], "allow_other_workers": True} if worker else {}
+        future: distributed.Future[Result] = self._dask.submit(
+            infer, *arguments, key=f"trilane-{uuid.uuid4().hex}", priority=int(priority), **place
+        )
+        future.add_done_callback(partial(self._on_done, worker))
+        return future
+
+    def _on_done(self, worker: str, _: object) -> None:
+        with self._lock:
+            self._open -= Counter([worker])
+
+
+class Model:
+    """A model on every machine. A timeout counts from the request's arrival at its machine."""
+
+    def __init__(self, client: Client, name: str, defaults: Constraints) -> None:
+        self._client, self._name, self._defaults = client, name, defaults
+        if not (prepared := list(client._dask.run(prepare, name).values())):
+            raise UnavailableError("the Dask cluster has no workers. Wait for one, and load again.")
+        self.inputs, self.outputs = prepared[0][0]
+        self._cores = sum(cores for _, cores in prepared)
+        self._closed = False
+
+    def submit(self, *inputs: Any, **constraints: Unpack[Overrides]) -> distributed.Future[Result]:
+        """Gives a Dask future, whose ``cancel`` stops the request. Inputs may be futures too."""
+        return self._submit(inputs, self._defaults.override(**constraints), patient=False)
+
+    def run(self, *inputs: Any, **constraints: Unpack[Overrides]) -> Result:
+        future = self.submit(*inputs, **constraints)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        max_in_flight: int | None = None,
+        return_exceptions: bool = False,
+        **constraints: Unpack[Overrides],
+    ) -> Generator[Result | Exception, None, None]:
+        """As ``trilane.Model.map``, over all the machines."""
+        size = _REQUESTS_PER_CORE * self._cores if max_in_flight is None else max_in_flight
+        if not isinstance(size, int) or size < 1:
+            raise InvalidArgumentError(f"max_in_flight must be 1 or more, got {size!r}.")
+        constraints.setdefault("timeout_ms", None)
+        terms = self._defaults.override(**constraints)
+        futures = (
+            self._submit(x if isinstance(x, tuple) else (x,), terms, patient=True) for x in items
+        )
+        return _in_order(futures, size, return_exceptions)
+
+    def close(self) -> None:
+        if not self._closed and self._client._dask.status == "running":
+            self._client._dask.unregister_worker_plugin(self._name)
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(
+        self, inputs: Iterable[Any], terms: Constraints, *, patient: bool
+    ) -> distributed.Future[Result]:
+        if self._closed:
+            raise InvalidArgumentError("the model is closed.")
+        constraints = Overrides(
+            priority=terms.priority, timeout_ms=terms.timeout_ms, notimode=terms.notimode
+        )
+        return self._client._submit(
+            terms.priority, self._name, constraints, patient, *map(_copy, inputs)
+        )
+
+
+def _copy(value: Any) -> Any:
+    """Dask sends an array's memory later, by when the caller may have used it again."""
+    if isinstance(value, Mapping):
+        return {name: _copy(inner) for name, inner in value.items()}
+    return value if isinstance(value, distributed.Future | list | tuple) else np.array(value)
+
+
+def _in_order(
+    futures: Iterable[distributed.Future[Result]], size: int, return_exceptions: bool
+) -> Generator[Result | Exception, None, None]:
+    window: deque[distributed.Future[Result]] = deque()
+    try:
+        while window.extend(itertools.islice(futures, size - len(window))) or window:  # type: ignore[func-returns-value]
+            try:
+                outcome: Result | Exception = window[0].result()
+            except Exception as error:
+                if not return_exceptions:
+                    raise
+                outcome = error
+            window.popleft()
+            yield outcome
+    finally:
+        for future in reversed(window):
+            future.cancel()

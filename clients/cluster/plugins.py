@@ -1,0 +1,159 @@
+"""What runs in a Dask worker: its tie to the machine's daemon, its models, and the tasks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from distributed import Worker, WorkerPlugin, get_worker, secede
+
+from trilane.clients import blocking
+from trilane.clients.job import Job
+from trilane.clients.result import Result
+from trilane.runtime.address import PathLike, candidates
+from trilane.runtime.constraints import Overrides
+from trilane.runtime.errors import InvalidArgumentError, UnavailableError
+from trilane.runtime.settings import parse_settings
+from trilane.runtime.tensors import Signature
+
+Addresses = PathLike | Mapping[Any, PathLike] | Callable[[Worker], PathLike] | None
+
+_RIVAL_START_MS = 30_000
+_OVERLOAD_PAUSE_S = 0.01
+
+
+class Plugin(WorkerPlugin):
+    """Has each worker join its machine's daemon, or start one with these ``settings``.
+
+    ``address`` is the daemon's: for all, by the worker's name, or as a function of the worker. A
+    daemon ends with the worker that started it, and another worker then starts the next.
+    """
+
+    name = "trilane"
+    idempotent = True
+
+    def __init__(self, address: Addresses = None, **settings: object) -> None:
+        parse_settings(settings)
+        self._addresses, self._settings = address, settings
+
+    async def setup(self, worker: Worker) -> None:
+        address = self._addresses
+        if isinstance(address, Mapping):
+            if worker.name not in address:
+                raise InvalidArgumentError(f"there is no address for the worker {worker.name!r}.")
+            address = address[worker.name]
+        self._address = address(worker) if callable(address) else address
+        self._lock = threading.Lock()
+        self._clients: list[blocking.Client] = []
+        self._jobs: dict[Hashable, Job | None] = {}
+        await asyncio.to_thread(self.client, reconnect=True)
+
+    async def teardown(self, worker: Worker) -> None:
+        for client in self._clients:
+            await asyncio.to_thread(client.close)
+
+    def transition(self, key: Hashable, start: str, finish: str, **_: Any) -> None:
+        """Dask cannot stop a task's thread, but it says when the task is no longer wanted."""
+        if finish == "released" and (job := self._jobs.pop(key, None)):
+            job._ask_to_cancel()
+
+    def client(self, *, reconnect: bool = False) -> blocking.Client:
+        """The first stays in use, since a client works with whichever daemon has its address."""
+        with self._lock:
+            if reconnect:
+                client, is_owner = self._join_or_start()
+                if is_owner or not self._clients:
+                    self._clients.append(client)
+                else:
+                    client.close()
+            return self._clients[0]
+
+    def _join_or_start(self) -> tuple[blocking.Client, bool]:
+        address = self._clients[0].address if self._clients else self._address
+        with contextlib.suppress(UnavailableError):
+            return blocking.connect(address, name="dask"), False
+        own = str(candidates(address)[0])
+        try:
+            return blocking.embedded(name="dask", address=own, **self._settings), True  # type: ignore[arg-type]
+        except UnavailableError as error:
+            with contextlib.suppress(UnavailableError):  # another worker may have been quicker
+                return blocking.connect(own, name="dask", wait_ms=_RIVAL_START_MS), False
+            raise error
+
+    def wait(self, key: Hashable, submit: Callable[[], Job]) -> Job:
+        """Until the job has ended, which it does early if Dask gives the task up."""
+        self._jobs[key] = None
+        try:
+            job = submit()
+            if key in self._jobs:
+                self._jobs[key] = job
+            if key not in self._jobs or get_worker().state.tasks[key].state == "cancelled":  # type: ignore[index]
+                job.cancel()
+            job._wait(None)
+            return job
+        finally:
+            self._jobs.pop(key, None)
+
+
+class ModelPlugin(WorkerPlugin):
+    """A model's bytes, or an installed one's name. Dask hands it to workers that join later too."""
+
+    def __init__(self, name: str, source: bytes | str, options: Mapping[str, Any]) -> None:
+        self.name, self._source, self._options = name, source, options
+
+    def setup(self, worker: Worker) -> None:
+        self._worker, self._lock = worker, threading.Lock()
+        self._model: blocking.Model | None = None
+
+    def teardown(self, worker: Worker) -> None:
+        if self._model is not None:
+            self._model.close()
+
+    def model(self) -> blocking.Model:
+        with self._lock:
+            if self._model is None:
+                client, source = _plugin(self._worker).client(reconnect=True), self._source
+                if isinstance(source, str):
+                    self._model = client.model(source, **self._options)
+                else:
+                    self._model = client.load(source, **self._options)
+            return self._model
+
+
+def _plugin(worker: Worker) -> Plugin:
+    plugin = worker.plugins[Plugin.name]
+    assert isinstance(plugin, Plugin)
+    return plugin
+
+
+def _model(worker: Worker, name: str) -> blocking.Model:
+    if not isinstance(plugin := worker.plugins.get(name), ModelPlugin):
+        raise InvalidArgumentError("the model is closed.")
+    return plugin.model()
+
+
+async def prepare(name: str, dask_worker: Worker) -> tuple[Signature, int]:
+    """Load the model. Gives its signature, and how many requests the daemon runs at once."""
+    model = await asyncio.to_thread(_model, dask_worker, name)
+    return Signature(model.inputs, model.outputs), model._registration.endpoint.limits.cores
+
+
+def infer(name: str, constraints: Overrides, patient: bool, *inputs: Any) -> Result:
+    """The task. It leaves Dask's pool at once, so that no request waits for another's thread."""
+    worker = get_worker()
+    key, plugin = worker.get_current_task(), _plugin(worker)
+    secede()
+    model, may_restart = _model(worker, name), True
+    while True:
+        job = plugin.wait(key, lambda: model.submit(*inputs, **constraints))
+        if job._overloaded and patient:
+            time.sleep(_OVERLOAD_PAUSE_S)
+        elif may_restart and not job.cancelled() and isinstance(job.exception(), UnavailableError):
+            may_restart = False
+            plugin.client(reconnect=True)
+        else:
+            return job.result()

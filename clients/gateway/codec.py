@@ -1,0 +1,199 @@
+"""The bodies of an inference request and of its answer: JSON, then any binary tensors."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from trilane.clients.result import Result
+from trilane.runtime.constraints import Overrides, Priority
+from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
+from trilane.runtime.protocol import MAX_TENSORS, Count, Shape
+from trilane.runtime.tensors import DTYPES, Array, TensorSpec
+
+DATATYPES = {name.upper().replace("FLOAT", "FP"): dtype for name, dtype in DTYPES.items()}
+DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
+
+_ELEMENTS: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "i": {int}, "u": {int}}
+
+
+class _TensorParameters(Struct):
+    binary_data_size: Count | None = None
+    binary_data: bool | None = None
+    classification: int = 0
+    shared_memory_region: str | None = None
+
+
+class _Input(Struct):
+    name: str
+    shape: Shape
+    datatype: str
+    data: list[Any] | None = None
+    parameters: _TensorParameters = msgspec.field(default_factory=_TensorParameters)
+
+
+class _Output(Struct):
+    name: str
+    parameters: _TensorParameters = msgspec.field(default_factory=_TensorParameters)
+
+
+class _Parameters(Struct):
+    priority: Annotated[int, Meta(ge=0)] = 0
+    timeout: Count = 0
+    binary_data_output: bool = False
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+
+
+class _Header(Struct):
+    inputs: Annotated[list[_Input], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[list[_Output], Meta(max_length=MAX_TENSORS)] = []
+    parameters: _Parameters = msgspec.field(default_factory=_Parameters)
+    id: str | None = None
+
+
+class Inference(NamedTuple):
+    """``outputs`` has those that were asked for, and whether each is to be binary."""
+
+    id: str | None
+    inputs: dict[str, Array]
+    constraints: Overrides
+    outputs: dict[str, bool]
+    binary: bool
+
+
+def decode(body: bytes, header_length: str | None) -> Inference:
+    if header_length is not None and not (
+        header_length.isdecimal() and len(header_length) < 20 and int(header_length) <= len(body)
+    ):
+        raise InvalidArgumentError(
+            f"Inference-Header-Content-Length must be from 0 to the body's {len(body)} bytes."
+        )
+    length = len(body) if header_length is None else int(header_length)
+    try:
+        header = msgspec.convert(
+            json.loads(body[:length]), _Header
+        )  # json takes NaN, as callers send it
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InvalidArgumentError(f"the request's JSON is malformed: {error}.") from None
+    _refuse_extensions(header)
+    inputs, rest = {}, memoryview(body)[length:]
+    for tensor in header.inputs:
+        if tensor.name in inputs:
+            raise InvalidArgumentError(f"input {tensor.name!r} is given twice.")
+        size = tensor.parameters.binary_data_size or 0
+        inputs[tensor.name], rest = _array(tensor, rest[:size]), rest[size:]
+    if rest:
+        raise InvalidArgumentError(f"the body has {len(rest):,} bytes more than its inputs.")
+    binary = header.parameters.binary_data_output
+    wishes = ((output.name, output.parameters.binary_data) for output in header.outputs)
+    outputs = {name: binary if wish is None else wish for name, wish in wishes}
+    return Inference(header.id, inputs, _constraints(header.parameters), outputs, binary)
+
+
+def _refuse_extensions(header: _Header) -> None:
+    given = header.parameters
+    if given.sequence_id or given.sequence_start or given.sequence_end:
+        raise NotSupportedError("sequences are not supported: each request stands alone.")
+    for tensor in (*header.inputs, *header.outputs):
+        assert isinstance(tensor, _Input | _Output)
+        if tensor.parameters.classification or tensor.parameters.shared_memory_region:
+            raise NotSupportedError(
+                f"{tensor.name!r}: classification and shared memory are not supported."
+            )
+
+
+def _constraints(given: _Parameters) -> Overrides:
+    """1 is the highest priority, a timeout is in microseconds, and 0 leaves either as it is."""
+    constraints = Overrides()
+    if given.priority:
+        constraints["priority"] = Priority(max(3 - given.priority, 0))
+    if given.timeout:
+        constraints["timeout_ms"] = given.timeout / 1000
+    return constraints
+
+
+def _array(tensor: _Input, raw: memoryview) -> Array:
+    subject = f"input {tensor.name!r}"
+    if (dtype := DATATYPES.get(tensor.datatype)) is None:
+        raise InvalidArgumentError(
+            f"{subject} has the datatype {tensor.datatype!r:.40}, "
+            f"which is none of {', '.join(DATATYPES)}."
+        )
+    count, size = math.prod(tensor.shape), tensor.parameters.binary_data_size
+    if (size is None) == (tensor.data is None):
+        raise InvalidArgumentError(f"{subject} needs either data or parameters.binary_data_size.")
+    try:
+        if tensor.data is not None:
+            return _from_json(tensor.data, dtype, count).reshape(tensor.shape)
+        if not size == len(raw) == count * dtype.itemsize:
+            raise ValueError(
+                f"it needs {count * dtype.itemsize:,} bytes, says {size:,} and has {len(raw):,}"
+            )
+        flat = np.frombuffer(raw, np.uint8) != 0 if dtype.kind == "b" else np.frombuffer(raw, dtype)
+        return flat.reshape(tensor.shape)
+    except (ValueError, OverflowError, FloatingPointError) as error:
+        raise InvalidArgumentError(
+            f"{subject} is no {tensor.datatype} of shape {list(tensor.shape)}: {error}."
+        ) from None
+
+
+def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
+    """Flat or nested."""
+    flat = (
+        np.array(data, object).reshape(-1).tolist() if data and isinstance(data[0], list) else data
+    )
+    if strangers := set(map(type, flat)) - _ELEMENTS[dtype.kind]:
+        raise ValueError(f"it has a {min(kind.__name__ for kind in strangers)} among its elements")
+    if len(flat) != count:
+        raise ValueError(f"it has {len(flat):,} elements")
+    with np.errstate(over="raise"):
+        return np.array(flat, dtype)
+
+
+def encode(model: str, inference: Inference, result: Result) -> tuple[bytes, int | None]:
+    """The body, and its JSON's length if tensors follow that."""
+    check_outputs(inference, result.names)
+    outputs, binaries = list[dict[str, Any]](), []
+    for name, binary in (
+        inference.outputs or dict.fromkeys(result.names, inference.binary)
+    ).items():
+        array = result[name]
+        outputs.append(
+            {"name": name, "datatype": DATATYPE_NAMES[array.dtype], "shape": array.shape}
+        )
+        if binary:
+            outputs[-1]["parameters"] = {"binary_data_size": array.nbytes}
+            binaries.append(array.reshape(-1).view(np.uint8).data)
+        else:
+            outputs[-1]["data"] = array.reshape(-1).tolist()
+    facts = {
+        key: getattr(result, key) for key in ("queue_ms", "run_ms", "paused_ms", "preemptions")
+    }
+    facts["priority"] = 3 - result.priority
+    answer = {"model_name": model, "model_version": "1", "parameters": facts, "outputs": outputs}
+    header = json.dumps(answer if inference.id is None else {"id": inference.id, **answer}).encode()
+    return b"".join([header, *binaries]), len(header) if binaries else None
+
+
+def check_outputs(inference: Inference, names: Sequence[str]) -> None:
+    for name in inference.outputs:
+        if name not in names:
+            raise InvalidArgumentError(
+                f"there is no output {name!r}; the outputs are {list(names)}."
+            )
+
+
+def describe(spec: TensorSpec) -> dict[str, Any]:
+    """The protocol has no word for an unknown rank, so that is one dynamic axis."""
+    shape = [
+        -1 if size is None else size for size in ((None,) if spec.shape is None else spec.shape)
+    ]
+    return {"name": spec.name, "datatype": DATATYPE_NAMES[spec.dtype], "shape": shape}

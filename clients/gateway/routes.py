@@ -1,0 +1,216 @@
+"""The protocol's routes, as an ASGI application on an asyncio client."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from trilane.clients.asynchronous import Client, Model
+from trilane.clients.gateway import codec
+from trilane.clients.gateway.bodies import read_body
+from trilane.clients.result import Result
+from trilane.runtime import VERSION
+from trilane.runtime.constraints import Overrides, Priority
+from trilane.runtime.errors import PermissionDeniedError, TrilaneError, UnavailableError
+
+_T = TypeVar("_T")
+
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_LONG_BYTES = 64 * 1024  # to convert which would hold other callers up
+_HUNG_UP = 499
+_STATUSES = {
+    **dict.fromkeys(("invalid_argument", "invalid_data"), 400),
+    "permission_denied": 403,
+    "not_supported": 501,
+    **dict.fromkeys(("timeout", "resource_exhausted", "unavailable"), 503),
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    token: str | None
+    max_priority: Priority
+    timeout_ms: float | None
+    max_body_bytes: int
+
+
+class Gateway:
+    """A model that it was given hides an installed one of the same name."""
+
+    def __init__(self, client: Client, terms: Terms) -> None:
+        self._client, self._terms = client, terms
+        self._given: dict[str, Model] = {}
+        self._installed: dict[str, Model] = {}
+        self._warm = [level for level in Priority if level <= terms.max_priority]
+        self._defaults = Overrides(
+            priority=min(Priority.MID, terms.max_priority), timeout_ms=terms.timeout_ms
+        )
+
+    async def load(self, name: str, path: str) -> None:
+        self._given[name] = await self._client.load(path, warm=self._warm, **self._defaults)
+
+    def application(self) -> Starlette:
+        models = [
+            Route(f"/v2/models/{{name}}{version}{tail}", self._guarded(endpoint), methods=[method])
+            for tail, method, endpoint in (
+                ("/infer", "POST", self._infer),
+                ("", "GET", self._metadata),
+                ("/ready", "GET", self._model_ready),
+                ("/config", "GET", self._config),
+            )
+            for version in ("", "/versions/{version}")
+        ]
+        routes = [
+            *models,
+            Route("/v2", self._guarded(self._server)),
+            Route("/v2/repository/index", self._guarded(self._index), methods=["POST"]),
+            Route("/v2/health/live", lambda _: Response()),
+            Route("/v2/health/ready", self._ready),
+        ]
+        handlers = dict.fromkeys(
+            (HTTPException, TrilaneError, ClientDisconnect, CancelledError, Exception), _explain
+        )
+        return Starlette(routes=routes, exception_handlers=handlers)
+
+    def _guarded(
+        self, endpoint: Callable[[Request], Awaitable[Response]]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        if (token := self._terms.token) is None:
+            return endpoint
+
+        async def guarded(request: Request) -> Response:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not hmac.compare_digest(
+                given.strip().encode("latin-1"), token.encode()
+            ):
+                message = "this gateway needs the header 'Authorization: Bearer TOKEN'."
+                raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+            return await endpoint(request)
+
+        return guarded
+
+    async def _model(self, request: Request) -> Model:
+        name, version = request.path_params["name"], request.path_params.get("version", "1")
+        if version != "1":
+            raise HTTPException(404, f"models have only the version 1, got {version!r}.")
+        if model := self._given.get(name) or self._installed.get(name):
+            return model
+        if name not in (names := await self._names()):
+            raise HTTPException(404, f"there is no model {name!r}; the gateway has {names}.")
+        model = await self._client.model(name, warm=self._warm, **self._defaults)
+        return self._installed.setdefault(name, model)
+
+    async def _names(self) -> list[str]:
+        return sorted({*self._given, *(await self._client.stats())["installed"]})
+
+    async def _server(self, _: Request) -> Response:
+        extensions = ["binary_tensor_data", "model_configuration", "schedule_policy"]
+        return _json({"name": "trilane", "version": VERSION, "extensions": extensions})
+
+    async def _ready(self, _: Request) -> Response:
+        if (await self._client.stats())["status"] == "error":
+            raise UnavailableError("the daemon's workers keep dying.")
+        return Response()
+
+    async def _index(self, _: Request) -> Response:
+        return _json(
+            [{"name": name, "version": "1", "state": "READY"} for name in await self._names()]
+        )
+
+    async def _model_ready(self, request: Request) -> Response:
+        await self._model(request)
+        return await self._ready(request)
+
+    async def _metadata(self, request: Request) -> Response:
+        model = await self._model(request)
+        inputs, outputs = (
+            list(map(codec.describe, specs)) for specs in (model.inputs, model.outputs)
+        )
+        about = {"name": request.path_params["name"], "versions": ["1"], "platform": model.device}
+        return _json({**about, "inputs": inputs, "outputs": outputs})
+
+    async def _config(self, request: Request) -> Response:
+        model = await self._model(request)
+        inputs, outputs = (
+            [
+                {"name": x["name"], "data_type": f"TYPE_{x['datatype']}", "dims": x["shape"]}
+                for x in map(codec.describe, specs)
+            ]
+            for specs in (model.inputs, model.outputs)
+        )
+        about = {"name": request.path_params["name"], "platform": model.device, "max_batch_size": 0}
+        return _json({**about, "input": inputs, "output": outputs})
+
+    async def _infer(self, request: Request) -> Response:
+        model = await self._model(request)
+        body = await read_body(request, self._terms.max_body_bytes)
+        length = request.headers.get(_HEADER_LENGTH)
+        inference = await _convert(len(body) if length is None else 0, codec.decode, body, length)
+        priority = inference.constraints.get("priority", model.priority)
+        if isinstance(priority, Priority) and priority > self._terms.max_priority:
+            raise PermissionDeniedError(
+                f"this gateway allows priorities from {3 - self._terms.max_priority} "
+                f"({self._terms.max_priority.name}) down, and was asked for {3 - priority}."
+            )
+        if model.outputs:
+            codec.check_outputs(inference, [spec.name for spec in model.outputs])
+        result = await _unless_hung_up(request, model, inference)
+        size = sum(array.nbytes for array in result)
+        answer, json_bytes = await _convert(
+            size, codec.encode, request.path_params["name"], inference, result
+        )
+        if json_bytes is None:
+            return Response(answer, media_type="application/json")
+        return Response(answer, 200, {_HEADER_LENGTH: str(json_bytes)}, "application/octet-stream")
+
+
+async def _convert(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
+    return (
+        function(*arguments)
+        if size < _LONG_BYTES
+        else await asyncio.to_thread(function, *arguments)
+    )
+
+
+async def _unless_hung_up(request: Request, model: Model, inference: codec.Inference) -> Result:
+    """After the body, the only thing left to receive is the caller's leaving."""
+    inputs = [inference.inputs] if model.outputs else inference.inputs.values()
+    running = asyncio.ensure_future(model.run(*inputs, **inference.constraints))
+    leaving = asyncio.ensure_future(request.receive())
+    leaving.add_done_callback(lambda _: running.cancel())
+    try:
+        return await running
+    except asyncio.CancelledError:
+        if leaving.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        leaving.cancel()
+
+
+def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+async def _explain(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _json({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, TrilaneError):
+        return _json({"error": str(error)}, _STATUSES.get(error.code, 500))
+    if isinstance(error, ClientDisconnect | CancelledError):
+        return _json(
+            {"error": "the request was cancelled."},
+            503 if isinstance(error, CancelledError) else _HUNG_UP,
+        )
+    return _json({"error": "the gateway failed; its log has the cause."}, 500)

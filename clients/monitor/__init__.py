@@ -1,0 +1,1 @@
+"""Watching a daemon, through its stats socket alone."""

@@ -1,0 +1,126 @@
+"""What happened between two readings of the stats."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from trilane.runtime.constraints import LEVELS
+
+Stats: TypeAlias = dict[str, Any]
+_Key: TypeAlias = tuple[int, str, str]
+
+_LOSSES = "timed_out", "failed", "rejected"
+_COUNTED = (
+    "finished",
+    "cancelled",
+    *_LOSSES,
+    "run_ms",
+    "queue_ms",
+    "paused_ms",
+    "preemptions_caused",
+)
+
+
+class AppActivity(NamedTuple):
+    """Of the apps of one user and name, at one priority. ``share`` is of the cores' time."""
+
+    name: str
+    priority: str
+    share: float
+    open: int
+    per_second: float
+    wait_ms: float | None
+    losses: int
+    preemptions_caused: int
+
+
+class LevelActivity(NamedTuple):
+    priority: str
+    queued: int
+    per_second: float
+    p50_ms: float | None
+    p99_ms: float | None
+    losses: int
+
+
+def percentile(bounds_ms: Sequence[float], counts: Sequence[int], percent: float) -> float | None:
+    """From a histogram, as if each bucket were evenly filled."""
+    totals = list(itertools.accumulate(counts))
+    if not totals[-1]:
+        return None
+    rank = totals[-1] * percent / 100
+    index = bisect.bisect_left(totals, rank)
+    edges = [0.0, *bounds_ms, bounds_ms[-1]]
+    within = 1 - (totals[index] - rank) / counts[index]
+    return edges[index] + within * (edges[index + 1] - edges[index])
+
+
+class Activity:
+    """``before`` must be from the same run of the daemon. Without it, all since the start."""
+
+    def __init__(self, before: Stats | None, now: Stats) -> None:
+        self.seconds = max(now["uptime_s"] - (before["uptime_s"] if before else 0), 0.001)
+        self._before, self._now = before, now
+        past = _used(before) if before else {}
+        self._used = {key: used - past.get(key, Counter()) for key, used in _used(now).items()}
+
+    def apps(self) -> list[AppActivity]:
+        """Those that did anything, the busiest first."""
+        waiting = Counter[_Key]()
+        for app in self._now["apps"]:
+            waiting.update(
+                {(app["uid"], app["name"], level): n for level, n in app["open"].items()}
+            )
+        capacity_ms = 1000 * self.seconds * self._now["cores"] / self._now["cores_per_worker"]
+        rows = []
+        for key in {key for key, used in self._used.items() if used} | set(+waiting):
+            used = self._used.get(key, Counter())
+            ended = sum(
+                used[outcome] for outcome in ("finished", "cancelled", "timed_out", "failed")
+            )
+            rows.append(
+                AppActivity(
+                    *key[1:],
+                    share=min(used["run_ms"] / capacity_ms, 1),
+                    open=waiting[key],
+                    per_second=used["finished"] / self.seconds,
+                    wait_ms=(used["queue_ms"] + used["paused_ms"]) / ended if ended else None,
+                    losses=sum(used[outcome] for outcome in _LOSSES),
+                    preemptions_caused=used["preemptions_caused"],
+                )
+            )
+        return sorted(rows, key=lambda row: (-row.share, -row.open, row.name))
+
+    def levels(self) -> list[LevelActivity]:
+        """The highest first."""
+        return [self._level(level) for level in reversed(LEVELS)]
+
+    def _level(self, level: str) -> LevelActivity:
+        latency = self._now["latency"]
+        counts = latency["priorities"][level]["counts"]
+        if self._before:
+            past = self._before["latency"]["priorities"][level]["counts"]
+            counts = [new - old for new, old in zip(counts, past, strict=True)]
+        p50, p99 = (percentile(latency["bounds_ms"], counts, percent) for percent in (50, 99))
+        losses = sum(
+            used[o] for key, used in self._used.items() if key[2] == level for o in _LOSSES
+        )
+        return LevelActivity(
+            level, self._now["queues"][level], sum(counts) / self.seconds, p50, p99, losses
+        )
+
+
+def _used(stats: Stats) -> dict[_Key, Counter[str]]:
+    """With the time of the requests that are still running, which may be all that an app has."""
+    used: dict[_Key, Counter[str]] = defaultdict(Counter)
+    for row in stats["usage"]:
+        used[row["uid"], row["name"], row["priority"]].update({key: row[key] for key in _COUNTED})
+    apps = {app["id"]: app for app in stats["apps"]}
+    for request in stats["requests"]:
+        if request["status"] in ("running", "paused") and (app := apps.get(request["app"])):
+            used[app["uid"], app["name"], request["priority"]]["run_ms"] += request["run_ms"]
+    return used

@@ -1,0 +1,32 @@
+"""A real ``trilane gateway``, on a free port of the loopback interface."""
+
+import contextlib
+import subprocess
+import tempfile
+
+from tests.support.daemon import TRILANE, flags
+from tests.support.waiting import PATIENCE_S
+
+
+@contextlib.contextmanager
+def gateway(address, **options):
+    """Its process, with ``port``. It must end well on SIGTERM, and log no traceback."""
+    command = [*TRILANE, "gateway", f"--address={address}", "--port=0", *flags(options)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, start_new_session=True
+        ) as process,
+    ):
+        try:
+            process.ready_line = process.stdout.readline()
+            if process.ready_line:
+                process.port = int(process.ready_line.rpartition(":")[2])
+                yield process
+                process.terminate()
+            status = process.wait(PATIENCE_S)
+        finally:
+            process.kill()
+        log.seek(0)
+        text = log.read()
+    assert status == 0 and "Traceback" not in text, text
