@@ -21,6 +21,7 @@ from trilane.cli.mix_file import Plan, plan_from
 from trilane.cli.tables import print_json, print_table
 from trilane.cli.text import note
 from trilane.cli.trace import save_trace
+from trilane.clients.blocking import Client
 from trilane.clients.loadgen import summary
 from trilane.clients.loadgen.driver import Tally
 from trilane.clients.loadgen.mix import Stream
@@ -29,6 +30,7 @@ from trilane.runtime.address import Address
 from trilane.runtime.text import plain
 
 ASSERTION_FAILED = 3
+_WARMING_S = 30.0
 _PLOTTED_S, _TRACED_S = 1.0, 10.0
 _LOOK_EVERY_S, _LINE_EVERY_S = 0.2, 2.0
 
@@ -46,6 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         streams.loaded(client.address, plan) as running,
         ThreadPoolExecutor(1) as thread,
     ):
+        _wait_until_warm(client)
         start = running.start()
         middle = start + (plan.seconds - recorded_s) / 2
         recording = None
@@ -65,6 +68,15 @@ def main(arguments: argparse.Namespace) -> int:
     if recording and arguments.trace:
         save_trace(recording.result(), arguments.trace)
     return 0 if all(check["holds"] for check in report["assertions"]) else ASSERTION_FAILED
+
+
+def _wait_until_warm(client: Client) -> None:
+    """Where several models are loaded at once, a `load` can return before its turn to warm."""
+    give_up_at = time.monotonic() + _WARMING_S
+    while time.monotonic() < give_up_at and any(
+        w["state"] == "warming" for w in client.stats()["workers"]
+    ):
+        time.sleep(0.02)
 
 
 def _progress(running: streams.Streams, plan: Plan, start: float) -> Iterator[None]:
