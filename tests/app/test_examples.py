@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import re
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.real_models import shared_file
+from trilane.cli.mix_file import plan_from
+from trilane.cli.parser import build_parser
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -61,3 +64,15 @@ def test_our_side_of_the_comparison_with_other_servers_runs(tmp_path):
     )
     assert "| Trilane, LOW flood | 4 |" in (tmp_path / "peers.md").read_text()
     assert (tmp_path / "peers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_pytorch_module_is_preempted():
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("PyTorch is not installed")
+    said = subprocess.check_output([sys.executable, EXAMPLES / "torch_model.py"], text=True)
+    assert "with 1 preemption" in said
+
+
+def test_the_mix_is_well_formed():
+    plan = plan_from(build_parser().parse_args(["loadgen", str(EXAMPLES / "mix.toml")]))
+    assert [stream.arrivals for stream in plan.streams] == ["fixed", "poisson", "closed"]
