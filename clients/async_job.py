@@ -118,12 +118,16 @@ def submit(call: Call, tag: Any, callback: Callable[[Job], object] | None) -> Jo
 
 async def run(call: Call) -> Result:
     job = jobs.Job(call)
+    await sending(job, call, job._start)
+    return await Job(job)
+
+
+async def sending(job: jobs.Job, call: Call, send: Callable[[Call], None]) -> None:
     try:
-        await copying(call, job._start)
+        await copying(call, send)
     except asyncio.CancelledError:
         await stop([job])
         raise
-    return await Job(job)
 
 
 async def copying(call: Call, send: Callable[[Call], None]) -> None:
@@ -131,9 +135,9 @@ async def copying(call: Call, send: Callable[[Call], None]) -> None:
     if call.bytes_to_copy < _LONG_COPY_BYTES:
         send(call)
         return
-    sending = asyncio.get_running_loop().run_in_executor(None, send, call)
+    sent = asyncio.get_running_loop().run_in_executor(None, send, call)
     try:
-        await asyncio.shield(sending)
+        await asyncio.shield(sent)
     except asyncio.CancelledError:
-        await sending
+        await sent
         raise

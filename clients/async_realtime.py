@@ -7,12 +7,13 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, Self, TypeVar, Unpack
 
 from trilane.clients import async_job
 from trilane.clients import job as jobs
 from trilane.clients.async_job import Job, settled, stop
-from trilane.clients.frames import Frame, Frames, abandon
+from trilane.clients.frames import Frames
 from trilane.clients.handles import BurstHandle, RequestHandle
 from trilane.clients.result import Result
 from trilane.clients.ringing import Ringer, Steps
@@ -51,27 +52,24 @@ class Stream:
 
     def __init__(self, frames: Frames, callback: Callable[[Job], object] | None) -> None:
         self._frames, self._callback = frames, jobs.check_callback(callback)
+        self._pushing = asyncio.Lock()
         self.mode = frames.mode
 
     async def push(self, *inputs: Any, tag: Any = None) -> Job:
-        call, staged = self._frames.check(inputs), list[Frame | None]()
-        job = Job(jobs.Job(call, tag))
-        if self._callback is not None:
-            job.add_done_callback(self._callback)
-        try:
-            await async_job.copying(
-                call, lambda _: staged.append(self._frames.stage(job._job, call))
-            )
-            while staged[0] and (ahead := self._frames.place(staged[0])):
+        async with self._pushing:
+            call = self._frames.check(inputs)
+            while ahead := self._frames.make_room():
                 await settled(ahead)
-        except asyncio.CancelledError:
-            for frame in filter(None, staged):
-                abandon(frame)
-            raise
+            job = Job(jobs.Job(call, tag))
+            if self._callback is not None:
+                job.add_done_callback(self._callback)
+            await async_job.sending(job._job, call, partial(self._frames.take, job._job))
         return job
 
     async def close(self) -> None:
-        for job in self._frames.close():
+        async with self._pushing:
+            open_jobs = self._frames.close()
+        for job in open_jobs:
             await settled(job)
 
     async def __aenter__(self) -> Self:

@@ -24,6 +24,8 @@ class Frame(NamedTuple):
 
 
 class Frames:
+    """One caller at a time may ``check``, ``make_room`` and ``take``."""
+
     def __init__(
         self, model: Registration, mode: DropMode | str, **constraints: Unpack[Overrides]
     ) -> None:
@@ -41,30 +43,27 @@ class Frames:
             raise InvalidArgumentError("the stream is closed.")
         return Call(self._model, inputs, None, self._constraints)
 
-    def stage(self, job: Job, call: Call) -> Frame | None:
-        """Copy its inputs. ``None`` if the job has ended instead."""
-        self._advance()
-        if self.mode is DropMode.DROP_NEW and self._waiting:
-            _drop(job, call)
-            return None
-        send = job._stage(call)
-        return Frame(job, call, send) if send else None
-
-    def place(self, frame: Frame) -> Job | None:
-        """Take the frame; or, in WAIT mode, give the job to wait for before trying again."""
+    def make_room(self) -> Job | None:
+        """Before ``take``. In WAIT mode it may give a job to wait for before trying again."""
         with self._lock:
             self._advance()
-            loser = self._waiting
-            if loser and self.mode is DropMode.WAIT:
+            if self._waiting and self.mode is DropMode.WAIT:
                 return self._sent
-            if loser and self.mode is DropMode.DROP_NEW:
-                loser = frame
-            else:
-                self._waiting, frame.job._withdraw = frame, partial(self._withdraw, frame)
-                self._advance()
-        if loser:
-            _drop(loser.job, loser.call)
+            if self._waiting is None or self.mode is DropMode.DROP_NEW:
+                return None
+            loser, self._waiting = self._waiting, None
+        _drop(loser.job, loser.call)
         return None
+
+    def take(self, job: Job, call: Call) -> None:
+        """Copy the frame's inputs and give it its place, unless there is none."""
+        if self._waiting:
+            _drop(job, call)
+        elif send := job._stage(call):
+            frame = Frame(job, call, send)
+            with self._lock:
+                self._waiting, job._withdraw = frame, partial(self._withdraw, frame)
+                self._advance()
 
     def close(self) -> list[Job]:
         """Give the jobs that are still open."""
@@ -85,11 +84,7 @@ class Frames:
             if self._waiting is not frame:
                 return
             self._waiting = None
-        abandon(frame)
-
-
-def abandon(frame: Frame) -> None:
-    frame.job._settle(frame.call, Outcome(frame.job.id, RequestStatus.CANCELLED), None)
+        frame.job._settle(frame.call, Outcome(frame.job.id, RequestStatus.CANCELLED), None)
 
 
 def _drop(job: Job, call: Call) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, Unpack
 
 from trilane.clients import job as jobs
-from trilane.clients.frames import Frames, abandon
+from trilane.clients.frames import Frames
 from trilane.clients.handles import BurstHandle, RequestHandle
 from trilane.clients.job import Job
 from trilane.clients.result import Result
@@ -17,6 +17,7 @@ from trilane.clients.ringing import Ringer, Steps
 from trilane.clients.session import VERDICT_WAIT_S
 from trilane.runtime import linux
 from trilane.runtime.constraints import Overrides
+from trilane.runtime.errors import TrilaneError
 
 _T = TypeVar("_T")
 
@@ -54,26 +55,26 @@ class Stream:
 
     def __init__(self, frames: Frames, callback: Callable[[Job], object] | None) -> None:
         self._frames, self._callback = frames, jobs.check_callback(callback)
+        self._pushing = threading.Lock()
         self.mode = frames.mode
 
     def push(self, *inputs: Any, tag: Any = None) -> Job:
         """Give a frame, whose plain arrays have been copied when this returns."""
-        call = self._frames.check(inputs)
-        job = Job(call, tag)
-        if self._callback is not None:
-            job._call_back(self._callback)
-        if frame := self._frames.stage(job, call):
-            while ahead := self._frames.place(frame):
-                try:
-                    ahead._wait(None)
-                except BaseException:
-                    abandon(frame)
-                    raise
+        with self._pushing:
+            call = self._frames.check(inputs)
+            while ahead := self._frames.make_room():
+                ahead._wait(None)
+            job = Job(call, tag)
+            if self._callback is not None:
+                job._call_back(self._callback)
+            self._frames.take(job, call)
         return job
 
     def close(self) -> None:
-        """Take no more frames, and wait for the two that may be open."""
-        for job in self._frames.close():
+        """Take no more frames, and wait for those that are open."""
+        with self._pushing:
+            open_jobs = self._frames.close()
+        for job in open_jobs:
             job._wait(None)
 
     def __enter__(self) -> Self:
@@ -124,18 +125,19 @@ class Burst(BurstHandle):
                     until = steps.send(self._sleep_or_poll(until))
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
+            except TrilaneError:
+                raise
+            except BaseException:  # such as Ctrl-C, which may leave a run going
+                if job := self._ringer.abandon():
+                    job._wait(VERDICT_WAIT_S)
+                raise
 
     def _sleep_or_poll(self, until: float) -> bool:
         poll, polls = self._poller.poll, self._ringer.polls
-        try:
-            while not poll(0 if polls else _ms_until(until)):
-                if time.monotonic() >= until:
-                    return False
-                linux.yield_core()
-        except BaseException:
-            if job := self._ringer.abandon():
-                job._wait(VERDICT_WAIT_S)
-            raise
+        while not poll(0 if polls else _ms_until(until)):
+            if time.monotonic() >= until:
+                return False
+            linux.yield_core()
         return True
 
 

@@ -10,7 +10,7 @@ import math
 import os
 import select
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeAlias, TypeVar, Unpack
@@ -74,6 +74,7 @@ class Ringer:
         self.outputs = _buffers(model, "outputs", model.outputs, outputs)
         self._placement = place_in_buffers(model, self.inputs, self.outputs)
         self._keep = methodcaller("copy" if outputs is None else "view")
+        self._read_only = not all(buffer.writable for buffer in self.inputs)
         self._targets = [buffer.array for buffer in self.inputs]
         pairs = zip(self._placement.layout.specs, self.inputs, strict=True)
         self._specs = [TensorSpec(spec.name, buffer.shape, spec.dtype) for spec, buffer in pairs]
@@ -112,15 +113,19 @@ class Ringer:
         called_at = time.monotonic()
         deadline, model = called_at + self._timeout_s, self._model
         given = inputs and bind_inputs(model.endpoint, model.name, self._specs, inputs)
+        if given and self._read_only:
+            raise InvalidArgumentError("the burst's inputs are read-only. Call run() without any.")
         if not self._is_ready() and not (yield from self.opening(deadline)):
             raise self._timeout("it had no core yet")
         for index, tensor in enumerate(given):
             self._targets[index][...] = _as_array(tensor, self._specs[index])
+        rung_at = time.monotonic()
         os.eventfd_write(self.ring, 1)
-        if not (yield deadline):
-            yield from self.stopping()
-            raise self._timeout("it was stopped")
-        return self._collect(called_at)
+        while (yield deadline):
+            if (report := self._hear())[1] >= rung_at:  # or it is of a ring that nobody waited for
+                return self._collect(report, called_at, self._keep)
+        yield from self.stopping()
+        raise self._timeout("it was stopped")
 
     def awaiting(self, give_up_at: float) -> Steps[Result | None]:
         """The result of a run that another process rings for."""
@@ -141,7 +146,7 @@ class Ringer:
             )
             if (yield min(look_at, give_up_at)):
                 try:
-                    return self._collect(None)
+                    return self._collect(self._hear(), None, np.copy)  # the next run is imminent
                 finally:
                     if self._live:
                         os.eventfd_write(self.free.number, 1)
@@ -195,8 +200,8 @@ class Ringer:
         self._job, self._live, self._doomed = None, False, False
         return True
 
-    def _hear(self) -> None:
-        """Take the worker's ring, or raise what has ended the burst."""
+    def _hear(self) -> tuple[Any, ...]:
+        """Take the worker's ring and give its report, or raise what has ended the burst."""
         try:
             os.eventfd_read(self._done)
         except BlockingIOError:
@@ -207,10 +212,12 @@ class Ringer:
             raise error or UnavailableError(
                 "the daemon is shutting down, and ended the burst."
             ) from None
+        return panel.REPORT.unpack_from(self._panel)
 
-    def _collect(self, called_at: float | None) -> Result:
-        self._hear()
-        _, started, ended, number, length, _ = panel.REPORT.unpack_from(self._panel)
+    def _collect(
+        self, report: tuple[Any, ...], called_at: float | None, keep: Callable[[Any], Array]
+    ) -> Result:
+        _, started, ended, number, length, _ = report
         noted, outcome = self._note
         if number != noted or outcome is None:
             note = decode(ANSWERS, self._panel[panel.NOTE_OFFSET : panel.NOTE_OFFSET + length])
@@ -218,7 +225,7 @@ class Ringer:
             self._note, outcome = (number, note), note
         if outcome.failure is not None:
             raise outcome.failure.to_error()
-        arrays = tuple(map(self._keep, self._placement.views(outcome.outputs)))
+        arrays = tuple(map(keep, self._placement.views(outcome.outputs)))
         since, job = called_at or started, self._job
         assert job is not None
         return Result(

@@ -131,6 +131,7 @@ class Offer(Message):
     """What is about to be compiled. Equal keys mean equal content, device and conversions."""
 
     key: bytes
+    device: str
 
 
 class Compiled(Message):

@@ -23,6 +23,7 @@ class _Job:
     task: Task
     source: Fd | None
     child: Child | None = None
+    device: str | None = None  # the one that it is trying
 
 
 class Compilers:
@@ -73,11 +74,14 @@ class Compilers:
         elif isinstance(reply, Finding):
             self.abandon(job.model)
             self._on_finding(job.model, reply, fd)
-        elif isinstance(reply, Offer) and self._on_offer(job.model, reply.key):
-            self.abandon(job.model)
-        else:
-            job.child.send(Proceed())
+        elif isinstance(reply, Offer):
+            job.device = reply.device
+            if self._on_offer(job.model, reply.key):
+                self.abandon(job.model)
+            else:
+                job.child.send(Proceed())
 
     def _on_death(self, job: _Job, cause: str) -> None:
-        error = OperationFailedError(f"the compiler {cause}.")
+        hint = f" It was on the device {job.device!r}; another may do." if job.device else ""
+        error = OperationFailedError(f"the compiler {cause}.{hint}")
         self._on_reply(job, NotCompiled(Failure.of(error)), None)

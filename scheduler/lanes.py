@@ -210,6 +210,8 @@ class Lanes:
             worker.models.add(model.id)
             model.crashes.succeeded()
             model.last_crash = None
+            if worker.on_trial:
+                model.failed_warm_ups = 0
             if model.image is None:
                 worker.drop_model(model)
         else:

@@ -60,6 +60,7 @@ class Worker:
         self._stopped = False
         self._segments: set[tuple[int, int]] = set()
         self._ticket = 0
+        self._trimmed_at: dict[int, int] = {}
 
     @property
     def ready(self) -> bool:
@@ -160,10 +161,13 @@ class Worker:
             self.child.send(Poll(self.polls))
 
     def trim_model(self, model: Model) -> None:
-        if model.id in self.models:
+        """Once for each time that it has worked, so that no flood of these can pile up."""
+        if model.id in self.models and self._trimmed_at.get(model.id) != self._ticket:
+            self._trimmed_at[model.id] = self._ticket
             self.child.send(TrimModel(model.id))
 
     def drop_model(self, model: Model) -> None:
         if model.id in self.models:
             self.models.remove(model.id)
+            self._trimmed_at.pop(model.id, None)
             self.child.send(DropModel(model.id))

@@ -107,6 +107,7 @@ class Compiler:
         load = Load(0, "", "auto", (), 0, ())
         if names_code(given):
             signature, reference = function.PythonModel(given).signature, given.encode()
+            _check_types(signature)
             image = Image(memory.frozen_copy("image", reference), 0, len(reference), signature)
             return self._describe(keys.key_of(given), function.DEVICE, image, load)
         path, max_bytes = Path(os.path.expanduser(given)), self._settings.max_model_mb * MIB
@@ -134,7 +135,7 @@ class Compiler:
         ours = self._registry.find("core").version()  # the core reads every device's signatures
         image_key = keys.key_of(content, backend.name, version, ours, keys.processor())
         key = keys.key_of(image_key, load.input_wishes, load.output_wishes)
-        self._broker.send(Offer(key))
+        self._broker.send(Offer(key, backend.name))
         self._broker.receive()
         image = self._cache.find(image_key) if backend.caches else None
         if image is None and load.if_known:  # its file may have changed since it was hashed
@@ -154,7 +155,6 @@ class Compiler:
                 raise ResourceExhaustedError(
                     f"it has {len(specs)} {side}, over the daemon's max_tensors of {most}."
                 )
-        _check_types(signature)
         granted = (
             *grant("input", signature.inputs, load.input_wishes),
             *grant("output", signature.outputs, load.output_wishes),

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, Unpack
 
-from trilane.cli.inputs import random_inputs, read_array, read_inputs
+from trilane.cli.inputs import given_or_random, parse_inputs
 from trilane.cli.text import note
 from trilane.clients.arguments import in_order
 from trilane.clients.blocking import Client, Model, connect, embedded
@@ -41,14 +41,9 @@ def one_request(arguments: argparse.Namespace) -> Iterator[tuple[Model, list[Arr
     with connect_or_embed(arguments, cores=1) as client:
         constraints = Overrides(priority=arguments.priority, timeout_ms=arguments.timeout_ms)
         model = find_model(client, arguments.model, arguments.device, **constraints)
-        if not arguments.input:
+        given = parse_inputs(model, arguments.input)
+        if not given:
             note("No --input was given, so the inputs are random.")
-        yield model, inputs_for(model, arguments.input)
-
-
-def inputs_for(model: Model, assignments: list[str]) -> list[Array]:
-    """In the model's order. One that declares no inputs takes files in the order given."""
-    if not model.outputs:
-        return [read_array(f"input_{index}", path) for index, path in enumerate(assignments)]
-    given = read_inputs(model.inputs, assignments) if assignments else random_inputs(model.inputs)
-    return in_order(model.name, model.inputs, given)
+        elif model.outputs:
+            in_order(model.name, model.inputs, given)  # to leave one out is more likely a slip
+        yield model, given_or_random(model, given)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -17,27 +18,36 @@ DYNAMIC_SIZE = 64
 _MOST_ELEMENTS = 2**28
 
 
-def read_inputs(specs: Sequence[TensorSpec], assignments: Sequence[str]) -> dict[str, Array]:
-    """Each assignment is NAME=FILE. Names and paths may both contain "="."""
-    inputs: dict[str, Array] = {}
-    names = sorted((spec.name for spec in specs), key=len, reverse=True)
-    for text in assignments:
-        name = next((name for name in names if text.startswith(f"{name}=")), None)
-        if name is not None:
-            path = text[len(name) + 1 :]
-        elif len(names) == 1 and ("=" not in text or os.path.exists(text)):
-            name, path = names[0], text
-        else:
+def parse_inputs(model: Model, texts: Sequence[str]) -> dict[str, str | list[int]]:
+    """Each is NAME=FILE or NAME=1,3,224,224. Names and paths may both contain "="."""
+    names = (
+        [spec.name for spec in model.inputs]
+        if model.outputs
+        else [f"input_{n}" for n in range(len(texts))]
+    )
+    given: dict[str, str | list[int]] = {}
+    for number, text in enumerate(texts):
+        name = max((name for name in names if text.startswith(f"{name}=")), key=len, default=None)
+        value = text if name is None else text[len(name) + 1 :]
+        if (
+            name is None
+            and (len(names) == 1 or not model.outputs)
+            and ("=" not in text or os.path.exists(text))
+        ):
+            name = names[0 if model.outputs else number]
+        if name is None:
             raise InvalidArgumentError(
                 f"--input must be NAME=FILE.npy with a name from {names}, got {text!r}."
             )
-        if name in inputs:
+        if name in given:
             raise InvalidArgumentError(f"input {name!r} is given twice.")
-        inputs[name] = read_array(name, path)
-    return inputs
+        sizes = re.split("[x,]", value.strip("()[], "))
+        is_shape = all(size.strip().isdecimal() for size in sizes) and not os.path.exists(value)
+        given[name] = [int(size[:30]) for size in sizes] if is_shape else value
+    return {name: given[name] for name in names if name in given}
 
 
-def read_array(name: str, path: str) -> Array:
+def _read(name: str, path: str) -> Array:
     subject = f"cannot read input {name!r} from {path!r}"
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -51,17 +61,15 @@ def read_array(name: str, path: str) -> Array:
 
 
 def given_or_random(model: Model, given: Mapping[str, str | Sequence[int]]) -> list[Array]:
-    """From files and shapes by name, checked and in order. The only one needs no name."""
+    """From files and shapes by name, checked and in order. The rest are random."""
     specs = model.inputs if model.outputs else [TensorSpec(name, None, "float32") for name in given]
     names, inputs = [spec.name for spec in specs], []
-    if len(names) == 1 and list(given) == [""]:
-        given = {names[0]: given[""]}
     for name in sorted(given.keys() - set(names)):
         raise InvalidArgumentError(f"{model.name!r} has no input {name!r}; its inputs are {names}.")
     for spec in specs:
         source = given.get(spec.name, spec.shape)
         if isinstance(source, str):
-            inputs.append(read_array(spec.name, source))
+            inputs.append(_read(spec.name, source))
         else:
             inputs.append(random_inputs([TensorSpec(spec.name, source, spec.dtype)])[spec.name])
     if model.outputs:
@@ -79,7 +87,7 @@ def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     for spec in specs:
         sizes = enumerate(spec.shape or ())
         shape = [size if size is not None else DYNAMIC_SIZE if axis else 1 for axis, size in sizes]
-        if math.prod(shape) > _MOST_ELEMENTS:
+        if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
             raise InvalidArgumentError(
                 f"a random input {spec.name!r} of shape {shape} is over the limit of "
                 f"{_MOST_ELEMENTS:,} elements."

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -45,16 +47,21 @@ def main(arguments: argparse.Namespace) -> int:
     recorded_s = min(plan.seconds, _TRACED_S if arguments.trace else _PLOTTED_S if plots else 0)
     with (
         connect_or_embed(arguments) as client,
-        streams.loaded(client.address, plan) as running,
         ThreadPoolExecutor(1) as thread,
+        streams.loaded(client.address, plan) as running,
+        contextlib.ExitStack() as if_interrupted,
     ):
         _wait_until_warm(client)
         start = running.start()
         middle = start + (plan.seconds - recorded_s) / 2
-        recording = None
+        recording, interrupted = None, threading.Event()
+        if_interrupted.callback(interrupted.set)
         for _ in _progress(running, plan, start):
             if recorded_s and not recording and time.monotonic() >= middle - _LOOK_EVERY_S:
-                recording = thread.submit(record, Address(Path(client.address)), recorded_s)
+                recording = thread.submit(
+                    record, Address(Path(client.address)), recorded_s, interrupted
+                )
+        if_interrupted.pop_all()
         tallies = dict(
             zip((stream.name for stream in plan.streams), running.tallies(), strict=True)
         )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ class Plan(NamedTuple):
     seed: int
     checks: list[Check]
     file: str | None
+    input_flags: list[str]
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def plan_from(arguments: argparse.Namespace) -> Plan:
         flag = min(own.keys() - {"model"}).replace("_", "-")
         raise InvalidArgumentError(f"--{flag} is for one model. In a mix, each stream has its own.")
     with blaming(file):
-        given: dict[str, object] = {"stream": [own]}
+        given: dict[str, object] = {"stream": [{k: v for k, v in own.items() if k != "input"}]}
         if file:
             given = options.respell(read_toml(file, "rate = 30"), {"streams": "stream"})
         if isinstance(given.get("stream"), dict):
@@ -66,14 +66,12 @@ def plan_from(arguments: argparse.Namespace) -> Plan:
             for t in ([mix.checks] if isinstance(mix.checks, str) else mix.checks)
         ]
     checks += [parse_check(text, names) for text in arguments.checks]
-    return Plan(streams, mix.seconds, mix.seed, checks, file)
+    return Plan(streams, mix.seconds, mix.seed, checks, file, flags.get("input", []))
 
 
 def _stream(fields: dict[str, Any], number: int, file: str | None, seconds: float) -> Stream:
     with blaming(file and f"stream {fields.get('name', number)!r}"):
         fields = options.respell(fields, {"input": "inputs"})
-        if not file:
-            fields["inputs"] = dict(map(_input, fields.get("inputs", ())))  # type: ignore[call-overload, unused-ignore]
         stream = options.convert(fields, Stream)
         if (stream.rate or 0) * seconds > MAX_ARRIVALS:
             raise InvalidArgumentError(
@@ -85,13 +83,3 @@ def _stream(fields: dict[str, Any], number: int, file: str | None, seconds: floa
             k: beside(file, v) if isinstance(v, str) else v for k, v in stream.inputs.items()
         }
     return stream
-
-
-def _input(text: str) -> tuple[str, str | list[int]]:
-    """NAME=FILE or NAME=1,3,224,224, where a model's only input needs no name."""
-    name, _, value = (
-        text.partition("=") if "=" in text and not os.path.exists(text) else ("", "", text)
-    )
-    sizes = value.strip("()[] ").lower().replace("x", ",").split(",")
-    is_shape = all(size.strip().isdecimal() for size in sizes) and not os.path.exists(value)
-    return name, list(map(int, sizes)) if is_shape else value

@@ -16,7 +16,8 @@ from trilane.runtime.text import plain
 _STYLES = {"high": "bold magenta", "mid": "cyan", "low": "green"}
 _ALARM = "bold red"
 _BAR_CELLS = 16
-_CULPRITS_SHARE = 0.5
+_CULPRITS_SHARE, _LITTLE_SHARE = 0.4, 0.05
+_NOTICEABLE_MS = 5
 
 
 def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
@@ -61,11 +62,19 @@ def _verdict(apps: Sequence[AppActivity]) -> Text:
     victims = [
         app.name
         for app in apps[1:]
-        if ranks.index(app.priority) >= ranks.index(top.priority) and app.name != top.name
+        if ranks.index(app.priority) >= ranks.index(top.priority)
+        and app.name != top.name
+        and _waits(app)
     ]
     if top.share < _CULPRITS_SHARE or not victims:
         return _line(f"{text}.")
     return _line(f"{text}, and holds up {', '.join(dict.fromkeys(victims))}.", _ALARM)
+
+
+def _waits(app: AppActivity) -> bool:
+    if app.wait_ms is None:  # none of its requests has ended
+        return app.open > 0 and app.share < _LITTLE_SHARE
+    return app.wait_ms > _NOTICEABLE_MS
 
 
 def _app(app: AppActivity) -> list[object]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from trilane.cli.connecting import find_model
 from trilane.cli.files import beside
-from trilane.cli.inputs import given_or_random
+from trilane.cli.inputs import given_or_random, parse_inputs
 from trilane.cli.mix_file import Plan, blaming
 from trilane.clients.blocking import Client, Model, connect
 from trilane.clients.loadgen.driver import Driver, Tally
@@ -89,7 +89,9 @@ def _serve(
         ):
             model = _load(client, stream, plan.file)
             with blaming("bad setting 'inputs'" if plan.file else None):
-                inputs = given_or_random(model, stream.inputs)
+                inputs = given_or_random(
+                    model, stream.inputs | parse_inputs(model, plan.input_flags)
+                )
             driver = Driver(model, inputs, partial(counts.__setitem__, number))
             ready = partial(_exchange, pipe, model.device)
             tally = driver.run(stream, plan.seconds, (plan.seed, number), ready, client.close)

@@ -34,7 +34,12 @@ def connect(
 ) -> Client:
     """Give the cluster's workers a ``Plugin``, unless they have one, and be their client."""
     defaults = Constraints().override(priority=priority)
-    dask.register_plugin(Plugin(address, **settings))
+    plugin = Plugin(address, **settings)
+    try:
+        dask.register_plugin(plugin)
+    except Exception:
+        dask.unregister_worker_plugin(plugin.name)  # or the next attempt would find it there
+        raise
     return Client(dask, defaults)
 
 
@@ -175,9 +180,17 @@ def _copy(value: Any) -> Any:
 def _in_order(
     futures: Iterable[distributed.Future[Result]], size: int, return_exceptions: bool
 ) -> Generator[Result | Exception, None, None]:
+    """An error from the source of the items comes after the results so far."""
     window: deque[distributed.Future[Result]] = deque()
+    source_error: Exception | None = None
     try:
-        while window.extend(itertools.islice(futures, size - len(window))) or window:  # type: ignore[func-returns-value]
+        while True:
+            try:
+                window.extend(itertools.islice(futures, size - len(window)))
+            except Exception as error:
+                source_error = error
+            if not window:
+                break
             try:
                 outcome: Result | Exception = window[0].result()
             except Exception as error:
@@ -186,6 +199,8 @@ def _in_order(
                 outcome = error
             window.popleft()
             yield outcome
+        if source_error is not None:
+            raise source_error
     finally:
         for future in reversed(window):
             future.cancel()

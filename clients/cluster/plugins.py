@@ -41,15 +41,15 @@ class Plugin(WorkerPlugin):
         self._addresses, self._settings = address, settings
 
     async def setup(self, worker: Worker) -> None:
+        self._lock = threading.Lock()
+        self._clients: list[blocking.Client] = []
+        self._jobs: dict[Hashable, Job | None] = {}
         address = self._addresses
         if isinstance(address, Mapping):
             if worker.name not in address:
                 raise InvalidArgumentError(f"there is no address for the worker {worker.name!r}.")
             address = address[worker.name]
         self._address = address(worker) if callable(address) else address
-        self._lock = threading.Lock()
-        self._clients: list[blocking.Client] = []
-        self._jobs: dict[Hashable, Job | None] = {}
         await asyncio.to_thread(self.client, reconnect=True)
 
     async def teardown(self, worker: Worker) -> None:

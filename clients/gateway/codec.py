@@ -69,18 +69,26 @@ class Inference(NamedTuple):
     binary: bool
 
 
-def decode(body: bytes, header_length: str | None) -> Inference:
-    if header_length is not None and not (
-        header_length.isdecimal() and len(header_length) < 20 and int(header_length) <= len(body)
-    ):
+def json_length(body: bytes, header: str | None) -> int:
+    if header is None:
+        return len(body)
+    if not (header.isdecimal() and len(header) < 20 and int(header) <= len(body)):
         raise InvalidArgumentError(
             f"Inference-Header-Content-Length must be from 0 to the body's {len(body)} bytes."
         )
-    length = len(body) if header_length is None else int(header_length)
+    return int(header)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+_JSON = json.JSONDecoder(object_hook=_without_nulls)  # unlike msgspec's, it takes NaN
+
+
+def decode(body: bytes, length: int) -> Inference:
     try:
-        header = msgspec.convert(
-            json.loads(body[:length]), _Header
-        )  # json takes NaN, as callers send it
+        header = msgspec.convert(_JSON.decode(body[:length].decode("utf-8-sig")), _Header)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InvalidArgumentError(f"the request's JSON is malformed: {error}.") from None
     _refuse_extensions(header)
@@ -181,6 +189,14 @@ def encode(model: str, inference: Inference, result: Result) -> tuple[bytes, int
     answer = {"model_name": model, "model_version": "1", "parameters": facts, "outputs": outputs}
     header = json.dumps(answer if inference.id is None else {"id": inference.id, **answer}).encode()
     return b"".join([header, *binaries]), len(header) if binaries else None
+
+
+def by_number(inputs: dict[str, Array]) -> list[Array]:
+    """For a model that declares no inputs."""
+    names = [f"input_{number}" for number in range(len(inputs))]
+    if inputs.keys() != set(names):
+        raise InvalidArgumentError(f"this model declares no inputs, so call them {names}.")
+    return [inputs[name] for name in names]
 
 
 def check_outputs(inference: Inference, names: Sequence[str]) -> None:

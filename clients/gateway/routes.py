@@ -52,6 +52,7 @@ class Gateway:
         self._client, self._terms = client, terms
         self._given: dict[str, Model] = {}
         self._installed: dict[str, Model] = {}
+        self._session: object = None
         self._warm = [level for level in Priority if level <= terms.max_priority]
         self._defaults = Overrides(
             priority=min(Priority.MID, terms.max_priority), timeout_ms=terms.timeout_ms
@@ -104,7 +105,11 @@ class Gateway:
         name, version = request.path_params["name"], request.path_params.get("version", "1")
         if version != "1":
             raise HTTPException(404, f"models have only the version 1, got {version!r}.")
-        if model := self._given.get(name) or self._installed.get(name):
+        if model := self._given.get(name):
+            return model
+        if (session := self._client._endpoint.connection().session) is not self._session:
+            self._session, self._installed = session, {}  # a new daemon may have other models
+        if model := self._installed.get(name):
             return model
         if name not in (names := await self._names()):
             raise HTTPException(404, f"there is no model {name!r}; the gateway has {names}.")
@@ -153,10 +158,15 @@ class Gateway:
         return _json({**about, "input": inputs, "output": outputs})
 
     async def _infer(self, request: Request) -> Response:
-        model = await self._model(request)
+        try:
+            return await self._answer(request, await self._model(request))
+        except asyncio.CancelledError:  # by the server, whose time to drain is over
+            raise UnavailableError("the gateway is shutting down.") from None
+
+    async def _answer(self, request: Request, model: Model) -> Response:
         body = await read_body(request, self._terms.max_body_bytes)
-        length = request.headers.get(_HEADER_LENGTH)
-        inference = await _convert(len(body) if length is None else 0, codec.decode, body, length)
+        length = codec.json_length(body, request.headers.get(_HEADER_LENGTH))
+        inference = await _convert(length, codec.decode, body, length)
         priority = inference.constraints.get("priority", model.priority)
         if isinstance(priority, Priority) and priority > self._terms.max_priority:
             raise PermissionDeniedError(
@@ -185,7 +195,7 @@ async def _convert(size: int, function: Callable[..., _T], *arguments: Any) -> _
 
 async def _unless_hung_up(request: Request, model: Model, inference: codec.Inference) -> Result:
     """After the body, the only thing left to receive is the caller's leaving."""
-    inputs = [inference.inputs] if model.outputs else inference.inputs.values()
+    inputs = [inference.inputs] if model.outputs else codec.by_number(inference.inputs)
     running = asyncio.ensure_future(model.run(*inputs, **inference.constraints))
     leaving = asyncio.ensure_future(request.receive())
     leaving.add_done_callback(lambda _: running.cancel())

@@ -8,7 +8,6 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +16,8 @@ import numpy as np
 from trilane.clients.blocking import Model
 from trilane.clients.job import Job
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Stream
-from trilane.runtime.errors import RequestTimeoutError, ResourceExhaustedError, TrilaneError
+from trilane.runtime.constraints import STATUS_NAMES
+from trilane.runtime.errors import UnavailableError
 from trilane.runtime.tensors import Array
 
 GRACE_S = 10.0
@@ -99,9 +99,7 @@ class Driver:
             last._on_done(partial(self._on_done, due))
 
     def _on_done(self, due: float, job: Job) -> None:
-        self._note(
-            due, CancelledError() if job.cancelled() else job.exception(), job.status.name.lower()
-        )
+        self._note(due, job)
         self._count_open(-1)
 
     def _keep_open(self, concurrency: int, end: float) -> None:
@@ -112,28 +110,30 @@ class Driver:
     def _loop(self, end: float) -> None:
         while (began := time.monotonic()) < end and len(self._tally.latencies_ms) < MAX_ARRIVALS:
             try:
-                self._model.run(*self._inputs)
-            except (TrilaneError, CancelledError) as error:
-                self._note(began, error, _OUTCOMES.get(type(error), "failed"))
+                job = self._model.submit(*self._inputs)
+            except UnavailableError:  # the client was closed, to end the run
+                break
+            job._wait(None)
+            if self._note(began, job) != "finished":
                 time.sleep(_AFTER_A_FAILURE_S)
-            else:
-                self._note(began, None, "finished")
         self._count_open(-1)
 
-    def _note(self, since: float, error: BaseException | None, outcome: str) -> None:
+    def _note(self, since: float, job: Job) -> str:
         now, tally = time.monotonic(), self._tally
+        outcome = STATUS_NAMES[job.status] if job._slot is not None else "unsent"
         with self._changed:
             self._last_end = now
-            tally.latencies_ms.append(math.inf if error else (now - since) * 1000)
+            tally.latencies_ms.append((now - since) * 1000 if outcome == "finished" else math.inf)
             tally.outcomes[outcome] += 1
-            if error and str(error):
-                tally.first_error = tally.first_error or str(error)
+            if outcome not in ("finished", "cancelled"):
+                tally.first_error = tally.first_error or str(job.exception())
             self._on_count(len(tally.latencies_ms))
+        return outcome
 
     def _give_up(self, count: int) -> None:
         with self._changed:
             self._tally.latencies_ms.extend([math.inf] * count)
-            self._tally.outcomes["unsent"] = count
+            self._tally.outcomes["unsent"] += count
 
     def _count_open(self, change: int) -> None:
         with self._changed:
@@ -143,10 +143,3 @@ class Driver:
     def _wait_for_all(self, until: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: not self._open, until - time.monotonic())
-
-
-_OUTCOMES: dict[type, str] = {
-    RequestTimeoutError: "timed_out",
-    ResourceExhaustedError: "rejected",
-    CancelledError: "cancelled",
-}

@@ -49,9 +49,7 @@ def warning(tally: Tally, polls: bool) -> str | None:
     """If the generator, and not the daemon, may have set the pace."""
     lag_ms = _percentile(tally.lags_ms, 99) if tally.lags_ms else 0
     finished = [ms for ms in tally.latencies_ms if ms < math.inf]
-    if tally.outcomes["unsent"] or lag_ms > max(
-        _LEAST_LAG_MS, _LAG_SHARE * _percentile(finished, 99)
-    ):
+    if lag_ms > max(_LEAST_LAG_MS, _LAG_SHARE * _percentile(finished or [0], 99)):
         return f"it sent requests late, by {lag_ms:.1f} ms at p99, which their latency includes"
     if tally.cpu_share > _BUSY and not polls:
         return f"it used {tally.cpu_share:.0%} of a core"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ class Recording:
     gap: str | None = None
 
 
-def record(address: Address, seconds: float) -> Recording:
+def record(address: Address, seconds: float, stop: threading.Event | None = None) -> Recording:
     """Ctrl-C, or the daemon's end, cuts it short."""
     stats, page = dialing.fetch_stats(address), _read(address, "")
     recording = Recording(stats["cpus"][:: stats["cores_per_worker"]], page.now_s, page.now_s, [])
@@ -44,6 +45,8 @@ def record(address: Address, seconds: float) -> Recording:
     try:
         while page.now_s < until or (page.more and page.spans[-1].end_s < until):
             time.sleep(0 if page.more else min(_PERIOD_S, max(until - page.now_s, 0)))
+            if stop is not None and stop.is_set():
+                break
             page = _read(address, f" {page.next}")
             recording.spans += page.spans
             if page.lost:

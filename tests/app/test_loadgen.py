@@ -143,6 +143,20 @@ def test_a_mix_with_its_table_its_plot_and_its_trace(daemon, mix, tmp_path):
     assert {"cam.era: add, HIGH", "$batch^: work, LOW"} <= names
 
 
+def test_what_a_client_refuses_by_itself_is_unsent_and_ctrl_c_ends_a_recording(serve, tmp_path):
+    daemon = serve(max_client_memory_mb=8, **devices.installing("stall"))
+    arguments = "loadgen", "stall", "--address", daemon.address, "--input=input_0=2x100000"
+    outcomes = report_of(*arguments, "--concurrency=4", "--seconds=0.2")["streams"]["stall"][
+        "outcomes"
+    ]
+    assert outcomes["unsent"] > 0 and outcomes | {"unsent": 0} == counted_by(daemon, "stall")
+    command = [*TRILANE, *arguments, "--seconds=10", f"--trace={tmp_path}/t.json"]
+    with subprocess.Popen(command, stderr=-1) as run:
+        until(lambda: daemon.stats()["totals"]["finished"] > outcomes["finished"] + 5)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(8) == 130 and b"Traceback" not in run.stderr.read()
+
+
 def test_poisson_gaps_are_exponential_and_seeded():
     stream = Stream(model="m", arrivals="poisson", rate=1000)
     gaps = np.diff(times := arrival_times(stream, 100, (0, 0)))
@@ -216,8 +230,7 @@ def test_so_does_one_that_only_the_daemon_can_tell(daemon, mix, tmp_path, old, n
 
 
 def test_flags_make_one_stream():
-    (stream,) = plan("m.onnx", "--input=ids=1x128", "--input=mask=a.npy", "--priority=LOW").streams
+    (stream,) = plan("m.onnx", "--priority=LOW").streams
     assert (stream.name, stream.priority, stream.arrivals) == ("m", "low", "closed")
-    assert stream.inputs == {"ids": [1, 128], "mask": "a.npy"}
     with pytest.raises(InvalidArgumentError, match="--rate is for one model"):
         plan("mix.toml", "--rate=5")

@@ -59,6 +59,8 @@ def test_work_reaches_both_and_high_preempts_low_through_dask(dask, folder):
     def totals(key):
         return [stats_at(address)["totals"][key] for address in addresses.values()]
 
+    with pytest.raises(trilane.InvalidArgumentError, match="no address for the worker"):
+        trilane.dask.connect(dask, {"typo": folder})
     with trilane.dask.connect(dask, addresses, cores=1, low_yields=False) as cluster:
         add, work = cluster.load(models.add()), cluster.load(models.work(), device="core")
         assert add.inputs[0].shape == (4,)
@@ -82,6 +84,10 @@ def test_work_reaches_both_and_high_preempts_low_through_dask(dask, folder):
         assert kinds == [trilane.Result, trilane.InvalidDataError, trilane.Result]
         with pytest.raises(trilane.InvalidArgumentError, match="'low', 'mid', 'high'"):
             add.submit(X, priority="urgent")
+        results = add.map(X * (1 // n) for n in (1, 1, 0))
+        assert [next(results)[0][1] for _ in range(2)] == [2, 2]
+        with pytest.raises(ZeroDivisionError):
+            next(results)
         with pytest.raises(trilane.InvalidModelError, match="HTML"):
             cluster.load(b"<html>")
         assert [len(stats_at(address)["models"]) for address in addresses.values()] == [2, 2]

@@ -1,5 +1,6 @@
 """The gateway, through the real ``tritonclient`` and through plain HTTP."""
 
+import concurrent.futures
 import gzip
 import http.client
 import json
@@ -128,14 +129,18 @@ def test_every_type_in_json_and_in_binary(remote, binary_in, binary_out):
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
 def test_an_installed_function_with_large_empty_and_mixed_tensors(remote, compression):
     large, empty = np.arange(100_000), np.zeros((0, 3), "f")
-    inputs = [*tensors(a=large, b=empty), *tensors(False, c=X), *tensors(d=X)]
+    inputs = [
+        *tensors(input_1=empty, input_0=large),
+        *tensors(False, input_2=X),
+        *tensors(input_3=X),
+    ]
     result = remote.infer("echo", inputs, request_compression_algorithm=compression)
     for index, array in enumerate((large, empty, X, X)):
         np.testing.assert_array_equal(result.as_numpy(f"output_{index}"), array, strict=True)
 
 
-def test_nested_json(process):
-    body = request(shape=[2, 2], data=[[1, 2], [3, 4.5]])
+def test_nested_json_and_nulls(process):
+    body = request(name="input_0", shape=[2, 2], data=[[1, 2], [3, 4.5]]) | {"outputs": None}
     assert ask(process, "/v2/models/echo/infer", body)[1]["outputs"][0]["data"] == [1, 2, 3, 4.5]
 
 
@@ -241,6 +246,20 @@ def test_other_errors(process, daemon):
         request(name="mood", datatype="INT64", shape=[], data=[1]),
     )
     assert status == 500 and "exited with status 7" in answer["error"]
+
+
+def test_it_follows_the_installed_models_of_a_new_daemon_and_drains_with_a_reason(serve):
+    daemon = serve(**devices.installing("add", "echo"))
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, gateway(daemon.address) as process:
+        assert ask(process, "/v2/models/add/ready")[0] == ask(process, "/v2/models/echo")[0] == 200
+        daemon.kill()
+        daemon.settings["model"] = "add=tests.support.python_models:sleep"
+        daemon.start()
+        assert ask(process, "/v2/models/echo/ready")[0] == 404
+        body = request({"timeout": 10**9}, name="ms", shape=[], data=[10**6])
+        answer = thread.submit(ask, process, "/v2/models/add/infer", body)
+        until(lambda: daemon.stats()["totals"]["open"])
+    assert answer.result() == (503, {"error": "the gateway is shutting down."})
 
 
 def test_a_token_a_highest_priority_and_a_restart_of_the_daemon(serve, files):

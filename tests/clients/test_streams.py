@@ -74,6 +74,16 @@ def test_frames_from_several_threads_each_end_once_and_the_last_is_never_dropped
     until(lambda: sorted(job.tag for job in heard) == list(range(1001)))
 
 
+def test_two_frames_need_room_for_no_more_than_two(serve):
+    daemon = serve(max_client_memory_mb=32)
+    client = daemon.connect()
+    blocker = daemon.start_endless(client.load(models.work(), device="core"), priority="high")
+    stream = client.load(models.add(shape=[600_000]), device="core", timeout_ms=None).stream()
+    jobs = [stream.push(np.full(600_000, n, "f")) for n in range(3)]
+    blocker.cancel()
+    assert list(map(fate, jobs)) == [0, "dropped", 2]
+
+
 def test_both_frames_end_with_their_client(daemon, blocker):
     with daemon.connect() as other:
         stream = other.load(models.add(), device="core", timeout_ms=None).stream()

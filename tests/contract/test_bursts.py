@@ -100,13 +100,20 @@ def test_a_sleeping_burst_uses_no_cpu_and_a_polling_one_does(daemon, add):
         until(lambda: worker_of(daemon).status() == psutil.STATUS_SLEEPING)
 
 
-def test_another_process_rings_it(add):
+def test_a_ring_that_nobody_waited_for_is_not_taken_for_a_later_run(daemon, add):
     with add.burst() as burst:
+        os.eventfd_write(burst.ring_fd, 1)
+        until(lambda: daemon.stats()["bursts"][0]["runs"])
+        assert [burst.run(X + n)[0][0] for n in range(1, 99)] == list(range(2, 100))
+
+
+@pytest.mark.parametrize("own_outputs", [False, True])
+def test_another_process_rings_it(client, add, own_outputs):
+    with add.burst(outputs=client.buffer(4, "f") if own_outputs else None) as burst:
         assert burst.wait(1) is None
         with camera(burst):
-            assert [burst.wait()[0].tolist() for _ in range(50)] == [
-                [n + 1] * 4 for n in range(1, 51)
-            ]
+            results = [burst.wait() for _ in range(50)]
+        assert [result[0].tolist() for result in results] == [[n + 1] * 4 for n in range(1, 51)]
         assert burst.wait(1) is None
 
 

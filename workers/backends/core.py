@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from trilane import workers
 from trilane.runtime import VERSION, npubin
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.reports import Timing
 from trilane.runtime.tensors import Array, Signature
-from trilane.workers import compute
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
 from trilane.workers.compute import compiled_file
@@ -97,8 +97,8 @@ def _read(source: ModelSource) -> Graph:
 
 @cache
 def _fingerprint() -> str:
-    """Of the compiler's code, which changes between installs that have one version number."""
+    """Of the code that writes and reads images, which a version number does not pin down."""
     import blake3
 
-    files = sorted(Path(compute.__path__[0]).rglob("*.py"))
+    files = sorted(Path(workers.__path__[0]).rglob("*.py"))
     return blake3.blake3(b"".join(map(Path.read_bytes, files))).hexdigest(4)

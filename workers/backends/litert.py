@@ -54,7 +54,7 @@ class LiteRtBackend(Backend):
         return signature or Signature(*(tuple(map(_spec, details)) for details in sides))
 
     def open(self, image: memoryview, threads: int) -> Executable:
-        return _Interpreter(_interpreter(image[:-1], threads), has_state=bool(image[-1]))
+        return _Interpreter(image, threads)
 
 
 def _objection(operator: str) -> str | None:
@@ -93,8 +93,12 @@ def _spec(details: dict[str, Any]) -> TensorSpec:
 
 
 class _Interpreter(Executable):
-    def __init__(self, interpreter: Any, *, has_state: bool) -> None:
-        self._interpreter, self._has_state = interpreter, has_state
+    def __init__(self, image: memoryview, threads: int) -> None:
+        self._model, self._has_state, self._threads = image[:-1], image[-1], threads
+        self._start()
+
+    def _start(self) -> None:
+        interpreter = self._interpreter = _interpreter(self._model, self._threads)
         inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         self._inputs, self._outputs = ([x["index"] for x in side] for side in (inputs, outputs))
         self._shapes = [tuple(details["shape"].tolist()) for details in inputs]
@@ -106,17 +110,26 @@ class _Interpreter(Executable):
                 self._resize(inputs)
             if self._has_state:
                 interpreter.reset_all_variables()  # a sequence's state starts from zeros
-            for index, array in zip(self._inputs, inputs, strict=True):
+            for index, array in zip(self._inputs, inputs):  # noqa: B905
                 interpreter.set_tensor(index, array)
             interpreter.invoke()
         except (ValueError, RuntimeError) as error:
-            self._shapes = []
+            self._start()  # it would repeat this error's text in the next, to another app
             cause = " ".join(str(error).split())
             raise InvalidDataError(f"LiteRT cannot run these inputs: {cause}") from None
-        return [np.asarray(interpreter.get_tensor(index)) for index in self._outputs]
+        return list(map(self._output, self._outputs))
 
     def _resize(self, inputs: Sequence[Array]) -> None:
         for index, array in zip(self._inputs, inputs, strict=True):
             self._interpreter.resize_tensor_input(index, array.shape)
         self._interpreter.allocate_tensors()
         self._shapes = [array.shape for array in inputs]
+
+    def _output(self, index: int) -> Array:
+        try:
+            return np.asarray(self._interpreter.get_tensor(index))
+        except ValueError:  # which is its answer for an empty one
+            details = self._interpreter.get_output_details()[self._outputs.index(index)]
+            if 0 not in details["shape"]:
+                raise
+            return np.empty(details["shape"], details["dtype"])

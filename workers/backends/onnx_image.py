@@ -31,7 +31,8 @@ def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO
     apart = []
     for tensor in model.graph.initializer:
         data = _take_bytes(tensor, sidecars)
-        if len(data) >= _LARGE_BYTES:
+        may_be_sizes = len(tensor.dims) == 1 and tensor.data_type in (tensor.INT32, tensor.INT64)
+        if len(data) >= _LARGE_BYTES and not may_be_sizes:  # shape inference reads only inline data
             apart.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
         elif data:
             tensor.raw_data = bytes(data)

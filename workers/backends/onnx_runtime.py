@@ -109,6 +109,7 @@ class OnnxRuntimeBackend(Backend):
         signature = common_signature(source)
         model = parse(source.data, source.max_nesting)
         _fix_initialisers(model)
+        _forget_shapes(model)
         plain, optimised = memory.create("plain"), memory.create("optimised")
         with memory.writer(plain) as file:
             onnx_image.write(model, source.sidecars, file)
@@ -117,7 +118,7 @@ class OnnxRuntimeBackend(Backend):
             options.optimized_model_filepath = f"/proc/self/fd/{optimised.number}"
             options.add_session_config_entry("session.save_model_format", "ONNX")
         try:
-            own = _signature(_session(onnx_image.graph_of(weights), options, weights))
+            own = _signature(_session(onnx_image.graph_of(weights), options, weights), model)
         except TrilaneError:
             raise
         except Exception as error:
@@ -143,7 +144,20 @@ def _fix_initialisers(model: ModelProto) -> None:
     model.ir_version = max(model.ir_version, 4)
 
 
-def _signature(session: Any) -> Signature:
+def _forget_shapes(model: ModelProto) -> None:
+    """Those declared for anything but inputs are often stale, and the engine would fold them."""
+    from trilane.workers.compute.importers.from_onnx.order import all_graphs
+
+    for _, graph in all_graphs(model.graph):
+        given = {info.name for info in graph.input}
+        for info in (*graph.value_info, *graph.output):
+            if info.name not in given and info.type.HasField("tensor_type"):
+                info.type.tensor_type.ClearField("shape")
+
+
+def _signature(session: Any, model: ModelProto) -> Signature:
+    ranked = {info.name for info in model.graph.input if info.type.tensor_type.HasField("shape")}
+
     def spec(argument: Any) -> TensorSpec:
         kind = argument.type.removeprefix("tensor(").removesuffix(")")
         if (dtype := DTYPES.get(_TYPES.get(kind, kind))) is None:
@@ -151,7 +165,8 @@ def _signature(session: Any) -> Signature:
         shape = tuple(
             size if isinstance(size, int) and size >= 0 else None for size in argument.shape
         )
-        return TensorSpec(argument.name, shape or None, dtype)  # it gives () for an unknown rank
+        known = shape or argument.name in ranked  # it gives () for an unknown rank too
+        return TensorSpec(argument.name, shape if known else None, dtype)
 
     return Signature(
         tuple(map(spec, session.get_inputs())), tuple(map(spec, session.get_outputs()))

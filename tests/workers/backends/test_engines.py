@@ -14,6 +14,7 @@ from tests.support.real_models import shared_file
 from tests.support.tflite_files import given, result
 from tests.support.waiting import until
 from trilane.cli.inputs import random_inputs
+from trilane.scheduler.link import MAX_BACKLOG
 
 TFLITE = ["mobilenet_v1_025_128_uint8", "kws_hybrid", "vww_96_float", "mnist_lstm_float"]
 
@@ -92,6 +93,47 @@ def test_what_the_core_lacks_runs_on_the_engines(client):
     cumsum, _ = tflite_files.one_operator("CUMSUM", [given(X), 0], [result(shape=[4])], "Cumsum")
     model = client.load(tflite_files.pack(cumsum))
     assert model.device == "litert" and model.run(X)[0].tolist() == [0, 1, 3, 6]
+
+
+def test_stale_shapes_in_the_file_change_no_result(client):
+    nodes = [
+        helper.make_node("Relu", ["x"], ["r"]),
+        helper.make_node("Shape", ["r"], ["rows"], end=1),
+        helper.make_node("Concat", ["rows", "rest"], ["shape"], axis=0),
+        helper.make_node("Reshape", ["r", "shape"], ["y"]),
+    ]
+    io = [models.tensor("x", "f", ["n", 2, 2])], [models.tensor("y", "f", [1, 4])]
+    model = onnx.load_from_string(models.build(nodes, *io, rest=[-1]))
+    model.graph.value_info.append(models.tensor("r", "f", [1, 2, 2]))
+    loaded = client.load(model.SerializeToString(), device="onnxruntime")
+    assert loaded.run(np.ones((3, 2, 2)))[0].shape == (3, 4)
+
+
+def test_a_long_list_of_sizes_is_no_weight(client):
+    names = [f"y{n}" for n in range(128)]
+    io = [models.tensor("x", "f", [128])], [models.tensor(name, "f", [1]) for name in names]
+    source = models.build([helper.make_node("Split", ["x", "sizes"], names)], *io, sizes=[1] * 128)
+    assert client.load(source, device="onnxruntime").run(np.arange(128.0))[127].tolist() == [127]
+
+
+def test_litert_gives_empty_outputs_and_each_error_by_itself(client):
+    where, _ = tflite_files.one_operator("WHERE", [given(X > 0)], [result(np.int64, shape=[1, 1])])
+    model = client.load(tflite_files.pack(where), device="litert")
+    assert [model.run(n < X)[0].shape for n in (1, 9, 2)] == [(2, 1), (0, 1), (1, 1)]
+    work, messages = devices.load(client, "work", "litert"), set()
+    for _ in range(3):
+        with pytest.raises(trilane.InvalidDataError) as caught:
+            work.run(X, [5, 5])
+        messages.add(str(caught.value))
+    assert len(messages) == 1 and work.run(*models.QUICK)[0].shape == (4,)
+
+
+def test_trims_do_not_pile_up_behind_a_suspended_worker(daemon, work):
+    low = daemon.start_endless(work, priority="low")
+    high = daemon.start_endless(work, priority="high")
+    for _ in range(MAX_BACKLOG + 1000):
+        work.trim()
+    assert high.cancel() and low.cancel()
 
 
 def test_without_the_extras_auto_is_the_core_and_names_the_extra_that_would_help(serve, tmp_path):
