@@ -13,7 +13,15 @@ from trilane.clients.endpoint import Endpoint
 from trilane.clients.segments import Shared
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.protocol import MAX_RANK, MAX_TENSORS
-from trilane.runtime.tensors import DTYPES, Array, TensorSpec, check_shape, static_size, undeclared
+from trilane.runtime.tensors import (
+    DTYPES,
+    Array,
+    TensorSpec,
+    check_shape,
+    fits,
+    static_size,
+    undeclared,
+)
 
 Out: TypeAlias = Sequence[Buffer | None] | None
 
@@ -36,7 +44,7 @@ def bind_inputs(
     bound: list[Array | Shared] = []
     for index, spec in enumerate(specs):
         value = given[index]
-        if type(value) is np.ndarray and value.dtype is spec.dtype and value.shape == spec.shape:
+        if type(value) is np.ndarray and value.dtype is spec.dtype and _fits(spec, value):
             bound.append(value)
             continue
         if isinstance(value, Buffer):
@@ -46,6 +54,10 @@ def bind_inputs(
         check_shape(model, spec, tensor.shape)
         bound.append(tensor)
     return bound
+
+
+def _fits(spec: TensorSpec, array: Array) -> bool:
+    return array.shape == spec.shape or (spec.shape is not None and fits(spec.shape, array.shape))
 
 
 def bind_out(
@@ -116,14 +128,12 @@ def in_order(
     model: str, specs: Sequence[TensorSpec], given: Mapping[Any, Any], side: str = "input"
 ) -> list[Any]:
     names = [spec.name for spec in specs]
+    if given.keys() == set(names):
+        return [given[name] for name in names]
     problems = [f"{name!r} is missing" for name in names if name not in given]
     problems += [f"{name!r} is unknown" for name in given if name not in names]
-    if problems:
-        verb = "takes" if side == "input" else "gives"
-        raise InvalidDataError(
-            f"{model!r} {verb} {_count(specs, side)}, but {' and '.join(problems)}."
-        )
-    return [given[name] for name in names]
+    verb = "takes" if side == "input" else "gives"
+    raise InvalidDataError(f"{model!r} {verb} {_count(specs, side)}, but {' and '.join(problems)}.")
 
 
 def _share(endpoint: Endpoint, model: str, side: str, spec: TensorSpec, buffer: Buffer) -> Shared:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from operator import attrgetter
 from typing import Any, Unpack
 
 import msgspec
@@ -35,6 +36,7 @@ from trilane.runtime.protocol import MAX_PROFILE_RUNS, Failure, Outcome, Output,
 from trilane.runtime.reports import Profile
 from trilane.runtime.tensors import DTYPES, Array
 
+_nbytes = attrgetter("nbytes")
 _FINISHED = RequestStatus.FINISHED
 _REMEMBERED_BLOCKS = 32
 """Of each slab, whose placements are kept. Blocks are used again last in, first out."""
@@ -99,7 +101,7 @@ class Call:
         return self._order(session, placement)
 
     def _guess_sizes(self) -> Sequence[int]:
-        self._input_bytes = sum(tensor.nbytes for tensor in self.inputs) or 1
+        self._input_bytes = sum(map(_nbytes, self.inputs)) or 1
         sizes = self.model.guess_sizes(self._input_bytes)
         return sizes + [0] * (len(self._out or ()) - len(sizes))
 

@@ -88,6 +88,8 @@ class Registration(ABC):
     def guess_sizes(self, input_bytes: int) -> list[int]:
         """How much room to offer. A dynamic output is guessed to have grown with the inputs."""
         last_input_bytes, last_sizes = self._last_sizes
+        if input_bytes == last_input_bytes and max(last_sizes, default=0) <= _MAX_GUESS_BYTES:
+            return last_sizes
         statics = self._sizes or [None] * len(last_sizes)
         return [
             min(-(-last * input_bytes // last_input_bytes), _MAX_GUESS_BYTES)
@@ -141,7 +143,7 @@ class Registration(ABC):
         self.output_names = tuple(spec.name for spec in self.outputs)
         self._sizes = [static_size(spec) for spec in self.outputs]
         self.static_sizes = [] if None in self._sizes else [size or 0 for size in self._sizes]
-        self._last_sizes = 1, [0] * len(self.outputs)
+        self._last_sizes = 1, [size or 0 for size in self._sizes]
 
 
 class Upload(Registration):

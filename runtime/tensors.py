@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -94,6 +95,7 @@ def static_size(spec: TensorSpec) -> int | None:
     return math.prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
 
 
+@lru_cache(maxsize=256)
 def fits(wanted: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> bool:
     return wanted is None or (
         len(wanted) == len(shape)
