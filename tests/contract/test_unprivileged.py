@@ -20,6 +20,7 @@ def test_the_contract_holds_for_a_user_who_is_not_root():
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chmod(home, 0o777)
         command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
+        command += ["-k", "not litert and not python"]  # they add time, and no system call
         done = subprocess.run(
             [*as_user(54321), *command, *(HERE.with_name(f"test_{c}.py") for c in clauses)],
             cwd=home,

@@ -37,7 +37,7 @@ OUTCOMES = {
 }
 DOOMED_APP = """
     client = trilane.connect(sys.argv[1], name="doomed", wait_ms=None)
-    work, x = client.load(sys.argv[2], timeout_ms=200), client.buffer(320, "float32")
+    work, x = client.load(sys.argv[2], device="core", timeout_ms=200), client.buffer(320, "float32")
     while True:
         jobs = [work.submit(x, [320, 320], priority=level) for level in ("low", "mid", "high")]
         [job.exception() for job in jobs]
