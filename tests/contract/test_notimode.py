@@ -65,6 +65,7 @@ def test_an_idle_daemon_is_never_woken_after_a_polling_client_has_gone(serve):
     daemon = serve()
     with daemon.connect() as client:
         client.load(models.add(), device="core", notimode="polling").run(X)
+    daemon.settled()  # its compiler has ended
 
     def switches():
         return [(p.num_ctx_switches(), p.cpu_times()) for p in daemon.processes()]

@@ -147,15 +147,23 @@ def is_gone(process):
         return True
 
 
+def mapped(process):
+    """The path of each of a process's mappings. One that has just ended has none."""
+    try:
+        lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+    return [line.split(maxsplit=5)[-1] for line in lines]
+
+
 def memfds(process):
     """The names of the memfds that a process has open or mapped."""
-    proc = Path(f"/proc/{process.pid}")
     names = []
     with contextlib.suppress(OSError):  # it has just ended
-        for link in (proc / "fd").iterdir():
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
                 names.append(os.readlink(link))
-        names += [line.split(maxsplit=5)[-1] for line in (proc / "maps").read_text().splitlines()]
+        names += mapped(process)
     return [name.split()[0].removeprefix("/memfd:") for name in names if "/memfd:" in name]
 
 

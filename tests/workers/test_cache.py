@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.daemon import memfds
+from tests.support.daemon import mapped, memfds
 from tests.support.models import X
 from tests.support.waiting import until
 from trilane import InvalidDataError, TensorInfo
@@ -25,9 +25,9 @@ def from_disk(daemon, client, source, device="core", value=1):
     """Load the model and run it. True if its worker has it from the cache."""
     with client.load(source, device=device, timeout_ms=None) as model:
         assert (model.run(np.zeros(model.inputs[0].shape))[0] == value).all()
-        found = any(m.path.endswith(".image") for p in daemon.processes() for m in p.memory_maps())
+        found = any(path.endswith(".image") for p in daemon.processes() for path in mapped(p))
     until(lambda: not daemon.settled()["models"])
-    until(lambda: not any(".image" in m.path for p in daemon.processes() for m in p.memory_maps()))
+    until(lambda: not any(".image" in path for p in daemon.processes() for path in mapped(p)))
     return found
 
 

@@ -9,6 +9,7 @@ from onnx import helper
 import trilane
 from tests.clients.test_loading import save_with_external_data
 from tests.support import devices, models, real_models, tflite_files
+from tests.support.daemon import mapped
 from tests.support.models import X
 from tests.support.real_models import shared_file
 from tests.support.tflite_files import given, result
@@ -215,7 +216,7 @@ def test_an_engine_is_only_in_the_workers_that_use_it(serve, device):
         worker["pid"] for worker in daemon.settled()["workers"] if worker["priority"] == "mid"
     )
     package = {"onnxruntime": "/onnxruntime/", "litert": "/ai_edge_litert/"}[device]
-    users = [p.pid for p in daemon.processes() if any(package in m.path for m in p.memory_maps())]
+    users = [p.pid for p in daemon.processes() if any(package in path for path in mapped(p))]
     assert users == [mid]
 
 
