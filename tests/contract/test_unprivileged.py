@@ -1,4 +1,4 @@
-"""Clause 10: the whole contract again, for an ordinary user."""
+"""Clause 10: the scheduling contract again, for an ordinary user."""
 
 import os
 import subprocess
@@ -20,7 +20,8 @@ def test_the_contract_holds_for_a_user_who_is_not_root():
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chmod(home, 0o777)
         command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
-        command += ["-k", "not litert and not python"]  # they add time, and no system call
+        # The other devices add time, and no system call.
+        command += ["-k", "not (onnxruntime or litert or python)"]
         done = subprocess.run(
             [*as_user(54321), *command, *(HERE.with_name(f"test_{c}.py") for c in clauses)],
             cwd=home,
