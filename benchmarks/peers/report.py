@@ -97,7 +97,7 @@ def plot(outcomes: Mapping[str, Outcome], tiny: Times, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    figure = Figure(figsize=(11, 4.2), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])
     for name, outcome in outcomes.items():
         ms = np.sort(outcome.latencies_ms)
@@ -114,7 +114,7 @@ def plot(outcomes: Mapping[str, Outcome], tiny: Times, path: Path) -> None:
     for axis in (left.xaxis, left.yaxis):
         axis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
     left.grid(alpha=0.3)
-    left.legend(fontsize=8, loc="center right")
+    figure.legend(fontsize=9, loc="outside lower left", ncols=3, frameon=False)
     names = [name for name in reversed(tiny) if name in _PLOTTED]
     labels = [_PLOTTED[name] for name in names]
     colours = ["black" if "Trilane" in label else "darkgrey" for label in labels]
@@ -123,5 +123,5 @@ def plot(outcomes: Mapping[str, Outcome], tiny: Times, path: Path) -> None:
         fmt="%.0f",
         padding=3,
     )
-    right.set(xlabel="median µs", title="A tiny request's round trip", xmargin=0.12)
+    right.set(xlabel="median µs", title="A tiny request's round trip", xmargin=0.2)
     figure.savefig(path, dpi=90)
