@@ -75,5 +75,4 @@ def test_an_idle_daemon_is_never_woken_after_a_polling_client_has_gone(serve):
         subprocess.run([sys.executable, "-c", "import numpy"], check=True)  # time passes
         return switches() == before
 
-    daemon.settled()
     until(stays_asleep)

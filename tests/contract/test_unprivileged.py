@@ -20,7 +20,7 @@ def test_the_contract_holds_for_a_user_who_is_not_root():
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chmod(home, 0o777)
         command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
-        # The other devices add time, and no system call.
+        # The other devices add time, and need no privilege that the core does not.
         command += ["-k", "not (onnxruntime or litert or python)"]
         done = subprocess.run(
             [*as_user(54321), *command, *(HERE.with_name(f"test_{c}.py") for c in clauses)],
