@@ -47,6 +47,10 @@ MAX_CPU_SECONDS = 600
 BASE_BYTES, BYTES_PER_MODEL_BYTE = 4 * 2**30, 16
 
 
+class _BrokerGoneError(Exception):
+    """Apart from the ``EOFError`` or ``ConnectionError`` that a backend may raise."""
+
+
 def preload() -> None:
     core.preload_compiler()
     keys.processor()
@@ -64,6 +68,8 @@ class Compiler:
         assert not isinstance(task, Proceed)
         try:
             finding, fd = self._do(task, fd)
+        except _BrokerGoneError:
+            return
         except MissingSidecarsError as missing:
             error = InvalidModelError(
                 f"its weights are in other files, such as {missing.names[0]!r}. "
@@ -135,8 +141,11 @@ class Compiler:
         ours = self._registry.find("core").version()  # the core reads every device's signatures
         image_key = keys.key_of(content, backend.name, version, ours, keys.processor())
         key = keys.key_of(image_key, load.input_wishes, load.output_wishes)
-        self._broker.send(Offer(key, backend.name))
-        self._broker.receive()
+        try:
+            self._broker.send(Offer(key, backend.name))
+            self._broker.receive()
+        except (EOFError, ConnectionError):
+            raise _BrokerGoneError from None
         image = self._cache.find(image_key) if backend.caches else None
         if image is None and load.if_known:  # its file may have changed since it was hashed
             raise InvalidArgumentError("the daemon does not know this model.")
