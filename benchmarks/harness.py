@@ -75,6 +75,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {line} |" for line in lines)
 
 
+def verdict(met: bool) -> str:
+    return "yes" if met else "**no**"
+
+
 def print_report(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n{machine()}\n\n{table(headers, rows)}")
 

@@ -1,4 +1,4 @@
-"""How late a timeout or a cancellation is heard while a flood fills every core."""
+"""How late a timeout or a cancellation is heard, and how many workers it costs."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import random
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 
 import trilane
@@ -14,10 +15,12 @@ from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.waiting import reaches
 from trilane import RequestStatus
+from trilane.cli import architectures
 
 TIMEOUT_MS = 60
-BETWEEN_STEPS = models.job_of(448)
-ONE_NATIVE_CALL = models.job_of(2048)
+BATCH = 8
+SMALL_PRODUCTS = models.job_of(448)
+LARGE_PRODUCTS = models.job_of(2048)
 
 
 class Scene:
@@ -29,7 +32,7 @@ class Scene:
 
     @contextlib.contextmanager
     def queued(self, timeout_ms: float | None) -> Iterator[trilane.Job]:
-        yield self._work.submit(*BETWEEN_STEPS, priority="low", timeout_ms=timeout_ms)
+        yield self._work.submit(*SMALL_PRODUCTS, priority="low", timeout_ms=timeout_ms)
 
     @contextlib.contextmanager
     def running(
@@ -40,10 +43,10 @@ class Scene:
     @contextlib.contextmanager
     def suspended(self, timeout_ms: float | None) -> Iterator[trilane.Job]:
         """Needs a flood at LOW, for a MID request to start at once."""
-        job = self._work.submit(*ONE_NATIVE_CALL, priority="mid", timeout_ms=timeout_ms)
+        job = self._work.submit(*LARGE_PRODUCTS, priority="mid", timeout_ms=timeout_ms)
         reaches(job, RequestStatus.RUNNING)
         time.sleep(0.02)
-        above = [self._work.submit(*BETWEEN_STEPS, priority="high") for _ in range(self._cores)]
+        above = [self._work.submit(*SMALL_PRODUCTS, priority="high") for _ in range(self._cores)]
         yield job
         for urgent in above:
             urgent.cancel()
@@ -52,12 +55,12 @@ class Scene:
 Setting = Callable[[float | None], contextlib.AbstractContextManager[trilane.Job]]
 
 
-def timeout_lateness_ms(setting: Setting) -> float:
+def timeout_lateness_ms(setting: Setting, timeout_ms: float) -> float:
     started = time.perf_counter()
-    with setting(TIMEOUT_MS) as job:
+    with setting(timeout_ms) as job:
         if not isinstance(job.exception(), trilane.RequestTimeoutError):
             raise RuntimeError(f"{job} did not time out")
-        return (time.perf_counter() - started) * 1000 - TIMEOUT_MS
+        return (time.perf_counter() - started) * 1000 - timeout_ms
 
 
 def cancel_lateness_ms(setting: Setting) -> float:
@@ -69,30 +72,86 @@ def cancel_lateness_ms(setting: Setting) -> float:
         return lateness
 
 
+@dataclass
+class Tally:
+    lateness_ms: list[float] = field(default_factory=list)
+    workers_lost: int = 0
+
+    def cells(self) -> list[object]:
+        ms = self.lateness_ms
+        return [f"{p50(ms):.1f} / {p99(ms):.1f} / {max(ms):.1f}", self.workers_lost]
+
+
+@dataclass
+class Row:
+    name: str
+    flood: str | None
+    setting: Setting
+    timeout_range_ms: tuple[float, float] = (TIMEOUT_MS, TIMEOUT_MS)
+    timeouts: Tally = field(default_factory=Tally)
+    cancels: Tally = field(default_factory=Tally)
+
+    def sample(self, daemon: Daemon) -> None:
+        timeout_ms = random.uniform(*self.timeout_range_ms)
+        for tally, stop in (
+            (self.timeouts, partial(timeout_lateness_ms, self.setting, timeout_ms)),
+            (self.cancels, partial(cancel_lateness_ms, self.setting)),
+        ):
+            before = self._workers(daemon)
+            tally.lateness_ms.append(stop())
+            tally.workers_lost += len(before - self._workers(daemon))
+
+    def _workers(self, daemon: Daemon) -> set[int]:
+        """Without a flood, wait until a lost worker's replacement is warm."""
+        stats = daemon.stats() if self.flood else daemon.settled()
+        return {worker["pid"] for worker in stats["workers"]}
+
+
+def flooded_rows(client: trilane.Client) -> list[Row]:
+    work = client.load(models.work(), device="core", timeout_ms=None, warm=["mid", "high"])
+    scene = Scene(work, client.stats()["cores"])
+    return [
+        Row("queued", "mid", scene.queued),
+        Row("suspended", "low", scene.suspended),
+        Row("running small matrix products", "mid", partial(scene.running, SMALL_PRODUCTS)),
+        Row("running large matrix products", "mid", partial(scene.running, LARGE_PRODUCTS)),
+    ]
+
+
+def real_model_rows(client: trilane.Client) -> list[Row]:
+    """The timeouts are spread over the run, so that they fall in all kinds of layers."""
+    source, lanes = architectures.resnet50(batch=BATCH), ["high", "low"]
+    model = client.load(source, device="core", timeout_ms=None, warm=lanes)
+    images = client.buffer(model.inputs[0])  # so that no copy counts towards the timeout
+    images.array[...] = 0.5
+    run_ms = min(timed_ms(partial(model.run, images, priority="high")) for _ in range(5))
+
+    @contextlib.contextmanager
+    def running(lane: str, timeout_ms: float | None) -> Iterator[trilane.Job]:
+        yield model.submit(images, priority=lane, timeout_ms=timeout_ms)
+
+    name, range_ms = f"running ResNet-50 on {BATCH} images, at", (0.05 * run_ms, 0.7 * run_ms)
+    return [Row(f"{name} {lane.upper()}", None, partial(running, lane), range_ms) for lane in lanes]
+
+
 def main() -> None:
-    arguments = options(__doc__, rounds=20, samples=15)
+    arguments = options(__doc__, rounds=20, samples=15, only="")
     with Daemon() as daemon, Flooder(daemon.address) as flood:
         client = daemon.connect()
-        work = client.load(models.work(), device="core", timeout_ms=None, warm=["mid", "high"])
-        scene = Scene(work, client.stats()["cores"])
-        settings: dict[str, tuple[str, Setting]] = {
-            "queued": ("mid", scene.queued),
-            "suspended": ("low", scene.suspended),
-            "running, in short steps": ("mid", partial(scene.running, BETWEEN_STEPS)),
-            "running, in long native calls": ("mid", partial(scene.running, ONE_NATIVE_CALL)),
-        }
-        heard = {name: ([], []) for name in settings}
+        rows = flooded_rows(client) + real_model_rows(client)
+        rows = [row for row in rows if arguments.only in row.name]
         for _ in range(arguments.rounds):
-            for name, (level, setting) in settings.items():
-                with flood.at(level):
+            for row in rows:
+                with flood.at(row.flood):
                     for _ in range(arguments.samples):
-                        heard[name][0].append(timeout_lateness_ms(setting))
-                        heard[name][1].append(cancel_lateness_ms(setting))
+                        row.sample(daemon)
+    samples, figures = arguments.rounds * arguments.samples, "p50 / p99 / max ms"
+    stops = [f"Timeout: {figures}", "Workers lost", f"Cancel: {figures}", "Workers lost"]
     print_report(
-        ["The request is", "Samples", "Timeout: p50 / p99 / max ms", "Cancel: p50 / p99 / max ms"],
+        ["The request is", "Flood", "Samples", *stops],
         [
-            [name, len(both[0]), *(f"{p50(ms):.1f} / {p99(ms):.1f} / {max(ms):.1f}" for ms in both)]
-            for name, both in heard.items()
+            [r.name, (r.flood or "-").upper(), samples, *r.timeouts.cells(), *r.cancels.cells()]
+            for r in rows
         ],
     )
 

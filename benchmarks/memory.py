@@ -4,29 +4,15 @@ from __future__ import annotations
 
 import itertools
 import random
-from concurrent.futures import wait
 
 import trilane
 from benchmarks.harness import options, print_report
-from benchmarks.models import tokens
+from benchmarks.residency import MB, pss_mb, run_everywhere
+from benchmarks.zoo import tokens
 from tests.support import models, real_models
 from tests.support.daemon import Daemon
 
-MB = 10**6
 LONGEST = 512
-
-
-def pss_mb(daemon: Daemon) -> float:
-    daemon.settled()
-    return sum(process.memory_full_info().pss for process in daemon.processes()) / MB
-
-
-def run_everywhere(model: trilane.Model, inputs: object, cores: int) -> None:
-    """A request for each core at once reaches every worker of a lane."""
-    for level in trilane.Priority:
-        jobs = [model.submit(inputs, priority=level) for _ in range(cores)]
-        for job in wait(jobs).done:
-            job.result()
 
 
 def run_lengths(model: trilane.Model, count: int) -> None:
@@ -41,12 +27,11 @@ def main() -> None:
     path, lanes = real_models.minilm(), list(trilane.Priority)
     with Daemon() as daemon:
         client = daemon.connect()
-        cores = client.stats()["cores"]
         stages = {"started": pss_mb(daemon)}
         minilm = client.load(path, device="core", warm=lanes, timeout_ms=None)
         tiny = client.load(models.add(), device="core", warm=lanes, timeout_ms=None)
         stages["MiniLM warm in every lane"] = pss_mb(daemon)
-        run_everywhere(minilm, tokens(LONGEST), cores)
+        run_everywhere(daemon, minilm, tokens(LONGEST))
         warm = pss_mb(daemon)
         stages[f"warm-up: {LONGEST} tokens in every worker"] = warm
 

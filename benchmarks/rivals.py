@@ -1,0 +1,56 @@
+"""The engines that run a model in the caller's own process, each on one thread."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.zoo import Inputs
+from tests.support import real_models
+
+Call = Callable[[], object]
+
+_OPENVINO_SETTINGS = {
+    "INFERENCE_NUM_THREADS": 1,
+    "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bfloat16 where it can
+    "ENABLE_CPU_PINNING": False,
+}
+
+
+def is_tflite(source: bytes) -> bool:
+    return source[4:8] == b"TFL3"
+
+
+def engine_of_format(source: bytes, inputs: Inputs) -> tuple[str, Call]:
+    """Return the engine's name, and a run with its default, fastest kernels."""
+    if is_tflite(source):
+        litert = real_models.LiteRT(source, reference=False)
+        return "LiteRT", partial(litert.run, *inputs.values(), fresh=False)
+    session = real_models.onnxruntime_session(real_models.with_constant_weights(source))
+    return "onnxruntime", partial(session.run, None, inputs)
+
+
+def openvino_run(source: bytes, inputs: Inputs) -> Call | None:
+    """Return a run compiled for these shapes, or ``None`` if OpenVINO is absent or refuses."""
+    try:
+        import openvino
+    except ImportError:
+        return None
+    with tempfile.NamedTemporaryFile(suffix=".tflite" if is_tflite(source) else ".onnx") as file:
+        file.write(source if is_tflite(source) else real_models.with_constant_weights(source))
+        file.flush()
+        try:
+            core = openvino.Core()
+            model = core.read_model(file.name)
+            if model.is_dynamic():
+                model.reshape({name: list(array.shape) for name, array in inputs.items()})
+            request = core.compile_model(model, "CPU", _OPENVINO_SETTINGS).create_infer_request()
+            run = partial(request.infer, inputs, share_inputs=True)
+            run()
+        except Exception as error:  # its front ends' errors have no other base in common
+            reason = " ".join(str(error).split())[-200:]
+            print(f"OpenVINO cannot run this model: {reason}", file=sys.stderr)
+            return None
+    return run
