@@ -40,6 +40,10 @@ def memfd_create(name: str) -> int:
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC_ALLOW_SEALING))
 
 
+def protect(address: int, size: int, protection: int) -> None:
+    _checked(_libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), protection))
+
+
 def pidfd_open(pid: int) -> int:
     return _checked(_libc.syscall(_PIDFD_OPEN, pid, 0))
 

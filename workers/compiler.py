@@ -18,7 +18,7 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
     TrilaneError,
 )
-from trilane.runtime.memory import ALIGNMENT, Fd
+from trilane.runtime.memory import Fd
 from trilane.runtime.protocol import Devices, Failure, Informed, Load, Survey
 from trilane.runtime.references import names_code
 from trilane.runtime.settings import MIB, Settings
@@ -53,7 +53,6 @@ class _BrokerGoneError(Exception):
 
 def preload() -> None:
     core.preload_compiler()
-    keys.processor()
 
 
 class Compiler:
@@ -126,12 +125,25 @@ class Compiler:
 
     def _load(self, snapshot: sources.Snapshot, load: Load) -> tuple[Compiled, Fd]:
         source = self._open(snapshot)
-        attempt = partial(self._load_on, snapshot.fd, source, keys.content_key(source), load)
-        return devices.on_best_device(self._registry, load.device, source, attempt)
+        content = keys.content_key(source)
+        attempt = partial(self._load_on, source, content, load)
+        suits_core = partial(self._suits_core, source, content, load)
+        return devices.on_best_device(self._registry, load.device, source, attempt, suits_core)
+
+    def _suits_core(self, source: ModelSource, content: bytes, load: Load) -> bool:
+        """The answer is kept in the cache, so that a cached model is loaded without being read."""
+        key = keys.key_of(content, "is mostly native", self._registry.find("core").version())
+        if found := self._cache.find(key):
+            return bool(memory.map_frozen(found.file)[0])
+        _refuse_unless_sealed(load)
+        answer = core.is_mostly_native(source)
+        self._cache.keep(
+            key, Image(memory.frozen_copy("answer", bytes([answer])), 0, 1, Signature((), ()))
+        )
+        return answer
 
     def _load_on(
         self,
-        fd: Fd,
         source: ModelSource,
         content: bytes,
         load: Load,
@@ -147,11 +159,8 @@ class Compiler:
         except (EOFError, ConnectionError):
             raise _BrokerGoneError from None
         image = self._cache.find(image_key) if backend.caches else None
-        if image is None and load.if_known:  # its file may have changed since it was hashed
-            raise InvalidArgumentError("the daemon does not know this model.")
-        if image is None and backend.name == "core":
-            image = _in_place(fd, source)
         if image is None:
+            _refuse_unless_sealed(load)
             image = _compile(backend, source)
             if backend.caches:
                 self._cache.keep(image_key, image)
@@ -173,6 +182,12 @@ class Compiler:
         return Compiled(key, device, image.offset, image.size, inputs, outputs, own), image.file
 
 
+def _refuse_unless_sealed(load: Load) -> None:
+    """The file of a load that only looks a model up may have changed since it was hashed."""
+    if load.if_known:
+        raise InvalidArgumentError("the daemon does not know this model.")
+
+
 def _limit(kind: int, amount: int) -> None:
     present, most = resource.getrlimit(kind)
     if present == resource.RLIM_INFINITY or present > amount:
@@ -181,14 +196,6 @@ def _limit(kind: int, amount: int) -> None:
 
 def _inform(question: int, answer: object) -> tuple[Informed, Fd]:
     return Informed(question), memory.frozen_copy("answer", msgspec.msgpack.encode(answer))
-
-
-def _in_place(fd: Fd, source: ModelSource) -> Image | None:
-    """A compiled file is mapped as the client sent it."""
-    if source.format != "npubin":
-        return None
-    start, signature = core.find_image(source)
-    return None if start % ALIGNMENT else Image(fd, start, len(source.data) - start, signature)
 
 
 def _compile(backend: Backend, source: ModelSource) -> Image:

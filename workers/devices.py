@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from trilane.runtime import memory
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.reports import Device, Verdict
 from trilane.workers.backends.base import Backend
-from trilane.workers.backends.core import CoreBackend
+from trilane.workers.backends.core import CoreBackend, is_mostly_native
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.importers import formats, listing
 from trilane.workers.compute.importers.refusals import UnsupportedNodesError
+from trilane.workers.compute.native.target import host
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 from trilane.workers.compute.rating import measure_gflops
 
@@ -23,12 +25,16 @@ _T = TypeVar("_T")
 
 
 def on_best_device(
-    registry: Registry, device: str, source: ModelSource, attempt: Callable[[Backend, str], _T]
+    registry: Registry,
+    device: str,
+    source: ModelSource,
+    attempt: Callable[[Backend, str], _T],
+    suits_core: Callable[[], bool],
 ) -> _T:
     """Call ``attempt`` with each suitable backend and its version, until one does not refuse."""
     refusals: list[NotSupportedError] = []
     malformed: InvalidModelError | None = None
-    for backend in _candidates(registry, device, source):
+    for backend in _candidates(registry, device, source, suits_core):
         try:
             return attempt(backend, _version(backend))
         except NotSupportedError as error:
@@ -48,10 +54,34 @@ def on_best_device(
     raise UnsupportedNodesError(" Also, ".join(map(str, reversed(refusals))), reasons)
 
 
-def _candidates(registry: Registry, device: str, source: ModelSource) -> list[Backend]:
-    """The fastest first. Among equals the core leads, and plug-ins follow in a fixed order."""
+def _candidates(
+    registry: Registry, device: str, source: ModelSource, suits_core: Callable[[], bool]
+) -> Iterator[Backend]:
+    """The fastest first. The core is fast only where it suits, and otherwise comes last."""
     chosen = list(registry.backends.values()) if device == "auto" else [registry.find(device)]
     readers = [b for b in chosen if b.formats is None or source.format in b.formats]
+    deferred = []
+    for backend in (ranked := _by_speed(readers, source)):
+        if (
+            isinstance(backend, CoreBackend)
+            and backend is not ranked[-1]
+            and not _suits(suits_core)
+        ):
+            deferred.append(backend)
+        else:
+            yield backend
+    yield from deferred
+
+
+def _suits(suits_core: Callable[[], bool]) -> bool:
+    try:
+        return suits_core()
+    except InvalidModelError:  # The core's own attempt will say so, unless a plug-in takes it.
+        return True
+
+
+def _by_speed(readers: list[Backend], source: ModelSource) -> list[Backend]:
+    """Among equals the core leads, and plug-ins follow in a fixed order."""
     orders = {
         kind: sorted(readers, key=lambda backend: getattr(backend.relative_time, kind))
         for kind in ("float16", "float32", "quant8")
@@ -90,7 +120,7 @@ def survey(registry: Registry, device: str, source: ModelSource) -> list[Verdict
         registry.find(device)
     nodes, reasons = source.nodes(), {}
     try:
-        on_best_device(registry, device, source, attempt)
+        on_best_device(registry, device, source, attempt, partial(is_mostly_native, source))
     except NotSupportedError as error:
         reasons = error.reasons if isinstance(error, UnsupportedNodesError) else {}
         if reasons.keys().isdisjoint(node.name for node in nodes):
@@ -117,7 +147,7 @@ def _describe(backend: Backend) -> Device:
     return Device(
         name=backend.name,
         status="missing" if isinstance(failure, ImportError) else "error" if failure else "ready",
-        detail=_why_unready(backend, failure) if failure else None,
+        detail=_why_unready(backend, failure) if failure else _why_slow() if is_core else None,
         type=backend.type,
         version=version,
         formats=backend.formats,
@@ -127,3 +157,8 @@ def _describe(backend: Backend) -> Device:
         caches=backend.caches,
         custom_operators=tuple(sorted(CUSTOM_OPERATORS)) if is_core else (),
     )
+
+
+def _why_slow() -> str | None:
+    obstacle = host().obstacle
+    return obstacle and f"it runs its numpy kernels, which are far slower, since {obstacle}."

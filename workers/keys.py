@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
-from functools import cache
-from pathlib import Path
 
 import msgspec
 from blake3 import blake3
 
 from trilane.workers.backends.source import ModelSource
+from trilane.workers.compute.native.target import processor_flags
 
 _MOST_THREADS = 4
 _BYTES_PER_THREAD = 2**22
@@ -34,10 +32,6 @@ def content_key(source: ModelSource) -> bytes:
     return key_of(digest(source.data), sidecars, source.max_nesting)
 
 
-@cache
 def processor() -> str:
-    """Compilers lay weights out for the processor at hand, and machines may share a home folder."""
-    features = re.search(
-        r"^(flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE
-    )
-    return f"{os.uname().machine} {features and features[0]}"
+    """Compilers make code for the processor at hand, and machines may share a home folder."""
+    return " ".join([os.uname().machine, *processor_flags()])

@@ -12,7 +12,7 @@ from trilane.cli.text import note
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.memory import format_size
 from trilane.runtime.sources import name_of
-from trilane.workers.compute import compiled_file
+from trilane.workers.compute.formats import compiled_file
 
 
 def main(arguments: argparse.Namespace) -> int:

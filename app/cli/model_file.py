@@ -12,6 +12,7 @@ from trilane.runtime import memory, sources
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.settings import MIB, Settings
 from trilane.runtime.tensors import Signature
+from trilane.workers.backends.core import write_portable
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
 
@@ -27,13 +28,14 @@ class ModelFile:
         self.data = memory.map_frozen(self._snapshot.fd)
 
     def compile(self) -> tuple[Signature, memoryview]:
-        """The signature and the image."""
-        image, core = io.BytesIO(), Registry(()).find("core")  # with the installed operators
+        """The signature and the portable image."""
+        Registry(())  # It adds the installed operators to the core.
+        image = io.BytesIO()
         try:
-            return core.compile(ModelSource(self.data), image), image.getbuffer()
+            return write_portable(ModelSource(self.data), image), image.getbuffer()
         except MissingSidecarsError as missing:
             whole = sources.with_sidecars(self._snapshot, self.path, missing.names, _MAX_BYTES)
-        return core.compile(unpack(whole, Settings().max_model_nesting), image), image.getbuffer()
+        return write_portable(unpack(whole, Settings().max_model_nesting), image), image.getbuffer()
 
 
 @contextlib.contextmanager

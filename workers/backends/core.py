@@ -1,4 +1,4 @@
-"""Trilane's own device: the numpy compute core."""
+"""Trilane's own device: the compute core."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
+from weakref import WeakKeyDictionary
 
 from trilane import workers
 from trilane.runtime import VERSION, npubin
@@ -15,16 +16,23 @@ from trilane.runtime.reports import Timing
 from trilane.runtime.tensors import Array, Signature
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
-from trilane.workers.compute import compiled_file
-from trilane.workers.compute.image import read_image, write_image
+from trilane.workers.compute.formats import compiled_file
+from trilane.workers.compute.formats.image import read_image, write_image
+from trilane.workers.compute.native.target import host
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 from trilane.workers.compute.profiler import time_steps
 from trilane.workers.compute.runner import Runner
 
 if TYPE_CHECKING:
     from trilane.workers.compute.graph import Graph
+    from trilane.workers.compute.native.lowering.selection import Selection
 
 # The parsers are imported in functions, so that what only runs models never loads one.
+
+_NEARLY_ALL = 0.95
+
+_selections: WeakKeyDictionary[ModelSource, Selection] = WeakKeyDictionary()
+"""A model that ``is_mostly_native`` has read is not read again to be compiled."""
 
 
 class CoreExecutable(Runner, Executable):
@@ -42,16 +50,16 @@ class CoreBackend(Backend):
 
     def version(self) -> str:
         operators = sorted(f"{name} {kind.version}" for name, kind in CUSTOM_OPERATORS.items())
-        return ", ".join([f"{VERSION}+{_fingerprint()}", *operators])
+        target = host().target
+        return ", ".join(
+            [f"{VERSION}+{_fingerprint()}", target.name if target else "numpy", *operators]
+        )
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
-        if source.format == "npubin":
-            start, signature = find_image(source)
-            image.write(source.data[start:])
-            return signature
-        from trilane.workers.compute import compiler, passes
-
-        program = compiler.lower(passes.optimise(_read(source)))
+        target = host().target
+        if target is None:
+            return write_portable(source, image)
+        program = _selection(source).compile(target)
         write_image(program, image)
         return program.signature
 
@@ -60,18 +68,52 @@ class CoreBackend(Backend):
 
 
 def preload_compiler() -> None:
-    """Do once, in the template, what every compilation would."""
-    from trilane.workers.compute import compiler, passes  # noqa: F401
-    from trilane.workers.compute.importers import listing, reading  # noqa: F401
+    """Do once, in the template, what every compilation would.
+
+    LLVM is left to the compilers that need it, since the template would keep its memory for good.
+    """
+    from trilane.workers.compute.importers import from_image, listing, reading  # noqa: F401
+    from trilane.workers.compute.native.lowering import coverage  # noqa: F401
 
     reading.preload()
     _fingerprint()
+    host()
 
 
-def find_image(source: ModelSource) -> tuple[int, Signature]:
-    """Where in a compiled file its image starts, once that is checked; and its signature."""
-    image = compiled_file.image_of(npubin.read(source.data))
-    return len(source.data) - len(image), read_image(image).signature
+def write_portable(source: ModelSource, image: BinaryIO) -> Signature:
+    """Write an image that holds only a graph and its weights, and so suits any machine."""
+    from trilane.workers.compute import compiler
+
+    program = compiler.lower(_optimised(source))
+    write_image(program, image)
+    return program.signature
+
+
+def is_mostly_native(source: ModelSource) -> bool:
+    """Whether the core can run a model, with nearly all of its arithmetic as native code."""
+    from trilane.workers.compute.native.lowering.coverage import native_share
+
+    try:
+        return host().target is not None and native_share(_selection(source)) >= _NEARLY_ALL
+    except NotSupportedError:
+        return False
+
+
+def _selection(source: ModelSource) -> Selection:
+    from trilane.workers.compute.native.lowering.selection import Selection
+
+    if source not in _selections:
+        _selections[source] = Selection(_optimised(source))
+    return _selections[source]
+
+
+def _optimised(source: ModelSource) -> Graph:
+    from trilane.workers.compute import passes
+    from trilane.workers.compute.importers.from_image import import_image
+
+    if source.format == "npubin":
+        return import_image(compiled_file.image_of(npubin.read(source.data)))
+    return passes.optimise(_read(source))
 
 
 def common_signature(source: ModelSource) -> Signature | None:

@@ -28,7 +28,7 @@ _BUILT_IN = "TFLite_Detection_PostProcess", "AudioSpectrogram", "Mfcc"
 class LiteRtBackend(Backend):
     name = "litert"
     formats = ("tflite",)
-    relative_time = Performance(float16=0.15, float32=0.15, quant8=0.15)
+    relative_time = Performance(float16=1.2, float32=1.2, quant8=1.2)
     remedy = "Install Trilane's extra 'litert' for the daemon."
 
     def version(self) -> str:

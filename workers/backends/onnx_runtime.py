@@ -97,7 +97,7 @@ def _lacks_memory(error: Exception) -> bool:
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     formats = ("onnx",)
-    relative_time = Performance(float16=0.7, float32=0.7, quant8=0.25)
+    relative_time = Performance(float16=1.2, float32=1.2, quant8=1.2)
     remedy = "Install Trilane's extra 'onnxruntime' for the daemon."
 
     def version(self) -> str:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from trilane.workers.compute.importers.listing import ListedNode
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelSource:
     """A model file, and the files beside it that it refers to, by the names that it uses.
 

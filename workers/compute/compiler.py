@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from trilane.runtime.tensors import Quant, Signature, TensorSpec
-from trilane.workers.compute.graph import Graph, Value
+from trilane.workers.compute.graph import Graph, Node, Value
 from trilane.workers.compute.layouts import trace_layouts
 from trilane.workers.compute.program import Program, Step, Tie
 from trilane.workers.compute.shapes import Unknown
 
 
-def lower(graph: Graph) -> Program:
-    nodes = graph.nodes()
+def lower(graph: Graph, nodes: Sequence[Node] | None = None) -> Program:
+    """Number the tensors of a graph, or of other nodes that compute the same outputs."""
+    nodes = graph.nodes() if nodes is None else nodes
     outputs = [value for _, value in graph.outputs]
     slots = {value: slot for slot, value in enumerate(graph.inputs.values())}
     constants = {}
@@ -46,7 +47,7 @@ def signature_of(graph: Graph) -> Signature:
         values: Iterable[tuple[str, Value]], quants: Mapping[str, Quant | None]
     ) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(name, _public(x), x.dtype, layouts.get(x), quants.get(name))
+            TensorSpec(name, public_shape(x), x.dtype, layouts.get(x), quants.get(name))
             for name, x in values
         )
 
@@ -54,7 +55,7 @@ def signature_of(graph: Graph) -> Signature:
     return Signature(inputs, specs(graph.outputs, graph.output_quants))
 
 
-def _public(value: Value) -> tuple[int | None, ...] | None:
+def public_shape(value: Value) -> tuple[int | None, ...] | None:
     if value.shape is None:
         return None
     return tuple(dim if isinstance(dim, int) else None for dim in value.shape)

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.graph import Value, constant, make_node
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.elementwise import Add, Cast, Elementwise, Mul, Narrow
+from trilane.workers.compute.ops.elementwise import Add, Cast, Elementwise, Mul, Narrow, Round
 from trilane.workers.compute.ops.movement import Shape, Slice, Transpose
+from trilane.workers.compute.ops.quantisation import Quantise
 from trilane.workers.compute.ops.views import Reshape, Squeeze, Unsqueeze
 
 
@@ -36,8 +37,14 @@ def _wide(x: Value) -> Value | None:
 class Emitter:
     name: str
 
+    def sources(self) -> Sequence[str]:
+        return [self.name]
+
     def emit(self, op: Operator, *inputs: Value | None) -> Value:
         return self.emit_all(op, inputs)[0]
+
+    def emit_exactly(self, op: Operator, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        return make_node(op, inputs, self.sources()).outputs
 
     def emit_all(self, op: Operator, inputs: Sequence[Value | None]) -> Sequence[Value]:
         """Apply an operator. Once a float16 tensor is computed on, it goes on as float32."""
@@ -45,7 +52,7 @@ class Emitter:
         half = [value for value in shared if value.dtype == np.float16]
         computes = isinstance(op, Elementwise) or np.dtype(np.float16) not in op.types
         if not half or isinstance(op, Cast) or not (computes or any(map(_wide, half))):
-            return make_node(op, inputs, [self.name]).outputs
+            return self.emit_exactly(op, inputs)
         wide = [self.cast(value, np.float32) if value in half else value for value in inputs]
         results = self.emit_all(op, wide)
         return [self.emit(Narrow("float16"), y) if y.dtype == np.float32 else y for y in results]
@@ -60,6 +67,15 @@ class Emitter:
 
     def plus(self, x: Value, term: ArrayLike) -> Value:
         return self.emit(Add(), x, constant(term, x.dtype)) if np.any(term) else x
+
+    def quantise(self, steps: Value, zero: Value) -> Value:
+        """Round float32 steps, add the zero point, and saturate to its type."""
+        if zero.dtype.kind not in "iu" or zero.dtype.itemsize > 2:
+            raise NotSupportedError(f"type {zero.dtype} for the result")
+        if zero.array is not None and not zero.rank:
+            return self.emit(Quantise.saturating(zero.dtype, zero.array.item()), steps)
+        shifted = self.emit(Add(), self.emit(Round(), steps), self.cast(zero, np.float32))
+        return self.emit(Quantise.saturating(zero.dtype), shifted)
 
     def transpose(self, x: Value, *order: int) -> Value:
         return self.emit(Transpose(order), x)

@@ -6,13 +6,15 @@ import bisect
 import math
 import mmap
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from trilane.runtime.memory import aligned
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.binding import Call, Schedule, StepError
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_SETTLED_ELEMENTS, MIB
+from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.ops.branches import Route
 from trilane.workers.compute.ops.views import Identity
 from trilane.workers.compute.program import Program, Step
@@ -21,22 +23,11 @@ from trilane.workers.compute.stages import Stage
 from trilane.workers.compute.workspace import Workspace
 
 
-class StepError(Exception):
-    """A step refused its operands, for the reason in ``error``."""
-
-    def __init__(self, step: Step, error: OperandError) -> None:
-        self.step, self.error = step, error
-
-
-Call: TypeAlias = tuple[Step, tuple[Array | None, ...]]
-"""A step with its results and then its operands."""
-
-
 class Bound(NamedTuple):
     """A plan laid over memory: all that a run needs."""
 
     inputs: list[tuple[int, Array]]
-    calls: list[Call]
+    schedule: Schedule
     outputs: list[Array]
     output_slots: list[int]
 
@@ -69,19 +60,28 @@ class Plan:
                 raise StepError(step, error) from None
         self._offsets, self.size = self._place()
 
-    def bind(self, memory: mmap.mmap) -> Bound:
+    def bind(self, memory: mmap.mmap, library: Library | None, work: Workspace) -> Bound:
         dtypes = self._program.dtypes
-        arrays = {slot: cast(Array, tensor.data) for slot, tensor in self._tensors.items()}
-        for slot, owner in self._owners.items():
-            arrays[slot] = np.ndarray(self._shape(slot), dtypes[slot], memory, self._offsets[owner])
+        known = {slot: x.data for slot, x in self._tensors.items() if x.data is not None}
+        arrays = known | {
+            slot: np.ndarray(self._shape(slot), dtypes[slot], memory, self._offsets[owner])
+            for slot, owner in self._owners.items()
+        }
+        operands = (
+            arrays | known
+        )  # A step is scheduled before the inputs that decide shapes arrive.
         calls = [
-            (step, tuple(None if s is None else arrays[s] for s in step.outputs + step.inputs))
+            Call(
+                step, tuple(None if s is None else operands[s] for s in step.outputs + step.inputs)
+            )
             for step in self._calls
             if any(arrays[slot].size for slot in step.outputs)
         ]
         inputs = [(slot, arrays[slot]) for slot in self._inputs]
         outputs = [slot for slot in self._stage.outputs if slot in arrays]
-        return Bound(inputs, calls, [arrays[slot] for slot in outputs], outputs)
+        return Bound(
+            inputs, Schedule(calls, library, work), [arrays[slot] for slot in outputs], outputs
+        )
 
     def _shape(self, slot: int) -> tuple[int, ...]:
         return cast("tuple[int, ...]", self._tensors[slot].shape)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from trilane.runtime.reports import Timing
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.plan import Call
-from trilane.workers.compute.runner import Runner, perform
+from trilane.workers.compute.binding import Call, Schedule
+from trilane.workers.compute.runner import Runner
 
 
 def time_steps(
@@ -16,11 +16,13 @@ def time_steps(
 ) -> list[Timing]:
     spans: list[tuple[Call, float, float]] = []
 
-    def perform_singly(calls: Sequence[Call], checkpoint: Callable[[], None]) -> None:
-        for call in calls:
+    def perform_singly(schedule: Schedule, checkpoint: Callable[[], None]) -> None:
+        actions = schedule.singly(range(len(schedule.calls)))
+        for call, action in zip(schedule.calls, actions, strict=True):
             started = time.perf_counter()
-            perform([call], checkpoint)
+            action(checkpoint)
             spans.append((call, started, time.perf_counter()))
+        checkpoint()
 
     origin = time.perf_counter()
     runner.run(inputs, checkpoint, perform_singly)

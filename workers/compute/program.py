@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trilane.runtime.tensors import Array, Signature
+from trilane.workers.compute.native.loader import Code
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.workspace import DType
 
@@ -42,6 +43,8 @@ class Program:
     outputs: Sequence[int]
     dtypes: Sequence[DType]
     """By slot."""
+    code: Code | None = None
+    """The kernels of its native steps."""
 
 
 def describe(op: Operator, sources: Sequence[str]) -> str:

@@ -9,6 +9,8 @@ import numpy as np
 from trilane.runtime.reports import Performance
 from trilane.workers.compute import compiler, passes
 from trilane.workers.compute.builder.graph import Graph
+from trilane.workers.compute.native.lowering.selection import Selection
+from trilane.workers.compute.native.target import host
 from trilane.workers.compute.runner import Runner
 from trilane.workers.compute.workspace import never_stop
 
@@ -26,7 +28,8 @@ def _rate(dtype: str, quant: tuple[float, int] | None) -> float:
     x = graph.input("x", (_ROWS, _WIDTH), dtype, quant=quant)
     weights = graph.constant(np.ones((_WIDTH, _WIDTH), dtype), quant=quant)
     graph.output("y", graph.fully_connected(x, weights, activation="relu", quant=quant))
-    runner = Runner(compiler.lower(passes.optimise(graph._lowered())))
+    optimised, target = passes.optimise(graph._lowered()), host().target
+    runner = Runner(Selection(optimised).compile(target) if target else compiler.lower(optimised))
     inputs, times = [np.ones((_ROWS, _WIDTH), dtype)], []
     for _ in range(_TRIES):
         started = time.thread_time()

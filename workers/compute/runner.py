@@ -12,10 +12,12 @@ import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.binding import Checkpoint, Schedule, StepError
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS
-from trilane.workers.compute.plan import Bound, Call, Plan, StepError
+from trilane.workers.compute.native.table import Library
+from trilane.workers.compute.plan import Bound, Plan
 from trilane.workers.compute.program import Program, describe
-from trilane.workers.compute.shapes import OperandError, TooLargeError
+from trilane.workers.compute.shapes import TooLargeError
 from trilane.workers.compute.stages import Stage, split_stages
 from trilane.workers.compute.workspace import Workspace
 
@@ -25,24 +27,19 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes microseconds
 
 
-Checkpoint: TypeAlias = Callable[[], None]
-Performer: TypeAlias = Callable[[Sequence[Call], Checkpoint], None]
+Performer: TypeAlias = Callable[[Schedule, Checkpoint], None]
 
 
-def perform(calls: Sequence[Call], checkpoint: Checkpoint) -> None:
-    for step, arrays in calls:
-        checkpoint()
-        try:
-            step.op.run(WORKSPACE, *arrays)
-        except OperandError as error:
-            raise StepError(step, error) from None
+def perform(schedule: Schedule, checkpoint: Checkpoint) -> None:
+    for action in schedule.actions:
+        action(checkpoint)
 
 
 class _PlannedStage:
     """A stage and its most recently used plans."""
 
-    def __init__(self, program: Program, stage: Stage) -> None:
-        self.program, self.stage = program, stage
+    def __init__(self, program: Program, stage: Stage, library: Library | None) -> None:
+        self.program, self.stage, self._library = program, stage, library
         self.plans: OrderedDict[Hashable, Bound] = OrderedDict()
         self.arena_bytes = 0
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
@@ -64,8 +61,9 @@ class _PlannedStage:
 
     def _plan(self, key: Hashable, slots: Mapping[int, Array]) -> Bound:
         plan = Plan(self.program, self.stage, slots, WORKSPACE)
-        bound = plan.bind(WORKSPACE.tensors.take(plan.size))
-        if plan.size <= KEPT_BYTES:  # To cache a larger one would be to keep its memory.
+        bound = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
+        scratch = bound.schedule.table.scratch_bytes if bound.schedule.table else 0
+        if max(plan.size, scratch) <= KEPT_BYTES:  # To cache a larger one would keep its memory.
             self.arena_bytes = max(self.arena_bytes, plan.size)
             self.plans[key] = bound
             if len(self.plans) > MAX_PLANS:
@@ -79,7 +77,8 @@ class Runner:
     def __init__(self, program: Program) -> None:
         self._inputs, self._ties = program.signature.inputs, program.ties
         self.constants = set(program.constants)
-        self._stages = [_PlannedStage(program, stage) for stage in split_stages(program)]
+        library = program.code and Library(program.code)
+        self._stages = [_PlannedStage(program, stage, library) for stage in split_stages(program)]
         _open_runners.add(self)
 
     def run(
@@ -98,7 +97,7 @@ class Runner:
     ) -> list[Array]:
         for planned in self._stages:
             bound = planned.load(slots)
-            performer(bound.calls, checkpoint)
+            performer(bound.schedule, checkpoint)
             if planned is not self._stages[-1]:  # The next stage reuses the arena.
                 slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
         return bound.outputs

@@ -10,14 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trilane.runtime.errors import ResourceExhaustedError
-from trilane.runtime.memory import ALIGNMENT, aligned
+from trilane.runtime.memory import ALIGNMENT
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_RUN_BYTES, MIB
 
 DType: TypeAlias = np.dtype[Any]
-
-CHUNK_ELEMENTS = 1 << 15
-"""Three float32 arrays of this size stay in a core's L2 cache."""
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
@@ -66,27 +63,11 @@ def never_stop() -> None:
 
 
 class Workspace:
-    """What a kernel may use besides its operands. All of it holds garbage when a step starts."""
+    """The arenas hold garbage when a run starts, and the temporaries when a step does."""
 
     def __init__(self) -> None:
         self.tensors = Arena()
         self.temporaries = Arena()
-        self.chunks = aligned_empty((2, CHUNK_ELEMENTS), np.dtype(np.float32))
-        """For activations, which run inside steps that are using ``scratch``."""
+        """The scratch space of native steps."""
         self.checkpoint: Callable[[], None] = never_stop
-        """To be called between the tiles of a long step."""
-
-    def scratch(self, dtype: DType, *sizes: int) -> list[Array]:
-        """Flat arrays of these many elements, which last until the next call."""
-        spans = [aligned(size * dtype.itemsize) for size in sizes]
-        memory = self.temporaries.take(sum(spans))
-        arrays, offset = [], 0
-        for size, span in zip(sizes, spans, strict=True):
-            arrays.append(np.ndarray(size, dtype, memory, offset))
-            offset += span
-        return arrays
-
-
-def shaped(scratch: Array, *shape: int) -> Array:
-    """The start of a scratch array, in another shape."""
-    return np.ndarray(shape, scratch.dtype, scratch)
+        """For a numpy kernel to call between the parts of a long step."""

@@ -13,7 +13,7 @@ from tests.workers.compute import test_importer
 from tests.workers.compute.models import Builder, Core, mapped, noise
 from trilane.runtime.errors import InvalidModelError, TrilaneError
 from trilane.workers.backends.core import CoreBackend
-from trilane.workers.compute.image import MAGIC, VERSION, read_image, table_bytes
+from trilane.workers.compute.formats.image import MAGIC, VERSION, read_image, table_bytes
 from trilane.workers.compute.ops.base import OPERATORS
 from trilane.workers.compute.passes import weights
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.workers.compute.models import Builder, assert_close, check, noise
-from trilane.workers.compute.image import read_image
+from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.ops.panels import Panels, multiply
 from trilane.workers.compute.passes import weights
 

@@ -12,7 +12,7 @@ from tests.workers.compute.models import Builder, Core, check, mapped, noise
 from trilane.cli import architectures
 from trilane.runtime.errors import InvalidDataError, InvalidModelError, ResourceExhaustedError
 from trilane.workers.backends.core import CoreBackend
-from trilane.workers.compute.image import read_image
+from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, MIB
 from trilane.workers.compute.runner import WORKSPACE
 from trilane.workers.compute.workspace import never_stop
@@ -69,7 +69,6 @@ def test_the_same_bytes_whatever_came_before(build, shape):
             core.run(x * 2, checkpoint=stop_at(call))
         for arena in (WORKSPACE.tensors, WORKSPACE.temporaries):
             np.frombuffer(arena.take(0), np.uint8).fill(255)
-        WORKSPACE.chunks.fill(np.nan)
         assert core.run(misaligned)[0].tobytes() == expected
     assert CoreBackend().open(mapped(core.image), 1).run([x], never_stop)[0].tobytes() == expected
 

@@ -14,6 +14,7 @@ from trilane.workers.compute.builder.lowering import (
 )
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, Operand, Tensor
+from trilane.workers.compute.emitter import ints
 from trilane.workers.compute.ops import (
     elementwise,
     logic,
@@ -23,7 +24,8 @@ from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.ops.elementwise import Add, Mul
 from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.ranking import ArgMax, ArgMin
-from trilane.workers.compute.shapes import OperandError, check_same
+from trilane.workers.compute.ops.views import Reshape
+from trilane.workers.compute.shapes import OperandError
 
 
 class Arithmetic(Operators):
@@ -127,12 +129,8 @@ class Arithmetic(Operators):
         lower, form, shape = self._lower, Form.like(x, quant), tensor(weights).shape
         if shape is None or len(shape) != 2 or not shape[1]:
             raise OperandError(f"needs weights of shape (units, a known length), got {shape}")
-        rows, matrix, offsets = lower.affine(x, weights, bias, form, filters=0)
-        rows = rows if keep_axes else lower.reshape(rows, -1, shape[1])
-        y = lower.emit(MatMul(), rows, lower.transpose(matrix, 1, 0))
-        if offsets:
-            check_same(offsets.shape or (), matrix.tensor.shape[:1], "bias")
-            y = lower.emit(Add(), y, offsets)
+        rows = x if keep_axes else lower.moved(Reshape(), x, ints([-1, shape[1]]))
+        y = lower.product(MatMul(), (rows, weights, bias), (1, 0), form)
         return lower.finish(y, form, activation)
 
     @operator(110)
@@ -141,6 +139,10 @@ class Arithmetic(Operators):
         form = Form.like(_lead(a, b), quant)
         if form.quant is None:
             return self._combine(MatMul(), a, b, form)
+        if stored(b).rank == 2:
+            return self._lower.finish(
+                self._lower.product(MatMul(), (a, b, None), (0, 1), form), form
+            )
         left, right, _ = self._lower.affine(a, b, None, form, filters=-1)
         return self._lower.finish(self._lower.emit(MatMul(), left, right), form)
 
@@ -194,12 +196,12 @@ class Arithmetic(Operators):
     @operator(116)
     def arg_max(self, x: Operand, axis: int = -1) -> Tensor:
         """The index of the first maximum along an axis, as int64."""
-        return Tensor(self._lower.emit(ArgMax(axis, keepdims=0), self._lower.in_steps(x)[0]))
+        return Tensor(self._lower.emit(ArgMax(axis, keepdims=0), self._lower.ordered(x)))
 
     @operator(117)
     def arg_min(self, x: Operand, axis: int = -1) -> Tensor:
         """The index of the first minimum along an axis, as int64."""
-        return Tensor(self._lower.emit(ArgMin(axis, keepdims=0), self._lower.in_steps(x)[0]))
+        return Tensor(self._lower.emit(ArgMin(axis, keepdims=0), self._lower.ordered(x)))
 
 
 def _lead(a: Operand, b: Operand) -> Operand:

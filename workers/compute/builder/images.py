@@ -21,7 +21,6 @@ from trilane.workers.compute.builder.lowering import (
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, Operand, Tensor
 from trilane.workers.compute.graph import Value
-from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.ops.blocks import DepthToSpace, SpaceToDepth
 from trilane.workers.compute.ops.conv import Conv
 from trilane.workers.compute.ops.conv_transpose import ConvTranspose
@@ -62,15 +61,14 @@ def _channels(image: Operand, name: str) -> int | None:
 class Images(Operators):
     def _convolve(
         self,
-        op: Operator,
+        op: Conv | ConvTranspose,
         order: tuple[int, ...],
         operands: tuple[Operand, Operand, Operand | None],
         form: Form,
         activation: Activation,
     ) -> Tensor:
         _channels(operands[0], "x"), _channels(operands[1], "weights")
-        x, weights, bias = self._lower.affine(*operands, form, filters=order[-1])
-        y = self._lower.emit(op, x, self._lower.transpose(weights, *order), bias)
+        y = self._lower.product(op, operands, order, form)
         return self._lower.finish(y, form, activation, Rounding.twice(*operands[:2], form))
 
     @operator(2)
@@ -162,8 +160,12 @@ class Images(Operators):
         quant: QuantOption = None,
     ) -> Tensor:
         """The maximum of each window."""
-        pool = partial(self._lower.emit, self._pool(MaxPool, size, stride, padding))
-        return self._lower.blended(pool, x, Form.keeping(x, quant), activation)
+        lower, op = self._lower, self._pool(MaxPool, size, stride, padding)
+        if tensor(x).quant:  # The largest integer stands for the largest value.
+            return lower.blended(
+                lambda y: y, lower.moved(op, x), Form.keeping(x, quant), activation
+            )
+        return lower.blended(partial(lower.emit, op), x, Form.keeping(x, quant), activation)
 
     @operator(5)
     def l2_pool(

@@ -58,7 +58,7 @@ class Layouts(Operators):
     @operator(136)
     def shape(self, x: Operand) -> Tensor:
         """The sizes of the axes, as int64."""
-        return Tensor(self._lower.emit(movement.Shape(), self._lower.in_steps(x)[0]))
+        return Tensor(self._lower.emit(movement.Shape(), stored(x)))
 
     @operator(1)
     def concatenation(
@@ -73,11 +73,11 @@ class Layouts(Operators):
         if not tensors:
             raise OperandError("needs at least one tensor")
         lower, form = self._lower, Form.keeping(tensors[0], quant)
-        parts = [lower.real(x, form.unit, form) for x in tensors]
-        y = lower.emit(movement.Concat(axis), *parts)
-        if activation is None and all(tensor(x).quant == form.quant for x in tensors):
-            return lower.from_steps(y, form)
-        return lower.finish(y, form, activation)
+        y = lower.emit(movement.Concat(axis), *(lower.requantised(x, form) for x in tensors))
+        joined = lower.with_quant(y, form.quant)
+        return (
+            lower.finish(lower.real(joined, form.unit), form, activation) if activation else joined
+        )
 
     @operator(11)
     def split(self, x: Operand, parts: int | tuple[int, ...], axis: int = 0) -> tuple[Tensor, ...]:
@@ -127,12 +127,12 @@ class Layouts(Operators):
         check_same(pairs.shape or (), (rank_of(stored(x)), 2), "list of amounts")
         if value is not None and padding != "constant":
             raise OperandError(f"takes no value with {padding}")
-        filling = None
+        filling = constant(form.quant.zero_point, form.dtype) if form.quant else None
         if value is not None:
-            filling = lower.in_steps(lower.finish(lower.real(value, form.unit, form), form))[0]
+            filling = lower.requantised(value, form)
         flat = lower.reshape(lower.transpose(pairs, 1, 0), -1)
         op = make(Pad, mode=_PAD_MODES[padding])
-        return lower.from_steps(lower.emit(op, lower.in_steps(x)[0], flat, filling), form)
+        return lower.moved(op, x, flat, filling)
 
     @operator(25)
     def gather(self, x: Operand, indices: Indices, axis: int = 0) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec.structs import asdict
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import Array, Quant
@@ -15,10 +16,15 @@ from trilane.workers.compute.builder.tensor import Operand, Quantised, Tensor, c
 from trilane.workers.compute.emitter import Emitter
 from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.ops import activations
-from trilane.workers.compute.ops.activations import Clamp, Clip, Relu, Requantise, Sigmoid, Tanh
+from trilane.workers.compute.ops.activations import Clamp, Clip, Relu, Sigmoid, Tanh
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.elementwise import Narrow
-from trilane.workers.compute.shapes import OperandError
+from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.conv_transpose import ConvTranspose
+from trilane.workers.compute.ops.elementwise import Add, CopySign, Narrow
+from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul
+from trilane.workers.compute.ops.matmul import MatMul
+from trilane.workers.compute.ops.quantisation import Quantise
+from trilane.workers.compute.shapes import OperandError, check_same
 from trilane.workers.compute.workspace import DType
 
 Activation: TypeAlias = Literal["relu", "relu1", "relu6", "tanh", "sigmoid"] | None
@@ -132,12 +138,6 @@ class Lowering(Emitter):
         scale, zero = np.asarray(quant[0], np.float64), np.asarray(quant[1], np.int64)
         return Tensor(x, Quantised(self.plus(self.cast(x, np.float32), -zero), scale, zero))
 
-    def from_steps(self, steps: Value, form: Form) -> Tensor:
-        if form.quant is None:
-            return Tensor(steps)
-        whole = self.cast(self.plus(steps, form.quant.zero_point), form.dtype)
-        return Tensor(whole, Quantised(steps, *map(np.asarray, form.quant)))
-
     def real(self, x: Operand | None, unit: float | Array = 1.0, form: Form | None = None) -> Value:
         """The real values, in this unit. Dequantised ones take the form's type if that is float."""
         x = tensor(x)
@@ -172,11 +172,13 @@ class Lowering(Emitter):
         bounds = np.rint(np.divide(_BOUNDS.get(activation or "", (-math.inf, math.inf)), form.unit))
         bounds = bounds.clip(limits.min - form.quant.zero_point, limits.max - form.quant.zero_point)
         low, high = bounds.tolist()
-        if rounding is None or low >= rounding.origin:  # A plain term becomes part of a bias.
-            y = self.plus(y, rounding.nudge) if rounding else y
-            return self.from_steps(self.emit(Requantise(low, high), y), form)
-        op = Requantise(low, high, tuple(rounding.nudge.tolist()), rounding.origin)
-        return self.from_steps(self.emit(op, y), form)
+        if rounding and low >= rounding.origin:
+            y = self.plus(y, rounding.nudge.squeeze())
+        elif rounding and rounding.nudge.any():
+            nudge = constant(rounding.nudge.squeeze(), np.float32)
+            y = self.emit(Add(), y, self.emit(CopySign(), nudge, self.plus(y, -rounding.origin)))
+        op = make(Quantise, low=low, high=high, zero=int(form.quant.zero_point), to=form.dtype.name)
+        return self.with_quant(self.emit(op, y), form.quant)
 
     def through(self, function: Callable[[Value], Value], x: Operand, form: Form) -> Tensor:
         """Apply a function of the real values."""
@@ -203,18 +205,59 @@ class Lowering(Emitter):
             (x._quantised.steps, x.quant.scale) if x._quantised and x.quant else (self.real(x), 1)
         )
 
+    def ordered(self, x: Operand) -> Value:
+        """Numbers that are in the order of the real values."""
+        return stored(x) if tensor(x).quant else self.real(x)
+
     def moved(self, op: Operator, x: Operand, *others: Value | None) -> Tensor:
         return self.moved_all(op, x, *others)[0]
 
     def moved_all(self, op: Operator, x: Operand, *others: Value | None) -> list[Tensor]:
-        """Apply an operator that only picks elements, to whichever form is made first."""
+        """Apply an operator that only picks elements."""
         x = tensor(x)
         if x._quantised is not None and x.quant is None:
             raise NotSupportedError("a tensor that is quantised by channel")
-        if x._quantised is None or x._stored.node is None or x.dtype.itemsize > 2:
-            return [self.with_quant(y, x.quant) for y in self.emit_all(op, [x._stored, *others])]
-        results = self.emit_all(op, [x._quantised.steps, *others])
-        return [self.from_steps(y, Form(x.dtype, x.quant)) for y in results]
+        return [self.with_quant(y, x.quant) for y in self.emit_all(op, [x._stored, *others])]
+
+    def requantised(self, x: Operand, form: Form) -> Value:
+        """The elements that stand for a tensor's real values in a form."""
+        if form.quant and (tensor(x).dtype, tensor(x).quant) == form:
+            return stored(x)
+        return self.finish(self.real(x, form.unit, form), form)._stored
+
+    def product(
+        self,
+        op: Conv | ConvTranspose | MatMul,
+        operands: tuple[Operand, Operand, Operand | None],
+        order: tuple[int, ...],
+        form: Form,
+    ) -> Value:
+        """A product plus its bias, in the form's unit. The weights are first put in this order.
+
+        Bytes are multiplied with constant bytes as integers, and anything else as floats.
+        """
+        x, weights = tensor(operands[0]), tensor(operands[1])
+        values, scaled, bias = self.affine(*operands, form, filters=order[-1])
+        scaled, steps = self.transpose(scaled, *order), weights._quantised
+        if bias:
+            check_same(bias.shape or (), scaled.tensor.shape[-1:], "bias")
+        small = x.dtype.itemsize == weights.dtype.itemsize == 1
+        exact = small and weights._stored.array is not None and not isinstance(op, ConvTranspose)
+        if exact and x.quant and steps:
+            integer = IntegerConv(**asdict(op)) if isinstance(op, Conv) else IntegerMatMul()
+            zero = constant(x.quant.zero_point, x.dtype)
+            zeros = constant(steps.zero_point.squeeze(), weights.dtype)
+            sums = self.emit(
+                integer, x._stored, self.transpose(weights._stored, *order), zero, zeros
+            )
+            y = self.times(
+                self.cast(sums, np.float32), steps.scale.squeeze() * x.quant.scale / form.unit
+            )
+        elif isinstance(op, MatMul):
+            y = self.emit(op, values, scaled)
+        else:
+            return self.emit(op, values, scaled, bias)
+        return self.emit(Add(), y, bias) if bias else y
 
     def affine(
         self, x: Operand, weights: Operand, bias: Operand | None, form: Form, filters: int

@@ -18,8 +18,8 @@ from trilane.workers.compute.workspace import DType
 class Quantised(NamedTuple):
     """``steps`` is the stored integers less the zero point, in float32.
 
-    Operators compute on it, so that BLAS does the products and padding with 0 is right. The
-    integers are made only where something reads them. The parameters broadcast with the tensor.
+    Most operators compute on it. It is never stored, since the compiler fuses the conversion into
+    what reads it. The parameters broadcast with the tensor.
     """
 
     steps: Value

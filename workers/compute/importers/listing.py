@@ -10,10 +10,11 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from trilane.runtime import npubin
-from trilane.workers.compute import compiled_file
+from trilane.workers.compute import compiler
 from trilane.workers.compute.builder import calls
-from trilane.workers.compute.image import read_image
+from trilane.workers.compute.formats import compiled_file
 from trilane.workers.compute.importers import formats, from_graph
+from trilane.workers.compute.importers.from_image import import_image
 from trilane.workers.compute.importers.from_onnx import model as onnx_model
 from trilane.workers.compute.importers.from_onnx.order import all_graphs
 from trilane.workers.compute.importers.from_onnx.tensors import text
@@ -89,7 +90,7 @@ def _of_graph(data: memoryview) -> Iterator[ListedNode]:
 def _of_npubin(file: npubin.Npubin) -> Iterator[ListedNode]:
     """Its instructions, each under the names of the nodes whose work it does."""
     if compiled_file.is_ours(file):
-        for step in read_image(compiled_file.image_of(file)).steps:
+        for step in compiler.lower(import_image(compiled_file.image_of(file))).steps:
             slots = _numbered(step.inputs), _numbered(step.outputs)
             yield ListedNode(", ".join(step.sources), step.op.name, *slots)
     elif file.profile:

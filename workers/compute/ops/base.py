@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,6 +20,7 @@ def _types(names: str) -> frozenset[DType]:
 
 BOOL = _types("bool")
 INDICES = _types("int32 int64")
+BYTES = _types("int8 uint8")
 INTEGERS = _types("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
 SINGLE = _types("float32")
 WIDE_FLOATS = _types("float32 float64")
@@ -139,6 +140,23 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         return results
 
 
+class Copying(Operator):
+    """An operator whose kernel is a list of strided copies, which native code can make as well."""
+
+    def copies(self, *arrays: Any, **_: Any) -> Iterable[tuple[Array, Array]]:
+        """Take what ``run`` takes, and give (target, source) views that broadcast, in order.
+
+        It reads the elements only of the operands that decide shapes.
+        """
+        raise NotImplementedError
+
+    def run(self, work: Workspace, *arrays: Any, **_: Any) -> None:
+        for target, source in self.copies(*arrays):
+            np.copyto(target, source)
+
+
+Copies: TypeAlias = Iterator[tuple[Array, Array]]
+
 OPERATORS: dict[str, type[Operator]] = {}
 
 _Class = TypeVar("_Class", bound=type[Operator])
@@ -149,3 +167,8 @@ def register(operator: _Class) -> _Class:
     msgspec.msgpack.Decoder(operator)
     OPERATORS[operator.__name__] = operator
     return operator
+
+
+def operator_from(attributes: Mapping[str, Any]) -> Operator:
+    """Make an operator from its stored attributes, of which "type" names its class."""
+    return msgspec.convert(attributes, OPERATORS[attributes["type"]])

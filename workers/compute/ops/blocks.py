@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-import numpy as np
-
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.base import Operator, register
+from trilane.workers.compute.ops.base import Copies, Copying, register
 from trilane.workers.compute.ops.windows import Extent
 from trilane.workers.compute.shapes import Dim, OperandError, Shape, Tensor, differ
-from trilane.workers.compute.workspace import Workspace
 
 
-class Blocks(Operator):
+class Blocks(Copying):
     blocksize: Extent
     mode: Literal["DCR", "CRD"] = "DCR"
     """Whether the depth is ordered as (block row, block column, channel), or channel first."""
@@ -39,9 +36,9 @@ class DepthToSpace(Blocks):
         block, channels = self.blocksize, self.divided(x, 3, self.blocksize**2)
         return (x.shape[0], x.shape[1] * block, x.shape[2] * block, channels)
 
-    def run(self, work: Workspace, out: Array, x: Array) -> None:
+    def copies(self, out: Array, x: Array) -> Copies:
         deep, wide = self.aligned(x, out)
-        np.copyto(wide, deep)
+        yield wide, deep
 
 
 @register
@@ -50,5 +47,5 @@ class SpaceToDepth(Blocks):
         rows, columns = (self.divided(x, axis, self.blocksize) for axis in (1, 2))
         return (x.shape[0], rows, columns, x.shape[3] * self.blocksize**2)
 
-    def run(self, work: Workspace, out: Array, x: Array) -> None:
-        np.copyto(*self.aligned(out, x))
+    def copies(self, out: Array, x: Array) -> Copies:
+        yield self.aligned(out, x)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Annotated
 
-import numpy as np
 from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, register
-from trilane.workers.compute.ops.windows import Axis, Extent, Padding, Windowed
+from trilane.workers.compute.ops.windows import Axis, Extent, Padding, Windowed, taps_of
 from trilane.workers.compute.shapes import (
     Dim,
     OperandError,
@@ -20,7 +19,7 @@ from trilane.workers.compute.shapes import (
     check_same,
     differ,
 )
-from trilane.workers.compute.workspace import Workspace, shaped
+from trilane.workers.compute.workspace import Workspace
 
 
 @register
@@ -75,23 +74,14 @@ class ConvTranspose(Windowed, kw_only=True):
     ) -> None:
         axes, groups = self.axes(x.shape, weights.shape[:-2]), self.group
         out[...] = 0 if bias is None else bias
-        pixels, depth = math.prod(x.shape[:-1]), x.shape[-1] // groups
-        products = shaped(
-            work.scratch(x.dtype, pixels * out.shape[-1])[0], *x.shape[:-1], out.shape[-1]
-        )
-        rows = x.reshape(pixels, groups, depth).swapaxes(0, 1)
-        results = products.reshape(pixels, groups, -1).swapaxes(0, 1)
-        for tap in np.ndindex(weights.shape[:-2]):
+        depth = x.shape[-1] // groups
+        # It is a convolution from the result to the input, with each product sent the other way.
+        backwards = [
+            axis._replace(outputs=size) for axis, size in zip(axes, x.shape[1:], strict=False)
+        ]
+        for tap, inputs, results in taps_of(backwards, out.shape):
             work.checkpoint()
-            np.matmul(rows, weights[tap].reshape(groups, depth, weights.shape[-1]), results)
-            source, target = zip(*map(_landing, axes, tap, x.shape[1:]), strict=True)
-            out[:, *target] += products[:, *source]
-
-
-def _landing(axis: Axis, tap: int, size: int) -> tuple[slice, slice]:
-    """The pixels whose product with this tap falls within the result, and where it falls."""
-    offset = tap * axis.dilation - axis.before
-    first = max(-(offset // axis.stride), 0)
-    count = max(min(-((offset - axis.outputs) // axis.stride), size) - first, 0)
-    start = first * axis.stride + offset
-    return slice(first, first + count), slice(start, start + count * axis.stride, axis.stride)
+            source, target = x[inputs], out[results]
+            rows = source.reshape(math.prod(source.shape[:-1]), groups, depth).swapaxes(0, 1)
+            products = rows @ weights[tap].reshape(groups, depth, weights.shape[-1])
+            target += products.swapaxes(0, 1).reshape(target.shape)

@@ -13,7 +13,6 @@ from trilane.workers.compute.ops.base import (
     NUMBERS,
     Operand,
     Operator,
-    limits_of,
     register,
 )
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, broadcast
@@ -99,11 +98,16 @@ class PRelu(Elementwise):
     types = NUMBERS
 
     def run(self, work: Workspace, out: Array, x: Array, slope: Array) -> None:
-        (part,) = work.scratch(x.dtype, x.size)
-        part = part.reshape(x.shape)
-        lowest, highest = limits_of(x.dtype)
-        np.multiply(x.clip(lowest, 0, out=part), slope, out)
-        out += x.clip(0, highest, out=part)
+        out[...] = np.minimum(x, 0) * slope + np.maximum(x, 0)
+
+
+@register
+class CopySign(Binary):
+    """The size of the first operand, with the sign of the second."""
+
+    types = FLOATS
+    in_onnx = False
+    ufunc = np.copysign
 
 
 class Extremum(Elementwise):

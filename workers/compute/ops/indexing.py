@@ -38,8 +38,11 @@ class Gather(Operator):
         axis = resolve_axis(self.axis, x.rank)
         return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
-    def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
+    def check(self, x: Array, indices: Array) -> None:
         _check_range(indices, x.shape[self.axis])
+
+    def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
+        self.check(x, indices)
         x.take(indices, self.axis, out, "wrap")  # The mode that checks makes a temporary copy.
 
 
@@ -49,9 +52,8 @@ class Lookup(Gather):
 
     in_onnx = False
 
-    def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
+    def check(self, x: Array, indices: Array) -> None:
         _check_range(indices, x.shape[self.axis], from_end=False)
-        x.take(indices, self.axis, out, "wrap")
 
 
 @register

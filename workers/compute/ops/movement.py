@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Annotated, Literal
 
 import numpy as np
@@ -10,7 +12,15 @@ from msgspec import Meta
 from trilane.runtime.tensors import Array
 from trilane.workers.compute import shapes
 from trilane.workers.compute.limits import MAX_NODES
-from trilane.workers.compute.ops.base import INDICES, Operand, Operator, register, sizes
+from trilane.workers.compute.ops.base import (
+    INDICES,
+    Copies,
+    Copying,
+    Operand,
+    Operator,
+    register,
+    sizes,
+)
 from trilane.workers.compute.shapes import (
     OperandError,
     Tensor,
@@ -24,15 +34,6 @@ from trilane.workers.compute.shapes import (
     with_dim,
 )
 from trilane.workers.compute.workspace import DType, Workspace
-
-
-def _copy(out: Array, x: Array) -> None:
-    """numpy's inner loop runs along the last axis, which is slow if that is short, as RGB is."""
-    if out.size > 1024 and out.shape[-1] <= 4:
-        for index in range(out.shape[-1]):
-            np.copyto(out[..., index], x[..., index])
-    else:
-        np.copyto(out, x)
 
 
 @register
@@ -67,7 +68,7 @@ class Size(Operator):
 
 
 @register
-class Tile(Operator):
+class Tile(Copying):
     operands = (Operand("x"), sizes("repeats"))
     only_moves = True
 
@@ -77,9 +78,9 @@ class Tile(Operator):
             raise OperandError(f"cannot repeat shape {x.shape} by {counts}")
         return tuple(dim if n == 1 else dim * n for dim, n in zip(x.shape, counts, strict=True))
 
-    def run(self, work: Workspace, out: Array, x: Array, repeats: Array) -> None:
+    def copies(self, out: Array, x: Array, repeats: Array) -> Copies:
         split = [n for pair in zip(repeats.reshape(-1), x.shape, strict=True) for n in pair]
-        np.copyto(out.reshape(split), np.expand_dims(x, tuple(range(0, len(split), 2))))
+        yield out.reshape(split), np.expand_dims(x, tuple(range(0, len(split), 2)))
 
 
 @register
@@ -101,19 +102,19 @@ class Trilu(Operator):
 
 
 @register
-class Expand(Operator):
+class Expand(Copying):
     operands = (Operand("x"), sizes("shape"))
     only_moves = True
 
     def shape(self, x: Tensor, shape: Tensor) -> shapes.Shape:
         return broadcast(x.shape, shape.dims())
 
-    def run(self, work: Workspace, out: Array, x: Array, shape: Array) -> None:
-        np.copyto(out, x)
+    def copies(self, out: Array, x: Array, shape: Array) -> Copies:
+        yield out, x
 
 
 @register
-class Transpose(Operator):
+class Transpose(Copying):
     perm: tuple[int, ...] | None = None
 
     only_moves = True
@@ -127,12 +128,12 @@ class Transpose(Operator):
             raise OperandError(f"cannot put the axes of shape {x.shape} in the order {order}")
         return tuple(x.shape[axis] for axis in order)
 
-    def run(self, work: Workspace, out: Array, x: Array) -> None:
-        _copy(out, x.transpose(self.perm))
+    def copies(self, out: Array, x: Array) -> Copies:
+        yield out, x.transpose(self.perm)
 
 
 @register
-class Concat(Operator):
+class Concat(Copying):
     axis: int
 
     variadic = True
@@ -150,12 +151,12 @@ class Concat(Operator):
             total = total + other.shape[axis]
         return with_dim(result, axis, total)
 
-    def run(self, work: Workspace, out: Array, *parts: Array) -> None:
-        np.concatenate(parts, self.axis, out=out)
+    def copies(self, out: Array, *parts: Array) -> Copies:
+        yield from zip(_cut_like(out, parts, self.axis), parts, strict=True)
 
 
 @register
-class Split(Operator):
+class Split(Copying):
     num_outputs: Annotated[int, Meta(ge=1, le=MAX_NODES)]
     axis: int = 0
     equal: bool = False
@@ -175,11 +176,13 @@ class Split(Operator):
             raise OperandError(f"cannot split {total} into {count} parts of sizes {parts}")
         return [with_dim(x.shape, axis, part) for part in parts]
 
-    def run(self, work: Workspace, *arrays: Array) -> None:
+    def copies(self, *arrays: Array) -> Copies:
         *outs, x, _ = arrays
-        bounds = np.cumsum([out.shape[self.axis] for out in outs[:-1]], dtype=np.int64)
-        for out, part in zip(outs, np.split(x, bounds, self.axis), strict=True):
-            np.copyto(out, part)
+        yield from zip(outs, _cut_like(x, outs, self.axis), strict=True)
+
+
+def _cut_like(whole: Array, parts: Sequence[Array], axis: int) -> list[Array]:
+    return np.split(whole, list(accumulate(part.shape[axis] for part in parts[:-1])), axis)
 
 
 def _clamp(start: int, end: int, step: int, size: int) -> slice:
@@ -190,7 +193,7 @@ def _clamp(start: int, end: int, step: int, size: int) -> slice:
 
 
 @register
-class Slice(Operator):
+class Slice(Copying):
     operands = (
         Operand("x"),
         sizes("starts"),
@@ -207,13 +210,13 @@ class Slice(Operator):
             result[axis] = len(range(known[3])[_clamp(*known)]) if is_static(known) else Unknown()
         return tuple(result)
 
-    def run(self, work: Workspace, out: Array, x: Array, *arrays: Array | None) -> None:
+    def copies(self, out: Array, x: Array, *arrays: Array | None) -> Copies:
         lists = [Tensor.of(array) for array in arrays]
         index = [slice(None)] * x.ndim
         for axis, bounds in self._bounds(x.ndim, *lists).items():
             assert is_static(bounds)
             index[axis] = _clamp(bounds[0], bounds[1], bounds[2], x.shape[axis])
-        _copy(out, x[tuple(index)])
+        yield out, x[*index, ...]
 
     @staticmethod
     def _bounds(rank: int, *lists: Tensor | None) -> dict[int, shapes.Shape]:

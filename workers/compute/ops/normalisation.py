@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Annotated, Literal
 
 import numpy as np
@@ -11,10 +10,7 @@ from msgspec import Meta
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, Operator, register
 from trilane.workers.compute.shapes import Shape, Tensor, check_broadcasts_to, resolve_axis
-from trilane.workers.compute.workspace import Workspace, shaped
-
-_SHORT_AXIS = 8
-"""numpy reduces slowly along a last axis shorter than this."""
+from trilane.workers.compute.workspace import Workspace
 
 
 @register
@@ -28,24 +24,8 @@ class Softmax(Operator):
         return x.shape
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        axis = self.axis % x.ndim
-        outer, size = math.prod(x.shape[:axis]), x.shape[axis]
-        x, out = x.reshape(outer, size, -1), out.reshape(outer, size, -1)
-        short = size < _SHORT_AXIS and x.shape[2] == 1
-        totals, columns = work.scratch(x.dtype, x.size // size, x.size * short)
-        if short:
-            columns = shaped(columns, 1, size, outer)
-            np.copyto(columns, x.T)
-            self._along_middle(columns, columns, totals.reshape(1, 1, outer))
-            np.copyto(out.T, columns)
-        else:
-            self._along_middle(out, x, totals.reshape(outer, 1, -1))
-
-    @staticmethod
-    def _along_middle(out: Array, x: Array, totals: Array) -> None:
-        np.subtract(x, x.max(1, out=totals, keepdims=True), out)
-        np.exp(out, out)
-        np.divide(out, out.sum(1, out=totals, keepdims=True), out)
+        np.exp(x - x.max(self.axis, keepdims=True), out)
+        out /= out.sum(self.axis, keepdims=True)
 
 
 @register
@@ -62,7 +42,7 @@ class LogSoftmax(Operator):
         """The largest term is 1. Leaving it out of the sum keeps a tiny remainder exact."""
         largest = x.argmax(self.axis, keepdims=True)
         np.subtract(x, np.take_along_axis(x, largest, self.axis), out)
-        terms = np.exp(out, shaped(work.scratch(x.dtype, x.size)[0], *x.shape))
+        terms = np.exp(out)
         np.put_along_axis(terms, largest, np.take_along_axis(out, largest, self.axis), self.axis)
         out -= np.log1p(terms.sum(self.axis, keepdims=True))
 
@@ -100,7 +80,7 @@ class LRN(Operator):
         return x.shape
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        squares = np.square(x, shaped(work.scratch(x.dtype, x.size)[0], *x.shape))
+        squares = np.square(x)
         np.copyto(out, squares)
         for gap in range(1, min(self.size // 2 + 1, x.shape[-1])):
             out[..., :-gap] += squares[..., gap:]
@@ -127,17 +107,9 @@ class LayerNormalization(Operator):
         return x.shape
 
     def run(self, work: Workspace, out: Array, x: Array, scale: Array, bias: Array | None) -> None:
-        size = math.prod(x.shape[self.axis :])
-        rows, centred = x.reshape(-1, size), out.reshape(-1, size)
-        moment, ones = work.scratch(x.dtype, len(rows), size)
-        ones.fill(1)
-        np.matmul(rows, ones, moment)
-        moment /= size
-        np.subtract(rows, moment[:, None], centred)
-        np.vecdot(centred, centred, moment)
-        moment /= size
-        moment += self.epsilon
-        np.divide(centred, np.sqrt(moment, moment)[:, None], centred)
+        axes = tuple(range(self.axis % x.ndim, x.ndim))
+        np.subtract(x, x.mean(axes, keepdims=True), out)
+        out /= np.sqrt(np.square(out).mean(axes, keepdims=True) + self.epsilon)
         out *= scale
         if bias is not None:
             out += bias

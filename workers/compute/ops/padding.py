@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.base import Operand, Operator, register, sizes
-from trilane.workers.compute.ops.windows import copy_padded
+from trilane.workers.compute.ops.base import Copies, Copying, Operand, register, sizes
 from trilane.workers.compute.shapes import Dim, OperandError, Shape, Tensor, resolve_axes
-from trilane.workers.compute.workspace import Workspace
 
 
 @register
-class Pad(Operator):
+class Pad(Copying):
     """``pads`` lists what goes before each axis, then what goes after. A negative amount crops."""
 
     mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant"
@@ -38,23 +37,47 @@ class Pad(Operator):
                     raise OperandError(f"cannot pad an axis of size {size} by {before} and {after}")
         return tuple(result)
 
-    def run(
-        self,
-        work: Workspace,
-        out: Array,
-        x: Array,
-        pads: Array,
-        value: Array | None,
-        axes: Array | None,
-    ) -> None:
+    def copies(
+        self, out: Array, x: Array, pads: Array, value: Array | None, axes: Array | None
+    ) -> Copies:
         amounts = np.array(_amounts(x.ndim, Tensor.of(pads), Tensor.of(axes)), int).reshape(-1, 2)
-        if self.mode == "constant" or not x.ndim:
-            filling = 0 if value is None else value.item()
-            copy_padded(out[None], x[None], -amounts[:, 0], filling)
-            return
-        cropped = zip(x.shape, (-amounts).clip(0), strict=True)
-        kept = x[tuple(slice(before, size - after) for size, (before, after) in cropped)]
-        np.copyto(out, np.pad(kept, amounts.clip(0), self.mode))
+        filling = np.zeros((), x.dtype) if value is None else value.reshape(())
+        return padding_copies(out, x, amounts[:, 0].tolist(), filling, self.mode)
+
+
+def padding_copies(
+    out: Array, x: Array, before: Sequence[int], filling: Array, mode: str = "constant"
+) -> Copies:
+    """Place ``x`` in the result after these amounts, and then fill the margins axis by axis."""
+    inner, kept = [], []
+    for amount, size, length in zip(before, x.shape, out.shape, strict=True):
+        low = min(max(amount, 0), length)
+        high = min(max(size + amount, low), length)
+        inner.append(slice(low, high))
+        kept.append(slice(low - amount, high - amount))
+    yield out[*inner, ...], x[*kept, ...]
+    for axis in reversed(range(x.ndim)):
+        line = out[tuple(inner[:axis])].swapaxes(0, axis)
+        low, high = inner[axis].start, inner[axis].stop
+        yield from _margin(line, low, high, filling, mode)
+        yield from _margin(line[::-1], len(line) - high, len(line) - low, filling, mode)
+
+
+def _margin(line: Array, low: int, high: int, filling: Array, mode: str) -> Copies:
+    """Fill what follows the elements from ``low`` to ``high``."""
+    if high == len(line):
+        return
+    if mode in ("constant", "edge") or high - low == 1:
+        yield line[high:], filling if mode == "constant" else line[high - 1 : high]
+        return
+    period, filled = high - low, high
+    if mode != "wrap":  # A mirror image comes first. With it, the pattern repeats.
+        image = line[low:high][::-1][mode == "reflect" :][: len(line) - high]
+        yield line[high : high + len(image)], image
+        period, filled = 2 * (period - (mode == "reflect")), high + len(image)
+    while count := min(period, len(line) - filled):
+        yield line[filled : filled + count], line[filled - period :][:count]
+        period, filled = 2 * period, filled + count
 
 
 def _amounts(rank: int, pads: Tensor, axes: Tensor | None) -> list[tuple[Dim, Dim]]:

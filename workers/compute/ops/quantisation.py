@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 from msgspec import Meta
@@ -18,6 +18,7 @@ from trilane.workers.compute.ops.base import (
     Operator,
     register,
 )
+from trilane.workers.compute.ops.elementwise import Elementwise
 from trilane.workers.compute.shapes import (
     Shape,
     Tensor,
@@ -27,7 +28,31 @@ from trilane.workers.compute.shapes import (
     resolve_axis,
     with_dim,
 )
-from trilane.workers.compute.workspace import DType, Workspace, shaped
+from trilane.workers.compute.workspace import DType, Workspace
+
+
+@register
+class Quantise(Elementwise):
+    """Round to a whole number of steps from ``low`` to ``high``, and store it plus ``zero``."""
+
+    low: float
+    high: float
+    zero: float
+    to: Literal["int8", "uint8", "int16", "uint16"]
+
+    types = SINGLE
+    in_onnx = False
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(self.to)
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        np.copyto(out, np.rint(np.clip(x, self.low, self.high)) + self.zero, "unsafe")
+
+    @classmethod
+    def saturating(cls, dtype: DType, zero: int = 0) -> Quantise:
+        limits = np.iinfo(dtype)
+        return cls(limits.min - zero, limits.max - zero, zero, cast(Any, dtype.name))
 
 
 class Affine(Operator):
@@ -69,7 +94,7 @@ class QuantizeLinear(Affine):
         return shared
 
     def run(self, work: Workspace, out: Array, x: Array, scale: Array, zero: Array) -> None:
-        steps = shaped(work.scratch(np.dtype(np.float32), x.size)[0], *x.shape)
+        steps = np.empty(x.shape, np.float32)
         np.rint(np.divide(x, self.spread(scale, x), steps, dtype=np.result_type(x, steps)), steps)
         steps += self.spread(zero, x).astype(np.float32)
         saturate(out, steps)

@@ -74,8 +74,7 @@ class Recurrent(Operator, kw_only=True):
 
     def run(self, work: Workspace, out: Array, *arrays: Any) -> None:
         states, (x, weights, lengths, *others) = arrays[: self.states], arrays[self.states :]
-        if lengths is not None and not 0 <= lengths.min() <= lengths.max() <= len(x):
-            raise OperandError(f"needs lengths from 0 to {len(x)}, got {lengths.tolist()}")
+        check_lengths(lengths, len(x))
         for state, first in zip(states, others, strict=False):
             state[...] = 0 if first is None else first
         for time in range(len(x))[:: -1 if self.reverse else 1]:
@@ -88,6 +87,11 @@ class Recurrent(Operator, kw_only=True):
 
     def activate(self, work: Workspace, activation: Activation | None, x: Array) -> Array:
         return _apply(work, activation, _limit(x, self.clip))
+
+
+def check_lengths(lengths: Array | None, times: int) -> None:
+    if lengths is not None and not 0 <= lengths.min() <= lengths.max() <= times:
+        raise OperandError(f"needs lengths from 0 to {times}, got {lengths.tolist()}")
 
 
 def _limit(x: Array, bound: float | None) -> Array:

@@ -29,7 +29,7 @@ from trilane.workers.compute.shapes import (
     is_static,
     resolve_axes,
 )
-from trilane.workers.compute.workspace import DType, Workspace, shaped
+from trilane.workers.compute.workspace import DType, Workspace
 
 
 class _Stretch(NamedTuple):
@@ -38,6 +38,16 @@ class _Stretch(NamedTuple):
     size: int
     length: int
     exact: float
+
+
+class Move(NamedTuple):
+    """How one axis changes. The neighbours and their weights are (tap, result)."""
+
+    axis: int
+    neighbours: Array
+    weights: Array
+    outside: Array
+    """Which results lie beyond the input."""
 
 
 @register
@@ -119,30 +129,36 @@ class Resize(Operator):
         scale = min(ratios) if self.keep_aspect_ratio_policy == "not_larger" else max(ratios)
         return [(size, math.floor(size * scale + 0.5), size * scale) for size in have]
 
-    def run(self, work: Workspace, out: Array, x: Array, roi: Array | None, *targets: Any) -> None:
-        axes = self.resized_axes(x.ndim)
+    def moves(self, shape: Sequence[int], roi: Array | None, *targets: Any) -> list[Move]:
+        """The axes that change, in the order in which it costs least to change them."""
+        axes = self.resized_axes(len(shape))
         regions = roi.reshape(2, -1).T.tolist() if roi is not None and self.crops else None
         moves = []
-        for index, stretch in enumerate(self._stretches(x.shape, *map(Tensor.of, targets))):
+        for index, stretch in enumerate(self._stretches(tuple(shape), *map(Tensor.of, targets))):
             stretch = _Stretch(*stretch)
             places = self._places(stretch, regions[index] if regions else (0, 1))
             if stretch.size != stretch.length or (places != np.arange(stretch.size)).any():
-                moves.append((axes[index], stretch, places))
+                outside = (places < 0) | (places > stretch.size - 1)
+                neighbours, weights = self._taps(stretch, places)
+                moves.append(
+                    Move(axes[index], neighbours.clip(0, stretch.size - 1), weights, outside)
+                )
         # What shrinks goes first. Of the rest the outer axes go last, since they copy long runs.
-        moves.sort(key=lambda move: (move[1].length > move[1].size, -move[0]))
-        largest = max(x.size, out.size)
-        spare, *buffers = work.scratch(x.dtype, *[largest * bool(moves)] * 3)
-        for turn, (axis, stretch, places) in enumerate(moves):
-            shape = (*x.shape[:axis], stretch.length, *x.shape[axis + 1 :])
-            result = out if turn == len(moves) - 1 else shaped(buffers[turn % 2], *shape)
-            self._along(work, result, x, shaped(spare, *shape), axis, stretch, places)
-            x = result
-        if not moves:
-            np.copyto(out, x)
-        for axis, stretch, places in moves if self.crops else ():
-            np.moveaxis(out, axis, 0)[(places < 0) | (places > stretch.size - 1)] = (
-                self.extrapolation_value
-            )
+        return sorted(moves, key=lambda move: (len(move.outside) > shape[move.axis], -move.axis))
+
+    def run(self, work: Workspace, out: Array, x: Array, roi: Array | None, *targets: Any) -> None:
+        moves = self.moves(x.shape, roi, *targets)
+        for axis, neighbours, weights, _ in moves:
+            work.checkpoint()
+            if self.mode == "nearest":
+                x = x.take(neighbours[0], axis)
+                continue
+            weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
+            terms = (x.take(row, axis) * w for row, w in zip(neighbours, weights, strict=True))
+            x = sum(terms, next(terms))
+        np.copyto(out, x)
+        for move in moves if self.crops else ():
+            np.moveaxis(out, move.axis, 0)[move.outside] = self.extrapolation_value
 
     def _places(self, stretch: _Stretch, region: Sequence[float]) -> Array:
         """Where in the input each result lies. Dividing last keeps whole numbers exact."""
@@ -168,30 +184,12 @@ class Resize(Operator):
                 return (index + 0.5) * size / exact - 0.5 + size / 2 * (1 - length / exact)
         return (index + 0.5) * size / exact - 0.5
 
-    def _along(
-        self,
-        work: Workspace,
-        out: Array,
-        x: Array,
-        spare: Array,
-        axis: int,
-        stretch: _Stretch,
-        places: Array,
-    ) -> None:
-        if self.mode == "nearest":
-            x.take(_NEAREST[self.nearest_mode](places).astype(np.intp), axis, out, "clip")
-            return
-        neighbours, weights = self._taps(stretch, places)
-        weights = weights.astype(x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-        for tap in range(len(weights)):
-            work.checkpoint()
-            term = x.take(neighbours[tap], axis, spare if tap else out, "clip")
-            term *= weights[tap]
-            if tap:
-                out += term
-
     def _taps(self, stretch: _Stretch, places: Array) -> tuple[Array, Array]:
         """Indices and weights, as (tap, result). Antialiasing widens the filter to shrink."""
+        if self.mode == "nearest":
+            return _NEAREST[self.nearest_mode](places[None]).astype(np.intp), np.ones_like(
+                places[None]
+            )
         narrowing = min(stretch.exact / stretch.size, 1) if self.antialias else 1
         reach = math.ceil((1 if self.mode == "linear" else 2) / narrowing)
         neighbours = np.floor(places).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]

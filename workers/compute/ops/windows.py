@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 from msgspec import Meta
 
-from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import MAX_WINDOW
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.matmul import even_slices
 from trilane.workers.compute.shapes import Dim, OperandError, Shape, Unknown
 
 Extent: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_WINDOW)]
@@ -30,6 +29,14 @@ class Axis(NamedTuple):
     def span(self, outputs: int) -> int:
         """The length of padded input that this many outputs read."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def meeting(self, tap: int, size: int) -> tuple[slice, slice]:
+        """The outputs for which a tap falls within an input of this size, and where it falls."""
+        offset = tap * self.dilation - self.before
+        first = max(-(offset // self.stride), 0)
+        count = max(min(-((offset - size) // self.stride), self.outputs) - first, 0)
+        start = first * self.stride + offset
+        return slice(first, first + count), slice(start, start + count * self.stride, self.stride)
 
 
 class Windowed(Operator, kw_only=True):
@@ -64,8 +71,11 @@ class Windowed(Operator, kw_only=True):
         return [self._axis(i, x[i + 1], taps, len(kernel)) for i, taps in enumerate(kernel)]
 
     def _outputs(self, index: int, size: Dim, taps: Dim, rank: int) -> Dim:
-        if isinstance(size, Unknown) or isinstance(taps, Unknown):
+        if isinstance(taps, Unknown):
             return Unknown()
+        if isinstance(size, Unknown):  # It is known to stay as it is, or nothing is known.
+            axis = self._axis(index, MAX_WINDOW, taps, rank)
+            return size if axis.stride == 1 and axis.outputs == MAX_WINDOW else Unknown()
         outputs = self._axis(index, size, taps, rank).outputs
         if min(size, taps, outputs) < 1:
             raise OperandError(f"cannot fit a window of {taps} in an axis of size {size}")
@@ -88,25 +98,10 @@ class Windowed(Operator, kw_only=True):
         return Axis(taps, stride, dilation, before, after, outputs)
 
 
-def bands(batch: int, rows: int, most_rows: int) -> list[tuple[slice, slice]]:
-    """Tiles of a result, as (images, rows), each contiguous. The first is the largest."""
-    if most_rows >= rows:
-        return [(images, slice(0, rows)) for images in even_slices(batch, most_rows // rows)]
-    pieces = even_slices(rows, most_rows)
-    return [(slice(image, image + 1), piece) for image in range(batch) for piece in pieces]
-
-
-def copy_padded(padded: Array, x: Array, origin: Iterable[int], value: float = 0) -> None:
-    """Fill ``padded`` with the part of ``x`` that starts at ``origin``, and ``value`` outside."""
-    target, source = [slice(None)], [slice(None)]
-    for axis, start in enumerate(origin, 1):
-        length = padded.shape[axis]
-        low = min(max(-start, 0), length)
-        high = min(max(x.shape[axis] - start, low), length)
-        if low:
-            padded[(*target, slice(low))] = value
-        if high < length:
-            padded[(*target, slice(high, None))] = value
-        target.append(slice(low, high))
-        source.append(slice(low + start, high + start))
-    padded[tuple(target)] = x[tuple(source)]
+def taps_of(
+    axes: Sequence[Axis], shape: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
+    """Each tap of a window, the results for which it is no padding, and the inputs that it meets."""
+    for tap in np.ndindex(*(axis.taps for axis in axes)):
+        results, inputs = zip(*map(Axis.meeting, axes, tap, shape[1:]), strict=True)
+        yield tap, (slice(None), *results), (slice(None), *inputs)

@@ -12,14 +12,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from trilane.workers.compute.graph import Node, Value, constant
-from trilane.workers.compute.ops.activations import Clip, Requantise
+from trilane.workers.compute.ops.activations import Clip
 from trilane.workers.compute.ops.elementwise import Elementwise
 from trilane.workers.compute.ops.movement import Concat, Slice, Transpose
-from trilane.workers.compute.ops.normalisation import Softmax
+from trilane.workers.compute.ops.normalisation import LogSoftmax, Softmax
 from trilane.workers.compute.ops.padding import Pad
 from trilane.workers.compute.ops.reductions import Reduction
 from trilane.workers.compute.ops.resize import Resize
+from trilane.workers.compute.ops.views import Flatten, Reshape
 from trilane.workers.compute.passes.rewrite import Site, maker, operand
+from trilane.workers.compute.shapes import Shape, product
 
 
 def _order(value: Value | None) -> tuple[int, ...] | None:
@@ -49,45 +51,54 @@ def merge_transposes(site: Site) -> Value | None:
 def sink_past_elementwise(site: Site) -> Value | None:
     """Also past ``Concat``, which treats every axis but one alike."""
     op, inputs = site.op, site.node.inputs
-    if not isinstance(op, Elementwise | Concat) or isinstance(op, Clip | Requantise):
+    if not isinstance(op, Elementwise | Concat) or isinstance(op, Clip):
         return None
-    orders = {_order(value) for value in inputs if value and value.array is None}
+    heavy = [x for x in inputs if x and x.array is None and not _is_light(x, site)]
+    orders = {_order(value) for value in heavy}
     if len(orders) != 1 or not (order := orders.pop()) or len(order) != site.result.rank:
         return None
     if not site.budget.spend(sum(x.array.nbytes for x in inputs if x and x.array is not None)):
         return None
     if isinstance(op, Concat):
         op = Concat(order[op.axis])
-    result = site.emit(op, *(_untransposed(value, order) for value in inputs if value))
+    result = site.emit(op, *(_untransposed(site, value, order) for value in inputs if value))
     return transposed(site, result, order)
 
 
-def _untransposed(value: Value, order: tuple[int, ...]) -> Value:
-    if value.array is None:
-        assert value.node
-        return operand(value.node, 0)
+def _is_light(x: Value, site: Site) -> bool:
+    """Whether an operand is broadcast, so that transposing it costs little."""
+    if x.shape is None or site.result.shape is None or isinstance(site.op, Concat):
+        return False
+    return sum(n != 1 for n in x.shape) < sum(n != 1 for n in site.result.shape)
+
+
+def _untransposed(site: Site, value: Value, order: tuple[int, ...]) -> Value:
     if not value.rank:
         return value
-    full_rank = value.array.reshape((1,) * (len(order) - value.rank) + value.array.shape)
-    return constant(full_rank.transpose(np.argsort(order)))
+    missing, inverse = len(order) - value.rank, np.argsort(order).tolist()
+    if value.array is not None:
+        return constant(value.array.reshape((1,) * missing + value.array.shape).transpose(inverse))
+    if value.node and _order(value) == order:
+        return operand(value.node, 0)
+    return transposed(site, site.unsqueeze(value, *range(missing)) if missing else value, inverse)
 
 
 def sink_past_listed_axes(site: Site) -> Value | None:
     """For the operators that name the axes that they change, and leave the others alone."""
     op, x, others = site.op, site.operand(0), list(site.node.inputs[1:])
-    if not isinstance(op, Resize | Pad | Slice | Softmax) or x.array is not None:
+    if not isinstance(op, Resize | Pad | Slice | Softmax | LogSoftmax) or x.array is not None:
         return None
     if not (order := _order(x)) or site.result.shape is None:
         return None
     if isinstance(op, Resize):
         op = replace(op, axes=tuple(order[axis] for axis in op.resized_axes(len(order))))
-    elif isinstance(op, Softmax):
-        op = Softmax(order[op.axis])
+    elif isinstance(op, Softmax | LogSoftmax):
+        op = replace(op, axis=order[op.axis])
     else:  # Both have their axes after two other operands.
         every = range(len(order) if isinstance(op, Pad) else len(site.operand(1).tensor.dims()))
         listed = others[2].tensor.ints() if others[2] else every
         others[2] = constant([order[axis] for axis in listed], np.int64)
-    return transposed(site, site.emit(op, _untransposed(x, order), *others), order)
+    return transposed(site, site.emit(op, _untransposed(site, x, order), *others), order)
 
 
 def sink_past_reduction(site: Site) -> Value | None:
@@ -99,5 +110,59 @@ def sink_past_reduction(site: Site) -> Value | None:
     axes = [order[axis] for axis in op.reduced_axes(len(order), site.node.operands()[1])]
     kept = [axis for axis in order if op.keepdims or axis not in axes]
     exact = replace(op, noop_with_empty_axes=1)
-    result = site.emit(exact, _untransposed(x, order), constant(axes, np.int64))
+    result = site.emit(exact, _untransposed(site, x, order), constant(axes, np.int64))
     return transposed(site, result, [sorted(kept).index(axis) for axis in kept])
+
+
+def sink_past_reshape(site: Site) -> Value | None:
+    """If each run of axes that it merges or splits was together before the transpose too."""
+    x, new = site.operand(0), site.result.shape
+    if (
+        not isinstance(site.op, Reshape | Flatten)
+        or x.array is not None
+        or not (order := _order(x))
+    ):
+        return None
+    if not x.shape or not new or not (runs := _matching_runs(x.shape, new)):
+        return None
+    # An axis of size 1 can stand anywhere, so it does not keep others apart.
+    places = sorted(order[axis] for axis, size in enumerate(x.shape) if size != 1)
+    groups = [
+        ([places.index(order[a]) for a in old if x.shape[a] != 1], old, to) for old, to in runs
+    ]
+    if any(ranks and max(ranks) - min(ranks) >= len(ranks) for ranks, _, _ in groups):
+        return None
+    groups.sort(key=lambda g: places[min(g[0])] if g[0] else order[g[1][0]] if g[1] else -1)
+    inner = [order[axis] for _, old, _ in groups for axis in old]
+    outer = [axis for _, _, to in groups for axis in to]
+    source = _untransposed(site, x, order)
+    if any(ranks != sorted(ranks) for ranks, _, _ in groups):
+        if outer == sorted(outer):
+            return None
+        source = transposed(site, source, inner)
+    sizes = [new[axis] for axis in outer]
+    kept = [0 if source.tensor.shape[i : i + 1] == (n,) else n for i, n in enumerate(sizes)]
+    wanted = [n if isinstance(n, int) else -1 for n in kept]
+    if wanted.count(-1) > 1:
+        return None
+    return transposed(site, site.reshape(source, *wanted), np.argsort(outer).tolist())
+
+
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """Cut two shapes into the shortest runs of axes that are known to have equal sizes."""
+    runs, i, j = [], 0, 0
+    while i < len(old) or j < len(new):
+        a, b = old[i : i + 1], new[j : j + 1]
+        m, n = (1, 1) if a == b else (1, 0) if a == (1,) else (0, 1) if b == (1,) else (1, 1)
+        while old[i : i + m] != new[j : j + n]:
+            have, need = product(old[i : i + m]), product(new[j : j + n])
+            if not isinstance(have, int) or not isinstance(need, int) or not have * need:
+                return []
+            if i + m > len(old) or j + n > len(new):
+                return []
+            if have == need:
+                break
+            m, n = m + (have < need), n + (need < have)
+        runs.append((range(i, i + m), range(j, j + n)))
+        i, j = i + m, j + n
+    return [] if 0 in old else runs

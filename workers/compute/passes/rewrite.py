@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from trilane.runtime.errors import InvalidModelError
+from trilane.workers.compute.emitter import Emitter
 from trilane.workers.compute.graph import Graph, Node, Value, make_node
 from trilane.workers.compute.limits import BUDGET_BYTES, BUDGET_PER_WEIGHT_BYTE, MAX_SOURCES
 from trilane.workers.compute.ops.base import Operator
@@ -29,6 +30,9 @@ class Budget:
     def start_pass(self, nodes: Sequence[Node]) -> None:
         self._left = self._most - _weight(nodes)
 
+    def allows(self, total: int) -> bool:
+        return total <= self._most
+
     def spend(self, size: int) -> bool:
         if size > self._left:
             return False
@@ -36,7 +40,7 @@ class Budget:
         return True
 
 
-class Site:
+class Site(Emitter):
     """A node that a rule may replace. Its inputs have been rewritten already.
 
     A rule looks back from the node with ``maker`` and builds the replacement with ``emit``.
@@ -47,6 +51,9 @@ class Site:
         self.node, self.op, self.result = node, node.op, node.outputs[0]
         self._readers, self.budget = readers, budget
 
+    def sources(self) -> Sequence[str]:
+        return self.node.sources
+
     def operand(self, position: int) -> Value:
         return operand(self.node, position)
 
@@ -55,11 +62,14 @@ class Site:
         return maker(value, *kinds) if value and self._readers[value] <= 1 else None
 
     def emit(self, op: Operator, *inputs: Value | None, fusing: Sequence[Node] = ()) -> Value:
-        sources = [name for node in (*fusing, self.node) for name in node.sources]
-        return make_node(op, inputs, list(dict.fromkeys(sources))[-MAX_SOURCES:]).outputs[0]
+        return make_node(op, inputs, sources_of([*fusing, self.node])).outputs[0]
 
 
-Rule: TypeAlias = Callable[[Site], Value | None]
+def sources_of(nodes: Sequence[Node]) -> list[str]:
+    return list(dict.fromkeys(name for node in nodes for name in node.sources))[-MAX_SOURCES:]
+
+
+Rule: TypeAlias = Callable[[Site], Value | Sequence[Value] | None]
 
 
 def maker(value: Value | None, *kinds: type[Operator]) -> Node | None:
@@ -99,9 +109,8 @@ def apply_rules(graph: Graph, rules: Sequence[Rule], budget: Budget) -> Graph:
             better = next(filter(None, (rule(site) for rule in rules)), None)
         except OperandError as error:  # Folding can bring out a mismatch that was hidden.
             raise InvalidModelError(f"{describe(old.op, old.sources)} {error}") from None
-        for before, after in zip(
-            old.outputs, [better] if better else site.node.outputs, strict=True
-        ):
+        results = [better] if isinstance(better, Value) else better or site.node.outputs
+        for before, after in zip(old.outputs, results, strict=True):
             renamed[before] = after
             readers[after] += readers[before]
     return replace(graph, outputs=[(name, renamed.get(x, x)) for name, x in graph.outputs])

@@ -1,92 +1,57 @@
-"""Chooses kernels that need their constant weights laid out beforehand."""
+"""Folds the scales and shifts that follow a convolution, product or normalisation into it."""
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Literal
-
 import numpy as np
-import threadpoolctl
-from msgspec.structs import replace
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.graph import Value, constant
-from trilane.workers.compute.ops.conv import Conv, Convolution
-from trilane.workers.compute.ops.matmul import Linear
-from trilane.workers.compute.ops.panels import Panels
-from trilane.workers.compute.ops.toom_cook import MAX_SIDE
-from trilane.workers.compute.ops.winograd import WinogradConv
-from trilane.workers.compute.ops.winograd_rows import RowWinogradConv
-from trilane.workers.compute.passes.rewrite import Site
-from trilane.workers.compute.shapes import is_static
-
-_FEWEST_CHANNELS = 32
-"""With fewer, the transforms cost more than they save."""
-_PIXELS_FOR_BLOCK: dict[Literal[2, 4], int] = {4: 400, 2: 36}
-"""Larger blocks save more arithmetic, but have more weights to read for fewer blocks."""
-_LARGEST_GROWTH = 4
-"""Of the weights, when they are transformed."""
-_SMALL_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
-"""OpenBLAS's names for the processors on which panels pay. Elsewhere they cost about a tenth."""
+from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.elementwise import Add, Mul
+from trilane.workers.compute.ops.matmul import Linear, MatMul
+from trilane.workers.compute.ops.normalisation import LayerNormalization
+from trilane.workers.compute.passes.rewrite import Site, either_order, operand
 
 
-@cache
-def blas_suits_panels() -> bool:
-    return any(
-        blas.get("architecture") in _SMALL_KERNELS for blas in threadpoolctl.threadpool_info()
-    )
-
-
-def use_panels(site: Site) -> Value | None:
-    op = site.op
-    if not isinstance(op, Linear | Convolution) or site.result.dtype != np.float32:
+def use_linear(site: Site) -> Value | None:
+    if not isinstance(site.op, MatMul) or site.result.dtype not in Linear.types:
         return None
-    x, weights, *epilogue = site.node.inputs
-    if not weights or weights.array is None or not blas_suits_panels():
+    x, weights = site.operand(0), site.operand(1)
+    if weights.array is None or weights.rank != 2:
         return None
-    panels = Panels.to_suit(op.depth(weights.array), weights.array.shape[-1])
-    if not panels or not site.budget.spend(weights.array.nbytes):
-        return None
-    return site.emit(
-        replace(op, panels=panels), x, constant(panels.arrange(weights.array)), *epilogue
-    )
+    return site.emit(Linear(), x, weights)
 
 
-def use_winograd(site: Site) -> Value | None:
-    op, shape = site.op, site.result.shape
-    if not isinstance(op, Conv) or op.exact or site.result.rank != 4:
+def _per_channel(value: Value, target: Value) -> Array | None:
+    """A finite constant that varies only along the target's last axis, as a vector."""
+    array = value.array
+    if array is None or not target.shape or array.ndim > len(target.shape):
         return None
-    if site.result.dtype != np.float32:
+    channels = target.shape[-1]
+    if not isinstance(channels, int) or array.size not in (1, channels):
         return None
-    x, weights, *epilogue = site.node.inputs
-    if not shape or not weights or weights.array is None or max((op.group, *op.dilations, 1)) > 1:
+    if any(dim != 1 for dim in array.shape[:-1]) or not np.isfinite(array).all():
         return None
-    image = shape[1:3]
-    pixels = image[0] * image[1] if is_static(image) else _PIXELS_FOR_BLOCK[4]
-    fast = _choose(op, weights.array, pixels)
-    if not fast or not site.budget.spend(weights.array.nbytes * _LARGEST_GROWTH):
-        return None
-    return site.emit(fast, x, constant(fast.transform(weights.array)), *epilogue)
+    return np.broadcast_to(array.reshape(-1), channels)
 
 
-def _choose(op: Conv, weights: Array, pixels: int) -> WinogradConv | RowWinogradConv | None:
-    height, width, channels, filters = weights.shape
-    block = next((block for block, fewest in _PIXELS_FOR_BLOCK.items() if pixels >= fewest), None)
-    if not block or not weights.size or filters < _FEWEST_CHANNELS:
+def fuse_scale_or_shift(site: Site) -> Value | None:
+    """Biases, and batch normalisation, which importers write as a scale and a shift."""
+    if not isinstance(site.op, Add | Mul):
         return None
-    if height == width == 3 and op.strides in ((), (1, 1)) and channels >= _FEWEST_CHANNELS:
-        return WinogradConv(
-            block=block, pads=op.pads, auto_pad=op.auto_pad, activation=op.activation
-        )
-    by_rows = RowWinogradConv(
-        block=4,
-        kernel_shape=(height, width),
-        strides=op.strides,
-        pads=op.pads,
-        auto_pad=op.auto_pad,
-        activation=op.activation,
-    )
-    deep = by_rows.phases * width * channels >= _FEWEST_CHANNELS
-    return (
-        by_rows if block == 4 and deep and by_rows.taps > 1 and by_rows.side <= MAX_SIDE else None
-    )
+    for result, other in either_order(site.node):
+        node = site.sole_maker(result, Conv, Linear, LayerNormalization)
+        if not node or (vector := _per_channel(other, result)) is None:
+            continue
+        x, weights, bias = operand(node, 0), operand(node, 1), node.inputs[2]
+        offsets = bias.array if bias else np.zeros_like(vector)
+        if weights.array is None or offsets is None:
+            continue
+        if not site.budget.spend(offsets.nbytes + isinstance(site.op, Mul) * weights.array.nbytes):
+            continue
+        if isinstance(site.op, Add):
+            bias = constant(offsets + vector)
+        else:
+            weights, bias = constant(weights.array * vector), bias and constant(offsets * vector)
+        return site.emit(node.op, x, weights, bias, fusing=[node])
+    return None

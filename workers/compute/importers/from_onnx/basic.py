@@ -10,10 +10,10 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.emitter import rank_of
 from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
+from trilane.workers.compute.importers.from_onnx.quantised import multiply
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
 from trilane.workers.compute.ops.base import FLOATS
 from trilane.workers.compute.ops.elementwise import Add, Div
-from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.movement import Expand, Shape, Transpose
 from trilane.workers.compute.ops.views import Identity
 from trilane.workers.compute.shapes import (
@@ -89,9 +89,9 @@ def _gemm(node: SourceNode) -> Value:
     a = node.input(0)
     if node.attributes.pop("transA", 0) and (rank := rank_of(a)) > 1:
         a = node.emit(Transpose((*range(rank - 2), rank - 1, rank - 2)), a)
-    # Even the order that moves nothing checks that this is a matrix.
-    b = node.emit(Transpose((1, 0) if node.attributes.pop("transB", 0) else (0, 1)), node.input(1))
-    result = scaled(node.emit(MatMul(), a, b), alpha)
+    b = node.input(1)
+    node.transpose(b, 0, 1)  # It checks that this is a matrix.
+    result = scaled(multiply(node, a, b, transposed=bool(node.attributes.pop("transB", 0))), alpha)
     addend = node.optional_input(2)
     if not addend or beta == 0:
         return result

@@ -12,7 +12,7 @@ from trilane.workers.compute.emitter import ints, rank_of
 from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.conv import Convolution
 from trilane.workers.compute.ops.elementwise import Abs, Pow
 from trilane.workers.compute.ops.movement import Slice
 from trilane.workers.compute.ops.pool import Pool, SumPool
@@ -36,15 +36,12 @@ def window_rank(node: SourceNode, *operands: Value) -> int:
     return len(kernel) + 2 if kernel else rank_of(*operands)
 
 
-def convolve(node: SourceNode, x: Value, weights: Value, bias: Value | None) -> Value:
+def convolve(
+    node: SourceNode, kind: type[Convolution], x: Value, weights: Value, *others: Value | None
+) -> Value:
     rank = window_rank(node, x, weights)
     weights = node.transpose(weights, *range(2, rank), 1, 0)
-    return channels_last(node, node.operator(Conv), rank, x, weights, bias)
-
-
-@translates("Conv")
-def _conv(node: SourceNode) -> Value:
-    return convolve(node, node.input(0), node.input(1), node.optional_input(2))
+    return channels_last(node, node.operator(kind), rank, x, weights, *others)
 
 
 @translates("ConvTranspose")

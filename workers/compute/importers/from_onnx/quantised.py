@@ -1,24 +1,23 @@
-"""Quantised operators. Their products are computed in floats, and so by BLAS."""
+"""Quantised operators, and the products that read dequantised bytes."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
-from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.emitter import rank_of
 from trilane.workers.compute.graph import Value, constant
-from trilane.workers.compute.importers.from_onnx.images import convolve, window_rank
+from trilane.workers.compute.importers.from_onnx.images import convolve
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
-from trilane.workers.compute.ops.activations import Clamp
-from trilane.workers.compute.ops.elementwise import Add, Div, Mul, Round, Sub
+from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.elementwise import Add, Div, Mul
+from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul
 from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.movement import Expand, Shape
-from trilane.workers.compute.shapes import (
-    OperandError,
-)
-
-_EXACT_IN_FLOAT32 = 2**24
+from trilane.workers.compute.ops.quantisation import DequantizeLinear, QuantizeLinear
+from trilane.workers.compute.shapes import OperandError, check_same
 
 
 @translates("QuantizeLinear")
@@ -51,60 +50,95 @@ def _along(node: SourceNode, parameter: Value, axes_after: int) -> Value:
     return node.reshape(parameter, -1, *[1] * axes_after) if parameter.rank == 1 else parameter
 
 
-def _steps(node: SourceNode, x: Value, zero: Value | None, axes_after: int, dtype: type) -> Value:
-    """The stored integers less their zero point."""
-    if x.dtype.kind not in "iu" or x.dtype.itemsize > 1:
-        raise NotSupportedError(f"type {x.dtype}")
-    if zero is None:
-        return node.cast(x, dtype)
-    return node.emit(Sub(), node.cast(x, dtype), node.cast(_along(node, zero, axes_after), dtype))
+def _zero(node: SourceNode, x: Value, zero: Value | None, axes_after: int) -> Value:
+    return _along(node, zero, axes_after) if zero else constant(0, x.dtype)
 
 
-def _exact_type(weights: Value, zero: Value | None, *, filters_first: bool) -> type:
-    """float32 if the weights show that no sum can pass the integers that it holds."""
-    offsets = np.zeros(1) if zero is None else zero.array
-    if weights.array is None or offsets is None or weights.array.ndim < 2:
-        return np.float64
-    if not offsets.size or weights.dtype.itemsize > 1:
-        return np.float64
-    low, high = int(offsets.min()), int(offsets.max())
-    sizes = np.abs(weights.array.astype(np.int32) - low) + (high - low)
-    sums = sizes.sum(tuple(range(1, sizes.ndim)) if filters_first else -2)
-    return np.float32 if 255 * int(sums.max(initial=0)) <= _EXACT_IN_FLOAT32 else np.float64
-
-
-def _product(node: SourceNode, x: int, x_zero: int, weights: int, weights_zero: int) -> Value:
-    """The exact integer product of the operands at these positions, in floats."""
-    a, b, b_zero = node.input(x), node.input(weights), node.optional_input(weights_zero)
-    is_conv = "Conv" in node.op_type
-    dtype = _exact_type(b, b_zero, filters_first=is_conv)
-    if not is_conv:
-        a = _steps(node, a, node.optional_input(x_zero), 1, dtype)
-        return node.emit(MatMul(), a, _steps(node, b, b_zero, 0, dtype))
-    b = _steps(node, b, b_zero, window_rank(node, a, b) - 1, dtype)
-    a_zero, node.attributes["exact"] = node.optional_input(x_zero), True
-    return convolve(node, _steps(node, a, a_zero and node.reshape(a_zero), 0, dtype), b, None)
+def _product(
+    node: SourceNode, x: Value, weights: Value, zero: Value | None, weights_zero: Value | None
+) -> Value:
+    zeros = _zero(node, x, zero, 1), _zero(node, weights, weights_zero, 0)
+    if "Conv" in node.op_type:
+        return convolve(node, IntegerConv, x, weights, *zeros)
+    return node.emit(IntegerMatMul(), x, weights, *zeros)
 
 
 @translates("MatMulInteger", "ConvInteger")
 def _integer_product(node: SourceNode) -> Value:
-    return node.cast(_product(node, 0, 2, 1, 3), np.int32)
+    return _product(node, node.input(0), node.input(1), *map(node.optional_input, (2, 3)))
 
 
 @translates("QLinearMatMul", "QLinearConv")
 def _quantised_product(node: SourceNode) -> Value:
-    total = _product(node, 0, 2, 3, 5)
+    total = _product(node, node.input(0), node.input(3), *map(node.optional_input, (2, 5)))
     after = rank_of(total) - 2 if node.op_type == "QLinearConv" else 0
     if bias := node.optional_input(8):
-        total = node.emit(Add(), total, node.cast(_along(node, bias, after), total.dtype))
-    x_scale, weights_scale, scale, zero = (
-        node.cast(_along(node, node.input(position), axes), total.dtype)
-        for position, axes in ((1, 1), (4, after), (6, 1), (7, 1))
+        total = node.emit(Add(), total, _along(node, bias, after))
+    x_scale, weights_scale, scale = (
+        node.cast(_along(node, node.input(position), axes), np.float32)
+        for position, axes in ((1, 1), (4, after), (6, 1))
     )
     factor = node.emit(Div(), node.emit(Mul(), x_scale, weights_scale), scale)
-    steps = node.emit(Round(), node.emit(Mul(), total, factor))
-    dtype = node.input(7).dtype
-    if dtype.kind not in "iu":
-        raise NotSupportedError(f"type {dtype}")
-    limits = Clamp(np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return node.cast(node.emit(limits, node.emit(Add(), steps, zero)), dtype)
+    steps = node.emit(Mul(), node.cast(total, np.float32), factor)
+    return node.quantise(steps, _along(node, node.input(7), 1))
+
+
+class _Dequantised(NamedTuple):
+    stored: Value
+    scale: Value
+    zero: Value | None
+
+    @classmethod
+    def of(cls, real: Value, axis: int | None) -> _Dequantised | None:
+        """The bytes behind a float32 tensor, if they have one scale or one along this axis."""
+        if not real.node or not isinstance(op := real.node.op, DequantizeLinear) or op.block_size:
+            return None
+        stored, scale, zero = real.node.inputs
+        if not (stored and scale and stored.rank) or stored.dtype.itemsize > 1:
+            return None
+        whole = all(x.shape in ((), (1,)) for x in (scale, zero) if x)
+        return cls(stored, scale, zero) if whole or op.axis % stored.rank == axis else None
+
+
+def _through_integers(node: SourceNode, x: Value, weights: Value, filters: int) -> Value | None:
+    """The product of a tensor and constant weights, if both are dequantised from bytes."""
+    a, b = _Dequantised.of(x, None), _Dequantised.of(weights, filters)
+    if not a or not b or not _is_constant(b.stored):
+        return None
+    is_conv = node.op_type == "Conv"
+    stored = b.stored if filters or is_conv else node.transpose(b.stored, 1, 0)
+    total = node.cast(_product(node, a.stored, stored, a.zero, b.zero), np.float32)
+    after = rank_of(total) - 2 if is_conv else 0
+    scales = (node.cast(_along(node, y.scale, after), np.float32) for y in (a, b))
+    return node.emit(Mul(), total, node.emit(Mul(), *scales))
+
+
+def _is_constant(stored: Value) -> bool:
+    """An export after quantisation-aware training quantises its weights in the graph."""
+    quantised = stored.node and isinstance(stored.node.op, QuantizeLinear)
+    sources = stored.node.inputs if stored.node and quantised else [stored]
+    return all(value.array is not None for value in sources if value)
+
+
+def multiply(node: SourceNode, a: Value, b: Value, *, transposed: bool = False) -> Value:
+    """``a @ b``, or with the matrix b transposed."""
+    exact = _through_integers(node, a, b, int(not transposed)) if b.rank == 2 else None
+    return exact or node.emit(MatMul(), a, node.transpose(b, 1, 0) if transposed else b)
+
+
+@translates("MatMul")
+def _matmul(node: SourceNode) -> Value:
+    if len(node.inputs) > 2:
+        raise OperandError(f"takes 2 operands, got {len(node.inputs)}")
+    return multiply(node, node.input(0), node.input(1))
+
+
+@translates("Conv")
+def _conv(node: SourceNode) -> Value:
+    x, weights, bias = node.input(0), node.input(1), node.optional_input(2)
+    if not (y := _through_integers(node, x, weights, 0)):
+        return convolve(node, Conv, x, weights, bias)
+    if not bias:
+        return y
+    check_same(bias.shape or (), weights.tensor.shape[:1], "bias")
+    return node.emit(Add(), y, _along(node, bias, rank_of(y) - 2))

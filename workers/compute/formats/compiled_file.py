@@ -15,7 +15,7 @@ from trilane.runtime import npubin
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.memory import ALIGNMENT
 from trilane.runtime.tensors import TensorSpec, static_size
-from trilane.workers.compute import image as images
+from trilane.workers.compute.formats import image as images
 from trilane.workers.compute.program import Program
 
 _MARK = struct.Struct("<8sI")

@@ -1,0 +1,154 @@
+"""A program as bytes that workers map and use in place.
+
+    offset 0    magic (8 bytes), format version (u32), CRC-32 of the table (u32), its length (u64)
+    offset 24   the table, in msgpack
+    then        the constants in C order, from the next multiple of 64, each at a multiple of 64
+    then        in a native image, the machine code, from and to a multiple of 65,536
+
+Numbers are little-endian. A *portable* image has only the operators that numpy kernels define.
+Users store those, so one of a released version must keep its meaning: operators may gain
+attributes with defaults, and any other change needs a new ``VERSION``. A *native* image is made
+from a graph by the daemon's own compiler, and is never read from a client.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Annotated, Any, BinaryIO, TypeAlias
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.memory import aligned
+from trilane.runtime.protocol import Spec
+from trilane.runtime.tensors import DTYPES, Array, Signature, signature_from_wire, to_wire
+from trilane.workers.compute.native.loader import CODE_ALIGNMENT, Code, Entry
+from trilane.workers.compute.native.steps.base import STEPS
+from trilane.workers.compute.ops.base import operator_from
+from trilane.workers.compute.ops.custom import MissingOperatorError
+from trilane.workers.compute.program import Program, Step, Tie
+from trilane.workers.compute.shapes import OperandError
+
+MAGIC, NATIVE_MAGIC = b"TRILANE\0", b"TRILANE\1"
+VERSION = 2
+
+_HEADER = struct.Struct("<8sIIQ")
+_DAMAGE = ValueError, TypeError, LookupError, msgspec.DecodeError, OperandError, NotSupportedError
+
+_Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    signature: tuple[list[Spec], list[Spec]]
+    ties: list[tuple[_Natural, tuple[_Natural, ...]]]
+    constants: list[tuple[str, tuple[_Natural, ...], _Natural]]
+    """Type, shape, offset from the first constant."""
+    steps: list[tuple[dict[str, Any], tuple[_Natural | None, ...], tuple[str, ...]]]
+    """Operator, input slots, sources."""
+    outputs: list[_Natural]
+
+
+class _NativeTable(Table):
+    code_bytes: int
+    entries: list[Entry]
+
+
+_DECODERS = {
+    MAGIC: msgspec.msgpack.Decoder(Table),
+    NATIVE_MAGIC: msgspec.msgpack.Decoder(_NativeTable),
+}
+
+
+def write_image(program: Program, file: BinaryIO) -> None:
+    constants, offset = [], 0
+    for array in program.constants.values():
+        constants.append((str(array.dtype), array.shape, offset))
+        offset += aligned(array.nbytes)
+    (inputs, outputs), code = program.signature, program.code
+    fields: Any = (
+        (list(map(to_wire, inputs)), list(map(to_wire, outputs))),
+        list(program.ties),
+        constants,
+        [(op, slots, names) for op, slots, _, names in program.steps],
+        list(program.outputs),
+    )
+    text = bytes(code.text) + bytes(-len(code.text) % CODE_ALIGNMENT) if code else b""
+    encoded = msgspec.msgpack.encode(
+        _NativeTable(*fields, len(text), code.entries) if code else Table(*fields)
+    )
+    magic = NATIVE_MAGIC if code else MAGIC
+    header = _HEADER.pack(magic, VERSION, zlib.crc32(encoded), len(encoded)) + encoded
+    for part in (np.frombuffer(header, np.uint8), *program.constants.values()):
+        file.write(part.reshape(-1).view(np.uint8).data)
+        file.write(bytes(aligned(part.nbytes) - part.nbytes))
+    if code:
+        file.write(bytes(-(aligned(len(header)) + offset) % CODE_ALIGNMENT) + text)
+
+
+def table_bytes(image: memoryview) -> int:
+    """Where the constants start."""
+    return aligned(_HEADER.size + _HEADER.unpack_from(image)[3])
+
+
+@contextlib.contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except MissingOperatorError:
+        raise
+    except _DAMAGE as error:
+        raise InvalidModelError(
+            f"the compiled model is damaged: {error}. Compile the model again."
+        ) from None
+
+
+def read_table(image: memoryview, *magics: bytes) -> tuple[int, Table]:
+    """Check the header, which must have one of these magics. Give the version and the table."""
+    if len(image) < _HEADER.size or bytes(image[: len(MAGIC)]) not in magics:
+        raise InvalidModelError("this is not a model compiled by Trilane's core")
+    magic, version, checksum, length = _HEADER.unpack_from(image)
+    if not 1 <= version <= VERSION:
+        raise InvalidModelError(
+            f"the compiled model has format version {version}, and this core reads up to "
+            f"{VERSION}. Compile the model again."
+        )
+    encoded = bytes(image[_HEADER.size : _HEADER.size + length])
+    with reporting_damage():
+        if zlib.crc32(encoded) != checksum:
+            raise ValueError("its table fails the checksum")
+        table: Table = _DECODERS[magic].decode(encoded)
+    return version, table
+
+
+def constants_of(table: Table, image: memoryview) -> list[Array]:
+    memory, start = np.frombuffer(image, np.uint8), table_bytes(image)
+    return [
+        np.ndarray(shape, DTYPES[dtype], memory, start + at) for dtype, shape, at in table.constants
+    ]
+
+
+def read_image(image: memoryview) -> Program:
+    """Give the program of an image that this core has made. Its constants and code view the image."""
+    _, table = read_table(image, MAGIC, NATIVE_MAGIC)
+    with reporting_damage():
+        signature: Signature = signature_from_wire(*table.signature)
+        constants = dict(enumerate(constants_of(table, image), len(signature.inputs)))
+        dtypes = [x.dtype for x in (*signature.inputs, *constants.values())]
+        steps = []
+        for attributes, slots, sources in table.steps:
+            native = STEPS.get(attributes["type"])
+            op = msgspec.convert(attributes, native) if native else operator_from(attributes)
+            first = len(dtypes)
+            dtypes += op.result_dtypes([None if slot is None else dtypes[slot] for slot in slots])
+            steps.append(Step(op, slots, tuple(range(first, len(dtypes))), sources))
+        code = None
+        if isinstance(table, _NativeTable):
+            if len(image) % CODE_ALIGNMENT:
+                raise ValueError("its code is cut short")
+            code = Code(image[-table.code_bytes :], table.entries)
+    ties = [Tie(*tie) for tie in table.ties]
+    return Program(signature, ties, constants, steps, table.outputs, dtypes, code)

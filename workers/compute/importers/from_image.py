@@ -1,0 +1,79 @@
+"""Reads a portable image back into a graph. A client may have made it, so all of it is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trilane.runtime.tensors import TensorSpec, signature_from_wire
+from trilane.workers.compute import passes
+from trilane.workers.compute.emitter import Emitter
+from trilane.workers.compute.formats import image as images
+from trilane.workers.compute.formats import version1
+from trilane.workers.compute.graph import Graph, Value, constant
+from trilane.workers.compute.limits import MAX_NODES
+from trilane.workers.compute.ops.base import operator_from
+from trilane.workers.compute.shapes import Dim, Unknown, check_limits, differ
+
+
+@dataclass
+class _StepEmitter(Emitter):
+    names: Sequence[str]
+
+    def sources(self) -> Sequence[str]:
+        return self.names
+
+
+def import_image(image: memoryview) -> Graph:
+    """Give the graph, optimised as it would be from the model's own file."""
+    version, table = images.read_table(image, images.MAGIC)
+    with images.reporting_damage():
+        if len(table.steps) > MAX_NODES:
+            raise ValueError(f"it has over {MAX_NODES:,} steps")
+        inputs, outputs = signature_from_wire(*table.signature)
+        given = _inputs(inputs, table.ties)
+        slots = [*given, *map(constant, images.constants_of(table, image))]
+        for attributes, reads, sources in table.steps:
+            emitter = _StepEmitter("", sources)
+            operands = [None if slot is None else slots[slot] for slot in reads]
+            if version == 1:
+                slots += version1.emit_step(emitter, attributes, operands)
+            else:
+                slots += emitter.emit_exactly(operator_from(attributes), operands)
+        results = [
+            (spec.name, slots[slot]) for spec, slot in zip(outputs, table.outputs, strict=True)
+        ]
+        named = dict(zip((spec.name for spec in inputs), given, strict=True))
+        if len(named) < len(given) or not all(
+            map(_suits, outputs, (value for _, value in results))
+        ):
+            raise ValueError("its signature does not suit its steps")
+    quants = ({spec.name: spec.quant for spec in specs} for specs in (inputs, outputs))
+    graph = Graph(named, results, *quants)
+    return passes.optimise(graph) if version == 1 else graph
+
+
+def _inputs(specs: Sequence[TensorSpec], ties: Sequence[tuple[int, Sequence[int]]]) -> list[Value]:
+    shapes: list[list[Dim] | None] = [
+        None if spec.shape is None else [Unknown() if n is None else n for n in spec.shape]
+        for spec in specs
+    ]
+    for axis, tied in ties:
+        shared = Unknown()
+        for shape in (shapes[index] or [] for index in tied):
+            if not isinstance(shape[axis], Unknown):
+                raise ValueError("it ties a size that is fixed")
+            shape[axis] = shared
+    for shape in filter(None, shapes):
+        check_limits(tuple(shape))
+    return [
+        Value(spec.dtype, None if shape is None else tuple(shape))
+        for spec, shape in zip(specs, shapes, strict=True)
+    ]
+
+
+def _suits(spec: TensorSpec, value: Value) -> bool:
+    if spec.shape is None or value.shape is None:
+        return spec.dtype == value.dtype
+    alike = len(spec.shape) == len(value.shape) and not any(map(differ, spec.shape, value.shape))  # type: ignore[arg-type]
+    return alike and spec.dtype == value.dtype

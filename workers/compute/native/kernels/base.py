@@ -1,0 +1,24 @@
+"""What identifies a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import wraps
+from typing import NamedTuple, ParamSpec
+
+_P = ParamSpec("_P")
+
+
+class Kernel(NamedTuple):
+    write: Callable[..., None]
+    parameters: tuple[Hashable, ...]
+
+
+def kernel(write: Callable[_P, None]) -> Callable[_P, Kernel]:
+    """Make a function give its ``Kernel``. The body runs when that is compiled."""
+
+    @wraps(write)
+    def name(*parameters: _P.args, **_: _P.kwargs) -> Kernel:
+        return Kernel(write, parameters)
+
+    return name

@@ -1,0 +1,220 @@
+"""Operators on the lines of a tensor along one axis: reductions, softmax and normalisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.kernels.formula import Formula, finish
+from trilane.workers.compute.native.vector.control import Extent, loop
+from trilane.workers.compute.native.vector.functions import exp_nonpositive, log1p
+from trilane.workers.compute.native.vector.memory import Pointer, Span, argument, pointer
+from trilane.workers.compute.native.vector.values import (
+    FLOAT,
+    INT32,
+    Index,
+    Value,
+    alike,
+    at_least,
+    at_most,
+    constant,
+    maximum,
+    minimum,
+    vector_of,
+    where,
+)
+from trilane.workers.compute.workspace import DType
+
+
+class Lines(NamedTuple):
+    """A tensor is seen as (outer, size, inner), with its lines along the middle axis.
+
+    If the lines are contiguous, vectors run along them, and ``extent`` is their size. Otherwise
+    each lane has a line of its own, and ``extent`` counts the neighbouring lines.
+    """
+
+    dtype: DType
+    contiguous: bool
+    extent: Extent
+    vectors: int
+
+
+class _Line:
+    """One contiguous line, or a vector of neighbouring ones."""
+
+    def __init__(self, lines: Lines, outer: Value, across: Span | None) -> None:
+        self._lines, self._across, self.outer = lines, across, outer
+        self.origin = argument("origin") + outer * argument("out_step")
+        self._x = pointer("x", lines.dtype) + outer * argument("x_step")
+
+    def __getitem__(self, span: Span) -> Value:
+        return self._x[span].to(FLOAT)
+
+    def spans(self, carrying: list[Any] | None = None) -> Iterator[tuple[Span, Index]]:
+        """Each vector of the line, and the place on the axis of its first lane."""
+        if self._across is None:
+            for span in self._lines.extent.spans(self._lines.vectors, carrying):
+                yield span, span.start
+        else:
+            for place in loop(0, argument("size"), 1, carrying):
+                yield (
+                    self._across._replace(start=place * argument("inner") + self._across.start),
+                    place,
+                )
+
+    def fold(
+        self,
+        combine: Callable[[Value, Value], Value],
+        neutral: Value,
+        term: Callable[[Span, Index], Value],
+    ) -> Value:
+        """Combine a term of each element. A contiguous line gives a scalar."""
+        one, across = self._lines.extent.lanes, self._across
+        widths = [across.lanes] if across else sorted({one, one * self._lines.vectors})
+        totals = [neutral.broadcast(width) for width in widths]
+        for span, place in self.spans(totals):
+            value, index = term(span, place), widths.index(span.lanes)
+            totals[index] = combine(totals[index], value if across else span.padded(value, neutral))
+        if across:
+            return totals[0]
+        for wide in totals[1:]:
+            totals[0] = combine(totals[0], wide.folded(combine, one))
+        return totals[0].folded(combine)
+
+    def sum(self, term: Callable[[Span], Value], dtype: DType = FLOAT) -> Value:
+        return self.fold(Value.__add__, constant(0, dtype), lambda span, _: term(span).to(dtype))
+
+    def largest(self, term: Callable[[Span], Value]) -> Value:
+        """It may pass over a NaN."""
+        return self.fold(at_least, constant(-math.inf, FLOAT), lambda span, _: term(span))
+
+    def places(self, span: Span, first: Index) -> Value:
+        start = alike(first)[0].to(INT32)
+        return (
+            start.broadcast(span.lanes)
+            if self._across
+            else vector_of(range(span.lanes), INT32) + start
+        )
+
+    def store(self, formula: Formula, term: Callable[[Span], Value]) -> None:
+        """Store a result for each element."""
+        for span, _ in self.spans():
+            finish(formula, [self.origin], [span], [[term(span)]])
+
+    def store_one(self, formula: Formula, value: Value) -> None:
+        """Store one result for the line."""
+        span = self._across or Span(0, 1)
+        finish(formula, [self.origin], [span], [[value.broadcast(span.lanes)]])
+
+
+def _each(lines: Lines) -> Iterator[_Line]:
+    for outer in loop(0, argument("outer")):
+        for across in [None] if lines.contiguous else lines.extent.spans(lines.vectors):
+            yield _Line(lines, outer, across)
+
+
+@kernel
+def total(lines: Lines, sum_type: DType, formula: Formula) -> None:
+    for line in _each(lines):
+        mean = line.sum(line.__getitem__, sum_type) / argument("divisor").to(sum_type)
+        line.store_one(formula, mean.to(FLOAT))
+
+
+@kernel
+def extremum(lines: Lines, largest: bool, formula: Formula) -> None:
+    for line in _each(lines):
+        line.store_one(formula, _extremum(line, largest))
+
+
+def _extremum(line: _Line, largest: bool) -> Value:
+    neutral = constant(-math.inf if largest else math.inf, FLOAT)
+    return line.fold(maximum if largest else minimum, neutral, lambda span, _: line[span])
+
+
+@kernel
+def find_extremum(lines: Lines, largest: bool, last: bool, formula: Formula) -> None:
+    """As in numpy, a NaN is both the largest and the least element."""
+    for line in _each(lines):
+        line.store_one(formula, _find(line, lines.dtype == FLOAT, largest, last))
+
+
+def _find(line: _Line, floats: bool, largest: bool, last: bool) -> Value:
+    best, nowhere = _extremum(line, largest), constant(-1 if last else 2**31 - 1, INT32)
+
+    def candidates(span: Span, first: Index) -> Value:
+        x = line[span]
+        found = x.equals(best) | x.differs(x) if floats else x.equals(best)
+        return where(found, line.places(span, first), nowhere)
+
+    return line.fold(at_least if last else at_most, nowhere, candidates)
+
+
+@kernel
+def softmax(lines: Lines, formula: Formula) -> None:
+    for line in _each(lines):
+        terms = pointer("terms", FLOAT)
+        scale = 1 / _exponentiate(line, line.__getitem__, terms)
+        line.store(formula, lambda span: terms[span] * scale)  # noqa: B023
+
+
+def _exponentiate(line: _Line, x: Callable[[Span], Value], terms: Pointer) -> Value:
+    """Store exp(x - max x), and give its sum."""
+    largest = line.largest(x)
+
+    def term(span: Span) -> Value:
+        terms[span] = value = exp_nonpositive(x(span) - largest)
+        return value
+
+    return line.sum(term)
+
+
+@kernel
+def attend(lines: Lines, masked: bool) -> None:
+    """Turn rows of scores into attention weights, in place."""
+    for line in _each(lines):
+        scores = pointer("x", FLOAT) + line.outer * argument("x_step")
+        mask = pointer("mask", FLOAT) + line.outer * argument("mask_step") if masked else None
+        scale = argument("scale", FLOAT)
+
+        def scaled(span: Span) -> Value:
+            return scores[span].multiply_add(scale, mask[span] if mask else 0)  # noqa: B023
+
+        share = 1 / _exponentiate(line, scaled, scores)
+        for span, _ in line.spans():
+            scores[span] *= share
+
+
+@kernel
+def log_softmax(lines: Lines, formula: Formula) -> None:
+    for line in _each(lines):
+        _log_softmax(line, formula)
+
+
+def _log_softmax(line: _Line, formula: Formula) -> None:
+    """The largest term is 1. Leaving it out of the sum keeps a tiny remainder exact."""
+    largest = line.largest(line.__getitem__)
+
+    def lesser(span: Span) -> Value:
+        gap = line[span] - largest
+        return where(gap.equals(0), 0, exp_nonpositive(gap))
+
+    ties = line.sum(lambda span: line[span].equals(largest))
+    shift = log1p((line.sum(lesser) + (ties - 1)).broadcast(1))
+    shift = shift if largest.lanes else shift.folded(Value.__add__)
+    line.store(formula, lambda span: line[span] - largest - shift)
+
+
+@kernel
+def normalise(lines: Lines, formula: Formula) -> None:
+    for line in _each(lines):
+        _normalise(line, formula)
+
+
+def _normalise(line: _Line, formula: Formula) -> None:
+    size = argument("size").to(FLOAT)
+    mean = line.sum(line.__getitem__) / size
+    variance = line.sum(lambda span: (gap := line[span] - mean) * gap) / size
+    scale = 1 / (variance + argument("epsilon", FLOAT)).apply("sqrt")
+    line.store(formula, lambda span: (line[span] - mean) * scale)

@@ -1,0 +1,184 @@
+"""Matrix products, of which dense and convolutional layers, attention and recurrences are made.
+
+The right matrix is packed in panels: a few vectors of columns, one row after another. A row of the
+left matrix is found through a list of offsets, and may consist of several segments, as the patch
+of a convolution does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.kernels.formula import Formula, finish
+from trilane.workers.compute.native.steps.products import UNROLL
+from trilane.workers.compute.native.target import Dot
+from trilane.workers.compute.native.vector.control import Extent, loop, repeat
+from trilane.workers.compute.native.vector.function import lanes
+from trilane.workers.compute.native.vector.memory import BYTE, Pointer, Span, argument, pointer
+from trilane.workers.compute.native.vector.values import (
+    FLOAT,
+    INDEX,
+    INT32,
+    Index,
+    Value,
+    constant,
+    dot_add,
+)
+from trilane.workers.compute.workspace import DType
+
+_LINE_BYTES = 64
+_BUSY_SUMS = 8
+"""So many independent sums keep two multipliers with a latency of four cycles busy."""
+
+
+class Tile(NamedTuple):
+    """The block of results that is summed in registers, and the form of its operands."""
+
+    rows: int
+    vectors: int
+    """The width of a panel."""
+    leftover: int | None
+    """The steps of a segment that unrolling leaves over, or ``None`` if only a run tells."""
+    segmented: bool = False
+    biased: bool = False
+    """Whether a panel starts with a row of biases; for integers, with the sums of its columns."""
+    dot: Dot | None = None
+    row_terms: bool = False
+    """Whether each row's integer sums start from a term of that row."""
+
+
+@kernel
+def multiply(tile: Tile, columns: int | None, formula: Formula) -> None:
+    """Multiply any number of rows by so many columns of one panel.
+
+    Without ``columns``, it takes up to one vector of them, as an argument.
+    """
+    one = lanes()
+    counts: list[Any] = (
+        [argument("columns")]
+        if columns is None
+        else [None] * (columns // one) + [columns % one] * bool(columns % one)
+    )
+    state: list[Any] = [constant(0, INDEX), pointer("ahead", BYTE)]
+    for height in sorted({tile.rows, *(h for h in (4, 2, 1) if h < tile.rows)}, reverse=True):
+        with repeat(state) as keep_going:
+            row, ahead = state
+            keep_going(row + height <= argument("rows"))
+            sums, ahead = _sum_tile(tile, row, height, len(counts), ahead)
+            step, column = argument("out_step"), argument("column")
+            origin = argument("origin") + row * step
+            spans = [Span(column + j * one, one, count) for j, count in enumerate(counts)]
+            finish(formula, [origin + step * i for i in range(height)], spans, sums)
+            state[:] = row + height, ahead
+
+
+def _sum_tile(
+    tile: Tile, row: Value, height: int, vectors: int, ahead: Pointer
+) -> tuple[list[list[Value]], Pointer]:
+    """A low tile sums alternate steps apart, so that no multiplication waits for the one before."""
+    dot, size = tile.dot, height * vectors
+    chains = min(max(_BUSY_SUMS // (height * tile.vectors), 1), UNROLL)
+    panel = pointer("panel", dot.weights if dot else FLOAT)
+    width = tile.vectors * lanes() * (dot.depth if dot else 1)
+    first = _first_sums(tile, panel, row, height, vectors)
+    zeros = [constant(0, first[0].dtype, lanes())] * (size * (chains - 1))
+    state: list[Any] = [*first, *zeros, panel + width * tile.biased, ahead]
+    offsets, depth = pointer("offsets", INDEX) + row, argument("depth")
+    unit = np.dtype(f"i{dot.depth * np.dtype(dot.activations).itemsize}") if dot else FLOAT
+
+    def advance(starts: Sequence[Pointer], k: Index, steps: int) -> None:
+        for step in range(steps):
+            chain = slice(step % chains * size, (step % chains + 1) * size)
+            lefts = [start + k + step for start in starts]
+            state[chain] = _add_products(dot, state[chain], lefts, state[-2] + step * width)
+        state[-2] += steps * width
+
+    for segment in loop(0, argument("segments"), 1, state) if tile.segmented else [None]:
+        a = pointer("a", BYTE) + (
+            0 if segment is None else pointer("segment_offsets", INDEX)[segment]
+        )
+        starts, unrolled = [(a + offsets[i]).of(unit) for i in range(height)], depth & -UNROLL
+        for k in loop(0, unrolled, UNROLL, state):
+            # So many lines that two tiles fetch the whole of the next panel.
+            for line in range(-(-UNROLL * width * panel.dtype.itemsize // (2 * _LINE_BYTES))):
+                (state[-1] + line * _LINE_BYTES).prefetch()
+            state[-1] += argument("ahead_step")
+            advance(starts, k, UNROLL)
+        if tile.leftover is not None:
+            advance(starts, unrolled, tile.leftover)
+        else:
+            for k in loop(unrolled, depth, 1, state):
+                advance(starts, k, 1)
+    sums = [sum(state[place + size : -2 : size], state[place]) for place in range(size)]
+    return [sums[i * vectors : (i + 1) * vectors] for i in range(height)], state[-1]
+
+
+def _add_products(
+    dot: Dot | None, sums: Sequence[Value], lefts: Sequence[Pointer], right: Pointer
+) -> list[Value]:
+    """One step of the sums: the outer product of a column on the left and a row on the right."""
+    vectors, width = len(sums) // len(lefts), lanes() * (dot.depth if dot else 1)
+    weights, results = [right[Span(j * width, width)] for j in range(vectors)], []
+    for i, left in enumerate(lefts):
+        x = left[0].broadcast(lanes())
+        for total, w in zip(sums[i * vectors :], weights, strict=False):
+            results.append(
+                dot_add(dot, total, x.bits_as(dot.activations), w)
+                if dot
+                else x.multiply_add(w, total)
+            )
+    return results
+
+
+def _first_sums(tile: Tile, panel: Pointer, row: Value, height: int, vectors: int) -> list[Value]:
+    """For bytes, Σ (a - zₐ)(w - z) is Σ aw, less zₐ Σ w, less the row's term z Σ (a - zₐ)."""
+    dtype, one = INT32 if tile.dot else FLOAT, lanes()
+    if not tile.biased:
+        return [constant(0, dtype, one)] * (height * vectors)
+    biases = [panel.of(dtype)[Span(j * one, one)] for j in range(vectors)]
+    if not tile.dot:
+        return biases * height
+    zero = pointer("packed_zero", INT32)[0]
+    biases = [total * -zero for total in biases]
+    if not tile.row_terms:
+        return biases * height
+    terms = pointer("row_terms", INT32) + row
+    return [bias - terms[i] for i in range(height) for bias in biases]
+
+
+@kernel
+def pack_rows(dot: Dot, dtype: DType, length: Extent, row_terms: bool) -> None:
+    """Copy rows of bytes, segment after segment, into the form that the instruction multiplies.
+
+    Words lose their zero point here. Bytes keep it, and move to the instruction's range.
+    """
+    packed, zero = np.dtype(dot.activations), pointer("zero", dtype)[0]
+
+    def converted(x: Value) -> Value:
+        if packed.itemsize > 1:
+            return x.to(packed) - zero.to(packed)
+        return x if packed == dtype else x.to(packed) ^ -128
+
+    pointer("packed_zero", INT32)[0] = packed_zero = converted(zero).to(INT32)
+    segments, size = argument("segments"), argument(length.name)
+    for row in loop(0, argument("rows")):
+        start = pointer("a", dtype) + pointer("offsets", INDEX)[row]
+        out = pointer("packed", packed) + row * argument("packed_step")
+        sums = [constant(0, INT32, lanes())] * row_terms
+        for segment in loop(0, segments, 1, sums):
+            source, target = (
+                start + pointer("segment_offsets", INDEX)[segment],
+                out + segment * size,
+            )
+            for span in length.spans(1, sums):
+                # The next segment overwrites what a whole vector stores past the end of this one.
+                target[span._replace(count=None)] = x = converted(source[span])
+                ones = constant(1, dot.weights, x.lanes)
+                sums[:] = [dot_add(dot, total, span.padded(x, 0), ones) for total in sums]
+        for total in sums:
+            steps = total.folded(Value.__add__) - packed_zero * (segments * size).to(INT32)
+            pointer("row_terms", INT32)[row] = steps * argument("weights_zero", INT32)

@@ -1,0 +1,142 @@
+"""Each elementwise operator as a function of vectors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trilane.workers.compute.native.vector import functions
+from trilane.workers.compute.native.vector.values import (
+    FLOAT,
+    Value,
+    alike,
+    at_least,
+    at_most,
+    clamp,
+    maximum,
+    minimum,
+    where,
+)
+from trilane.workers.compute.ops import activations, elementwise, logic, quantisation
+from trilane.workers.compute.ops.base import Operator
+
+
+class Function(NamedTuple):
+    """It takes the operands, then the operator's numeric attributes, and then its other ones."""
+
+    apply: Callable[..., Value]
+    cost: int = 1
+    """Roughly how many instructions it takes."""
+    any_type: bool = False
+    """Whether it also takes integers and truth values, or only float32."""
+
+
+def _quantise(x: Value, low: Value, high: Value, zero: Value, to: str) -> Value:
+    """The second clamp changes nothing, but lets the narrowing be done by saturating packs."""
+    limits = np.iinfo(to)
+    whole = clamp(x, low, high).nearest_integer() + zero.nearest_integer()
+    return clamp(whole, limits.min, limits.max).to(to)
+
+
+def _power(x: Value, exponent: float) -> Value:
+    if exponent < 0:
+        return 1 / _power(x, -exponent)
+    if exponent == int(exponent) <= 64:
+        root = _power(x, exponent // 2) if exponent > 1 else alike(1, x)[0]
+        return root * root * x if exponent % 2 else root * root
+    if exponent in (0.5, 0.75):
+        root = x.apply("sqrt")
+        return root if exponent == 0.5 else root * root.apply("sqrt")
+    size = functions.exp(functions.log(x if exponent % 1 else abs(x)) * exponent)
+    return size.copysign(x) if exponent % 2 == 1 else size
+
+
+def _elu(x: Value, alpha: Value) -> Value:
+    return at_least(x, 0) + functions.expm1_nonpositive(at_most(x, 0)) * alpha
+
+
+def _softplus(x: Value) -> Value:
+    return at_least(x, 0) + functions.log1p(functions.exp_nonpositive(-abs(x)))
+
+
+def _leaky_relu(x: Value, alpha: Value) -> Value:
+    return where(x < 0, where(alpha.equals(0), 0, x * alpha), x)
+
+
+def _gelu(x: Value, approximate: str) -> Value:
+    return functions.gelu(x) if approximate == "none" else functions.gelu_by_tanh(x)
+
+
+def _exact(apply: Callable[..., Value]) -> Function:
+    return Function(apply, any_type=True)
+
+
+FUNCTIONS: dict[type[Operator], Function] = {
+    elementwise.Add: _exact(operator.add),
+    elementwise.Sub: _exact(operator.sub),
+    elementwise.Mul: _exact(operator.mul),
+    elementwise.Div: Function(operator.truediv, 4),
+    elementwise.Neg: _exact(operator.neg),
+    elementwise.Abs: _exact(abs),
+    elementwise.Max: _exact(lambda *xs: reduce(maximum, xs)),
+    elementwise.Min: _exact(lambda *xs: reduce(minimum, xs)),
+    elementwise.Sign: _exact(lambda x: where(x > 0, 1, where(x < 0, -1, x))),
+    elementwise.PRelu: _exact(lambda x, slope: at_most(x, 0) * slope + at_least(x, 0)),
+    elementwise.Cast: _exact(Value.to),
+    elementwise.Narrow: _exact(Value.to),
+    elementwise.CopySign: Function(lambda size, sign: size.copysign(sign), 2),
+    elementwise.Reciprocal: Function(lambda x: 1 / x, 4),
+    elementwise.Sqrt: Function(lambda x: x.apply("sqrt"), 6),
+    elementwise.Floor: Function(lambda x: x.apply("floor")),
+    elementwise.Ceil: Function(lambda x: x.apply("ceil")),
+    elementwise.Round: Function(lambda x: x.apply("roundeven")),
+    elementwise.Pow: Function(_power, 20),
+    elementwise.Exp: Function(functions.exp, 20),
+    elementwise.Log: Function(functions.log, 30),
+    elementwise.Sin: Function(functions.sine, 40),
+    elementwise.Cos: Function(lambda x: functions.sine(x, 0.5), 40),
+    activations.Relu: _exact(lambda x: at_least(x, 0)),
+    activations.Clamp: Function(clamp, 2),
+    activations.LeakyRelu: Function(_leaky_relu, 3),
+    activations.HardSigmoid: Function(lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1), 3),
+    activations.HardSwish: Function(lambda x: x * clamp(x * (1 / 6) + 0.5, 0, 1), 4),
+    activations.Sigmoid: Function(functions.sigmoid, 20),
+    activations.Tanh: Function(functions.tanh, 20),
+    activations.Erf: Function(functions.erf, 30),
+    activations.Gelu: Function(_gelu, 20),
+    activations.Elu: Function(_elu, 20),
+    activations.Softplus: Function(_softplus, 50),
+    quantisation.Quantise: Function(_quantise, 5),
+    logic.Equal: _exact(Value.equals),
+    logic.Less: _exact(operator.lt),
+    logic.LessOrEqual: _exact(operator.le),
+    logic.Greater: _exact(operator.gt),
+    logic.GreaterOrEqual: _exact(operator.ge),
+    logic.IsNaN: Function(lambda x: x.differs(x)),
+    logic.And: _exact(operator.and_),
+    logic.Or: _exact(operator.or_),
+    logic.Xor: _exact(operator.xor),
+    logic.Not: _exact(operator.invert),
+    logic.Where: _exact(where),
+}
+
+
+def attributes(op: Operator) -> tuple[list[float], tuple[Hashable, ...]]:
+    """An operator's numbers, which are data to a kernel, and the attributes that shape its code."""
+    values = [getattr(op, name) for name in op.__struct_fields__]
+    return [v for v in values if not isinstance(v, str)], tuple(
+        v for v in values if isinstance(v, str)
+    )
+
+
+def activate(op: Operator | None, x: Value) -> Value:
+    """Apply an activation, with its numbers as constants of the code."""
+    if op is None:
+        return x
+    numbers, others = attributes(op)
+    operands: list[Any] = alike(x.to(FLOAT), *numbers)
+    return FUNCTIONS[type(op)].apply(*operands, *others)

@@ -1,0 +1,121 @@
+"""Winograd's minimal filtering, which convolves with up to four times fewer multiplications.
+
+A block of results is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A, for a filter g and the square d of inputs that the
+block reads. Summed over the channels, each place of the square is one matrix product. The
+transforms evaluate and interpolate polynomials at 0, at infinity and at pairs of points ±p, and
+the two points of a pair share their even and their odd part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.kernels.formula import Formula, finish
+from trilane.workers.compute.native.kernels.window import locate_pixels
+from trilane.workers.compute.native.vector.control import Extent, loop
+from trilane.workers.compute.native.vector.function import lanes
+from trilane.workers.compute.native.vector.memory import (
+    Span,
+    argument,
+    on_stack,
+    pointer,
+    pointer_at,
+)
+from trilane.workers.compute.native.vector.values import FLOAT, INDEX, Value, at_most
+
+PAIRS = {4: (1.0,), 6: (0.625, 1.5)}
+"""By the side of the square. These points round less than the usual 1 and 2."""
+
+
+def filter_transform(side: int, taps: int) -> Array:
+    """G, which also takes the denominators of the interpolation."""
+    points = np.array([0, *(sign * p for p in PAIRS[side] for sign in (1, -1))])
+    denominators = (points[:, None] - points + np.eye(len(points))).prod(axis=1, keepdims=True)
+    return np.vstack([np.vander(points, taps, increasing=True) / denominators, np.eye(taps)[-1]])
+
+
+def _weighted(values: Sequence[Value], factors: Sequence[float]) -> Value:
+    terms = [v if f == 1 else v * float(f) for v, f in zip(values, factors, strict=False)]
+    return sum(reversed(terms[:-1]), terms[-1])
+
+
+def _transform_inputs(d: Sequence[Value]) -> list[Value]:
+    """Bᵀ d"""
+    squares, middle = [p * p for p in PAIRS[len(d)]], []
+    for p in PAIRS[len(d)]:
+        others = list(polyfromroots([square for square in squares if square != p * p]))
+        even, odd = _weighted(d[2::2], others), _weighted(d[1::2], others)
+        middle += [_weighted([odd, even], [sign * p, 1]) for sign in (1, -1)]
+    every = list(polyfromroots(squares))
+    return [_weighted(d[::2], every), *middle, _weighted(d[1::2], every)]
+
+
+def _transform_results(m: Sequence[Value], block: int) -> list[Value]:
+    """Aᵀ m"""
+    pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
+    parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    ends = {0: [m[0]], block - 1: [m[-1]]}
+    return [
+        _weighted([*parts[j % 2], *ends.get(j, ())], [*(p**j for p in PAIRS[len(m)]), 1])
+        for j in range(block)
+    ]
+
+
+def _blocks(block: int) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """Each block's number in this call, its image, and the row and column of its first result."""
+    across, down = argument("across"), argument("down")
+    for number in loop(0, argument("count")):
+        place = argument("first") + number
+        row = place // across
+        image = row // down
+        yield number, image, (row - image * down) * block, (place - row * across) * block
+
+
+@kernel
+def transform_inputs(side: int, block: int, channels: Extent) -> None:
+    """Fill a plane of (block, channel) for each place of the square."""
+    one, plane = lanes(), argument("plane")
+    addresses, half = on_stack(INDEX, side * side + one), on_stack(FLOAT, side * side * one)
+    for number, image, y, x in _blocks(block):
+        pixels = argument("x") + image * argument("image_bytes")
+        top, left = y - argument("top"), x - argument("left")
+        for row in loop(0, side):
+            locate_pixels(addresses + row * side, pixels, top + row, left, range(side))
+        out = pointer("planes", FLOAT) + number * argument("block_step")
+        for span in channels.spans():
+            for row in loop(0, side):
+                d = [pointer_at((addresses + row * side)[j], FLOAT)[span] for j in range(side)]
+                for j, value in enumerate(_transform_inputs(d)):
+                    (half + row * one)[Span(j * side * one, one)] = value
+            for j in loop(0, side):
+                d = [(half + j * (side * one))[Span(i * one, one)] for i in range(side)]
+                for i, value in enumerate(_transform_inputs(d)):
+                    (out + span.start + j * plane + plane * (i * side))[Span(0, one)] = value
+
+
+@kernel
+def transform_results(side: int, block: int, filters: Extent, formula: Formula) -> None:
+    one, plane = lanes(), argument("plane")
+    half, step = on_stack(FLOAT, block * side * one), argument(filters.name)
+    height, width = argument("height"), argument("width")
+    for number, image, y, x in _blocks(block):
+        products = pointer("planes", FLOAT) + number * argument("block_step")
+        # Results past the row's end are stored onto its last one, before that is itself.
+        offsets = [at_most(x + j, width - 1) * step for j in reversed(range(block))]
+        for span in filters.spans():
+            for j in loop(0, side):
+                column = products + span.start + j * plane
+                m = [(column + plane * (i * side))[Span(0, one)] for i in range(side)]
+                for i, value in enumerate(_transform_results(m, block)):
+                    (half + j * one)[Span(i * side * one, one)] = value
+            bias = pointer("bias", FLOAT)[span]
+            for i in loop(0, at_most(height - y, block)):
+                m = [(half + i * (side * one))[Span(j * one, one)] for j in range(side)]
+                row = (image * height + y + i) * width * step
+                results = [[value + bias] for value in reversed(_transform_results(m, block))]
+                finish(formula, [row + offset for offset in offsets], [span], results)

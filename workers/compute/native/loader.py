@@ -1,0 +1,71 @@
+"""Makes an image's machine code executable, without LLVM."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from trilane.runtime import linux, memory
+from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.tensors import Array
+
+CODE_ALIGNMENT = 1 << 16
+"""Code starts and ends at a multiple of this in its image, which is the largest page size."""
+
+
+class Entry(NamedTuple):
+    """Where a kernel starts in the code, and the names of its arguments in their order."""
+
+    offset: int
+    arguments: tuple[str, ...]
+
+
+class Code(NamedTuple):
+    """A model's kernels, as position-independent machine code."""
+
+    text: memoryview
+    entries: Sequence[Entry]
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def executable(text: memoryview) -> Array:
+    """The same bytes, in memory that can be executed for as long as the result lives.
+
+    Code in a read-only mapping is used in place, so that all workers share its pages. Where that
+    is refused, as on a file system that is mounted noexec, it is copied to a sealed memfd.
+    """
+    mapped = np.frombuffer(text, np.uint8)
+    if isinstance(text.obj, mmap.mmap) and memoryview(text.obj).readonly:
+        try:
+            linux.protect(address_of(mapped), len(text), mmap.PROT_READ | mmap.PROT_EXEC)
+        except OSError:
+            pass
+        else:
+            return mapped
+    try:
+        return np.frombuffer(_executable_copy(bytes(text)), np.uint8)
+    except PermissionError as error:
+        raise NotSupportedError(f"the system forbids executable memory: {error.strerror}") from None
+
+
+@cache
+def refusal() -> str | None:
+    """What the system says if it will not map any memory as executable."""
+    try:
+        _executable_copy(bytes(1)).close()
+    except PermissionError as error:
+        return os.strerror(error.errno or 0)
+    return None
+
+
+def _executable_copy(text: bytes) -> mmap.mmap:
+    file = memory.frozen_copy("code", text)
+    return mmap.mmap(file.number, 0, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)

@@ -1,0 +1,53 @@
+"""Estimates, from a graph alone, how much of its work native kernels would do."""
+
+from __future__ import annotations
+
+import math
+
+from trilane.workers.compute.graph import Node, Value
+from trilane.workers.compute.native.lowering.selection import Selection
+from trilane.workers.compute.ops.attention import FusedAttention
+from trilane.workers.compute.ops.branches import Route
+from trilane.workers.compute.ops.conv import Convolution
+from trilane.workers.compute.ops.conv_transpose import ConvTranspose
+from trilane.workers.compute.ops.einsum import Einsum
+from trilane.workers.compute.ops.indexing import Gather
+from trilane.workers.compute.ops.integers import IntegerMatMul
+from trilane.workers.compute.ops.matmul import Linear, MatMul
+from trilane.workers.compute.ops.recurrent import Recurrent
+
+_TYPICAL_SIZE = 64
+"""Of a dimension that only a run will tell, other than the first."""
+_PER_ELEMENT = 8
+"""Reading or writing an element takes about as long as so many multiply-adds in a product."""
+
+
+def native_share(selection: Selection) -> float:
+    """Give a number from 0 to 1. A graph that computes nothing counts as native."""
+    busy = [
+        node
+        for node in selection.nodes
+        if not (node in selection.settled or node.op.is_view or isinstance(node.op, Route))
+    ]
+    total = sum(map(_work, busy))
+    return sum(_work(node) for node in busy if selection.is_native(node)) / total if total else 1
+
+
+def _sizes(value: Value | None) -> list[int]:
+    shape = (None,) * 3 if value is None or value.shape is None else value.shape
+    return [n if isinstance(n, int) else _TYPICAL_SIZE if i else 1 for i, n in enumerate(shape)]
+
+
+def _work(node: Node) -> int:
+    """In multiply-adds."""
+    op, operands = node.op, [_sizes(x) for x in node.inputs if x]
+    results = sum(math.prod(_sizes(x)) for x in node.outputs)
+    largest = 0 if isinstance(op, Gather) else max(map(math.prod, operands), default=0)
+    depth = 0
+    if isinstance(op, Convolution | ConvTranspose | Recurrent):
+        depth = math.prod(operands[1]) // max(_sizes(node.outputs[0])[-1], 1)
+    elif isinstance(op, MatMul | Linear | IntegerMatMul | Einsum):
+        depth = math.prod(operands[0][-1:])
+    elif isinstance(op, FusedAttention):
+        depth = 2 * operands[1][1]
+    return results * depth + _PER_ELEMENT * max(results, largest)

@@ -1,0 +1,113 @@
+"""How a family of kernels offers to take nodes, and what it gets to build a step with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.graph import Node, Value, constant
+from trilane.workers.compute.native.kernels.base import Kernel
+from trilane.workers.compute.native.kernels.formula import Formula
+from trilane.workers.compute.native.steps.base import Native
+from trilane.workers.compute.native.target import Target
+from trilane.workers.compute.native.vector.control import Extent
+from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.shapes import Shape
+
+
+@dataclass
+class Module:
+    """The kernels and the packed weights of the model that is being compiled."""
+
+    target: Target
+    kernels: dict[Kernel, int] = field(default_factory=dict)
+    packed: dict[Hashable, Value] = field(default_factory=dict)
+    packed_bytes: int = 0
+
+    def number(self, kernel: Kernel) -> int:
+        return self.kernels.setdefault(kernel, len(self.kernels))
+
+
+class Job:
+    """One node that is to become a step. ``formula`` is its epilogue."""
+
+    def __init__(self, module: Module, node: Node, formula: Formula) -> None:
+        self.node, self.formula, self.inputs = node, formula, list(node.inputs)
+        self.op: Any = node.op
+        self.target, self.number, self._module = module.target, module.number, module
+        self.packed: dict[int, tuple[int, ...]] = {}
+
+    def shape(self, position: int) -> Shape:
+        return shape_of(self.node.inputs[position])
+
+    def array(self, position: int) -> Any:
+        """The elements of a constant operand, or ``None`` if it is left out."""
+        value = self.node.inputs[position]
+        return value and value.array
+
+    def extent(self, name: str, size: object) -> Extent:
+        return Extent.of(name, size, self.target.lanes)
+
+    def pack(self, position: int, form: Hashable, arrange: Callable[[], Array]) -> None:
+        """Replace a constant operand. Nodes with the same constants and form share the result."""
+        constants = (x if x and x.array is not None else None for x in self.node.inputs[1:])
+        key, module = (position, form, *constants), self._module
+        if key not in module.packed:
+            module.packed[key] = constant(array := arrange())
+            module.packed_bytes += array.nbytes
+        if (original := self.array(position)) is not None:
+            self.packed[position] = original.shape
+        self.inputs[position] = module.packed[key]
+
+    def absorb(self, position: int) -> None:
+        """Drop an optional operand that has become part of the packed weights."""
+        self.inputs[position] = None
+
+
+class Choice(NamedTuple):
+    kind: type[Native]
+    fields: dict[str, Any]
+    label: str | None = None
+
+
+class Family(NamedTuple):
+    accepts: Callable[[Node], bool]
+    build: Callable[[Job], Choice]
+    epilogue: Callable[[Node], Literal["none", "plain", "columns"]]
+    """Whether it can end with a formula, and whether that may have an input for each column."""
+
+
+FAMILIES: dict[type[Operator], list[Family]] = {}
+
+
+def lowers(
+    kinds: Sequence[type[Operator]],
+    accepts: Callable[[Node], object],
+    epilogue: Any = "none",
+    *,
+    first: bool = False,
+) -> Callable[[Callable[[Job], Choice]], Callable[[Job], Choice]]:
+    """Register a builder. One for a special case goes ``first``, ahead of the general one."""
+
+    def register(build: Callable[[Job], Choice]) -> Callable[[Job], Choice]:
+        ending = epilogue if callable(epilogue) else lambda _: epilogue
+        for kind in kinds:
+            families = FAMILIES.setdefault(kind, [])
+            families.insert(
+                0 if first else len(families), Family(lambda n: bool(accepts(n)), build, ending)
+            )
+        return build
+
+    return register
+
+
+def shape_of(value: Value | None) -> Shape:
+    assert value and value.shape is not None
+    return value.shape
+
+
+def is_constant(*values: Value | None) -> bool:
+    """An operand that is left out counts as one."""
+    return all(value.array is not None for value in values if value)

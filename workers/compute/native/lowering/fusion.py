@@ -1,0 +1,205 @@
+"""Groups elementwise nodes into formulas, and attaches formulas to the nodes that feed them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from trilane.workers.compute.graph import Node, Value
+from trilane.workers.compute.native.kernels.formula import Formula, Input, Kind, Term
+from trilane.workers.compute.native.kernels.terms import FUNCTIONS, attributes
+from trilane.workers.compute.native.lowering.families import Family, shape_of
+from trilane.workers.compute.native.steps.base import FLOAT, Fused
+from trilane.workers.compute.native.table import bits_of
+from trilane.workers.compute.ops.elementwise import Add, Cast, Mul, Pow, Sub
+from trilane.workers.compute.passes.rewrite import operand
+from trilane.workers.compute.shapes import Shape
+
+_MOST_OPERANDS = 48
+"""Of all the nodes of a formula, so that its arguments fit a call."""
+
+
+@dataclass(eq=False)
+class Group:
+    """Elementwise nodes, from the last to the first, of which only the last has other readers."""
+
+    members: list[Node]
+    head: Node | None = None
+    operands: int = field(default=0, repr=False)
+
+    @property
+    def result(self) -> Value:
+        return self.members[0].outputs[0]
+
+    def inputs(self) -> list[Value]:
+        inner = {node.outputs[0] for node in self.members}
+        read = (x for node in reversed(self.members) for x in _operands(node))
+        return [x for x in dict.fromkeys(read) if x not in inner]
+
+
+def has_function(node: Node) -> bool:
+    """Whether a formula can compute a node."""
+    if type(node.op) not in FUNCTIONS or _size(node) > _MOST_OPERANDS:
+        return False
+    if isinstance(node.op, Pow):
+        exponent, same = operand(node, 1).array, operand(node, 0).shape == node.outputs[0].shape
+        if not (
+            same and exponent is not None and exponent.size == 1 and math.isfinite(exponent.item())
+        ):
+            return False
+    dtypes = {x.dtype for x in _operands(node)}
+    if isinstance(node.op, Cast):  # Only between these two is there an instruction for float16.
+        dtypes.add(node.outputs[0].dtype)
+        return np.dtype(np.float16) not in dtypes or FLOAT in dtypes
+    exact = FUNCTIONS[type(node.op)].any_type
+    return all(dtype == FLOAT or (exact and dtype.kind != "f") for dtype in dtypes)
+
+
+def _operands(node: Node) -> list[Value]:
+    return [x for x in node.inputs[: 1 if isinstance(node.op, Pow) else None] if x]
+
+
+def _size(node: Node) -> int:
+    return len(node.inputs) + len(node.op.__struct_fields__)
+
+
+def _is_number(value: Value) -> bool:
+    return value.array is not None and value.array.size == 1
+
+
+def _dequantises(node: Node | None, depth: int = 3) -> bool:
+    """Such a node costs less to repeat for each reader than to store as floats."""
+    if node and isinstance(node.op, Cast):
+        return operand(node, 0).dtype.itemsize < node.outputs[0].dtype.itemsize
+    scales = node and depth > 1 and isinstance(node.op, Add | Sub | Mul)
+    return bool(
+        node
+        and scales
+        and _is_number(operand(node, 1))
+        and _dequantises(operand(node, 0).node, depth - 1)
+    )
+
+
+def find_groups(
+    nodes: Sequence[Node],
+    outputs: Collection[Value],
+    elementwise: Collection[Node],
+    families: Mapping[Node, Family],
+) -> list[Group]:
+    readers: dict[Value, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for value in filter(None, node.inputs):
+            readers[value].append(node)
+    groups, homes = [], dict[Node, list[Group]]()
+
+    def only_readers(value: Value) -> list[Group]:
+        """The groups that read a value, if nothing else does."""
+        if value in outputs or not all(reader in homes for reader in readers[value]):
+            return []
+        return list(dict.fromkeys(g for reader in readers[value] for g in homes[reader]))
+
+    for node in (node for node in reversed(nodes) if node in elementwise):
+        homes[node] = only_readers(node.outputs[0])
+        fits = all(_fits(node, group) for group in homes[node])
+        if not fits or not (len(homes[node]) == 1 or (homes[node] and _dequantises(node))):
+            groups.append(Group([]))
+            homes[node] = groups[-1:]
+        for group in homes[node]:
+            group.members.append(node)
+            group.operands += _size(node)
+    for group in groups:
+        made = (x.node for x in group.inputs() if x.node in families and only_readers(x) == [group])
+        heads = [node for node in made if node and _can_lead(node, families[node], group)]
+        group.head = max(heads, key=lambda node: node.serial, default=None)
+    return groups
+
+
+def _fits(node: Node, group: Group) -> bool:
+    """A node that is broadcast stays apart, or it would be computed again for each repetition."""
+    own, wanted = shape_of(node.outputs[0]), shape_of(group.result)
+    alike = len(own) == len(wanted) and all(
+        (a == 1) == (b == 1) for a, b in zip(own, wanted, strict=True)
+    )
+    return alike and group.operands + _size(node) <= _MOST_OPERANDS
+
+
+def _can_lead(node: Node, family: Family, group: Group) -> bool:
+    epilogue, result = family.epilogue(node), node.outputs[0]
+    allowed = ["scalar", "full", *["column"] * (epilogue == "columns")]
+    others = (_epilogue_kind(x, shape_of(result)) for x in group.inputs())
+    return (
+        epilogue != "none"
+        and result.shape == group.result.shape
+        and all(kind in allowed for kind in others)
+    )
+
+
+def _aligned(value: Value, shape: Shape) -> Shape:
+    return (1,) * (len(shape) - len(shape_of(value))) + shape_of(value)
+
+
+def _epilogue_kind(value: Value, shape: Shape) -> Kind | None:
+    own, ones = _aligned(value, shape), (1,) * len(shape)
+    kinds: dict[Shape, Kind] = {shape: "full", ones[1:] + shape[-1:]: "column", ones: "scalar"}
+    return kinds.get(own)
+
+
+def as_epilogue(head: Node, group: Group | None) -> tuple[Formula, Fused, list[Value]]:
+    result = head.outputs[0]
+    if group is None:
+        return Formula((Input("head", result.dtype, "head"),), (), result.dtype), Fused(), []
+    return _formula(
+        group, lambda x: "head" if x is result else _epilogue_kind(x, shape_of(result)) or "full"
+    )
+
+
+def as_step(group: Group) -> tuple[Formula, Fused, list[Value], int]:
+    """Also give how many of the last axes are one row: each input has all of them or none."""
+    shape, inputs = shape_of(group.result), group.inputs()
+    varies, inner = None, 0
+    for axis in reversed(range(len(shape))):
+        here = [_aligned(x, shape)[axis] != 1 for x in inputs]
+        if shape[axis] != 1 and varies not in (None, here):
+            break
+        varies, inner = varies if shape[axis] == 1 else here, inner + 1
+    full = {x for x, varied in zip(inputs, varies or (), strict=False) if varied}
+    return *_formula(group, lambda x: "full" if x in full else "scalar"), inner
+
+
+def _formula(group: Group, kind_of: Callable[[Value], Kind]) -> tuple[Formula, Fused, list[Value]]:
+    """Give the formula, what a plan needs of it, and the tensors that it reads."""
+    inputs, constants, tensors = list[Input](), dict[str, int](), dict[Value, Input]()
+
+    def add(dtype: np.dtype, kind: Kind, number: float = 0) -> int:
+        inputs.append(Input("head" if kind == "head" else f"term{len(inputs)}", dtype, kind))
+        if kind == "constant":
+            constants[inputs[-1].name] = bits_of(number, dtype)
+        return len(inputs) - 1
+
+    places = {}
+    for x in group.inputs():
+        places[x] = (
+            add(x.dtype, "constant", x.array.item())
+            if x.array is not None and _is_number(x)
+            else add(x.dtype, kind_of(x))
+        )
+        if inputs[-1].kind not in ("head", "constant"):
+            tensors[x] = inputs[-1]
+    members = group.members[::-1]
+    numbers = {
+        node: [add(FLOAT, "constant", n) for n in attributes(node.op)[0]] for node in members
+    }
+    places |= {node.outputs[0]: place for place, node in enumerate(members, len(inputs))}
+    terms = []
+    for node in members:
+        exponent = operand(node, 1).array if isinstance(node.op, Pow) else None
+        parameters = attributes(node.op)[1] if exponent is None else (float(exponent.item()),)
+        operands = (*(places[x] for x in _operands(node)), *numbers[node])
+        terms.append(Term(FUNCTIONS[type(node.op)], operands, parameters))
+    formula = Formula(tuple(inputs), tuple(terms), group.result.dtype)
+    fused = Fused(tuple((x.name, x.kind) for x in tensors.values()), constants, formula.cost)
+    return formula, fused, list(tensors)

@@ -1,0 +1,121 @@
+"""Reductions, softmax and normalisation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from trilane.workers.compute.graph import Node
+from trilane.workers.compute.native.kernels import lines as kernels
+from trilane.workers.compute.native.kernels.formula import PLAIN
+from trilane.workers.compute.native.lowering.families import (
+    Choice,
+    Job,
+    is_constant,
+    lowers,
+    shape_of,
+)
+from trilane.workers.compute.native.steps.base import FLOAT
+from trilane.workers.compute.native.steps.lines import Reducing, Rescaling
+from trilane.workers.compute.native.table import bits_of
+from trilane.workers.compute.ops.base import BYTES
+from trilane.workers.compute.ops.normalisation import LayerNormalization, LogSoftmax, Softmax
+from trilane.workers.compute.ops.ranking import ArgMax, ArgMin
+from trilane.workers.compute.ops.reductions import (
+    ReduceMax,
+    ReduceMean,
+    ReduceMin,
+    ReduceSum,
+    Reduction,
+)
+from trilane.workers.compute.shapes import Dim, Unknown, product
+
+_PIECE, _STRIDED_PIECE = 1 << 17, 1 << 11
+"""A reduction of a longer line is first done piece by piece, to keep its tasks short."""
+_FLOAT32_TERMS = 1024
+"""A sum of more terms is kept in float64."""
+
+
+def line_axes(node: Node) -> range | None:
+    """The axes that a node's lines run along, if they are known and next to each other."""
+    op: Any = node.op
+    rank = len(shape_of(node.inputs[0]))
+    if not isinstance(op, Reduction):
+        return range(
+            op.axis % rank, rank if isinstance(op, LayerNormalization) else op.axis % rank + 1
+        )
+    if not is_constant(node.inputs[1]):
+        return None
+    axes = sorted(op.reduced_axes(rank, node.operands()[1])) or [0, -1]
+    return range(axes[0], axes[-1] + 1) if axes[-1] - axes[0] + 1 == len(axes) else None
+
+
+def _reads_floats(node: Node) -> bool:
+    return bool(node.inputs[0] and node.inputs[0].dtype == FLOAT and line_axes(node))
+
+
+def _reads_floats_or_bytes(node: Node) -> bool:
+    return bool(node.inputs[0] and node.inputs[0].dtype in (FLOAT, *BYTES) and line_axes(node))
+
+
+def is_bare_normalisation(node: Node) -> bool:
+    _, scale, bias = node.inputs
+    return bool(not bias and scale and scale.array is not None and (scale.array == 1).all())
+
+
+def _columns_if_last(node: Node) -> str:
+    rank = len(shape_of(node.inputs[0]))
+    return "columns" if line_axes(node) == range(rank - 1, rank) else "plain"
+
+
+def _lines(job: Job, size: Dim | None = None) -> tuple[kernels.Lines, Dim, dict[str, Any]]:
+    """The kernel's view of the lines, their length, and the step's fields that say the same."""
+    x, shape, axes = job.node.inputs[0], job.shape(0), line_axes(job.node)
+    assert x and axes
+    size, inner = size or product(shape[axes.start : axes.stop]), product(shape[axes.stop :])
+    name, length = ("size", size) if inner == 1 else ("columns", inner)
+    short = isinstance(length, int) and length < 4 * job.target.lanes
+    lines = kernels.Lines(x.dtype, inner == 1, job.extent(name, length), 1 if short else 4)
+    return lines, size, {"first": axes.start, "last": axes.stop}
+
+
+@lowers([Softmax, LogSoftmax], _reads_floats, _columns_if_last)
+def _softmax(job: Job) -> Choice:
+    lines, _, fields = _lines(job)
+    kernel = kernels.softmax if isinstance(job.op, Softmax) else kernels.log_softmax
+    return Choice(
+        Rescaling, fields | {"kernel": job.number(kernel(lines, job.formula)), "cost": 24}
+    )
+
+
+@lowers(
+    [LayerNormalization], lambda n: _reads_floats(n) and is_bare_normalisation(n), _columns_if_last
+)
+def _normalisation(job: Job) -> Choice:
+    lines, _, fields = _lines(job)
+    fields |= {"kernel": job.number(kernels.normalise(lines, job.formula)), "cost": 8}
+    return Choice(Rescaling, fields | {"constants": {"epsilon": bits_of(job.op.epsilon, FLOAT)}})
+
+
+@lowers([ArgMax, ArgMin], _reads_floats_or_bytes, "plain")
+def _search(job: Job) -> Choice:
+    lines, _, fields = _lines(job)
+    largest, last = isinstance(job.op, ArgMax), bool(job.op.select_last_index)
+    kernel = job.number(kernels.find_extremum(lines, largest, last, job.formula))
+    return Choice(Reducing, fields | {"kernel": kernel, "cost": 8})
+
+
+@lowers([ReduceSum, ReduceMean, ReduceMax, ReduceMin], _reads_floats, "plain")
+def _reduction(job: Job) -> Choice:
+    lines, size, fields = _lines(job)
+    piece = _PIECE if lines.contiguous else _STRIDED_PIECE
+    short = isinstance(size, int) and size <= _FLOAT32_TERMS
+    sums = isinstance(job.op, ReduceSum)
+    kernel: Any = kernels.total if sums else kernels.extremum
+    mode = np.dtype(FLOAT if short else np.float64) if sums else isinstance(job.op, ReduceMax)
+    if isinstance(size, Unknown) or size > piece:
+        lines = _lines(job, Unknown())[0]
+        fields |= {"piece": piece, "piecewise": job.number(kernel(lines, mode, PLAIN))}
+    fields |= {"kernel": job.number(kernel(lines, mode, job.formula)), "cost": 3}
+    return Choice(Reducing, fields | {"averages": isinstance(job.op, ReduceMean)})

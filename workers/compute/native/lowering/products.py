@@ -1,0 +1,251 @@
+"""Chooses the tiles of matrix products, and packs weights in panels for them."""
+
+from __future__ import annotations
+
+import math
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.graph import Node
+from trilane.workers.compute.native.kernels import lines, product, recurrent, winograd
+from trilane.workers.compute.native.kernels.formula import PLAIN, Formula
+from trilane.workers.compute.native.kernels.movement import transpose
+from trilane.workers.compute.native.kernels.product import Tile
+from trilane.workers.compute.native.lowering.families import Choice, Job, is_constant, lowers
+from trilane.workers.compute.native.steps import products as steps
+from trilane.workers.compute.native.steps.base import FLOAT
+from trilane.workers.compute.native.steps.movement import SQUARE
+from trilane.workers.compute.native.steps.products import UNROLL, Packing, Product
+from trilane.workers.compute.native.steps.recurrent import Recurrence
+from trilane.workers.compute.native.target import Dot, Target
+from trilane.workers.compute.native.vector.control import Extent
+from trilane.workers.compute.ops.attention import FusedAttention
+from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul
+from trilane.workers.compute.ops.matmul import Linear, MatMul
+from trilane.workers.compute.ops.recurrent import GruLayer, LstmLayer, RnnLayer
+from trilane.workers.compute.shapes import Dim
+
+_TILES = {16: [(6, 2), (4, 3), (8, 1)], 32: [(6, 4), (8, 3), (8, 2), (8, 1)]}
+"""Rows and vectors whose sums fit so many registers, with a row of the panel beside them."""
+_TYPICAL_SIDE = 32
+"""Of an image whose size only a run will tell."""
+_TRANSFORM_CYCLES = 4
+"""For each vector of each place of a Winograd block."""
+_STREAMED_BYTES = 24
+"""Weights cost a cycle for so many of their bytes, even when they are prefetched."""
+
+
+def _step_cycles(rows: int, vectors: int) -> float:
+    """For each row: a core does two multiplications or two loads a cycle, with a latency of 4."""
+    return max(vectors / 2, (vectors + rows) / (2 * rows), 4 / rows) if vectors else 0
+
+
+def _tile(target: Target, columns: Dim, depth: Dim, dot: Dot | None = None) -> Tile:
+    """Integer products need a spare register, which the tile of three vectors does not leave."""
+    shapes = [s for s in _TILES[target.registers] if not (dot and s == (4, 3))]
+    if isinstance(columns, int):
+        vectors = -(-columns // target.lanes)
+        shapes.sort(
+            key=lambda s: vectors // s[1] * _step_cycles(*s) + _step_cycles(s[0], vectors % s[1])
+        )
+        shapes = [s for s in shapes if s[1] <= vectors] or shapes
+    return Tile(*shapes[0], depth % UNROLL if isinstance(depth, int) else None, dot=dot)
+
+
+def _product(job: Job, tile: Tile, columns: Dim, formula: Formula) -> Product:
+    lanes = job.target.lanes
+    width, known = tile.vectors * lanes, columns if isinstance(columns, int) else None
+    whole = width if known is None else min(known, width)
+    rest = None if known is None else known % width or whole
+    return Product(
+        rows=tile.rows,
+        width=width,
+        lanes=lanes,
+        whole=job.number(product.multiply(tile, whole, formula)),
+        rest=job.number(product.multiply(tile, rest, formula)),
+        rest_width=lanes if known is None else width,
+    )
+
+
+def _panels(matrices: Array, width: int, first_rows: Array | None = None, depth: int = 1) -> Array:
+    """Pack (matrix, row, column) as (matrix, panel, bytes), with zeros where it falls short.
+
+    ``depth`` rows are interleaved. ``first_rows``, of 32-bit numbers, go before the others.
+    """
+    count, rows, columns = matrices.shape
+    if rows % depth or columns % width:
+        matrices = np.pad(matrices, ((0, 0), (0, -rows % depth), (0, -columns % width)))
+    blocks = matrices.reshape(count, -(-rows // depth), depth, -1, width).transpose(0, 3, 1, 4, 2)
+    start = 0 if first_rows is None else 4 * width
+    packed = np.empty((*blocks.shape[:2], start + blocks[0, 0].nbytes), np.uint8)
+    packed[..., start:].view(matrices.dtype).reshape(blocks.shape, copy=False)[...] = blocks
+    if first_rows is not None:
+        packed[..., :start] = _panels(first_rows[:, None], width)
+    return packed
+
+
+def _by_group(job: Job, weights: Array) -> Array:
+    """The weights as (group, element of a patch, filter)."""
+    groups = getattr(job.op, "group", 1)
+    return weights.reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
+
+
+def _segment_length(job: Job) -> int:
+    *kernel, depth, _ = job.array(1).shape
+    dilation = kernel and (job.op.dilations or [1])[-1]
+    return int(
+        depth * (kernel[-1] if kernel and steps.is_one_segment(dilation, job.op.group) else 1)
+    )
+
+
+def has_float_weights(node: Node) -> bool:
+    weights = node.inputs[1]
+    stored = weights and weights.array is not None and weights.array.size
+    return bool(stored and is_constant(node.inputs[2]) and node.outputs[0].dtype == FLOAT)
+
+
+def has_byte_weights(node: Node) -> bool:
+    _, weights, zero, weights_zero = node.inputs
+    if not (weights and zero and weights_zero) or weights.array is None or zero.rank:
+        return False
+    matrix = isinstance(node.op, IntegerConv) or (weights.rank == 2 and weights_zero.rank in (0, 1))
+    return bool(matrix and weights.array.size and is_constant(weights_zero))
+
+
+@lowers([Conv, Linear], has_float_weights, "columns")
+def _float_layer(job: Job) -> Choice:
+    if side := _winograd_side(job):
+        return _winograd_layer(job, side)
+    matrices, bias, length = _by_group(job, job.array(1)), job.array(2), _segment_length(job)
+    groups, depth, columns = matrices.shape
+    tile = _tile(job.target, columns, length)._replace(segmented=length < depth, biased=True)
+    chosen = _product(job, tile, columns, job.formula)
+    biases = np.zeros((groups, columns), FLOAT) if bias is None else bias.reshape(groups, columns)
+    job.pack(1, (groups, chosen.width), lambda: _panels(matrices, chosen.width, biases))
+    job.absorb(2)
+    return Choice(steps.Layer, {"product": chosen})
+
+
+@lowers([IntegerConv, IntegerMatMul], has_byte_weights, "columns")
+def _integer_layer(job: Job) -> Choice:
+    """Bytes are multiplied as they are only if all the weights have one zero point."""
+    weights, zeros, target = job.array(1), job.array(3), job.target
+    dot = target.bytes if target.bytes and zeros.min() == zeros.max() else target.words
+    as_bytes = dot is target.bytes
+    moved = (128 if weights.dtype == np.uint8 else 0) if as_bytes else zeros
+    left = int(zeros.min()) - moved if as_bytes else 0
+    groups, depth, columns = _by_group(job, weights).shape
+    tile = _tile(target, columns, -(-depth // dot.depth), dot)
+    tile = tile._replace(biased=as_bytes, row_terms=bool(left))
+    chosen = _product(job, tile, columns, job.formula)
+
+    def arrange() -> Array:
+        matrices = _by_group(job, (weights.astype(np.int16) - moved).astype(dot.weights))
+        sums = matrices.sum(1, np.int32) if as_bytes else None
+        return _panels(matrices, chosen.width, sums, dot.depth)
+
+    job.pack(1, (groups, chosen.width), arrange)
+    itemsize, x = np.dtype(dot.activations).itemsize, job.node.inputs[0]
+    assert x
+    length = Extent.of("depth", _segment_length(job), 4 * target.lanes // itemsize)
+    packer = job.number(product.pack_rows(dot, x.dtype, length, bool(left)))
+    packing = Packing(packer, itemsize, dot.depth, left)
+    return Choice(steps.Layer, {"product": chosen, "packing": packing})
+
+
+def _winograd_side(job: Job) -> int:
+    """The side of the square that should be fastest, or 0 if direct convolution should be."""
+    op, (*kernel, channels, filters), lanes = job.op, job.array(1).shape, job.target.lanes
+    if kernel not in ([3, 3], [5, 5]) or max((op.group, *op.strides, *op.dilations)) > 1:
+        return 0
+    batch, *sizes, _ = job.node.outputs[0].tensor.shape
+    sizes = [size if isinstance(size, int) else _TYPICAL_SIDE for size in sizes]
+    across, along = -(-channels // lanes), -(-filters // lanes)
+
+    def cycles(side: int) -> float:
+        block, places = (side - kernel[0] + 1, side**2) if side else (1, kernel[0] ** 2)
+        blocks = math.prod(-(-size // block) for size in sizes) * (
+            batch if isinstance(batch, int) else 1
+        )
+        each = channels * along / 2 + bool(side) * (across + along + 1) * _TRANSFORM_CYCLES
+        return float(places * (blocks * each + 4 * channels * filters / _STREAMED_BYTES))
+
+    return min([0, *(side for side in winograd.PAIRS if side > kernel[0])], key=cycles)
+
+
+def _winograd_layer(job: Job, side: int) -> Choice:
+    weights, bias = job.array(1), job.array(2)
+    taps, _, channels, filters = weights.shape
+    chosen, block = (
+        _product(job, _tile(job.target, filters, channels), filters, PLAIN),
+        side - taps + 1,
+    )
+
+    def arrange() -> Array:
+        matrix = winograd.filter_transform(side, taps)
+        planes = np.kron(matrix, matrix).astype(FLOAT) @ weights.reshape(taps * taps, -1)
+        return _panels(planes.reshape(-1, channels, filters), chosen.width)
+
+    job.pack(1, ("winograd", side), arrange)
+    job.pack(2, "bias", lambda: np.zeros(filters, FLOAT) if bias is None else bias)
+    inputs = winograd.transform_inputs(side, block, job.extent("channels", channels))
+    results = winograd.transform_results(side, block, job.extent("filters", filters), job.formula)
+    kernels = {"transform_inputs": job.number(inputs), "transform_results": job.number(results)}
+    return Choice(steps.WinogradLayer, {"side": side, "product": chosen, **kernels}, "WinogradConv")
+
+
+def is_float(node: Node) -> bool:
+    return node.outputs[0].dtype == FLOAT
+
+
+@lowers([MatMul], is_float, lambda node: "columns" if node.inputs[1].rank > 1 else "plain")
+def _matrices(job: Job) -> Choice:
+    columns = job.shape(1)[-1] if len(job.shape(1)) > 1 else 1
+    tile = _tile(job.target, columns, job.shape(0)[-1])
+    return Choice(steps.Matrices, {"product": _product(job, tile, columns, job.formula)})
+
+
+@lowers([FusedAttention], is_float, "plain")
+def _attention(job: Job) -> Choice:
+    depth, (_, keys, _, width), target = job.shape(0)[3], job.shape(2), job.target
+    scoring = _tile(target, keys, depth)
+    rows = lines.Lines(FLOAT, True, job.extent("size", keys), 4)
+    fields = {
+        "scoring": _product(job, scoring, scoring.vectors * target.lanes, PLAIN),
+        "attend": job.number(lines.attend(rows, bool(job.inputs[3]))),
+        "blending": _product(job, _tile(target, width, keys), width, job.formula),
+        "transposers": {SQUARE: job.number(transpose(SQUARE, SQUARE))},
+    }
+    return Choice(steps.Attention, fields)
+
+
+def _is_plain_recurrence(node: Node) -> bool:
+    weights, projects = node.inputs[1], isinstance(node.op, LstmLayer) and node.inputs[-2]
+    return bool(
+        is_float(node)
+        and weights
+        and weights.array is not None
+        and weights.array.size
+        and not projects
+    )
+
+
+@lowers([RnnLayer, GruLayer, LstmLayer], _is_plain_recurrence)
+def _recurrence(job: Job) -> Choice:
+    op, weights, lengths = job.op, job.array(1), job.inputs[2]
+    units, encoded = (
+        len(weights),
+        msgspec.msgpack.encode(msgspec.structs.replace(op, reverse=False)),
+    )
+    chosen = _product(job, _tile(job.target, units, units), units, PLAIN)
+    matrices = weights.reshape(units, op.gates, units).swapaxes(0, 1)
+    job.pack(1, ("gates", op.gates), lambda: _panels(matrices, chosen.width))
+    extent, extra = job.extent("units", units), any(job.inputs[3 + op.states :][:1])
+    advance = recurrent.advance(encoded, extent, lengths and lengths.dtype, extra)
+    fields = {"product": chosen, "advance": job.number(advance)}
+    if isinstance(op, GruLayer) and not op.linear_before_reset:
+        fields["reset"] = job.number(recurrent.reset(encoded, extent))
+    return Choice(Recurrence, fields)

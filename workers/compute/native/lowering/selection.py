@@ -1,0 +1,143 @@
+"""Decides which nodes of a graph run as native code, and makes the program that runs them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trilane.workers.compute import compiler
+from trilane.workers.compute.graph import Graph, Node, Value
+from trilane.workers.compute.limits import MAX_SETTLED_ELEMENTS
+from trilane.workers.compute.native.assembler import assemble
+from trilane.workers.compute.native.kernels.formula import apply_formula
+from trilane.workers.compute.native.kernels.movement import copy
+from trilane.workers.compute.native.kernels.walker import walk
+from trilane.workers.compute.native.lowering import fusion, lines, movement, products, windows  # noqa: F401
+from trilane.workers.compute.native.lowering.families import FAMILIES, Family, Job, Module, shape_of
+from trilane.workers.compute.native.lowering.preparation import prepare
+from trilane.workers.compute.native.steps.base import Dims
+from trilane.workers.compute.native.steps.elementwise import Map
+from trilane.workers.compute.native.target import Target
+from trilane.workers.compute.native.vector.control import Extent
+from trilane.workers.compute.passes.rewrite import Budget, sources_of
+from trilane.workers.compute.program import Program
+from trilane.workers.compute.shapes import is_static, product
+
+
+class Selection:
+    """A graph, prepared for native kernels, and the nodes that those can compute."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._source, self.graph = graph, prepare(graph)
+        self.nodes = self.graph.nodes()
+        self.settled = _shape_arithmetic(self.nodes)
+        ranked = [
+            node
+            for node in self.nodes
+            if node not in self.settled
+            and all(x.shape is not None for x in (*node.inputs, *node.outputs) if x)
+        ]
+        self.elementwise = set(filter(fusion.has_function, ranked))
+        self.families: dict[Node, Family] = {}
+        for node in ranked:
+            willing = (family for family in FAMILIES.get(type(node.op), ()) if family.accepts(node))
+            if family := next(willing, None):
+                self.families[node] = family
+
+    def is_native(self, node: Node) -> bool:
+        return node in self.elementwise or node in self.families
+
+    @np.errstate(all="ignore")
+    def compile(self, target: Target) -> Program:
+        module, budget = Module(target), Budget(self.graph)
+        module.number(walk()), module.number(copy())
+        outputs = {value for _, value in self.graph.outputs}
+        groups = fusion.find_groups(self.nodes, outputs, self.elementwise, self.families)
+        by_root, heads = (
+            {group.members[0]: group for group in groups},
+            {group.head for group in groups},
+        )
+        steps = []
+        for node in self.nodes:
+            group = by_root.get(node)
+            head = group.head if group else node
+            if node in heads or (node in self.elementwise and not group):
+                continue
+            if head in self.families and head and not budget.allows(module.packed_bytes):
+                steps += [head, *([_map(module, group)] if group else [])]
+            elif head in self.families and head:
+                steps.append(_led(module, head, self.families[head], group))
+            else:
+                steps.append(_map(module, group) if group else node)
+        program = compiler.lower(self.graph, steps)
+        signature, code = compiler.signature_of(self._source), assemble(module.kernels, target)
+        return replace(program, signature=signature, code=code)
+
+
+def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes that a plan computes once, with numpy, since they read nothing but shapes."""
+    known: set[Node] = set()
+    for node in nodes:
+        if not node.op.reads_data or all(
+            x.array is not None or x.node in known for x in node.inputs if x
+        ):
+            known.add(node)
+    settled, deciding = set(), set[Value | None]()
+    for node in reversed(nodes):
+        decides = not deciding.isdisjoint(node.outputs)
+        if node in known and (decides or all(map(_is_small, node.outputs))):
+            settled.add(node)
+        everything = decides and node in known and node.op.reads_data
+        deciding.update(
+            x for i, x in enumerate(node.inputs) if everything or node.op.operand(i).decides_shape
+        )
+    return settled
+
+
+def _is_small(value: Value) -> bool:
+    return (
+        value.shape is not None
+        and is_static(value.shape)
+        and math.prod(value.shape) <= MAX_SETTLED_ELEMENTS
+    )
+
+
+def _dims(value: Value | None) -> Dims | None:
+    return value and compiler.public_shape(value)
+
+
+def _led(module: Module, head: Node, family: Family, group: fusion.Group | None) -> Node:
+    """The step of a node that has a kernel, with the formula that follows it."""
+    formula, fused, tensors = fusion.as_epilogue(head, group)
+    job, members = Job(module, head, formula), group.members[::-1] if group else []
+    choice, results = family.build(job), (members or [head])[-1].outputs
+    inputs = (*job.inputs, *tensors)
+    op = choice.kind(
+        head=head.op,
+        label=choice.label or head.op.name,
+        formula=fused,
+        result_types=tuple(x.dtype.name for x in results),
+        assumed=tuple(map(_dims, (*inputs, results[0]))),
+        packed=job.packed,
+        **choice.fields,
+    )
+    return Node(op, inputs, tuple(sources_of([head, *members])), results)
+
+
+def _map(module: Module, group: fusion.Group) -> Node:
+    formula, fused, tensors, inner = fusion.as_step(group)
+    shape, members = shape_of(group.result), group.members[::-1]
+    columns = Extent.of("columns", product(shape[len(shape) - inner :]), module.target.lanes)
+    op = Map(
+        head=None,
+        label="+".join(dict.fromkeys(node.op.name for node in members)),
+        formula=fused,
+        result_types=(group.result.dtype.name,),
+        assumed=tuple(map(_dims, (*tensors, group.result))),
+        inner=inner,
+        kernel=module.number(apply_formula(formula, columns)),
+    )
+    return Node(op, tuple(tensors), tuple(sources_of(members)), (group.result,))

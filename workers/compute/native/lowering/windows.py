@@ -1,0 +1,81 @@
+"""Depthwise convolutions and pools."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.graph import Node
+from trilane.workers.compute.native.kernels.window import Window, slide
+from trilane.workers.compute.native.lowering.families import Choice, Job, lowers, shape_of
+from trilane.workers.compute.native.lowering.products import has_byte_weights, has_float_weights
+from trilane.workers.compute.native.steps.base import FLOAT
+from trilane.workers.compute.native.steps.windows import Sliding
+from trilane.workers.compute.ops.base import BYTES
+from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.integers import IntegerConv
+from trilane.workers.compute.ops.pool import AveragePool, MaxPool, SumPool
+
+_MOST_TAPS = 4096
+_MOST_BYTE_TAPS = 2**24 // 255**2
+"""With no more, float32 holds every sum of products of bytes exactly."""
+_UNROLLED_TAPS = 7
+_COMBINATIONS: dict[type, Any] = {MaxPool: "max", SumPool: "sum", AveragePool: "mean"}
+
+
+def _is_depthwise(node: Node) -> bool:
+    floats = isinstance(node.op, Conv)
+    if not isinstance(node.op, Conv | IntegerConv) or not (
+        has_float_weights if floats else has_byte_weights
+    )(node):
+        return False
+    *kernel, depth, filters = shape_of(node.inputs[1])
+    small = len(kernel) <= 2 and math.prod(kernel) <= (_MOST_TAPS if floats else _MOST_BYTE_TAPS)  # type: ignore[type-var]
+    return small and depth == 1 and filters == node.op.group > 1
+
+
+def _is_small_pool(node: Node) -> bool:
+    kernel = getattr(node.op, "kernel_shape")  # noqa: B009
+    small = len(kernel) <= 2 and math.prod(kernel) <= _MOST_TAPS
+    return small and node.outputs[0].dtype in (FLOAT, *BYTES)
+
+
+@lowers([Conv, IntegerConv], _is_depthwise, "columns", first=True)
+def _depthwise(job: Job) -> Choice:
+    weights, lanes = job.array(1), job.target.lanes
+
+    def arrange() -> Array:
+        taps = weights.reshape(-1, weights.shape[-1]).astype(FLOAT)
+        if isinstance(job.op, IntegerConv):
+            taps -= job.array(3)
+            bias = -taps.sum(0)
+        else:
+            bias = np.zeros_like(taps[0]) if job.array(2) is None else job.array(2)
+        rows = np.pad(np.vstack([bias, taps]), ((0, 0), (0, -len(bias) % lanes)))
+        return rows.reshape(len(rows), -1, lanes).swapaxes(0, 1)
+
+    job.pack(1, "depthwise", arrange)
+    if isinstance(job.op, Conv):
+        job.absorb(2)
+    return _sliding(job, "weigh", weights.shape[-3], "DepthwiseConv")
+
+
+@lowers([MaxPool, SumPool, AveragePool], _is_small_pool, "columns")
+def _pool(job: Job) -> Choice:
+    return _sliding(job, _COMBINATIONS[type(job.op)], job.op.kernel_shape[-1])
+
+
+def _sliding(job: Job, combine: Any, across: int, label: str | None = None) -> Choice:
+    op, x, (*_, width, channels) = job.op, job.node.inputs[0], shape_of(job.node.outputs[0])
+    assert x
+    taps = max(n for n in range(1, _UNROLLED_TAPS + 1) if across % n == 0)
+    pixels = 8
+    if isinstance(width, int):  # A turn costs about two pixels more than those that it computes.
+        pixels = min(range(8, 0, -1), key=lambda n: -(-width // n) * (n + 2))
+    stride, dilation = ((sizes or (1,))[-1] for sizes in (op.strides, op.dilations))
+    window = Window(combine, x.dtype, pixels, taps, stride, dilation)
+    kernel = job.number(slide(window, job.extent("channels", channels), job.formula))
+    return Choice(Sliding, {"kernel": kernel, "pixels": pixels, "taps": taps}, label)

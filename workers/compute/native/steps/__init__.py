@@ -1,0 +1,14 @@
+"""The operators of a compiled model that run as native code.
+
+Each one schedules its kernels for given tensors: it cuts the work into blocks that suit the caches,
+and records a call for each in a table. Workers import this package, so it generates no code.
+"""
+
+from trilane.workers.compute.native.steps import (  # noqa: F401
+    elementwise,
+    lines,
+    movement,
+    products,
+    recurrent,
+    windows,
+)

@@ -1,0 +1,140 @@
+"""What all native steps share: the operator that they stand for, and a fused formula."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.table import Table
+from trilane.workers.compute.ops.base import Operand, Operator, operator_from
+from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
+from trilane.workers.compute.workspace import DType
+
+Arguments: TypeAlias = dict[str, int]
+Dims: TypeAlias = tuple[int | None, ...]
+
+FLOAT = np.dtype(np.float32)
+
+
+class Fused(msgspec.Struct, frozen=True):
+    """What a plan needs to know of a formula. Its tensors are the step's last operands."""
+
+    tensors: tuple[tuple[str, str], ...] = ()
+    """The name and the kind of each."""
+    constants: Arguments = {}
+    cost: int = 0
+
+
+class Native(Operator, kw_only=True):
+    """``head``, followed by a formula. Kernels are known by their numbers in the model's code."""
+
+    head: Any
+    label: str
+    formula: Fused = Fused()
+    result_types: tuple[str, ...]
+    assumed: tuple[Dims | None, ...]
+    """The sizes that the code relies on: of each operand, and then of the first result."""
+    packed: dict[int, tuple[int, ...]] = {}
+    """The shapes that the head's constant operands had, by position, before they were packed."""
+
+    in_onnx = False
+    foldable = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.head, dict):
+            self.head = operator_from(self.head)
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def own(self) -> int:
+        """How many of the operands are the head's."""
+        return len(self.assumed) - 1 - len(self.formula.tensors)
+
+    def operand(self, position: int) -> Operand:
+        return self.head.operand(position) if position < self.own else Operand("term")
+
+    def result_dtypes(self, dtypes: Sequence[DType | None]) -> list[DType]:
+        return list(map(np.dtype, self.result_types))
+
+    def shape(self, *operands: Tensor | None) -> list[Shape]:
+        """Also check what the compiler inferred, since native code would not notice a lie."""
+        shapes = self.unchecked_shapes(operands)
+        actual = [*(operand and operand.shape for operand in operands), shapes[0]]
+        for shape, assumed in zip(actual, self.assumed, strict=True):
+            if shape is None or assumed is None or shape == assumed:
+                continue
+            if len(shape) != len(assumed) or any(map(differ, shape, assumed)):  # type: ignore[arg-type]
+                raise OperandError(f"was compiled for shape {assumed}, got {shape}")
+        return shapes
+
+    def unchecked_shapes(self, operands: Sequence[Tensor | None]) -> list[Shape]:
+        own = enumerate(operands[: self.own])
+        given = [Tensor(self.packed[i]) if i in self.packed else x for i, x in own]
+        shapes: list[Shape] = self.head.result_shapes(given)
+        for (_, kind), operand in zip(self.formula.tensors, operands[self.own :], strict=True):
+            needed = {"scalar": (), "column": shapes[0][-1:], "full": shapes[0]}[kind]
+            if not operand or [n for n in operand.shape if n != 1] != [n for n in needed if n != 1]:
+                raise OperandError(f"was compiled to combine its result with shape {needed}")
+        return shapes
+
+    def record(self, table: Table, *arrays: Any) -> None:
+        """Record the step's calls. It takes the results and then the operands, as ``run`` does."""
+        count = len(self.result_types) + self.own
+        tensors = zip(self.formula.tensors, arrays[count:], strict=True)
+        arguments = {name: address_of(tensor) for (name, _), tensor in tensors}
+        arguments |= self.formula.constants | {"out": address_of(arrays[0])}
+        self.schedule(table, arguments, *arrays[:count])
+
+    def schedule(self, table: Table, epilogue: Arguments, *arrays: Any, **_: Any) -> None:
+        """Record the calls for the head's results and operands, given the epilogue's arguments."""
+        raise NotImplementedError
+
+    def explain(self, *arrays: Any) -> None:
+        """Raise the ``OperandError`` for which a kernel has refused these operands."""
+
+
+STEPS: dict[str, type[Operator]] = {}
+"""They are apart from ``OPERATORS``, so that no file that a client sends can name one."""
+
+_Class = TypeVar("_Class", bound=type[Native])
+
+
+def register(step: _Class) -> _Class:
+    msgspec.msgpack.Decoder(step)
+    STEPS[step.__name__] = step
+    return step
+
+
+def offset(starts: Sequence[int], strides: Sequence[int]) -> int:
+    return sum(map(int.__mul__, starts, strides))
+
+
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def coalesced(shape: Sequence[int], *strides: Sequence[int]) -> list[list[int]]:
+    """Drop the axes of size 1, and merge neighbours that every tensor steps through evenly.
+
+    Each axis that is left is its size, and then each tensor's stride.
+    """
+    axes: list[list[int]] = []
+    for size, *steps in zip(shape, *strides, strict=True):
+        if size != 1 and axes and axes[-1][1:] == [step * size for step in steps]:
+            axes[-1] = [axes[-1][0] * size, *steps]
+        elif size != 1:
+            axes.append([size, *steps])
+    return axes
+
+
+def spread(x: Array, shape: Sequence[int]) -> Array:
+    return x if x.shape == shape else np.broadcast_to(x, shape)

@@ -1,0 +1,88 @@
+"""Steps along the lines of a tensor: reductions, softmax and normalisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
+from trilane.workers.compute.native.table import TASK_CYCLES, Table
+
+_WIDEST_SPAN = 64
+
+
+class _AlongLines(Native, kw_only=True):
+    """The axes from ``first`` up to ``last`` are one line."""
+
+    first: int
+    last: int
+    kernel: int
+    cost: int
+    """Roughly the instructions for each vector."""
+
+    def sizes(self, x: Array) -> list[int]:
+        parts = x.shape[: self.first], x.shape[self.first : self.last], x.shape[self.last :]
+        return list(map(math.prod, parts))
+
+    def sweep(
+        self, table: Table, kernel: int, arguments: Arguments, sizes: Sequence[int], itemsize: int
+    ) -> None:
+        """Call a kernel for all the lines, given where the first is and the steps to the next."""
+        (outer, size, inner), each = sizes, self.cost + self.formula.cost
+        most = 4 * TASK_CYCLES // ((size + 16) * each)
+        widest = max(most // _WIDEST_SPAN, 1) * _WIDEST_SPAN
+        for start, count in table.blocks(outer, max(most // inner, 1)):
+            for column, columns in table.blocks(inner, widest):
+                moved = {
+                    "x": arguments["x"] + (start * arguments["x_step"] + column) * itemsize,
+                    "origin": arguments["origin"] + start * arguments["out_step"] + column,
+                }
+                moved |= {"outer": count, "size": size, "inner": inner, "columns": columns}
+                table.call(kernel, count * (size + 16) * columns * each // 8, arguments | moved)
+
+
+@register
+class Rescaling(_AlongLines, kw_only=True):
+    """It gives a result for each element."""
+
+    constants: Arguments = {}
+
+    def schedule(self, table: Table, epilogue: Arguments, out: Array, x: Array, *_: Any) -> None:
+        _, size, inner = sizes = self.sizes(x)
+        arguments = epilogue | self.constants | {"x": address_of(x), "origin": 0}
+        arguments |= {"x_step": size * inner, "out_step": size * inner}
+        arguments["terms"] = address_of(table.scratch(FLOAT, size * inner))
+        self.sweep(table, self.kernel, arguments, sizes, x.itemsize)
+
+
+@register
+class Reducing(_AlongLines, kw_only=True):
+    """It gives one result for each line."""
+
+    averages: bool = False
+    piece: int = 0
+    piecewise: int = 0
+    """The kernel that reduces pieces of this length, if lines can be longer."""
+
+    def schedule(self, table: Table, epilogue: Arguments, out: Array, x: Array, *_: Any) -> None:
+        outer, size, inner = self.sizes(x)
+        divisor = size if self.averages else 1
+        while self.piece and size > self.piece:
+            whole, rest = divmod(size, self.piece)
+            partial = table.scratch(FLOAT, outer, whole + bool(rest), inner)
+            for line in table.loop(outer):
+                for first, count, length in ((0, whole, self.piece), (whole, bool(rest), rest)):
+                    arguments = {
+                        "x": address_of(x) + (line * size + first * self.piece) * inner * 4,
+                        "out": address_of(partial),
+                        "origin": (line * partial.shape[1] + first) * inner,
+                    }
+                    arguments |= {"x_step": self.piece * inner, "out_step": inner, "divisor": 1}
+                    self.sweep(table, self.piecewise, arguments, (count, length, inner), 4)
+            x, size = partial, partial.shape[1]
+        arguments = epilogue | {"x": address_of(x), "origin": 0, "divisor": divisor}
+        arguments |= {"x_step": size * inner, "out_step": inner}
+        self.sweep(table, self.kernel, arguments, (outer, size, inner), x.itemsize)

@@ -1,0 +1,81 @@
+"""Recurrent layers: for each time step, a matrix product and then the cell's arithmetic."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
+from trilane.workers.compute.native.steps.movement import copy
+from trilane.workers.compute.native.steps.products import Product
+from trilane.workers.compute.native.table import TASK_CYCLES, Table
+from trilane.workers.compute.ops.recurrent import check_lengths
+
+_CYCLES_PER_UNIT = 16
+
+
+@register
+class Recurrence(Native, kw_only=True):
+    """Weights are (gate, panel, bytes)."""
+
+    product: Product
+    advance: int
+    reset: int | None = None
+    """For a GRU whose reset gate comes before the candidate's product."""
+
+    def schedule(self, table: Table, epilogue: Arguments, out: Array, *arrays: Any) -> None:
+        op = self.head
+        states, (x, weights, lengths, *others) = arrays[: op.states], arrays[op.states :]
+        (times, batch, units), zero = out.shape, np.zeros((), FLOAT)
+        table.hold(zero)
+        for state, first in zip(states, others, strict=False):
+            copy(table, state, zero if first is None else first)
+        extra = next(iter(others[op.states :]), None)
+        most = min(max(TASK_CYCLES // (_CYCLES_PER_UNIT * units + 1), 1), max(batch, 1))
+        recalled, reset = (
+            table.scratch(FLOAT, most, op.gates * units),
+            table.scratch(FLOAT, most, units),
+        )
+        arguments = {"units": units, "times": times, "recalled": address_of(recalled)}
+        arguments |= {
+            "reset": address_of(reset),
+            "extra": 0 if extra is None else address_of(extra),
+        }
+        for item, count in table.blocks(batch, most):
+            for name, state in zip(("state", "memory"), states, strict=False):
+                arguments[name] = address_of(state) + 4 * item * units
+            if lengths is not None:
+                arguments["lengths"] = address_of(lengths) + item * lengths.itemsize
+            for turn in table.loop(times):
+                time = times - 1 - turn if op.reverse else turn
+                for name, tensor in (("x", x), ("y", out)):
+                    arguments[name] = (
+                        address_of(tensor) + 4 * (time * batch + item) * tensor.shape[2]
+                    )
+                self._step(table, arguments | {"time": time, "batch": count}, weights)
+
+    def _step(self, table: Table, arguments: Arguments, weights: Array) -> None:
+        units, count, gates = arguments["units"], arguments["batch"], self.head.gates
+        cycles = _CYCLES_PER_UNIT * units * count
+
+        def recall(source: str, gate: int) -> None:
+            panels = address_of(weights) + gate * weights.strides[0]
+            for row, block in self.product.row_blocks(
+                table, arguments[source], count, 4 * units, units, weights.nbytes
+            ):
+                block |= {"out": arguments["recalled"], "out_step": gates * units}
+                block |= {"origin": (row * gates + gate) * units}
+                self.product.multiply(table, block, panels, weights.strides[1], units)
+
+        for gate in table.loop(gates - (self.reset is not None)):
+            recall("state", gate)
+        if self.reset is not None:
+            table.call(self.reset, cycles, arguments)
+            recall("reset", gates - 1)
+        table.call(self.advance, cycles, arguments)
+
+    def explain(self, out: Array, *arrays: Any) -> None:  # type: ignore[override]
+        check_lengths(arrays[self.head.states + 2], len(out))

@@ -1,0 +1,184 @@
+"""A table of native calls: how steps record one, and how it runs.
+
+A table is a list of records, made of 64-bit words, which the kernel ``walk`` goes through.
+
+    a call      the kernel's address, its cost in cycles, the lengths of the next two parts;
+                its arguments; and (argument, loop level, stride) for each that a loop moves
+    a loop end  0, the loop's level, its number of turns, and the length of its body
+
+Each call is a task, short enough that a stop need only be looked for between two of them.
+
+While a table is recorded, a loop's counter is the integer ``1 << 64 * (level + 1)``. Sums and
+multiples of counters are then ordinary arithmetic, and ``call`` reads each stride back as a digit.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from trilane.runtime.memory import aligned
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native import loader
+from trilane.workers.compute.native.loader import Code, address_of
+from trilane.workers.compute.workspace import Arena, DType, never_stop
+
+MAX_DEPTH, MAX_WORDS, WORD_GROUP = 32, 128, 4
+STOPPED = 1
+TASK_CYCLES = 300_000
+"""Steps cut their work into calls of about this cost at most: a tenth of a millisecond."""
+POLL_CYCLES = 1_000_000
+"""After calls of this cost in all, the walk asks whether to stop."""
+
+_HALF, _WORD = 1 << 63, (1 << 64) - 1
+_NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+
+
+class Library:
+    """A model's code, ready to be called. Its first kernel is ``walk``."""
+
+    def __init__(self, code: Code) -> None:
+        self.memory = loader.executable(code.text)
+        start = address_of(self.memory)
+        self.kernels = [(start + offset, arguments) for offset, arguments in code.entries]
+        self.walk = _NATIVE(self.kernels[0][0])
+
+
+class _Poller:
+    """Lets native code call a checkpoint. An exception cannot unwind it, so is raised after."""
+
+    def __init__(self) -> None:
+        self.checkpoint: Callable[[], None] = never_stop
+        self.raised: list[BaseException] = []
+        self._function = _NATIVE(self._poll)
+        self.address = ctypes.cast(self._function, ctypes.c_void_p).value
+
+    def _poll(self, _: int) -> int:
+        try:
+            self.checkpoint()
+        except BaseException as error:
+            self.raised.append(error)
+        return len(self.raised)
+
+
+class Table:
+    def __init__(self, library: Library, temporaries: Arena) -> None:
+        self.library, self.words = library, array("q")
+        self.held: list[Any] = []
+        """The memory, other than the plan's tensors, that the records point to."""
+        self.scratch_bytes = 0
+        self._temporaries, self._used, self._depth = temporaries, 0, 0
+        self._scratch = temporaries.take(0)
+
+    def start_step(self) -> None:
+        """Let what is recorded next reuse the scratch space."""
+        self._used = 0
+
+    def scratch(self, dtype: DType, *shape: int) -> Array:
+        """An array of garbage that lasts to the end of the step."""
+        size = aligned(math.prod(shape) * dtype.itemsize)
+        self.scratch_bytes = max(self.scratch_bytes, self._used + size)
+        if self._used + size > len(self._scratch):
+            self._scratch = self._temporaries.take(self._used + size)
+            self.held.append(self._scratch)
+        self._used += size
+        return np.ndarray(shape, dtype, self._scratch, self._used - size)
+
+    def hold(self, constant: Array) -> int:
+        """Keep an array for as long as the table lives, and give its address."""
+        self.held.append(constant)
+        return address_of(constant)
+
+    def call(self, kernel: int, cycles: int, arguments: dict[str, int]) -> None:
+        """Record a call. Of the arguments, the kernel gets those that it uses."""
+        address, names = self.library.kernels[kernel]
+        words, strides = [arguments[name] for name in names], []
+        for place, word in enumerate(words):
+            if not -_HALF <= word < _HALF:
+                words[place], level = (word + _HALF & _WORD) - _HALF, 0
+                while word := word + _HALF >> 64:
+                    if stride := (word + _HALF & _WORD) - _HALF:
+                        strides += place, level, stride
+                    level += 1
+        words += [0] * (-len(words) % WORD_GROUP)
+        self.words.extend([address, cycles + 50, len(words), len(strides), *words, *strides])
+
+    def loop(self, count: int) -> Iterator[int]:
+        """Repeat what the body of a ``for`` over this records. The body itself runs once."""
+        if count == 1:
+            yield 0
+        elif count:
+            start, level = len(self.words), self._depth
+            self._depth += 1
+            yield 1 << 64 * (level + 1)
+            self._depth -= 1
+            self.words.extend((0, level, count, len(self.words) - start))
+
+    def blocks(self, total: int, size: int) -> Iterator[tuple[int, int]]:
+        """Cut a range into blocks of this size and a shorter last one, as (start, size)."""
+        for turn in self.loop(total // size):
+            yield turn * size, size
+        if total % size:
+            yield total - total % size, total % size
+
+    def tiles(
+        self, shape: Sequence[int], most: int, multiple: int = 1
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """Cut a grid into tiles of at most so many points, as their starts and their sizes.
+
+        A tile spans the last axes whole, and a part of the axis before them. A part of the last
+        axis is a multiple of ``multiple``, unless it ends that axis.
+        """
+        inner, most = math.prod(shape[1:]), max(most, 1)
+        if not shape:
+            yield [], []
+        elif inner <= most:
+            step = even_size(shape[0], most // max(inner, 1), multiple if len(shape) == 1 else 1)
+            for start, size in self.blocks(shape[0], step):
+                yield [start, *[0] * (len(shape) - 1)], [size, *shape[1:]]
+        else:
+            for start in self.loop(shape[0]):
+                for starts, sizes in self.tiles(shape[1:], most, multiple):
+                    yield [start, *starts], [1, *sizes]
+
+    def runner(
+        self, begin: int, end: int, refuse: Callable[[int], Exception]
+    ) -> Callable[[Callable[[], None]], None]:
+        """Give a function that runs these records with a checkpoint, once the table is complete.
+
+        If a call fails, it raises what ``refuse`` gives for the place of that call's record.
+        """
+        base, poller, walk = self.words.buffer_info()[0], _poller(), self.library.walk
+        given = {"begin": base + 8 * begin, "end": base + 8 * end}
+        given |= {"interval": POLL_CYCLES, "poll": poller.address or 0}
+        names = self.library.kernels[0][1]
+        arguments = struct.pack(f"{len(names)}q", *map(given.__getitem__, names))
+
+        def run(checkpoint: Callable[[], None], _alive: Table = self) -> None:
+            poller.checkpoint = checkpoint
+            if status := walk(arguments):
+                raise poller.raised.pop() if status == STOPPED else refuse((status - base) // 8)
+
+        return run
+
+
+_poller = cache(_Poller)
+"""It is made on first use, since a callback needs executable memory too."""
+
+
+def even_size(total: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest blocks of about ``most`` at most, as even as a multiple can be."""
+    count = max(-(-total // max(most, 1)), 1)
+    return max(-(-total // (count * multiple)), 1) * multiple
+
+
+def bits_of(number: float, dtype: DType) -> int:
+    """A number as an argument, which the kernel reads from the start of its word."""
+    return int.from_bytes(np.array(number, dtype).tobytes().ljust(8, b"\0"), "little", signed=True)

@@ -1,0 +1,110 @@
+"""Loops and conditions of the running code, written as Python's ``for`` and ``with``.
+
+A value that changes from turn to turn lives in the list ``carrying``: the body reads and replaces
+its items, and afterwards the list holds the last ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from trilane.workers.compute.native.vector.function import current
+from trilane.workers.compute.native.vector.memory import Pointer, Span, argument
+from trilane.workers.compute.native.vector.values import INDEX, Index, Value, alike, constant, emit
+
+
+def loop(
+    start: Index, stop: Index, step: Index = 1, carrying: list[Any] | None = None
+) -> Iterator[Value]:
+    """Count up as ``range`` does."""
+    carried = [] if carrying is None else carrying
+    state = [*alike(start), *carried]
+    with repeat(state) as keep_going:
+        keep_going(state[0] < stop)
+        carried[:] = tested = state[1:]
+        yield state[0]
+        state[:] = [state[0] + step, *carried]
+    carried[:] = tested
+
+
+@contextlib.contextmanager
+def repeat(carrying: list[Any]) -> Iterator[Any]:
+    """Run the body again and again, until the function that it is given is called with false."""
+    function = current()
+    head, end, entry = function.new_name(), function.new_name(), function.block
+    function.lines.append(f"br label {head}")
+    function.start_block(head)
+    first, place = list(carrying), len(function.lines)
+    carrying[:] = inner = [value.renamed(function.new_name()) for value in first]
+    function.lines += [""] * len(first)
+
+    def keep_going(condition: Value) -> None:
+        rest = function.new_name()
+        function.lines.append(f"br {condition}, label {rest}, label {end}")
+        function.start_block(rest)
+
+    yield keep_going
+    for line, (phi, old, new) in enumerate(zip(inner, first, carrying, strict=True), place):
+        sources = f"[{old.text}, {entry}], [{new.text}, {function.block}]"
+        function.lines[line] = f"{phi.text} = phi {phi.type} {sources}"
+    function.lines.append(f"br label {head}")
+    function.start_block(end)
+    carrying[:] = inner
+
+
+@contextlib.contextmanager
+def when(condition: Value, carrying: list[Any] | None = None) -> Iterator[None]:
+    function, carried = current(), [] if carrying is None else carrying
+    body, end, entry, first = function.new_name(), function.new_name(), function.block, carried[:]
+    function.lines.append(f"br {condition}, label {body}, label {end}")
+    function.start_block(body)
+    yield
+    last = function.block
+    function.lines.append(f"br label {end}")
+    function.start_block(end)
+    carried[:] = [
+        old.renamed(function.assign(f"phi {old.type} [{old.text}, {entry}], [{new.text}, {last}]"))
+        for old, new in zip(first, carried, strict=True)
+    ]
+
+
+def leave_if(condition: Value, status: Index) -> None:
+    with when(condition):
+        function = current()
+        function.lines.append(f"ret {alike(status)[0]}")
+        function.start_block(function.new_name())
+
+
+def call(address: Pointer, arguments: Pointer) -> Value:
+    """Call a function that has a kernel's signature."""
+    return emit(f"call i64 {address.text}({arguments})", INDEX)
+
+
+class Extent(NamedTuple):
+    """An argument that counts elements, with what is known of it when the code is written.
+
+    A call may cover a block of the elements, if that starts at a multiple of ``lanes``.
+    """
+
+    name: str
+    lanes: int
+    tail: int | None
+    """How many elements are left after the last whole vector, or ``None`` if only a run tells."""
+
+    @classmethod
+    def of(cls, name: str, size: object, lanes: int) -> Extent:
+        return cls(name, lanes, size % lanes if isinstance(size, int) else None)
+
+    def spans(self, vectors: int = 1, carrying: list[Any] | None = None) -> Iterator[Span]:
+        """Cover the elements: so many vectors at a time, then one at a time, and then the tail."""
+        size, start = argument(self.name), constant(0, INDEX)
+        for width in dict.fromkeys((vectors * self.lanes, self.lanes)):
+            stop = size & -width
+            for first in loop(start, stop, width, carrying):
+                yield Span(first, width)
+            start = stop
+        if self.tail != 0:  # A block of whole vectors has no tail, whatever the entire extent has.
+            with when(size > start, carrying):
+                yield Span(start, self.lanes, self.tail or size - start)

@@ -1,0 +1,132 @@
+"""Pointers, and a kernel's arguments. No load or store touches a byte beyond its own elements."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from trilane.workers.compute.native.vector.function import current
+from trilane.workers.compute.native.vector.values import (
+    BOOL,
+    INDEX,
+    INT32,
+    Index,
+    Operand,
+    Value,
+    alike,
+    constant,
+    emit,
+    intrinsic,
+    type_name,
+    vector_of,
+    where,
+)
+from trilane.workers.compute.workspace import DType
+
+BYTE = np.dtype(np.uint8)
+
+
+class Span(NamedTuple):
+    """The elements that one vector covers: from ``start``, all its lanes or only ``count``."""
+
+    start: Index
+    lanes: int
+    count: Index | None = None
+
+    def mask(self) -> Value:
+        assert self.count is not None
+        count = self.count.to(INT32) if isinstance(self.count, Value) else self.count
+        return vector_of(range(self.lanes), INT32) < count
+
+    def padded(self, x: Value, filling: Operand) -> Value:
+        """Put the filling in the lanes that hold no element."""
+        return x if self.count is None else where(self.mask(), x, filling)
+
+
+class Pointer:
+    """Indexing it with a number gives a scalar, and with a ``Span`` a vector."""
+
+    __slots__ = ("dtype", "text")
+    type = "ptr"
+
+    def __init__(self, text: str, dtype: DTypeLike) -> None:
+        self.text, self.dtype = text, np.dtype(dtype)
+
+    def __str__(self) -> str:
+        return f"ptr {self.text}"
+
+    def renamed(self, text: str) -> Pointer:
+        return Pointer(text, self.dtype)
+
+    def of(self, dtype: DTypeLike) -> Pointer:
+        return Pointer(self.text, dtype)
+
+    @property
+    def _stored(self) -> DType:
+        return BYTE if self.dtype == BOOL else self.dtype
+
+    def __add__(self, elements: Index) -> Pointer:
+        if isinstance(elements, int) and not elements:
+            return self
+        step = f"getelementptr {type_name(self._stored)}, {self}, {alike(elements)[0]}"
+        return self.renamed(current().assign(step))
+
+    def __getitem__(self, place: Index | Span) -> Value:
+        span = place if isinstance(place, Span) else Span(place, 0)
+        at, dtype = self + span.start, self._stored
+        if span.count is None or _in_pieces(span):
+            lanes = span.count if isinstance(span.count, int) else span.lanes
+            loaded = emit(f"load {type_name(dtype, lanes)}, {at}, align 1", dtype, lanes)
+            return loaded.resized(span.lanes).to(self.dtype)
+        zeros = constant(0, dtype, span.lanes)
+        name, operands = f"masked.load.{zeros.suffix}.p0", (at, span.mask(), zeros)
+        return zeros.renamed(intrinsic(name, zeros.type, *map(str, operands))).to(self.dtype)
+
+    def __setitem__(self, place: Index | Span, value: Operand) -> None:
+        span = place if isinstance(place, Span) else Span(place, 0)
+        given = value if isinstance(value, Value) else constant(value, self.dtype)
+        at, stored = self + span.start, given.broadcast(span.lanes).to(self._stored)
+        if span.count is None or _in_pieces(span):
+            stored = stored.resized(span.count) if isinstance(span.count, int) else stored
+            current().lines.append(f"store {stored}, {at}, align 1")
+        else:
+            intrinsic(
+                f"masked.store.{stored.suffix}.p0", "void", *map(str, (stored, at, span.mask()))
+            )
+
+    def address(self) -> Value:
+        return emit(f"ptrtoint {self} to i64", INDEX)
+
+    def prefetch(self) -> None:
+        """Start bringing this line into the second-level cache. Any address will do."""
+        intrinsic("prefetch.p0", "void", str(self), "i32 0", "i32 2", "i32 1")
+
+
+def _in_pieces(span: Span) -> bool:
+    """Only AVX-512 has fast masks. Elsewhere a known count is moved in pieces of exact sizes."""
+    return isinstance(span.count, int) and current().target.lanes < 16
+
+
+def pointer_at(address: Value, dtype: DTypeLike) -> Pointer:
+    return Pointer(current().assign(f"inttoptr {address} to ptr"), dtype)
+
+
+def on_stack(dtype: DTypeLike, count: int) -> Pointer:
+    function = current()
+    name = function.new_name()
+    function.stack.append(f"{name} = alloca i8, i32 {count * np.dtype(dtype).itemsize}, align 64")
+    return Pointer(name, dtype)
+
+
+def argument(name: str, dtype: DTypeLike = INDEX) -> Value:
+    """Load the number that the caller gives under this name."""
+    names = current().arguments
+    if name not in names:
+        names.append(name)
+    return (Pointer("%arguments", INDEX) + names.index(name)).of(dtype)[0]
+
+
+def pointer(name: str, dtype: DTypeLike) -> Pointer:
+    return pointer_at(argument(name), dtype)
