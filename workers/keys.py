@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 
 import msgspec
@@ -34,4 +35,4 @@ def content_key(source: ModelSource) -> bytes:
 
 def processor() -> str:
     """Compilers make code for the processor at hand, and machines may share a home folder."""
-    return " ".join([os.uname().machine, *processor_flags()])
+    return " ".join([os.uname().machine, str(mmap.PAGESIZE), *processor_flags()])

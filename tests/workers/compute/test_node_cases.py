@@ -9,7 +9,6 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
-from threadpoolctl import threadpool_limits
 
 from tests.support.real_models import LIGHT
 from tests.workers.compute.models import Core
@@ -74,15 +73,14 @@ def test_every_case_passes_or_is_refused(cases):
 
 @pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
 def test_light_model(path):
-    """With the input that the onnx package's own runner makes up, on one thread as in a worker.
+    """With the input that the onnx package's own runner makes up.
 
     The stored outputs are the softmax of equal logits as large as 1e31, so they hold only if every
-    class is summed in the same order. BLAS's threads cut the classes where its kernels change.
+    class is summed in the same order.
     """
     core = Core(path.read_bytes())
     (spec,) = core.signature.inputs
     size = np.prod(spec.shape)
-    with threadpool_limits(1):
-        (result,) = core.run((np.arange(size).reshape(spec.shape) / size).astype(np.float32))
+    (result,) = core.run((np.arange(size).reshape(spec.shape) / size).astype(np.float32))
     expected = numpy_helper.to_array(onnx.load_tensor(LIGHT / f"{path.stem}_output_0.pb"))
     np.testing.assert_allclose(result, expected, rtol=2e-3, atol=1e-7)

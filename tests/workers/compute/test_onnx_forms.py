@@ -190,5 +190,5 @@ def test_float16_is_widened_once_and_fuses():
     for seed in range(2):
         y = b.Relu(b.Conv(y, noise(8, 8, 3, 3, seed=seed).astype(np.float16)))
     core = Core(b.build(y))
-    assert sorted(core.operators()) == ["Cast", "Conv", "Conv", "Narrow", "Transpose", "Transpose"]
+    assert sorted(core.operators()) == ["Cast", "Conv", "Conv", "Transpose", "Transpose"]
     np.testing.assert_allclose(core.run(x)[0], run_onnxruntime(b.build(y), x)[0], 1e-3, 1e-3)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.workers.compute.models import Builder, Core, check, noise
+from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.passes import rewrite
 
 
@@ -189,7 +190,7 @@ def test_a_large_constant_is_left_to_run_time():
     b = Builder()
     ones = b.Expand(1.0, [3000, 3000])
     core = Core(b.build(b.Add(b.input("x", (1,)), b.ReduceSum(ones, keepdims=0))))
-    assert len(core.image) < 10_000
+    assert sum(x.nbytes for x in read_image(core.image).constants.values()) < 10_000
     assert core.run(np.float32([1]))[0] == 9_000_001
 
 

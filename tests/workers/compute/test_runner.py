@@ -14,6 +14,7 @@ from trilane.runtime.errors import InvalidDataError, InvalidModelError, Resource
 from trilane.workers.backends.core import CoreBackend
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, MIB
+from trilane.workers.compute.native import table
 from trilane.workers.compute.runner import WORKSPACE
 from trilane.workers.compute.workspace import never_stop
 
@@ -59,7 +60,8 @@ def resident_bytes():
     [(mixed, (2, 4, 9, 9)), (lambda: architectures.resnet18(size=100), (1, 3, 100, 100))],
     ids=["mixed", "resnet18"],
 )
-def test_the_same_bytes_whatever_came_before(build, shape):
+def test_the_same_bytes_whatever_came_before(monkeypatch, build, shape):
+    monkeypatch.setattr(table, "POLL_CYCLES", 0)
     core, x = Core(build()), noise(*shape)
     expected = core.run(x)[0].tobytes()
     misaligned = np.ndarray(shape, x.dtype, bytearray(x.nbytes + 4), 4)
@@ -75,7 +77,7 @@ def test_the_same_bytes_whatever_came_before(build, shape):
 
 def test_a_long_convolution_can_stop_part_way():
     b = Builder()
-    core = Core(b.build(b.Conv(b.input("x", (1, 8, 300, 300)), noise(8, 8, 3, 3))))
+    core = Core(b.build(b.Conv(b.input("x", (1, 8, 300, 300)), noise(128, 8, 7, 7))))
     with pytest.raises(Stopped):
         core.run(noise(1, 8, 300, 300), checkpoint=stop_at(20))
 

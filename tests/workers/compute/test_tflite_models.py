@@ -89,7 +89,8 @@ def test_a_dynamic_batch_gives_each_sample_its_own_answer():
 def test_mobilenet_sees_a_military_uniform():
     core = load("mobilenet_v2_224_uint8")
     assert core.run(sample(core.signature.inputs[0]))[0].argmax() == 653
-    assert core.operators().count("Requantise") <= 13, "those after convolutions are fused"
+    assert core.operators().count("IntegerConv") == 36
+    assert not any("Quantise" in name for name in core.operators()), "each is fused"
 
 
 def test_visual_wake_words_sees_a_person():

@@ -50,6 +50,8 @@ def elementwise_cases():
             options=name.title(),
             fusedActivationFunction=1,
         )
+    yield case("FLOOR_DIV", X, ROW)
+    yield case("FLOOR_DIV", WHOLE, [3, -2, 5, 7], to=[result(np.int32)])
     for name in ("MAXIMUM", "MINIMUM", "POW", "PRELU", "SQUARED_DIFFERENCE"):
         yield case(name, POSITIVE if name == "POW" else X, ROW)
     for name in ("LESS", "LESS_EQUAL", "EQUAL", "NOT_EQUAL", "GREATER_EQUAL", "GREATER"):
@@ -152,6 +154,7 @@ def moving_cases():
     yield case("UNPACK", X, to=[result()] * 4, options="Unpack", num=4, axis=3)
     yield case("SPLIT", 1, X, to=[result()] * 3, options="Split", numSplits=3)
     yield case("SPLIT_V", X, [2, -1, 1], 2, to=[result()] * 3, options="SplitV", numSplits=3)
+    yield case("GATHER_ND", X, given(np.int32([[1, 5], [0, 2], [1, 0]])))
     yield case("GATHER", X, given(np.int32([[5, 0]])), options="Gather", axis=1)
     yield case("EMBEDDING_LOOKUP", given(np.int32([2, 0])), noise(3, 4))
     yield case(

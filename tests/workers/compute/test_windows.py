@@ -42,7 +42,7 @@ WINOGRAD = {
     "deep": ((1, 256, 14, 14), {"pads": [1, 1, 1, 1]}),
 }
 
-BY_ROWS = [
+STEMS = [
     ((1, 3, 224, 224), (7, 7), {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
     ((3, 3, 21, 30), (7, 7), {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
     ((2, 3, 67, 67), (11, 11), {"strides": [4, 4], "pads": [2, 2, 2, 2]}),
@@ -88,13 +88,12 @@ def test_winograd(shape, attributes, dynamic):
     assert core.operators().count("WinogradConv") == 3
 
 
-@pytest.mark.parametrize(("shape", "kernel", "attributes"), BY_ROWS)
-def test_winograd_by_rows(shape, kernel, attributes):
+@pytest.mark.parametrize(("shape", "kernel", "attributes"), STEMS)
+def test_first_layers_of_any_size(shape, kernel, attributes):
     b = Builder()
     x = b.input("x", (None, shape[1], None, None))
     y = b.Conv(x, noise(32, shape[1], *kernel), noise(32), **attributes)
-    core = check(b.build(b.Relu(y)), noise(*shape))
-    assert "RowWinogradConv" in core.operators()
+    assert "Relu" not in check(b.build(b.Relu(y)), noise(*shape)).operators()
 
 
 @pytest.mark.parametrize(

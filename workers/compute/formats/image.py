@@ -3,7 +3,7 @@
     offset 0    magic (8 bytes), format version (u32), CRC-32 of the table (u32), its length (u64)
     offset 24   the table, in msgpack
     then        the constants in C order, from the next multiple of 64, each at a multiple of 64
-    then        in a native image, the machine code, from and to a multiple of 65,536
+    then        in a native image, the machine code, in whole pages of its own
 
 Numbers are little-endian. A *portable* image has only the operators that numpy kernels define.
 Users store those, so one of a released version must keep its meaning: operators may gain
@@ -14,6 +14,7 @@ from a graph by the daemon's own compiler, and is never read from a client.
 from __future__ import annotations
 
 import contextlib
+import mmap
 import struct
 import zlib
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.memory import aligned
 from trilane.runtime.protocol import Spec
 from trilane.runtime.tensors import DTYPES, Array, Signature, signature_from_wire, to_wire
-from trilane.workers.compute.native.loader import CODE_ALIGNMENT, Code, Entry
+from trilane.workers.compute.native.loader import Code, Entry
 from trilane.workers.compute.native.steps.base import STEPS
 from trilane.workers.compute.ops.base import operator_from
 from trilane.workers.compute.ops.custom import MissingOperatorError
@@ -76,7 +77,7 @@ def write_image(program: Program, file: BinaryIO) -> None:
         [(op, slots, names) for op, slots, _, names in program.steps],
         list(program.outputs),
     )
-    text = bytes(code.text) + bytes(-len(code.text) % CODE_ALIGNMENT) if code else b""
+    text = bytes(code.text) + bytes(-len(code.text) % mmap.PAGESIZE) if code else b""
     encoded = msgspec.msgpack.encode(
         _NativeTable(*fields, len(text), code.entries) if code else Table(*fields)
     )
@@ -86,7 +87,7 @@ def write_image(program: Program, file: BinaryIO) -> None:
         file.write(part.reshape(-1).view(np.uint8).data)
         file.write(bytes(aligned(part.nbytes) - part.nbytes))
     if code:
-        file.write(bytes(-(aligned(len(header)) + offset) % CODE_ALIGNMENT) + text)
+        file.write(bytes(-(aligned(len(header)) + offset) % mmap.PAGESIZE) + text)
 
 
 def table_bytes(image: memoryview) -> int:
@@ -147,7 +148,7 @@ def read_image(image: memoryview) -> Program:
             steps.append(Step(op, slots, tuple(range(first, len(dtypes))), sources))
         code = None
         if isinstance(table, _NativeTable):
-            if len(image) % CODE_ALIGNMENT:
+            if len(image) % mmap.PAGESIZE:
                 raise ValueError("its code is cut short")
             code = Code(image[-table.code_bytes :], table.entries)
     ties = [Tie(*tie) for tie in table.ties]

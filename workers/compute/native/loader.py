@@ -14,9 +14,6 @@ from trilane.runtime import linux, memory
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import Array
 
-CODE_ALIGNMENT = 1 << 16
-"""Code starts and ends at a multiple of this in its image, which is the largest page size."""
-
 
 class Entry(NamedTuple):
     """Where a kernel starts in the code, and the names of its arguments in their order."""

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.builder.lowering import stored
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.node import SourceNode, translates
+from trilane.workers.compute.ops.elementwise import Mod
 from trilane.workers.compute.shapes import resolve_axis
 
 _RENAMED = {
@@ -48,6 +50,18 @@ def _arithmetic(node: SourceNode) -> Tensor:
 @translates("MAXIMUM", "MINIMUM", "POW", "PRELU")
 def _binary(node: SourceNode) -> Tensor:
     return _same_name(node, node[0], node[1])
+
+
+@translates("FLOOR_DIV")
+def _floor_div(node: SourceNode) -> Tensor:
+    """Integer division rounds towards zero, so the remainder is taken off first."""
+    a, b = node[0], node[1]
+    if a.quant or b.quant:
+        raise NotSupportedError("quantised operands")
+    if a.dtype.kind == "f":
+        return node.graph.floor(a / b)
+    (remainder,) = node.adopt(lambda lower: [Tensor(lower.emit(Mod(), stored(a), stored(b)))])
+    return (a - remainder) / b
 
 
 @translates("SQUARE", "SQUARED_DIFFERENCE", "RSQRT")

@@ -9,7 +9,6 @@ from typing import Any
 from flatbuffers import flexbuffers
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.builder.lowering import Lowering
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.file import FileOperator
 from trilane.workers.compute.importers.from_tflite.node import SourceNode, Translator
@@ -24,11 +23,9 @@ def translator(operator: FileOperator) -> Translator:
 
 
 def _translate(name: str, node: SourceNode) -> list[Tensor]:
-    graph, op = node.graph, Custom(name, len(node.inputs), _options(node.operator))
-    results = Lowering(graph._source or name).emit_all(
-        op, [x._stored if x else None for x in node.inputs]
-    )
-    return graph._adopt([Tensor(value) for value in results])
+    op = Custom(name, len(node.inputs), _options(node.operator))
+    operands = [x._stored if x else None for x in node.inputs]
+    return node.adopt(lambda lower: [Tensor(value) for value in lower.emit_all(op, operands)])
 
 
 def _options(operator: FileOperator) -> dict[str, Any]:

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.builder.lowering import stored
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.node import SourceNode, translates
+from trilane.workers.compute.ops.indexing import GatherND
 from trilane.workers.compute.shapes import OperandError, resolve_axis
 
 _FAR = 2**62
@@ -91,6 +93,11 @@ def _split_v(node: SourceNode) -> Sequence[Tensor]:
 @translates("GATHER")
 def _gather(node: SourceNode) -> Tensor:
     return node.graph.gather(node[0], node[1], node.option("Axis", 0))
+
+
+@translates("GATHER_ND")
+def _gather_nd(node: SourceNode) -> list[Tensor]:
+    return node.adopt(lambda lower: [lower.moved(GatherND(), node[0], stored(node[1]))])
 
 
 @translates("EMBEDDING_LOOKUP")

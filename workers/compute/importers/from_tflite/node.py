@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.graph import Graph
-from trilane.workers.compute.builder.lowering import Activation, QuantOption
+from trilane.workers.compute.builder.lowering import Activation, Lowering, QuantOption
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.file import FileOperator
 from trilane.workers.compute.shapes import OperandError
@@ -42,6 +42,10 @@ class SourceNode:
 
     def optional(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None
+
+    def adopt(self, make: Callable[[Lowering], Sequence[Tensor]]) -> list[Tensor]:
+        """Apply operators of the core that ``Graph`` does not offer."""
+        return self.graph._adopt(make(Lowering(self.graph._source or self.operator.name)))
 
     def numbers(self, position: int) -> list[int]:
         """The elements of an operand that the core needs before the model runs."""

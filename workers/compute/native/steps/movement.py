@@ -40,7 +40,7 @@ def copy(table: Table, target: Array, source: Array, transposers: Mapping[int, i
         return
     axes = coalesced(target.shape, target.strides, spread(source, target.shape).strides)
     axes.sort(key=lambda axis: -abs(axis[1]))
-    out, x, size = address_of(target), address_of(source), target.itemsize
+    out, x, size = address_of(target), table.hold(source), target.itemsize
     if axes and axes[-1][1:] == [size, size]:
         _copy_runs(table, out, x, axes[:-1], axes[-1][0] * size)
     elif size != 4 or not _transpose(table, out, x, axes, transposers):

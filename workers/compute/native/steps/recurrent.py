@@ -30,7 +30,6 @@ class Recurrence(Native, kw_only=True):
         op = self.head
         states, (x, weights, lengths, *others) = arrays[: op.states], arrays[op.states :]
         (times, batch, units), zero = out.shape, np.zeros((), FLOAT)
-        table.hold(zero)
         for state, first in zip(states, others, strict=False):
             copy(table, state, zero if first is None else first)
         extra = next(iter(others[op.states :]), None)
