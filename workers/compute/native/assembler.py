@@ -13,6 +13,9 @@ from trilane.workers.compute.native.loader import Code, Entry
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.function import writing
 
+_OPTIONS = "-disable-lsr", "-x86-machine-combiner=false", "-aarch64-enable-mcr=false"
+"""Rewriting a loop's addresses, or the order of its integer sums, would spill a tile's registers."""
+
 
 def assemble(kernels: Iterable[Kernel], target: Target) -> Code:
     text, entries = bytearray(), []
@@ -35,12 +38,13 @@ def compile_kernel(kernel: Kernel, target: Target) -> tuple[bytes, tuple[str, ..
 
 @cache
 def _llvm() -> Any:
-    """No optimiser runs, and loops stay as they are written: kernels are tuned in Python."""
+    """No optimiser runs, since kernels are tuned in Python."""
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.set_option("trilane", "-disable-lsr")
+    for option in _OPTIONS:
+        llvm.set_option("trilane", option)
     return llvm
 
 

@@ -22,6 +22,8 @@ class Dot(NamedTuple):
     depth: int
     intrinsic: str | None = None
     """LLVM's name for it. Without one, it is spelled out as multiplications and additions."""
+    saturates: bool = False
+    """Whether it first adds pairs of products in 16 bits, which is exact only for small weights."""
 
 
 class Target(NamedTuple):
@@ -42,11 +44,14 @@ class Target(NamedTuple):
 _V3 = "avx2 fma bmi1 bmi2 f16c movbe abm"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
 _AVX2 = Target(
-    "avx2", "x86_64", "x86-64-v3", "", _V3, 8, 16, Dot("int16", "int16", 2, "x86.avx2.pmadd.wd")
+    *("avx2", "x86_64", "x86-64-v3", "", _V3, 8, 16),
+    words=Dot("int16", "int16", 2, "x86.avx2.pmadd.wd"),
+    bytes=Dot("uint8", "int8", 4, "x86.avx2.pmadd.ub.sw", saturates=True),
 )
 _AVX512 = Target(
     *("avx512", "x86_64", "x86-64-v4", "", _V4, 16, 32),
-    Dot("int16", "int16", 2, "x86.avx512.pmaddw.d.512"),
+    words=Dot("int16", "int16", 2, "x86.avx512.pmaddw.d.512"),
+    bytes=Dot("uint8", "int8", 4, "x86.avx512.pmaddubs.w.512", saturates=True),
 )
 _NEON = Target("neon", "aarch64", "generic", "+neon", "asimd", 4, 32, Dot("int16", "int16", 1))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, Operator, register
 from trilane.workers.compute.ops.matmul import MatMul
@@ -19,6 +21,8 @@ class FusedAttention(Operator):
     """
 
     scale: float = 1.0
+    nan_to_zero: bool = False
+    """Whether a query whose keys are all masked gives zeros, as it does in PyTorch."""
 
     operands = (Operand("q"), Operand("k"), Operand("v"), Operand("mask", optional=True))
     types = WIDE_FLOATS
@@ -41,6 +45,8 @@ class FusedAttention(Operator):
         scores = scores if mask is None else scores + mask
         if scores.size:
             Softmax().run(work, scores, scores)
+        if self.nan_to_zero:
+            scores[np.isnan(scores)] = 0
         out[...] = (scores @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
 
 

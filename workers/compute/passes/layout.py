@@ -19,7 +19,7 @@ from trilane.workers.compute.ops.normalisation import LogSoftmax, Softmax
 from trilane.workers.compute.ops.padding import Pad
 from trilane.workers.compute.ops.reductions import Reduction
 from trilane.workers.compute.ops.resize import Resize
-from trilane.workers.compute.ops.views import Flatten, Reshape
+from trilane.workers.compute.ops.views import View
 from trilane.workers.compute.passes.rewrite import Site, maker, operand
 from trilane.workers.compute.shapes import Shape, product
 
@@ -117,11 +117,7 @@ def sink_past_reduction(site: Site) -> Value | None:
 def sink_past_reshape(site: Site) -> Value | None:
     """If each run of axes that it merges or splits was together before the transpose too."""
     x, new = site.operand(0), site.result.shape
-    if (
-        not isinstance(site.op, Reshape | Flatten)
-        or x.array is not None
-        or not (order := _order(x))
-    ):
+    if not isinstance(site.op, View) or x.array is not None or not (order := _order(x)):
         return None
     if not x.shape or not new or not (runs := _matching_runs(x.shape, new)):
         return None

@@ -10,6 +10,7 @@ from trilane.workers.compute.graph import Node, Value, constant
 from trilane.workers.compute.ops.activations import Erf, Gelu
 from trilane.workers.compute.ops.attention import FusedAttention
 from trilane.workers.compute.ops.elementwise import Add, Div, Mul, Pow, Sqrt, Sub
+from trilane.workers.compute.ops.logic import IsNaN, Where
 from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.normalisation import LayerNormalization, Softmax
 from trilane.workers.compute.ops.reductions import ReduceMean
@@ -54,6 +55,11 @@ class _Match:
         x, divisor = self.with_scalar(value, Div)
         _require(divisor)
         return x, 1 / divisor
+
+    def unscaled(self, value: Value) -> tuple[Value, float]:
+        """As ``scaled``, but a value that is no such product has the factor 1."""
+        node = maker(value, Mul, Div)
+        return self.scaled(value) if node and scalar(node.inputs[1]) else (value, 1)
 
     def mean_of_last_axis(self, value: Value) -> Value:
         x = self.made_by(value, ReduceMean)[0]
@@ -119,10 +125,14 @@ def _has_erf(node: Node) -> bool:
 def _attention(match: _Match) -> Value:
     """``softmax(q @ k * scale + mask) @ v`` over (batch, head, position, feature)."""
     site = match.site
-    softmax = site.sole_maker(site.operand(0), Softmax)
+    weights, nan_to_zero = site.operand(0), bool(site.sole_maker(site.operand(0), Where))
+    if nan_to_zero:
+        condition, zero, weights = match.made_by(weights, Where)
+        _require(scalar(zero) == 0 and match.made_by(condition, IsNaN) == [weights])
+    softmax = maker(weights, Softmax) if site.readers(weights) <= 1 + nan_to_zero else None
     if not softmax or softmax.op not in (Softmax(-1), Softmax(3)):
         raise _NoMatchError
-    (scores,) = match.made_by(site.operand(0), Softmax)
+    (scores,) = match.made_by(weights, Softmax)
     mask, scale = None, 1.0
     if maker(scores, Add):
         scores, mask = sorted(match.made_by(scores, Add), key=_is_product, reverse=True)
@@ -131,10 +141,11 @@ def _attention(match: _Match) -> Value:
     q, k = match.made_by(scores, MatMul)
     v = site.operand(1)
     _require(q.rank == k.rank == v.rank == site.result.rank == 4)
+    (q, q_scale), (k, k_scale) = map(match.unscaled, (q, k))
     q, v = (transposed(site, value, (0, 2, 1, 3)) for value in (q, v))
     k = transposed(site, k, (0, 3, 1, 2))
-    result = site.emit(FusedAttention(scale), q, k, v, mask, fusing=match.nodes())
-    return transposed(site, result, (0, 2, 1, 3))
+    op = FusedAttention(scale * q_scale * k_scale, nan_to_zero)
+    return transposed(site, site.emit(op, q, k, v, mask, fusing=match.nodes()), (0, 2, 1, 3))
 
 
 def _is_product(value: Value) -> bool:

@@ -57,6 +57,9 @@ class Site(Emitter):
     def operand(self, position: int) -> Value:
         return operand(self.node, position)
 
+    def readers(self, value: Value) -> int:
+        return self._readers[value]
+
     def sole_maker(self, value: Value | None, *kinds: type[Operator]) -> Node | None:
         """``maker``, if just one node reads the value, so that absorbing it repeats no work."""
         return maker(value, *kinds) if value and self._readers[value] <= 1 else None

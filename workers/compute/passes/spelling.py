@@ -27,6 +27,7 @@ from trilane.workers.compute.ops.elementwise import (
     Sqrt,
     Sub,
 )
+from trilane.workers.compute.ops.indexing import Gather
 from trilane.workers.compute.ops.logic import Equal, Where
 from trilane.workers.compute.ops.movement import Split
 from trilane.workers.compute.ops.normalisation import LRN, LpNormalization
@@ -144,6 +145,21 @@ def _split(site: Site, op: Split) -> list[Value] | None:
     return [site.cut(site.operand(0), op.axis, *ends) for ends in pairwise([0, *accumulate(sizes)])]
 
 
+def _pick(site: Site, op: Gather) -> Value | None:
+    """One constant index is a slice, which can follow a transpose."""
+    x, index = site.operand(0), site.operand(1).array
+    size = x.tensor.shape[op.axis]
+    if (
+        index is None
+        or index.ndim
+        or x.data is not None
+        or not isinstance(size, int)
+        or not -size <= index < size
+    ):
+        return None
+    return site.squeeze(site.cut(x, op.axis, int(index) % size, int(index) % size + 1), op.axis)
+
+
 def _clip(site: Site, _: Clip) -> Value | None:
     x, low, high = site.node.inputs
     if not x or not low or not high or low.rank != 0 or high.rank != 0:
@@ -160,5 +176,6 @@ _RULES: dict[type[Operator], Callable[[Site, Any], Value | Sequence[Value] | Non
     LpNormalization: _to_unit_length,
     LRN: _normalise_locally,
     Split: _split,
+    Gather: _pick,
     Clip: _clip,
 }

@@ -27,6 +27,8 @@ from trilane.workers.compute.native.vector.values import (
 )
 from trilane.workers.compute.workspace import DType
 
+KEYED_PLACES = 1 << 16
+
 
 class Lines(NamedTuple):
     """A tensor is seen as (outer, size, inner), with its lines along the middle axis.
@@ -50,7 +52,10 @@ class _Line:
         self._x = pointer("x", lines.dtype) + outer * argument("x_step")
 
     def __getitem__(self, span: Span) -> Value:
-        return self._x[span].to(FLOAT)
+        return self.stored(span).to(FLOAT)
+
+    def stored(self, span: Span) -> Value:
+        return self._x[span]
 
     def spans(self, carrying: list[Any] | None = None) -> Iterator[tuple[Span, Index]]:
         """Each vector of the line, and the place on the axis of its first lane."""
@@ -134,18 +139,29 @@ def _extremum(line: _Line, largest: bool) -> Value:
 
 
 @kernel
-def find_extremum(lines: Lines, largest: bool, last: bool, formula: Formula) -> None:
+def find_extremum(lines: Lines, largest: bool, last: bool, keyed: bool, formula: Formula) -> None:
     """As in numpy, a NaN is both the largest and the least element."""
     for line in _each(lines):
-        line.store_one(formula, _find(line, lines.dtype == FLOAT, largest, last))
+        line.store_one(formula, (_find_by_key if keyed else _find)(line, largest, last))
 
 
-def _find(line: _Line, floats: bool, largest: bool, last: bool) -> Value:
+def _find_by_key(line: _Line, largest: bool, last: bool) -> Value:
+    """A byte and its place share one integer, so that one pass finds the best of both."""
+    flip = 0 if last else KEYED_PLACES - 1
+
+    def key(span: Span, first: Index) -> Value:
+        x = line.stored(span).to(INT32)
+        return ((x if largest else ~x) << 16) | (line.places(span, first) ^ flip)
+
+    return (line.fold(at_least, constant(-(2**31), INT32), key) & (KEYED_PLACES - 1)) ^ flip
+
+
+def _find(line: _Line, largest: bool, last: bool) -> Value:
     best, nowhere = _extremum(line, largest), constant(-1 if last else 2**31 - 1, INT32)
 
     def candidates(span: Span, first: Index) -> Value:
         x = line[span]
-        found = x.equals(best) | x.differs(x) if floats else x.equals(best)
+        found = x.equals(best) | x.differs(x)
         return where(found, line.places(span, first), nowhere)
 
     return line.fold(at_least if last else at_most, nowhere, candidates)
@@ -171,19 +187,24 @@ def _exponentiate(line: _Line, x: Callable[[Span], Value], terms: Pointer) -> Va
 
 
 @kernel
-def attend(lines: Lines, masked: bool) -> None:
+def attend(lines: Lines, masked: bool, nan_to_zero: bool) -> None:
     """Turn rows of scores into attention weights, in place."""
     for line in _each(lines):
-        scores = pointer("x", FLOAT) + line.outer * argument("x_step")
-        mask = pointer("mask", FLOAT) + line.outer * argument("mask_step") if masked else None
-        scale = argument("scale", FLOAT)
+        _attend(line, masked, nan_to_zero)
 
-        def scaled(span: Span) -> Value:
-            return scores[span].multiply_add(scale, mask[span] if mask else 0)  # noqa: B023
 
-        share = 1 / _exponentiate(line, scaled, scores)
-        for span, _ in line.spans():
-            scores[span] *= share
+def _attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
+    scores = pointer("x", FLOAT) + line.outer * argument("x_step")
+    mask = pointer("mask", FLOAT) + line.outer * argument("mask_step") if masked else None
+    scale = argument("scale", FLOAT)
+
+    def scaled(span: Span) -> Value:
+        return scores[span] * scale + mask[span] if mask else scores[span] * scale
+
+    share = 1 / _exponentiate(line, scaled, scores)
+    for span, _ in line.spans():
+        weights = scores[span] * share
+        scores[span] = where(weights.equals(weights), weights, 0) if nan_to_zero else weights
 
 
 @kernel

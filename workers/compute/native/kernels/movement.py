@@ -13,6 +13,7 @@ from trilane.workers.compute.native.vector.values import (
     FLOAT,
     INDEX,
     Value,
+    at_most,
     constant,
     joined,
     where,
@@ -66,10 +67,15 @@ def gather(index_type: DType) -> None:
 
 @kernel
 def transpose(height: int, width: int) -> None:
-    """Transpose (rows, columns) blocks of 32-bit elements, each of this height and width."""
+    """Transpose a matrix of 32-bit elements, in blocks of this height and width.
+
+    A last block that would pass the matrix's edge is moved back, onto the block before it.
+    """
     x_step, out_step = argument("x_step"), argument("out_step")
-    for row in loop(0, argument("rows"), height):
-        for column in loop(0, argument("columns"), width):
+    last_row, last_column = argument("rows") - height, argument("columns") - width
+    for top in loop(0, argument("rows"), height):
+        for left in loop(0, argument("columns"), width):
+            row, column = at_most(top, last_row), at_most(left, last_column)
             x = pointer("x", FLOAT) + (row * x_step + column)
             out = pointer("out", FLOAT) + (column * out_step + row)
             rows = [(x + x_step * i)[Span(0, width)] for i in range(height)]

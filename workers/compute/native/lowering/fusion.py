@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trilane.workers.compute.graph import Node, Value
+from trilane.workers.compute.graph import Node, Value, constant
 from trilane.workers.compute.native.kernels.formula import Formula, Input, Kind, Term
 from trilane.workers.compute.native.kernels.terms import FUNCTIONS, attributes
 from trilane.workers.compute.native.lowering.families import Family, shape_of
@@ -17,8 +17,9 @@ from trilane.workers.compute.native.steps.base import FLOAT, Fused
 from trilane.workers.compute.native.table import bits_of
 from trilane.workers.compute.ops.elementwise import Add, Cast, Mul, Pow, Sub
 from trilane.workers.compute.passes.rewrite import operand
-from trilane.workers.compute.shapes import Shape
+from trilane.workers.compute.shapes import Shape, is_static, product
 
+_SHORT_ROW, _LONGEST_REPEATED = 16, 1 << 13
 _MOST_OPERANDS = 48
 """Of all the nodes of a formula, so that its arguments fit a call."""
 
@@ -160,14 +161,39 @@ def as_epilogue(head: Node, group: Group | None) -> tuple[Formula, Fused, list[V
 def as_step(group: Group) -> tuple[Formula, Fused, list[Value], int]:
     """Also give how many of the last axes are one row: each input has all of them or none."""
     shape, inputs = shape_of(group.result), group.inputs()
+    inner, repeated = _row_axes(shape, inputs), {}
+    if isinstance(length := product(shape[len(shape) - inner :]), int) and length < _SHORT_ROW:
+        # Constants that repeat along a short row, as a picture's three means do, are written out.
+        longer = min(_row_axes(shape, [x for x in inputs if x.array is None]), inner + 1)
+        row = shape[len(shape) - longer :]
+        stored = [x for x in inputs if x.array is not None and not _is_number(x)]
+        if (
+            is_static(row)
+            and math.prod(row) <= _LONGEST_REPEATED
+            and all(product(shape_of(x)[:-longer]) == 1 for x in stored)
+        ):
+            inner, repeated = longer, {x: constant(x.array * np.ones(row, x.dtype)) for x in stored}
+    ones = (1,) * inner
+
+    def kind(x: Value) -> Kind:
+        return (
+            "scalar"
+            if _aligned(repeated.get(x, x), shape)[len(shape) - inner :] == ones
+            else "full"
+        )
+
+    formula, fused, tensors = _formula(group, kind)
+    return formula, fused, [repeated.get(x, x) for x in tensors], inner
+
+
+def _row_axes(shape: Shape, inputs: Sequence[Value]) -> int:
     varies, inner = None, 0
     for axis in reversed(range(len(shape))):
         here = [_aligned(x, shape)[axis] != 1 for x in inputs]
         if shape[axis] != 1 and varies not in (None, here):
             break
         varies, inner = varies if shape[axis] == 1 else here, inner + 1
-    full = {x for x, varied in zip(inputs, varies or (), strict=False) if varied}
-    return *_formula(group, lambda x: "full" if x in full else "scalar"), inner
+    return inner
 
 
 def _formula(group: Group, kind_of: Callable[[Value], Kind]) -> tuple[Formula, Fused, list[Value]]:

@@ -19,6 +19,7 @@ from trilane.workers.compute.native.lowering.families import (
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.lines import Reducing, Rescaling
 from trilane.workers.compute.native.table import bits_of
+from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.base import BYTES
 from trilane.workers.compute.ops.normalisation import LayerNormalization, LogSoftmax, Softmax
 from trilane.workers.compute.ops.ranking import ArgMax, ArgMin
@@ -75,8 +76,9 @@ def _lines(job: Job, size: Dim | None = None) -> tuple[kernels.Lines, Dim, dict[
     assert x and axes
     size, inner = size or product(shape[axes.start : axes.stop]), product(shape[axes.stop :])
     name, length = ("size", size) if inner == 1 else ("columns", inner)
+    extent = Extent.whole(name, length, job.target.lanes)
     short = isinstance(length, int) and length < 4 * job.target.lanes
-    lines = kernels.Lines(x.dtype, inner == 1, job.extent(name, length), 1 if short else 4)
+    lines = kernels.Lines(x.dtype, inner == 1, extent, 1 if short or extent.size is not None else 4)
     return lines, size, {"first": axes.start, "last": axes.stop}
 
 
@@ -100,9 +102,10 @@ def _normalisation(job: Job) -> Choice:
 
 @lowers([ArgMax, ArgMin], _reads_floats_or_bytes, "plain")
 def _search(job: Job) -> Choice:
-    lines, _, fields = _lines(job)
+    lines, size, fields = _lines(job)
     largest, last = isinstance(job.op, ArgMax), bool(job.op.select_last_index)
-    kernel = job.number(kernels.find_extremum(lines, largest, last, job.formula))
+    keyed = lines.dtype != FLOAT and isinstance(size, int) and size <= kernels.KEYED_PLACES
+    kernel = job.number(kernels.find_extremum(lines, largest, last, keyed, job.formula))
     return Choice(Reducing, fields | {"kernel": kernel, "cost": 8})
 
 

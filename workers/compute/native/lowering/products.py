@@ -30,6 +30,8 @@ from trilane.workers.compute.shapes import Dim
 
 _TILES = {16: [(6, 2), (4, 3), (8, 1)], 32: [(6, 4), (8, 3), (8, 2), (8, 1)]}
 """Rows and vectors whose sums fit so many registers, with a row of the panel beside them."""
+_BYTE_SHIFTS = {"int8": 0, "uint8": 128}
+"""What makes weights signed, as every instruction for bytes wants them."""
 _TYPICAL_SIDE = 32
 """Of an image whose size only a run will tell."""
 _TRANSFORM_CYCLES = 4
@@ -131,11 +133,10 @@ def _float_layer(job: Job) -> Choice:
 
 @lowers([IntegerConv, IntegerMatMul], has_byte_weights, "columns")
 def _integer_layer(job: Job) -> Choice:
-    """Bytes are multiplied as they are only if all the weights have one zero point."""
     weights, zeros, target = job.array(1), job.array(3), job.target
-    dot = target.bytes if target.bytes and zeros.min() == zeros.max() else target.words
+    dot = _dot(job)
     as_bytes = dot is target.bytes
-    moved = (128 if weights.dtype == np.uint8 else 0) if as_bytes else zeros
+    moved = _BYTE_SHIFTS[weights.dtype.name] if as_bytes else zeros
     left = int(zeros.min()) - moved if as_bytes else 0
     groups, depth, columns = _by_group(job, weights).shape
     tile = _tile(target, columns, -(-depth // dot.depth), dot)
@@ -154,6 +155,16 @@ def _integer_layer(job: Job) -> Choice:
     packer = job.number(product.pack_rows(dot, x.dtype, length, bool(left)))
     packing = Packing(packer, itemsize, dot.depth, left)
     return Choice(steps.Layer, {"product": chosen, "packing": packing})
+
+
+def _dot(job: Job) -> Dot:
+    """Bytes are multiplied as they are if the weights have one zero point, and it is exact."""
+    weights, zeros, dot = job.array(1), job.array(3), job.target.bytes
+    if not dot or zeros.min() != zeros.max():
+        return job.target.words
+    shift = _BYTE_SHIFTS[weights.dtype.name]
+    largest = max(int(weights.max()) - shift, shift - int(weights.min()))
+    return job.target.words if dot.saturates and 2 * 255 * largest >= 2**15 else dot
 
 
 def _winograd_side(job: Job) -> int:
@@ -215,7 +226,7 @@ def _attention(job: Job) -> Choice:
     rows = lines.Lines(FLOAT, True, job.extent("size", keys), 4)
     fields = {
         "scoring": _product(job, scoring, scoring.vectors * target.lanes, PLAIN),
-        "attend": job.number(lines.attend(rows, bool(job.inputs[3]))),
+        "attend": job.number(lines.attend(rows, bool(job.inputs[3]), job.op.nan_to_zero)),
         "blending": _product(job, _tile(target, width, keys), width, job.formula),
         "transposers": {SQUARE: job.number(transpose(SQUARE, SQUARE))},
     }

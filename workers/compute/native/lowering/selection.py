@@ -130,7 +130,7 @@ def _led(module: Module, head: Node, family: Family, group: fusion.Group | None)
 def _map(module: Module, group: fusion.Group) -> Node:
     formula, fused, tensors, inner = fusion.as_step(group)
     shape, members = shape_of(group.result), group.members[::-1]
-    columns = Extent.of("columns", product(shape[len(shape) - inner :]), module.target.lanes)
+    columns = Extent.whole("columns", product(shape[len(shape) - inner :]), module.target.lanes)
     op = Map(
         head=None,
         label="+".join(dict.fromkeys(node.op.name for node in members)),

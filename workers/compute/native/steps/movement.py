@@ -86,7 +86,7 @@ def _transpose(
     height = min(down[0], SQUARE)
     if height not in kernels or (height < SQUARE and across[1] != 4 * height):
         return False
-    rows, columns = down[0] - down[0] % height, across[0] - across[0] % SQUARE
+    rows, columns = down[0], across[0]
     shape, out_strides, x_strides = zip([1, 0, 0], *others, strict=True)
     widest = _TRANSPOSED_SIDE**2 // min(rows, _TRANSPOSED_SIDE) // SQUARE * SQUARE
     for outer, _ in table.tiles(shape, 1):
@@ -101,13 +101,6 @@ def _transpose(
                 table.call(
                     kernels[height], count * width, arguments | {"rows": count, "columns": width}
                 )
-    edges = (rows, down[0] - rows, 0, columns), (0, down[0], columns, across[0] - columns)
-    for row, count, column, width in edges:
-        if count and width:
-            target, source = out + column * across[1] + row * 4, x + row * down[2] + column * 4
-            _copy_runs(
-                table, target, source, [*others, [count, *down[1:]], [width, *across[1:]]], 4
-            )
     return True
 
 

@@ -14,6 +14,8 @@ from trilane.workers.compute.native.vector.function import current
 from trilane.workers.compute.native.vector.memory import Pointer, Span, argument
 from trilane.workers.compute.native.vector.values import INDEX, Index, Value, alike, constant, emit
 
+_SHORT = 32
+
 
 def loop(
     start: Index, stop: Index, step: Index = 1, carrying: list[Any] | None = None
@@ -92,13 +94,28 @@ class Extent(NamedTuple):
     lanes: int
     tail: int | None
     """How many elements are left after the last whole vector, or ``None`` if only a run tells."""
+    size: int | None = None
+    """The number of elements, if every call has the same few. No loop is then needed."""
 
     @classmethod
     def of(cls, name: str, size: object, lanes: int) -> Extent:
         return cls(name, lanes, size % lanes if isinstance(size, int) else None)
 
+    @classmethod
+    def whole(cls, name: str, size: object, lanes: int) -> Extent:
+        """For a kernel whose calls are never given a part of a short extent."""
+        short = isinstance(size, int) and size <= _SHORT
+        return cls.of(name, size, lanes)._replace(
+            size=size if isinstance(size, int) and short else None
+        )
+
     def spans(self, vectors: int = 1, carrying: list[Any] | None = None) -> Iterator[Span]:
         """Cover the elements: so many vectors at a time, then one at a time, and then the tail."""
+        if self.size is not None:
+            whole = self.size - self.size % self.lanes
+            yield from (Span(first, self.lanes) for first in range(0, whole, self.lanes))
+            yield from [Span(whole, self.lanes, self.tail)] * bool(self.tail)
+            return
         size, start = argument(self.name), constant(0, INDEX)
         for width in dict.fromkeys((vectors * self.lanes, self.lanes)):
             stop = size & -width

@@ -272,6 +272,10 @@ def dot_add(dot: Dot, sums: Value, activations: Value, weights: Value) -> Value:
         for first in range(dot.depth):
             sums += products.pick(range(first, products.lanes, dot.depth))
         return sums
+    if dot.saturates:
+        ones = constant(1, "int16", 2 * sums.lanes)
+        pairs = ones.renamed(intrinsic(dot.intrinsic, ones.type, str(activations), str(weights)))
+        return dot_add(current().target.words, sums, pairs, ones)
     if dot.depth == 2:  # This one multiplies and adds pairs, but does not accumulate.
         return sums + sums.renamed(
             intrinsic(dot.intrinsic, sums.type, str(activations), str(weights))
