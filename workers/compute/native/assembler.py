@@ -56,5 +56,5 @@ def _machine(target: Target) -> Any:
         features=target.features,
         opt=2,
         reloc="pic",
-        codemodel="tiny" if target.machine == "aarch64" else "small",
+        codemodel="small",
     )

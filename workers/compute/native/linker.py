@@ -9,7 +9,7 @@ _SECTION, _SYMBOL, _RELOCATION = map(struct.Struct, ("<IIQQQQIIQQ", "<IBBHQQ", "
 _PROGBITS, _RELA = 1, 4
 _ALLOCATED, _EXECUTABLE = 2, 4
 _X86_64_PC32 = 2
-_AARCH64_LD_PREL_LO19, _AARCH64_ADR_PREL_LO21 = 273, 274
+_AARCH64_PAGE, _AARCH64_PAGE_OFFSETS = 275, (277, 278, 284, 285, 286, 299)
 
 
 class _Section(NamedTuple):
@@ -55,8 +55,8 @@ def _relocate(text: bytearray, place: int, kind: int, distance: int) -> None:
     (word,) = struct.unpack_from("<I", text, place)
     if kind == _X86_64_PC32:
         word = distance % 2**32
-    elif kind in (_AARCH64_LD_PREL_LO19, _AARCH64_ADR_PREL_LO21):
-        word |= (distance >> 2) % 2**19 << 5 | distance % 4 << 29
-    else:
+    elif kind == _AARCH64_PAGE:  # ADRP becomes ADR, which gives an address rather than its page.
+        word = word & 0x7FFFFFFF | (distance >> 2) % 2**19 << 5 | distance % 4 << 29
+    elif kind not in _AARCH64_PAGE_OFFSETS:  # So the offsets within the page stay 0.
         raise RuntimeError(f"a generated kernel has the unknown relocation {kind}")
     struct.pack_into("<I", text, place, word)

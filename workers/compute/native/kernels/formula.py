@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.terms import Function
 from trilane.workers.compute.native.vector.control import Extent, loop
+from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import Span, argument, on_stack, pointer
 from trilane.workers.compute.native.vector.values import FLOAT, INDEX, Index, Value, joined
 from trilane.workers.compute.workspace import DType
@@ -21,6 +22,10 @@ Kind: TypeAlias = Literal["head", "constant", "scalar", "column", "full"]
 """A constant is an argument itself. The others are in memory: one element, one for each place on
 the last axis, or one for each element of the result."""
 
+_Row: TypeAlias = tuple[Index, Sequence[Value]]
+
+_TOGETHER = 4
+"""So many vectors are computed side by side, to hide latencies and to share the narrowing."""
 _COSTLY = 16
 """An epilogue of more instructions would spill a tile's registers, so it gets a loop of its own."""
 
@@ -75,63 +80,56 @@ def finish(
     """Apply an epilogue to a tile of results, and store it to the argument "out".
 
     The tile has a row for each origin, which is where in the result that row's column 0 is, and in
-    each row a vector for each span of columns. The rows are stored in their order.
+    each row a vector for each span of columns, which follow each other. The rows are stored in their order.
     """
-    if formula.dtype.itemsize == 1:
-        spans, tile = _paired(spans, tile)
-    store = _storer(formula)
-    if formula.cost <= _COSTLY or len(origins) == 1:
-        for origin, row in zip(origins, tile, strict=True):
-            for span, value in zip(spans, row, strict=True):
-                store(origin, span, value)
+    rows = list(zip(origins, tile, strict=True))
+    together = min(max(_TOGETHER * lanes() // sum(span.lanes for span in spans), 1), len(rows))
+    store = _storer(formula, spans)
+    if formula.cost <= _COSTLY or together == len(rows):
+        step = together if formula.dtype.itemsize == 1 else 1
+        for first in range(0, len(rows), step):
+            store(rows[first : first + step])
         return
-    places = on_stack(INDEX, len(origins))
-    held = [on_stack(value.dtype, len(origins) * value.lanes) for value in tile[0]]
-    for index, (origin, row) in enumerate(zip(origins, tile, strict=True)):
+    rows += rows[-1:] * (-len(rows) % together)
+    places = on_stack(INDEX, len(rows))
+    held = [(on_stack(x.dtype, len(rows) * x.lanes), x.lanes) for x in tile[0]]
+    for index, (origin, row) in enumerate(rows):
         places[index] = origin
-        for column, value in zip(held, row, strict=True):
-            column[Span(index * value.lanes, value.lanes)] = value
-    for turn in loop(0, len(origins)):
-        for span, column in zip(spans, held, strict=True):
-            store(places[turn], span, column[Span(turn * span.lanes, span.lanes)])
+        for (column, width), value in zip(held, row, strict=True):
+            column[Span(index * width, width)] = value
+    for turn in loop(0, len(rows), together):
+        indices = [turn + step for step in range(together)]
+        store([(places[i], [column[Span(i * n, n)] for column, n in held]) for i in indices])
 
 
-def _storer(formula: Formula) -> Callable[[Index, Span, Value], None]:
+def _storer(formula: Formula, spans: Sequence[Span]) -> Callable[[Sequence[_Row]], None]:
+    """Give a function that computes some rows as one wide vector, and stores each part."""
     out = pointer("out", formula.dtype)
     in_memory = [given for given in formula.inputs if given.kind not in ("head", "constant")]
     tensors = {given: pointer(given.name, given.dtype) for given in in_memory}
 
     @cache
-    def shared(given: Input, span: Span | None) -> Value:
-        if given.kind == "constant":
-            return argument(given.name, given.dtype)
-        return tensors[given][span or 0]
+    def shared(given: Input) -> list[Value]:
+        if given.kind == "column":
+            return [tensors[given][span] for span in spans]
+        return [argument(given.name, given.dtype) if given.kind == "constant" else tensors[given][0]]
 
-    def load(origin: Index, span: Span, head: Value, given: Input) -> Value:
+    def load(rows: Sequence[_Row], given: Input) -> Value:
+        if given.kind == "head":
+            return joined([value for _, row in rows for value in row])
         if given.kind == "full":
-            return (tensors[given] + origin)[span]
-        return (
-            head
-            if given.kind == "head"
-            else shared(given, span if given.kind == "column" else None)
-        )
+            return joined([(tensors[given] + origin)[span] for origin, _ in rows for span in spans])
+        return joined(shared(given) * (len(rows) if given.kind == "column" else 1))
 
-    def store(origin: Index, span: Span, head: Value) -> None:
-        (out + origin)[span] = formula.evaluate(partial(load, origin, span, head), span.lanes)
+    def store(rows: Sequence[_Row]) -> None:
+        width = sum(span.lanes for span in spans)
+        results = formula.evaluate(partial(load, rows), len(rows) * width)
+        count = None if spans[-1].count is None else spans[-1].count + (width - spans[-1].lanes)
+        for index, (origin, _) in enumerate(rows):
+            row = results.pick(range(index * width, (index + 1) * width))
+            (out + origin)[Span(spans[0].start, width, count)] = row
 
     return store
-
-
-def _paired(
-    spans: Sequence[Span], tile: Sequence[Sequence[Value]]
-) -> tuple[list[Span], list[list[Value]]]:
-    """Join whole vectors in pairs, since one instruction narrows two registers."""
-    pairs = sum(span.count is None for span in spans) // 2 * 2
-    wide = [span._replace(lanes=2 * span.lanes) for span in spans[:pairs:2]]
-    rows = [
-        [joined(row[i : i + 2]) for i in range(0, pairs, 2)] + list(row[pairs:]) for row in tile
-    ]
-    return [*wide, *spans[pairs:]], rows
 
 
 @kernel
@@ -149,6 +147,6 @@ def apply_formula(formula: Formula, columns: Extent) -> None:
             if x not in known
         }
         uniform = known | {x: start[0] for x, start in tensors.items() if x.kind == "scalar"}
-        for span in columns.spans(2 if formula.cost > _COSTLY else 4):
+        for span in columns.spans(_TOGETHER):
             values = uniform | {x: start[span] for x, start in tensors.items() if x.kind == "full"}
             out[span] = formula.evaluate(values.__getitem__, span.lanes)

@@ -199,7 +199,8 @@ def _attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
     scale = argument("scale", FLOAT)
 
     def scaled(span: Span) -> Value:
-        return scores[span] * scale + mask[span] if mask else scores[span] * scale
+        """It is rounded in one way only, so that no score exceeds the largest one."""
+        return scores[span].multiply_add(scale, mask[span] if mask else 0)
 
     share = 1 / _exponentiate(line, scaled, scores)
     for span, _ in line.spans():

@@ -36,7 +36,7 @@ _TYPICAL_SIDE = 32
 """Of an image whose size only a run will tell."""
 _TRANSFORM_CYCLES = 4
 """For each vector of each place of a Winograd block."""
-_STREAMED_BYTES = 24
+_STREAMED_BYTES = 8
 """Weights cost a cycle for so many of their bytes, even when they are prefetched."""
 
 
