@@ -1,0 +1,13 @@
+"""Functions that each draw a random graph for one kind of native step."""
+
+from tests.workers.compute.native.cases import (  # noqa: F401
+    convolutions,
+    formulas,
+    lines,
+    movement,
+    products,
+    recurrences,
+)
+from tests.workers.compute.native.cases.base import CASES
+
+__all__ = ["CASES"]

@@ -1,0 +1,76 @@
+"""The walk of a table, on every instruction set: its loops, and its looking for a stop."""
+
+import itertools
+import struct
+
+import numpy as np
+import pytest
+
+from tests.workers.compute.native.guarded import GuardedLibrary, GuardedTable
+from tests.workers.compute.native.machines import FLOAT_MACHINES, named
+from tests.workers.compute.native.region import SIDES, Region
+from trilane.workers.compute.native.assembler import assemble
+from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.kernels.walker import walk
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.table import STOPPED
+from trilane.workers.compute.native.vector.control import leave_if
+from trilane.workers.compute.native.vector.memory import argument, pointer
+from trilane.workers.compute.native.vector.values import BOOL, INDEX, constant
+from trilane.workers.compute.runner import WORKSPACE
+
+pytestmark = pytest.mark.parametrize("machine", named(FLOAT_MACHINES))
+
+_NOTE, _GO_ON, _STOP = 1, 2, 3
+
+
+@kernel
+def _note():
+    """Append the argument to a list whose first word is its length."""
+    notes = pointer("notes", INDEX)
+    notes[0] += 1
+    notes[notes[0]] = argument("number")
+
+
+@kernel
+def _answer(stop):
+    leave_if(constant(stop, BOOL), 1)
+
+
+def _walk(machine, record, poll=_GO_ON, interval=0):
+    """Give the status and the notes. ``record`` gets the table and a function that adds a note."""
+    code = assemble([walk(), _note(), _answer(False), _answer(True)], machine.target)
+    library = GuardedLibrary(code, machine, Region(SIDES[0]))
+    table = GuardedTable(library, WORKSPACE.temporaries)
+    notes = table.scratch(np.dtype(np.int64), 100)
+    notes[0], fixed = 0, {"notes": address_of(notes)}
+    record(table, lambda number: table.call(_NOTE, 10_000, fixed | {"number": number}))
+    library.polling = {"poll": library.kernels[poll][0], "interval": interval}
+    begin, count = table.words.buffer_info()
+    given = {"begin": begin, "end": begin + 8 * count} | library.polling
+    names = library.kernels[0][1]
+    status = library.walk(struct.pack(f"{len(names)}q", *(given[name] for name in names)))
+    return status, notes[1 : 1 + notes[0]].tolist()
+
+
+def _nest(loop, note):
+    for i, count in itertools.product(range(2), (0, 1, 3)):
+        for j in loop(2):
+            note(i - 7 * j)
+            for k in loop(count):
+                for m in loop(2):
+                    note(-(2**62) + 2**40 * j - 5 * k + m)
+
+
+def test_recorded_loops_make_the_calls_that_plain_ones_would(machine):
+    expected = []
+    _nest(range, expected.append)
+    assert _walk(machine, lambda table, note: _nest(table.loop, note)) == (0, expected)
+
+
+def test_a_stop_is_seen_once_the_calls_have_cost_the_interval(machine):
+    def record(table, note):
+        for turn in table.loop(9):
+            note(turn)
+
+    assert _walk(machine, record, _STOP, interval=25_000) == (STOPPED, [0, 1, 2])
