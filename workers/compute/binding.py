@@ -1,8 +1,7 @@
-"""Lays a plan's steps over memory: native steps become one table of calls, and others numpy calls."""
+"""Turns a plan's steps into actions: one table for the native steps, and a call for each other."""
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -34,27 +33,34 @@ class Call(NamedTuple):
 
 
 class Schedule:
-    """All that a stage does in a run. Native steps that follow each other are one action."""
+    """Records all that a stage does in a run."""
 
     def __init__(self, calls: Sequence[Call], library: Library | None, work: Workspace) -> None:
-        self.calls, self._work, self._starts = calls, work, [0] * (len(calls) + 1)
+        self.calls, self._work, self._starts = calls, work, [0]
         self.table = library and Table(library, work.temporaries)
-        for index, (step, arrays) in enumerate(calls if self.table else ()):
-            assert self.table
-            if isinstance(step.op, Native):
-                self.table.start_step()
-                step.op.record(self.table, *arrays)
-            self._starts[index + 1] = len(self.table.words)
-        self.actions: list[Action] = []
-        for native, run in groupby(range(len(calls)), self._is_native):
-            indices = list(run)
-            self.actions += (
-                [self._action(indices[0], indices[-1] + 1)] if native else self.singly(indices)
-            )
+        self._fallible: list[tuple[int, Call]] = []
+        """The calls whose kernels check their operands, with where their records end."""
+        for call in calls:
+            if self.table and isinstance(op := call.step.op, Native):
+                self.table.start_step(x for x in call.arrays if x is not None)
+                op.record(self.table, *call.arrays)
+                self._fallible += [(len(self.table.words), call)] * op.checks
+            self._starts.append(len(self.table.words) if self.table else 0)
 
-    def singly(self, indices: Sequence[int]) -> list[Action]:
-        """An action for each of these calls."""
-        return [self._action(index, index + 1) for index in indices]
+    @property
+    def actions(self) -> list[Action]:
+        """Native steps that follow each other are one action. None refers to this schedule."""
+        actions: list[Action] = []
+        for native, run in groupby(range(len(self.calls)), self._is_native):
+            indices = list(run)
+            actions += (
+                [self._action(indices[0], indices[-1] + 1)] if native else map(self.action, indices)
+            )
+        return actions
+
+    def action(self, index: int) -> Action:
+        """For one call alone."""
+        return self._action(index, index + 1)
 
     def _is_native(self, index: int) -> bool:
         return isinstance(self.calls[index].step.op, Native)
@@ -62,7 +68,7 @@ class Schedule:
     def _action(self, first: int, stop: int) -> Action:
         if not self.table or not self._is_native(first):
             return partial(_run_with_numpy, self._work, self.calls[first])
-        refuse = partial(_refuse, self.calls, self._starts)
+        refuse = partial(_refuse, self._fallible)
         return self.table.runner(self._starts[first], self._starts[stop], refuse)
 
 
@@ -74,9 +80,9 @@ def _run_with_numpy(work: Workspace, call: Call, checkpoint: Checkpoint) -> None
         raise StepError(call.step, error) from None
 
 
-def _refuse(calls: Sequence[Call], starts: Sequence[int], place: int) -> StepError:
+def _refuse(fallible: Sequence[tuple[int, Call]], place: int) -> StepError:
     """Find out why the kernel at a place of the table has failed."""
-    step, arrays = calls[bisect.bisect(starts, place) - 1]
+    step, arrays = next(call for end, call in fallible if place < end)
     assert isinstance(step.op, Native)
     try:
         step.op.explain(*arrays)

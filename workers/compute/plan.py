@@ -5,14 +5,14 @@ from __future__ import annotations
 import bisect
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from trilane.runtime.memory import aligned
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.binding import Call, Schedule, StepError
+from trilane.workers.compute.binding import Action, Call, Schedule, StepError
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_SETTLED_ELEMENTS, MIB
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.ops.branches import Route
@@ -27,7 +27,7 @@ class Bound(NamedTuple):
     """A plan laid over memory: all that a run needs."""
 
     inputs: list[tuple[int, Array]]
-    schedule: Schedule
+    actions: Sequence[Action]
     outputs: list[Array]
     output_slots: list[int]
 
@@ -60,7 +60,9 @@ class Plan:
                 raise StepError(step, error) from None
         self._offsets, self.size = self._place()
 
-    def bind(self, memory: mmap.mmap, library: Library | None, work: Workspace) -> Bound:
+    def bind(
+        self, memory: mmap.mmap, library: Library | None, work: Workspace
+    ) -> tuple[Bound, Schedule]:
         dtypes = self._program.dtypes
         known = {slot: x.data for slot, x in self._tensors.items() if x.data is not None}
         arrays = known | {
@@ -79,9 +81,8 @@ class Plan:
         ]
         inputs = [(slot, arrays[slot]) for slot in self._inputs]
         outputs = [slot for slot in self._stage.outputs if slot in arrays]
-        return Bound(
-            inputs, Schedule(calls, library, work), [arrays[slot] for slot in outputs], outputs
-        )
+        schedule = Schedule(calls, library, work)
+        return Bound(inputs, schedule.actions, [arrays[s] for s in outputs], outputs), schedule
 
     def _shape(self, slot: int) -> tuple[int, ...]:
         return cast("tuple[int, ...]", self._tensors[slot].shape)

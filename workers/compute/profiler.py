@@ -17,16 +17,15 @@ def time_steps(
     spans: list[tuple[Call, float, float]] = []
 
     def perform_singly(schedule: Schedule, checkpoint: Callable[[], None]) -> None:
-        actions = schedule.singly(range(len(schedule.calls)))
+        actions = list(map(schedule.action, range(len(schedule.calls))))
         for call, action in zip(schedule.calls, actions, strict=True):
             started = time.perf_counter()
             action(checkpoint)
             spans.append((call, started, time.perf_counter()))
         checkpoint()
 
-    origin = time.perf_counter()
     runner.run(inputs, checkpoint, perform_singly)
-    timings = []
+    timings, origin = [], spans[0][1] if spans else 0
     for (step, arrays), started, ended in spans:
         sizes = [0 if array is None else array.nbytes for array in arrays]
         written, read = sizes[: len(step.outputs)], sizes[len(step.outputs) :]

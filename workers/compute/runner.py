@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 from weakref import WeakSet
 
@@ -29,10 +30,7 @@ _QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes mi
 
 Performer: TypeAlias = Callable[[Schedule, Checkpoint], None]
 
-
-def perform(schedule: Schedule, checkpoint: Checkpoint) -> None:
-    for action in schedule.actions:
-        action(checkpoint)
+"""Runs a stage in place of its plan's actions, as a profiler does."""
 
 
 class _PlannedStage:
@@ -44,31 +42,36 @@ class _PlannedStage:
         self.arena_bytes = 0
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
-    def load(self, slots: Mapping[int, Array]) -> Bound:
-        """The plan for these inputs, with them in place."""
+    def run(
+        self, slots: Mapping[int, Array], checkpoint: Checkpoint, performer: Performer | None
+    ) -> Bound:
         shapes = [slots[slot].shape if slot in slots else None for slot in self.stage.inputs]
         key: tuple[Hashable, ...] = tuple(shapes)
         for slot in self._deciding:
             key += (slots[slot].tobytes() if slot in slots else None,)
-        if bound := self.plans.get(key):
+        if not performer and (bound := self.plans.get(key)):
             self.plans.move_to_end(key)
         else:
-            bound = self._plan(key, slots)
-        # The copy lets every view be made beforehand, and makes the callers' alignment irrelevant.
+            bound = self._plan(key, slots, performer)
+        # With the copy every address is known beforehand, and no client can change an input.
         for slot, target in bound.inputs:
             target[...] = slots[slot]
+        for action in bound.actions:
+            action(checkpoint)
         return bound
 
-    def _plan(self, key: Hashable, slots: Mapping[int, Array]) -> Bound:
+    def _plan(
+        self, key: Hashable, slots: Mapping[int, Array], performer: Performer | None
+    ) -> Bound:
         plan = Plan(self.program, self.stage, slots, WORKSPACE)
-        bound = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
-        scratch = bound.schedule.table.scratch_bytes if bound.schedule.table else 0
+        bound, schedule = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
+        scratch = schedule.table.scratch_bytes if schedule.table else 0
         if max(plan.size, scratch) <= KEPT_BYTES:  # To cache a larger one would keep its memory.
             self.arena_bytes = max(self.arena_bytes, plan.size)
             self.plans[key] = bound
             if len(self.plans) > MAX_PLANS:
                 self.plans.popitem(last=False)
-        return bound
+        return bound._replace(actions=[partial(performer, schedule)]) if performer else bound
 
 
 class Runner:
@@ -82,7 +85,7 @@ class Runner:
         _open_runners.add(self)
 
     def run(
-        self, inputs: Sequence[Array], checkpoint: Checkpoint, performer: Performer = perform
+        self, inputs: Sequence[Array], checkpoint: Checkpoint, performer: Performer | None = None
     ) -> Sequence[Array]:
         if self._ties:
             self._check_ties(inputs)
@@ -93,11 +96,10 @@ class Runner:
             raise self._explain(failure, inputs) from None
 
     def _run_stages(
-        self, slots: dict[int, Array], checkpoint: Checkpoint, performer: Performer
+        self, slots: dict[int, Array], checkpoint: Checkpoint, performer: Performer | None
     ) -> list[Array]:
         for planned in self._stages:
-            bound = planned.load(slots)
-            performer(bound.schedule, checkpoint)
+            bound = planned.run(slots, checkpoint, performer)
             if planned is not self._stages[-1]:  # The next stage reuses the arena.
                 slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
         return bound.outputs

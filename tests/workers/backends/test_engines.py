@@ -50,10 +50,11 @@ def without(tmp_path, *packages):
     ],
     ids=["resnet18", "minilm", "ultraface", "initialisers as inputs"],
 )
-def test_auto_gives_onnx_to_onnxruntime_with_the_cores_signature(client, source):
+def test_auto_gives_onnx_to_the_core_and_onnxruntime_has_its_signature(client, source):
     source = source()
-    model, core = client.load(source, timeout_ms=None), client.load(source, device="core", warm=[])
-    assert model.device == "onnxruntime"
+    model = client.load(source, device="onnxruntime", timeout_ms=None)
+    core = client.load(source, warm=[])
+    assert core.device == "core"
     assert (model.inputs, model.outputs) == (core.inputs, core.outputs)
     inputs = random_inputs(model.inputs)
     expected = real_models.onnxruntime_session(real_models.with_constant_weights(source)).run(
@@ -64,10 +65,10 @@ def test_auto_gives_onnx_to_onnxruntime_with_the_cores_signature(client, source)
 
 
 @pytest.mark.parametrize("name", TFLITE)
-def test_auto_gives_tflite_to_litert_and_no_run_sees_anothers_state(client, name):
+def test_auto_gives_tflite_to_the_core_and_no_run_on_litert_sees_anothers_state(client, name):
     path = shared_file(f"models/{name}.tflite")
-    model, core = client.load(path, timeout_ms=None), client.load(path, device="core", warm=[])
-    assert model.device == "litert"
+    model, core = client.load(path, device="litert", timeout_ms=None), client.load(path, warm=[])
+    assert core.device == "core"
     assert (model.inputs, model.outputs) == (core.inputs, core.outputs)
     inputs = random_inputs(model.inputs)
     (expected,) = real_models.LiteRT(path.read_bytes(), reference=False).run(*inputs.values())
@@ -85,6 +86,26 @@ def test_auto_leaves_graphs_and_exposed_state_to_the_core(client):
     assert client.load(rnn).device == "core"
     with pytest.raises(trilane.NotSupportedError, match="RNN keeps state between runs"):
         client.load(rnn, device="litert")
+
+
+def mostly(heavy, light):
+    """A product of 200 x 200 matrices by one operator, and then of their sums by another."""
+    attributes = {"Einsum": {"equation": "ij,jk->ik"}, "MatMul": {}}
+    nodes = [
+        helper.make_node(heavy, ["x", "x"], ["square"], **attributes[heavy]),
+        helper.make_node("ReduceMean", ["square"], ["mean"]),
+        helper.make_node(light, ["mean", "mean"], ["y"], **attributes[light]),
+    ]
+    io = [models.tensor("x", "f", [200, 200])], [models.tensor("y", "f", [1, 1])]
+    return models.build(nodes, *io)
+
+
+def test_auto_picks_the_core_only_if_nearly_all_the_arithmetic_is_native(client):
+    for _ in range(2):  # The second time, the choice comes from the cache.
+        with client.load(mostly("MatMul", "Einsum")) as native:
+            assert (native.device, native.run(np.ones((200, 200)))[0]) == ("core", 200**2)
+        with client.load(mostly("Einsum", "MatMul")) as rare:
+            assert (rare.device, rare.run(np.ones((200, 200)))[0]) == ("onnxruntime", 200**2)
 
 
 def test_what_the_core_lacks_runs_on_the_engines(client):
@@ -143,6 +164,7 @@ def test_without_the_extras_auto_is_the_core_and_names_the_extra_that_would_help
         assert client.load(devices.source("add", device)).device == "core"
         with pytest.raises(trilane.NotSupportedError, match=f"extra '{device}'"):
             client.load(devices.source("add", device), device=device)
+    assert client.load(mostly("Einsum", "MatMul")).device == "core"
     with pytest.raises(trilane.NotSupportedError, match=r"Det.*'rare'.*extra 'onnxruntime'"):
         client.load(beyond_the_core())
     found = {device.name: device for device in client.devices()}
@@ -154,7 +176,7 @@ def test_devices_have_versions_and_the_cores_rate_is_measured(client):
     core, *engines = client.devices()
     assert [d.name for d in (core, *engines)] == devices.ENGINES
     assert engines[0].version == real_models.onnxruntime.__version__
-    assert all(d.boot_ms > 0 and d.relative_time.float32 < 1 and not d.gflops for d in engines)
+    assert all(d.boot_ms > 0 and d.relative_time.float32 > 1 and not d.gflops for d in engines)
     assert 0.1 < core.gflops.float32 != client.devices()[0].gflops.float32
     assert client.stats()["models"] == []
 

@@ -99,7 +99,7 @@ def test_a_config_installs_files_and_code_from_its_own_folder_and_they_survive_a
     client = daemon.connect()
     plus, twice = client.model("плюс"), client.model("twice")
     same = client.load(tmp_path / "my models" / "m.onnx")
-    assert same.device == plus.device == "onnxruntime"
+    assert same.device == plus.device == "core"
     rows = [(m["name"], m["installed"], m["references"]) for m in daemon.stats()["models"]]
     assert rows == [("плюс", True, 2), ("twice", True, 1)]
     daemon.kill()

@@ -91,7 +91,7 @@ def test_the_device_serves_a_request(client):
 
 
 def test_auto_goes_by_the_time_that_a_device_declares_for_the_models_type(client):
-    assert client.load(models.add(np.ones(4))).device == "onnxruntime"
+    assert client.load(models.add(np.ones(4))).device == "core"
     assert client.load(models.add(np.ones(4), dtype=np.uint8)).device == "integers"
 
 

@@ -177,8 +177,10 @@ class Lowering(Emitter):
         elif rounding and rounding.nudge.any():
             nudge = constant(rounding.nudge.squeeze(), np.float32)
             y = self.emit(Add(), y, self.emit(CopySign(), nudge, self.plus(y, -rounding.origin)))
-        op = make(Quantise, low=low, high=high, zero=int(form.quant.zero_point), to=form.dtype.name)
-        return self.with_quant(self.emit(op, y), form.quant)
+        store = make(
+            Quantise, low=low, high=high, zero=int(form.quant.zero_point), to=form.dtype.name
+        )
+        return self.with_quant(self.emit(store, y), form.quant)
 
     def through(self, function: Callable[[Value], Value], x: Operand, form: Form) -> Tensor:
         """Apply a function of the real values."""

@@ -22,11 +22,12 @@ from typing import Annotated, Any, BinaryIO, TypeAlias
 
 import msgspec
 import numpy as np
+from msgspec.structs import asdict
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.memory import aligned
 from trilane.runtime.protocol import Spec
-from trilane.runtime.tensors import DTYPES, Array, Signature, signature_from_wire, to_wire
+from trilane.runtime.tensors import DTYPES, Array, signature_from_wire, to_wire
 from trilane.workers.compute.native.loader import Code, Entry
 from trilane.workers.compute.native.steps.base import STEPS
 from trilane.workers.compute.ops.base import operator_from
@@ -58,7 +59,7 @@ class _NativeTable(Table):
     entries: list[Entry]
 
 
-_DECODERS = {
+_DECODERS: dict[bytes, msgspec.msgpack.Decoder[Table]] = {
     MAGIC: msgspec.msgpack.Decoder(Table),
     NATIVE_MAGIC: msgspec.msgpack.Decoder(_NativeTable),
 }
@@ -70,18 +71,17 @@ def write_image(program: Program, file: BinaryIO) -> None:
         constants.append((str(array.dtype), array.shape, offset))
         offset += aligned(array.nbytes)
     (inputs, outputs), code = program.signature, program.code
-    fields: Any = (
-        (list(map(to_wire, inputs)), list(map(to_wire, outputs))),
-        list(program.ties),
-        constants,
-        [(op, slots, names) for op, slots, _, names in program.steps],
-        list(program.outputs),
+    table = Table(
+        signature=(list(map(to_wire, inputs)), list(map(to_wire, outputs))),
+        ties=list(program.ties),
+        constants=constants,
+        steps=[(msgspec.to_builtins(op), slots, names) for op, slots, _, names in program.steps],
+        outputs=list(program.outputs),
     )
     text = bytes(code.text) + bytes(-len(code.text) % mmap.PAGESIZE) if code else b""
-    encoded = msgspec.msgpack.encode(
-        _NativeTable(*fields, len(text), code.entries) if code else Table(*fields)
-    )
-    magic = NATIVE_MAGIC if code else MAGIC
+    if code:
+        table = _NativeTable(**asdict(table), code_bytes=len(text), entries=list(code.entries))
+    encoded, magic = msgspec.msgpack.encode(table), NATIVE_MAGIC if code else MAGIC
     header = _HEADER.pack(magic, VERSION, zlib.crc32(encoded), len(encoded)) + encoded
     for part in (np.frombuffer(header, np.uint8), *program.constants.values()):
         file.write(part.reshape(-1).view(np.uint8).data)
@@ -121,7 +121,7 @@ def read_table(image: memoryview, *magics: bytes) -> tuple[int, Table]:
     with reporting_damage():
         if zlib.crc32(encoded) != checksum:
             raise ValueError("its table fails the checksum")
-        table: Table = _DECODERS[magic].decode(encoded)
+        table = _DECODERS[magic].decode(encoded)
     return version, table
 
 
@@ -133,12 +133,12 @@ def constants_of(table: Table, image: memoryview) -> list[Array]:
 
 
 def read_image(image: memoryview) -> Program:
-    """Give the program of an image that this core has made. Its constants and code view the image."""
+    """Give the program of an image that this core has made. It views the image, in place."""
     _, table = read_table(image, MAGIC, NATIVE_MAGIC)
     with reporting_damage():
-        signature: Signature = signature_from_wire(*table.signature)
+        signature = signature_from_wire(*table.signature)
         constants = dict(enumerate(constants_of(table, image), len(signature.inputs)))
-        dtypes = [x.dtype for x in (*signature.inputs, *constants.values())]
+        dtypes = [x.dtype for x in signature.inputs] + [x.dtype for x in constants.values()]
         steps = []
         for attributes, slots, sources in table.steps:
             native = STEPS.get(attributes["type"])

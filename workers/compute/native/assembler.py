@@ -14,7 +14,7 @@ from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.function import writing
 
 _OPTIONS = "-disable-lsr", "-x86-machine-combiner=false", "-aarch64-enable-mcr=false"
-"""Rewriting a loop's addresses, or the order of its integer sums, would spill a tile's registers."""
+"""Rewriting a loop's addresses, or the order of its sums, would spill a tile's registers."""
 
 
 def assemble(kernels: Iterable[Kernel], target: Target) -> Code:

@@ -18,9 +18,8 @@ import ctypes
 import math
 import struct
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -30,7 +29,7 @@ from trilane.workers.compute.native import loader
 from trilane.workers.compute.native.loader import Code, address_of
 from trilane.workers.compute.workspace import Arena, DType, never_stop
 
-MAX_DEPTH, MAX_WORDS, WORD_GROUP = 32, 128, 4
+MAX_DEPTH, MAX_WORDS, WORD_GROUP = 64, 128, 4
 STOPPED = 1
 TASK_CYCLES = 300_000
 """Steps cut their work into calls of about this cost at most: a tenth of a millisecond."""
@@ -71,15 +70,20 @@ class _Poller:
 class Table:
     def __init__(self, library: Library, temporaries: Arena) -> None:
         self.library, self.words = library, array("q")
-        self.held: list[Any] = []
-        """The memory, other than the plan's tensors, that the records point to."""
+        self.held: list[Array] = []
+        """The constants that steps have made for their calls, such as lists of offsets."""
         self.scratch_bytes = 0
         self._temporaries, self._used, self._depth = temporaries, 0, 0
         self._scratch = temporaries.take(0)
+        self._owners: dict[int, object] = {id(self._scratch): self._scratch}
+        """All the memory that the records point to."""
 
-    def start_step(self) -> None:
-        """Let what is recorded next reuse the scratch space."""
+    def start_step(self, tensors: Iterable[Array]) -> None:
+        """Keep a step's tensors alive, and let it reuse the scratch space."""
         self._used = 0
+        for tensor in tensors:
+            owner = tensor if tensor.base is None else tensor.base
+            self._owners[id(owner)] = owner
 
     def scratch(self, dtype: DType, *shape: int) -> Array:
         """An array of garbage that lasts to the end of the step."""
@@ -87,19 +91,23 @@ class Table:
         self.scratch_bytes = max(self.scratch_bytes, self._used + size)
         if self._used + size > len(self._scratch):
             self._scratch = self._temporaries.take(self._used + size)
-            self.held.append(self._scratch)
+            self._owners[id(self._scratch)] = self._scratch
         self._used += size
         return np.ndarray(shape, dtype, self._scratch, self._used - size)
 
     def hold(self, constant: Array) -> int:
         """Keep an array for as long as the table lives, and give its address."""
-        self.held.append(constant)
+        owner = constant if constant.base is None else constant.base
+        if id(owner) not in self._owners:
+            self._owners[id(owner)] = owner
+            self.held.append(constant)
         return address_of(constant)
 
-    def call(self, kernel: int, cycles: int, arguments: dict[str, int]) -> None:
+    def call(self, kernel: int, cycles: int, /, **arguments: int) -> None:
         """Record a call. Of the arguments, the kernel gets those that it uses."""
         address, names = self.library.kernels[kernel]
-        words, strides = [arguments[name] for name in names], []
+        words, strides = [arguments[name] for name in names], list[int]()
+        assert len(words) <= MAX_WORDS and self._depth <= MAX_DEPTH
         for place, word in enumerate(words):
             if not -_HALF <= word < _HALF:
                 words[place], level = (word + _HALF & _WORD) - _HALF, 0

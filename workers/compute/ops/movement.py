@@ -216,7 +216,7 @@ class Slice(Copying):
         for axis, bounds in self._bounds(x.ndim, *lists).items():
             assert is_static(bounds)
             index[axis] = _clamp(bounds[0], bounds[1], bounds[2], x.shape[axis])
-        yield out, x[*index, ...]
+        yield out, x[tuple(index) or ...]
 
     @staticmethod
     def _bounds(rank: int, *lists: Tensor | None) -> dict[int, shapes.Shape]:

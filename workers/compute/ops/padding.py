@@ -55,7 +55,7 @@ def padding_copies(
         high = min(max(size + amount, low), length)
         inner.append(slice(low, high))
         kept.append(slice(low - amount, high - amount))
-    yield out[*inner, ...], x[*kept, ...]
+    yield out[tuple(inner) or ...], x[tuple(kept) or ...]
     for axis in reversed(range(x.ndim)):
         line = out[tuple(inner[:axis])].swapaxes(0, axis)
         low, high = inner[axis].start, inner[axis].stop

@@ -101,7 +101,7 @@ class Windowed(Operator, kw_only=True):
 def taps_of(
     axes: Sequence[Axis], shape: Sequence[int]
 ) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
-    """Each tap of a window, the results for which it is no padding, and the inputs that it meets."""
+    """Each tap of a window, the results for which it is no padding, and the inputs it meets."""
     for tap in np.ndindex(*(axis.taps for axis in axes)):
         results, inputs = zip(*map(Axis.meeting, axes, tap, shape[1:]), strict=True)
         yield tap, (slice(None), *results), (slice(None), *inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -78,7 +78,8 @@ def _dequantise(site: Site, op: quantised.DequantizeLinear) -> Value | None:
 
 def _range(site: Site, axes: Value | None) -> tuple[Value, Value]:
     """The least and the largest element, and 0 if that is beyond them."""
-    x, keep = site.operand(0), 1 if axes else 0
+    x = site.operand(0)
+    keep: Literal[0, 1] = 1 if axes else 0
     low = site.emit(Min(), site.emit(ReduceMin(keepdims=keep), x, axes), _number(0))
     return low, site.emit(Max(), site.emit(ReduceMax(keepdims=keep), x, axes), _number(0))
 

@@ -80,7 +80,8 @@ def finish(
     """Apply an epilogue to a tile of results, and store it to the argument "out".
 
     The tile has a row for each origin, which is where in the result that row's column 0 is, and in
-    each row a vector for each span of columns, which follow each other. The rows are stored in their order.
+    each row a vector for each span of columns, which follow each other.
+    The rows are stored in their order.
     """
     rows = list(zip(origins, tile, strict=True))
     together = min(max(_TOGETHER * lanes() // sum(span.lanes for span in spans), 1), len(rows))
@@ -112,7 +113,9 @@ def _storer(formula: Formula, spans: Sequence[Span]) -> Callable[[Sequence[_Row]
     def shared(given: Input) -> list[Value]:
         if given.kind == "column":
             return [tensors[given][span] for span in spans]
-        return [argument(given.name, given.dtype) if given.kind == "constant" else tensors[given][0]]
+        return [
+            argument(given.name, given.dtype) if given.kind == "constant" else tensors[given][0]
+        ]
 
     def load(rows: Sequence[_Row], given: Input) -> Value:
         if given.kind == "head":
@@ -124,7 +127,7 @@ def _storer(formula: Formula, spans: Sequence[Span]) -> Callable[[Sequence[_Row]
     def store(rows: Sequence[_Row]) -> None:
         width = sum(span.lanes for span in spans)
         results = formula.evaluate(partial(load, rows), len(rows) * width)
-        count = None if spans[-1].count is None else spans[-1].count + (width - spans[-1].lanes)
+        count = None if spans[-1].live is None else spans[-1].live + (width - spans[-1].lanes)
         for index, (origin, _) in enumerate(rows):
             row = results.pick(range(index * width, (index + 1) * width))
             (out + origin)[Span(spans[0].start, width, count)] = row

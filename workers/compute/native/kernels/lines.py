@@ -48,7 +48,6 @@ class _Line:
 
     def __init__(self, lines: Lines, outer: Value, across: Span | None) -> None:
         self._lines, self._across, self.outer = lines, across, outer
-        self.origin = argument("origin") + outer * argument("out_step")
         self._x = pointer("x", lines.dtype) + outer * argument("x_step")
 
     def __getitem__(self, span: Span) -> Value:
@@ -103,15 +102,18 @@ class _Line:
             else vector_of(range(span.lanes), INT32) + start
         )
 
+    def _origin(self) -> Value:
+        return argument("origin") + self.outer * argument("out_step")
+
     def store(self, formula: Formula, term: Callable[[Span], Value]) -> None:
         """Store a result for each element."""
         for span, _ in self.spans():
-            finish(formula, [self.origin], [span], [[term(span)]])
+            finish(formula, [self._origin()], [span], [[term(span)]])
 
     def store_one(self, formula: Formula, value: Value) -> None:
         """Store one result for the line."""
         span = self._across or Span(0, 1)
-        finish(formula, [self.origin], [span], [[value.broadcast(span.lanes)]])
+        finish(formula, [self._origin()], [span], [[value.broadcast(span.lanes)]])
 
 
 def _each(lines: Lines) -> Iterator[_Line]:
@@ -170,9 +172,13 @@ def _find(line: _Line, largest: bool, last: bool) -> Value:
 @kernel
 def softmax(lines: Lines, formula: Formula) -> None:
     for line in _each(lines):
-        terms = pointer("terms", FLOAT)
-        scale = 1 / _exponentiate(line, line.__getitem__, terms)
-        line.store(formula, lambda span: terms[span] * scale)  # noqa: B023
+        _softmax(line, formula)
+
+
+def _softmax(line: _Line, formula: Formula) -> None:
+    terms = pointer("terms", FLOAT)
+    scale = 1 / _exponentiate(line, line.__getitem__, terms)
+    line.store(formula, lambda span: terms[span] * scale)
 
 
 def _exponentiate(line: _Line, x: Callable[[Span], Value], terms: Pointer) -> Value:

@@ -176,7 +176,7 @@ def pack_rows(dot: Dot, dtype: DType, length: Extent, row_terms: bool) -> None:
             )
             for span in length.spans(1, sums):
                 # The next segment overwrites what a whole vector stores past the end of this one.
-                target[span._replace(count=None)] = x = converted(source[span])
+                target[span._replace(live=None)] = x = converted(source[span])
                 ones = constant(1, dot.weights, x.lanes)
                 sums[:] = [dot_add(dot, total, span.padded(x, 0), ones) for total in sums]
         for total in sums:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Hashable
 from functools import reduce
@@ -48,6 +49,8 @@ def _power(x: Value, exponent: float) -> Value:
     if exponent == int(exponent) <= 64:
         root = _power(x, exponent // 2) if exponent > 1 else alike(1, x)[0]
         return root * root * x if exponent % 2 else root * root
+    if exponent % 1:  # Such a power takes no notice of the sign of a zero or an infinity.
+        x = where(x.equals(-math.inf), math.inf, x + 0)
     if exponent in (0.5, 0.75):
         root = x.apply("sqrt")
         return root if exponent == 0.5 else root * root.apply("sqrt")

@@ -48,10 +48,10 @@ def _transform_inputs(d: Sequence[Value]) -> list[Value]:
     """Bᵀ d"""
     squares, middle = [p * p for p in PAIRS[len(d)]], []
     for p in PAIRS[len(d)]:
-        others = list(polyfromroots([square for square in squares if square != p * p]))
+        others = polyfromroots([square for square in squares if square != p * p]).tolist()
         even, odd = _weighted(d[2::2], others), _weighted(d[1::2], others)
         middle += [_weighted([odd, even], [sign * p, 1]) for sign in (1, -1)]
-    every = list(polyfromroots(squares))
+    every = polyfromroots(squares).tolist()
     return [_weighted(d[::2], every), *middle, _weighted(d[1::2], every)]
 
 
@@ -92,10 +92,10 @@ def transform_inputs(side: int, block: int, channels: Extent) -> None:
                 d = [pointer_at((addresses + row * side)[j], FLOAT)[span] for j in range(side)]
                 for j, value in enumerate(_transform_inputs(d)):
                     (half + row * one)[Span(j * side * one, one)] = value
-            for j in loop(0, side):
-                d = [(half + j * (side * one))[Span(i * one, one)] for i in range(side)]
+            for column in loop(0, side):
+                d = [(half + column * (side * one))[Span(i * one, one)] for i in range(side)]
                 for i, value in enumerate(_transform_inputs(d)):
-                    (out + span.start + j * plane + plane * (i * side))[Span(0, one)] = value
+                    (out + span.start + column * plane)[Span(plane * (i * side), one)] = value
 
 
 @kernel
@@ -108,14 +108,14 @@ def transform_results(side: int, block: int, filters: Extent, formula: Formula) 
         # Results past the row's end are stored onto its last one, before that is itself.
         offsets = [at_most(x + j, width - 1) * step for j in reversed(range(block))]
         for span in filters.spans():
-            for j in loop(0, side):
-                column = products + span.start + j * plane
-                m = [(column + plane * (i * side))[Span(0, one)] for i in range(side)]
+            for column in loop(0, side):
+                start = products + span.start + column * plane
+                m = [start[Span(plane * (i * side), one)] for i in range(side)]
                 for i, value in enumerate(_transform_results(m, block)):
-                    (half + j * one)[Span(i * side * one, one)] = value
+                    (half + column * one)[Span(i * side * one, one)] = value
             bias = pointer("bias", FLOAT)[span]
-            for i in loop(0, at_most(height - y, block)):
-                m = [(half + i * (side * one))[Span(j * one, one)] for j in range(side)]
-                row = (image * height + y + i) * width * step
+            for row in loop(0, at_most(height - y, block)):
+                m = [(half + row * (side * one))[Span(j * one, one)] for j in range(side)]
+                origin = (image * height + y + row) * width * step
                 results = [[value + bias] for value in reversed(_transform_results(m, block))]
-                finish(formula, [row + offset for offset in offsets], [span], results)
+                finish(formula, [origin + offset for offset in offsets], [span], results)

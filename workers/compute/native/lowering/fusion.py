@@ -17,7 +17,8 @@ from trilane.workers.compute.native.steps.base import FLOAT, Fused
 from trilane.workers.compute.native.table import bits_of
 from trilane.workers.compute.ops.elementwise import Add, Cast, Mul, Pow, Sub
 from trilane.workers.compute.passes.rewrite import operand
-from trilane.workers.compute.shapes import Shape, is_static, product
+from trilane.workers.compute.shapes import Shape, is_static
+from trilane.workers.compute.workspace import DType
 
 _SHORT_ROW, _LONGEST_REPEATED = 16, 1 << 13
 _MOST_OPERANDS = 48
@@ -145,7 +146,7 @@ def _aligned(value: Value, shape: Shape) -> Shape:
 
 def _epilogue_kind(value: Value, shape: Shape) -> Kind | None:
     own, ones = _aligned(value, shape), (1,) * len(shape)
-    kinds: dict[Shape, Kind] = {shape: "full", ones[1:] + shape[-1:]: "column", ones: "scalar"}
+    kinds: dict[Shape, Kind] = {ones[1:] + shape[-1:]: "column", shape: "full", ones: "scalar"}
     return kinds.get(own)
 
 
@@ -161,29 +162,28 @@ def as_epilogue(head: Node, group: Group | None) -> tuple[Formula, Fused, list[V
 def as_step(group: Group) -> tuple[Formula, Fused, list[Value], int]:
     """Also give how many of the last axes are one row: each input has all of them or none."""
     shape, inputs = shape_of(group.result), group.inputs()
-    inner, repeated = _row_axes(shape, inputs), {}
-    if isinstance(length := product(shape[len(shape) - inner :]), int) and length < _SHORT_ROW:
-        # Constants that repeat along a short row, as a picture's three means do, are written out.
-        longer = min(_row_axes(shape, [x for x in inputs if x.array is None]), inner + 1)
-        row = shape[len(shape) - longer :]
-        stored = [x for x in inputs if x.array is not None and not _is_number(x)]
-        if (
-            is_static(row)
-            and math.prod(row) <= _LONGEST_REPEATED
-            and all(product(shape_of(x)[:-longer]) == 1 for x in stored)
-        ):
-            inner, repeated = longer, {x: constant(x.array * np.ones(row, x.dtype)) for x in stored}
-    ones = (1,) * inner
+    inner, written = _lengthened(shape, inputs) or (_row_axes(shape, inputs), {})
 
     def kind(x: Value) -> Kind:
-        return (
-            "scalar"
-            if _aligned(repeated.get(x, x), shape)[len(shape) - inner :] == ones
-            else "full"
-        )
+        row = _aligned(written.get(x, x), shape)[len(shape) - inner :]
+        return "scalar" if row == (1,) * inner else "full"
 
     formula, fused, tensors = _formula(group, kind)
-    return formula, fused, [repeated.get(x, x) for x in tensors], inner
+    return formula, fused, [written.get(x, x) for x in tensors], inner
+
+
+def _lengthened(shape: Shape, inputs: Sequence[Value]) -> tuple[int, dict[Value, Value]] | None:
+    """Write out constants that keep a row short, as a picture's three means do, along one axis."""
+    stored = {x: x.array for x in inputs if x.array is not None and not _is_number(x)}
+    longer = _row_axes(shape, inputs) + 1
+    row = shape[-longer:]
+    if longer > _row_axes(shape, [x for x in inputs if x.array is None]) or not is_static(row):
+        return None
+    if math.prod(row[1:]) >= _SHORT_ROW or math.prod(row) > _LONGEST_REPEATED:
+        return None
+    if any(math.prod(array.shape[:-longer]) != 1 for array in stored.values()):
+        return None
+    return longer, {x: constant(array * np.ones(row, x.dtype)) for x, array in stored.items()}
 
 
 def _row_axes(shape: Shape, inputs: Sequence[Value]) -> int:
@@ -200,7 +200,7 @@ def _formula(group: Group, kind_of: Callable[[Value], Kind]) -> tuple[Formula, F
     """Give the formula, what a plan needs of it, and the tensors that it reads."""
     inputs, constants, tensors = list[Input](), dict[str, int](), dict[Value, Input]()
 
-    def add(dtype: np.dtype, kind: Kind, number: float = 0) -> int:
+    def add(dtype: DType, kind: Kind, number: float = 0) -> int:
         inputs.append(Input("head" if kind == "head" else f"term{len(inputs)}", dtype, kind))
         if kind == "constant":
             constants[inputs[-1].name] = bits_of(number, dtype)

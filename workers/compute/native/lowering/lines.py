@@ -18,7 +18,6 @@ from trilane.workers.compute.native.lowering.families import (
 )
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.lines import Reducing, Rescaling
-from trilane.workers.compute.native.table import bits_of
 from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.base import BYTES
 from trilane.workers.compute.ops.normalisation import LayerNormalization, LogSoftmax, Softmax
@@ -97,7 +96,7 @@ def _softmax(job: Job) -> Choice:
 def _normalisation(job: Job) -> Choice:
     lines, _, fields = _lines(job)
     fields |= {"kernel": job.number(kernels.normalise(lines, job.formula)), "cost": 8}
-    return Choice(Rescaling, fields | {"constants": {"epsilon": bits_of(job.op.epsilon, FLOAT)}})
+    return Choice(Rescaling, fields)
 
 
 @lowers([ArgMax, ArgMin], _reads_floats_or_bytes, "plain")

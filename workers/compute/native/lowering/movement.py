@@ -9,7 +9,8 @@ from trilane.workers.compute.native.kernels import movement as kernels
 from trilane.workers.compute.native.kernels.formula import PLAIN
 from trilane.workers.compute.native.lowering.families import Choice, Job, lowers
 from trilane.workers.compute.native.steps.base import FLOAT
-from trilane.workers.compute.native.steps.movement import SQUARE, Copies, Gathering, Resizing
+from trilane.workers.compute.native.steps.copies import SQUARE, Copies
+from trilane.workers.compute.native.steps.gathering import Gathering, Resizing
 from trilane.workers.compute.ops.base import OPERATORS, Copying
 from trilane.workers.compute.ops.indexing import Gather, Lookup
 from trilane.workers.compute.ops.movement import Transpose

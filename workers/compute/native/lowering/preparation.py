@@ -2,42 +2,37 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import numpy as np
 from msgspec.structs import replace
 
-from trilane.runtime.tensors import Array
 from trilane.workers.compute.emitter import ints
 from trilane.workers.compute.graph import Graph, Value, constant
 from trilane.workers.compute.native.lowering.families import is_constant
 from trilane.workers.compute.native.lowering.lines import is_bare_normalisation, line_axes
+from trilane.workers.compute.native.lowering.phases import untranspose_convolution
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.ops.conv import Conv, Convolution
-from trilane.workers.compute.ops.conv_transpose import ConvTranspose
 from trilane.workers.compute.ops.elementwise import Add, Mul
 from trilane.workers.compute.ops.indexing import Gather
 from trilane.workers.compute.ops.matmul import Linear
-from trilane.workers.compute.ops.movement import Concat, Shape, Transpose
+from trilane.workers.compute.ops.movement import Transpose
 from trilane.workers.compute.ops.normalisation import LayerNormalization
 from trilane.workers.compute.ops.pool import AveragePool
 from trilane.workers.compute.ops.reductions import ReduceL2, ReduceMean, Reduction
-from trilane.workers.compute.ops.views import Reshape
-from trilane.workers.compute.ops.windows import Axis
 from trilane.workers.compute.passes import rewrite_graph
-from trilane.workers.compute.passes.rewrite import Site
+from trilane.workers.compute.passes.rewrite import Rule, Site
 from trilane.workers.compute.passes.simplify import drop_identity, fold_constants
-from trilane.workers.compute.shapes import is_static
-
-_MOST_GROWTH = 4
-"""Of a transposed convolution's weights, when zeros fill them out."""
-_ANY_SIZE = 1 << 20
 
 
 def prepare(graph: Graph) -> Graph:
-    first = [untranspose_convolution, pool_by_reduction]
-    second = [drop_identity, fold_constants, repeat_channels, split_bias, split_normalisation]
+    first: list[Rule] = [untranspose_convolution, pool_by_reduction]
+    second: list[Rule] = [
+        drop_identity,
+        fold_constants,
+        repeat_channels,
+        split_bias,
+        split_normalisation,
+    ]
     return rewrite_graph(graph, [first, [*second, split_reduction, reshape_for_transpose]])
 
 
@@ -106,77 +101,3 @@ def repeat_channels(site: Site) -> Value | None:
         return None
     repeated = site.emit(Gather(-1), x, ints(np.arange(filters) // (filters // op.group)))
     return site.emit(replace(op, group=filters), repeated, *others)
-
-
-def untranspose_convolution(site: Site) -> Value | None:
-    """A transposed convolution is a plain one, with a set of filters for each phase of its stride.
-
-    The phases are then interleaved, and what lies in the padding is cut off.
-    """
-    op, x = site.op, site.operand(0)
-    if not isinstance(op, ConvTranspose) or not x.shape or not is_constant(*site.node.inputs[1:]):
-        return None
-    weights, bias = (value and value.array for value in site.node.inputs[1:])
-    assert weights is not None
-    sizes = [size if isinstance(size, int) else _ANY_SIZE for size in x.shape]
-    axes = op.axes(sizes, weights.shape[:-2])
-    reach = [-(-axis.span(1) // axis.stride) for axis in axes]
-    grown = math.prod(taps * axis.stride for taps, axis in zip(reach, axes, strict=True))
-    known = is_static(x.shape[1:-1]) or not op.output_shape
-    if not (known and weights.size and len(axes) <= 3) or grown > _MOST_GROWTH * math.prod(
-        weights.shape[:-2]
-    ):
-        return None
-    # Each phase has a result for each input. The others that the padding leaves are to be made.
-    before = [
-        max(taps - 1 - axis.before // axis.stride, 0)
-        for taps, axis in zip(reach, axes, strict=True)
-    ]
-    after = [
-        max(-(-(a.before + a.outputs) // a.stride) - n, 0)
-        for a, n in zip(axes, sizes[1:], strict=False)
-    ]
-    strides, groups = [axis.stride for axis in axes], op.group
-    if bias is not None:
-        bias = np.tile(bias.reshape(groups, -1), math.prod(strides)).reshape(-1)
-    filters = constant(_by_phase(weights, axes, reach, groups))
-    y = site.emit(
-        Conv(pads=(*before, *after), group=groups),
-        x,
-        filters,
-        None if bias is None else constant(bias),
-    )
-    y = _interleave(site, y, strides, groups, weights.shape[-1])
-    for index, axis in enumerate(axes):
-        start = axis.before - (reach[index] - 1 - before[index]) * axis.stride
-        length = (sizes[index + 1] + before[index] + after[index] - reach[index] + 1) * axis.stride
-        if surplus := length - start - axis.outputs:
-            y = site.cut(y, index + 1, start, -surplus)
-        elif start:
-            y = site.cut(y, index + 1, start)
-    return y
-
-
-def _by_phase(weights: Array, axes: list[Axis], reach: list[int], groups: int) -> Array:
-    """The weights of the plain convolution, with its filters as (group, *phase, filter)."""
-    rank, (channels, filters) = len(axes), weights.shape[-2:]
-    split = [n for taps, axis in zip(reach, axes, strict=True) for n in (taps, axis.stride)]
-    full = np.zeros((*map(int.__mul__, split[::2], split[1::2]), channels, filters), weights.dtype)
-    full[tuple(slice(0, axis.span(1), axis.dilation) for axis in axes)] = weights
-    full = np.flip(full.reshape(*split, groups, -1, filters), tuple(range(0, 2 * rank, 2)))
-    order = (*range(0, 2 * rank, 2), 2 * rank + 1, 2 * rank, *range(1, 2 * rank, 2), -1)
-    return full.transpose(order).reshape(*reach, channels // groups, -1)
-
-
-def _interleave(site: Site, y: Value, strides: list[int], groups: int, filters: int) -> Value:
-    rank, shape = len(strides), y.tensor.shape
-    split = site.reshape(y, *[0] * (rank + 1), groups, *strides, filters)
-    pairs = (axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i))
-    woven = site.transpose(split, 0, *pairs, rank + 1, 2 * rank + 2)
-    sizes: Any = shape[1:-1]
-    if is_static(sizes):
-        return site.reshape(woven, 0, *np.multiply(sizes, strides).tolist(), groups * filters)
-    scaled = site.emit(Mul(), site.emit(Shape(1, -1), y), ints(strides))
-    return site.emit(
-        Reshape(), woven, site.emit(Concat(0), ints([0]), scaled, ints([groups * filters]))
-    )

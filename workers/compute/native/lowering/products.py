@@ -13,12 +13,20 @@ from trilane.workers.compute.native.kernels import lines, product, recurrent, wi
 from trilane.workers.compute.native.kernels.formula import PLAIN, Formula
 from trilane.workers.compute.native.kernels.movement import transpose
 from trilane.workers.compute.native.kernels.product import Tile
-from trilane.workers.compute.native.lowering.families import Choice, Job, is_constant, lowers
-from trilane.workers.compute.native.steps import products as steps
+from trilane.workers.compute.native.lowering.families import (
+    Choice,
+    Job,
+    is_constant,
+    lowers,
+    shape_of,
+)
+from trilane.workers.compute.native.steps.attention import Attention
 from trilane.workers.compute.native.steps.base import FLOAT
-from trilane.workers.compute.native.steps.movement import SQUARE
-from trilane.workers.compute.native.steps.products import UNROLL, Packing, Product
+from trilane.workers.compute.native.steps.copies import SQUARE
+from trilane.workers.compute.native.steps.layers import Layer, Packing, is_one_segment
+from trilane.workers.compute.native.steps.products import UNROLL, Matrices, Product
 from trilane.workers.compute.native.steps.recurrent import Recurrence
+from trilane.workers.compute.native.steps.winograd import WinogradLayer
 from trilane.workers.compute.native.target import Dot, Target
 from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.attention import FusedAttention
@@ -48,6 +56,8 @@ def _step_cycles(rows: int, vectors: int) -> float:
 def _tile(target: Target, columns: Dim, depth: Dim, dot: Dot | None = None) -> Tile:
     """Integer products need a spare register, which the tile of three vectors does not leave."""
     shapes = [s for s in _TILES[target.registers] if not (dot and s == (4, 3))]
+    if target.machine == "aarch64" and not dot:  # There LLVM spills a sixth row of floats.
+        shapes = [(5, 4), (6, 3), *shapes[2:]]
     if isinstance(columns, int):
         vectors = -(-columns // target.lanes)
         shapes.sort(
@@ -98,9 +108,7 @@ def _by_group(job: Job, weights: Array) -> Array:
 def _segment_length(job: Job) -> int:
     *kernel, depth, _ = job.array(1).shape
     dilation = kernel and (job.op.dilations or [1])[-1]
-    return int(
-        depth * (kernel[-1] if kernel and steps.is_one_segment(dilation, job.op.group) else 1)
-    )
+    return int(depth * (kernel[-1] if kernel and is_one_segment(dilation, job.op.group) else 1))
 
 
 def has_float_weights(node: Node) -> bool:
@@ -128,7 +136,7 @@ def _float_layer(job: Job) -> Choice:
     biases = np.zeros((groups, columns), FLOAT) if bias is None else bias.reshape(groups, columns)
     job.pack(1, (groups, chosen.width), lambda: _panels(matrices, chosen.width, biases))
     job.absorb(2)
-    return Choice(steps.Layer, {"product": chosen})
+    return Choice(Layer, {"product": chosen})
 
 
 @lowers([IntegerConv, IntegerMatMul], has_byte_weights, "columns")
@@ -154,7 +162,7 @@ def _integer_layer(job: Job) -> Choice:
     length = Extent.of("depth", _segment_length(job), 4 * target.lanes // itemsize)
     packer = job.number(product.pack_rows(dot, x.dtype, length, bool(left)))
     packing = Packing(packer, itemsize, dot.depth, left)
-    return Choice(steps.Layer, {"product": chosen, "packing": packing})
+    return Choice(Layer, {"product": chosen, "packing": packing})
 
 
 def _dot(job: Job) -> Dot:
@@ -172,15 +180,14 @@ def _winograd_side(job: Job) -> int:
     op, (*kernel, channels, filters), lanes = job.op, job.array(1).shape, job.target.lanes
     if kernel not in ([3, 3], [5, 5]) or max((op.group, *op.strides, *op.dilations)) > 1:
         return 0
-    batch, *sizes, _ = job.node.outputs[0].tensor.shape
-    sizes = [size if isinstance(size, int) else _TYPICAL_SIDE for size in sizes]
+    batch, *image, _ = shape_of(job.node.outputs[0])
+    images = batch if isinstance(batch, int) else 1
+    sizes: list[int] = [size if isinstance(size, int) else _TYPICAL_SIDE for size in image]
     across, along = -(-channels // lanes), -(-filters // lanes)
 
     def cycles(side: int) -> float:
         block, places = (side - kernel[0] + 1, side**2) if side else (1, kernel[0] ** 2)
-        blocks = math.prod(-(-size // block) for size in sizes) * (
-            batch if isinstance(batch, int) else 1
-        )
+        blocks = images * math.prod(-(-size // block) for size in sizes)
         each = channels * along / 2 + bool(side) * (across + along + 1) * _TRANSFORM_CYCLES
         return float(places * (blocks * each + 4 * channels * filters / _STREAMED_BYTES))
 
@@ -190,10 +197,8 @@ def _winograd_side(job: Job) -> int:
 def _winograd_layer(job: Job, side: int) -> Choice:
     weights, bias = job.array(1), job.array(2)
     taps, _, channels, filters = weights.shape
-    chosen, block = (
-        _product(job, _tile(job.target, filters, channels), filters, PLAIN),
-        side - taps + 1,
-    )
+    chosen = _product(job, _tile(job.target, filters, channels), filters, PLAIN)
+    block = side - taps + 1
 
     def arrange() -> Array:
         matrix = winograd.filter_transform(side, taps)
@@ -205,7 +210,7 @@ def _winograd_layer(job: Job, side: int) -> Choice:
     inputs = winograd.transform_inputs(side, block, job.extent("channels", channels))
     results = winograd.transform_results(side, block, job.extent("filters", filters), job.formula)
     kernels = {"transform_inputs": job.number(inputs), "transform_results": job.number(results)}
-    return Choice(steps.WinogradLayer, {"side": side, "product": chosen, **kernels}, "WinogradConv")
+    return Choice(WinogradLayer, {"side": side, "product": chosen, **kernels}, "WinogradConv")
 
 
 def is_float(node: Node) -> bool:
@@ -216,21 +221,20 @@ def is_float(node: Node) -> bool:
 def _matrices(job: Job) -> Choice:
     columns = job.shape(1)[-1] if len(job.shape(1)) > 1 else 1
     tile = _tile(job.target, columns, job.shape(0)[-1])
-    return Choice(steps.Matrices, {"product": _product(job, tile, columns, job.formula)})
+    return Choice(Matrices, {"product": _product(job, tile, columns, job.formula)})
 
 
 @lowers([FusedAttention], is_float, "plain")
 def _attention(job: Job) -> Choice:
     depth, (_, keys, _, width), target = job.shape(0)[3], job.shape(2), job.target
-    scoring = _tile(target, keys, depth)
     rows = lines.Lines(FLOAT, True, job.extent("size", keys), 4)
     fields = {
-        "scoring": _product(job, scoring, scoring.vectors * target.lanes, PLAIN),
+        "scoring": _product(job, _tile(target, keys, depth), keys, PLAIN),
         "attend": job.number(lines.attend(rows, bool(job.inputs[3]), job.op.nan_to_zero)),
         "blending": _product(job, _tile(target, width, keys), width, job.formula),
         "transposers": {SQUARE: job.number(transpose(SQUARE, SQUARE))},
     }
-    return Choice(steps.Attention, fields)
+    return Choice(Attention, fields)
 
 
 def _is_plain_recurrence(node: Node) -> bool:
@@ -255,7 +259,7 @@ def _recurrence(job: Job) -> Choice:
     matrices = weights.reshape(units, op.gates, units).swapaxes(0, 1)
     job.pack(1, ("gates", op.gates), lambda: _panels(matrices, chosen.width))
     extent, extra = job.extent("units", units), any(job.inputs[3 + op.states :][:1])
-    advance = recurrent.advance(encoded, extent, lengths and lengths.dtype, extra)
+    advance = recurrent.advance(encoded, extent, lengths.dtype if lengths else None, extra)
     fields = {"product": chosen, "advance": job.number(advance)}
     if isinstance(op, GruLayer) and not op.linear_before_reset:
         fields["reset"] = job.number(recurrent.reset(encoded, extent))

@@ -56,22 +56,17 @@ class Selection:
         module.number(walk()), module.number(copy())
         outputs = {value for _, value in self.graph.outputs}
         groups = fusion.find_groups(self.nodes, outputs, self.elementwise, self.families)
-        by_root, heads = (
-            {group.members[0]: group for group in groups},
-            {group.head for group in groups},
-        )
+        by_root, heads = {g.members[0]: g for g in groups}, {g.head for g in groups}
         steps = []
         for node in self.nodes:
             group = by_root.get(node)
-            head = group.head if group else node
             if node in heads or (node in self.elementwise and not group):
-                continue
-            if head in self.families and head and not budget.allows(module.packed_bytes):
-                steps += [head, *([_map(module, group)] if group else [])]
-            elif head in self.families and head:
+                continue  # It is part of a later step.
+            head = group.head if group else node
+            if head and head in self.families and budget.allows(module.packed_bytes):
                 steps.append(_led(module, head, self.families[head], group))
             else:
-                steps.append(_map(module, group) if group else node)
+                steps += filter(None, (head, _map(module, group) if group else None))
         program = compiler.lower(self.graph, steps)
         signature, code = compiler.signature_of(self._source), assemble(module.kernels, target)
         return replace(program, signature=signature, code=code)
@@ -106,7 +101,7 @@ def _is_small(value: Value) -> bool:
 
 
 def _dims(value: Value | None) -> Dims | None:
-    return value and compiler.public_shape(value)
+    return compiler.public_shape(value) if value else None
 
 
 def _led(module: Module, head: Node, family: Family, group: fusion.Group | None) -> Node:
@@ -133,6 +128,7 @@ def _map(module: Module, group: fusion.Group) -> Node:
     columns = Extent.whole("columns", product(shape[len(shape) - inner :]), module.target.lanes)
     op = Map(
         head=None,
+        packed={},
         label="+".join(dict.fromkeys(node.op.name for node in members)),
         formula=fused,
         result_types=(group.result.dtype.name,),

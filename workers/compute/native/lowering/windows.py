@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,9 +15,9 @@ from trilane.workers.compute.native.lowering.products import has_byte_weights, h
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.windows import Sliding
 from trilane.workers.compute.ops.base import BYTES
-from trilane.workers.compute.ops.conv import Conv
+from trilane.workers.compute.ops.conv import Conv, Convolution
 from trilane.workers.compute.ops.integers import IntegerConv
-from trilane.workers.compute.ops.pool import AveragePool, MaxPool, SumPool
+from trilane.workers.compute.ops.pool import AveragePool, MaxPool, Pool, SumPool
 
 _MOST_TAPS = 4096
 _MOST_BYTE_TAPS = 2**24 // 255**2
@@ -27,19 +27,18 @@ _COMBINATIONS: dict[type, Any] = {MaxPool: "max", SumPool: "sum", AveragePool: "
 
 
 def _is_depthwise(node: Node) -> bool:
-    floats = isinstance(node.op, Conv)
-    if not isinstance(node.op, Conv | IntegerConv) or not (
-        has_float_weights if floats else has_byte_weights
-    )(node):
+    op, floats = node.op, isinstance(node.op, Conv)
+    stored = has_float_weights(node) if floats else has_byte_weights(node)
+    if not isinstance(op, Convolution) or not stored:
         return False
-    *kernel, depth, filters = shape_of(node.inputs[1])
-    small = len(kernel) <= 2 and math.prod(kernel) <= (_MOST_TAPS if floats else _MOST_BYTE_TAPS)  # type: ignore[type-var]
-    return small and depth == 1 and filters == node.op.group > 1
+    *kernel, depth, filters = cast("tuple[int, ...]", shape_of(node.inputs[1]))
+    small = len(kernel) <= 2 and math.prod(kernel) <= (_MOST_TAPS if floats else _MOST_BYTE_TAPS)
+    return small and depth == 1 and filters == op.group > 1
 
 
 def _is_small_pool(node: Node) -> bool:
-    kernel = getattr(node.op, "kernel_shape")  # noqa: B009
-    small = len(kernel) <= 2 and math.prod(kernel) <= _MOST_TAPS
+    assert isinstance(node.op, Pool)
+    small = len(node.op.kernel_shape) <= 2 and math.prod(node.op.kernel_shape) <= _MOST_TAPS
     return small and node.outputs[0].dtype in (FLOAT, *BYTES)
 
 

@@ -5,10 +5,14 @@ and records a call for each in a table. Workers import this package, so it gener
 """
 
 from trilane.workers.compute.native.steps import (  # noqa: F401
+    attention,
+    copies,
     elementwise,
+    gathering,
+    layers,
     lines,
-    movement,
     products,
     recurrent,
     windows,
+    winograd,
 )

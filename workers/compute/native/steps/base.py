@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 
-from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand, Operator, operator_from
@@ -27,7 +25,7 @@ class Fused(msgspec.Struct, frozen=True):
 
     tensors: tuple[tuple[str, str], ...] = ()
     """The name and the kind of each."""
-    constants: Arguments = {}
+    constants: Arguments = msgspec.field(default_factory=dict)
     cost: int = 0
 
 
@@ -40,11 +38,13 @@ class Native(Operator, kw_only=True):
     result_types: tuple[str, ...]
     assumed: tuple[Dims | None, ...]
     """The sizes that the code relies on: of each operand, and then of the first result."""
-    packed: dict[int, tuple[int, ...]] = {}
+    packed: dict[int, tuple[int, ...]]
     """The shapes that the head's constant operands had, by position, before they were packed."""
 
     in_onnx = False
     foldable = False
+    checks: ClassVar[bool] = False
+    """Whether a kernel of it may refuse the elements of its operands."""
 
     def __post_init__(self) -> None:
         if isinstance(self.head, dict):
@@ -86,7 +86,7 @@ class Native(Operator, kw_only=True):
                 raise OperandError(f"was compiled to combine its result with shape {needed}")
         return shapes
 
-    def record(self, table: Table, *arrays: Any) -> None:
+    def record(self, table: Table, *arrays: Any, **_: Any) -> None:
         """Record the step's calls. It takes the results and then the operands, as ``run`` does."""
         count = len(self.result_types) + self.own
         tensors = zip(self.formula.tensors, arrays[count:], strict=True)
@@ -98,7 +98,7 @@ class Native(Operator, kw_only=True):
         """Record the calls for the head's results and operands, given the epilogue's arguments."""
         raise NotImplementedError
 
-    def explain(self, *arrays: Any) -> None:
+    def explain(self, *arrays: Any, **_: Any) -> None:
         """Raise the ``OperandError`` for which a kernel has refused these operands."""
 
 
@@ -112,29 +112,3 @@ def register(step: _Class) -> _Class:
     msgspec.msgpack.Decoder(step)
     STEPS[step.__name__] = step
     return step
-
-
-def offset(starts: Sequence[int], strides: Sequence[int]) -> int:
-    return sum(map(int.__mul__, starts, strides))
-
-
-def dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
-def coalesced(shape: Sequence[int], *strides: Sequence[int]) -> list[list[int]]:
-    """Drop the axes of size 1, and merge neighbours that every tensor steps through evenly.
-
-    Each axis that is left is its size, and then each tensor's stride.
-    """
-    axes: list[list[int]] = []
-    for size, *steps in zip(shape, *strides, strict=True):
-        if size != 1 and axes and axes[-1][1:] == [step * size for step in steps]:
-            axes[-1] = [axes[-1][0] * size, *steps]
-        elif size != 1:
-            axes.append([size, *steps])
-    return axes
-
-
-def spread(x: Array, shape: Sequence[int]) -> Array:
-    return x if x.shape == shape else np.broadcast_to(x, shape)

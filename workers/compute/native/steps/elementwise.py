@@ -8,8 +8,9 @@ from typing import Any
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
-from trilane.workers.compute.native.steps.base import Native, coalesced, offset, register, spread
-from trilane.workers.compute.native.steps.movement import dense_copy
+from trilane.workers.compute.native.steps.base import Native, register
+from trilane.workers.compute.native.steps.copies import dense_copy
+from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
 from trilane.workers.compute.shapes import Shape, Tensor, broadcast
 
@@ -27,9 +28,10 @@ class Map(Native, kw_only=True):
     kernel: int
 
     def unchecked_shapes(self, operands: Sequence[Tensor | None]) -> list[Shape]:
-        return [broadcast(*(operand.shape for operand in operands if operand))]
+        ones = (1,) * len(self.assumed[-1] or ())  # A constant in the formula may have added axes.
+        return [broadcast(ones, *(operand.shape for operand in operands if operand))]
 
-    def record(self, table: Table, out: Array, *operands: Any) -> None:  # type: ignore[override]
+    def record(self, table: Table, out: Array, *operands: Any) -> None:
         outer = out.shape[: out.ndim - self.inner]
         row, tensors = out.shape[len(outer) :], {"out": (out, True)}
         for (name, kind), x in zip(self.formula.tensors, operands, strict=True):
@@ -52,4 +54,4 @@ class Map(Native, kw_only=True):
                         start = offset([*starts, first], steps) + column * x.itemsize * full
                         arguments[name] = address_of(x) + start
                         arguments[f"{name}_step"] = steps[-1] // x.itemsize
-                    table.call(self.kernel, rows * (columns + 8) * each // 8, arguments)
+                    table.call(self.kernel, rows * (columns + 8) * each // 8, **arguments)

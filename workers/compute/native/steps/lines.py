@@ -9,7 +9,7 @@ from typing import Any
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
-from trilane.workers.compute.native.table import TASK_CYCLES, Table
+from trilane.workers.compute.native.table import TASK_CYCLES, Table, bits_of
 
 _WIDEST_SPAN = 64
 
@@ -36,25 +36,34 @@ class _AlongLines(Native, kw_only=True):
         widest = max(most // _WIDEST_SPAN, 1) * _WIDEST_SPAN
         for start, count in table.blocks(outer, max(most // inner, 1)):
             for column, columns in table.blocks(inner, widest):
-                moved = {
-                    "x": arguments["x"] + (start * arguments["x_step"] + column) * itemsize,
-                    "origin": arguments["origin"] + start * arguments["out_step"] + column,
-                }
-                moved |= {"outer": count, "size": size, "inner": inner, "columns": columns}
-                table.call(kernel, count * (size + 16) * columns * each // 8, arguments | moved)
+                moved = dict(
+                    arguments,
+                    x=arguments["x"] + (start * arguments["x_step"] + column) * itemsize,
+                    origin=arguments["origin"] + start * arguments["out_step"] + column,
+                )
+                cycles = count * (size + 16) * columns * each // 8
+                table.call(
+                    kernel, cycles, **moved, outer=count, size=size, inner=inner, columns=columns
+                )
 
 
 @register
 class Rescaling(_AlongLines, kw_only=True):
     """It gives a result for each element."""
 
-    constants: Arguments = {}
-
-    def schedule(self, table: Table, epilogue: Arguments, out: Array, x: Array, *_: Any) -> None:
+    def schedule(
+        self, table: Table, epilogue: Arguments, out: Array, x: Array, *others: Any
+    ) -> None:
         _, size, inner = sizes = self.sizes(x)
-        arguments = epilogue | self.constants | {"x": address_of(x), "origin": 0}
-        arguments |= {"x_step": size * inner, "out_step": size * inner}
-        arguments["terms"] = address_of(table.scratch(FLOAT, size * inner))
+        arguments = dict(
+            epilogue,
+            x=address_of(x),
+            x_step=size * inner,
+            origin=0,
+            out_step=size * inner,
+            terms=address_of(table.scratch(FLOAT, size * inner)),
+            epsilon=bits_of(getattr(self.head, "epsilon", 0), FLOAT),
+        )
         self.sweep(table, self.kernel, arguments, sizes, x.itemsize)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
-from trilane.workers.compute.native.steps.movement import copy
+from trilane.workers.compute.native.steps.copies import copy
 from trilane.workers.compute.native.steps.products import Product
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
 from trilane.workers.compute.ops.recurrent import check_lengths
@@ -25,6 +25,8 @@ class Recurrence(Native, kw_only=True):
     advance: int
     reset: int | None = None
     """For a GRU whose reset gate comes before the candidate's product."""
+
+    checks = True
 
     def schedule(self, table: Table, epilogue: Arguments, out: Array, *arrays: Any) -> None:
         op = self.head
@@ -61,20 +63,23 @@ class Recurrence(Native, kw_only=True):
         cycles = _CYCLES_PER_UNIT * units * count
 
         def recall(source: str, gate: int) -> None:
-            panels = address_of(weights) + gate * weights.strides[0]
-            for row, block in self.product.row_blocks(
-                table, arguments[source], count, 4 * units, units, weights.nbytes
-            ):
-                block |= {"out": arguments["recalled"], "out_step": gates * units}
-                block |= {"origin": (row * gates + gate) * units}
-                self.product.multiply(table, block, panels, weights.strides[1], units)
+            self.product.multiply(
+                table,
+                arguments[source],
+                (count, units, units),
+                4 * units,
+                address_of(weights) + gate * weights.strides[0],
+                origin=gate * units,
+                out=arguments["recalled"],
+                out_step=gates * units,
+            )
 
         for gate in table.loop(gates - (self.reset is not None)):
             recall("state", gate)
         if self.reset is not None:
-            table.call(self.reset, cycles, arguments)
+            table.call(self.reset, cycles, **arguments)
             recall("reset", gates - 1)
-        table.call(self.advance, cycles, arguments)
+        table.call(self.advance, cycles, **arguments)
 
-    def explain(self, out: Array, *arrays: Any) -> None:  # type: ignore[override]
+    def explain(self, out: Array, *arrays: Any) -> None:
         check_lengths(arrays[self.head.states + 2], len(out))

@@ -9,7 +9,7 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
-from trilane.workers.compute.native.steps.movement import copy
+from trilane.workers.compute.native.steps.copies import copy
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
 from trilane.workers.compute.ops.base import limits_of
 from trilane.workers.compute.ops.integers import IntegerConv
@@ -72,7 +72,7 @@ class Sliding(Native, kw_only=True):
                     "first_column": column,
                     "columns": columns,
                 }
-                table.call(self.kernel, rows * columns * each, arguments)
+                table.call(self.kernel, rows * columns * each, **arguments)
 
     def _filling(self, table: Table, x: Array, others: tuple[Array, ...]) -> int:
         """The address of a pixel that stands for the padding."""

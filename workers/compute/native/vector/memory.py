@@ -29,20 +29,20 @@ BYTE = np.dtype(np.uint8)
 
 
 class Span(NamedTuple):
-    """The elements that one vector covers: from ``start``, all its lanes or only ``count``."""
+    """The elements that one vector covers: from ``start``, all its lanes or only ``live`` ones."""
 
     start: Index
     lanes: int
-    count: Index | None = None
+    live: Index | None = None
 
     def mask(self) -> Value:
-        assert self.count is not None
-        count = self.count.to(INT32) if isinstance(self.count, Value) else self.count
+        assert self.live is not None
+        count = self.live.to(INT32) if isinstance(self.live, Value) else self.live
         return vector_of(range(self.lanes), INT32) < count
 
     def padded(self, x: Value, filling: Operand) -> Value:
         """Put the filling in the lanes that hold no element."""
-        return x if self.count is None else where(self.mask(), x, filling)
+        return x if self.live is None else where(self.mask(), x, filling)
 
 
 class Pointer:
@@ -76,8 +76,8 @@ class Pointer:
     def __getitem__(self, place: Index | Span) -> Value:
         span = place if isinstance(place, Span) else Span(place, 0)
         at, dtype = self + span.start, self._stored
-        if span.count is None or _in_pieces(span):
-            lanes = span.count if isinstance(span.count, int) else span.lanes
+        if span.live is None or _in_pieces(span):
+            lanes = span.live if isinstance(span.live, int) else span.lanes
             loaded = emit(f"load {type_name(dtype, lanes)}, {at}, align 1", dtype, lanes)
             return loaded.resized(span.lanes).to(self.dtype)
         zeros = constant(0, dtype, span.lanes)
@@ -88,8 +88,8 @@ class Pointer:
         span = place if isinstance(place, Span) else Span(place, 0)
         given = value if isinstance(value, Value) else constant(value, self.dtype)
         at, stored = self + span.start, given.broadcast(span.lanes).to(self._stored)
-        if span.count is None or _in_pieces(span):
-            stored = stored.resized(span.count) if isinstance(span.count, int) else stored
+        if span.live is None or _in_pieces(span):
+            stored = stored.resized(span.live) if isinstance(span.live, int) else stored
             current().lines.append(f"store {stored}, {at}, align 1")
         else:
             intrinsic(
@@ -106,7 +106,7 @@ class Pointer:
 
 def _in_pieces(span: Span) -> bool:
     """Only AVX-512 has fast masks. Elsewhere a known count is moved in pieces of exact sizes."""
-    return isinstance(span.count, int) and current().target.lanes < 16
+    return isinstance(span.live, int) and current().target.lanes < 16
 
 
 def pointer_at(address: Value, dtype: DTypeLike) -> Pointer:

@@ -199,7 +199,7 @@ def intrinsic(name: str, result: str, *operands: str) -> str:
 def constant(number: float, dtype: DTypeLike, lanes: int = 0) -> Value:
     kind = np.dtype(dtype)
     if kind.kind == "f":
-        text = f"0x{struct.pack('>d', float(kind.type(number))).hex()}"
+        text = f"0x{struct.pack('>d', float(np.array(number, kind))).hex()}"
     else:
         text = str(bool(number)).lower() if kind == BOOL else str(int(number))
     return Value(f"splat ({type_name(kind)} {text})" if lanes else text, kind, lanes)

@@ -1,0 +1,77 @@
+"""Attention. Scores are made and used for a few queries of one head at a time, in the cache."""
+
+from __future__ import annotations
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
+from trilane.workers.compute.native.steps.copies import dense_copy
+from trilane.workers.compute.native.steps.products import Product
+from trilane.workers.compute.native.steps.strides import offset, spread, staggered
+from trilane.workers.compute.native.table import Table, bits_of, even_size
+
+
+@register
+class Attention(Native, kw_only=True):
+    scoring: Product
+    attend: int
+    blending: Product
+    transposers: dict[int, int]
+
+    def schedule(
+        self,
+        table: Table,
+        epilogue: Arguments,
+        out: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        mask: Array | None,
+    ) -> None:
+        (batch, queries, heads, width), keys, depth = out.shape, v.shape[1], q.shape[3]
+        q = spread(q, (batch, queries, heads, depth)).swapaxes(1, 2)
+        k = spread(k, (len(k), keys, *k.shape[2:])).transpose(0, 2, 3, 1)
+        k = self.scoring.pack(table, k, self.transposers)
+        v = self.blending.pack(table, v.swapaxes(1, 2))
+        k, v = (spread(x, (batch, heads, *x.shape[2:])) for x in (k, v))
+        if mask is not None:
+            if mask.shape[-1:] != (keys,):
+                mask = dense_copy(table, spread(mask, (*mask.shape[:-1], keys)))
+            mask = spread(mask, (batch, heads, queries, keys))
+        step = staggered(4 * keys) // 4
+        most = even_size(queries, self.scoring.block_rows(4 * step, keys, 0), self.scoring.rows)
+        scores = address_of(table.scratch(FLOAT, most, step))
+        for (item, head), _ in table.tiles((batch, heads), 1):
+            keyed, valued = (address_of(x) + offset((item, head), x.strides) for x in (k, v))
+            for row, rows in table.blocks(queries, most):
+                asking, shape = (
+                    address_of(q) + offset((item, head, row), q.strides),
+                    (rows, depth, keys),
+                )
+                self.scoring.multiply(
+                    table, asking, shape, q.strides[2], keyed, 0, out=scores, out_step=step
+                )
+                table.call(
+                    self.attend,
+                    2 * rows * (keys + 32),
+                    x=scores,
+                    x_step=step,
+                    outer=rows,
+                    size=keys,
+                    scale=bits_of(self.head.scale, FLOAT),
+                    mask=0
+                    if mask is None
+                    else address_of(mask) + offset((item, head, row), mask.strides),
+                    mask_step=0 if mask is None else mask.strides[2] // 4,
+                )
+                origin, shape = ((item * queries + row) * heads + head) * width, (rows, keys, width)
+                self.blending.multiply(
+                    table,
+                    scores,
+                    shape,
+                    4 * step,
+                    valued,
+                    origin,
+                    **epilogue,
+                    out_step=heads * width,
+                )

@@ -1,0 +1,105 @@
+"""Strided copies, as steps of their own and as parts of others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.steps.base import Arguments, Native, register
+from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
+from trilane.workers.compute.native.table import TASK_CYCLES, Table
+
+COPY = 1
+"""Every model's code has the kernel ``copy`` under this number."""
+SQUARE = 8
+"""The side of the blocks that are transposed in registers."""
+RUN_BYTES = 8
+"""Starting a run costs as much as moving so many bytes, and a byte at most a cycle."""
+
+_TRANSPOSED_SIDE = 64
+"""A square of this side fits the first-level cache, going and coming."""
+_SHORT_CALL_BYTES = 256
+
+
+def copy(table: Table, target: Array, source: Array, transposers: Mapping[int, int] = {}) -> None:
+    """Record a copy. ``transposers`` are the kernels that may help, by their blocks' heights."""
+    if not target.size:
+        return
+    axes = coalesced(target.shape, target.strides, spread(source, target.shape).strides)
+    axes.sort(key=lambda axis: -abs(axis[1]))
+    out, x, size = address_of(target), table.hold(source), target.itemsize
+    if axes and axes[-1][1:] == [size, size]:
+        _copy_runs(table, out, x, axes[:-1], axes[-1][0] * size)
+    elif size != 4 or not _transpose(table, out, x, axes, transposers):
+        _copy_runs(table, out, x, axes, size)
+
+
+def dense_copy(table: Table, x: Array) -> Array:
+    dense = table.scratch(x.dtype, *x.shape)
+    copy(table, dense, x)
+    return dense
+
+
+def _copy_runs(table: Table, out: int, x: int, axes: Sequence[list[int]], run: int) -> None:
+    """Each axis is a size, a stride in the target and one in the source. A call takes two."""
+    axes = [[1, 0, 0], [1, 0, 0], *axes]
+    if axes[-1][0] * axes[-2][0] * run < _SHORT_CALL_BYTES:
+        axes[-3:] = sorted(axes[-3:])
+    shape, out_strides, x_strides = zip(*axes, strict=True)
+    for outer, _ in table.tiles(shape[:-2], 1):
+        for inner, (planes, rows) in table.tiles(shape[-2:], TASK_CYCLES // (run + RUN_BYTES)):
+            for start, size in table.blocks(run, TASK_CYCLES):
+                table.call(
+                    COPY,
+                    planes * rows * (size + RUN_BYTES) // 2,
+                    out=out + offset(outer + inner, out_strides) + start,
+                    out_plane=out_strides[-2],
+                    out_step=out_strides[-1],
+                    x=x + offset(outer + inner, x_strides) + start,
+                    x_plane=x_strides[-2],
+                    x_step=x_strides[-1],
+                    planes=planes,
+                    rows=rows,
+                    bytes=size,
+                )
+
+
+def _transpose(
+    table: Table, out: int, x: int, axes: list[list[int]], kernels: Mapping[int, int]
+) -> bool:
+    """Copy by blocks, if one axis is contiguous in the source and another in the target."""
+    across = next((axis for axis in axes if axis[2] == 4 and axis[0] >= SQUARE), None)
+    if not across or axes[-1][1] != 4:
+        return False
+    (rows, _, x_step), (columns, out_step, _) = axes[-1], across
+    height = min(rows, SQUARE)
+    if height not in kernels or (height < SQUARE and out_step != 4 * height):
+        return False
+    others = (axis for axis in axes[:-1] if axis is not across)
+    shape, out_strides, x_strides = zip([1, 0, 0], *others, strict=True)
+    widest = _TRANSPOSED_SIDE**2 // min(rows, _TRANSPOSED_SIDE) // SQUARE * SQUARE
+    for outer, _ in table.tiles(shape, 1):
+        for column, width in table.blocks(columns, widest):
+            for row, count in table.blocks(rows, _TRANSPOSED_SIDE):
+                table.call(
+                    kernels[height],
+                    2 * count * width,
+                    out=out + offset(outer, out_strides) + column * out_step + row * 4,
+                    out_step=out_step // 4,
+                    x=x + offset(outer, x_strides) + row * x_step + column * 4,
+                    x_step=x_step // 4,
+                    rows=count,
+                    columns=width,
+                )
+    return True
+
+
+@register
+class Copies(Native, kw_only=True):
+    transposers: dict[int, int]
+
+    def schedule(self, table: Table, epilogue: Arguments, *arrays: Any) -> None:
+        for target, source in self.head.copies(*arrays):
+            copy(table, target, source, self.transposers)

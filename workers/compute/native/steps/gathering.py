@@ -1,0 +1,113 @@
+"""Steps that pick rows by their indices: gathering and resizing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.steps.base import Arguments, Native, register
+from trilane.workers.compute.native.steps.copies import RUN_BYTES
+from trilane.workers.compute.native.table import TASK_CYCLES, Table
+from trilane.workers.compute.ops.indexing import Lookup
+from trilane.workers.compute.ops.resize import Move
+
+
+def _gather(
+    table: Table, kernel: int, out: Array, x: Array, axis: int, indices: Array, wrap: bool
+) -> None:
+    size, count = x.shape[axis], indices.size
+    run, outer = math.prod(x.shape[axis + 1 :]) * x.itemsize, math.prod(x.shape[:axis])
+    most = TASK_CYCLES // (run + RUN_BYTES)
+    for (plane, row), (planes, rows) in table.tiles((outer, count), most):
+        for start, length in table.blocks(run, TASK_CYCLES):
+            table.call(
+                kernel,
+                planes * rows * (length + RUN_BYTES) // 2,
+                out=address_of(out) + (plane * count + row) * run + start,
+                out_plane=count * run,
+                out_step=run,
+                x=address_of(x) + plane * size * run + start,
+                x_plane=size * run,
+                x_step=run,
+                indices=table.hold(indices) + row * indices.itemsize,
+                size=size,
+                wrap=size * wrap,
+                planes=planes,
+                rows=rows,
+                bytes=length,
+            )
+
+
+@register
+class Gathering(Native, kw_only=True):
+    kernel: int
+
+    checks = True
+
+    def schedule(
+        self, table: Table, epilogue: Arguments, out: Array, x: Array, indices: Array
+    ) -> None:
+        wrap = not isinstance(self.head, Lookup)
+        _gather(table, self.kernel, out, x, self.head.axis % x.ndim, indices, wrap)
+
+    def explain(self, out: Array, x: Array, indices: Array) -> None:
+        self.head.check(x, indices)
+
+
+@register
+class Resizing(Native, kw_only=True):
+    """It makes one pass for each axis that changes. Only the last has the epilogue."""
+
+    earlier: int
+    last: int
+
+    def schedule(
+        self, table: Table, epilogue: Arguments, out: Array, x: Array, *others: Any
+    ) -> None:
+        moves = self.head.moves(x.shape, *others)
+        if not moves:  # The epilogue still needs a pass.
+            x, first = x[None], np.zeros((1, 1), int)
+            moves = [Move(0, first, first + 1, first)]
+        for axis, neighbours, weights, _ in moves:
+            last = axis == moves[-1].axis
+            shape = (*x.shape[:axis], neighbours.shape[1], *x.shape[axis + 1 :])
+            result = out if last else table.scratch(x.dtype, *shape)
+            kernel, rows = self.last if last else self.earlier, neighbours.T.copy()
+            if self.head.mode == "nearest":
+                _gather(table, kernel, result, x, axis, rows, wrap=False)
+            else:
+                arguments = dict(epilogue, out=address_of(result))
+                self._blend(table, kernel, arguments, x, axis, rows, weights.T.astype("f", "C"))
+            x = result
+
+    def _blend(
+        self,
+        table: Table,
+        kernel: int,
+        epilogue: Arguments,
+        x: Array,
+        axis: int,
+        neighbours: Array,
+        weights: Array,
+    ) -> None:
+        (length, taps), inner = neighbours.shape, math.prod(x.shape[axis + 1 :])
+        each = taps + self.formula.cost
+        for plane in table.loop(math.prod(x.shape[:axis])):
+            for (row, column), (rows, columns) in table.tiles((length, inner), TASK_CYCLES // each):
+                table.call(
+                    kernel,
+                    rows * (columns + 32) * each // 4,
+                    **epilogue,
+                    origin=(plane * length + row) * inner + column,
+                    x=address_of(x) + 4 * (plane * x.shape[axis] * inner + column),
+                    neighbours=table.hold(neighbours) + row * neighbours.strides[0],
+                    weights=table.hold(weights) + row * weights.strides[0],
+                    rows=rows,
+                    columns=columns,
+                    taps=taps,
+                    row_step=inner,
+                )
