@@ -15,7 +15,6 @@ from tests.workers.compute.native.machines import STAND_INS, add_products_plainl
 from tests.workers.compute.native.region import SIDES
 from trilane.workers.compute import native
 from trilane.workers.compute.native.lowering import selection
-from trilane.workers.compute.native.steps.elementwise import Map
 from trilane.workers.compute.runner import Runner
 from trilane.workers.compute.workspace import never_stop
 
@@ -81,9 +80,9 @@ def check(draw, machine, step_kind):
     for budgets in ([], _small_budgets(draw)):
         with patched(budgets), _noting(draw, budgets):
             program, _ = compile_draw(draw, machine.target)
-            kinds = {type(step.op) for step in program.steps}
+            kinds = {type(step.op).__name__ for step in program.steps}
             assert step_kind in kinds
-            assert not (draw.fuses and Map in kinds), "the epilogue became a step of its own"
+            assert not (draw.fuses and "Map" in kinds), "the epilogue became a step of its own"
             results = run_on_both_sides(program, draw.arrays, machine)
             for result, expected in zip(results, draw.expected, strict=True):
                 assert_within(result, expected)

@@ -11,8 +11,7 @@ from trilane.workers.compute.graph import constant
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.lowering import selection
-from trilane.workers.compute.native.steps.movement import COPY, Copies
-from trilane.workers.compute.native.steps.products import Layer
+from trilane.workers.compute.native.steps.copies import COPY, Copies
 from trilane.workers.compute.native.target import TARGETS
 from trilane.workers.compute.native.vector.memory import BYTE, Span, pointer
 from trilane.workers.compute.ops.integers import IntegerMatMul
@@ -45,7 +44,7 @@ def _check_copy(machine, monkeypatch, name, place, *, writes=False, size=_SIZE):
     monkeypatch.setattr(selection, "copy", lambda: _copy_and_stray(size, name, place, writes))
     draw = new_draw(machine)
     draw.expect(draw.emit(Expand(), draw.input([_SIZE], BYTE), ints([1, _SIZE])))
-    check(draw, machine, Copies)
+    check(draw, machine, "Copies")
 
 
 @pytest.mark.parametrize("machine", named(FLOAT_MACHINES))
@@ -81,7 +80,7 @@ def test_plain_neon_is_emulated_without_the_dot_product(machine):
     x, weights = draw.input((2, 8), np.int8), draw.constant((8, 4), np.int8)
     draw.expect(draw.emit(IntegerMatMul(), x, weights, zero, zero))
     with pytest.raises(FaultError, match="SIGILL"):
-        check(draw, machine._replace(target=TARGETS["neon-dot"]), Layer)
+        check(draw, machine._replace(target=TARGETS["neon-dot"]), "Layer")
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", pytest.skip), ("1", pytest.fail)])

@@ -46,10 +46,10 @@ def test_every_kernel_is_called_by_some_case(machine):
 
 
 def test_every_kind_of_step_has_a_case():
-    assert {case.step_kind for case in CASES} == set(STEPS.values())
+    assert {case.step_kind for case in CASES} == set(STEPS)
 
 
 def test_every_copying_operator_has_a_case():
-    draws = [next(case.draws(MACHINES[0])) for case in CASES if case.step_kind is STEPS["Copies"]]
+    draws = [next(case.draws(MACHINES[0])) for case in CASES if case.step_kind == "Copies"]
     tested = {type(draw.expected[0].value.node.op) for draw in draws}
     assert tested == {kind for kind in OPERATORS.values() if issubclass(kind, Copying)}

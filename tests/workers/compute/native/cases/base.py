@@ -10,7 +10,7 @@ from tests.workers.compute.native.checking import SEED_FACTOR, new_draw
 class Case(NamedTuple):
     name: str
     build: Callable
-    step_kind: type
+    step_kind: str
     seeds: int
     multiplies_bytes: bool
 
@@ -26,7 +26,7 @@ CASES: list[Case] = []
 
 
 def case(step_kind, seeds=1, each=None, *, multiplies_bytes=False):
-    """Register a function that draws a graph for a kind of step.
+    """Register a function that draws a graph for the kind of step that has this name.
 
     ``each`` makes one case for each of its names, and the function also gets that name's item.
     """

@@ -13,8 +13,6 @@ from tests.workers.compute.native.cases.products import (
 from tests.workers.compute.native.drawing import EPSILON
 from tests.workers.compute.native.epilogues import expect_with_epilogue
 from trilane.workers.compute.native.lowering import products
-from trilane.workers.compute.native.steps.products import Layer, WinogradLayer
-from trilane.workers.compute.native.steps.windows import Sliding
 from trilane.workers.compute.ops.conv import Conv
 from trilane.workers.compute.ops.conv_transpose import ConvTranspose
 from trilane.workers.compute.ops.integers import IntegerConv
@@ -103,23 +101,23 @@ def _use_winograd(draw, side):
     draw.patches.append((products, "_winograd_side", lambda _: side))
 
 
-@case(Layer, 2, {f"{rank}d": rank for rank in (1, 2, 3)})
+@case("Layer", 2, {f"{rank}d": rank for rank in (1, 2, 3)})
 def convolution(draw, rank):
     _use_winograd(draw, 0)
     expect_with_epilogue(draw, _convolve_floats(draw, *_dense_geometry(draw, rank)))
 
 
-@case(Layer, 1, BYTE_PAIRS, multiplies_bytes=True)
+@case("Layer", 1, BYTE_PAIRS, multiplies_bytes=True)
 def integer_convolution(draw, types):
     _convolve_bytes(draw, types, *_dense_geometry(draw, draw.choice([1, 2, 2, 3])))
 
 
-@case(Sliding, 4)
+@case("Sliding", 4)
 def depthwise_convolution(draw):
     expect_with_epilogue(draw, _convolve_floats(draw, *_depthwise_geometry(draw)))
 
 
-@case(Sliding, 1, BYTE_PAIRS)
+@case("Sliding", 1, BYTE_PAIRS)
 def integer_depthwise_convolution(draw, types):
     _convolve_bytes(draw, types, *_depthwise_geometry(draw))
 
@@ -139,7 +137,7 @@ def winograd_convolution(draw, form):
     expect_with_epilogue(draw, y, roundings * EPSILON * draw.reference(sums).max())
 
 
-@case(Layer, 3)
+@case("Layer", 3)
 def transposed_convolution(draw):
     """The compiler leaves it to numpy if the strides far exceed the kernel, so these do not."""
     _use_winograd(draw, 0)
@@ -175,7 +173,7 @@ def _pool_of(draw, kind, dtype=np.float32):
     return draw.emit(kind(**attributes), _image(draw, sizes, draw.width(3), dtype))
 
 
-@case(Sliding, 2, by_name(MaxPool, SumPool, AveragePool))
+@case("Sliding", 2, by_name(MaxPool, SumPool, AveragePool))
 def pool(draw, kind):
     y = _pool_of(draw, kind)
     if draw.chance(0.3):
@@ -185,12 +183,12 @@ def pool(draw, kind):
     expect_with_epilogue(draw, y, error)
 
 
-@case(Sliding, 1, {"int8": np.int8, "uint8": np.uint8})
+@case("Sliding", 1, {"int8": np.int8, "uint8": np.uint8})
 def byte_pool(draw, dtype):
     expect_with_epilogue(draw, _pool_of(draw, MaxPool, dtype))
 
 
-@case(Sliding)
+@case("Sliding")
 def integer_depthwise_convolution_at_its_limit(draw):
     """The kernel sums in float32, and these are the largest sums that it is trusted with."""
     kernel, channels = (43, 6), draw.width(1) + 1

@@ -8,7 +8,6 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.graph import Value, constant, make_node
 from trilane.workers.compute.native.kernels.terms import FUNCTIONS
 from trilane.workers.compute.native.lowering.fusion import has_function
-from trilane.workers.compute.native.steps.elementwise import Map
 from trilane.workers.compute.ops import activations, elementwise, logic
 from trilane.workers.compute.ops.base import ALL_TYPES
 from trilane.workers.compute.ops.elementwise import Cast, Narrow, Pow
@@ -54,7 +53,7 @@ def _admits(op, dtypes):
         return False
 
 
-@case(Map, 1, by_name(*(kind for kind in FUNCTIONS if kind not in (Cast, Pow, Quantise))))
+@case("Map", 1, by_name(*(kind for kind in FUNCTIONS if kind not in (Cast, Pow, Quantise))))
 def function(draw, kind):
     shape = _matrix_shape(draw)
     for op in _VARIANTS.get(kind) or [kind()]:
@@ -70,7 +69,7 @@ def function(draw, kind):
             draw.expect(y, error)
 
 
-@case(Map, 1, {str(dtype): dtype for dtype in _TYPES})
+@case("Map", 1, {str(dtype): dtype for dtype in _TYPES})
 def cast(draw, source):
     """A float that an integer type cannot hold may become any integer, so there are none."""
     shape = _matrix_shape(draw)
@@ -86,7 +85,7 @@ def cast(draw, source):
         draw.expect(draw.emit(Cast(str(dtype)), draw.input(shape, data=data)))
 
 
-@case(Map)
+@case("Map")
 def quantisation(draw):
     """Halves round to the even number, and what is out of range saturates."""
     shape = _matrix_shape(draw)
@@ -97,7 +96,7 @@ def quantisation(draw):
         draw.expect(draw.emit(op, draw.input(shape, data=data)))
 
 
-@case(Map)
+@case("Map")
 def power(draw):
     """Squaring doubles an error, and exp turns that of its operand into a share of its result."""
     shape = _matrix_shape(draw)
@@ -110,7 +109,7 @@ def power(draw):
             draw.expect(y, roundings * EPSILON * abs(draw.reference(y)))
 
 
-@case(Map, 8)
+@case("Map", 8)
 def broadcasting(draw):
     """Each operand lacks some axes. It may be that only a run tells which."""
     shape = [*draw.dims(draw.number(0, 3), 1, 5), draw.dim(draw.width())]
@@ -130,7 +129,7 @@ def broadcasting(draw):
     draw.expect(y)
 
 
-@case(Map, 2)
+@case("Map", 2)
 def constants_along_short_rows(draw):
     """As in the normalisation of a picture's channels."""
     shape, dtype = (*draw.dims(1, 1, 3), *draw.numbers(2, 1, 20)), draw.choice(["f4", "u1", "?"])
@@ -140,14 +139,14 @@ def constants_along_short_rows(draw):
     draw.expect(y)
 
 
-@case(Map)
+@case("Map")
 def number_of_a_higher_rank(draw):
     """It becomes an argument of the kernel, and still adds axes to the result."""
     x = draw.input(draw.dims(draw.number(0, 2), 1, 9))
     draw.expect(draw.emit(elementwise.Sub(), x, draw.constant((1, 1, 1))))
 
 
-@case(Map)
+@case("Map")
 def long_formula(draw):
     """It has more operands than one call takes."""
     shape = _matrix_shape(draw)

@@ -6,7 +6,6 @@ from tests.workers.compute.native.cases.base import case
 from tests.workers.compute.native.drawing import EPSILON, SPECIALS
 from tests.workers.compute.native.epilogues import expect_with_epilogue
 from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.native.steps.lines import Reducing, Rescaling
 from trilane.workers.compute.ops.normalisation import LayerNormalization, LogSoftmax, Softmax
 from trilane.workers.compute.ops.ranking import ArgMax, ArgMin
 from trilane.workers.compute.ops.reductions import ReduceMax, ReduceMean, ReduceMin, ReduceSum
@@ -38,7 +37,7 @@ def _error(draw, y):
     return 2 * EPSILON * abs(draw.reference(y)) if type(y.node.op) is ReduceMean else None
 
 
-@case(Reducing, 1, _both_ways(*_REDUCTIONS))
+@case("Reducing", 1, _both_ways(*_REDUCTIONS))
 def reduction(draw, form):
     (shape, axis), op = _lines(draw, form[1]), form[0](keepdims=draw.number(0, 1))
     x = draw.input(shape, data=_rarely_special(draw, shape, shape[axis]))
@@ -46,7 +45,7 @@ def reduction(draw, form):
     expect_with_epilogue(draw, y, _error(draw, y), columns=False)
 
 
-@case(Reducing, 2)
+@case("Reducing", 2)
 def reduction_of_any_axes(draw):
     """They may be apart, and they may be empty."""
     shape = draw.dims(4, draw.choice([0, 1, 1, 1]), 6)
@@ -55,7 +54,7 @@ def reduction_of_any_axes(draw):
     draw.expect(draw.emit(op, draw.input(shape), ints(axes)))
 
 
-@case(Reducing, 1, {"contiguous": (140_000, 300_000, 1), "strided": (2049, 7000, 9)})
+@case("Reducing", 1, {"contiguous": (140_000, 300_000, 1), "strided": (2049, 7000, 9)})
 def reduction_of_long_lines(draw, sizes):
     """These are reduced piece by piece."""
     shape = 2, draw.dim(draw.number(*sizes[:2])), sizes[2]
@@ -65,7 +64,7 @@ def reduction_of_long_lines(draw, sizes):
     expect_with_epilogue(draw, y, _error(draw, y), columns=False)
 
 
-@case(Reducing, 1, _both_ways(ArgMax, ArgMin))
+@case("Reducing", 1, _both_ways(ArgMax, ArgMin))
 def search(draw, form):
     """There are few distinct elements, so most lines have ties."""
     (shape, axis), dtype = _lines(draw, form[1]), draw.choice(["float32"] * 2 + ["int8", "uint8"])
@@ -74,7 +73,7 @@ def search(draw, form):
     expect_with_epilogue(draw, draw.emit(op, draw.input(shape, dtype, data)), columns=False)
 
 
-@case(Reducing)
+@case("Reducing")
 def search_of_long_lines(draw):
     """The best byte lies near the end, where its place needs 16 bits or 17."""
     for size in (2**16, 2**16 + 1):
@@ -85,7 +84,7 @@ def search_of_long_lines(draw):
         draw.expect(draw.emit(op, draw.input((2, size), data=data)))
 
 
-@case(Rescaling, 1, _both_ways(Softmax, LogSoftmax))
+@case("Rescaling", 1, _both_ways(Softmax, LogSoftmax))
 def softmax(draw, form):
     """Some lines lie so far from 0 that exp overflows unless their largest element is taken off."""
     kind, contiguous = form
@@ -99,7 +98,7 @@ def softmax(draw, form):
     expect_with_epilogue(draw, y, error + flushed, columns=contiguous)
 
 
-@case(Rescaling, 3)
+@case("Rescaling", 3)
 def layer_normalisation(draw):
     """A mean far from 0 shows that the variance is taken about it."""
     shape, last = _lines(draw, contiguous=True)

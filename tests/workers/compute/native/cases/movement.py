@@ -10,7 +10,6 @@ from tests.workers.compute.native.drawing import EPSILON
 from tests.workers.compute.native.epilogues import expect_with_epilogue
 from trilane.workers.compute.emitter import ints
 from trilane.workers.compute.graph import constant, make_node
-from trilane.workers.compute.native.steps.movement import Copies, Gathering, Resizing
 from trilane.workers.compute.ops.blocks import DepthToSpace, SpaceToDepth
 from trilane.workers.compute.ops.indexing import Gather, Lookup
 from trilane.workers.compute.ops.movement import Concat, Expand, Slice, Split, Tile, Transpose
@@ -37,7 +36,7 @@ def _shape(draw, least=1):
     return shape
 
 
-@case(Copies, 2 * _SEEDS)
+@case("Copies", 2 * _SEEDS)
 def transposition(draw):
     shape = [draw.dim(size + 1) for size in _shape(draw, 2)]
     shape[draw.number(0, len(shape) - 1)] = draw.dim(draw.number(2, 40))
@@ -46,14 +45,14 @@ def transposition(draw):
     draw.expect(draw.emit(Transpose(order), _tensor(draw, shape)))
 
 
-@case(Copies, 2, {"2": (2, 2), "3": (3, 3), "4": (4, 4), "many": (8, 80)})
+@case("Copies", 2, {"2": (2, 2), "3": (3, 3), "4": (4, 4), "many": (8, 80)})
 def transposition_of_channels(draw, channels):
     """Elements of 32 bits are transposed in registers."""
     shape = *draw.dims(1, 1, 2), draw.number(*channels), *draw.dims(2, 3, 14)
     draw.expect(draw.emit(Transpose((0, 2, 3, 1)), _tensor(draw, shape, "float32")))
 
 
-@case(Copies, _SEEDS)
+@case("Copies", _SEEDS)
 def concatenation(draw):
     shape, dtype = _shape(draw), draw.choice(_TYPES)
     axis, sizes = draw.number(0, len(shape) - 1), [*draw.dims(draw.number(1, 3), 0, 20), 1]
@@ -61,7 +60,7 @@ def concatenation(draw):
     draw.expect(draw.emit(Concat(axis), *parts))
 
 
-@case(Copies, _SEEDS)
+@case("Copies", _SEEDS)
 def splitting(draw):
     shape, sizes = _shape(draw), [*draw.numbers(draw.number(1, 3), 0, 20), 1]
     axis = draw.number(0, len(shape) - 1)
@@ -70,7 +69,7 @@ def splitting(draw):
         draw.expect(part)
 
 
-@case(Copies, 2 * _SEEDS)
+@case("Copies", 2 * _SEEDS)
 def slicing(draw):
     shape = _shape(draw)
     shape[0] += 1
@@ -85,21 +84,21 @@ def slicing(draw):
     draw.expect(draw.emit(Slice(), _tensor(draw, shape), *map(ints, lists)))
 
 
-@case(Copies, _SEEDS)
+@case("Copies", _SEEDS)
 def tiling(draw):
     shape = _shape(draw)
     repeats = draw.rng.permutation([2, *draw.numbers(len(shape) - 1, 1, 3)])
     draw.expect(draw.emit(Tile(), _tensor(draw, shape), ints(repeats)))
 
 
-@case(Copies, _SEEDS)
+@case("Copies", _SEEDS)
 def expansion(draw):
     shape = _shape(draw)
     x = _tensor(draw, [draw.dim(1) if draw.chance() else size for size in shape])
     draw.expect(draw.emit(Expand(), x, ints([2, *shape])))
 
 
-@case(Copies, 2, by_name(DepthToSpace, SpaceToDepth))
+@case("Copies", 2, by_name(DepthToSpace, SpaceToDepth))
 def blocks(draw, kind):
     block, (batch, rows, columns, channels) = draw.number(2, 3), draw.numbers(4, 1, 7)
     deep, wide = (block**2, 1) if kind is DepthToSpace else (1, block)
@@ -108,7 +107,7 @@ def blocks(draw, kind):
     draw.expect(draw.emit(op, _tensor(draw, list(shape))))
 
 
-@case(Copies, _SEEDS, {mode: mode for mode in _options(Pad, "mode")})
+@case("Copies", _SEEDS, {mode: mode for mode in _options(Pad, "mode")})
 def padding(draw, mode):
     """The reference makes the same list of copies, so numpy's own padding is the judge."""
     shape = _shape(draw)[-3:]
@@ -123,7 +122,7 @@ def padding(draw, mode):
     draw.expect(draw.emit(Pad(mode), x, ints(np.ravel(pads)), value), oracle=padded)
 
 
-@case(Gathering, _SEEDS, by_name(Gather, Lookup))
+@case("Gathering", _SEEDS, by_name(Gather, Lookup))
 def gathering(draw, kind):
     shape, count = _shape(draw), draw.dims(draw.number(0, 2), 1, 9)
     axis = draw.number(-len(shape), len(shape) - 1)
@@ -151,12 +150,12 @@ def _resize(draw, mode, dtype):
     return draw.emit(op, _tensor(draw, shape, dtype), None, *targets)
 
 
-@case(Resizing, _SEEDS)
+@case("Resizing", _SEEDS)
 def nearest_resizing(draw):
     draw.expect(_resize(draw, "nearest", None))
 
 
-@case(Resizing, 2, {"linear": "linear", "cubic": "cubic"})
+@case("Resizing", 2, {"linear": "linear", "cubic": "cubic"})
 def interpolation(draw, mode):
     """A pass rounds once or twice for each tap, and its weights' sizes add up to less than 2."""
     y = _resize(draw, mode, "float32")

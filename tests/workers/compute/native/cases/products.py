@@ -7,7 +7,6 @@ import numpy as np
 from tests.workers.compute.native.cases.base import case
 from tests.workers.compute.native.drawing import EPSILON
 from tests.workers.compute.native.epilogues import expect_with_epilogue
-from trilane.workers.compute.native.steps.products import Attention, Layer, Matrices
 from trilane.workers.compute.ops.attention import FusedAttention
 from trilane.workers.compute.ops.integers import IntegerMatMul
 from trilane.workers.compute.ops.matmul import Linear, MatMul
@@ -47,7 +46,7 @@ def _broadcast(draw, dims):
     return tuple(draw.dim(1) if draw.chance(0.25) else size for size in dims)
 
 
-@case(Layer, 4)
+@case("Layer", 4)
 def linear(draw):
     depth, columns = draw.number(1, draw.choice([9, 90])), draw.width(9)
     x, weights = draw.input((*_rows(draw), draw.dim(depth))), draw.constant((depth, columns))
@@ -63,7 +62,7 @@ def _multiply_bytes(draw, x, weights, zeros):
     return draw.emit(IntegerMatMul(), x, weights, *zeros), left @ right
 
 
-@case(Layer, 1, BYTE_PAIRS, multiplies_bytes=True)
+@case("Layer", 1, BYTE_PAIRS, multiplies_bytes=True)
 def integer_product(draw, types):
     depth, columns = draw.number(1, draw.choice([9, 150])), draw.width(6)
     x = draw.input((*_rows(draw), draw.dim(depth)), types[0])
@@ -72,7 +71,7 @@ def integer_product(draw, types):
     expect_with_epilogue(draw, y, oracle=exact)
 
 
-@case(Layer, multiplies_bytes=True)
+@case("Layer", multiplies_bytes=True)
 def integer_products_of_extremes(draw):
     """Pairs of products that just fit 16 bits, that just do not, and that are the largest.
 
@@ -91,7 +90,7 @@ def integer_products_of_extremes(draw):
             draw.expect(y, oracle=exact)
 
 
-@case(Matrices, 1, {f"{a}d-by-{b}d": (a, b) for a, b in [(2, 2), (4, 3), (3, 4), (3, 2)]})
+@case("Matrices", 1, {f"{a}d-by-{b}d": (a, b) for a, b in [(2, 2), (4, 3), (3, 4), (3, 2)]})
 def matrix_product(draw, ranks):
     stack, (rows,) = draw.dims(2, 1, 3), draw.dims(1, 1, 30)
     depth, columns = draw.dim(draw.number(1, 40)), draw.dim(draw.width())
@@ -100,7 +99,7 @@ def matrix_product(draw, ranks):
     expect_with_epilogue(draw, draw.emit(MatMul(), a, b))
 
 
-@case(Matrices, 1, {f"{a}d-by-{b}d": (a, b) for a, b in [(1, 1), (1, 3), (3, 1)]})
+@case("Matrices", 1, {f"{a}d-by-{b}d": (a, b) for a, b in [(1, 1), (1, 3), (3, 1)]})
 def vector_product(draw, ranks):
     stack, rows, depth, columns = *draw.dims(3, 1, 19), draw.dim(draw.width())
     a = draw.input((stack, rows, depth)[-ranks[0] :])
@@ -108,7 +107,7 @@ def vector_product(draw, ranks):
     expect_with_epilogue(draw, draw.emit(MatMul(), a, b), columns=ranks[1] > 1)
 
 
-@case(Matrices)
+@case("Matrices")
 def product_over_nothing(draw):
     """The inner size is 0, so every sum is."""
     stack, depth = draw.dims(draw.number(0, 1), 1, 3), draw.dim(0)
@@ -117,7 +116,7 @@ def product_over_nothing(draw):
     expect_with_epilogue(draw, draw.emit(MatMul(), a, b))
 
 
-@case(Attention, 2, {"plain": False, "masked": True})
+@case("Attention", 2, {"plain": False, "masked": True})
 def attention(draw, masked):
     (batch, heads), (queries, depth) = draw.dims(2, 1, 3), draw.dims(2, 1, 36)
     keys, width = draw.dim(draw.width(6)), draw.dim(draw.width(3))

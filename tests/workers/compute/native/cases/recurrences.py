@@ -5,7 +5,6 @@ import numpy as np
 from tests.workers.compute.native.cases.base import case
 from tests.workers.compute.native.drawing import EPSILON
 from trilane.workers.compute.graph import make_node
-from trilane.workers.compute.native.steps.recurrent import Recurrence
 from trilane.workers.compute.ops import activations
 from trilane.workers.compute.ops.activations import HardSigmoid, Sigmoid, Tanh
 from trilane.workers.compute.ops.recurrent import GruLayer, LstmLayer, RnnLayer
@@ -48,18 +47,18 @@ def _expect_layer(draw, kind, extra_shape=None, **attributes):
         draw.expect(y, _ROUNDINGS * EPSILON * largest)
 
 
-@case(Recurrence, 2)
+@case("Recurrence", 2)
 def rnn(draw):
     _expect_layer(draw, RnnLayer, activation=draw.choice([None, *_ACTIVATIONS]))
 
 
-@case(Recurrence, 1, {"reset-first": False, "product-first": True})
+@case("Recurrence", 1, {"reset-first": False, "product-first": True})
 def gru(draw, linear_before_reset):
     activations = {"gate": draw.choice(_GATES), "activation": draw.choice(_ACTIVATIONS)}
     _expect_layer(draw, GruLayer, (), linear_before_reset=linear_before_reset, **activations)
 
 
-@case(Recurrence, 3)
+@case("Recurrence", 3)
 def lstm(draw):
     activations = {name: draw.choice([None, *_ACTIVATIONS]) for name in ("", "cell_")}
     _expect_layer(
