@@ -123,7 +123,9 @@ def integer_depthwise_convolution(draw, types):
 
 
 @case(
-    WinogradLayer, 1, {f"{taps}x{taps}-in-{side}": (taps, side) for taps, side in _WINOGRAD_ERRORS}
+    "WinogradLayer",
+    1,
+    {f"{taps}x{taps}-in-{side}": (taps, side) for taps, side in _WINOGRAD_ERRORS},
 )
 def winograd_convolution(draw, form):
     taps, side = form
