@@ -22,7 +22,6 @@ SEED_FACTOR = int(os.environ.get("TRILANE_TEST_SEEDS", "1"))
 
 _SMALL_BUDGETS = {
     "TASK_CYCLES": (40, 300, 2500),
-    "_TASK_BYTES": (24, 200, 1500),
     "_NEAR_BYTES": (64, 2048),
     "_FAR_BYTES": (64, 4096),
     "_TRANSPOSED_SIDE": (8, 16),

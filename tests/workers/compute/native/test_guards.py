@@ -38,7 +38,7 @@ def _check_copy(machine, monkeypatch, name, place, *, writes=False, size=_SIZE):
         scratch, spare = (table.scratch(BYTE, _SIZE) for _ in range(2))
         arrays = {"out": out, "x": x, "scratch": scratch, "spare": spare, "unheld": unheld}
         arguments = {key: address_of(array) for key, array in arrays.items()}
-        table.call(COPY, 0, arguments | {"held": table.hold(np.zeros(_SIZE, BYTE))})
+        table.call(COPY, 0, held=table.hold(np.zeros(_SIZE, BYTE)), **arguments)
 
     monkeypatch.setattr(Copies, "schedule", schedule)
     monkeypatch.setattr(selection, "copy", lambda: _copy_and_stray(size, name, place, writes))

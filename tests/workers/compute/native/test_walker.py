@@ -43,8 +43,8 @@ def _walk(machine, record, poll=_GO_ON, interval=0):
     library = GuardedLibrary(code, machine, Region(SIDES[0]))
     table = GuardedTable(library, WORKSPACE.temporaries)
     notes = table.scratch(np.dtype(np.int64), 100)
-    notes[0], fixed = 0, {"notes": address_of(notes)}
-    record(table, lambda number: table.call(_NOTE, 10_000, fixed | {"number": number}))
+    notes[0] = 0
+    record(table, lambda number: table.call(_NOTE, 10_000, notes=address_of(notes), number=number))
     library.polling = {"poll": library.kernels[poll][0], "interval": interval}
     begin, count = table.words.buffer_info()
     given = {"begin": begin, "end": begin + 8 * count} | library.polling
