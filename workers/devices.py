@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
 from trilane.runtime import memory
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
-from trilane.runtime.reports import Device, Verdict
+from trilane.runtime.reports import Device, Performance, Verdict
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.core import CoreBackend, is_mostly_native
 from trilane.workers.backends.registry import Registry
@@ -22,6 +22,8 @@ from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 from trilane.workers.compute.rating import measure_gflops
 
 _T = TypeVar("_T")
+_NUMPY_TIME = Performance(2, 2, 2)
+"""What the core is taken to need for a model that leaves much to its numpy kernels."""
 
 
 def on_best_device(
@@ -56,34 +58,16 @@ def on_best_device(
 
 def _candidates(
     registry: Registry, device: str, source: ModelSource, suits_core: Callable[[], bool]
-) -> Iterator[Backend]:
-    """The fastest first. The core is fast only where it suits, and otherwise comes last."""
+) -> list[Backend]:
+    """The fastest first. Among equals the core leads, and plug-ins follow in a fixed order."""
     chosen = list(registry.backends.values()) if device == "auto" else [registry.find(device)]
     readers = [b for b in chosen if b.formats is None or source.format in b.formats]
-    deferred = []
-    for backend in (ranked := _by_speed(readers, source)):
-        if (
-            isinstance(backend, CoreBackend)
-            and backend is not ranked[-1]
-            and not _suits(suits_core)
-        ):
-            deferred.append(backend)
-        else:
-            yield backend
-    yield from deferred
-
-
-def _suits(suits_core: Callable[[], bool]) -> bool:
-    try:
-        return suits_core()
-    except InvalidModelError:  # The core's own attempt will say so, unless a plug-in takes it.
-        return True
-
-
-def _by_speed(readers: list[Backend], source: ModelSource) -> list[Backend]:
-    """Among equals the core leads, and plug-ins follow in a fixed order."""
+    times = {backend.name: backend.relative_time for backend in readers}
+    if len(readers) > 1 and isinstance(readers[0], CoreBackend):
+        with contextlib.suppress(InvalidModelError):  # The core's own attempt will report it.
+            times[readers[0].name] = readers[0].relative_time if suits_core() else _NUMPY_TIME
     orders = {
-        kind: sorted(readers, key=lambda backend: getattr(backend.relative_time, kind))
+        kind: sorted(readers, key=lambda backend: getattr(times[backend.name], kind))
         for kind in ("float16", "float32", "quant8")
     }
     if orders["float16"] == orders["float32"] == orders["quant8"]:

@@ -162,7 +162,7 @@ def test_inspect_lists_each_format(trilane, compiled, tmp_path):
         (shared_file("models/mnist.onnx"), "onnx", "Conv"),
         (shared_file("models/micro_speech_int8.tflite"), "tflite", "SOFTMAX"),
         (tmp_path / "built", "graph", "conv"),
-        (compiled(small()), "npubin", "Conv"),
+        (compiled(small()), "npubin", "IntegerConv"),
     ):
         report = json.loads(trilane("inspect", path, "--graph", "--json"))
         assert (report["format"], report["unsupported"]) == (kind, None)

@@ -13,11 +13,11 @@ SETTINGS = {"cache_mb": 0}
 
 
 def slow_to_warm():
-    """Its trial run is one matrix product of many seconds, which no checkpoint interrupts."""
+    """Its trial run is one call to numpy of many seconds, which no checkpoint interrupts."""
     nodes = [
         helper.make_node("Expand", ["x", "shape"], ["m"]),
-        helper.make_node("MatMul", ["m", "m"], ["p"]),
-        helper.make_node("MatMul", ["p", "m"], ["q"]),
+        helper.make_node("Einsum", ["m", "m"], ["p"], equation="ij,jk->ik"),
+        helper.make_node("Einsum", ["p", "m"], ["q"], equation="ij,jk->ik"),
         helper.make_node("ReduceMean", ["q"], ["y"]),
     ]
     io = [models.tensor("x", "float32", [1])], [models.tensor("y", "float32", [1, 1])]

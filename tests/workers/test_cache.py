@@ -124,7 +124,7 @@ tempfile.mkstemp = lambda **options: (os.open("/dev/full", os.O_WRONLY), real(**
 def test_equal_models_are_one_until_their_last_holder_leaves(serve):
     daemon = serve(cache_mb=0)
     first, second = daemon.connect(), daemon.connect()
-    mine = first.load(models.add(), device="onnxruntime")
+    mine = first.load(models.add(), device="core")
     yours, again = second.load(models.add(), priority="high"), second.load(models.add())
     (row,) = daemon.stats()["models"]
     assert (row["references"], row["warm"]) == (3, ["mid", "high"])

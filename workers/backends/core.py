@@ -64,7 +64,7 @@ class CoreBackend(Backend):
         return program.signature
 
     def open(self, image: memoryview, threads: int) -> Executable:
-        return CoreExecutable(read_image(image))  # BLAS has its threads from the environment
+        return CoreExecutable(read_image(image), threads)
 
 
 def preload_compiler() -> None:

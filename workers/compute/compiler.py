@@ -30,7 +30,7 @@ def lower(graph: Graph, nodes: Sequence[Node] | None = None) -> Program:
         operands = tuple(slots[value] if value else None for value in node.inputs)
         steps.append(Step(node.op, operands, tuple(results), node.sources))
     return Program(
-        signature=signature_of(graph),
+        signature=graph.signature or signature_of(graph),
         ties=_ties(graph),
         constants=constants,
         steps=steps,

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from trilane.runtime.tensors import Array, Quant
+from trilane.runtime.tensors import Array, Quant, Signature
 from trilane.workers.compute.limits import MAX_RANK, MAX_SETTLED_ELEMENTS
 from trilane.workers.compute.ops.base import INDICES, Operator
 from trilane.workers.compute.ops.elementwise import Cast
@@ -80,6 +80,8 @@ class Graph:
     outputs: list[tuple[str, Value]]
     input_quants: Mapping[str, Quant | None] = field(default_factory=dict)
     output_quants: Mapping[str, Quant | None] = field(default_factory=dict)
+    signature: Signature | None = None
+    """It is fixed before the graph is optimised, so that a model looks the same on any device."""
 
     def nodes(self) -> list[Node]:
         """Those that the outputs depend on, in the order in which they were made."""

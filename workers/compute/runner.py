@@ -77,10 +77,10 @@ class _PlannedStage:
 class Runner:
     """An open model. Results are views of the process's arena, valid until any runner is called."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, threads: int = 1) -> None:
         self._inputs, self._ties = program.signature.inputs, program.ties
         self.constants = set(program.constants)
-        library = program.code and Library(program.code)
+        self._library = library = program.code and Library(program.code, threads)
         self._stages = [_PlannedStage(program, stage, library) for stage in split_stages(program)]
         _open_runners.add(self)
 
@@ -113,7 +113,9 @@ class Runner:
         WORKSPACE.temporaries.trim(keep=0)
 
     def close(self) -> None:
-        self._stages = []
+        if self._library:
+            self._library.close()
+        self._stages, self._library = [], None
         _open_runners.discard(self)
         needs = [planned.arena_bytes for runner in _open_runners for planned in runner._stages]
         WORKSPACE.tensors.trim(keep=max(needs, default=0))

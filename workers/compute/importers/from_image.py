@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from trilane.runtime.tensors import TensorSpec, signature_from_wire
+from trilane.runtime.tensors import Signature, TensorSpec, signature_from_wire
 from trilane.workers.compute import passes
 from trilane.workers.compute.emitter import Emitter
 from trilane.workers.compute.formats import image as images
@@ -43,14 +43,17 @@ def import_image(image: memoryview) -> Graph:
         results = [
             (spec.name, slots[slot]) for spec, slot in zip(outputs, table.outputs, strict=True)
         ]
+        for spec in outputs:
+            check_limits(tuple(size or 0 for size in spec.shape or ()))
         named = dict(zip((spec.name for spec in inputs), given, strict=True))
         if len(named) < len(given) or not all(
             map(_suits, outputs, (value for _, value in results))
         ):
             raise ValueError("its signature does not suit its steps")
-    quants = ({spec.name: spec.quant for spec in specs} for specs in (inputs, outputs))
-    graph = Graph(named, results, *quants)
-    return passes.optimise(graph) if version == 1 else graph
+    graph = Graph(named, results)
+    return replace(
+        passes.optimise(graph) if version == 1 else graph, signature=Signature(inputs, outputs)
+    )
 
 
 def _inputs(specs: Sequence[TensorSpec], ties: Sequence[tuple[int, Sequence[int]]]) -> list[Value]:

@@ -27,27 +27,45 @@ from trilane.runtime.memory import aligned
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native import loader
 from trilane.workers.compute.native.loader import Code, address_of
+from trilane.workers.compute.native.team import Team
 from trilane.workers.compute.workspace import Arena, DType, never_stop
 
-MAX_DEPTH, MAX_WORDS, WORD_GROUP = 64, 128, 4
+MAX_DEPTH, MAX_WORDS, WORD_GROUP = 64, 264, 4
+WALK, COPY, SHARE, ASSIST = range(4)
+"""The numbers of the kernels that every model's code starts with."""
 STOPPED = 1
 TASK_CYCLES = 300_000
 """Steps cut their work into calls of about this cost at most: a tenth of a millisecond."""
 POLL_CYCLES = 1_000_000
 """After calls of this cost in all, the walk asks whether to stop."""
 
+_SHARED_CYCLES = 20_000
+"""A shorter loop is over before helpers could be of use."""
 _HALF, _WORD = 1 << 63, (1 << 64) - 1
 _NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 class Library:
-    """A model's code, ready to be called. Its first kernel is ``walk``."""
+    """A model's code, ready to be called on so many threads."""
 
-    def __init__(self, code: Code) -> None:
-        self.memory = loader.executable(code.text)
-        start = address_of(self.memory)
+    def __init__(self, code: Code, threads: int = 1) -> None:
+        self._memory = loader.executable(code.text)
+        start = address_of(self._memory)
         self.kernels = [(start + offset, arguments) for offset, arguments in code.entries]
-        self.walk = _NATIVE(self.kernels[0][0])
+        self.walk = _NATIVE(self.kernels[WALK][0])
+        self.team = Team(threads, self._assist) if threads > 1 else None
+
+    def close(self) -> None:
+        if self.team:
+            self.team.close()
+        self.team = None
+
+    def _assist(self, board: int, run: int) -> None:
+        _NATIVE(self.kernels[ASSIST][0])(_packed(self.kernels[ASSIST][1], board=board, run=run))
+
+
+def _packed(names: Sequence[str], **arguments: int) -> bytes:
+    return struct.pack(f"{len(names)}q", *map(arguments.__getitem__, names))
 
 
 class _Poller:
@@ -74,6 +92,7 @@ class Table:
         """The constants that steps have made for their calls, such as lists of offsets."""
         self.scratch_bytes = 0
         self._temporaries, self._used, self._depth = temporaries, 0, 0
+        self._shared_turns, self._needs_team = 0, False
         self._scratch = temporaries.take(0)
         self._owners: dict[int, object] = {id(self._scratch): self._scratch}
         """All the memory that the records point to."""
@@ -107,6 +126,15 @@ class Table:
         """Record a call. Of the arguments, the kernel gets those that it uses."""
         address, names = self.library.kernels[kernel]
         words, strides = [arguments[name] for name in names], list[int]()
+        if self._shared_turns and (team := self.library.team):
+            shift = 64 * (self._depth + 1)
+            steps = [word + (1 << shift - 1) >> shift for word in words]
+            firsts = [word - (step << shift) for word, step in zip(words, steps, strict=True)]
+            words = [team.address, address, self._shared_turns, len(words), *firsts, *steps]
+            address, cycles = (
+                self.library.kernels[SHARE][0],
+                cycles * self._shared_turns // team.size,
+            )
         assert len(words) <= MAX_WORDS and self._depth <= MAX_DEPTH
         for place, word in enumerate(words):
             if not -_HALF <= word < _HALF:
@@ -128,6 +156,17 @@ class Table:
             yield 1 << 64 * (level + 1)
             self._depth -= 1
             self.words.extend((0, level, count, len(self.words) - start))
+
+    def shared_loop(self, count: int, cycles: int) -> Iterator[int]:
+        """A ``loop`` over one call of this cost, whose turns any threads may take in any order."""
+        team = self.library.team
+        if not team or count < 2 or count * cycles < _SHARED_CYCLES:
+            yield from self.loop(count)
+            return
+        self._needs_team, each = True, max(POLL_CYCLES // cycles, 1)
+        for first, self._shared_turns in self.blocks(count, each * team.size):  # noqa: B020
+            yield first + (1 << 64 * (self._depth + 1))
+        self._shared_turns = 0
 
     def blocks(self, total: int, size: int) -> Iterator[tuple[int, int]]:
         """Cut a range into blocks of this size and a shorter last one, as (start, size)."""
@@ -164,17 +203,21 @@ class Table:
         If a call fails, it raises what ``refuse`` gives for the place of that call's record.
         """
         base, poller, walk = self.words.buffer_info()[0], _poller(), self.library.walk
-        given = {"begin": base + 8 * begin, "end": base + 8 * end}
-        given |= {"interval": POLL_CYCLES, "poll": poller.address or 0}
-        names = self.library.kernels[0][1]
-        arguments = struct.pack(f"{len(names)}q", *map(given.__getitem__, names))
+        arguments = _packed(
+            self.library.kernels[WALK][1],
+            begin=base + 8 * begin,
+            end=base + 8 * end,
+            interval=POLL_CYCLES,
+            poll=poller.address or 0,
+        )
 
         def run(checkpoint: Callable[[], None], _alive: Table = self) -> None:
             poller.checkpoint = checkpoint
             if status := walk(arguments):
                 raise poller.raised.pop() if status == STOPPED else refuse((status - base) // 8)
 
-        return run
+        team = self.library.team
+        return team.awake()(run) if team and self._needs_team else run
 
 
 _poller = cache(_Poller)

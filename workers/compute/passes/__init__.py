@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
+from trilane.workers.compute.compiler import signature_of
 from trilane.workers.compute.graph import Graph
 from trilane.workers.compute.passes import layout, patterns, simplify, spelling, weights
 from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
@@ -24,7 +27,8 @@ _PASSES: list[list[Rule]] = [
 
 
 def optimise(graph: Graph) -> Graph:
-    return rewrite_graph(graph, _PASSES)
+    settled = settle_shapes(graph)
+    return rewrite_graph(replace(settled, signature=signature_of(settled)), _PASSES[1:])
 
 
 def settle_shapes(graph: Graph) -> Graph:

@@ -25,12 +25,11 @@ from trilane.workers.compute.passes.simplify import drop_identity, fold_constant
 
 
 def prepare(graph: Graph) -> Graph:
-    first: list[Rule] = [untranspose_convolution, pool_by_reduction]
+    first: list[Rule] = [untranspose_convolution, pool_by_reduction, split_bias]
     second: list[Rule] = [
         drop_identity,
         fold_constants,
         repeat_channels,
-        split_bias,
         split_normalisation,
     ]
     return rewrite_graph(graph, [first, [*second, split_reduction, reshape_for_transpose]])

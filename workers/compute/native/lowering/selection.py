@@ -14,6 +14,7 @@ from trilane.workers.compute.limits import MAX_SETTLED_ELEMENTS
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.formula import apply_formula
 from trilane.workers.compute.native.kernels.movement import copy
+from trilane.workers.compute.native.kernels.sharing import assist, share
 from trilane.workers.compute.native.kernels.walker import walk
 from trilane.workers.compute.native.lowering import fusion, lines, movement, products, windows  # noqa: F401
 from trilane.workers.compute.native.lowering.families import FAMILIES, Family, Job, Module, shape_of
@@ -31,7 +32,7 @@ class Selection:
     """A graph, prepared for native kernels, and the nodes that those can compute."""
 
     def __init__(self, graph: Graph) -> None:
-        self._source, self.graph = graph, prepare(graph)
+        self.graph = prepare(graph)
         self.nodes = self.graph.nodes()
         self.settled = _shape_arithmetic(self.nodes)
         ranked = [
@@ -53,7 +54,8 @@ class Selection:
     @np.errstate(all="ignore")
     def compile(self, target: Target) -> Program:
         module, budget = Module(target), Budget(self.graph)
-        module.number(walk()), module.number(copy())
+        for kernel in (walk, copy, share, assist):  # They are in the order that a table expects.
+            module.number(kernel())
         outputs = {value for _, value in self.graph.outputs}
         groups = fusion.find_groups(self.nodes, outputs, self.elementwise, self.families)
         by_root, heads = {g.members[0]: g for g in groups}, {g.head for g in groups}
@@ -68,8 +70,7 @@ class Selection:
             else:
                 steps += filter(None, (head, _map(module, group) if group else None))
         program = compiler.lower(self.graph, steps)
-        signature, code = compiler.signature_of(self._source), assemble(module.kernels, target)
-        return replace(program, signature=signature, code=code)
+        return replace(program, code=assemble(module.kernels, target))
 
 
 def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:

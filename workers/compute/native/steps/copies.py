@@ -9,10 +9,8 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Arguments, Native, register
 from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
-from trilane.workers.compute.native.table import TASK_CYCLES, Table
+from trilane.workers.compute.native.table import COPY, TASK_CYCLES, Table
 
-COPY = 1
-"""Every model's code has the kernel ``copy`` under this number."""
 SQUARE = 8
 """The side of the blocks that are transposed in registers."""
 RUN_BYTES = 8

@@ -54,7 +54,7 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
         block["ahead_step"] = min(-(-panel_bytes // turns), 2 * UNROLL * self.width)
         cycles = max(rows, self.rows) * (steps + 8) * self.width // (2 * self.lanes)
         first, (whole, rest) = block.pop("column", 0), divmod(columns, self.width)
-        for index in table.loop(whole):
+        for index in table.shared_loop(whole, cycles):
             panel, column = panels + index * panel_bytes, first + index * self.width
             table.call(
                 self.whole, cycles, **block, panel=panel, ahead=panel + panel_bytes, column=column

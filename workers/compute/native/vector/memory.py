@@ -120,12 +120,16 @@ def on_stack(dtype: DTypeLike, count: int) -> Pointer:
     return Pointer(name, dtype)
 
 
+def all_arguments() -> Pointer:
+    return Pointer("%arguments", INDEX)
+
+
 def argument(name: str, dtype: DTypeLike = INDEX) -> Value:
     """Load the number that the caller gives under this name."""
     names = current().arguments
     if name not in names:
         names.append(name)
-    return (Pointer("%arguments", INDEX) + names.index(name)).of(dtype)[0]
+    return (all_arguments() + names.index(name)).of(dtype)[0]
 
 
 def pointer(name: str, dtype: DTypeLike) -> Pointer:
