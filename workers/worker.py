@@ -7,6 +7,7 @@ import select
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from types import TracebackType
 from typing import NoReturn
 
 from trilane.runtime import linux
@@ -54,6 +55,8 @@ class Worker:
         self._ticket = self._model_id = 0
         self._transfers: dict[tuple[int, int], Transfer] = {}  # the last of some apps and models
         self._interrupter = Interrupter(self._interrupt)
+        self._unwound: TracebackType | None = None
+        """A stopped run's frames. They may hold much memory, so are freed after the answer."""
         self._polls = False
         self._mail = select.poll()
         self._mail.register(broker.socket, select.POLLIN)
@@ -71,6 +74,7 @@ class Worker:
         match command:
             case Run():
                 self._broker.send(*self._run(command))
+                self._unwound = None
             case Share():
                 segment = Imported(fd, command.window) if command.window else Segment(fd)
                 self._segments[command.app, command.segment] = segment
@@ -113,7 +117,8 @@ class Worker:
                 return self._burst(run, run.burst, partial(self._compute, model.run, transfer))
             compute = model.profiler(run.profile_runs) if run.profile_runs else model.run
             outputs, spill = self._compute(compute, transfer)
-        except _Stopped:
+        except _Stopped as stop:
+            self._unwound = stop.__traceback__
             return Done(run.ticket), None
         except Exception as error:
             return Done(run.ticket, failure=failure_of(error)), None

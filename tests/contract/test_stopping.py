@@ -42,7 +42,7 @@ def test_a_queued_request_times_out_and_never_runs(daemon, work):
     assert row["run_ms"] == 0 and row["queue_ms"] >= 100
 
 
-@on_every_device
+@pytest.mark.parametrize("device", ["onnxruntime", "litert", "python"])
 def test_a_request_stuck_in_a_native_call_times_out_and_the_next_gets_the_core(daemon, work, add):
     stuck = work.submit(*models.job_of(6000), timeout_ms=1000)
     worker = psutil.Process(daemon.worker_of(stuck)["pid"])
@@ -50,6 +50,20 @@ def test_a_request_stuck_in_a_native_call_times_out_and_the_next_gets_the_core(d
     with pytest.raises(trilane.RequestTimeoutError, match="ms running"):
         stuck.result()
     until(lambda: is_gone(worker))
+
+
+def test_the_core_stops_within_a_huge_product_and_keeps_its_worker(daemon, work, add):
+    """A stall of the whole machine may cost a worker now and then, but not every time."""
+
+    def keeps_its_worker():
+        job = work.submit(*models.job_of(6000), timeout_ms=500)
+        pid = daemon.worker_of(job)["pid"]
+        assert add.run(X)[0].tolist() == [1, 2, 3, 4]
+        with pytest.raises(trilane.RequestTimeoutError, match="ms running"):
+            job.result()
+        return pid in [worker["pid"] for worker in daemon.settled()["workers"]]
+
+    assert any(keeps_its_worker() for _ in range(3))
 
 
 def test_a_function_that_never_returns_from_a_native_call_is_preempted_and_times_out(

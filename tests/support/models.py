@@ -79,4 +79,4 @@ QUICK = job_of(4)
 FINITE = job_of(384)
 """A good part of a second, in steps of about a millisecond."""
 ENDLESS = job_of(3072)
-"""Minutes, in native calls of about a second each: it ends only when it is stopped."""
+"""Minutes, in products of about a second each: it ends only when it is stopped."""

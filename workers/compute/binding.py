@@ -42,6 +42,7 @@ class Schedule:
         """The calls whose kernels check their operands, with where their records end."""
         for call in calls:
             if self.table and isinstance(op := call.step.op, Native):
+                work.checkpoint()
                 self.table.start_step(x for x in call.arrays if x is not None)
                 op.record(self.table, *call.arrays)
                 self._fallible += [(len(self.table.words), call)] * op.checks

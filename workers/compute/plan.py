@@ -53,6 +53,7 @@ class Plan:
             self._tensors[slot] = Tensor(slots[slot].shape, data)
             self._owners[slot] = slot
         for step in stage.steps:
+            work.checkpoint()
             try:
                 if taken := self._follow(step):
                     self._add(taken, work)

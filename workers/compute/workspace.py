@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -45,11 +46,14 @@ class Arena:
             return self._memory
         check_memory(size)
         try:
-            return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         except OSError as error:
             raise ResourceExhaustedError(
                 f"the system refused {size // MIB:,} MiB of working memory: {error.strerror}"
             ) from None
+        with contextlib.suppress(OSError):  # Huge pages are far quicker to get and to give back.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
 
     def trim(self, keep: int) -> None:
         """Give back the pages past the first ``keep`` bytes."""
