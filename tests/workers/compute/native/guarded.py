@@ -1,5 +1,6 @@
 """Runs a compiled program with all that its kernels touch in a guarded region."""
 
+import contextlib
 import ctypes
 import struct
 from dataclasses import replace
@@ -9,26 +10,41 @@ from unittest import mock
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tests.workers.compute.native.region import EXECUTE, Region, contains
+from tests.workers.compute.native.region import EXECUTE, WRITE, Region, contains
 from trilane.workers.compute import binding
 from trilane.workers.compute.binding import Call, Schedule
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.table import STOPPED, Table
+from trilane.workers.compute.native.team import FINISHED
 from trilane.workers.compute.runner import WORKSPACE, Runner
 from trilane.workers.compute.workspace import never_stop
 
 _NEVER = 1 << 62
 
 
+class AbsentTeam:
+    """A team whose helpers never come, so that the walking thread takes every shared turn."""
+
+    size = 2
+
+    def __init__(self, region):
+        self.board = region.copy("the board", np.zeros(FINISHED + 1, np.int64), WRITE)
+        self.address = address_of(self.board)
+
+    @contextlib.contextmanager
+    def awake(self):
+        yield
+
+
 class GuardedLibrary:
     """It stands in for a ``Library``, and has the launcher do the walk."""
 
-    def __init__(self, code, machine, region):
+    def __init__(self, code, machine, region, team=None):
         text = np.frombuffer(code.text, np.uint8)
         start = address_of(region.copy("the code", text, EXECUTE, at_start=True))
         self.kernels = [(start + offset, arguments) for offset, arguments in code.entries]
-        self.machine, self.region, self.held = machine, region, []
+        self.machine, self.region, self.team, self.held = machine, region, team, []
         self.polling = {"interval": _NEVER}
         """The launcher cannot call back into Python, so by default it never polls."""
 
@@ -77,7 +93,8 @@ def _perform(code, machine, side, called, planned, checkpoint):
     for step, _ in planned.calls:
         assert isinstance(step.op, Native), f"{step.op.name} was left to numpy"
     region = Region(side)
-    library, calls = GuardedLibrary(code, machine, region), _guard(planned.calls, region)
+    team = AbsentTeam(region) if side.shares else None
+    library, calls = GuardedLibrary(code, machine, region, team), _guard(planned.calls, region)
     with mock.patch.object(binding, "Table", GuardedTable):
         schedule = Schedule(calls, library, WORKSPACE)
     words = set(schedule.table.words)

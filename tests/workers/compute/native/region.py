@@ -33,9 +33,11 @@ class Side(NamedTuple):
 
     guarded: str
     litter: int
+    shares: bool
+    """Whether the table is recorded for several threads."""
 
 
-SIDES = Side("end", 0xFF), Side("start", 0x7E)
+SIDES = Side("end", 0xFF, False), Side("start", 0x7E, True)
 """As floats, one litter is NaN and the other is huge."""
 
 

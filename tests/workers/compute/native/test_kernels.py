@@ -10,6 +10,7 @@ from tests.workers.compute.native.checking import SEED_FACTOR, called_functions,
 from tests.workers.compute.native.machines import FLOAT_MACHINES, HOST_MACHINES, MACHINES, named
 from trilane.workers.compute.native import kernels
 from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.kernels.sharing import assist
 from trilane.workers.compute.native.steps.base import STEPS
 from trilane.workers.compute.ops.base import OPERATORS, Copying
 
@@ -38,8 +39,9 @@ def _kernel_functions():
 
 @pytest.mark.parametrize("machine", named(HOST_MACHINES[:1]))
 def test_every_kernel_is_called_by_some_case(machine):
+    """No table calls ``assist``, so ``test_walker`` does."""
     missing = set(_kernel_functions())
-    assert missing
+    missing.remove(assist().write)
     for case in CASES:
         missing -= called_functions(next(case.draws(machine)), machine)
     assert not missing

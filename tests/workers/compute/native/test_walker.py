@@ -1,4 +1,4 @@
-"""The walk of a table, on every instruction set: its loops, and its looking for a stop."""
+"""The walk of a table, on every instruction set: its loops, its stops and its helpers."""
 
 import itertools
 import struct
@@ -6,14 +6,16 @@ import struct
 import numpy as np
 import pytest
 
-from tests.workers.compute.native.guarded import GuardedLibrary, GuardedTable
+from tests.workers.compute.native.guarded import AbsentTeam, GuardedLibrary, GuardedTable
 from tests.workers.compute.native.machines import FLOAT_MACHINES, named
-from tests.workers.compute.native.region import SIDES, Region
+from tests.workers.compute.native.region import SIDES, WRITE, Region
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.kernels.sharing import assist
 from trilane.workers.compute.native.kernels.walker import walk
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.table import STOPPED
+from trilane.workers.compute.native.team import CLAIMED, FINISHED, FIRST, JOB, LIMIT, RUN
 from trilane.workers.compute.native.vector.control import leave_if
 from trilane.workers.compute.native.vector.memory import argument, pointer
 from trilane.workers.compute.native.vector.values import BOOL, INDEX, constant
@@ -35,6 +37,13 @@ def _note():
 @kernel
 def _answer(stop):
     leave_if(constant(stop, BOOL), 1)
+
+
+@kernel
+def _mark_and_end():
+    """Count a visit to a place, and end the team's run on the last turn."""
+    pointer("place", INDEX)[0] += 1
+    pointer("board", INDEX)[RUN] = argument("turn") // 3
 
 
 def _walk(machine, record, poll=_GO_ON, interval=0):
@@ -74,3 +83,25 @@ def test_a_stop_is_seen_once_the_calls_have_cost_the_interval(machine):
             note(turn)
 
     assert _walk(machine, record, _STOP, interval=25_000) == (STOPPED, [0, 1, 2])
+
+
+def test_a_helper_takes_each_open_turn_once_and_leaves_when_the_run_is_over(machine):
+    region = Region(SIDES[0])
+    library = GuardedLibrary(assemble([assist(), _mark_and_end()], machine.target), machine, region)
+    (helper, helper_names), (function, names) = library.kernels
+    team, visits = AbsentTeam(region), region.copy("the visits", np.zeros(4, np.int64), WRITE)
+    firsts = {"place": address_of(visits), "board": team.address, "turn": 0}
+    strides = {"place": 8, "board": 0, "turn": 1}
+    words = [
+        team.address,
+        function,
+        4,
+        len(names),
+        *map(firsts.get, names),
+        *map(strides.get, names),
+    ]
+    job = address_of(region.copy("the job", np.array(words)))
+    team.board[[JOB, FIRST, LIMIT, CLAIMED, FINISHED]] = job, 10, 14, 11, 11
+    given = [{"board": team.address, "run": 0}[name] for name in helper_names]
+    region.call(machine, helper, address_of(region.copy("the arguments", np.array(given))))
+    assert (visits.tolist(), team.board[FINISHED]) == ([0, 1, 1, 1], 14)

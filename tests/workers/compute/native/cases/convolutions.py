@@ -117,6 +117,14 @@ def depthwise_convolution(draw):
     expect_with_epilogue(draw, _convolve_floats(draw, *_depthwise_geometry(draw)))
 
 
+@case("Sliding")
+def depthwise_convolution_with_two_rewrites(draw):
+    """Its channels have to be repeated, and its bias has to be split off since it is an input."""
+    channels = draw.width(1) + 1
+    x, weights = _image(draw, (5, 5), channels), draw.constant((3, 3, 1, 2 * channels))
+    draw.expect(draw.emit(Conv(group=channels), x, weights, draw.input([2 * channels])))
+
+
 @case("Sliding", 1, BYTE_PAIRS)
 def integer_depthwise_convolution(draw, types):
     _convolve_bytes(draw, types, *_depthwise_geometry(draw))
