@@ -30,6 +30,10 @@ class Axis(NamedTuple):
         """The length of padded input that this many outputs read."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
+    def margins(self, size: int) -> tuple[int, int]:
+        """How far the windows reach past the start of an input of this size, and past its end."""
+        return self.before, max(self.span(self.outputs) - self.before - size, 0)
+
     def meeting(self, tap: int, size: int) -> tuple[slice, slice]:
         """The outputs for which a tap falls within an input of this size, and where it falls."""
         offset = tap * self.dilation - self.before

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from operator import add
 from typing import Literal, NamedTuple
 
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.formula import Formula, finish
 from trilane.workers.compute.native.vector.control import Extent, loop
-from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import (
     Pointer,
     Span,
@@ -20,11 +20,11 @@ from trilane.workers.compute.native.vector.memory import (
 from trilane.workers.compute.native.vector.values import (
     FLOAT,
     INDEX,
+    Index,
     Value,
     at_most,
     constant,
     maximum,
-    vector_of,
     where,
 )
 from trilane.workers.compute.workspace import DType
@@ -42,6 +42,9 @@ class Window(NamedTuple):
     taps: int
     stride: int
     dilation: int
+    channels: int | None
+    margins: tuple[int, int] | None
+    """How far the window may reach past the row's start and past its end, if that is known."""
 
     def column(self, pixel: int, tap: int) -> int:
         return pixel * self.stride + tap * self.dilation
@@ -51,57 +54,58 @@ class Window(NamedTuple):
         """The inputs of a segment, counted from the first."""
         return sorted({self.column(p, t) for p in range(self.pixels) for t in range(self.taps)})
 
-
-def locate_pixels(
-    addresses: Pointer, image: Value, y: Value, x: Value, columns: Sequence[int]
-) -> None:
-    """Store the addresses of some pixels of a row. Outside the image, they are the filling's."""
-    width, size = argument("width"), argument("pixel_bytes")
-    inside = y.to("uint64") < argument("height", "uint64")
-    limit, start = where(inside, width, 0), image + (y * width + x) * size
-    for first in range(0, len(columns), lanes() // 2):
-        gaps = vector_of(columns[first : first + lanes() // 2], INDEX)
-        gaps = gaps.resized(lanes() // 2)
-        valid = (gaps + x >= 0) & (gaps + x < limit)
-        found = gaps * size + start
-        addresses[Span(first, gaps.lanes)] = where(valid, found, argument("filling"))
+    @property
+    def outer_columns(self) -> list[int]:
+        """Those that may be padding. The others lie at fixed distances from the first."""
+        columns, (before, after) = self.columns, self.margins or (math.inf, 0)
+        return [column for column in columns if not before <= column <= columns[-1] - after]
 
 
 @kernel
 def slide(window: Window, channels: Extent, formula: Formula) -> None:
-    """Compute a rectangle of results. Bytes are computed on as floats, which hold them exactly."""
-    addresses, columns = pointer("addresses", INDEX), window.columns
-    segments, places = argument("segments"), pointer("segment_places", INDEX)
+    """Compute a rectangle of results. Bytes are computed on as floats, which hold them exactly.
+
+    A last block of pixels that would pass the row's end is moved back, onto the block before it.
+    """
+    addresses, size = pointer("addresses", INDEX), window.channels or argument(channels.name)
     first_row, first = argument("first_row"), argument("first_column")
-    end = first + argument("columns")
     for y in loop(first_row, first_row + argument("rows")):
-        top = y * argument("row_stride")
-        for x in loop(first, end, window.pixels):
-            for segment in loop(0, segments):
-                down, across = (
-                    top + places[2 * segment],
-                    x * window.stride + places[2 * segment + 1],
-                )
-                locate_pixels(
-                    addresses + segment * len(columns), argument("x"), down, across, columns
-                )
-            # Results past the row's end are stored onto its last one, before that is itself.
-            xs = [at_most(x + pixel, end - 1) for pixel in reversed(range(window.pixels))]
-            row, step = argument("origin") + y * argument("out_row_step"), argument(channels.name)
-            origins = [row + at * step for at in xs]
+        for unmoved in loop(first, first + argument("columns"), window.pixels):
+            x = at_most(unmoved, argument("last_block"))
+            _locate(window, addresses, y * argument("row_stride"), x * window.stride, size)
+            origin = argument("origin") + y * argument("out_row_step") + x * size
             for span in channels.spans():
-                totals = _combine(window, addresses, segments, span)[::-1]
+                totals = _combine(window, addresses, span, size)
                 if window.combine == "mean":
-                    high, wide = pointer("row_counts", FLOAT)[y], pointer("column_counts", FLOAT)
-                    totals = [
-                        total / (high * wide[at]) for total, at in zip(totals, xs, strict=True)
-                    ]
+                    high, wide = (
+                        pointer("row_counts", FLOAT)[y],
+                        pointer("column_counts", FLOAT) + x,
+                    )
+                    totals = [total / (high * wide[pixel]) for pixel, total in enumerate(totals)]
+                origins = [origin + size * pixel for pixel in range(window.pixels)]
                 finish(formula, origins, [span], [[total] for total in totals])
 
 
-def _combine(window: Window, addresses: Pointer, segments: Value, span: Span) -> list[Value]:
+def _locate(window: Window, addresses: Pointer, top: Value, left: Value, size: Index) -> None:
+    """For each segment, store the address of its first input and of each outer one.
+
+    In the padding they are the address of the filling, which is as long as a segment.
+    """
+    outer, filling, width = window.outer_columns, argument("filling"), argument("width", "uint64")
+    for segment in loop(0, argument("segments")):
+        place = pointer("segment_places", INDEX) + 2 * segment
+        y, x, stored = top + place[0], left + place[1], addresses + segment * (1 + len(outer))
+        inside = y.to("uint64") < argument("height", "uint64")
+        start = pointer("x", window.dtype) + (y * width.to(INDEX) + x) * size
+        stored[0] = where(inside, start.address(), filling)
+        for index, column in enumerate(outer, 1):
+            valid = inside & ((x + column).to("uint64") < width)
+            stored[index] = where(valid, (start + size * column).address(), filling)
+
+
+def _combine(window: Window, addresses: Pointer, span: Span, size: Index) -> list[Value]:
     """A vector of channels has its weights together: the biases, and then each tap's."""
-    one, columns = span.lanes, window.columns
+    one, outer, segments = span.lanes, window.outer_columns, argument("segments")
     start = constant(-math.inf if window.combine == "max" else 0, FLOAT, one)
     if weighs := window.combine == "weigh":
         block = pointer("weights", FLOAT) + (segments * window.taps + 1) * span.start
@@ -110,16 +114,19 @@ def _combine(window: Window, addresses: Pointer, segments: Value, span: Span) ->
             start *= pointer("filling", window.dtype)[0].to(FLOAT)
     totals = [start] * window.pixels
     for segment in loop(0, segments, 1, totals):
-        pixels = addresses + segment * len(columns)
+        stored = addresses + segment * (1 + len(outer))
+        inputs = pointer_at(stored[0], window.dtype) + span.start
         if weighs:
             row = block + segment * (window.taps * one)
             weights = [row[Span((tap + 1) * one, one)] for tap in range(window.taps)]
-        for index, column in enumerate(columns):
-            x = pointer_at(pixels[index], window.dtype)[span].to(FLOAT)
-            for pixel, total in enumerate(totals):
-                for tap in (t for t in range(window.taps) if window.column(pixel, t) == column):
-                    if weighs:
-                        totals[pixel] = x.multiply_add(weights[tap], total)
-                    else:
-                        totals[pixel] = maximum(total, x) if window.combine == "max" else total + x
+        for column in window.columns:
+            if column in outer:
+                x = pointer_at(stored[1 + outer.index(column)], window.dtype)[span].to(FLOAT)
+            else:
+                x = inputs[span._replace(start=size * column)].to(FLOAT)
+            for pixel, tap in itertools.product(range(window.pixels), range(window.taps)):
+                if window.column(pixel, tap) == column and weighs:
+                    totals[pixel] = x.multiply_add(weights[tap], totals[pixel])
+                elif window.column(pixel, tap) == column:
+                    totals[pixel] = (maximum if window.combine == "max" else add)(totals[pixel], x)
     return totals

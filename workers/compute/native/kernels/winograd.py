@@ -16,17 +16,24 @@ from numpy.polynomial.polynomial import polyfromroots
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.formula import Formula, finish
-from trilane.workers.compute.native.kernels.window import locate_pixels
 from trilane.workers.compute.native.vector.control import Extent, loop
 from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import (
+    Pointer,
     Span,
     argument,
     on_stack,
     pointer,
     pointer_at,
 )
-from trilane.workers.compute.native.vector.values import FLOAT, INDEX, Value, at_most
+from trilane.workers.compute.native.vector.values import (
+    FLOAT,
+    INDEX,
+    Value,
+    at_most,
+    vector_of,
+    where,
+)
 
 PAIRS = {4: (1.0,), 6: (0.625, 1.5)}
 """By the side of the square. These points round less than the usual 1 and 2."""
@@ -76,6 +83,19 @@ def _blocks(block: int) -> Iterator[tuple[Value, Value, Value, Value]]:
         yield number, image, (row - image * down) * block, (place - row * across) * block
 
 
+def _locate_row(addresses: Pointer, image: Value, y: Value, x: Value, count: int) -> None:
+    """Store the addresses of some pixels of a row. Outside the image, they are the filling's."""
+    width, size = argument("width"), argument("pixel_bytes")
+    limit = where(y.to("uint64") < argument("height", "uint64"), width, 0)
+    for first in range(0, count, lanes() // 2):
+        gaps = vector_of(range(first, first + lanes() // 2), INDEX)
+        inside, found = (
+            (gaps + x >= 0) & (gaps + x < limit),
+            gaps * size + (image + (y * width + x) * size),
+        )
+        addresses[Span(first, gaps.lanes)] = where(inside, found, argument("filling"))
+
+
 @kernel
 def transform_inputs(side: int, block: int, channels: Extent) -> None:
     """Fill a plane of (block, channel) for each place of the square."""
@@ -85,7 +105,7 @@ def transform_inputs(side: int, block: int, channels: Extent) -> None:
         pixels = argument("x") + image * argument("image_bytes")
         top, left = y - argument("top"), x - argument("left")
         for row in loop(0, side):
-            locate_pixels(addresses + row * side, pixels, top + row, left, range(side))
+            _locate_row(addresses + row * side, pixels, top + row, left, side)
         out = pointer("planes", FLOAT) + number * argument("block_step")
         for span in channels.spans():
             for row in loop(0, side):

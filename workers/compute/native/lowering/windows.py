@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -13,7 +14,7 @@ from trilane.workers.compute.native.kernels.window import Window, slide
 from trilane.workers.compute.native.lowering.families import Choice, Job, lowers, shape_of
 from trilane.workers.compute.native.lowering.products import has_byte_weights, has_float_weights
 from trilane.workers.compute.native.steps.base import FLOAT
-from trilane.workers.compute.native.steps.windows import Sliding
+from trilane.workers.compute.native.steps.windows import Block, Sliding
 from trilane.workers.compute.ops.base import BYTES
 from trilane.workers.compute.ops.conv import Conv, Convolution
 from trilane.workers.compute.ops.integers import IntegerConv
@@ -22,7 +23,8 @@ from trilane.workers.compute.ops.pool import AveragePool, MaxPool, Pool, SumPool
 _MOST_TAPS = 4096
 _MOST_BYTE_TAPS = 2**24 // 255**2
 """With no more, float32 holds every sum of products of bytes exactly."""
-_UNROLLED_TAPS = 7
+_UNROLLED_TAPS, _PIXELS = 7, 8
+_LARGE_SIZE = 1 << 32
 _COMBINATIONS: dict[type, Any] = {MaxPool: "max", SumPool: "sum", AveragePool: "mean"}
 
 
@@ -59,22 +61,37 @@ def _depthwise(job: Job) -> Choice:
     job.pack(1, "depthwise", arrange)
     if isinstance(job.op, Conv):
         job.absorb(2)
-    return _sliding(job, "weigh", weights.shape[-3], "DepthwiseConv")
+    return _sliding(job, "weigh", weights.shape[:-2], "DepthwiseConv")
 
 
 @lowers([MaxPool, SumPool, AveragePool], _is_small_pool, "columns")
 def _pool(job: Job) -> Choice:
-    return _sliding(job, _COMBINATIONS[type(job.op)], job.op.kernel_shape[-1])
+    return _sliding(job, _COMBINATIONS[type(job.op)], job.op.kernel_shape)
 
 
-def _sliding(job: Job, combine: Any, across: int, label: str | None = None) -> Choice:
+def _sliding(job: Job, combine: Any, kernel: Sequence[int], label: str | None = None) -> Choice:
     op, x, (*_, width, channels) = job.op, job.node.inputs[0], shape_of(job.node.outputs[0])
     assert x
-    taps = max(n for n in range(1, _UNROLLED_TAPS + 1) if across % n == 0)
-    pixels = 8
-    if isinstance(width, int):  # A turn costs about two pixels more than those that it computes.
-        pixels = min(range(8, 0, -1), key=lambda n: -(-width // n) * (n + 2))
+    taps = max(n for n in range(1, _UNROLLED_TAPS + 1) if kernel[-1] % n == 0)
     stride, dilation = ((sizes or (1,))[-1] for sizes in (op.strides, op.dilations))
-    window = Window(combine, x.dtype, pixels, taps, stride, dilation)
-    kernel = job.number(slide(window, job.extent("channels", channels), job.formula))
-    return Choice(Sliding, {"kernel": kernel, "pixels": pixels, "taps": taps}, label)
+    known = channels if isinstance(channels, int) else None
+    narrow = Window(combine, x.dtype, 1, taps, stride, dilation, known, None)
+    if isinstance(width, int):  # A block costs about two pixels more than those that it computes.
+        pixels = min(range(min(_PIXELS, width), 0, -1), key=lambda n: -(-width // n) * (n + 2))
+        windows = [narrow._replace(pixels=pixels, margins=_margins(job, kernel))]
+    else:
+        windows = [narrow._replace(pixels=_PIXELS, margins=_margins(job, kernel)), narrow]
+    extent = job.extent("channels", channels)
+    blocks = [
+        Block(job.number(slide(w, extent, job.formula)), w.pixels, w.margins) for w in windows
+    ]
+    return Choice(Sliding, {"blocks": blocks, "taps": taps}, label)
+
+
+def _margins(job: Job, kernel: Sequence[int]) -> tuple[int, int]:
+    """For a dynamic width, try some remainders by the stride. A plan checks that it was enough."""
+    widths = [job.shape(0)[-2]]
+    if not isinstance(widths[0], int):
+        widths = list(range(_LARGE_SIZE, _LARGE_SIZE + _PIXELS))
+    found = [job.op.axes([n] * len(job.shape(0)), kernel)[-1].margins(n) for n in widths]
+    return max(before for before, _ in found), max(after for _, after in found)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,69 +16,73 @@ from trilane.workers.compute.ops.integers import IntegerConv
 from trilane.workers.compute.ops.pool import AveragePool, MaxPool
 from trilane.workers.compute.ops.windows import Axis
 
+_INDEX = np.dtype(np.int64)
 _ONE_ROW = Axis(taps=1, stride=1, dilation=1, before=0, after=0, outputs=1)
+
+
+class Block(NamedTuple):
+    """A kernel that takes so many pixels at a time, of rows with no wider margins than these."""
+
+    kernel: int
+    pixels: int
+    margins: tuple[int, int] | None
+
+    def suits(self, axis: Axis, size: int) -> bool:
+        within = self.margins is None or all(map(int.__le__, axis.margins(size), self.margins))
+        return within and self.pixels <= axis.outputs
 
 
 @register
 class Sliding(Native, kw_only=True):
-    """The kernel takes ``pixels`` results at a time, and a row's taps in segments of ``taps``."""
-
-    kernel: int
-    pixels: int
+    blocks: list[Block]
+    """The first that suits is used."""
     taps: int
+    """Of a segment of the window."""
 
     def schedule(
         self, table: Table, epilogue: Arguments, out: Array, x: Array, *others: Any
     ) -> None:
         op, channels = self.head, x.shape[-1]
-        down, across = [
-            _ONE_ROW,
-            *op.axes(x.shape, self.packed[1][:-2] if others else op.kernel_shape),
-        ][-2:]
-        height, width = (1, *x.shape[1:-1])[-2:]
+        axes = op.axes(x.shape, self.packed[1][:-2] if others else op.kernel_shape)
+        (down, across), (height, width) = [_ONE_ROW, *axes][-2:], (1, *x.shape[1:-1])[-2:]
+        kernel, pixels, _ = next(block for block in self.blocks if block.suits(across, width))
         places = [
             (row * down.dilation - down.before, tap * across.dilation - across.before)
             for row in range(down.taps)
             for tap in range(0, across.taps, self.taps)
         ]
-        addresses = table.scratch(np.dtype(np.int64), len(places) * self.pixels * self.taps + 8)
-        arguments = epilogue | {
-            "addresses": address_of(addresses),
-            "segments": len(places),
-            "segment_places": table.hold(np.array(places, np.int64)),
-            "filling": self._filling(table, x, others),
-            "weights": address_of(others[0]) if others else 0,
-            "height": height,
-            "width": width,
-            "channels": channels,
-            "pixel_bytes": channels * x.itemsize,
-            "row_stride": down.stride,
-            "out_row_step": across.outputs * channels,
-        }
+        arguments = dict(
+            epilogue,
+            addresses=address_of(table.scratch(_INDEX, len(places), pixels * self.taps + 1)),
+            segments=len(places),
+            segment_places=table.hold(np.array(places, _INDEX)),
+            filling=self._filling(table, x, across.span(pixels), others),
+            weights=address_of(others[0]) if others else 0,
+            height=height,
+            width=width,
+            channels=channels,
+            row_stride=down.stride,
+            out_row_step=across.outputs * channels,
+            last_block=across.outputs - pixels,
+        )
         if isinstance(op, AveragePool):
             arguments["row_counts"] = table.hold(op.counts(down, height).astype(FLOAT))
             arguments["column_counts"] = table.hold(op.counts(across, width).astype(FLOAT))
         each = (channels // 8 + 1) * (down.taps * across.taps + self.formula.cost + 2)
+        grid, most = (down.outputs, across.outputs), max(TASK_CYCLES // each, pixels)
         for image in table.loop(len(x)):
-            arguments["x"] = address_of(x) + image * x.strides[0]
-            arguments["origin"] = image * out[0].size
-            grid = table.tiles(
-                (down.outputs, across.outputs), max(TASK_CYCLES // each, self.pixels), self.pixels
-            )
-            for (row, column), (rows, columns) in grid:
-                arguments |= {
-                    "first_row": row,
-                    "rows": rows,
-                    "first_column": column,
-                    "columns": columns,
-                }
-                table.call(self.kernel, rows * columns * each, **arguments)
+            arguments.update(x=address_of(x) + image * x.strides[0], origin=image * out[0].size)
+            for (row, column), (rows, columns) in table.tiles(grid, most, pixels):
+                arguments.update(first_row=row, rows=rows, first_column=column, columns=columns)
+                table.call(kernel, rows * columns * each, **arguments)
 
-    def _filling(self, table: Table, x: Array, others: tuple[Array, ...]) -> int:
-        """The address of a pixel that stands for the padding."""
+    def _filling(self, table: Table, x: Array, count: int, others: tuple[Array, ...]) -> int:
+        """Fill so many pixels with what stands for the padding, and give their address."""
+        pixels = table.scratch(x.dtype, count, x.shape[-1])
         if isinstance(self.head, IntegerConv):
-            pixel = table.scratch(x.dtype, x.shape[-1])
-            copy(table, pixel, others[1])
-            return address_of(pixel)
-        neutral = limits_of(x.dtype)[0] if isinstance(self.head, MaxPool) else 0
-        return table.hold(np.full(x.shape[-1], neutral, x.dtype))
+            copy(table, pixels[0], others[1])
+            copy(table, pixels[1:], pixels[0])
+        else:
+            neutral = limits_of(x.dtype)[0] if isinstance(self.head, MaxPool) else 0
+            copy(table, pixels, np.full(x.shape[-1], neutral, x.dtype))
+        return address_of(pixels)
