@@ -31,6 +31,7 @@ def serve_forks(sock: socket.socket, settings: Settings, role: Role) -> None:
     work = _preload(settings, role)
     if role == "yielding-workers":
         niceness.make_session_yield()
+    linux.trim_heap()
     gc.freeze()  # or each child's first collection would copy every shared page
     template = _Template(sock, role, work)
     with contextlib.suppress(EOFError, ConnectionError):

@@ -75,7 +75,6 @@ def preload_compiler() -> None:
     from trilane.workers.compute.importers import from_image, listing, reading  # noqa: F401
     from trilane.workers.compute.native.lowering import coverage  # noqa: F401
 
-    reading.preload()
     _fingerprint()
     host()
 

@@ -14,10 +14,6 @@ class NeedsFilesError(Exception):
     """The model has external data. The arguments are the files' names."""
 
 
-def preload() -> None:
-    onnx_model.load_specification()
-
-
 def read_model(data: memoryview, sidecars: Mapping[str, memoryview], max_nesting: int) -> Graph:
     kind = formats.identify(data)
     if kind != "onnx":

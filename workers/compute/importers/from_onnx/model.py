@@ -44,11 +44,6 @@ _PLAIN_ATTRIBUTES = {
 }
 
 
-def load_specification() -> None:
-    """onnx builds its operators' schemas on first use, which takes longer than a small import."""
-    onnx.defs.get_schema("Add")
-
-
 def parse(data: memoryview, max_nesting: int) -> ModelProto:
     model = ModelProto()
     try:

@@ -46,6 +46,8 @@ _TRANSFORM_CYCLES = 4
 """For each vector of each place of a Winograd block."""
 _STREAMED_BYTES = 8
 """Weights cost a cycle for so many of their bytes, even when they are prefetched."""
+_FREE_BYTES = 2 << 20
+"""Past this, a layer's weights must also earn their memory: a few cycles for each number."""
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -176,7 +178,7 @@ def _dot(job: Job) -> Dot:
 
 
 def _winograd_side(job: Job) -> int:
-    """The side of the square that should be fastest, or 0 if direct convolution should be."""
+    """The side of the square that is best for its time and memory, or 0 for direct convolution."""
     op, (*kernel, channels, filters), lanes = job.op, job.array(1).shape, job.target.lanes
     if kernel not in ([3, 3], [5, 5]) or max((op.group, *op.strides, *op.dilations)) > 1:
         return 0
@@ -189,7 +191,9 @@ def _winograd_side(job: Job) -> int:
         block, places = (side - kernel[0] + 1, side**2) if side else (1, kernel[0] ** 2)
         blocks = images * math.prod(-(-size // block) for size in sizes)
         each = channels * along / 2 + bool(side) * (across + along + 1) * _TRANSFORM_CYCLES
-        return float(places * (blocks * each + 4 * channels * filters / _STREAMED_BYTES))
+        size = 4 * places * channels * filters
+        memory = size / _STREAMED_BYTES + max(size - _FREE_BYTES, 0) * 4 / lanes
+        return float(places * blocks * each + memory)
 
     return min([0, *(side for side in winograd.PAIRS if side > kernel[0])], key=cycles)
 

@@ -18,7 +18,7 @@ from trilane.workers.compute.native.table import TASK_CYCLES, Table, even_size
 UNROLL = 4
 """The kernel takes so many steps in each turn of its loop."""
 
-_NEAR_BYTES = 16 << 10
+_NEAR_BYTES = 48 << 10
 """The rows of a block, while the weights are few enough to stay in the second-level cache."""
 _FAR_BYTES = 224 << 10
 """The rows of a block otherwise. They stay in that cache while the weights stream past."""
