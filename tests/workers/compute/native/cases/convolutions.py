@@ -208,3 +208,10 @@ def integer_depthwise_convolution_at_its_limit(draw):
     zeros = [draw.constant((), data=np.uint8(number)) for number in (zero, 0)]
     exact = np.full((1, 1, 4, channels), math.prod(kernel) * 255 * (full - zero))
     draw.expect(draw.emit(IntegerConv(group=channels), x, weights, *zeros), oracle=exact)
+
+
+@case("Reducing")
+def pool_of_the_whole_image(draw):
+    sizes = draw.numbers(2, 1, 9)
+    y = draw.emit(AveragePool(kernel_shape=sizes), _image(draw, sizes, draw.width()))
+    draw.expect(y, 4 * EPSILON * abs(draw.reference(y)))

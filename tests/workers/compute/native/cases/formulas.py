@@ -155,3 +155,14 @@ def long_formula(draw):
         op = draw.choice([elementwise.Add(), elementwise.Sub()])
         y = draw.emit(op, y, draw.input(shape[draw.number(0, 1) :]))
     draw.expect(y)
+
+
+@case("Map")
+def dequantisation_with_two_readers(draw):
+    """It is computed again in each reader's formula."""
+    shape = _matrix_shape(draw)
+    x = draw.emit(Cast("float32"), draw.input(shape, draw.choice(["int8", "uint8"])))
+    for op in (elementwise.Sub(), elementwise.Mul()):
+        x = draw.emit(op, x, draw.constant(()))
+    for op in (elementwise.Add(), elementwise.Max()):
+        draw.expect(draw.emit(op, x, draw.input(shape)))
