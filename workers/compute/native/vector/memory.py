@@ -105,8 +105,11 @@ class Pointer:
 
 
 def _in_pieces(span: Span) -> bool:
-    """Only AVX-512 has fast masks. Elsewhere a known count is moved in pieces of exact sizes."""
-    return isinstance(span.live, int) and current().target.lanes < 16
+    """Whether a known count is moved in pieces of exact sizes. Only AVX-512 has fast masks.
+
+    Even there, LLVM forgets to narrow a stored element that is alone in its register's mask.
+    """
+    return isinstance(span.live, int) and (current().target.lanes < 16 or span.live % 8 == 1)
 
 
 def pointer_at(address: Value, dtype: DTypeLike) -> Pointer:
