@@ -82,6 +82,8 @@ class Graph:
     output_quants: Mapping[str, Quant | None] = field(default_factory=dict)
     signature: Signature | None = None
     """It is fixed before the graph is optimised, so that a model looks the same on any device."""
+    budget_bytes: int | None = None
+    """The most that its constants may grow to. It is fixed before the first rewrite."""
 
     def nodes(self) -> list[Node]:
         """Those that the outputs depend on, in the order in which they were made."""

@@ -205,6 +205,22 @@ def test_an_integer_bias_counts_steps_and_a_float_one_is_real(bias):
     assert run(build, np.int8([[10]]), quant=(0.1, 0))[0].tolist() == [[2]]
 
 
+def test_a_quantised_product_may_exceed_int32():
+    def build(graph, x):
+        weights = graph.constant(np.full((1, 70_000), 127), "int8", quant=(1, 0))
+        return graph.fully_connected(x, weights, quant=(70_000 * 127 * 2.55, 0))
+
+    assert run(build, np.full((1, 70_000), 255, np.uint8), quant=(1, 0))[0].tolist() == [[100]]
+
+
+def test_an_activation_sees_a_concatenation_before_it_is_rounded():
+    def build(graph, x):
+        return graph.concatenation([x, x], 0, activation="tanh", quant=(1 / 128, 0))
+
+    expected = np.rint(np.tanh([-2, 2, -2, 2]) * 128)
+    assert (run(build, np.int8([-2, 2]), quant=(1, 0))[0] == expected).all()
+
+
 def test_narrow_types_lose_nothing_on_the_way():
     def product(graph, x):
         return graph.constant([[100, 100]], "int8", quant=(1e-8, 0)) @ x

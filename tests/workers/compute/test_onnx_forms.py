@@ -5,7 +5,15 @@ import random
 import numpy as np
 import pytest
 
-from tests.workers.compute.models import Builder, Core, check, integers, noise, run_onnxruntime
+from tests.workers.compute.models import (
+    Builder,
+    Core,
+    assert_close,
+    check,
+    integers,
+    noise,
+    run_onnxruntime,
+)
 from trilane.runtime.errors import InvalidDataError, NotSupportedError
 
 
@@ -115,6 +123,21 @@ def test_integer_convolution_is_exact(channels):
         b.input("x", x.shape, np.uint8), weights, np.uint8(9), np.uint8(128), pads=[1] * 4
     )
     assert (Core(b.build(y)).run(x)[0] == run_onnxruntime(b.build(y), x)[0]).all()
+
+
+@pytest.mark.parametrize("weight", [1, 127])
+def test_a_product_of_dequantised_bytes_may_exceed_int32(weight):
+    b, x = Builder(), np.full((1, 70_000), 255, np.uint8)
+    weights = b.DequantizeLinear(np.full((70_000, 2), weight, np.int8), 1.0)
+    core = Core(b.build(b.MatMul(b.DequantizeLinear(b.input("x", x.shape, x.dtype), 1.0), weights)))
+    assert_close(core.run(x), [np.full((1, 2), 70_000 * 255 * weight, np.float32)], 1e-3)
+    assert ("IntegerMatMul" in core.operators()) == (weight == 1)
+
+
+def test_a_zero_point_whose_size_only_a_run_tells():
+    b, x = Builder(), integers(np.uint8, 1, 3, 4, 4)
+    image, zero = b.input("x", x.shape, x.dtype), b.input("zero", ("n",), x.dtype)
+    check(b.build(b.ConvInteger(image, integers(np.uint8, 2, 3, 1, 1), zero)), x, np.uint8([9]))
 
 
 def test_float16_is_quantised_in_float32():

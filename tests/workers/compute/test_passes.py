@@ -6,9 +6,12 @@ import math
 import numpy as np
 import pytest
 
-from tests.workers.compute.models import Builder, Core, check, noise
+from tests.workers.compute.models import Builder, Core, assert_close, check, noise, run_unoptimised
+from trilane import InvalidDataError
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.passes import rewrite
+
+CHANNELS = {"axes": [0, 2, 3], "keepdims": 0}
 
 
 class RandomGraph:
@@ -194,14 +197,40 @@ def test_a_large_constant_is_left_to_run_time():
     assert core.run(np.float32([1]))[0] == 9_000_001
 
 
-def test_reused_weights_do_not_multiply_without_bound(monkeypatch):
+@pytest.mark.parametrize("layer", ["MatMul", "Conv", "ConvTranspose"])
+def test_reused_weights_do_not_multiply_without_bound(monkeypatch, layer):
     monkeypatch.setattr(rewrite, "BUDGET_BYTES", 0)
-    b = Builder()
-    x, weights = b.input("x", (1, 256)), b.Identity(noise(256, 256) / 16)
+    b, pixel = Builder(), (1, 1) * (layer != "MatMul")
+    x, weights = b.input("x", (1, 256, *pixel)), b.Identity(noise(256, 256, *pixel) / 16)
     for _ in range(100):
-        x = b.Tanh(b.Mul(b.MatMul(x, weights), 0.9))
+        x = b.Tanh(b.Mul(getattr(b, layer)(x, weights), 0.9))
     model = b.build(x)
-    assert len(check(model, noise(1, 256)).image) < 10 * len(model)
+    assert len(check(model, noise(1, 256, *pixel)).image) < 10 * len(model)
+
+
+@pytest.mark.parametrize(
+    ("build", "wrong"),
+    [
+        (lambda b, x: b.LayerNormalization(x, noise(4, 1, 1), axis=1), 1),
+        (lambda b, x: b.Conv(x, noise(8, 1, 3, 3), group=4), 5),
+        (lambda b, x: b.QuantizeLinear(x, abs(noise(4)), np.zeros(4, "i1")), 1),
+        (lambda b, x: b.DequantizeLinear(b.Cast(x, to=3), abs(noise(4))), 1),
+        (lambda b, x: b.Conv(noise(1, 2, 3, 3), noise(4, 2, 1, 1), b.ReduceMax(x, **CHANNELS)), 1),
+    ],
+)
+def test_a_rewritten_node_still_refuses_a_size_that_would_broadcast(build, wrong):
+    b = Builder()
+    model = b.build(build(b, b.input("x", (1, "channels", 5, 5))))
+    core, x = Core(model), noise(1, 4, 5, 5) * 9
+    assert_close(core.run(x), run_unoptimised(model, x))
+    with pytest.raises(InvalidDataError):
+        core.run(noise(1, wrong, 5, 5))
+
+
+def test_a_result_that_is_known_to_be_empty():
+    b = Builder()
+    nothing = b.Slice(b.input("x", (2, 6)), [3], [3], [1])
+    check(b.build(b.Relu(nothing), b.Softmax(nothing), b.MatMul(noise(3, 2), nothing)), noise(2, 6))
 
 
 def test_a_shared_result_is_computed_once():

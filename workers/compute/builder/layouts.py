@@ -73,10 +73,12 @@ class Layouts(Operators):
         if not tensors:
             raise OperandError("needs at least one tensor")
         lower, form = self._lower, Form.keeping(tensors[0], quant)
-        y = lower.emit(movement.Concat(axis), *(lower.requantised(x, form) for x in tensors))
-        joined = lower.with_quant(y, form.quant)
-        return (
-            lower.finish(lower.real(joined, form.unit), form, activation) if activation else joined
+        op = movement.Concat(axis)
+        if activation:  # It must see the values before they are rounded to the result's range.
+            y = lower.emit(op, *(lower.real(x, form.unit, form) for x in tensors))
+            return lower.finish(y, form, activation)
+        return lower.with_quant(
+            lower.emit(op, *(lower.requantised(x, form) for x in tensors)), form.quant
         )
 
     @operator(11)

@@ -21,7 +21,7 @@ from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.ops.conv import Conv
 from trilane.workers.compute.ops.conv_transpose import ConvTranspose
 from trilane.workers.compute.ops.elementwise import Add, CopySign, Narrow
-from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul
+from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul, sums_fit
 from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.quantisation import Quantise
 from trilane.workers.compute.shapes import OperandError, check_same
@@ -236,7 +236,8 @@ class Lowering(Emitter):
     ) -> Value:
         """A product plus its bias, in the form's unit. The weights are first put in this order.
 
-        Bytes are multiplied with constant bytes as integers, and anything else as floats.
+        Bytes are multiplied with constant bytes as integers if int32 holds the sums, and anything
+        else as floats.
         """
         x, weights = tensor(operands[0]), tensor(operands[1])
         values, scaled, bias = self.affine(*operands, form, filters=order[-1])
@@ -245,7 +246,8 @@ class Lowering(Emitter):
             check_same(bias.shape or (), scaled.tensor.shape[-1:], "bias")
         small = x.dtype.itemsize == weights.dtype.itemsize == 1
         exact = small and weights._stored.array is not None and not isinstance(op, ConvTranspose)
-        if exact and x.quant and steps:
+        fits = exact and steps and sums_fit(weights._stored.tensor, steps.zero_point, order[-1])
+        if fits and x.quant and steps:
             integer = IntegerConv(**asdict(op)) if isinstance(op, Conv) else IntegerMatMul()
             zero = constant(x.quant.zero_point, x.dtype)
             zeros = constant(steps.zero_point.squeeze(), weights.dtype)

@@ -8,7 +8,7 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import BYTES, Operand, Operator, register
 from trilane.workers.compute.ops.conv import Convolution
 from trilane.workers.compute.ops.matmul import MatMul
-from trilane.workers.compute.shapes import Shape, Tensor, check_broadcasts_to
+from trilane.workers.compute.shapes import Shape, Tensor, check_broadcasts_to, product
 from trilane.workers.compute.workspace import DType, Workspace
 
 _OPERANDS = (
@@ -17,6 +17,17 @@ _OPERANDS = (
     Operand("zero point"),
     Operand("weights' zero point", BYTES),
 )
+
+
+def sums_fit(weights: Tensor, zero: Array | None, filters: int) -> bool:
+    """Whether int32 holds any sum of products with these weights. ``filters`` is an axis."""
+    depth = product(weights.shape) // weights.shape[filters] if all(weights.shape) else 0
+    if isinstance(depth, int) and depth * 255 * 255 < 2**31:
+        return True
+    if weights.data is None or zero is None:
+        return False
+    steps = np.moveaxis(weights.data, filters, -1).astype(np.int16) - zero.reshape(-1)
+    return 255 * int(np.abs(steps).reshape(-1, steps.shape[-1]).sum(0).max()) < 2**31
 
 
 def _steps(stored: Array, zero: Array) -> Array:

@@ -41,4 +41,4 @@ def rewrite_graph(graph: Graph, passes: list[list[Rule]]) -> Graph:
     budget = Budget(graph)
     for rules in passes:
         graph = apply_rules(graph, rules, budget)
-    return graph
+    return replace(graph, budget_bytes=budget.most)

@@ -25,13 +25,12 @@ class Budget:
     """Bounds a graph's constants with those that a pass adds, however often it reuses weights."""
 
     def __init__(self, graph: Graph) -> None:
-        self._left = self._most = BUDGET_BYTES + BUDGET_PER_WEIGHT_BYTE * _weight(graph.nodes())
+        self._left = self.most = graph.budget_bytes or (
+            BUDGET_BYTES + BUDGET_PER_WEIGHT_BYTE * _weight(graph.nodes())
+        )
 
     def start_pass(self, nodes: Sequence[Node]) -> None:
-        self._left = self._most - _weight(nodes)
-
-    def allows(self, total: int) -> bool:
-        return total <= self._most
+        self._left = self.most - _weight(nodes)
 
     def spend(self, size: int) -> bool:
         if size > self._left:
@@ -66,6 +65,10 @@ class Site(Emitter):
 
     def emit(self, op: Operator, *inputs: Value | None, fusing: Sequence[Node] = ()) -> Value:
         return make_node(op, inputs, sources_of([*fusing, self.node])).outputs[0]
+
+    def unbroadcast(self, y: Value, x: Value) -> Value:
+        """``y``, computed from ``x``. A run fails if other operands have made it larger."""
+        return y if y.shape == x.shape else self.reshape_like(y, x)
 
 
 def sources_of(nodes: Sequence[Node]) -> list[str]:

@@ -61,9 +61,9 @@ def _parameters(site: Site, op: quantised.Affine) -> list[Value | None] | None:
 
 def _quantise(site: Site, op: quantised.QuantizeLinear) -> Value | None:
     scale, zero = _parameters(site, op) or (None, None)
-    if not scale or not zero or site.operand(0).dtype != np.float32:
+    if not scale or not zero or (x := site.operand(0)).dtype != np.float32:
         return None
-    return site.quantise(site.emit(Div(), site.operand(0), scale), zero)
+    return site.unbroadcast(site.quantise(site.emit(Div(), x, scale), zero), x)
 
 
 def _dequantise(site: Site, op: quantised.DequantizeLinear) -> Value | None:
@@ -73,7 +73,7 @@ def _dequantise(site: Site, op: quantised.DequantizeLinear) -> Value | None:
     steps = site.cast(site.operand(0), np.float32)
     if zero and (zero.array is None or zero.array.any()):
         steps = site.emit(Sub(), steps, site.cast(zero, np.float32))
-    return site.emit(Mul(), steps, scale)
+    return site.unbroadcast(site.emit(Mul(), steps, scale), site.operand(0))
 
 
 def _range(site: Site, axes: Value | None) -> tuple[Value, Value]:

@@ -13,7 +13,7 @@ from trilane.workers.compute.importers.from_onnx.node import SourceNode, transla
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
 from trilane.workers.compute.ops.conv import Conv
 from trilane.workers.compute.ops.elementwise import Add, Div, Mul
-from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul
+from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul, sums_fit
 from trilane.workers.compute.ops.matmul import MatMul
 from trilane.workers.compute.ops.movement import Expand, Shape
 from trilane.workers.compute.ops.quantisation import DequantizeLinear, QuantizeLinear
@@ -57,10 +57,10 @@ def _zero(node: SourceNode, x: Value, zero: Value | None, axes_after: int) -> Va
 def _product(
     node: SourceNode, x: Value, weights: Value, zero: Value | None, weights_zero: Value | None
 ) -> Value:
-    zeros = _zero(node, x, zero, 1), _zero(node, weights, weights_zero, 0)
+    zero, weights_zero = _zero(node, x, zero, 1), _zero(node, weights, weights_zero, 0)
     if "Conv" in node.op_type:
-        return convolve(node, IntegerConv, x, weights, *zeros)
-    return node.emit(IntegerMatMul(), x, weights, *zeros)
+        return convolve(node, IntegerConv, x, weights, node.reshape(zero), weights_zero)
+    return node.emit(IntegerMatMul(), x, weights, zero, weights_zero)
 
 
 @translates("MatMulInteger", "ConvInteger")
@@ -104,6 +104,8 @@ def _through_integers(node: SourceNode, x: Value, weights: Value, filters: int) 
     """The product of a tensor and constant weights, if both are dequantised from bytes."""
     a, b = _Dequantised.of(x, None), _Dequantised.of(weights, filters)
     if not a or not b or not _is_constant(b.stored):
+        return None
+    if not sums_fit(b.stored.tensor, b.zero.array if b.zero else np.zeros(1, np.int8), filters):
         return None
     is_conv = node.op_type == "Conv"
     stored = b.stored if filters or is_conv else node.transpose(b.stored, 1, 0)

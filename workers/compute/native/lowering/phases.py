@@ -59,7 +59,9 @@ def untranspose_convolution(site: Site) -> Value | None:
     axes = op.axes(sizes, weights.shape[:-2])
     phases, strides = list(map(_Phases.of, axes, sizes[1:])), [axis.stride for axis in axes]
     reach = [phase.taps for phase in phases]
-    if len(axes) > 3 or math.prod(reach + strides) > _MOST_GROWTH * math.prod(weights.shape[:-2]):
+    growth = math.prod(reach + strides) / math.prod(weights.shape[:-2])
+    size = int(growth * weights.nbytes)
+    if len(axes) > 3 or growth > _MOST_GROWTH or not site.budget.spend(size):
         return None
     if bias and bias.array is not None:
         bias = constant(np.tile(bias.array.reshape(op.group, -1), math.prod(strides)).reshape(-1))

@@ -22,6 +22,7 @@ from trilane.workers.compute.ops.reductions import ReduceL2, ReduceMean, Reducti
 from trilane.workers.compute.passes import rewrite_graph
 from trilane.workers.compute.passes.rewrite import Rule, Site
 from trilane.workers.compute.passes.simplify import drop_identity, fold_constants
+from trilane.workers.compute.shapes import is_static
 
 
 def prepare(graph: Graph) -> Graph:
@@ -38,7 +39,10 @@ def prepare(graph: Graph) -> Graph:
 def split_bias(site: Site) -> Value | None:
     if not isinstance(site.op, Conv | Linear) or is_constant(site.node.inputs[2]):
         return None
-    return site.emit(Add(), site.emit(site.op, *site.node.inputs[:2]), site.operand(2))
+    y, bias = site.emit(site.op, *site.node.inputs[:2]), site.operand(2)
+    if not y.shape or not is_static(filters := y.shape[-1:]):
+        return None
+    return site.emit(Add(), y, site.reshape(bias, *filters))  # Add would take one of any size.
 
 
 def split_normalisation(site: Site) -> Value | None:
@@ -47,7 +51,7 @@ def split_normalisation(site: Site) -> Value | None:
         return None
     x, scale, bias = site.node.inputs
     y = site.emit(Mul(), site.emit(site.op, x, constant([1], site.result.dtype)), scale)
-    return site.emit(Add(), y, bias) if bias else y
+    return site.unbroadcast(site.emit(Add(), y, bias) if bias else y, site.operand(0))
 
 
 def split_reduction(site: Site) -> Value | None:
@@ -92,11 +96,13 @@ def reshape_for_transpose(site: Site) -> Value | None:
 
 def repeat_channels(site: Site) -> Value | None:
     """A depthwise convolution with several filters for each channel gets one for each."""
-    op, (x, *others) = site.op, site.node.inputs
+    op, others = site.op, site.node.inputs[1:]
     if not isinstance(op, Convolution) or op.group == 1 or not others[0] or others[0].array is None:
         return None
-    *_, depth, filters = others[0].array.shape
+    *kernel, depth, filters = others[0].array.shape
     if depth > 1 or filters <= op.group or filters >= 8 * op.group:
         return None
+    if not (x := site.operand(0)).shape or x.shape[-1] != op.group:  # Gather would take more.
+        x = site.reshape(x, 0, *[0] * len(kernel), op.group)
     repeated = site.emit(Gather(-1), x, ints(np.arange(filters) // (filters // op.group)))
     return site.emit(replace(op, group=filters), repeated, *others)

@@ -35,12 +35,7 @@ class Selection:
         self.graph = prepare(graph)
         self.nodes = self.graph.nodes()
         self.settled = _shape_arithmetic(self.nodes)
-        ranked = [
-            node
-            for node in self.nodes
-            if node not in self.settled
-            and all(x.shape is not None for x in (*node.inputs, *node.outputs) if x)
-        ]
+        ranked = [node for node in self.nodes if node not in self.settled and _has_shapes(node)]
         self.elementwise = set(filter(fusion.has_function, ranked))
         self.families: dict[Node, Family] = {}
         for node in ranked:
@@ -65,12 +60,18 @@ class Selection:
             if node in heads or (node in self.elementwise and not group):
                 continue  # It is part of a later step.
             head = group.head if group else node
-            if head and head in self.families and budget.allows(module.packed_bytes):
+            if head and head in self.families and module.packed_bytes <= budget.most:
                 steps.append(_led(module, head, self.families[head], group))
             else:
                 steps += filter(None, (head, _map(module, group) if group else None))
         program = compiler.lower(self.graph, steps)
         return replace(program, code=assemble(module.kernels, target))
+
+
+def _has_shapes(node: Node) -> bool:
+    """Whether all its ranks are known, and it is not known to give nothing."""
+    ranked = all(x.shape is not None for x in (*node.inputs, *node.outputs) if x)
+    return ranked and not any(0 in shape_of(x) for x in node.outputs)
 
 
 def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:
