@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import select
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -38,6 +39,8 @@ from trilane.workers.segments import Imported, Segment
 from trilane.workers.transfer import Delivery, Transfer
 
 _MOST_TRANSFERS = 64
+_LINGER_S = 0.001
+"""A worker stays awake this long for its next request, since a core that has slept runs slowly."""
 
 
 class _Stopped(BaseException):
@@ -57,7 +60,8 @@ class Worker:
         self._interrupter = Interrupter(self._interrupt)
         self._unwound: TracebackType | None = None
         """A stopped run's frames. They may hold much memory, so are freed after the answer."""
-        self._polls = False
+        self._polls, self._awake_until = False, 0.0
+        self._linger_s = 0 if settings.power == "save" else _LINGER_S
         self._mail = select.poll()
         self._mail.register(broker.socket, select.POLLIN)
 
@@ -66,7 +70,7 @@ class Worker:
         while True:
             while self._put_off:
                 self._obey(*self._put_off.popleft())
-            while self._polls and not self._mail.poll(0):
+            while (self._polls or time.monotonic() < self._awake_until) and not self._mail.poll(0):
                 linux.yield_core()
             self._obey(*self._broker.receive())
 
@@ -75,6 +79,7 @@ class Worker:
             case Run():
                 self._broker.send(*self._run(command))
                 self._unwound = None
+                self._awake_until = time.monotonic() + self._linger_s
             case Share():
                 segment = Imported(fd, command.window) if command.window else Segment(fd)
                 self._segments[command.app, command.segment] = segment
