@@ -95,6 +95,13 @@ def processor_flags() -> tuple[str, ...]:
     return tuple(listed[1].split()) if listed else ()
 
 
+@cache
+def cache_bytes() -> int:
+    """The size of a core's second-level cache, or a small one's if the system does not tell."""
+    path = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+    return int(path.read_text().strip("K\n")) << 10 if path.exists() else 512 << 10
+
+
 def supported_targets() -> list[Target]:
     machine, flags = os.uname().machine, set(processor_flags())
     return [t for t in TARGETS.values() if t.machine == machine and flags >= set(t.flags.split())]

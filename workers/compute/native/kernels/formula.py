@@ -14,7 +14,13 @@ from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.terms import Function
 from trilane.workers.compute.native.vector.control import Extent, loop
 from trilane.workers.compute.native.vector.function import lanes
-from trilane.workers.compute.native.vector.memory import Span, argument, on_stack, pointer
+from trilane.workers.compute.native.vector.memory import (
+    LINE_BYTES,
+    Span,
+    argument,
+    on_stack,
+    pointer,
+)
 from trilane.workers.compute.native.vector.values import FLOAT, INDEX, Index, Value, joined
 from trilane.workers.compute.workspace import DType
 
@@ -101,6 +107,15 @@ def finish(
     for turn in loop(0, len(rows), together):
         indices = [turn + step for step in range(together)]
         store([(places[i], [column[Span(i * n, n)] for column, n in held]) for i in indices])
+
+
+def prefetch(formula: Formula, origins: Sequence[Index], column: Value, width: int) -> None:
+    """Start fetching the lines that ``finish`` will write and read, for so many columns."""
+    for name, dtype, kind in (Input("out", formula.dtype, "full"), *formula.inputs):
+        for origin in origins if kind == "full" else ():
+            start = pointer(name, dtype) + column + origin
+            for place in range(0, width, LINE_BYTES // dtype.itemsize):
+                (start + place).prefetch()
 
 
 def _storer(formula: Formula, spans: Sequence[Span]) -> Callable[[Sequence[_Row]], None]:

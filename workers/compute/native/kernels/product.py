@@ -13,12 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trilane.workers.compute.native.kernels.base import kernel
-from trilane.workers.compute.native.kernels.formula import Formula, finish
+from trilane.workers.compute.native.kernels.formula import Formula, finish, prefetch
 from trilane.workers.compute.native.steps.products import UNROLL
 from trilane.workers.compute.native.target import Dot
 from trilane.workers.compute.native.vector.control import Extent, loop, repeat
 from trilane.workers.compute.native.vector.function import lanes
-from trilane.workers.compute.native.vector.memory import BYTE, Pointer, Span, argument, pointer
+from trilane.workers.compute.native.vector.memory import (
+    BYTE,
+    LINE_BYTES,
+    Pointer,
+    Span,
+    argument,
+    pointer,
+)
 from trilane.workers.compute.native.vector.values import (
     FLOAT,
     INDEX,
@@ -30,7 +37,6 @@ from trilane.workers.compute.native.vector.values import (
 )
 from trilane.workers.compute.workspace import DType
 
-_LINE_BYTES = 64
 _BUSY_SUMS = 8
 """So many independent sums keep two multipliers with a latency of four cycles busy."""
 
@@ -49,6 +55,8 @@ class Tile(NamedTuple):
     dot: Dot | None = None
     row_terms: bool = False
     """Whether each row's integer sums start from a term of that row."""
+    prefetches: bool = False
+    """Whether it fetches the lines of its results and their residuals while it sums."""
 
 
 @kernel
@@ -68,12 +76,19 @@ def multiply(tile: Tile, columns: int | None, formula: Formula) -> None:
         with repeat(state) as keep_going:
             row, ahead = state
             keep_going(row + height <= argument("rows"))
+            if tile.prefetches:
+                prefetch(formula, _origins(row, height), argument("column"), len(counts) * one)
             sums, ahead = _sum_tile(tile, row, height, len(counts), ahead)
-            step, column = argument("out_step"), argument("column")
-            origin = argument("origin") + row * step
+            column = argument("column")
             spans = [Span(column + j * one, one, count) for j, count in enumerate(counts)]
-            finish(formula, [origin + step * i for i in range(height)], spans, sums)
+            finish(formula, _origins(row, height), spans, sums)
             state[:] = row + height, ahead
+
+
+def _origins(row: Value, height: int) -> list[Value]:
+    step = argument("out_step")
+    first = argument("origin") + row * step
+    return [first + step * i for i in range(height)]
 
 
 def _sum_tile(
@@ -104,8 +119,8 @@ def _sum_tile(
         starts, unrolled = [(a + offsets[i]).of(unit) for i in range(height)], depth & -UNROLL
         for k in loop(0, unrolled, UNROLL, state):
             # So many lines that two tiles fetch the whole of the next panel.
-            for line in range(-(-UNROLL * width * panel.dtype.itemsize // (2 * _LINE_BYTES))):
-                (state[-1] + line * _LINE_BYTES).prefetch()
+            for line in range(-(-UNROLL * width * panel.dtype.itemsize // (2 * LINE_BYTES))):
+                (state[-1] + line * LINE_BYTES).prefetch()
             state[-1] += argument("ahead_step")
             advance(starts, k, UNROLL)
         if tile.leftover is not None:

@@ -38,6 +38,10 @@ from trilane.workers.compute.shapes import Dim
 
 _TILES = {16: [(6, 2), (4, 3), (8, 1)], 32: [(6, 4), (8, 3), (8, 2), (8, 1)]}
 """Rows and vectors whose sums fit so many registers, with a row of the panel beside them."""
+_TALL_TILES = [(8, 3), (12, 2), (8, 1)]
+"""For AVX-512's floats. They load less of a panel that the first-level cache does not hold."""
+_HELD_STEPS, _LONG_STEPS = 128, 48
+"""That cache holds a wide panel of the first depth. Summing the second hides a fetch from afar."""
 _BYTE_SHIFTS = {"int8": 0, "uint8": 128}
 """What makes weights signed, as every instruction for bytes wants them."""
 _TYPICAL_SIDE = 32
@@ -55,11 +59,15 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(vectors / 2, (vectors + rows) / (2 * rows), 4 / rows) if vectors else 0
 
 
-def _tile(target: Target, columns: Dim, depth: Dim, dot: Dot | None = None) -> Tile:
+def _tile(
+    target: Target, columns: Dim, depth: Dim, dot: Dot | None = None, segments: int = 1
+) -> Tile:
     """Integer products need a spare register, which the tile of three vectors does not leave."""
     shapes = [s for s in _TILES[target.registers] if not (dot and s == (4, 3))]
     if target.machine == "aarch64" and not dot:  # There LLVM spills a sixth row of floats.
         shapes = [(5, 4), (6, 3), *shapes[2:]]
+    if target.lanes == 16 and not dot and isinstance(depth, int) and depth * segments > _HELD_STEPS:
+        shapes = list(_TALL_TILES)
     if isinstance(columns, int):
         vectors = -(-columns // target.lanes)
         shapes.sort(
@@ -132,8 +140,12 @@ def _float_layer(job: Job) -> Choice:
     if side := _winograd_side(job):
         return _winograd_layer(job, side)
     matrices, bias, length = _by_group(job, job.array(1)), job.array(2), _segment_length(job)
-    groups, depth, columns = matrices.shape
-    tile = _tile(job.target, columns, length)._replace(segmented=length < depth, biased=True)
+    (groups, depth, columns), filters = matrices.shape, job.array(1).shape[-1]
+    tile = _tile(job.target, columns, length, segments=depth // length)
+    scattered = filters > tile.vectors * job.target.lanes  # The processor follows a single stream.
+    tile = tile._replace(
+        segmented=length < depth, biased=True, prefetches=scattered and depth >= _LONG_STEPS
+    )
     chosen = _product(job, tile, columns, job.formula)
     biases = np.zeros((groups, columns), FLOAT) if bias is None else bias.reshape(groups, columns)
     job.pack(1, (groups, chosen.width), lambda: _panels(matrices, chosen.width, biases))

@@ -14,13 +14,14 @@ from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, 
 from trilane.workers.compute.native.steps.copies import copy
 from trilane.workers.compute.native.steps.strides import dense_strides, grid_offsets, offset, spread
 from trilane.workers.compute.native.table import TASK_CYCLES, Table, even_size
+from trilane.workers.compute.native.target import cache_bytes
 
 UNROLL = 4
 """The kernel takes so many steps in each turn of its loop."""
 
 _NEAR_BYTES = 48 << 10
 """The rows of a block, while the weights are few enough to stay in the second-level cache."""
-_FAR_BYTES = 224 << 10
+_FAR_BYTES = min(cache_bytes(), 2 << 20) * 7 // 16
 """The rows of a block otherwise. They stay in that cache while the weights stream past."""
 _CACHED_WEIGHTS = 128 << 10
 _FEWEST_TILES = 4

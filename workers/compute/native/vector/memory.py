@@ -26,6 +26,7 @@ from trilane.workers.compute.native.vector.values import (
 from trilane.workers.compute.workspace import DType
 
 BYTE = np.dtype(np.uint8)
+LINE_BYTES = 64
 
 
 class Span(NamedTuple):
