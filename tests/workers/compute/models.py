@@ -13,6 +13,7 @@ from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.compiler import lower
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.importers.reading import read_model
+from trilane.workers.compute.native.steps.bands import Banded
 from trilane.workers.compute.runner import WORKSPACE, Runner
 from trilane.workers.compute.workspace import never_stop
 
@@ -96,7 +97,10 @@ class Core:
         return results
 
     def operators(self):
-        return [step.op.name for step in read_image(self.image).steps]
+        """The name of each step, or of each member of one that runs in bands."""
+        ops = (step.op for step in read_image(self.image).steps)
+        members = ([m.step for m in op.members] if isinstance(op, Banded) else [op] for op in ops)
+        return [op.name for op in itertools.chain.from_iterable(members)]
 
 
 def run_unoptimised(model, *inputs):

@@ -14,6 +14,7 @@ multiples of counters are then ordinary arithmetic, and ``call`` reads each stri
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
 import struct
@@ -113,6 +114,13 @@ class Table:
             self._owners[id(self._scratch)] = self._scratch
         self._used += size
         return np.ndarray(shape, dtype, self._scratch, self._used - size)
+
+    @contextlib.contextmanager
+    def returning_scratch(self) -> Iterator[None]:
+        """The scratch arrays that are taken within it last only to its end."""
+        used = self._used
+        yield
+        self._used = used
 
     def hold(self, constant: Array) -> int:
         """Keep an array for as long as the table lives, and give its address."""

@@ -17,6 +17,7 @@ from trilane.workers.compute.native.kernels.movement import copy
 from trilane.workers.compute.native.kernels.sharing import assist, share
 from trilane.workers.compute.native.kernels.walker import walk
 from trilane.workers.compute.native.lowering import fusion, lines, movement, products, windows  # noqa: F401
+from trilane.workers.compute.native.lowering.bands import join_in_bands
 from trilane.workers.compute.native.lowering.families import FAMILIES, Family, Job, Module, shape_of
 from trilane.workers.compute.native.lowering.preparation import prepare
 from trilane.workers.compute.native.steps.base import Dims
@@ -64,7 +65,7 @@ class Selection:
                 steps.append(_led(module, head, self.families[head], group))
             else:
                 steps += filter(None, (head, _map(module, group) if group else None))
-        program = compiler.lower(self.graph, steps)
+        program = compiler.lower(self.graph, list(join_in_bands(steps, outputs)))
         return replace(program, code=assemble(module.kernels, target))
 
 

@@ -6,6 +6,7 @@ and records a call for each in a table. Workers import this package, so it gener
 
 from trilane.workers.compute.native.steps import (  # noqa: F401
     attention,
+    bands,
     copies,
     elementwise,
     gathering,
