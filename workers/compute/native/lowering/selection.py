@@ -72,7 +72,7 @@ class Selection:
 def _has_shapes(node: Node) -> bool:
     """Whether all its ranks are known, and it is not known to give nothing."""
     ranked = all(x.shape is not None for x in (*node.inputs, *node.outputs) if x)
-    return ranked and not any(0 in shape_of(x) for x in node.outputs)
+    return ranked and not all(0 in shape_of(x) for x in node.outputs)
 
 
 def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:

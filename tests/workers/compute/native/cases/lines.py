@@ -48,8 +48,8 @@ def reduction(draw, form):
 @case("Reducing", 2)
 def reduction_of_any_axes(draw):
     """They may be apart, and they may be empty."""
-    shape = draw.dims(4, draw.choice([0, 1, 1, 1]), 6)
-    axes = draw.rng.permutation(4)[: draw.number(1, 4)]
+    axes, least = draw.rng.permutation(4)[: draw.number(1, 4)], draw.choice([0, 1, 1, 1])
+    shape = [draw.dim(draw.number(least if axis in axes else 1, 6)) for axis in range(4)]
     op = draw.choice([ReduceSum, ReduceMax, ReduceMin])(keepdims=draw.number(0, 1))
     draw.expect(draw.emit(op, draw.input(shape), ints(axes)))
 
