@@ -40,7 +40,8 @@ from trilane.workers.transfer import Delivery, Transfer
 
 _MOST_TRANSFERS = 64
 _LINGER_S = 0.001
-"""A worker stays awake this long for its next request, since a core that has slept runs slowly."""
+"""A worker stays awake this long for its next request, since a core that has slept runs slowly.
+After a shorter request it waits only as long as that took, to leave a busy machine's cores free."""
 
 
 class _Stopped(BaseException):
@@ -77,9 +78,10 @@ class Worker:
     def _obey(self, command: Command, fd: Fd | None) -> None:
         match command:
             case Run():
+                started = time.monotonic()
                 self._broker.send(*self._run(command))
-                self._unwound = None
-                self._awake_until = time.monotonic() + self._linger_s
+                self._unwound, ended = None, time.monotonic()
+                self._awake_until = ended + min(ended - started, self._linger_s)
             case Share():
                 segment = Imported(fd, command.window) if command.window else Segment(fd)
                 self._segments[command.app, command.segment] = segment
