@@ -85,11 +85,14 @@ class Tally:
 @dataclass
 class Row:
     name: str
+    lane: str
     flood: str | None
     setting: Setting
     timeout_range_ms: tuple[float, float] = (TIMEOUT_MS, TIMEOUT_MS)
     timeouts: Tally = field(default_factory=Tally)
     cancels: Tally = field(default_factory=Tally)
+    overrun_ms: list[float] = field(default_factory=list)
+    """How long after its deadline each request was over, by the daemon's own account."""
 
     def sample(self, daemon: Daemon) -> None:
         timeout_ms = random.uniform(*self.timeout_range_ms)
@@ -99,22 +102,29 @@ class Row:
         ):
             before = self._workers(daemon)
             tally.lateness_ms.append(stop())
+            if tally is self.timeouts:
+                ended = next(r for r in daemon.stats()["requests"] if r["status"] == "timed_out")
+                spent_ms = ended["queue_ms"] + ended["run_ms"] + ended["paused_ms"]
+                self.overrun_ms.append(spent_ms - timeout_ms)
             tally.workers_lost += len(before - self._workers(daemon))
 
+    def cells(self) -> list[object]:
+        return [f"{p99(self.overrun_ms):.1f}", *self.timeouts.cells(), *self.cancels.cells()]
+
     def _workers(self, daemon: Daemon) -> set[int]:
-        """Without a flood, wait until a lost worker's replacement is warm."""
+        """Those of its lane. Without a flood, wait until a lost worker's replacement is warm."""
         stats = daemon.stats() if self.flood else daemon.settled()
-        return {worker["pid"] for worker in stats["workers"]}
+        return {worker["pid"] for worker in stats["workers"] if worker["priority"] == self.lane}
 
 
 def flooded_rows(client: trilane.Client) -> list[Row]:
     work = client.load(models.work(), device="core", timeout_ms=None, warm=["mid", "high"])
     scene = Scene(work, client.stats()["cores"])
     return [
-        Row("queued", "mid", scene.queued),
-        Row("suspended", "low", scene.suspended),
-        Row("running small matrix products", "mid", partial(scene.running, SMALL_PRODUCTS)),
-        Row("running large matrix products", "mid", partial(scene.running, LARGE_PRODUCTS)),
+        Row("queued", "low", "mid", scene.queued),
+        Row("suspended", "mid", "low", scene.suspended),
+        Row("running small matrix products", "high", "mid", partial(scene.running, SMALL_PRODUCTS)),
+        Row("running large matrix products", "high", "mid", partial(scene.running, LARGE_PRODUCTS)),
     ]
 
 
@@ -131,7 +141,10 @@ def real_model_rows(client: trilane.Client) -> list[Row]:
         yield model.submit(images, priority=lane, timeout_ms=timeout_ms)
 
     name, range_ms = f"running ResNet-50 on {BATCH} images, at", (0.05 * run_ms, 0.7 * run_ms)
-    return [Row(f"{name} {lane.upper()}", None, partial(running, lane), range_ms) for lane in lanes]
+    return [
+        Row(f"{name} {lane.upper()}", lane, None, partial(running, lane), range_ms)
+        for lane in lanes
+    ]
 
 
 def main() -> None:
@@ -148,11 +161,8 @@ def main() -> None:
     samples, figures = arguments.rounds * arguments.samples, "p50 / p99 / max ms"
     stops = [f"Timeout: {figures}", "Workers lost", f"Cancel: {figures}", "Workers lost"]
     print_report(
-        ["The request is", "Flood", "Samples", *stops],
-        [
-            [r.name, (r.flood or "-").upper(), samples, *r.timeouts.cells(), *r.cancels.cells()]
-            for r in rows
-        ],
+        ["The request is", "Flood", "Samples", "Over after, p99 ms", *stops],
+        [[row.name, (row.flood or "-").upper(), samples, *row.cells()] for row in rows],
     )
 
 
