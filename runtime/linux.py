@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import socket
 import struct
@@ -87,6 +88,13 @@ def set_process_name(name: str) -> None:
 def yield_core() -> None:
     """Let another task run. Unlike ``os.sched_yield`` before 3.13, this releases the GIL."""
     _libc.sched_yield()
+
+
+def wait_readable(fd: int, seconds: float) -> None:
+    """Sleep until there is input or a signal, or for a time that is not rounded to milliseconds."""
+    timeout = struct.pack("ll", *divmod(int(seconds * 1e9), 10**9))
+    watched = ctypes.create_string_buffer(struct.pack("ihh", fd, select.POLLIN, 0))
+    _libc.ppoll(watched, ctypes.c_ulong(1), timeout, None)
 
 
 def request_slice(seconds: float) -> None:

@@ -8,9 +8,12 @@ import select
 import time
 from collections.abc import Callable
 
+from trilane.runtime import linux
 from trilane.scheduler.heap import IdHeap
 
 _LONGEST_WAIT_S = 86400.0  # epoll takes a 32-bit count of milliseconds
+_SHORT_WAIT_S = 0.25
+"""epoll rounds a wait up to a millisecond. A shorter one is worth a further call that does not."""
 
 
 class Loop:
@@ -55,7 +58,8 @@ class Loop:
         left_s = wake_at - time.monotonic()
         if left_s > _LONGEST_WAIT_S:
             left_s = -1 if left_s == math.inf else _LONGEST_WAIT_S
-        elif left_s < 0:
+        elif left_s < _SHORT_WAIT_S:
+            linux.wait_readable(self._epoll.fileno(), max(left_s, 0))
             left_s = 0
         for fd, mask in self._epoll.poll(left_s, 64):
             if handler := self._handlers.get(fd):
