@@ -15,7 +15,7 @@ MAX_RUN_BYTES = 4096 * MIB
 """The tensors that are live at once in one run; again, one step's scratch space."""
 KEPT_BYTES = 32 * MIB
 """The most that an arena holds on to between runs."""
-MAX_PLANS = 128
+MAX_PLANS = 48
 """Cached for each stage of a model."""
 
 MAX_FOLDED_BYTES = 16 * MIB
