@@ -40,8 +40,10 @@ _TILES = {16: [(6, 2), (4, 3), (8, 1)], 32: [(6, 4), (8, 3), (8, 2), (8, 1)]}
 """Rows and vectors whose sums fit so many registers, with a row of the panel beside them."""
 _TALL_TILES = [(8, 3), (12, 2), (8, 1)]
 """For AVX-512's floats. They load less of a panel that the first-level cache does not hold."""
-_HELD_STEPS, _LONG_STEPS = 128, 48
-"""That cache holds a wide panel of the first depth. Summing the second hides a fetch from afar."""
+_HELD_STEPS = 128
+"""The first-level cache holds the widest panel up to this depth."""
+_LONG_STEPS = 48
+"""From this depth, a tile's sums take long enough to hide the prefetching of its results."""
 _BYTE_SHIFTS = {"int8": 0, "uint8": 128}
 """What makes weights signed, as every instruction for bytes wants them."""
 _TYPICAL_SIDE = 32
