@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from trilane.workers.compute.compiler import public_shape
 from trilane.workers.compute.graph import Node, Value
 from trilane.workers.compute.native.lowering.families import shape_of
-from trilane.workers.compute.native.steps.bands import Banded, Member, window_axes
+from trilane.workers.compute.native.steps.bands import Banded, Member
 from trilane.workers.compute.native.steps.copies import Copies
 from trilane.workers.compute.native.steps.layers import Layer
 from trilane.workers.compute.native.steps.windows import Sliding
@@ -89,7 +89,7 @@ def _slides_down_rows(step: Node) -> bool:
         return False
     terms = zip(op.formula.tensors, step.inputs[op.own :], strict=True)
     whole = all(_sizes(x) == _sizes(step.outputs[0]) for (_, kind), x in terms if kind == "full")
-    down = window_axes(op)[0]
+    down = op.axes(_sizes(step.inputs[0]))[0]
     return whole and max(down.margins(_sizes(step.inputs[0])[1])) < down.span(1)
 
 

@@ -19,7 +19,7 @@ from trilane.workers.compute.native.steps.copies import copy
 from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand
 from trilane.workers.compute.ops.movement import Concat, Transpose
-from trilane.workers.compute.ops.windows import Axis, Windowed
+from trilane.workers.compute.ops.windows import Windowed
 from trilane.workers.compute.shapes import Shape, Tensor
 
 
@@ -40,7 +40,7 @@ class Member(msgspec.Struct):
         if isinstance(step.head, Concat):
             needed = dict.fromkeys(range(len(self.operands)), rows)
         elif isinstance(step.head, Windowed):
-            terms, down = enumerate(step.formula.tensors, step.own), window_axes(step)[0]
+            terms, down = enumerate(step.formula.tensors, step.own), step.axes(step.assumed[0])[0]
             needed = {position: rows for position, (_, kind) in terms if kind == "full"}
             top = rows.start * down.stride - down.before
             needed[0] = range(max(top, 0), min(top + down.span(len(rows)), step.assumed[0][1]))
@@ -56,16 +56,12 @@ class Member(msgspec.Struct):
             copy(table, out, source, self.step.transposers)
             return
         if isinstance(head, Windowed):
-            (down, across), (_, height, width, _) = window_axes(self.step), arrays[0].shape
+            down, across = self.step.axes(self.step.assumed[0])
+            _, height, width, _ = arrays[0].shape
             above = max(down.before - rows.start * down.stride, 0)
             below, (left, right) = down.span(len(rows)) - above - height, across.margins(width)
             head = replace(head, pads=(above, left, below, right), auto_pad="NOTSET")
         replace(self.step, head=head).record(table, out, *arrays)
-
-
-def window_axes(step: Any) -> list[Axis]:
-    kernel = step.packed[1][:-2] if step.packed else step.head.kernel_shape
-    return list(step.head.axes(step.assumed[0], kernel))
 
 
 class _Band(NamedTuple):

@@ -11,6 +11,8 @@ import numpy as np
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand, Operator, operator_from
+from trilane.workers.compute.ops.pool import Pool
+from trilane.workers.compute.ops.windows import Axis, Windowed
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import DType
 
@@ -85,6 +87,13 @@ class Native(Operator, kw_only=True):
             if not operand or [n for n in operand.shape if n != 1] != [n for n in needed if n != 1]:
                 raise OperandError(f"was compiled to combine its result with shape {needed}")
         return shapes
+
+    def axes(self, x: Sequence[Any]) -> list[Axis]:
+        """How the head's window slides over an input of this shape, if it has a window."""
+        if not isinstance(self.head, Windowed):
+            return []
+        kernel = self.head.kernel_shape if isinstance(self.head, Pool) else self.packed[1][:-2]
+        return self.head.axes(x, kernel)
 
     def record(self, table: Table, *arrays: Any, **_: Any) -> None:
         """Record the step's calls. It takes the results and then the operands, as ``run`` does."""

@@ -27,7 +27,7 @@ from trilane.workers.compute.native.steps.strides import (
 )
 from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.padding import padding_copies
-from trilane.workers.compute.ops.windows import Axis, Windowed
+from trilane.workers.compute.ops.windows import Axis
 
 
 class Packing(msgspec.Struct, frozen=True):
@@ -69,10 +69,10 @@ class Layer(Native, kw_only=True):
     def schedule(
         self, table: Table, epilogue: Arguments, out: Array, x: Array, weights: Array, *others: Any
     ) -> None:
-        *kernel, depth, filters = self.packed[1]
+        *_, depth, filters = self.packed[1]
         groups, packing = len(weights), self.packing
         zero = others[0] if packing else np.zeros((), FLOAT)
-        axes = self.head.axes(x.shape, kernel) if isinstance(self.head, Windowed) else []
+        axes = self.axes(x.shape)
         x = _padded(table, x, axes, zero)
         shape, strides = _patches(x, axes, out.shape[:-1])
         length, segments = _segments(x, axes, depth)

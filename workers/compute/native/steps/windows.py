@@ -43,7 +43,7 @@ class Sliding(Native, kw_only=True):
         self, table: Table, epilogue: Arguments, out: Array, x: Array, *others: Any
     ) -> None:
         op, channels = self.head, x.shape[-1]
-        axes = op.axes(x.shape, self.packed[1][:-2] if others else op.kernel_shape)
+        axes = self.axes(x.shape)
         (down, across), (height, width) = [_ONE_ROW, *axes][-2:], (1, *x.shape[1:-1])[-2:]
         kernel, pixels, _ = next(block for block in self.blocks if block.suits(across, width))
         places = [

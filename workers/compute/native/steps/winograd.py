@@ -29,7 +29,7 @@ class WinogradLayer(Native, kw_only=True):
     ) -> None:
         taps, _, channels, filters = self.packed[1]
         block, places, product = self.side - taps + 1, self.side**2, self.product
-        vertical, horizontal = self.head.axes(x.shape, (taps, taps))
+        vertical, horizontal = self.axes(x.shape)
         grid = {"down": -(-out.shape[1] // block), "across": -(-out.shape[2] // block)}
         count = len(x) * grid["down"] * grid["across"]
         fitting = product.block_rows(4 * places * (channels + filters), channels, _MANY_WEIGHTS)
