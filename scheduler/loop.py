@@ -59,7 +59,8 @@ class Loop:
         if left_s > _LONGEST_WAIT_S:
             left_s = -1 if left_s == math.inf else _LONGEST_WAIT_S
         elif left_s < _SHORT_WAIT_S:
-            linux.wait_readable(self._epoll.fileno(), max(left_s, 0))
+            if left_s > 0:
+                linux.wait_readable(self._epoll.fileno(), left_s)
             left_s = 0
         for fd, mask in self._epoll.poll(left_s, 64):
             if handler := self._handlers.get(fd):
