@@ -227,6 +227,15 @@ def test_a_rewritten_node_still_refuses_a_size_that_would_broadcast(build, wrong
         core.run(noise(1, wrong, 5, 5))
 
 
+@pytest.mark.parametrize("declared", [(2, 0, 3, 4), (2, "n", 3, 4)])
+@pytest.mark.parametrize("kind", ["ReduceSum", "ReduceMax", "ReduceMin"])
+@pytest.mark.parametrize("axes", [[3], [0, 2]])
+def test_a_reduction_that_keeps_an_empty_axis(declared, kind, axes):
+    b, x = Builder(opset=18), noise(2, 0, 3, 4)
+    (result,) = Core(b.build(getattr(b, kind)(b.input("x", declared), axes))).run(x)
+    assert result.shape == x.sum(tuple(axes), keepdims=True).shape
+
+
 def test_a_result_that_is_known_to_be_empty():
     b = Builder()
     nothing = b.Slice(b.input("x", (2, 6)), [3], [3], [1])
