@@ -28,11 +28,11 @@ from trilane.runtime.errors import (
 
 if TYPE_CHECKING:
     from trilane import aio, backend
-    from trilane.clients.blocking import Client, Model, connect, embedded
     from trilane.clients.buffer import Buffer
-    from trilane.clients.job import Job
-    from trilane.clients.realtime import Burst, Request, Stream
+    from trilane.clients.requests.job import Job
     from trilane.clients.result import Result
+    from trilane.clients.sync.client import Client, Model, connect, embedded
+    from trilane.clients.sync.realtime import Burst, Request, Stream
     from trilane.clients.tensor_info import TensorInfo
     from trilane.runtime.reports import Device, Profile, Verdict
     from trilane.runtime.tensors import TensorSpec
@@ -81,23 +81,23 @@ __all__ = [
 # The daemon's processes import this package too, and the broker has no use for numpy.
 _HOMES = {
     "Buffer": "trilane.clients.buffer",
-    "Burst": "trilane.clients.realtime",
-    "Client": "trilane.clients.blocking",
+    "Burst": "trilane.clients.sync.realtime",
+    "Client": "trilane.clients.sync.client",
     "Device": "trilane.runtime.reports",
     "Graph": "trilane.workers.compute.builder.graph",
-    "Job": "trilane.clients.job",
-    "Model": "trilane.clients.blocking",
+    "Job": "trilane.clients.requests.job",
+    "Model": "trilane.clients.sync.client",
     "Op": "trilane.workers.compute.builder.graph",
     "Profile": "trilane.runtime.reports",
-    "Request": "trilane.clients.realtime",
+    "Request": "trilane.clients.sync.realtime",
     "Result": "trilane.clients.result",
-    "Stream": "trilane.clients.realtime",
+    "Stream": "trilane.clients.sync.realtime",
     "Tensor": "trilane.workers.compute.builder.tensor",
     "TensorInfo": "trilane.clients.tensor_info",
     "TensorSpec": "trilane.runtime.tensors",
     "Verdict": "trilane.runtime.reports",
-    "connect": "trilane.clients.blocking",
-    "embedded": "trilane.clients.blocking",
+    "connect": "trilane.clients.sync.client",
+    "embedded": "trilane.clients.sync.client",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name

@@ -5,8 +5,8 @@
 ...     boxes, scores = await model.run(frame)
 """
 
-from trilane.clients.async_job import Job
-from trilane.clients.async_realtime import Burst, Request, Stream
-from trilane.clients.asynchronous import Client, Model, connect, embedded
+from trilane.clients.aio.client import Client, Model, connect, embedded
+from trilane.clients.aio.job import Job
+from trilane.clients.aio.realtime import Burst, Request, Stream
 
 __all__ = ["Burst", "Client", "Job", "Model", "Request", "Stream", "connect", "embedded"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from benchmarks.harness import options, print_report
+from benchmarks.support.harness import options, print_report
 from tests.support.chaos import run_chaos
 
 

@@ -18,8 +18,8 @@ import numpy as np
 import psutil
 
 import trilane
-from benchmarks.harness import SPAWN, options, print_report, verdict
-from benchmarks.residency import MB, pss_mb, run_everywhere
+from benchmarks.support.harness import SPAWN, options, print_report, verdict
+from benchmarks.support.residency import MB, pss_mb, run_everywhere
 from tests.support.daemon import Daemon
 from trilane.cli.inputs import random_inputs
 from trilane.runtime.tensors import Array
@@ -32,7 +32,7 @@ Files = Mapping[Path, dict[str, Array] | None]
 
 def write_files(folder: Path) -> Files:
     """Return each model's file, and its inputs. This imports the engines, so it is run apart."""
-    from benchmarks.rivals import is_tflite
+    from benchmarks.support.rivals import is_tflite
     from benchmarks.zoo import catalogue
     from tests.support.real_models import SHARED_DATA, with_constant_weights
 
@@ -63,7 +63,7 @@ def measure_daemon(files: Files, device: str, cache: Path) -> tuple[str, float]:
 
 
 def measure_engines(paths: Iterable[Path]) -> float:
-    command = [sys.executable, "-m", "benchmarks.engine_process", *paths]
+    command = [sys.executable, "-m", "benchmarks.support.engine_process", *paths]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         if not process.stdout or not process.stdout.readline():
             raise RuntimeError("the engines' process ended before it had run the models")

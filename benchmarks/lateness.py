@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import trilane
-from benchmarks.harness import Flooder, options, p50, p99, print_report, timed_ms
+from benchmarks.support.harness import Flooder, options, p50, p99, print_report, timed_ms
 from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.waiting import reaches

@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import trilane
-from benchmarks.harness import options, p50, print_report, table, verdict
+from benchmarks.support.harness import options, p50, print_report, table, verdict
 from benchmarks.zoo import catalogue
 from tests.support import real_models
 from tests.support.daemon import TRILANE, Daemon

@@ -6,8 +6,8 @@ import itertools
 import random
 
 import trilane
-from benchmarks.harness import options, print_report
-from benchmarks.residency import MB, pss_mb, run_everywhere
+from benchmarks.support.harness import options, print_report
+from benchmarks.support.residency import MB, pss_mb, run_everywhere
 from benchmarks.zoo import tokens
 from tests.support import models, real_models
 from tests.support.daemon import Daemon

@@ -10,12 +10,12 @@ import os
 import sys
 
 import trilane
-from benchmarks.arithmetic import count_arithmetic
-from benchmarks.harness import options, p50
 from benchmarks.peak import measure_peaks
-from benchmarks.rivals import engine_of_format, openvino_run
-from benchmarks.scorecard import OPENVINO, SMALL_MS, Score, print_scores
-from benchmarks.windows import pinned, through_bursts, through_requests, window
+from benchmarks.support.arithmetic import count_arithmetic
+from benchmarks.support.harness import options, p50
+from benchmarks.support.rivals import engine_of_format, openvino_run
+from benchmarks.support.scorecard import OPENVINO, SMALL_MS, Score, print_scores
+from benchmarks.support.windows import pinned, through_bursts, through_requests, window
 from benchmarks.zoo import Case, catalogue
 from tests.support.daemon import Daemon
 from trilane.cli.inputs import random_inputs

@@ -10,7 +10,7 @@ from functools import partial
 import psutil
 
 import trilane
-from benchmarks.harness import Flooder, options, p50, p99, print_report, timed_ms
+from benchmarks.support.harness import Flooder, options, p50, p99, print_report, timed_ms
 from tests.support.daemon import Daemon
 from trilane.cli import architectures
 from trilane.cli.inputs import random_inputs

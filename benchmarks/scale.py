@@ -15,8 +15,8 @@ from pathlib import Path
 import zmq
 
 import trilane
-from benchmarks.harness import Flooder, Helper, options, p50, p99, print_report, timed_ms
 from benchmarks.preemption import PERIOD_S, URGENT_SIZE
+from benchmarks.support.harness import Flooder, Helper, options, p50, p99, print_report, timed_ms
 from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.waiting import until

@@ -5,8 +5,8 @@ from __future__ import annotations
 from multiprocessing.connection import Connection
 
 import trilane
-from benchmarks.harness import Flooder, Helper, options, p50, p99, print_report
 from benchmarks.preemption import URGENT_SIZE, Case, measure_window
+from benchmarks.support.harness import Flooder, Helper, options, p50, p99, print_report
 from tests.support.daemon import Daemon
 from trilane.cli import architectures
 

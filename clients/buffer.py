@@ -12,10 +12,10 @@ from typing import Any, Self, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trilane.clients.endpoint import Endpoint
-from trilane.clients.segments import Segment, Shared
+from trilane.clients.memory.segments import Segment, Shared
+from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol import MAX_RANK
+from trilane.runtime.protocol.client import MAX_RANK
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex] | TensorSpec

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol import MAX_TENSORS, Wish
+from trilane.runtime.protocol.client import MAX_TENSORS, Wish
 from trilane.runtime.tensors import DTYPE_NAMES
 from trilane.runtime.text import encodable
 

@@ -9,11 +9,11 @@ import sys
 
 import msgspec
 
-from trilane.runtime import linux
-from trilane.runtime.channel import encode
+from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import TrilaneError
-from trilane.runtime.protocol import Failure, Farewell, Started
-from trilane.runtime.settings import Settings
+from trilane.runtime.protocol.channel import encode
+from trilane.runtime.protocol.client import Failure, Farewell, Started
+from trilane.runtime.system import linux
 from trilane.scheduler.daemon import serve
 
 

@@ -9,14 +9,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import STATUS_NAMES, Priority, RequestStatus
 from trilane.runtime.errors import (
     InvalidArgumentError,
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.memory import Fd
-from trilane.runtime.protocol import (
+from trilane.runtime.protocol.client import (
     Attach,
     Detach,
     Failure,
@@ -27,21 +27,21 @@ from trilane.runtime.protocol import (
     Unload,
     Upkeep,
 )
-from trilane.runtime.settings import Settings
-from trilane.scheduler import events
-from trilane.scheduler.admission import check_burst, resolve
-from trilane.scheduler.children import Template
-from trilane.scheduler.lanes import Lanes
-from trilane.scheduler.ledger import Ledger, describe_app
-from trilane.scheduler.library import Library
-from trilane.scheduler.loop import Loop
-from trilane.scheduler.policy import Scheduler
-from trilane.scheduler.power import POWER_MODES
-from trilane.scheduler.records import App, Call, Hold
-from trilane.scheduler.segments import Segments
-from trilane.scheduler.timeline import Timeline
-from trilane.scheduler.verdicts import explain
-from trilane.scheduler.warming import Warming
+from trilane.runtime.system.shm import Fd
+from trilane.scheduler.errors import explain
+from trilane.scheduler.frontend.admission import check_burst, resolve
+from trilane.scheduler.frontend.segments import Segments
+from trilane.scheduler.io.loop import Loop
+from trilane.scheduler.models.registry import Library
+from trilane.scheduler.policy import events
+from trilane.scheduler.policy.scheduler import Scheduler
+from trilane.scheduler.pool.lanes import Lanes
+from trilane.scheduler.pool.power import POWER_MODES
+from trilane.scheduler.pool.warmup import Warming
+from trilane.scheduler.processes.children import Template
+from trilane.scheduler.state import App, Call, Hold
+from trilane.scheduler.stats.counters import Ledger, describe_app
+from trilane.scheduler.stats.trace import Timeline
 
 _FINISHED, _RUNNING, _PAUSED = RequestStatus.FINISHED, RequestStatus.RUNNING, RequestStatus.PAUSED
 

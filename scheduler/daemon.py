@@ -12,22 +12,22 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from trilane.runtime import linux
-from trilane.runtime.address import Address, candidates
+from trilane.runtime.config.address import Address, candidates
+from trilane.runtime.config.settings import KIB, Settings
 from trilane.runtime.errors import OperationFailedError, UnavailableError
-from trilane.runtime.settings import KIB, Settings
-from trilane.scheduler.access import Ceilings, group_id
+from trilane.runtime.system import linux
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.cores import group_cores
-from trilane.scheduler.inbox import Inbox
-from trilane.scheduler.link import start_closer
-from trilane.scheduler.logs import logging_at
-from trilane.scheduler.loop import Loop
-from trilane.scheduler.reception import Reception
-from trilane.scheduler.sockets import Sockets, bind
-from trilane.scheduler.stats import Stats
-from trilane.scheduler.stats_socket import StatsSocket
-from trilane.scheduler.systemd import Notifier
+from trilane.scheduler.frontend.access import Ceilings, group_id
+from trilane.scheduler.frontend.connections import Reception
+from trilane.scheduler.host.cpus import group_cores
+from trilane.scheduler.host.logs import logging_at
+from trilane.scheduler.host.systemd import Notifier
+from trilane.scheduler.io.connection import start_closer
+from trilane.scheduler.io.listeners import Sockets, bind
+from trilane.scheduler.io.loop import Loop
+from trilane.scheduler.io.zmq_reader import Inbox
+from trilane.scheduler.stats.report import Stats
+from trilane.scheduler.stats.server import StatsSocket
 
 log = logging.getLogger("trilane")
 

@@ -9,9 +9,9 @@ from typing import cast
 
 import msgspec
 
-from trilane.runtime import linux
-from trilane.runtime.settings import Settings
-from trilane.runtime.worker_protocol import STOP_SIGNAL, Role
+from trilane.runtime.config.settings import Settings
+from trilane.runtime.protocol.worker import STOP_SIGNAL, Role
+from trilane.runtime.system import linux
 
 
 def main(broker_fd: str, settings_json: str, role: Role) -> None:
@@ -20,7 +20,7 @@ def main(broker_fd: str, settings_json: str, role: Role) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_SIGNAL])  # for every thread that will ever be
-    from trilane.workers.template import serve_forks  # slow, so after the lines above
+    from trilane.workers.forkserver import serve_forks  # slow, so after the lines above
 
     settings = msgspec.json.decode(settings_json, type=Settings)
     serve_forks(socket.socket(fileno=int(broker_fd)), settings, role)

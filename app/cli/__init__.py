@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
         # Imported only now, so that `serve` loads neither numpy nor a terminal library.
-        command = importlib.import_module(f"trilane.cli.{arguments.command}")
+        command = importlib.import_module(f"trilane.cli.commands.{arguments.command}")
         status: int = command.main(arguments)
         sys.stdout.flush()
     except TrilaneError as error:

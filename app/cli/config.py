@@ -6,9 +6,9 @@ import os
 from typing import Any
 
 from trilane.cli.files import beside, read_toml
+from trilane.runtime.config.import_paths import is_reference
+from trilane.runtime.config.settings import parse_settings, respelt
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.references import is_reference
-from trilane.runtime.settings import parse_settings, respelt
 
 
 def read_config(path: str) -> dict[str, Any]:

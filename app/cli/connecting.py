@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 from trilane.cli.inputs import given_or_random, parse_inputs
-from trilane.cli.text import note
-from trilane.clients.arguments import in_order
-from trilane.clients.blocking import Client, Model, connect, embedded
+from trilane.cli.render.text import note
+from trilane.clients.requests.arguments import in_order
+from trilane.clients.sync.client import Client, Model, connect, embedded
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import UnavailableError
 from trilane.runtime.tensors import Array

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from trilane.runtime.config.settings import MIB
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.settings import MIB
 
 
 @contextlib.contextmanager

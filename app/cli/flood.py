@@ -6,8 +6,8 @@ import threading
 from collections.abc import Mapping
 from typing import Self
 
-from trilane.clients.blocking import Model
-from trilane.clients.job import Job
+from trilane.clients.requests.job import Job
+from trilane.clients.sync.client import Model
 from trilane.runtime.constraints import Priority
 from trilane.runtime.tensors import Array
 

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trilane.clients.arguments import bind_inputs
-from trilane.clients.blocking import Model
+from trilane.clients.requests.arguments import bind_inputs
+from trilane.clients.sync.client import Model
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.tensors import Array, TensorSpec
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from trilane.cli.files import beside, read_toml
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Mix, Stream
 from trilane.clients.loadgen.summary import Check, parse_check
-from trilane.runtime import options
+from trilane.runtime.config import validation
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError
-from trilane.runtime.sources import name_of
+from trilane.runtime.model_files import name_of
 
 
 class Plan(NamedTuple):
@@ -46,10 +46,10 @@ def plan_from(arguments: argparse.Namespace) -> Plan:
     with blaming(file):
         given: dict[str, object] = {"stream": [{k: v for k, v in own.items() if k != "input"}]}
         if file:
-            given = options.respell(read_toml(file, "rate = 30"), {"streams": "stream"})
+            given = validation.respell(read_toml(file, "rate = 30"), {"streams": "stream"})
         if isinstance(given.get("stream"), dict):
             raise InvalidArgumentError("each stream starts with [[stream]], in double brackets.")
-        mix = options.convert(
+        mix = validation.convert(
             given | {key: flags[key] for key in flags.keys() & {"seconds", "seed"}}, Mix
         )
         streams = [
@@ -71,8 +71,8 @@ def plan_from(arguments: argparse.Namespace) -> Plan:
 
 def _stream(fields: dict[str, Any], number: int, file: str | None, seconds: float) -> Stream:
     with blaming(file and f"stream {fields.get('name', number)!r}"):
-        fields = options.respell(fields, {"input": "inputs"})
-        stream = options.convert(fields, Stream)
+        fields = validation.respell(fields, {"input": "inputs"})
+        stream = validation.convert(fields, Stream)
         if (stream.rate or 0) * seconds > MAX_ARRIVALS:
             raise InvalidArgumentError(
                 f"'rate' times 'seconds' is over the limit of {MAX_ARRIVALS:,}."

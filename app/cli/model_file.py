@@ -8,9 +8,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from trilane.runtime import memory, sources
+from trilane.runtime import model_files
+from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import TrilaneError
-from trilane.runtime.settings import MIB, Settings
+from trilane.runtime.system import shm
 from trilane.runtime.tensors import Signature
 from trilane.workers.backends.core import write_portable
 from trilane.workers.backends.registry import Registry
@@ -24,8 +25,8 @@ class ModelFile:
 
     def __init__(self, path: str) -> None:
         self.path = Path(os.path.expanduser(path))
-        self._snapshot = sources.snapshot(path, self.path, _MAX_BYTES)
-        self.data = memory.map_frozen(self._snapshot.fd)
+        self._snapshot = model_files.snapshot(path, self.path, _MAX_BYTES)
+        self.data = shm.map_frozen(self._snapshot.fd)
 
     def compile(self) -> tuple[Signature, memoryview]:
         """The signature and the portable image."""
@@ -34,7 +35,7 @@ class ModelFile:
         try:
             return write_portable(ModelSource(self.data), image), image.getbuffer()
         except MissingSidecarsError as missing:
-            whole = sources.with_sidecars(self._snapshot, self.path, missing.names, _MAX_BYTES)
+            whole = model_files.with_sidecars(self._snapshot, self.path, missing.names, _MAX_BYTES)
         return write_portable(unpack(whole, Settings().max_model_nesting), image), image.getbuffer()
 
 

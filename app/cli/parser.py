@@ -9,7 +9,7 @@ from typing import NoReturn
 import msgspec
 
 from trilane.runtime import VERSION
-from trilane.runtime.settings import Settings
+from trilane.runtime.config.settings import Settings
 from trilane.runtime.text import plain
 
 

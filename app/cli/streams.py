@@ -16,12 +16,12 @@ from trilane.cli.connecting import find_model
 from trilane.cli.files import beside
 from trilane.cli.inputs import given_or_random, parse_inputs
 from trilane.cli.mix_file import Plan, blaming
-from trilane.clients.blocking import Client, Model, connect
 from trilane.clients.loadgen.driver import Driver, Tally
 from trilane.clients.loadgen.mix import Stream
-from trilane.runtime import linux
+from trilane.clients.sync.client import Client, Model, connect
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import InvalidArgumentError, OperationFailedError, TrilaneError
+from trilane.runtime.system import linux
 
 _SPAWN = multiprocessing.get_context("spawn")
 _HEAD_START_S = 0.05

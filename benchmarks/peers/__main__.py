@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from benchmarks.harness import machine, options
 from benchmarks.peers import cost, flood, report, servers
 from benchmarks.peers.flood import Setup
 from benchmarks.peers.sides import Gateway, Side, Trilane
+from benchmarks.support.harness import machine, options
 from tests.support.daemon import Daemon
 from tests.support.gateway import gateway
 

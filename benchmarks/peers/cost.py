@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 import trilane
-from benchmarks.harness import Helper, alternate, bare_echo, p50
 from benchmarks.peers.sides import TINY, Call, Side, Trilane, Triton
 from benchmarks.peers.work import compute, rounds_for
+from benchmarks.support.harness import Helper, alternate, bare_echo, p50
 from trilane.runtime.tensors import Array
 
 Times = dict[str, list[float]]

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import Helper, timed_ms
 from benchmarks.peers import work
 from benchmarks.peers.sides import Side
+from benchmarks.support.harness import Helper, timed_ms
 
 URGENT_MS, BACKGROUND_MS = 7, 100
 PERIOD_S, SETTLE_S = 0.05, 0.2

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import p50, p99, table
 from benchmarks.peers.cost import Times
 from benchmarks.peers.flood import Outcome
 from benchmarks.peers.sides import Gateway
+from benchmarks.support.harness import p50, p99, table
 
 _LABELS = {
     "echo": "A bare pyzmq echo between two processes",

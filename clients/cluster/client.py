@@ -16,10 +16,11 @@ import numpy as np
 
 from trilane.clients.cluster.plugins import Addresses, ModelPlugin, Plugin, infer, prepare
 from trilane.clients.result import Result
-from trilane.runtime import memory, sources
+from trilane.runtime import model_files
+from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.constraints import Constraints, Overrides, Priority
 from trilane.runtime.errors import InvalidArgumentError, UnavailableError
-from trilane.runtime.settings import MIB, Settings
+from trilane.runtime.system import shm
 
 _ROSTER_S = 1.0
 _REQUESTS_PER_CORE = 4
@@ -54,10 +55,12 @@ class Client:
         self._workers: list[str] = []
         self._listed_at = -_ROSTER_S
 
-    def load(self, source: sources.Source, **options: Any) -> Model:
+    def load(self, source: model_files.Source, **options: Any) -> Model:
         """Load a model of one file on every machine. The options are those of ``load``."""
-        snapshot = sources.snapshot(source, sources.path_of(source), Settings().max_model_mb * MIB)
-        return self._spread(bytes(memory.map_frozen(snapshot.fd)), options)
+        snapshot = model_files.snapshot(
+            source, model_files.path_of(source), Settings().max_model_mb * MIB
+        )
+        return self._spread(bytes(shm.map_frozen(snapshot.fd)), options)
 
     def model(self, name: str, **options: Any) -> Model:
         """A model that is installed in every daemon."""

@@ -11,13 +11,13 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
 
-from trilane.clients import blocking
-from trilane.clients.job import Job
+from trilane.clients.requests.job import Job
 from trilane.clients.result import Result
-from trilane.runtime.address import PathLike, candidates
+from trilane.clients.sync import client as blocking
+from trilane.runtime.config.address import PathLike, candidates
+from trilane.runtime.config.settings import parse_settings
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import InvalidArgumentError, UnavailableError
-from trilane.runtime.settings import parse_settings
 from trilane.runtime.tensors import Signature
 
 Addresses = PathLike | Mapping[Any, PathLike] | Callable[[Worker], PathLike] | None

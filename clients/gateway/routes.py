@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from trilane.clients.asynchronous import Client, Model
+from trilane.clients.aio.client import Client, Model
 from trilane.clients.gateway import codec
 from trilane.clients.gateway.bodies import read_body
 from trilane.clients.result import Result

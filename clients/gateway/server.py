@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 import uvicorn
 
-from trilane.clients.asynchronous import connect
+from trilane.clients.aio.client import connect
 from trilane.clients.gateway.routes import Gateway, Terms
 from trilane.runtime.errors import InvalidArgumentError
 

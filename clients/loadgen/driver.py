@@ -13,9 +13,9 @@ from functools import partial
 
 import numpy as np
 
-from trilane.clients.blocking import Model
-from trilane.clients.job import Job
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Stream
+from trilane.clients.requests.job import Job
+from trilane.clients.sync.client import Model
 from trilane.runtime.constraints import STATUS_NAMES
 from trilane.runtime.errors import UnavailableError
 from trilane.runtime.tensors import Array

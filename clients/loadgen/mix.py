@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from trilane.runtime.protocol import MAX_NAME_CHARS, MAX_RANK
-from trilane.runtime.settings import Level
+from trilane.runtime.config.settings import Level
+from trilane.runtime.protocol.client import MAX_NAME_CHARS, MAX_RANK
 
 MAX_STREAMS = 64
 MAX_ARRIVALS = 10_000_000

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trilane.clients import dialing
-from trilane.runtime.address import Address
+from trilane.clients.transport import dialing
+from trilane.runtime.config.address import Address
 from trilane.runtime.errors import UnavailableError
 from trilane.runtime.reports import Span
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.clients.test_dask import local_cluster
+from tests.clients.cluster.test_dask import local_cluster
 from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.gateway import gateway

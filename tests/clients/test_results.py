@@ -11,7 +11,7 @@ from tests.support.daemon import memfds
 from tests.support.models import QUICK, X
 from tests.support.waiting import until
 from trilane import InvalidArgumentError, InvalidDataError
-from trilane.clients.pool import MAX_IDLE_BYTES, block_size_for
+from trilane.clients.memory.pool import MAX_IDLE_BYTES, block_size_for
 
 
 def held_bytes(client):

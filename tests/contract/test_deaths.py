@@ -18,7 +18,7 @@ from tests.support.scripts import next_line, script
 from tests.support.waiting import PATIENCE_S, until
 from trilane import OperationFailedError, UnavailableError
 from trilane import RequestStatus as Status
-from trilane.clients import dialing
+from trilane.clients.transport import dialing
 
 SETTINGS = installing("add", "work")
 

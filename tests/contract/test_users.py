@@ -87,7 +87,9 @@ def test_the_default_address_is_not_trusted_if_another_user_got_there_first(
     decoy = serve()
     with tempfile.TemporaryDirectory(dir="/tmp") as runtime:
         monkeypatch.setenv("XDG_RUNTIME_DIR", runtime)
-        monkeypatch.setattr("trilane.runtime.address.SYSTEM_DIRECTORY", Path(runtime, "none"))
+        monkeypatch.setattr(
+            "trilane.runtime.config.address.SYSTEM_DIRECTORY", Path(runtime, "none")
+        )
         default = Path(runtime, "trilane-0")
         if trick == "link":
             default.symlink_to(decoy.address)

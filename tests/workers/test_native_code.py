@@ -28,7 +28,7 @@ def forbid():
     assert libc.prctl(22, 2, struct.pack("HP", len(rules), ctypes.addressof(program)), 0, 0) == 0
 
 if "trilane.workers" in sys.orig_argv:
-    import blake3, numpy.random, trilane.workers.compiler, trilane.workers.template
+    import blake3, numpy.random, trilane.workers.compilation.service, trilane.workers.forkserver
     import trilane.workers.compute.importers.reading
     forbid()
 """

@@ -16,15 +16,15 @@ from trilane.runtime.reports import Timing
 from trilane.runtime.tensors import Array, Signature
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
+from trilane.workers.compute.executor.profiler import time_steps
+from trilane.workers.compute.executor.runner import Runner
 from trilane.workers.compute.formats import compiled_file
 from trilane.workers.compute.formats.image import read_image, write_image
 from trilane.workers.compute.native.target import host
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
-from trilane.workers.compute.profiler import time_steps
-from trilane.workers.compute.runner import Runner
 
 if TYPE_CHECKING:
-    from trilane.workers.compute.graph import Graph
+    from trilane.workers.compute.ir.graph import Graph
     from trilane.workers.compute.native.lowering.selection import Selection
 
 # The parsers are imported in functions, so that what only runs models never loads one.
@@ -81,7 +81,7 @@ def preload_compiler() -> None:
 
 def write_portable(source: ModelSource, image: BinaryIO) -> Signature:
     """Write an image that holds only a graph and its weights, and so suits any machine."""
-    from trilane.workers.compute import compiler
+    from trilane.workers.compute.ir import compiler
 
     program = compiler.lower(_optimised(source))
     write_image(program, image)
@@ -120,7 +120,8 @@ def common_signature(source: ModelSource) -> Signature | None:
 
     Other devices adopt it and its errors, so that a model looks the same wherever it lands.
     """
-    from trilane.workers.compute import compiler, passes
+    from trilane.workers.compute import passes
+    from trilane.workers.compute.ir import compiler
 
     with contextlib.suppress(NotSupportedError):
         return compiler.signature_of(passes.settle_shapes(_read(source)))

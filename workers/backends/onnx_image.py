@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from trilane.runtime.errors import InvalidModelError
-from trilane.runtime.memory import aligned
+from trilane.runtime.system.shm import aligned
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorProto

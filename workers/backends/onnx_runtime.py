@@ -11,7 +11,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from trilane.runtime import memory
 from trilane.runtime.errors import (
     InvalidDataError,
     NotSupportedError,
@@ -19,6 +18,7 @@ from trilane.runtime.errors import (
     TrilaneError,
 )
 from trilane.runtime.reports import Performance, Timing
+from trilane.runtime.system import shm
 from trilane.runtime.tensors import DTYPES, Array, Signature, TensorSpec
 from trilane.workers.backends import onnx_image
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
@@ -110,10 +110,10 @@ class OnnxRuntimeBackend(Backend):
         model = parse(source.data, source.max_nesting)
         _fix_initialisers(model)
         _forget_shapes(model)
-        plain, optimised = memory.create("plain"), memory.create("optimised")
-        with memory.writer(plain) as file:
+        plain, optimised = shm.create("plain"), shm.create("optimised")
+        with shm.writer(plain) as file:
             onnx_image.write(model, source.sidecars, file)
-        weights, options = memory.map_frozen(plain), _options()
+        weights, options = shm.map_frozen(plain), _options()
         if saves := len(weights) <= _LARGEST_OPTIMISED_BYTES:
             options.optimized_model_filepath = f"/proc/self/fd/{optimised.number}"
             options.add_session_config_entry("session.save_model_format", "ONNX")
@@ -124,7 +124,7 @@ class OnnxRuntimeBackend(Backend):
         except Exception as error:
             raise _refusal(model, error) from None
         if saves:
-            model.ParseFromString(memory.map_frozen(optimised))  # type: ignore[arg-type, unused-ignore]
+            model.ParseFromString(shm.map_frozen(optimised))  # type: ignore[arg-type, unused-ignore]
             onnx_image.write(model, {}, image)
         else:
             image.write(weights)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from trilane.runtime import memory, npubin
+from trilane.runtime import npubin
 from trilane.runtime.errors import InvalidArgumentError, InvalidModelError
-from trilane.runtime.sources import Snapshot
+from trilane.runtime.model_files import Snapshot
+from trilane.runtime.system import shm
 from trilane.workers.compute.importers import formats
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class MissingSidecarsError(Exception):
 
 def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
     try:
-        view, parts = memory.map_frozen(snapshot.fd), snapshot.sidecars
+        view, parts = shm.map_frozen(snapshot.fd), snapshot.sidecars
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"the model's file cannot be mapped: {error}") from None
     if any(part.offset + part.size > len(view) for part in parts):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trilane.runtime.errors import ResourceExhaustedError
-from trilane.runtime.memory import ALIGNMENT
+from trilane.runtime.system.shm import ALIGNMENT
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_RUN_BYTES, MIB
 

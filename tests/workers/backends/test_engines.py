@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import trilane
-from tests.clients.test_loading import save_with_external_data
+from tests.clients.models.test_loading import save_with_external_data
 from tests.support import devices, models, real_models, tflite_files
 from tests.support.daemon import mapped
 from tests.support.models import X
@@ -15,7 +15,7 @@ from tests.support.real_models import shared_file
 from tests.support.tflite_files import given, result
 from tests.support.waiting import until
 from trilane.cli.inputs import random_inputs
-from trilane.scheduler.link import MAX_BACKLOG
+from trilane.scheduler.io.connection import MAX_BACKLOG
 
 TFLITE = ["mobilenet_v1_025_128_uint8", "kws_hybrid", "vww_96_float", "mnist_lstm_float"]
 

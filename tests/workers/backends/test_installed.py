@@ -7,7 +7,7 @@ import pytest
 
 import trilane
 import trilane.aio
-from tests.clients.test_loading import save_with_external_data
+from tests.clients.models.test_loading import save_with_external_data
 from tests.support import models, python_models
 from tests.support.daemon import TRILANE, flags
 from tests.support.devices import installing

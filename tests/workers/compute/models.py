@@ -10,11 +10,11 @@ from onnx import helper, numpy_helper
 from tests.support.real_models import onnxruntime_session
 from trilane.workers.backends.core import CoreBackend
 from trilane.workers.backends.source import ModelSource
-from trilane.workers.compute.compiler import lower
+from trilane.workers.compute.executor.runner import WORKSPACE, Runner
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.importers.reading import read_model
+from trilane.workers.compute.ir.compiler import lower
 from trilane.workers.compute.native.steps.bands import Banded
-from trilane.workers.compute.runner import WORKSPACE, Runner
 from trilane.workers.compute.workspace import never_stop
 
 

@@ -14,17 +14,13 @@ from trilane.workers.compute.builder.lowering import (
 )
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, Operand, Tensor
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.ops import (
-    elementwise,
-    logic,
-    reductions,
-)
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ops.arithmetic import elementwise, logic, reductions
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.arithmetic.ranking import ArgMax, ArgMin
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.elementwise import Add, Mul
-from trilane.workers.compute.ops.matmul import MatMul
-from trilane.workers.compute.ops.ranking import ArgMax, ArgMin
-from trilane.workers.compute.ops.views import Reshape
+from trilane.workers.compute.ops.layers.matmul import MatMul
+from trilane.workers.compute.ops.structure.views import Reshape
 from trilane.workers.compute.shapes import OperandError
 
 

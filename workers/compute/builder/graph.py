@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.workers.compute.builder.arithmetic import Arithmetic
-from trilane.workers.compute.builder.functions import Functions
-from trilane.workers.compute.builder.images import Images
-from trilane.workers.compute.builder.layouts import Layouts
+from trilane.workers.compute.builder.movement import Layouts
 from trilane.workers.compute.builder.recorder import Recorder
 from trilane.workers.compute.builder.recurrences import Recurrences
 from trilane.workers.compute.builder.registry import DEFINITIONS
+from trilane.workers.compute.builder.spatial import Images
+from trilane.workers.compute.builder.unary import Functions
 
 if TYPE_CHECKING:
 

@@ -13,17 +13,17 @@ from msgspec.structs import asdict
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import Array, Quant
 from trilane.workers.compute.builder.tensor import Operand, Quantised, Tensor, check_quant
-from trilane.workers.compute.emitter import Emitter
-from trilane.workers.compute.graph import Value, constant
-from trilane.workers.compute.ops import activations
-from trilane.workers.compute.ops.activations import Clamp, Clip, Relu, Sigmoid, Tanh
+from trilane.workers.compute.ir.emitter import Emitter
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic import activations
+from trilane.workers.compute.ops.arithmetic.activations import Clamp, Clip, Relu, Sigmoid, Tanh
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, CopySign, Narrow
+from trilane.workers.compute.ops.arithmetic.quantisation import Quantise
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.conv_transpose import ConvTranspose
-from trilane.workers.compute.ops.elementwise import Add, CopySign, Narrow
-from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul, sums_fit
-from trilane.workers.compute.ops.matmul import MatMul
-from trilane.workers.compute.ops.quantisation import Quantise
+from trilane.workers.compute.ops.layers.conv import Conv
+from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
+from trilane.workers.compute.ops.layers.integers import IntegerConv, IntegerMatMul, sums_fit
+from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.shapes import OperandError, check_same
 from trilane.workers.compute.workspace import DType
 

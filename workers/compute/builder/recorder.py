@@ -14,11 +14,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
 from trilane.runtime.tensors import DTYPES, Array
-from trilane.workers.compute import graph as core
 from trilane.workers.compute.builder import calls
 from trilane.workers.compute.builder.lowering import Lowering, Operators
 from trilane.workers.compute.builder.registry import Definition, checked, dtype_name
 from trilane.workers.compute.builder.tensor import Tensor
+from trilane.workers.compute.ir import graph as core
 from trilane.workers.compute.shapes import OperandError, Unknown, check_limits, resolve_axis
 
 

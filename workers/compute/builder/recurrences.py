@@ -20,18 +20,15 @@ from trilane.workers.compute.builder.lowering import (
 )
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Operand, Tensor
-from trilane.workers.compute.emitter import ints, rank_of
-from trilane.workers.compute.graph import Value
-from trilane.workers.compute.ops import (
-    elementwise,
-    movement,
-    reductions,
-)
-from trilane.workers.compute.ops.activations import Sigmoid
-from trilane.workers.compute.ops.elementwise import Add, Mul
-from trilane.workers.compute.ops.matmul import MatMul
-from trilane.workers.compute.ops.padding import Pad
-from trilane.workers.compute.ops.recurrent import LstmLayer, Recurrent, RnnLayer
+from trilane.workers.compute.ir.emitter import ints, rank_of
+from trilane.workers.compute.ir.graph import Value
+from trilane.workers.compute.ops.arithmetic import elementwise, reductions
+from trilane.workers.compute.ops.arithmetic.activations import Sigmoid
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.layers.matmul import MatMul
+from trilane.workers.compute.ops.layers.recurrent import LstmLayer, Recurrent, RnnLayer
+from trilane.workers.compute.ops.structure import movement
+from trilane.workers.compute.ops.structure.padding import Pad
 from trilane.workers.compute.shapes import OperandError, check_same
 
 

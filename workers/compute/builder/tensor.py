@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from trilane.runtime.tensors import Array, Quant
-from trilane.workers.compute.graph import Value
+from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.shapes import OperandError
 from trilane.workers.compute.workspace import DType
 

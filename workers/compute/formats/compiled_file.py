@@ -13,10 +13,10 @@ from typing import Any
 
 from trilane.runtime import npubin
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
-from trilane.runtime.memory import ALIGNMENT
+from trilane.runtime.system.shm import ALIGNMENT
 from trilane.runtime.tensors import TensorSpec, static_size
 from trilane.workers.compute.formats import image as images
-from trilane.workers.compute.program import Program
+from trilane.workers.compute.ir.program import Program
 
 _MARK = struct.Struct("<8sI")
 _FOR_A_CPU = 1

@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.emitter import Emitter
-from trilane.workers.compute.graph import Value, constant
-from trilane.workers.compute.ops.activations import Clamp
+from trilane.workers.compute.ir.emitter import Emitter
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.activations import Clamp
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, CopySign, Round
 from trilane.workers.compute.ops.base import operator_from
-from trilane.workers.compute.ops.elementwise import Add, CopySign, Round
 from trilane.workers.compute.shapes import OperandError
 
 _PRODUCTS = "Conv", "WinogradConv", "RowWinogradConv", "Linear"

@@ -9,10 +9,10 @@ import numpy as np
 
 from trilane.runtime.errors import InvalidArgumentError, InvalidModelError, NotSupportedError
 from trilane.runtime.tensors import DTYPES
-from trilane.workers.compute import graph as core
 from trilane.workers.compute.builder import calls
 from trilane.workers.compute.builder.graph import Graph
 from trilane.workers.compute.builder.registry import DEFINITIONS
+from trilane.workers.compute.ir import graph as core
 
 _NEWER = "Install the release of Trilane that made it for the daemon too."
 

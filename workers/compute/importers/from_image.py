@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 from trilane.runtime.tensors import Signature, TensorSpec, signature_from_wire
 from trilane.workers.compute import passes
-from trilane.workers.compute.emitter import Emitter
 from trilane.workers.compute.formats import image as images
 from trilane.workers.compute.formats import version1
-from trilane.workers.compute.graph import Graph, Value, constant
+from trilane.workers.compute.ir.emitter import Emitter
+from trilane.workers.compute.ir.graph import Graph, Value, constant
 from trilane.workers.compute.limits import MAX_NODES
 from trilane.workers.compute.ops.base import operator_from
 from trilane.workers.compute.shapes import Dim, Unknown, check_limits, differ

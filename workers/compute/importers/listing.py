@@ -10,7 +10,6 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from trilane.runtime import npubin
-from trilane.workers.compute import compiler
 from trilane.workers.compute.builder import calls
 from trilane.workers.compute.formats import compiled_file
 from trilane.workers.compute.importers import formats, from_graph
@@ -19,6 +18,7 @@ from trilane.workers.compute.importers.from_onnx import model as onnx_model
 from trilane.workers.compute.importers.from_onnx.order import all_graphs
 from trilane.workers.compute.importers.from_onnx.tensors import text
 from trilane.workers.compute.importers.from_tflite import file as tflite_file
+from trilane.workers.compute.ir import compiler
 
 _WEIGHT_TYPES = {"float16": "float16", "float32": "float32", "int8": "quant8", "uint8": "quant8"}
 _ONNX_TYPES = {code: name.lower() for name, code in TensorProto.DataType.items()}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from trilane.workers.compute.graph import Graph
 from trilane.workers.compute.importers import formats, from_graph
 from trilane.workers.compute.importers.from_onnx import model as onnx_model
 from trilane.workers.compute.importers.from_tflite import model as tflite_model
+from trilane.workers.compute.ir.graph import Graph
 
 
 class NeedsFilesError(Exception):

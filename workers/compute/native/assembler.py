@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any
 
-from trilane.runtime.memory import aligned
+from trilane.runtime.system.shm import aligned
 from trilane.workers.compute.native import linker
 from trilane.workers.compute.native.kernels.base import Kernel
 from trilane.workers.compute.native.loader import Code, Entry

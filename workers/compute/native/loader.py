@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trilane.runtime import linux, memory
 from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.system import linux, shm
 from trilane.runtime.tensors import Array
 
 
@@ -64,5 +64,5 @@ def refusal() -> str | None:
 
 
 def _executable_copy(text: bytes) -> mmap.mmap:
-    file = memory.frozen_copy("code", text)
+    file = shm.frozen_copy("code", text)
     return mmap.mmap(file.number, 0, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_EXEC)

@@ -24,7 +24,7 @@ from functools import cache
 
 import numpy as np
 
-from trilane.runtime.memory import aligned
+from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native import loader
 from trilane.workers.compute.native.loader import Code, address_of

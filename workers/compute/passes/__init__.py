@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from trilane.workers.compute.compiler import signature_of
-from trilane.workers.compute.graph import Graph
+from trilane.workers.compute.ir.compiler import signature_of
+from trilane.workers.compute.ir.graph import Graph
 from trilane.workers.compute.passes import layout, patterns, simplify, spelling, weights
 from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
 

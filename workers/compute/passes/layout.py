@@ -11,15 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from trilane.workers.compute.graph import Node, Value, constant
-from trilane.workers.compute.ops.activations import Clip
-from trilane.workers.compute.ops.elementwise import Elementwise
-from trilane.workers.compute.ops.movement import Concat, Slice, Transpose
-from trilane.workers.compute.ops.normalisation import LogSoftmax, Softmax
-from trilane.workers.compute.ops.padding import Pad
-from trilane.workers.compute.ops.reductions import Reduction
-from trilane.workers.compute.ops.resize import Resize
-from trilane.workers.compute.ops.views import View
+from trilane.workers.compute.ir.graph import Node, Value, constant
+from trilane.workers.compute.ops.arithmetic.activations import Clip
+from trilane.workers.compute.ops.arithmetic.elementwise import Elementwise
+from trilane.workers.compute.ops.arithmetic.normalisation import LogSoftmax, Softmax
+from trilane.workers.compute.ops.arithmetic.reductions import Reduction
+from trilane.workers.compute.ops.layers.resize import Resize
+from trilane.workers.compute.ops.structure.movement import Concat, Slice, Transpose
+from trilane.workers.compute.ops.structure.padding import Pad
+from trilane.workers.compute.ops.structure.views import View
 from trilane.workers.compute.passes.rewrite import Site, maker, operand
 from trilane.workers.compute.shapes import Shape, product
 

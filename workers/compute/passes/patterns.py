@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from trilane.workers.compute.graph import Node, Value, constant
-from trilane.workers.compute.ops.activations import Erf, Gelu
-from trilane.workers.compute.ops.attention import FusedAttention
-from trilane.workers.compute.ops.elementwise import Add, Div, Mul, Pow, Sqrt, Sub
-from trilane.workers.compute.ops.logic import IsNaN, Where
-from trilane.workers.compute.ops.matmul import MatMul
-from trilane.workers.compute.ops.normalisation import LayerNormalization, Softmax
-from trilane.workers.compute.ops.reductions import ReduceMean
+from trilane.workers.compute.ir.graph import Node, Value, constant
+from trilane.workers.compute.ops.arithmetic.activations import Erf, Gelu
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mul, Pow, Sqrt, Sub
+from trilane.workers.compute.ops.arithmetic.logic import IsNaN, Where
+from trilane.workers.compute.ops.arithmetic.normalisation import LayerNormalization, Softmax
+from trilane.workers.compute.ops.arithmetic.reductions import ReduceMean
+from trilane.workers.compute.ops.layers.attention import FusedAttention
+from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.passes.layout import transposed
 from trilane.workers.compute.passes.rewrite import Site, either_order, maker, operand, scalar
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from trilane.runtime.errors import InvalidModelError
-from trilane.workers.compute.emitter import Emitter
-from trilane.workers.compute.graph import Graph, Node, Value, make_node
+from trilane.workers.compute.ir.emitter import Emitter
+from trilane.workers.compute.ir.graph import Graph, Node, Value, make_node
+from trilane.workers.compute.ir.program import describe
 from trilane.workers.compute.limits import BUDGET_BYTES, BUDGET_PER_WEIGHT_BYTE, MAX_SOURCES
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.program import describe
 from trilane.workers.compute.shapes import OperandError
 
 

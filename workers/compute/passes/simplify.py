@@ -6,12 +6,12 @@ import math
 
 import numpy as np
 
-from trilane.workers.compute.graph import WORKSPACE, Value, constant
+from trilane.workers.compute.ir.graph import WORKSPACE, Value, constant
 from trilane.workers.compute.limits import MAX_FOLDED_BYTES
-from trilane.workers.compute.ops.activations import Clamp, Clip
-from trilane.workers.compute.ops.elementwise import Cast
-from trilane.workers.compute.ops.movement import Transpose
-from trilane.workers.compute.ops.views import Identity, Reshape
+from trilane.workers.compute.ops.arithmetic.activations import Clamp, Clip
+from trilane.workers.compute.ops.arithmetic.elementwise import Cast
+from trilane.workers.compute.ops.structure.movement import Transpose
+from trilane.workers.compute.ops.structure.views import Identity, Reshape
 from trilane.workers.compute.passes.rewrite import Site, scalar
 from trilane.workers.compute.shapes import is_static
 

@@ -9,12 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.graph import Value, constant
-from trilane.workers.compute.ops import quantisation as quantised
-from trilane.workers.compute.ops.activations import Clamp, Clip
-from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.elementwise import (
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic import quantisation as quantised
+from trilane.workers.compute.ops.arithmetic.activations import Clamp, Clip
+from trilane.workers.compute.ops.arithmetic.elementwise import (
     Abs,
     Add,
     Div,
@@ -27,12 +26,18 @@ from trilane.workers.compute.ops.elementwise import (
     Sqrt,
     Sub,
 )
-from trilane.workers.compute.ops.indexing import Gather
-from trilane.workers.compute.ops.logic import Equal, Where
-from trilane.workers.compute.ops.movement import Split
-from trilane.workers.compute.ops.normalisation import LRN, LpNormalization
-from trilane.workers.compute.ops.padding import Pad
-from trilane.workers.compute.ops.reductions import ReduceL2, ReduceMax, ReduceMin, ReduceSum
+from trilane.workers.compute.ops.arithmetic.logic import Equal, Where
+from trilane.workers.compute.ops.arithmetic.normalisation import LRN, LpNormalization
+from trilane.workers.compute.ops.arithmetic.reductions import (
+    ReduceL2,
+    ReduceMax,
+    ReduceMin,
+    ReduceSum,
+)
+from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.ops.structure.indexing import Gather
+from trilane.workers.compute.ops.structure.movement import Split
+from trilane.workers.compute.ops.structure.padding import Pad
 from trilane.workers.compute.passes.rewrite import Site
 from trilane.workers.compute.shapes import is_static
 

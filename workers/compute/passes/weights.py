@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.graph import Value, constant
-from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.elementwise import Add, Mul
-from trilane.workers.compute.ops.matmul import Linear, MatMul
-from trilane.workers.compute.ops.normalisation import LayerNormalization
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.arithmetic.normalisation import LayerNormalization
+from trilane.workers.compute.ops.layers.conv import Conv
+from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 from trilane.workers.compute.passes.rewrite import Site, either_order, operand
 
 

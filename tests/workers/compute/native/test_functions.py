@@ -6,14 +6,21 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.workers.compute.native.checking import SEED_FACTOR, compile_draw, new_draw
-from tests.workers.compute.native.drawing import EPSILON, SPECIALS
-from tests.workers.compute.native.guarded import run_guarded
-from tests.workers.compute.native.machines import FLOAT_MACHINES, named
-from tests.workers.compute.native.region import SIDES
-from trilane.workers.compute.graph import constant
-from trilane.workers.compute.ops.activations import Elu, Erf, Gelu, Sigmoid, Softplus, Tanh
-from trilane.workers.compute.ops.elementwise import Cos, Exp, Log, Pow, Sin
+from tests.workers.compute.native.support.checking import SEED_FACTOR, compile_draw, new_draw
+from tests.workers.compute.native.support.drawing import EPSILON, SPECIALS
+from tests.workers.compute.native.support.guarded import run_guarded
+from tests.workers.compute.native.support.machines import FLOAT_MACHINES, named
+from tests.workers.compute.native.support.region import SIDES
+from trilane.workers.compute.ir.graph import constant
+from trilane.workers.compute.ops.arithmetic.activations import (
+    Elu,
+    Erf,
+    Gelu,
+    Sigmoid,
+    Softplus,
+    Tanh,
+)
+from trilane.workers.compute.ops.arithmetic.elementwise import Cos, Exp, Log, Pow, Sin
 
 pytestmark = pytest.mark.parametrize("machine", named(FLOAT_MACHINES))
 

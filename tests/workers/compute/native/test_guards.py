@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.workers.compute.native.checking import check, new_draw
-from tests.workers.compute.native.machines import FLOAT_MACHINES, MACHINES, Machine, named
-from tests.workers.compute.native.region import FaultError
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.graph import constant
+from tests.workers.compute.native.support.checking import check, new_draw
+from tests.workers.compute.native.support.machines import FLOAT_MACHINES, MACHINES, Machine, named
+from tests.workers.compute.native.support.region import FaultError
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ir.graph import constant
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.lowering import selection
@@ -15,8 +15,8 @@ from trilane.workers.compute.native.steps.copies import Copies
 from trilane.workers.compute.native.table import COPY
 from trilane.workers.compute.native.target import TARGETS
 from trilane.workers.compute.native.vector.memory import BYTE, Span, pointer
-from trilane.workers.compute.ops.integers import IntegerMatMul
-from trilane.workers.compute.ops.movement import Expand
+from trilane.workers.compute.ops.layers.integers import IntegerMatMul
+from trilane.workers.compute.ops.structure.movement import Expand
 
 _SIZE = 21
 

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.workers.compute.native.checking import compile_draw, new_draw
-from tests.workers.compute.native.guarded import run_guarded
-from tests.workers.compute.native.machines import FLOAT_MACHINES, named
-from tests.workers.compute.native.region import SIDES
+from tests.workers.compute.native.support.checking import compile_draw, new_draw
+from tests.workers.compute.native.support.guarded import run_guarded
+from tests.workers.compute.native.support.machines import FLOAT_MACHINES, named
+from tests.workers.compute.native.support.region import SIDES
 from trilane.runtime.errors import InvalidDataError
-from trilane.workers.compute.ops.activations import Tanh
-from trilane.workers.compute.ops.indexing import Gather, Lookup
-from trilane.workers.compute.ops.recurrent import RnnLayer
+from trilane.workers.compute.ops.arithmetic.activations import Tanh
+from trilane.workers.compute.ops.layers.recurrent import RnnLayer
+from trilane.workers.compute.ops.structure.indexing import Gather, Lookup
 
 pytestmark = [
     pytest.mark.parametrize("machine", named(FLOAT_MACHINES)),

@@ -6,8 +6,13 @@ import pkgutil
 import pytest
 
 from tests.workers.compute.native.cases import CASES
-from tests.workers.compute.native.checking import SEED_FACTOR, called_functions, check
-from tests.workers.compute.native.machines import FLOAT_MACHINES, HOST_MACHINES, MACHINES, named
+from tests.workers.compute.native.support.checking import SEED_FACTOR, called_functions, check
+from tests.workers.compute.native.support.machines import (
+    FLOAT_MACHINES,
+    HOST_MACHINES,
+    MACHINES,
+    named,
+)
 from trilane.workers.compute.native import kernels
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.sharing import assist

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from tests.workers.compute.native.cases import CASES
-from tests.workers.compute.native.checking import compile_draw, new_draw
-from tests.workers.compute.native.machines import FLOAT_MACHINES, MACHINES, STAND_INS, named
-from trilane.workers.compute.graph import constant
+from tests.workers.compute.native.support.checking import compile_draw, new_draw
+from tests.workers.compute.native.support.machines import FLOAT_MACHINES, MACHINES, STAND_INS, named
+from trilane.workers.compute.ir.graph import constant
 from trilane.workers.compute.native.target import TARGETS, supported_targets
-from trilane.workers.compute.ops.integers import IntegerMatMul
+from trilane.workers.compute.ops.layers.integers import IntegerMatMul
 
 _VPDPBUSD = {
     # The prefix, the opcode map 0F38, the implied prefix 66, the vector length, and the opcode 50.

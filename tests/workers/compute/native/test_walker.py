@@ -6,9 +6,10 @@ import struct
 import numpy as np
 import pytest
 
-from tests.workers.compute.native.guarded import AbsentTeam, GuardedLibrary, GuardedTable
-from tests.workers.compute.native.machines import FLOAT_MACHINES, named
-from tests.workers.compute.native.region import SIDES, WRITE, Region
+from tests.workers.compute.native.support.guarded import AbsentTeam, GuardedLibrary, GuardedTable
+from tests.workers.compute.native.support.machines import FLOAT_MACHINES, named
+from tests.workers.compute.native.support.region import SIDES, WRITE, Region
+from trilane.workers.compute.executor.runner import WORKSPACE
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.sharing import assist
@@ -19,7 +20,6 @@ from trilane.workers.compute.native.team import CLAIMED, FINISHED, FIRST, JOB, L
 from trilane.workers.compute.native.vector.control import leave_if
 from trilane.workers.compute.native.vector.memory import argument, pointer
 from trilane.workers.compute.native.vector.values import BOOL, INDEX, constant
-from trilane.workers.compute.runner import WORKSPACE
 
 pytestmark = pytest.mark.parametrize("machine", named(FLOAT_MACHINES))
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.emitter import rank_of
-from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
 from trilane.workers.compute.importers.from_onnx.quantised import multiply
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
+from trilane.workers.compute.ir.emitter import rank_of
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div
 from trilane.workers.compute.ops.base import FLOATS
-from trilane.workers.compute.ops.elementwise import Add, Div
-from trilane.workers.compute.ops.movement import Expand, Shape, Transpose
-from trilane.workers.compute.ops.views import Identity
+from trilane.workers.compute.ops.structure.movement import Expand, Shape, Transpose
+from trilane.workers.compute.ops.structure.views import Identity
 from trilane.workers.compute.shapes import (
     OperandError,
     check_broadcasts_to,

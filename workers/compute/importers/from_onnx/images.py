@@ -8,17 +8,17 @@ from __future__ import annotations
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.emitter import ints, rank_of
-from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
+from trilane.workers.compute.ir.emitter import ints, rank_of
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.elementwise import Abs, Pow
+from trilane.workers.compute.ops.arithmetic.ranking import SuppressOverlaps
+from trilane.workers.compute.ops.arithmetic.reductions import ReduceMax, ReduceMean
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.conv import Convolution
-from trilane.workers.compute.ops.elementwise import Abs, Pow
-from trilane.workers.compute.ops.movement import Slice
-from trilane.workers.compute.ops.pool import Pool, SumPool
-from trilane.workers.compute.ops.ranking import SuppressOverlaps
-from trilane.workers.compute.ops.reductions import ReduceMax, ReduceMean
-from trilane.workers.compute.ops.resize import Resize
+from trilane.workers.compute.ops.layers.conv import Convolution
+from trilane.workers.compute.ops.layers.pool import Pool, SumPool
+from trilane.workers.compute.ops.layers.resize import Resize
+from trilane.workers.compute.ops.structure.movement import Slice
 from trilane.workers.compute.shapes import (
     OperandError,
 )

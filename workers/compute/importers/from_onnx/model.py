@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
-from trilane.workers.compute.graph import Graph, Value, constant
 from trilane.workers.compute.importers.from_onnx.node import (
     SourceNode,
     supported_operators,
@@ -27,9 +26,10 @@ from trilane.workers.compute.importers.from_onnx.tensors import (
     text,
 )
 from trilane.workers.compute.importers.refusals import Refusals
+from trilane.workers.compute.ir.graph import Graph, Value, constant
 from trilane.workers.compute.limits import MAX_NODES
-from trilane.workers.compute.ops.branches import Merge, holds
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS, Custom, full_name
+from trilane.workers.compute.ops.structure.branches import Merge, holds
 from trilane.workers.compute.shapes import Dim, OperandError, Unknown, check_limits
 
 OLDEST_OPSET = 7

@@ -14,8 +14,8 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.emitter import Emitter
-from trilane.workers.compute.graph import Value, constant
+from trilane.workers.compute.ir.emitter import Emitter
+from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.base import FLOATS, OPERATORS, Operator
 from trilane.workers.compute.shapes import (
     OperandError,

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.emitter import rank_of
-from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
+from trilane.workers.compute.ir.emitter import rank_of
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Div, Mul, Sqrt, Sub
+from trilane.workers.compute.ops.arithmetic.normalisation import LayerNormalization
+from trilane.workers.compute.ops.arithmetic.reductions import ReduceMean
 from trilane.workers.compute.ops.base import FLOATS
-from trilane.workers.compute.ops.elementwise import Add, Cast, Div, Mul, Sqrt, Sub
-from trilane.workers.compute.ops.normalisation import LayerNormalization
-from trilane.workers.compute.ops.reductions import ReduceMean
-from trilane.workers.compute.ops.views import Flatten, Reshape
+from trilane.workers.compute.ops.structure.views import Flatten, Reshape
 from trilane.workers.compute.shapes import (
     OperandError,
     check_same,

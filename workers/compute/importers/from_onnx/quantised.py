@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trilane.workers.compute.emitter import rank_of
-from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.images import convolve
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
-from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.elementwise import Add, Div, Mul
-from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul, sums_fit
-from trilane.workers.compute.ops.matmul import MatMul
-from trilane.workers.compute.ops.movement import Expand, Shape
-from trilane.workers.compute.ops.quantisation import DequantizeLinear, QuantizeLinear
+from trilane.workers.compute.ir.emitter import rank_of
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mul
+from trilane.workers.compute.ops.arithmetic.quantisation import DequantizeLinear, QuantizeLinear
+from trilane.workers.compute.ops.layers.conv import Conv
+from trilane.workers.compute.ops.layers.integers import IntegerConv, IntegerMatMul, sums_fit
+from trilane.workers.compute.ops.layers.matmul import MatMul
+from trilane.workers.compute.ops.structure.movement import Expand, Shape
 from trilane.workers.compute.shapes import OperandError, check_same
 
 

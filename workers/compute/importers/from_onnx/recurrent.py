@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.graph import Value, constant
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
-from trilane.workers.compute.ops import activations
-from trilane.workers.compute.ops.activations import Activation
-from trilane.workers.compute.ops.elementwise import Add, Mul
-from trilane.workers.compute.ops.indexing import Gather
-from trilane.workers.compute.ops.matmul import MatMul
-from trilane.workers.compute.ops.movement import Concat
-from trilane.workers.compute.ops.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic import activations
+from trilane.workers.compute.ops.arithmetic.activations import Activation
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.layers.matmul import MatMul
+from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
+from trilane.workers.compute.ops.structure.indexing import Gather
+from trilane.workers.compute.ops.structure.movement import Concat
 from trilane.workers.compute.shapes import (
     OperandError,
     differ,

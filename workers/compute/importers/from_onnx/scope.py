@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from trilane.workers.compute.emitter import Emitter
-from trilane.workers.compute.graph import Value
-from trilane.workers.compute.ops.branches import Gate
+from trilane.workers.compute.ir.emitter import Emitter
+from trilane.workers.compute.ir.graph import Value
+from trilane.workers.compute.ops.structure.branches import Gate
 
 
 class Scope:

@@ -9,19 +9,14 @@ import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import DTYPES
-from trilane.workers.compute import graph as core
 from trilane.workers.compute.builder.graph import Graph
 from trilane.workers.compute.builder.lowering import QuantOption
 from trilane.workers.compute.builder.tensor import Tensor
-from trilane.workers.compute.importers.from_tflite import (  # noqa: F401
-    computing,
-    custom,
-    moving,
-    recurrent,
-)
+from trilane.workers.compute.importers.from_tflite import arithmetic, custom, movement, recurrent  # noqa: F401
 from trilane.workers.compute.importers.from_tflite.file import File, FileOperator, FileTensor, parse
 from trilane.workers.compute.importers.from_tflite.node import TRANSLATORS, SourceNode
 from trilane.workers.compute.importers.refusals import Refusals
+from trilane.workers.compute.ir import graph as core
 from trilane.workers.compute.shapes import OperandError, check_limits
 from trilane.workers.compute.workspace import DType
 

@@ -12,7 +12,7 @@ from trilane.workers.compute.native.vector.control import Extent, leave_if, loop
 from trilane.workers.compute.native.vector.memory import Span, argument, pointer
 from trilane.workers.compute.native.vector.values import FLOAT, INDEX, Value, clamp, where
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.ops.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
+from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
 from trilane.workers.compute.workspace import DType
 
 

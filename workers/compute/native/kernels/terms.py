@@ -22,7 +22,7 @@ from trilane.workers.compute.native.vector.values import (
     minimum,
     where,
 )
-from trilane.workers.compute.ops import activations, elementwise, logic, quantisation
+from trilane.workers.compute.ops.arithmetic import activations, elementwise, logic, quantisation
 from trilane.workers.compute.ops.base import Operator
 
 

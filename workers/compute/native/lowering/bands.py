@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from trilane.workers.compute.compiler import public_shape
-from trilane.workers.compute.graph import Node, Value
+from trilane.workers.compute.ir.compiler import public_shape
+from trilane.workers.compute.ir.graph import Node, Value
 from trilane.workers.compute.native.lowering.families import shape_of
 from trilane.workers.compute.native.steps.bands import Banded, Member
 from trilane.workers.compute.native.steps.copies import Copies
 from trilane.workers.compute.native.steps.layers import Layer
 from trilane.workers.compute.native.steps.windows import Sliding
 from trilane.workers.compute.native.table import even_size
-from trilane.workers.compute.ops.conv import Convolution
-from trilane.workers.compute.ops.movement import Concat, Transpose
-from trilane.workers.compute.ops.pool import MaxPool
+from trilane.workers.compute.ops.layers.conv import Convolution
+from trilane.workers.compute.ops.layers.pool import MaxPool
+from trilane.workers.compute.ops.structure.movement import Concat, Transpose
 from trilane.workers.compute.passes.rewrite import sources_of
 from trilane.workers.compute.shapes import is_static
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from trilane.workers.compute.graph import Node, Value
+from trilane.workers.compute.ir.graph import Node, Value
 from trilane.workers.compute.native.lowering.selection import Selection
-from trilane.workers.compute.ops.attention import FusedAttention
-from trilane.workers.compute.ops.branches import Route
-from trilane.workers.compute.ops.conv import Convolution
-from trilane.workers.compute.ops.conv_transpose import ConvTranspose
-from trilane.workers.compute.ops.einsum import Einsum
-from trilane.workers.compute.ops.indexing import Gather
-from trilane.workers.compute.ops.integers import IntegerMatMul
-from trilane.workers.compute.ops.matmul import Linear, MatMul
-from trilane.workers.compute.ops.recurrent import Recurrent
+from trilane.workers.compute.ops.layers.attention import FusedAttention
+from trilane.workers.compute.ops.layers.conv import Convolution
+from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
+from trilane.workers.compute.ops.layers.einsum import Einsum
+from trilane.workers.compute.ops.layers.integers import IntegerMatMul
+from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
+from trilane.workers.compute.ops.layers.recurrent import Recurrent
+from trilane.workers.compute.ops.structure.branches import Route
+from trilane.workers.compute.ops.structure.indexing import Gather
 
 _TYPICAL_SIZE = 64
 """Of a dimension that only a run will tell, other than the first."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.graph import Node, Value, constant
+from trilane.workers.compute.ir.graph import Node, Value, constant
 from trilane.workers.compute.native.kernels.base import Kernel
 from trilane.workers.compute.native.kernels.formula import Formula
 from trilane.workers.compute.native.steps.base import Native

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trilane.workers.compute.graph import Node
+from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import lines as kernels
 from trilane.workers.compute.native.kernels.formula import PLAIN
 from trilane.workers.compute.native.lowering.families import (
@@ -19,16 +19,20 @@ from trilane.workers.compute.native.lowering.families import (
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.lines import Reducing, Rescaling
 from trilane.workers.compute.native.vector.control import Extent
-from trilane.workers.compute.ops.base import BYTES
-from trilane.workers.compute.ops.normalisation import LayerNormalization, LogSoftmax, Softmax
-from trilane.workers.compute.ops.ranking import ArgMax, ArgMin
-from trilane.workers.compute.ops.reductions import (
+from trilane.workers.compute.ops.arithmetic.normalisation import (
+    LayerNormalization,
+    LogSoftmax,
+    Softmax,
+)
+from trilane.workers.compute.ops.arithmetic.ranking import ArgMax, ArgMin
+from trilane.workers.compute.ops.arithmetic.reductions import (
     ReduceMax,
     ReduceMean,
     ReduceMin,
     ReduceSum,
     Reduction,
 )
+from trilane.workers.compute.ops.base import BYTES
 from trilane.workers.compute.shapes import Dim, Unknown, product
 
 _PIECE, _STRIDED_PIECE = 1 << 17, 1 << 11

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from trilane.workers.compute.graph import Node
+from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import movement as kernels
 from trilane.workers.compute.native.kernels.formula import PLAIN
 from trilane.workers.compute.native.lowering.families import Choice, Job, lowers
@@ -12,9 +12,9 @@ from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.copies import SQUARE, Copies
 from trilane.workers.compute.native.steps.gathering import Gathering, Resizing
 from trilane.workers.compute.ops.base import OPERATORS, Copying
-from trilane.workers.compute.ops.indexing import Gather, Lookup
-from trilane.workers.compute.ops.movement import Transpose
-from trilane.workers.compute.ops.resize import Resize
+from trilane.workers.compute.ops.layers.resize import Resize
+from trilane.workers.compute.ops.structure.indexing import Gather, Lookup
+from trilane.workers.compute.ops.structure.movement import Transpose
 
 _MOST_INTERLEAVED = 4
 

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.graph import Value, constant
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.native.lowering.families import is_constant
-from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.conv_transpose import ConvTranspose
-from trilane.workers.compute.ops.elementwise import Mul
-from trilane.workers.compute.ops.movement import Concat, Shape
-from trilane.workers.compute.ops.views import Reshape
-from trilane.workers.compute.ops.windows import Axis
+from trilane.workers.compute.ops.arithmetic.elementwise import Mul
+from trilane.workers.compute.ops.layers.conv import Conv
+from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
+from trilane.workers.compute.ops.layers.windows import Axis
+from trilane.workers.compute.ops.structure.movement import Concat, Shape
+from trilane.workers.compute.ops.structure.views import Reshape
 from trilane.workers.compute.passes.rewrite import Site
 from trilane.workers.compute.shapes import is_static
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import numpy as np
 from msgspec.structs import replace
 
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.graph import Graph, Value, constant
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ir.graph import Graph, Value, constant
 from trilane.workers.compute.native.lowering.families import is_constant
 from trilane.workers.compute.native.lowering.lines import is_bare_normalisation, line_axes
 from trilane.workers.compute.native.lowering.phases import untranspose_convolution
 from trilane.workers.compute.native.steps.base import FLOAT
-from trilane.workers.compute.ops.conv import Conv, Convolution
-from trilane.workers.compute.ops.elementwise import Add, Mul
-from trilane.workers.compute.ops.indexing import Gather
-from trilane.workers.compute.ops.matmul import Linear
-from trilane.workers.compute.ops.movement import Transpose
-from trilane.workers.compute.ops.normalisation import LayerNormalization
-from trilane.workers.compute.ops.pool import AveragePool
-from trilane.workers.compute.ops.reductions import ReduceL2, ReduceMean, Reduction
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.arithmetic.normalisation import LayerNormalization
+from trilane.workers.compute.ops.arithmetic.reductions import ReduceL2, ReduceMean, Reduction
+from trilane.workers.compute.ops.layers.conv import Conv, Convolution
+from trilane.workers.compute.ops.layers.matmul import Linear
+from trilane.workers.compute.ops.layers.pool import AveragePool
+from trilane.workers.compute.ops.structure.indexing import Gather
+from trilane.workers.compute.ops.structure.movement import Transpose
 from trilane.workers.compute.passes import rewrite_graph
 from trilane.workers.compute.passes.rewrite import Rule, Site
 from trilane.workers.compute.passes.simplify import drop_identity, fold_constants

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.graph import Node
+from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import lines, product, recurrent, winograd
 from trilane.workers.compute.native.kernels.formula import PLAIN, Formula
 from trilane.workers.compute.native.kernels.movement import transpose
@@ -29,11 +29,11 @@ from trilane.workers.compute.native.steps.recurrent import Recurrence
 from trilane.workers.compute.native.steps.winograd import WinogradLayer
 from trilane.workers.compute.native.target import Dot, Target
 from trilane.workers.compute.native.vector.control import Extent
-from trilane.workers.compute.ops.attention import FusedAttention
-from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.integers import IntegerConv, IntegerMatMul
-from trilane.workers.compute.ops.matmul import Linear, MatMul
-from trilane.workers.compute.ops.recurrent import GruLayer, LstmLayer, RnnLayer
+from trilane.workers.compute.ops.layers.attention import FusedAttention
+from trilane.workers.compute.ops.layers.conv import Conv
+from trilane.workers.compute.ops.layers.integers import IntegerConv, IntegerMatMul
+from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
+from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, RnnLayer
 from trilane.workers.compute.shapes import Dim
 
 _TILES = {16: [(6, 2), (4, 3), (8, 1)], 32: [(6, 4), (8, 3), (8, 2), (8, 1)]}

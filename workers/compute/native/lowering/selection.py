@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from trilane.workers.compute import compiler
-from trilane.workers.compute.graph import Graph, Node, Value
+from trilane.workers.compute.ir import compiler
+from trilane.workers.compute.ir.graph import Graph, Node, Value
+from trilane.workers.compute.ir.program import Program
 from trilane.workers.compute.limits import MAX_SETTLED_ELEMENTS
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.formula import apply_formula
@@ -25,7 +26,6 @@ from trilane.workers.compute.native.steps.elementwise import Map
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.passes.rewrite import Budget, sources_of
-from trilane.workers.compute.program import Program
 from trilane.workers.compute.shapes import is_static, product
 
 

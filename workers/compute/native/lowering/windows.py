@@ -9,16 +9,16 @@ from typing import Any, cast
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.graph import Node
+from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels.window import Window, slide
 from trilane.workers.compute.native.lowering.families import Choice, Job, lowers, shape_of
 from trilane.workers.compute.native.lowering.products import has_byte_weights, has_float_weights
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.windows import Block, Sliding
 from trilane.workers.compute.ops.base import BYTES
-from trilane.workers.compute.ops.conv import Conv, Convolution
-from trilane.workers.compute.ops.integers import IntegerConv
-from trilane.workers.compute.ops.pool import AveragePool, MaxPool, Pool, SumPool
+from trilane.workers.compute.ops.layers.conv import Conv, Convolution
+from trilane.workers.compute.ops.layers.integers import IntegerConv
+from trilane.workers.compute.ops.layers.pool import AveragePool, MaxPool, Pool, SumPool
 
 _MOST_TAPS = 4096
 _MOST_BYTE_TAPS = 2**24 // 255**2

@@ -18,8 +18,8 @@ from trilane.workers.compute.native.steps.base import STEPS, Arguments, Native, 
 from trilane.workers.compute.native.steps.copies import copy
 from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand
-from trilane.workers.compute.ops.movement import Concat, Transpose
-from trilane.workers.compute.ops.windows import Windowed
+from trilane.workers.compute.ops.layers.windows import Windowed
+from trilane.workers.compute.ops.structure.movement import Concat, Transpose
 from trilane.workers.compute.shapes import Shape, Tensor
 
 

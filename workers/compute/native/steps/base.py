@@ -11,8 +11,8 @@ import numpy as np
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand, Operator, operator_from
-from trilane.workers.compute.ops.pool import Pool
-from trilane.workers.compute.ops.windows import Axis, Windowed
+from trilane.workers.compute.ops.layers.pool import Pool
+from trilane.workers.compute.ops.layers.windows import Axis, Windowed
 from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
 from trilane.workers.compute.workspace import DType
 

@@ -12,8 +12,8 @@ from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Arguments, Native, register
 from trilane.workers.compute.native.steps.copies import RUN_BYTES
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
-from trilane.workers.compute.ops.indexing import Lookup
-from trilane.workers.compute.ops.resize import Move
+from trilane.workers.compute.ops.layers.resize import Move
+from trilane.workers.compute.ops.structure.indexing import Lookup
 
 
 def _gather(

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trilane.runtime.memory import ALIGNMENT
+from trilane.runtime.system.shm import ALIGNMENT
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
@@ -26,8 +26,8 @@ from trilane.workers.compute.native.steps.strides import (
     staggered,
 )
 from trilane.workers.compute.native.table import Table
-from trilane.workers.compute.ops.padding import padding_copies
-from trilane.workers.compute.ops.windows import Axis
+from trilane.workers.compute.ops.layers.windows import Axis
+from trilane.workers.compute.ops.structure.padding import padding_copies
 
 
 class Packing(msgspec.Struct, frozen=True):

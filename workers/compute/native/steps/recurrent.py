@@ -12,7 +12,7 @@ from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, 
 from trilane.workers.compute.native.steps.copies import copy
 from trilane.workers.compute.native.steps.products import Product
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
-from trilane.workers.compute.ops.recurrent import check_lengths
+from trilane.workers.compute.ops.layers.recurrent import check_lengths
 
 _CYCLES_PER_UNIT = 16
 

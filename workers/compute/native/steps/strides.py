@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from trilane.runtime.memory import ALIGNMENT, aligned
+from trilane.runtime.system.shm import ALIGNMENT, aligned
 from trilane.runtime.tensors import Array
 
 

@@ -12,9 +12,9 @@ from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, 
 from trilane.workers.compute.native.steps.copies import copy
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
 from trilane.workers.compute.ops.base import limits_of
-from trilane.workers.compute.ops.integers import IntegerConv
-from trilane.workers.compute.ops.pool import AveragePool, MaxPool
-from trilane.workers.compute.ops.windows import Axis
+from trilane.workers.compute.ops.layers.integers import IntegerConv
+from trilane.workers.compute.ops.layers.pool import AveragePool, MaxPool
+from trilane.workers.compute.ops.layers.windows import Axis
 
 _INDEX = np.dtype(np.int64)
 _ONE_ROW = Axis(taps=1, stride=1, dilation=1, before=0, after=0, outputs=1)

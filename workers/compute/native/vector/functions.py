@@ -17,7 +17,7 @@ from trilane.workers.compute.native.vector.values import (
     clamp,
     where,
 )
-from trilane.workers.compute.ops import activations
+from trilane.workers.compute.ops.arithmetic import activations
 
 _EXP = 1, 1, 0.499992288, 0.166671163, 0.0418905508, 0.00831247785
 _EXPM1 = 0.499999981, 0.166665432, 0.0416672018, 0.00836658044, 0.00138825102

@@ -5,15 +5,15 @@ import math
 import numpy as np
 
 from tests.workers.compute.native.cases.base import case
-from trilane.workers.compute.graph import constant
+from trilane.workers.compute.ir.graph import constant
 from trilane.workers.compute.native.lowering import bands, products
-from trilane.workers.compute.ops.activations import Clamp
-from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.elementwise import Add, Cast, Mul
-from trilane.workers.compute.ops.integers import IntegerConv
-from trilane.workers.compute.ops.movement import Concat, Transpose
-from trilane.workers.compute.ops.pool import MaxPool
-from trilane.workers.compute.ops.quantisation import Quantise
+from trilane.workers.compute.ops.arithmetic.activations import Clamp
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Mul
+from trilane.workers.compute.ops.arithmetic.quantisation import Quantise
+from trilane.workers.compute.ops.layers.conv import Conv
+from trilane.workers.compute.ops.layers.integers import IntegerConv
+from trilane.workers.compute.ops.layers.pool import MaxPool
+from trilane.workers.compute.ops.structure.movement import Concat, Transpose
 
 
 def _window(draw, x, *, keeps_size=False):

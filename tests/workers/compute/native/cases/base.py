@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tests.workers.compute.native.checking import SEED_FACTOR, new_draw
+from tests.workers.compute.native.support.checking import SEED_FACTOR, new_draw
 
 
 class Case(NamedTuple):

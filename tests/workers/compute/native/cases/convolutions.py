@@ -10,13 +10,13 @@ from tests.workers.compute.native.cases.products import (
     draw_byte_weights,
     draw_zero_points,
 )
-from tests.workers.compute.native.drawing import EPSILON
-from tests.workers.compute.native.epilogues import expect_with_epilogue
+from tests.workers.compute.native.support.drawing import EPSILON
+from tests.workers.compute.native.support.epilogues import expect_with_epilogue
 from trilane.workers.compute.native.lowering import products
-from trilane.workers.compute.ops.conv import Conv
-from trilane.workers.compute.ops.conv_transpose import ConvTranspose
-from trilane.workers.compute.ops.integers import IntegerConv
-from trilane.workers.compute.ops.pool import AveragePool, MaxPool, SumPool
+from trilane.workers.compute.ops.layers.conv import Conv
+from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
+from trilane.workers.compute.ops.layers.integers import IntegerConv
+from trilane.workers.compute.ops.layers.pool import AveragePool, MaxPool, SumPool
 
 _WINOGRAD_ERRORS = {(3, 4): 0, (3, 6): 16, (5, 6): 16}
 """By taps and side, in roundings of the largest sum of the products' sizes. The transforms of the

@@ -3,15 +3,15 @@
 import numpy as np
 
 from tests.workers.compute.native.cases.base import by_name, case
-from tests.workers.compute.native.drawing import EPSILON, SPECIALS
+from tests.workers.compute.native.support.drawing import EPSILON, SPECIALS
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.graph import Value, constant, make_node
+from trilane.workers.compute.ir.graph import Value, constant, make_node
 from trilane.workers.compute.native.kernels.terms import FUNCTIONS
 from trilane.workers.compute.native.lowering.fusion import has_function
-from trilane.workers.compute.ops import activations, elementwise, logic
+from trilane.workers.compute.ops.arithmetic import activations, elementwise, logic
+from trilane.workers.compute.ops.arithmetic.elementwise import Cast, Narrow, Pow
+from trilane.workers.compute.ops.arithmetic.quantisation import Quantise
 from trilane.workers.compute.ops.base import ALL_TYPES
-from trilane.workers.compute.ops.elementwise import Cast, Narrow, Pow
-from trilane.workers.compute.ops.quantisation import Quantise
 
 _TYPES = sorted(ALL_TYPES, key=str)
 _VARIANTS = {

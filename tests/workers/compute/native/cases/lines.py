@@ -3,12 +3,21 @@
 import numpy as np
 
 from tests.workers.compute.native.cases.base import case
-from tests.workers.compute.native.drawing import EPSILON, SPECIALS
-from tests.workers.compute.native.epilogues import expect_with_epilogue
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.ops.normalisation import LayerNormalization, LogSoftmax, Softmax
-from trilane.workers.compute.ops.ranking import ArgMax, ArgMin
-from trilane.workers.compute.ops.reductions import ReduceMax, ReduceMean, ReduceMin, ReduceSum
+from tests.workers.compute.native.support.drawing import EPSILON, SPECIALS
+from tests.workers.compute.native.support.epilogues import expect_with_epilogue
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ops.arithmetic.normalisation import (
+    LayerNormalization,
+    LogSoftmax,
+    Softmax,
+)
+from trilane.workers.compute.ops.arithmetic.ranking import ArgMax, ArgMin
+from trilane.workers.compute.ops.arithmetic.reductions import (
+    ReduceMax,
+    ReduceMean,
+    ReduceMin,
+    ReduceSum,
+)
 
 _REDUCTIONS = ReduceSum, ReduceMean, ReduceMax, ReduceMin
 

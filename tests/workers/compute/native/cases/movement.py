@@ -6,15 +6,22 @@ from typing import get_args, get_type_hints
 import numpy as np
 
 from tests.workers.compute.native.cases.base import by_name, case
-from tests.workers.compute.native.drawing import EPSILON
-from tests.workers.compute.native.epilogues import expect_with_epilogue
-from trilane.workers.compute.emitter import ints
-from trilane.workers.compute.graph import constant, make_node
-from trilane.workers.compute.ops.blocks import DepthToSpace, SpaceToDepth
-from trilane.workers.compute.ops.indexing import Gather, Lookup
-from trilane.workers.compute.ops.movement import Concat, Expand, Slice, Split, Tile, Transpose
-from trilane.workers.compute.ops.padding import Pad
-from trilane.workers.compute.ops.resize import Resize
+from tests.workers.compute.native.support.drawing import EPSILON
+from tests.workers.compute.native.support.epilogues import expect_with_epilogue
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ir.graph import constant, make_node
+from trilane.workers.compute.ops.layers.resize import Resize
+from trilane.workers.compute.ops.structure.blocks import DepthToSpace, SpaceToDepth
+from trilane.workers.compute.ops.structure.indexing import Gather, Lookup
+from trilane.workers.compute.ops.structure.movement import (
+    Concat,
+    Expand,
+    Slice,
+    Split,
+    Tile,
+    Transpose,
+)
+from trilane.workers.compute.ops.structure.padding import Pad
 
 _TYPES = "float32", "float32", "int32", "uint8", "bool", "int16", "float64"
 _SEEDS = 3

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 from tests.workers.compute.native.cases.base import case
-from tests.workers.compute.native.drawing import EPSILON
-from tests.workers.compute.native.epilogues import expect_with_epilogue
-from trilane.workers.compute.ops.attention import FusedAttention
-from trilane.workers.compute.ops.integers import IntegerMatMul
-from trilane.workers.compute.ops.matmul import Linear, MatMul
+from tests.workers.compute.native.support.drawing import EPSILON
+from tests.workers.compute.native.support.epilogues import expect_with_epilogue
+from trilane.workers.compute.ops.layers.attention import FusedAttention
+from trilane.workers.compute.ops.layers.integers import IntegerMatMul
+from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 
 BYTE_PAIRS = {"-by-".join(pair): pair for pair in itertools.product(["int8", "uint8"], repeat=2)}
 """The types of the activations and of the weights."""

@@ -3,11 +3,11 @@
 import numpy as np
 
 from tests.workers.compute.native.cases.base import case
-from tests.workers.compute.native.drawing import EPSILON
-from trilane.workers.compute.graph import make_node
-from trilane.workers.compute.ops import activations
-from trilane.workers.compute.ops.activations import HardSigmoid, Sigmoid, Tanh
-from trilane.workers.compute.ops.recurrent import GruLayer, LstmLayer, RnnLayer
+from tests.workers.compute.native.support.drawing import EPSILON
+from trilane.workers.compute.ir.graph import make_node
+from trilane.workers.compute.ops.arithmetic import activations
+from trilane.workers.compute.ops.arithmetic.activations import HardSigmoid, Sigmoid, Tanh
+from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, RnnLayer
 
 _GATES = Sigmoid(), Sigmoid(), HardSigmoid(0.25, 0.5)
 _ACTIVATIONS = (

@@ -1,0 +1,27 @@
+"""``trilane compile``."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from trilane.cli.files import replacing
+from trilane.cli.model_file import opened
+from trilane.cli.render.text import note
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.model_files import name_of
+from trilane.runtime.system.shm import format_size
+from trilane.workers.compute.formats import compiled_file
+
+
+def main(arguments: argparse.Namespace) -> int:
+    target = Path(os.path.realpath(os.path.expanduser(arguments.output)))
+    with opened("compile", arguments.model) as file:
+        if target.exists() and (target.samefile(file.path) or not target.is_file()):
+            raise InvalidArgumentError(f"{arguments.output!r} is the model itself, or is no file.")
+        _, image = file.compile()
+    with replacing(arguments.output) as output:
+        output.writelines([compiled_file.front(image, name_of(file.path)), image])
+    note(f"Wrote {arguments.output}, {format_size(target.stat().st_size)}.")
+    return 0

@@ -1,0 +1,53 @@
+"""``trilane devices``."""
+
+from __future__ import annotations
+
+import argparse
+
+from msgspec.structs import asdict, astuple
+
+from trilane.cli.connecting import connect_or_embed
+from trilane.cli.render.tables import print_json, print_table
+from trilane.runtime.reports import Device
+from trilane.runtime.text import plain
+
+_HEADERS = [
+    "device",
+    "status",
+    "type",
+    "version",
+    "reads",
+    "boot ms",
+    "float16",
+    "float32",
+    "quant8",
+]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    with connect_or_embed(arguments, cores=1) as client:
+        devices = client.devices()
+    if arguments.json:
+        print_json(devices)
+        return 0
+    print_table(_HEADERS, map(_row, devices), labels=5)
+    print("\nThe last three are the times that each declares, where the core takes 1.")
+    for device in devices:
+        if device.gflops:
+            rates = ", ".join(
+                f"{rate:.0f} in {kind}" for kind, rate in asdict(device.gflops).items()
+            )
+            print(f"{device.name}: measured GFLOP/s on one core: {rates}.")
+        if device.custom_operators:
+            print(plain(f"{device.name}: custom operators {', '.join(device.custom_operators)}."))
+        if device.detail:
+            print(plain(f"{device.name}: {device.detail}"))
+    return 0
+
+
+def _row(device: Device) -> list[object]:
+    times = (
+        [f"{x:g}" for x in astuple(device.relative_time)] if device.relative_time else [None] * 3
+    )
+    reads = ", ".join(device.formats) if device.formats else device.type and "any"
+    return [device.name, device.status, device.type, device.version, reads, device.boot_ms, *times]

@@ -1,0 +1,48 @@
+"""``trilane trace``."""
+
+from __future__ import annotations
+
+import argparse
+
+from trilane.cli.files import check_writable
+from trilane.cli.render.perfetto import Trace
+from trilane.cli.render.text import note
+from trilane.clients.monitor.recording import Recording, record
+from trilane.clients.transport import dialing
+from trilane.runtime.config.address import candidates
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.text import plain
+
+_MOST_SECONDS = 3600
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not 0 < arguments.seconds <= _MOST_SECONDS:
+        raise InvalidArgumentError(f"--seconds must be above 0 and up to {_MOST_SECONDS}.")
+    check_writable(arguments.output)
+    address = dialing.find(candidates(arguments.address))
+    note(f"Recording for {arguments.seconds:g} s.")
+    save_trace(record(address, arguments.seconds), arguments.output)
+    return 0
+
+
+def save_trace(recording: Recording, path: str) -> None:
+    trace = Trace("trilane")
+    for core in recording.cores:
+        trace.track(f"core {core}")
+    for span in recording.spans:
+        facts = {
+            key: plain(getattr(span, key)) for key in ("request", "app", "model", "began", "ended")
+        }
+        start_ms, time_ms = (
+            (span.start_s - recording.start_s) * 1000,
+            (span.end_s - span.start_s) * 1000,
+        )
+        name = f"{span.app}: {span.model}, {span.priority.upper()}"
+        if start_ms + time_ms > 0:  # another recorder may have been there before us
+            trace.span(
+                f"core {span.core}", name, max(start_ms, 0), time_ms + min(start_ms, 0), facts
+            )
+    trace.save(path)
+    gap = f", but {recording.gap}" if recording.gap else ""
+    note(f"Wrote {path}, which Perfetto opens. It has {len(recording.spans):,} spans{gap}.")

@@ -1,0 +1,94 @@
+"""Where a request's tensors lie in shared memory. A caller in a loop uses the same places again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trilane.clients.memory.segments import Segment, Shared
+from trilane.runtime.protocol.client import Input, Output, Room
+from trilane.runtime.system.shm import aligned
+from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
+
+
+class Layout:
+    """The sizes of a request's tensors. Those that are not in buffers share one block."""
+
+    def __init__(
+        self,
+        specs: Sequence[TensorSpec],
+        inputs: Sequence[Array | Shared],
+        out: Sequence[Shared | None],
+        output_sizes: Sequence[int],
+    ) -> None:
+        self.specs, self.output_sizes = specs, output_sizes
+        self.shapes = [tensor.shape for tensor in inputs]
+        sizes = [
+            x.size * spec.dtype.itemsize
+            for spec, x in zip(specs, inputs, strict=True)
+            if not isinstance(x, Shared)
+        ]
+        sizes += [size for shared, size in zip(out, output_sizes, strict=False) if shared is None]
+        self.block_bytes = sum(map(aligned, sizes))
+
+
+class Placement:
+    """A layout at ``offset`` in a block. ``targets`` are where the plain inputs are copied to."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        inputs: Sequence[Array | Shared],
+        out: Sequence[Shared | None],
+        block: Segment | None,
+        offset: int,
+    ) -> None:
+        self.layout = layout
+        self.targets: list[tuple[int, Array]] = []
+        self._block, self._next = block, offset
+        self._segments = {block.id: block} if block else {}
+        self.inputs = tuple(map(self._input, range(len(inputs)), layout.specs, inputs))
+        self.rooms = tuple(map(self._room, out, layout.output_sizes))
+        self.segments = list(self._segments.values())
+        self._outputs: tuple[Output, ...] | None = None
+        self._views: list[Array | None] = []
+
+    def views(self, outputs: tuple[Output, ...]) -> list[Array | None]:
+        """Of the outputs in their rooms, with ``None`` for each that was spilled."""
+        if outputs != self._outputs:
+            views = [self._view(index, output) for index, output in enumerate(outputs)]
+            self._views, self._outputs = views, outputs
+        return self._views
+
+    def _input(self, index: int, spec: TensorSpec, tensor: Array | Shared) -> Input:
+        if isinstance(tensor, Shared):
+            segment, offset = self._adopt(tensor)
+        else:
+            segment, offset = self._take(tensor.size * spec.dtype.itemsize)
+            self.targets.append(
+                (index, np.ndarray(tensor.shape, spec.dtype, segment.mapping, offset))
+            )
+        return Input(segment.id, offset, DTYPE_NAMES[spec.dtype], tensor.shape)
+
+    def _room(self, shared: Shared | None, size: int) -> Room:
+        segment, offset = self._take(size) if shared is None else self._adopt(shared)
+        return Room(
+            segment.id, offset, size if shared is None else shared.nbytes, shared is not None
+        )
+
+    def _adopt(self, shared: Shared) -> tuple[Segment, int]:
+        self._segments[shared.segment.id] = shared.segment
+        return shared.segment, shared.offset
+
+    def _take(self, size: int) -> tuple[Segment, int]:
+        assert self._block is not None
+        offset, self._next = self._next, self._next + aligned(size)
+        return self._block, offset
+
+    def _view(self, index: int, output: Output) -> Array | None:
+        if output.spill_offset is not None:
+            return None
+        room = self.rooms[index]
+        mapping = self._segments[room.segment].mapping
+        return np.ndarray(output.shape, DTYPES[output.dtype], mapping, room.offset)

@@ -1,0 +1,139 @@
+"""Reusable blocks of shared memory for the plain arrays of requests."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from trilane.clients.memory.placement import Placement
+from trilane.clients.memory.segments import Segment, Segments
+from trilane.runtime.constraints import Priority
+from trilane.runtime.errors import ResourceExhaustedError
+from trilane.runtime.system.shm import format_size
+
+_SMALLEST_BLOCK = 256
+_SMALLEST_SLAB = 64 * 1024
+MAX_IDLE_BYTES = 64 * 2**20
+_FEW_SLABS, _LITTLE_BYTES = 8, 8 * 2**20
+
+
+class PoolBusyError(ResourceExhaustedError):
+    """There will be room once other requests of this client have ended."""
+
+
+@dataclass(eq=False, slots=True)
+class Slab:
+    """A segment cut into equal blocks, for one priority."""
+
+    segment: Segment
+    priority: Priority
+    block_size: int
+    free: list[int]
+    in_use: int = 0
+    placements: dict[int, Placement] = field(default_factory=dict)  # the last one of some blocks
+
+
+@lru_cache(maxsize=64)
+def block_size_for(size: int) -> int:
+    """Round up by a quarter at most, so that similar requests share blocks."""
+    step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 3, 0))
+    return max(-(-size // step), 1) * step
+
+
+class Pool:
+    """Slabs double in size, so a long queue needs few descriptors.
+
+    LOW and MID each get a third of the memory that buffers leave, or else a single block, so that
+    no flood of theirs keeps a HIGH request of the same client out.
+    """
+
+    def __init__(self, segments: Segments) -> None:
+        self._segments = segments
+        self._slabs: defaultdict[tuple[Priority, int], list[Slab]] = defaultdict(list)
+        self._held = [0] * len(Priority)
+        self._idle: dict[Slab, None] = {}  # the longest idle first
+        self._idle_bytes = 0
+
+    def take(self, size: int, priority: Priority) -> tuple[Slab, int]:
+        """A block, as its slab and its offset there."""
+        block_size = block_size_for(size)
+        with self._segments.lock:
+            for slab in self._slabs.get((priority, block_size), ()):
+                if slab.free:
+                    break
+            else:
+                slab = self._grow(priority, block_size)
+            if not slab.in_use:
+                del self._idle[slab]
+                self._idle_bytes -= slab.segment.size
+            slab.in_use += 1
+            return slab, slab.free.pop()
+
+    def give_back(self, slab: Slab, offset: int) -> None:
+        with self._segments.lock:
+            slab.free.append(offset)
+            slab.in_use -= 1
+            if not slab.in_use:
+                self._rest(slab)
+                while self._idle_bytes > _LITTLE_BYTES and self._hoards():
+                    self._drop(next(iter(self._idle)))
+
+    def trim(self) -> None:
+        with self._segments.lock:
+            while self._idle:
+                self._drop(next(iter(self._idle)))
+
+    def _hoards(self) -> bool:
+        """Many idle slabs mean sizes that keep changing, for which keeping them does little."""
+        return len(self._idle) > (1 if self._idle_bytes > MAX_IDLE_BYTES else _FEW_SLABS)
+
+    def _grow(self, priority: Priority, block_size: int) -> Slab:
+        held = sum(slab.segment.size for slab in self._slabs.get((priority, block_size), ()))
+        count = max(held, _SMALLEST_SLAB, block_size) // block_size
+        if not self._allows(priority, count * block_size):
+            self.trim()
+        while count > 1 and not self._allows(priority, count * block_size):
+            count //= 2
+        if not self._allows(priority, block_size) and self._must_wait(priority, block_size):
+            raise PoolBusyError(
+                f"this client's open {priority.name} requests hold "
+                f"{format_size(self._held[priority])}, and another {format_size(block_size)} is "
+                f"over their share of the daemon's max_client_memory_mb of "
+                f"{format_size(self._segments.max_bytes)}. "
+                "Wait for some to end, or use model.map, which does."
+            )
+        size = count * block_size
+        offsets = list(reversed(range(0, size, block_size)))
+        slab = Slab(self._segments.create("request", size), priority, block_size, offsets)
+        self._slabs[priority, block_size].append(slab)
+        self._held[priority] += size
+        self._rest(slab)
+        return slab
+
+    def _room(self) -> int:
+        return self._segments.max_bytes - self._segments.used_bytes + sum(self._held)
+
+    def _allows(self, priority: Priority, size: int) -> bool:
+        within_share = priority is Priority.HIGH or self._held[priority] + size <= self._room() // 3
+        return within_share and self._segments.fits(size)
+
+    def _must_wait(self, priority: Priority, size: int) -> bool:
+        if size > self._room():
+            return False  # no wait would help, and creating the segment will say why
+        return bool(self._held[priority] or (any(self._held) and not self._segments.fits(size)))
+
+    def _rest(self, slab: Slab) -> None:
+        self._idle[slab] = None
+        self._idle_bytes += slab.segment.size
+
+    def _drop(self, slab: Slab) -> None:
+        del self._idle[slab]
+        self._idle_bytes -= slab.segment.size
+        self._held[slab.priority] -= slab.segment.size
+        key = slab.priority, slab.block_size
+        self._slabs[key].remove(slab)
+        if not self._slabs[key]:
+            del self._slabs[key]
+        slab.placements.clear()
+        del slab.segment  # now, though the request that used it last may linger in a traceback

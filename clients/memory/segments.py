@@ -1,0 +1,112 @@
+"""A client's shared memory, kept within the daemon's limits."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from trilane.runtime.errors import ResourceExhaustedError
+from trilane.runtime.protocol.client import Window
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd, format_size
+
+_MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+_NO_MAPPING = mmap.mmap(-1, 1)
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Segment:
+    """One with a ``window`` is part of a file that was imported, or a doorbell."""
+
+    id: int
+    size: int
+    fd: Fd
+    mapping: mmap.mmap
+    window: Window | None = None
+
+
+class Shared(NamedTuple):
+    """A buffer's memory, which this keeps alive even if the buffer is closed."""
+
+    segment: Segment
+    offset: int
+    shape: tuple[int, ...]
+    nbytes: int
+    file: tuple[int, int]
+    """Its device and inode."""
+    start: int
+    """In that file."""
+
+    def overlaps(self, other: Shared) -> bool:
+        apart = self.start + self.nbytes <= other.start or other.start + other.nbytes <= self.start
+        return self.segment is other.segment or (self.file == other.file and not apart)
+
+
+class Segments:
+    """A segment lives as long as its mapping: while any buffer, request or array refers to it."""
+
+    def __init__(self, on_release: Callable[[int], None]) -> None:
+        self.max_bytes = 0
+        self.max_count = 0
+        self.lock = threading.RLock()
+        self._on_release = on_release
+        self._sizes: dict[int, int] = {}
+        self._ids = itertools.count(1)
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self._sizes.copy().values())  # a finaliser may change it at any moment
+
+    def fits(self, size: int) -> bool:
+        return len(self._sizes) < self.max_count and self.used_bytes + size <= self.max_bytes
+
+    def create(self, purpose: str, size: int) -> Segment:
+        with self.lock:
+            self._check(purpose, size)
+            try:
+                fd = shm.allocate(purpose, size)
+                segment = Segment(next(self._ids), size, fd, shm.map_writable(fd))
+            except OSError as error:
+                raise ResourceExhaustedError(
+                    f"cannot allocate {format_size(size)} of shared memory: {error.strerror}."
+                ) from None
+            self._sizes[segment.id] = size
+        weakref.finalize(segment.mapping, self._release, segment.id).atexit = False
+        return segment
+
+    def adopt(self, fd: Fd, window: Window, mapping: mmap.mmap | None) -> Segment:
+        """It counts as a segment, but its memory is not the daemon's to limit."""
+        with self.lock:
+            self._check("buffer", 0)
+            segment = Segment(next(self._ids), 0, fd, mapping or _NO_MAPPING, window)
+            self._sizes[segment.id] = 0
+        weakref.finalize(mapping or segment, self._release, segment.id).atexit = False
+        return segment
+
+    def _check(self, purpose: str, size: int) -> None:
+        if len(self._sizes) >= self.max_count:
+            raise ResourceExhaustedError(
+                f"this client holds {len(self._sizes)} segments of shared memory, which is the "
+                "daemon's max_client_buffers. Close the buffers that it has done with."
+            )
+        if self.used_bytes + size > self.max_bytes:
+            raise ResourceExhaustedError(
+                f"a {purpose} of {format_size(size)} does not fit: this client holds "
+                f"{format_size(self.used_bytes)}, and the daemon's max_client_memory_mb is "
+                f"{format_size(self.max_bytes)}."
+            )
+        if size > _MACHINE_BYTES:
+            raise ResourceExhaustedError(
+                f"a {purpose} of {format_size(size)} does not fit: "
+                f"the machine has {format_size(_MACHINE_BYTES)}."
+            )
+
+    def _release(self, segment: int) -> None:
+        self._on_release(segment)  # first, so that the daemon's count is never above ours
+        del self._sizes[segment]

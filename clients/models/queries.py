@@ -1,0 +1,111 @@
+"""Asking the daemon about a model file, or about its devices."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from trilane.clients.transport.connection import Reply, Session
+from trilane.clients.transport.endpoint import Endpoint
+from trilane.runtime import model_files
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TrilaneError,
+    UnavailableError,
+)
+from trilane.runtime.protocol.client import MAX_NAME_CHARS, Devices, NotLoaded, Question, Survey
+from trilane.runtime.reports import Device, Verdict
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd
+from trilane.runtime.text import encodable
+
+_T = TypeVar("_T")
+
+
+class Lease:
+    """A model in one session. It is unloaded with the last reference, which a request may hold.
+
+    So the message can overtake no request, and the next ``load`` finds its room free.
+    """
+
+    def __init__(self, session: Session, question: Question, source: Fd | None) -> None:
+        self.session = session
+        self.model = question.model
+        self.reply = session.ask(question, source)
+
+    def __del__(self) -> None:
+        self.session.unload(self.model)
+
+
+def parse_name(option: str, name: object, example: str) -> str:
+    if not isinstance(name, str) or len(encodable(name)) > MAX_NAME_CHARS:
+        raise InvalidArgumentError(
+            f"{option} must be a name such as {example!r}, got {name!r:.200}."
+        )
+    return encodable(name)
+
+
+@contextlib.contextmanager
+def naming(verb: str, subject: str | Path | None) -> Iterator[None]:
+    """Errors say what they are about, unless it is the daemon."""
+    try:
+        yield
+    except UnavailableError:
+        raise
+    except TrilaneError as error:
+        named = "the model" if subject is None else encodable(repr(str(subject)))
+        raise type(error)(f"cannot {verb} {named}: {error}") from None
+
+
+def offer_file(
+    endpoint: Endpoint, source: model_files.Source, ask: Callable[[model_files.Snapshot], Reply]
+) -> Reply:
+    """Ask with the model, and again with its external data if that turns out to be needed."""
+    path, max_bytes = model_files.path_of(source), endpoint.limits.max_model_bytes
+    try:
+        snapshot = model_files.snapshot(source, path, max_bytes)
+        answer, fd = ask(snapshot)
+        if isinstance(answer, NotLoaded) and answer.missing and path is not None:
+            return ask(model_files.with_sidecars(snapshot, path, answer.missing, max_bytes))
+    except TrilaneError:
+        raise
+    except OSError as error:
+        raise ResourceExhaustedError(f"no memory file for it: {error.strerror}.") from None
+    return answer, fd
+
+
+def devices(endpoint: Endpoint) -> list[Device]:
+    return _read(_wait_for(endpoint, Devices(next(endpoint.model_ids)), None), list[Device])
+
+
+def supported_operations(
+    endpoint: Endpoint, source: model_files.Source, device: str
+) -> list[Verdict]:
+    endpoint.check_usable()
+    name = parse_name("device", device, "core")
+
+    def ask(snapshot: model_files.Snapshot) -> Reply:
+        survey = Survey(next(endpoint.model_ids), name, snapshot.size, snapshot.sidecars)
+        return _wait_for(endpoint, survey, snapshot.fd)
+
+    with naming("examine", model_files.path_of(source)):
+        return _read(offer_file(endpoint, source, ask), list[Verdict])
+
+
+def _wait_for(endpoint: Endpoint, question: Question, source: Fd | None) -> Reply:
+    lease = Lease(endpoint.connection().session, question, source)
+    return lease.reply.result()
+
+
+def _read(reply: Reply, kind: type[_T]) -> _T:
+    answer, fd = reply
+    if isinstance(answer, NotLoaded):
+        raise answer.failure.to_error()
+    if fd is None:
+        raise ResourceExhaustedError("this process has no file descriptor left for the answer.")
+    return msgspec.msgpack.decode(shm.map_frozen(fd), type=kind)

@@ -1,0 +1,235 @@
+"""One request on the client's side: its arguments, its shared memory, and its result."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from operator import attrgetter
+from typing import Any, Unpack
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from trilane.clients.memory.placement import Layout, Placement
+from trilane.clients.memory.pool import Pool, PoolBusyError, Slab
+from trilane.clients.memory.segments import Shared
+from trilane.clients.models.queries import Lease
+from trilane.clients.models.registration import Registration
+from trilane.clients.requests.arguments import (
+    Out,
+    as_buffers,
+    bind_inputs,
+    bind_out,
+    describe_inputs,
+    describe_out,
+)
+from trilane.clients.result import Result
+from trilane.clients.transport.connection import Session
+from trilane.clients.transport.endpoint import Connection
+from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
+from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
+from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, Failure, Outcome, Output, Submit
+from trilane.runtime.reports import Profile
+from trilane.runtime.system.shm import Fd
+from trilane.runtime.tensors import DTYPES, Array
+
+_nbytes = attrgetter("nbytes")
+_FINISHED = RequestStatus.FINISHED
+_REMEMBERED_BLOCKS = 32
+"""Of each slab, whose placements are kept. Blocks are used again last in, first out."""
+
+
+class Call:
+    """Made from checked arguments, then staged once and concluded once."""
+
+    _block: tuple[Pool, Slab, int] | None = None
+    _lease: Lease | None = None
+    _placement: Placement | None = None
+    _out: Sequence[Shared | None] | None = None
+    _input_bytes = 0
+
+    def __init__(
+        self, model: Registration, inputs: Sequence[Any], out: Out, constraints: Constraints
+    ) -> None:
+        self.submitted_at = time.monotonic()
+        model.check_open()
+        endpoint = model.endpoint
+        self.model = model
+        self.constraints = constraints
+        self._specs = model.inputs if model.outputs else describe_inputs(model.name, inputs)
+        self.inputs = bind_inputs(endpoint, model.name, self._specs, inputs)
+        if out is not None:
+            outputs = model.outputs or describe_out(out)
+            self._out = bind_out(endpoint, model.name, outputs, out, self.inputs)
+        self.id = next(endpoint.request_ids)
+
+    @property
+    def bytes_to_copy(self) -> int:
+        return sum(tensor.nbytes for tensor in self.inputs if not isinstance(tensor, Shared))
+
+    def stage(self, connection: Connection) -> Submit:
+        """Copy the plain arrays into one block, which also has room for the outputs.
+
+        From here on the call holds the buffers, and none of the caller's arrays.
+        """
+        session, pool = connection
+        given, model = self.inputs, self.model
+        sizes = model.static_sizes or self._guess_sizes()
+        layout, plain = model.last_layout, self._out is None and Shared not in map(type, given)
+        if not (
+            plain
+            and layout
+            and layout.specs is self._specs
+            and layout.output_sizes == sizes
+            and layout.shapes == [tensor.shape for tensor in given]
+        ):
+            layout = Layout(self._specs, given, self._out or [None] * len(sizes), sizes)
+            model.last_layout = layout if plain else None
+        slab, offset = pool.take(layout.block_bytes, self.constraints.priority)
+        self._block = pool, slab, offset
+        placement = slab.placements.get(offset)
+        if placement is None or placement.layout is not layout:
+            placement = self._place(session, layout, slab, offset)
+            if plain and offset < _REMEMBERED_BLOCKS * slab.block_size:
+                slab.placements[offset] = placement
+        for index, target in placement.targets:
+            target[...] = given[index]
+        self.inputs = []
+        return self._order(session, placement)
+
+    def _guess_sizes(self) -> Sequence[int]:
+        self._input_bytes = sum(map(_nbytes, self.inputs)) or 1
+        sizes = self.model.guess_sizes(self._input_bytes)
+        return sizes + [0] * (len(self._out or ()) - len(sizes))
+
+    def _place(self, session: Session, layout: Layout, slab: Slab, offset: int) -> Placement:
+        out = self._out or [None] * len(layout.output_sizes)
+        placement = Placement(layout, self.inputs, out, slab.segment, offset)
+        for segment in placement.segments:
+            session.attach(segment)
+        return placement
+
+    def _order(self, session: Session, placement: Placement) -> Submit:
+        lease = self._lease = self.model.register(session)
+        self._placement, terms = placement, self.constraints
+        timeout_s = terms.timeout_ms and terms.timeout_ms / 1000
+        return Submit(
+            self.id,
+            lease.model,
+            terms.priority,
+            self.submitted_at,
+            timeout_s,
+            0,
+            None,
+            placement.inputs,
+            placement.rooms,
+        )
+
+    def refusal(self, error: TrilaneError) -> Outcome:
+        """The outcome of a request that could not be sent."""
+        refused = isinstance(error, ResourceExhaustedError)
+        status = RequestStatus.REJECTED if refused else RequestStatus.FAILED
+        return Outcome(self.id, status, Failure.of(error), isinstance(error, PoolBusyError))
+
+    def conclude(self, outcome: Outcome, spill: Fd | None) -> Result:
+        """Give the result or raise the error. ``release`` must follow."""
+        if outcome.status is not _FINISHED:
+            if outcome.failure is None:
+                raise CancelledError(f"request {self.id} on {self.model.name!r} was cancelled.")
+            self.model.retry_if_refused()
+            raise outcome.failure.to_error()
+        assert self._placement is not None
+        arrays, rooms = [], self._placement.rooms
+        for index, view in enumerate(self._placement.views(outcome.outputs)):
+            if view is None:
+                arrays.append(_read_spilled(outcome.outputs[index], spill))
+            else:
+                arrays.append(view.view() if rooms[index].strict else view.copy())
+        if self._input_bytes:
+            self.model.remember_sizes(self._input_bytes, arrays)
+        return Result(
+            tuple(arrays),
+            self.model.output_names or tuple(f"output_{index}" for index in range(len(arrays))),
+            self.id,
+            self.constraints.priority,
+            outcome.queue_ms,
+            outcome.run_ms,
+            outcome.paused_ms,
+            (time.monotonic() - self.submitted_at) * 1000,
+            outcome.preemptions,
+        )
+
+    def release(self) -> None:
+        """Let go of the shared memory."""
+        block = self._block
+        self._block = self._placement = self._out = self._lease = None
+        self.inputs = []
+        if block:
+            block[0].give_back(block[1], block[2])
+
+
+class BoundCall(Call):
+    """A call whose tensors are all in buffers, and were checked when they were placed."""
+
+    def __init__(self, model: Registration, placement: Placement, constraints: Constraints) -> None:
+        self.submitted_at = time.monotonic()
+        model.check_open()
+        self.model, self._placement, self.constraints = model, placement, constraints
+        self.inputs = []
+        self.id = next(model.endpoint.request_ids)
+
+    def stage(self, connection: Connection) -> Submit:
+        assert self._placement is not None
+        for segment in self._placement.segments:
+            connection.session.attach(segment)
+        return self._order(connection.session, self._placement)
+
+
+def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Placement:
+    """Each side is a list or a mapping by name, or a single buffer."""
+    model.check_open()
+    given = as_buffers("inputs", model.name, model.inputs, inputs)
+    out = as_buffers("outputs", model.name, model.outputs, outputs)
+    specs = model.inputs if model.outputs else describe_inputs(model.name, given)
+    shared = bind_inputs(model.endpoint, model.name, specs, given)
+    rooms = bind_out(model.endpoint, model.name, model.outputs or describe_out(out), out, shared)
+    return Placement(Layout(specs, shared, rooms, [0] * len(rooms)), shared, rooms, None, 0)
+
+
+class ProfileCall(Call):
+    """Its result's only array is a ``Profile`` in msgpack."""
+
+    def __init__(
+        self,
+        model: Registration,
+        inputs: Sequence[Any],
+        runs: int,
+        **constraints: Unpack[Overrides],
+    ) -> None:
+        if not isinstance(runs, int) or not 1 <= runs <= MAX_PROFILE_RUNS:
+            raise InvalidArgumentError(f"runs must be from 1 to {MAX_PROFILE_RUNS}, got {runs!r}.")
+        constraints.setdefault("timeout_ms", None)
+        super().__init__(model, inputs, None, model.defaults.override(**constraints))
+        self._runs = runs
+
+    def stage(self, connection: Connection) -> Submit:
+        submit, self._input_bytes = super().stage(connection), 0  # its size says nothing of theirs
+        return replace(submit, outputs=(), profile_runs=self._runs)
+
+    @staticmethod
+    def read(result: Result) -> Profile:
+        return msgspec.msgpack.decode(result[0].data, type=Profile)
+
+
+def _read_spilled(output: Output, spill: Fd | None) -> Array:
+    if spill is None:
+        raise ResourceExhaustedError("this process has no file descriptor left for the result.")
+    array, offset = np.empty(output.shape, DTYPES[output.dtype]), output.spill_offset or 0
+    rest = array.reshape(-1).view(np.uint8).data
+    while rest:  # one read takes 2 GiB at most
+        count = os.preadv(spill.number, [rest], offset)
+        rest, offset = rest[count:], offset + count
+    return array

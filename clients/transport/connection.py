@@ -1,0 +1,277 @@
+"""One connection to one run of a daemon: the protocol that every kind of client shares."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeAlias
+
+import zmq
+
+from trilane.clients.memory.segments import Segment
+from trilane.clients.transport import dialing, polling
+from trilane.clients.transport.direct import Line, Lines
+from trilane.clients.transport.status_table import Board
+from trilane.clients.transport.watchdog import Watchdog
+from trilane.runtime.config.address import Address
+from trilane.runtime.constraints import Constraints, RequestStatus
+from trilane.runtime.errors import TrilaneError, UnavailableError
+from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES, Channel, encode
+from trilane.runtime.protocol.client import (
+    ANSWERS,
+    BOARD_SLOTS,
+    PROTOCOL_VERSION,
+    TOKEN_BYTES,
+    Answer,
+    Attach,
+    Cancel,
+    Detach,
+    Failure,
+    Farewell,
+    Hello,
+    Informed,
+    Loaded,
+    NotLoaded,
+    Order,
+    Outcome,
+    Question,
+    Submit,
+    Trim,
+    Unload,
+    Upkeep,
+    Welcome,
+)
+from trilane.runtime.system import linux, shm
+from trilane.runtime.system.shm import Fd
+
+Reply: TypeAlias = tuple[Loaded | NotLoaded | Informed, Fd | None]
+OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
+
+VERDICT_WAIT_S = 2.0
+_SLICE_S = 0.0001
+
+
+class Session:
+    """Nothing here waits for the daemon unless it says so, and any thread may call it.
+
+    Sending never fails: if the daemon is gone, whatever waits for an answer is told instead.
+    """
+
+    def __init__(self, address: Address, name: str) -> None:
+        self.welcome: Future[Welcome | Failure] = Future()
+        self.ended = threading.Event()
+        self._address = address
+        self._token = os.urandom(TOKEN_BYTES)
+        self._lock = threading.RLock()  # re-entrant, since finalisers send too
+        self._closing = False
+        self._reason: Failure | None = None
+        self._requests: dict[int, OnOutcome] = {}
+        self._questions: dict[int, Future[Reply]] = {}
+        self._attached: set[int] = set()
+        self._watchdog = Watchdog()
+        self._max_message_bytes = MAX_MESSAGE_BYTES
+        self.lines = Lines(address, self._token)
+        with contextlib.ExitStack() as undo:
+            self._lifeline = Channel(undo.enter_context(dialing.dial(address)), ANSWERS)
+            dialing.set_timeout(self._lifeline.socket, socket.SO_RCVTIMEO)
+            board = shm.allocate("board", BOARD_SLOTS)
+            self.board = Board(board)
+            self._context = zmq.Context()
+            undo.callback(self._context.destroy)
+            self._orders = self._context.socket(zmq.PUSH)
+            self._orders.setsockopt(zmq.LINGER, 0)
+            self._orders.setsockopt(zmq.SNDHWM, 0)
+            self._orders.connect(f"ipc://{address.requests}")
+            self._send_upkeep(Hello(PROTOCOL_VERSION, self._token, name), board)
+            self._reader = threading.Thread(target=self._read, name="trilane-reader", daemon=True)
+            self._reader.start()
+            undo.pop_all()
+
+    def attach(self, segment: Segment) -> None:
+        if segment.id not in self._attached:
+            with self._lock:
+                if segment.id not in self._attached:
+                    self._send_upkeep(Attach(segment.id, segment.window), segment.fd)
+                    self._attached.add(segment.id)
+
+    def detach(self, segment: int) -> None:
+        if segment in self._attached:
+            self._attached.discard(segment)
+            self._send_upkeep(Detach(segment))
+
+    def ask(self, question: Question, source: Fd | None) -> Future[Reply]:
+        reply: Future[Reply] = Future()
+        with self._lock:
+            if self.ended.is_set():
+                reply.set_result((NotLoaded(question.model, self._why_ended()), None))
+            else:
+                self._questions[question.model] = reply
+                self._send_upkeep(question, source)
+        return reply
+
+    def trim(self, model: int) -> None:
+        self._send_upkeep(Trim(model))
+
+    def unload(self, model: int) -> None:
+        self._questions.pop(model, None)
+        self._send_upkeep(Unload(model))
+
+    def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
+        """``on_outcome`` is called exactly once, usually on the reader's thread."""
+        packet = self._pack(submit)
+        with self._lock:
+            if not self.ended.is_set():
+                self._requests[submit.request] = on_outcome
+                self._watchdog.expect(submit)
+                self._orders.send(packet)
+                return
+        on_outcome(self._last_word(submit.request), None)
+
+    def cancel(self, request: int) -> None:
+        self._watchdog.expect_now(request)
+        self._send_order(self._pack(Cancel(request)))
+
+    def exchange(
+        self, line: Line, submit: Submit, constraints: Constraints
+    ) -> tuple[Outcome, Fd | None]:
+        """Submit, wait for the outcome, and give the line back. Ctrl-C cancels the request."""
+        submit.line = line.number
+        try:
+            packet = encode(submit, self._max_message_bytes)
+        except TrilaneError:
+            self.lines.give_back(line)
+            raise
+        try:
+            self._watchdog.expect(submit)
+            if self._requests:  # which it must not overtake
+                self._send_order(self._token + packet)
+            else:
+                line.channel.send_packet(packet)
+            if constraints.notimode:
+                polling.poll(partial(line.poller.poll, 0), constraints)
+            answer, spill = line.channel.receive()
+        except (EOFError, ConnectionError):
+            answer, spill = None, None
+        except BaseException:
+            self.cancel(submit.request)
+            line.poller.poll(VERDICT_WAIT_S * 1000)
+            self.lines.drop(line)
+            raise
+        finally:
+            self._watchdog.forget(submit.request)
+        if isinstance(answer, Outcome):
+            self.lines.give_back(line)
+            return answer, spill
+        self.lines.drop(line)
+        self.close(cancelling=False)  # a line ends only with its session
+        return self._last_word(submit.request), None
+
+    def close(self, *, cancelling: bool = True) -> None:
+        """The broker hangs up once it has stopped our requests, so we wait for that."""
+        if self.ended.is_set():
+            return
+        self._closing |= cancelling
+        for how in (socket.SHUT_WR, socket.SHUT_RDWR):
+            with contextlib.suppress(OSError):
+                self._lifeline.socket.shutdown(how)
+            if threading.current_thread() is self._reader:
+                return
+            self._reader.join(VERDICT_WAIT_S)  # which ends by settling what is open
+            if self.ended.is_set():
+                return
+
+    def disown(self) -> None:
+        """In a forked child: let the daemon notice when the parent dies."""
+        self.ended = threading.Event()
+        self.ended.set()
+        self._lifeline.socket.close()
+        self.lines.disown()
+
+    def _pack(self, order: Order) -> bytes:
+        return self._token + encode(order, self._max_message_bytes)
+
+    def _send_order(self, packet: bytes) -> None:
+        if not self.ended.is_set():  # checked twice: at exit, the lock may never come free
+            with self._lock:
+                if not self.ended.is_set():
+                    self._orders.send(packet)
+
+    def _send_upkeep(self, message: Hello | Upkeep, fd: Fd | None = None) -> None:
+        packet = encode(message, self._max_message_bytes)
+        if self.ended.is_set():
+            return
+        with self._lock:
+            try:
+                self._lifeline.send_packet(packet, fd)
+            except ConnectionError:
+                pass  # the reader is about to learn why
+            except BlockingIOError:
+                self._break(dialing.unresponsive(self._address))
+            except OSError as error:
+                self._break(UnavailableError(f"cannot send to the daemon: {error.strerror}."))
+
+    def _break(self, error: TrilaneError) -> None:
+        self._reason = self._reason or Failure.of(error)
+        with contextlib.suppress(OSError):
+            self._lifeline.socket.shutdown(socket.SHUT_RDWR)
+
+    def _read(self) -> None:
+        linux.request_slice(_SLICE_S)
+        try:
+            while True:
+                try:
+                    self._deliver(*self._lifeline.receive())
+                except BlockingIOError:  # the daemon has been silent for a while
+                    if self._watchdog.barks():
+                        raise dialing.unresponsive(self._address) from None
+        except EOFError:
+            pass
+        except TrilaneError as error:
+            self._break(error)
+        finally:
+            self._end()
+
+    def _deliver(self, answer: Answer, fd: Fd | None) -> None:
+        if isinstance(answer, Outcome):
+            self._watchdog.forget(answer.request)
+            if on_outcome := self._requests.pop(answer.request, None):
+                on_outcome(answer, fd)
+        elif isinstance(answer, Loaded | NotLoaded | Informed):
+            if reply := self._questions.pop(answer.model, None):
+                reply.set_result((answer, fd))
+        elif isinstance(answer, Farewell):
+            self._reason = answer.failure
+        else:
+            self._max_message_bytes = answer.max_message_bytes
+            self.welcome.set_result(answer)
+
+    def _end(self) -> None:
+        with self._lock:
+            self.ended.set()
+            self._context.destroy()
+            self._lifeline.socket.close()
+        self.lines.close()
+        if not self.welcome.done():
+            self.welcome.set_result(self._why_ended())
+        for model in list(self._questions):
+            self._deliver(NotLoaded(model, self._why_ended()), None)
+        for request in list(self._requests):
+            self._deliver(self._last_word(request), None)
+
+    def _why_ended(self) -> Failure:
+        if self._closing:
+            return Failure.of(UnavailableError("the client was closed."))
+        lost = UnavailableError(
+            f"the daemon at {self._address} has gone. Calls work again once it is back."
+        )
+        return self._reason or Failure.of(lost)
+
+    def _last_word(self, request: int) -> Outcome:
+        if self._closing:
+            return Outcome(request, RequestStatus.CANCELLED)
+        return Outcome(request, RequestStatus.FAILED, self._why_ended())

@@ -1,0 +1,78 @@
+"""Connections on which a blocked caller reads its own answer, with no thread in between."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import select
+import socket
+import threading
+
+from trilane.clients.transport import dialing
+from trilane.runtime.config.address import Address
+from trilane.runtime.protocol.channel import Channel
+from trilane.runtime.protocol.client import ANSWERS, MAX_LINES, Join
+
+_MOST = MAX_LINES // 2  # the broker may be slow to notice those that were closed
+
+
+class Line:
+    def __init__(self, number: int, sock: socket.socket) -> None:
+        self.number = number
+        self.channel = Channel(sock, ANSWERS)
+        self.poller = select.poll()
+        self.poller.register(sock, select.POLLIN)
+
+
+class Lines:
+    """The lines of one session, opened as threads need them."""
+
+    def __init__(self, address: Address, token: bytes) -> None:
+        self._address = address
+        self._token = token
+        self._lock = threading.RLock()
+        self._all: set[Line] = set()
+        self._idle: list[Line] = []
+        self._numbers = itertools.count(1)
+        self._closed = False
+
+    def take(self) -> Line | None:
+        """None if too many callers are blocked already, or no new line can be had."""
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+            if self._closed or len(self._all) >= _MOST:
+                return None
+            try:
+                line = Line(next(self._numbers), dialing.dial(self._address))
+            except OSError:
+                return None
+            self._all.add(line)
+            with contextlib.suppress(OSError):  # then reading from it says what happened
+                line.channel.send(Join(self._token, line.number))
+            return line
+
+    def give_back(self, line: Line) -> None:
+        with self._lock:
+            if self._closed:
+                self.drop(line)
+            else:
+                self._idle.append(line)
+
+    def drop(self, line: Line) -> None:
+        with self._lock:
+            self._all.discard(line)
+            line.channel.socket.close()
+
+    def close(self) -> None:
+        """A line in use is only shut down, which wakes its caller, who then drops it."""
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                self.drop(self._idle.pop())
+            for line in self._all:
+                line.channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        for line in self._all:
+            line.channel.socket.close()

@@ -1,0 +1,80 @@
+"""A private daemon that ends with the process that started it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+
+import msgspec
+from msgspec.structs import replace
+
+from trilane.runtime.config.address import candidates, runtime_directory
+from trilane.runtime.config.settings import parse_settings
+from trilane.runtime.errors import UnavailableError
+from trilane.runtime.protocol.channel import Channel, socket_pair
+from trilane.runtime.protocol.client import Farewell, Started
+
+_START_WAIT_S = 120
+_EXIT_WAIT_S = 10
+_NEWS: msgspec.msgpack.Decoder[Started | Farewell] = msgspec.msgpack.Decoder(Started | Farewell)
+
+
+class EmbeddedDaemon:
+    """It watches a socket to us, since a parent-death signal would follow the starting thread."""
+
+    def __init__(self, options: Mapping[str, object]) -> None:
+        settings = parse_settings(options)
+        self._temporary: list[str] = []
+        if settings.address is None:
+            self._temporary.append(tempfile.mkdtemp(prefix="trilane-", dir=runtime_directory()))
+        self.address = candidates(self._temporary[0] if self._temporary else settings.address)[0]
+        # Plug-ins and installed models can then import whatever their owner can.
+        import_path = (*settings.import_path, *map(os.path.abspath, sys.path))
+        settings = replace(settings, address=str(self.address))
+        if settings.model or settings.backend:
+            settings = replace(settings, import_path=import_path)
+        near, far = socket_pair()
+        self._channel = Channel(near, _NEWS)
+        arguments = [str(far.fileno()), msgspec.json.encode(settings).decode(), *self._temporary]
+        with far:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "trilane.scheduler", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[far.fileno()],
+                start_new_session=True,  # Ctrl-C is for the app, which may carry on
+            )
+        try:
+            self._wait_until_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _wait_until_ready(self) -> None:
+        self._channel.socket.settimeout(_START_WAIT_S)
+        try:
+            news, _ = self._channel.receive()
+        except (EOFError, TimeoutError):
+            raise UnavailableError(
+                "the embedded daemon did not start; its errors are on stderr."
+            ) from None
+        if isinstance(news, Farewell):
+            raise news.failure.to_error()
+
+    def stop(self) -> None:
+        self._channel.socket.close()
+        try:
+            self._process.wait(_EXIT_WAIT_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        for directory in self._temporary:  # the daemon has done so, unless it was killed
+            shutil.rmtree(directory, ignore_errors=True)
+
+    def disown(self) -> None:
+        """In a forked child: it is the parent's daemon."""
+        self._channel.socket.close()
+        self._process.returncode = 0

@@ -1,0 +1,30 @@
+"""The POLLING way to wait."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from trilane.runtime.constraints import Constraints, NotiMode, Priority
+from trilane.runtime.system import linux
+
+_CONTENDED_S = 0.0005
+
+
+def poll_once(priority: Priority) -> bool:
+    """Offer the core to others, and say whether to go on polling.
+
+    LOW workers give way to every other task, so a caller that polled on their core would starve
+    its own request. It stops as soon as it sees that another task wants the core.
+    """
+    before = time.monotonic()
+    linux.yield_core()
+    return priority is not Priority.LOW or time.monotonic() - before < _CONTENDED_S
+
+
+def poll(ready: Callable[[], object], constraints: Constraints, until: float = math.inf) -> None:
+    """Stay awake until ``ready`` if the constraints ask for it. The caller then waits as usual."""
+    if constraints.notimode is NotiMode.POLLING:
+        while not ready() and time.monotonic() < until and poll_once(constraints.priority):
+            pass

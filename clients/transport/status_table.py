@@ -1,0 +1,32 @@
+"""Shared memory in which the broker shows the status of open requests, one byte each."""
+
+from __future__ import annotations
+
+from trilane.runtime.constraints import RequestStatus
+from trilane.runtime.protocol.client import BOARD_SLOTS
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd
+
+
+class Board:
+    """Reading it needs no message, so starting or suspending a request wakes no client."""
+
+    def __init__(self, fd: Fd) -> None:
+        self._bytes = shm.map_writable(fd)
+        self._returned: list[int] = []
+        self._unused = iter(range(BOARD_SLOTS))
+
+    def __getitem__(self, slot: int) -> RequestStatus:
+        return RequestStatus(self._bytes[slot])
+
+    def take_slot(self) -> int | None:
+        """There are more slots than any daemon lets a client have requests."""
+        try:
+            slot = self._returned.pop()
+        except IndexError:
+            return next(self._unused, None)
+        self._bytes[slot] = RequestStatus.PENDING
+        return slot
+
+    def give_back(self, slot: int) -> None:
+        self._returned.append(slot)

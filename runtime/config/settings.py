@@ -1,0 +1,160 @@
+"""A daemon's options. The command line, the config file and ``embedded`` all take exactly these."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from types import FunctionType
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+from trilane.runtime.config import validation
+from trilane.runtime.config.import_paths import is_reference
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES
+from trilane.runtime.protocol.client import MAX_NAME_CHARS, MAX_TENSORS
+
+KIB, MIB = 2**10, 2**20
+
+Level: TypeAlias = Literal["low", "mid", "high"]
+
+
+def _number(description: str, least: int = 1, most: int = 2**31) -> Meta:
+    return Meta(ge=least, le=most, description=description)
+
+
+def _text(description: str, metavar: str) -> Meta:
+    return Meta(description=description, extra={"metavar": metavar})
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    address: Annotated[str | None, _text("directory of the sockets", "DIR")] = None
+    cores: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="how many cores to use (default: all that affinity and quota allow)"),
+    ] = None
+    cpus: Annotated[
+        str | tuple[int, ...] | None, _text("which cores to use, such as 0,2-3", "LIST")
+    ] = None
+    cores_per_worker: Annotated[int, _number("cores, and threads, that one request gets")] = 1
+    policy: Annotated[
+        Literal["fifo", "deadline", "fair"],
+        _text("the order within a priority: fifo, deadline, or fair between apps", "ORDER"),
+    ] = "fifo"
+    power: Annotated[
+        Literal["save", "balanced", "boost"],
+        _text("save (idle workers exit), balanced, or boost (HIGH workers poll)", "MODE"),
+    ] = "balanced"
+    low_yields: Annotated[
+        bool, Meta(description="LOW work gives way to every other program on the machine")
+    ] = True
+    drain_ms: Annotated[int, _number("how long open requests may finish after SIGTERM", 0)] = 5000
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        _text("debug, info, warning or error", "LEVEL"),
+    ] = "warning"
+
+    model: Annotated[
+        dict[str, str],
+        _text("install a model file, or package:factory; may be repeated", "NAME=FILE"),
+    ] = {}
+    backend: Annotated[
+        tuple[str, ...], _text("add a device or a custom operator; may be repeated", "MODULE:CLASS")
+    ] = ()
+    import_path: Annotated[
+        tuple[str, ...], _text("a further folder to import those from; may be repeated", "DIR")
+    ] = ()
+    cache_dir: Annotated[
+        str | None, _text("of compiled models (default: ~/.cache/trilane)", "DIR")
+    ] = None
+    cache_mb: Annotated[int, _number("MiB of compiled models on disk; 0 for none", 0)] = 2048
+
+    group: Annotated[
+        str | int | None, _text("share the daemon with this Unix group's users", "GROUP")
+    ] = None
+    max_priority: Annotated[
+        Level, _text("highest priority of users who have none of their own", "LEVEL")
+    ] = "high"
+    user_priority: Annotated[
+        dict[str, Level], _text("highest priority of one user; may be repeated", "USER=LEVEL")
+    ] = {}
+
+    max_clients: Annotated[int, _number("connected clients")] = 512
+    max_requests: Annotated[int, _number("open requests of each priority, in total")] = 16384
+    max_client_requests: Annotated[
+        int, _number("open requests of each priority, per client", most=16384)
+    ] = 1024
+    max_client_memory_mb: Annotated[int, _number("MiB of shared memory per client")] = 4096
+    max_client_buffers: Annotated[int, _number("segments of shared memory per client")] = 1024
+    max_client_models: Annotated[int, _number("loaded models per client")] = 128
+    max_client_models_mb: Annotated[int, _number("MiB of loaded models per client")] = 8192
+    max_model_mb: Annotated[int, _number("MiB of one model, with its external data")] = 4096
+    max_model_nesting: Annotated[
+        int, _number("depth of graphs within a model's graph", least=0, most=30)
+    ] = 16
+    max_tensors: Annotated[int, _number("inputs of a model, and its outputs", most=MAX_TENSORS)] = (
+        256
+    )
+    max_message_kb: Annotated[
+        int, _number("KiB of one message from a client", most=MAX_MESSAGE_BYTES // KIB)
+    ] = MAX_MESSAGE_BYTES // KIB
+
+    def __post_init__(self) -> None:
+        if self.cores is not None and self.cpus is not None:
+            raise ValueError("give cores or cpus, not both")
+        for name in self.model:
+            if not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
+                raise ValueError(
+                    f"a model's name has 1 to {MAX_NAME_CHARS} printable characters, got {name!r}"
+                )
+        for reference in self.backend:
+            if not is_reference(reference):
+                raise ValueError(f"a backend is given as module:Class, got {reference!r}")
+
+
+def respelt(given: Mapping[str, object]) -> dict[str, object]:
+    """A setting that takes several may be spelt in the plural."""
+    return validation.respell(given, {"models": "model", "backends": "backend"})
+
+
+def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]:
+    """The values of a repeated flag, each of which reads NAME=VALUE."""
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, _, value = str(text).partition("=")
+        if not name or not value:
+            raise InvalidArgumentError(f"{flag} must be {form}, got {text!r}.")
+        if pairs.setdefault(name, value) != value:
+            raise InvalidArgumentError(f"{flag} names {name!r} twice.")
+    return pairs
+
+
+def parse_settings(given: Mapping[str, object]) -> Settings:
+    return validation.convert(
+        {k: _plain(k, value) for k, value in respelt(given).items()}, Settings
+    )
+
+
+def _plain(key: str, value: object) -> object:
+    """Paths and code may be objects."""
+    if key in ("backend", "import_path"):
+        return [_text_of(item) for item in (value if isinstance(value, list | tuple) else [value])]
+    if key == "model" and isinstance(value, str | list | tuple):
+        return parse_pairs("model", "NAME=FILE", [value] if isinstance(value, str) else value)
+    if key == "model" and isinstance(value, Mapping):
+        return {name: _text_of(source) for name, source in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _text_of(value: object) -> object:
+    if not isinstance(value, type | FunctionType):
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    reference = f"{value.__module__}:{value.__qualname__}"
+    if value.__module__ == "__main__" or not is_reference(reference):
+        raise InvalidArgumentError(
+            f"the daemon's processes cannot import {value.__qualname__!r}. "
+            "Move it to the top level of a module other than the script that is running."
+        )
+    return reference

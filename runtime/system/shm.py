@@ -1,0 +1,98 @@
+"""Shared memory: sealed memfds, which the kernel frees with their last user."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+from typing import BinaryIO
+
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.system import linux
+
+ALIGNMENT = 64
+
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_FIXED_SIZE = 0x2 | 0x4  # F_SEAL_SHRINK | F_SEAL_GROW: no mapping can ever raise SIGBUS
+_FROZEN = _FIXED_SIZE | 0x8  # and F_SEAL_WRITE
+
+
+class Fd:
+    """A descriptor that closes with its last reference, so that queues can share it."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, _close: object = os.close) -> None:
+        _close(self.number)  # type: ignore[operator]  # bound early: `os` may be gone at exit
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def format_size(size: float) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,.0f} bytes"
+
+
+def create(purpose: str) -> Fd:
+    """An empty file in memory."""
+    return Fd(linux.memfd_create(f"trilane-{purpose}"))
+
+
+def allocate(purpose: str, size: int) -> Fd:
+    """Zeroed memory whose size can never change. Pages cost nothing until they are touched."""
+    fd = create(purpose)
+    os.ftruncate(fd.number, size)
+    fcntl.fcntl(fd.number, _F_ADD_SEALS, _FIXED_SIZE)
+    return fd
+
+
+def frozen_copy(purpose: str, data: bytes) -> Fd:
+    fd = create(purpose)
+    with writer(fd) as file:
+        file.write(data)
+    freeze(fd)
+    return fd
+
+
+def writer(fd: Fd) -> BinaryIO:
+    return open(fd.number, "r+b", closefd=False)
+
+
+def freeze(fd: Fd) -> None:
+    """Forbid every further change, by anyone."""
+    fcntl.fcntl(fd.number, _F_ADD_SEALS, _FROZEN)
+
+
+def sealed_size(fd: Fd | None, *, frozen: bool = False) -> int:
+    """The size of another process's memfd, once it is certain that it cannot change."""
+    needed = _FROZEN if frozen else _FIXED_SIZE
+    try:
+        if fd is not None and fcntl.fcntl(fd.number, _F_GET_SEALS) & needed == needed:
+            return os.fstat(fd.number).st_size
+    except OSError:
+        pass
+    seals = "SHRINK, GROW and WRITE" if frozen else "SHRINK and GROW"
+    raise InvalidArgumentError(f"the message needs a memfd with the seals {seals}.")
+
+
+def map_writable(fd: Fd) -> mmap.mmap:
+    return mmap.mmap(fd.number, 0)
+
+
+def map_window(fd: Fd, offset: int, size: int) -> mmap.mmap:
+    """Part of any file, which is read-only if the file is. ``offset`` is a multiple of a page."""
+    try:
+        return mmap.mmap(fd.number, size, offset=offset)
+    except PermissionError:
+        return mmap.mmap(fd.number, size, offset=offset, prot=mmap.PROT_READ)
+
+
+def map_frozen(fd: Fd) -> memoryview:
+    """Map a frozen file. Privately, since before Linux 6.7 its seal forbids any shared mapping."""
+    if os.fstat(fd.number).st_size == 0:
+        return memoryview(b"")
+    return memoryview(mmap.mmap(fd.number, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))

@@ -1,0 +1,55 @@
+"""Which users may connect, and how high each may go."""
+
+from __future__ import annotations
+
+import grp
+import pwd
+
+from trilane.runtime.config.settings import Settings
+from trilane.runtime.constraints import Priority
+from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
+from trilane.scheduler.state import App
+
+
+def group_id(settings: Settings) -> int | None:
+    if settings.group is None:
+        return None
+    name = str(settings.group)
+    try:
+        return int(name) if _is_id(name) else grp.getgrnam(name).gr_gid
+    except (KeyError, ValueError):
+        raise InvalidArgumentError(f"bad setting 'group': there is no group {name!r}.") from None
+
+
+class Ceilings:
+    """Names are looked up once, at the start, since a directory service can keep us waiting."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._default = Priority[settings.max_priority.upper()]
+        self._by_uid = {
+            _user_id(user): Priority[level.upper()]
+            for user, level in settings.user_priority.items()
+        }
+
+    def of(self, uid: int) -> Priority:
+        return self._by_uid.get(uid, self._default)
+
+
+def too_high(app: App, priority: Priority) -> PermissionDeniedError:
+    return PermissionDeniedError(
+        f"user {app.peer.uid} may use priorities up to {app.ceiling.name}, and asked for "
+        f"{priority.name}. The daemon's operator can raise that with --user-priority."
+    )
+
+
+def _user_id(name: str) -> int:
+    try:
+        return int(name) if _is_id(name) else pwd.getpwnam(name).pw_uid
+    except (KeyError, ValueError):
+        raise InvalidArgumentError(
+            f"bad setting 'user_priority': there is no user {name!r}."
+        ) from None
+
+
+def _is_id(name: str) -> bool:
+    return name.isdecimal() and int(name) < 2**32 - 1

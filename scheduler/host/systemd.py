@@ -1,0 +1,49 @@
+"""Telling systemd how the service is doing."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from dataclasses import dataclass
+
+from trilane.scheduler.io.loop import Loop
+
+log = logging.getLogger("trilane")
+
+
+@dataclass(frozen=True)
+class Notifier:
+    """With no ``path`` it says nothing."""
+
+    path: str | None = None
+    watchdog_s: float | None = None
+
+    @classmethod
+    def from_environment(cls) -> Notifier:
+        """Takes the variables away, so that no child speaks for the service."""
+        path, period = os.environ.pop("NOTIFY_SOCKET", ""), os.environ.pop("WATCHDOG_USEC", "")
+        return cls(path or None, int(period) / 1e6 if period.isdecimal() else None)
+
+    def ready(self, loop: Loop) -> None:
+        self._send("READY=1")
+        self._keep_alive(loop)
+
+    def stopping(self) -> None:
+        self._send("STOPPING=1")
+
+    def _keep_alive(self, loop: Loop) -> None:
+        """From the broker's own loop, which is what the watchdog is there to watch."""
+        if self.watchdog_s:
+            self._send("WATCHDOG=1")
+            loop.call_later(self.watchdog_s / 3, lambda: self._keep_alive(loop))
+
+    def _send(self, state: str) -> None:
+        if self.path is None:
+            return
+        target = "\0" + self.path[1:] if self.path.startswith("@") else self.path
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+                sock.sendto(state.encode(), socket.MSG_DONTWAIT, target)
+        except OSError as error:
+            log.warning("cannot tell systemd %s: %s", state, error)

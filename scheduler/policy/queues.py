@@ -1,0 +1,100 @@
+"""The order in which the queued requests of one level start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from trilane.scheduler.heap import IdHeap
+from trilane.scheduler.policy.events import Request
+
+_TURN_S = 0.0001
+"""Charged for each start, so that apps which stand level take turns."""
+
+
+class Fifo:
+    """Ids grow with time, so the lowest is the oldest."""
+
+    def __init__(self) -> None:
+        self._heap = IdHeap()
+
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    def put(self, request: Request) -> None:
+        self._heap.put(request.id, request.id)
+
+    def discard(self, request: Request) -> None:
+        self._heap.discard(request.id)
+
+    def first(self) -> int | None:
+        first = self._heap.first()
+        return None if first is None else first[1]
+
+    def started(self, request: Request) -> None:
+        """It got a core, whether or not it had to queue."""
+
+    def ended(self, request: Request, run_s: float) -> None:
+        """It had a core for this long."""
+
+    def forget(self, client: int) -> None:
+        """The client has left."""
+
+
+class EarliestDeadline(Fifo):
+    """Among equal deadlines, or none, the oldest."""
+
+    def put(self, request: Request) -> None:
+        self._heap.put(request.id, request.deadline)
+
+
+class Fair(Fifo):
+    """The oldest request of the app that has had a core for the least time.
+
+    An app that was idle has saved nothing up: it goes on from where the last one to start stood.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # whose heap here holds the apps that have something queued
+        self._queues: dict[int, Fifo] = {}
+        self._served_s: dict[int, float] = {}
+        self._floor_s = 0.0
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
+
+    def put(self, request: Request) -> None:
+        if request.client not in self._queues:
+            self._queues[request.client] = Fifo()
+            self._heap.put(request.client, self._catch_up(request.client))
+        self._queues[request.client].put(request)
+
+    def discard(self, request: Request) -> None:
+        queue = self._queues[request.client]
+        queue.discard(request)
+        if not queue:
+            del self._queues[request.client]
+            self._heap.discard(request.client)
+
+    def first(self) -> int | None:
+        client = super().first()
+        return None if client is None else self._queues[client].first()
+
+    def started(self, request: Request) -> None:
+        self._floor_s = self._catch_up(request.client)
+        self.ended(request, _TURN_S)
+
+    def ended(self, request: Request, run_s: float) -> None:
+        if request.client in self._served_s:
+            self._served_s[request.client] += run_s
+            if request.client in self._queues:
+                self._heap.put(request.client, self._served_s[request.client])
+
+    def forget(self, client: int) -> None:
+        self._served_s.pop(client, None)
+
+    def _catch_up(self, client: int) -> float:
+        self._served_s[client] = max(self._served_s.get(client, 0.0), self._floor_s)
+        return self._served_s[client]
+
+
+QUEUES: dict[str, Callable[[], Fifo]] = {"fifo": Fifo, "deadline": EarliestDeadline, "fair": Fair}

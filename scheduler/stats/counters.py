@@ -1,0 +1,154 @@
+"""The running counts behind the stats socket. Their size does not grow with time.
+
+Rows are structs, which encode as maps several times faster than dicts can be built.
+"""
+
+from __future__ import annotations
+
+import bisect
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec import Struct, field
+
+from trilane.runtime.constraints import LEVELS, OUTCOME_NAMES, STATUS_NAMES, RequestStatus
+from trilane.runtime.protocol.client import Submit
+from trilane.scheduler.policy.events import Account
+from trilane.scheduler.state import App, Hold
+
+log = logging.getLogger("trilane")
+
+_Key = TypeVar("_Key", bound=tuple[object, ...])
+_Row = TypeVar("_Row")
+
+_BATCH = 16
+RECENT = 32
+MAX_USAGE_ROWS = 256
+MAX_LATENCY_ROWS = 64
+BOUNDS_MS = tuple(round(2 ** (step / 4), 5) for step in range(-16, 69))
+"""The upper ends of the latency buckets, from 1/16 ms to two minutes. One more has no end."""
+
+
+class RequestRow(Struct, gc=False):
+    id: int
+    app: int
+    model: int | None
+    priority: str
+    status: str
+    queue_ms: float
+    run_ms: float
+    paused_ms: float
+    preemptions: int
+
+
+class AppRow(Struct, gc=False):
+    id: int
+    name: str
+    uid: int
+    pid: int
+    status: str
+    total_requests: int
+    active_requests: int
+    allocated_bytes: int
+    freed_bytes: int
+    open: dict[str, int]
+
+
+class UsageRow(Struct, gc=False):
+    uid: int
+    name: str
+    priority: str
+    finished: int = 0
+    timed_out: int = 0
+    cancelled: int = 0
+    failed: int = 0
+    rejected: int = 0
+    run_ms: float = 0.0
+    queue_ms: float = 0.0
+    paused_ms: float = 0.0
+    preemptions_caused: int = 0
+
+
+class LatencyRow(Struct):
+    """Of finished requests, from their submission to their answer."""
+
+    priority: str
+    model: str | None = None
+    sum_ms: float = 0.0
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_MS) + 1))
+
+
+def describe_request(
+    app: App, submit: Submit, model: int | None, status: RequestStatus, account: Account
+) -> RequestRow:
+    times_ms = account.queue_s * 1000, account.run_s * 1000, account.paused_s * 1000
+    names = LEVELS[submit.priority], STATUS_NAMES[status]
+    return RequestRow(submit.request, app.id, model, *names, *times_ms, account.preemptions)
+
+
+def describe_app(app: App, open_by_level: dict[str, int]) -> AppRow:
+    if app.gone:
+        status = "error" if app.at_fault else "terminated"
+    else:
+        status = "started" if app.total_requests else "pending"
+    counts = app.total_requests, len(app.calls), app.allocated_bytes, app.freed_bytes
+    return AppRow(app.id, app.name, app.peer.uid, app.peer.pid, status, *counts, open_by_level)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.submitted = 0
+        self.preemptions = 0
+        self._uncounted: list[tuple[App, Submit, Hold | None, RequestStatus, Account]] = []
+        self.outcomes = dict.fromkeys(OUTCOME_NAMES, 0)
+        self.usage: dict[tuple[int, str, str], UsageRow] = {}  # the least recently active first
+        self.latency = {level: LatencyRow(level) for level in LEVELS}
+        self.model_latency: dict[tuple[str, str], LatencyRow] = {}  # likewise
+        self.recent_requests: deque[RequestRow] = deque(maxlen=RECENT)
+        self.recent_apps: deque[AppRow] = deque(maxlen=RECENT)
+
+    def record(
+        self, app: App, submit: Submit, hold: Hold | None, status: RequestStatus, account: Account
+    ) -> None:
+        """Requests are counted in batches, which takes a third of the time."""
+        log.debug("request %d of app %r: %r, %s", submit.request, app.name, status, account)
+        self._uncounted.append((app, submit, hold, status, account))
+        if len(self._uncounted) >= _BATCH:
+            self.settle()
+
+    def settle(self) -> None:
+        """Bring the counts up to date."""
+        for app, submit, hold, status, account in self._uncounted:
+            row = describe_request(app, submit, hold.model.id if hold else None, status, account)
+            self._count(app, row, account.preemptions_caused)
+            if hold and row.status == "finished":
+                self._time(hold.name, row)
+        self._uncounted.clear()
+
+    def _count(self, app: App, row: RequestRow, preemptions_caused: int) -> None:
+        self.outcomes[row.status] += 1
+        self.recent_requests.append(row)
+        usage = _touch(self.usage, (app.peer.uid, app.name, row.priority), UsageRow, MAX_USAGE_ROWS)
+        setattr(usage, row.status, getattr(usage, row.status) + 1)
+        usage.run_ms += row.run_ms
+        usage.queue_ms += row.queue_ms
+        usage.paused_ms += row.paused_ms
+        usage.preemptions_caused += preemptions_caused
+
+    def _time(self, model: str, row: RequestRow) -> None:
+        ms = row.queue_ms + row.run_ms + row.paused_ms
+        bucket = bisect.bisect_left(BOUNDS_MS, ms)
+        own = _touch(self.model_latency, (row.priority, model), LatencyRow, MAX_LATENCY_ROWS)
+        for latency in (own, self.latency[row.priority]):
+            latency.counts[bucket] += 1
+            latency.sum_ms += ms
+
+
+def _touch(rows: dict[_Key, _Row], key: _Key, make: Callable[..., _Row], most: int) -> _Row:
+    """The row for a key, which becomes the last. Past ``most`` rows, the first goes."""
+    row = rows[key] = rows.pop(key, None) or make(*key)
+    if len(rows) > most:
+        del rows[next(iter(rows))]
+    return row

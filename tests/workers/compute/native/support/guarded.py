@@ -1,0 +1,123 @@
+"""Runs a compiled program with all that its kernels touch in a guarded region."""
+
+import contextlib
+import ctypes
+import struct
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tests.workers.compute.native.support.region import EXECUTE, WRITE, Region, contains
+from trilane.workers.compute.executor import binding
+from trilane.workers.compute.executor.binding import Call, Schedule
+from trilane.workers.compute.executor.runner import WORKSPACE, Runner
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.steps.base import Native
+from trilane.workers.compute.native.table import STOPPED, Table
+from trilane.workers.compute.native.team import FINISHED
+from trilane.workers.compute.workspace import never_stop
+
+_NEVER = 1 << 62
+
+
+class AbsentTeam:
+    """A team whose helpers never come, so that the walking thread takes every shared turn."""
+
+    size = 2
+
+    def __init__(self, region):
+        self.board = region.copy("the board", np.zeros(FINISHED + 1, np.int64), WRITE)
+        self.address = address_of(self.board)
+
+    @contextlib.contextmanager
+    def awake(self):
+        yield
+
+
+class GuardedLibrary:
+    """It stands in for a ``Library``, and has the launcher do the walk."""
+
+    def __init__(self, code, machine, region, team=None):
+        text = np.frombuffer(code.text, np.uint8)
+        start = address_of(region.copy("the code", text, EXECUTE, at_start=True))
+        self.kernels = [(start + offset, arguments) for offset, arguments in code.entries]
+        self.machine, self.region, self.team, self.held = machine, region, team, []
+        self.polling = {"interval": _NEVER}
+        """The launcher cannot call back into Python, so by default it never polls."""
+
+    def walk(self, packed):
+        function, names = self.kernels[0]
+        given = dict(zip(names, struct.unpack(f"{len(names)}q", packed), strict=True))
+        begin, size = given["begin"], given["end"] - given["begin"]
+        words = self._relocated(np.frombuffer(ctypes.string_at(begin, size), np.int64))
+        start = address_of(self.region.copy("the table", words))
+        given |= {"begin": start, "end": start + size} | self.polling
+        arguments = self.region.copy("the arguments", np.array([given[name] for name in names]))
+        status = self.region.call(self.machine, function, address_of(arguments))
+        return status if status in (0, STOPPED) else status - start + begin
+
+    def _relocated(self, words):
+        """Move each held array into the region, along with the words that point into it."""
+        owners = (x.base if isinstance(x.base, np.ndarray) else x for x in self.held)
+        moved = words
+        for low, high in sorted({byte_bounds(owner) for owner in owners if owner.size}):
+            if not contains(low):
+                content = np.frombuffer(ctypes.string_at(low, high - low), np.uint8)
+                shift = address_of(self.region.copy("a held array", content)) - low
+                moved = np.where((low <= words) & (words < high), words + shift, moved)
+        return moved
+
+
+class GuardedTable(Table):
+    def __init__(self, library, temporaries):
+        super().__init__(library, temporaries)
+        library.held = self.held
+
+    def scratch(self, dtype, *shape):
+        return self.library.region.empty(f"the {dtype} scratch array {shape}", shape, dtype)
+
+
+def run_guarded(program, inputs, machine, side):
+    """Give the program's outputs, and the numbers of the kernels that its tables call."""
+    called = {0}
+    perform = partial(_perform, program.code, machine, side, called)
+    results = Runner(replace(program, code=None)).run(inputs, never_stop, perform)
+    return [np.array(result) for result in results], called
+
+
+def _perform(code, machine, side, called, planned, checkpoint):
+    """Record a stage anew on guarded tensors, run it, and copy its results back to the plan's."""
+    for step, _ in planned.calls:
+        assert isinstance(step.op, Native), f"{step.op.name} was left to numpy"
+    region = Region(side)
+    team = AbsentTeam(region) if side.shares else None
+    library, calls = GuardedLibrary(code, machine, region, team), _guard(planned.calls, region)
+    with mock.patch.object(binding, "Table", GuardedTable):
+        schedule = Schedule(calls, library, WORKSPACE)
+    words = set(schedule.table.words)
+    called.update(number for number, (start, _) in enumerate(library.kernels) if start in words)
+    for action in schedule.actions:
+        action(checkpoint)
+    for (step, plain), (_, guarded) in zip(planned.calls, calls, strict=True):
+        for target, result in zip(plain[: len(step.outputs)], guarded, strict=False):
+            target[...] = result
+
+
+def _guard(calls, region):
+    """Give each tensor pages of its own. Those that no step writes are read-only."""
+    homes, guarded = {}, []
+    for step, arrays in calls:
+        count, placed = len(step.outputs), []
+        for position, array in enumerate(arrays):
+            key = array is not None and (address_of(array), array.nbytes, array.dtype)
+            if position < count:
+                name = f"result {position} of {step.op.name}"
+                homes[key] = region.empty(name, array.shape, array.dtype)
+            elif key and key not in homes:
+                homes[key] = region.copy(f"operand {position - count} of {step.op.name}", array)
+            placed.append(homes[key].reshape(array.shape) if key else None)
+        guarded.append(Call(step, tuple(placed)))
+    return guarded

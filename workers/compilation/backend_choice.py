@@ -1,0 +1,148 @@
+"""What the daemon's devices are, which of them gets a model, and which nodes each can run."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.reports import Device, Performance, Verdict
+from trilane.runtime.system import shm
+from trilane.workers.backends.base import Backend
+from trilane.workers.backends.core import CoreBackend, is_mostly_native
+from trilane.workers.backends.registry import Registry
+from trilane.workers.backends.source import ModelSource
+from trilane.workers.compute.benchmark import measure_gflops
+from trilane.workers.compute.importers import formats, listing
+from trilane.workers.compute.importers.refusals import UnsupportedNodesError
+from trilane.workers.compute.native.target import host
+from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
+
+_T = TypeVar("_T")
+_NUMPY_TIME = Performance(2, 2, 2)
+"""What the core is taken to need for a model that leaves much to its numpy kernels."""
+
+
+def on_best_device(
+    registry: Registry,
+    device: str,
+    source: ModelSource,
+    attempt: Callable[[Backend, str], _T],
+    suits_core: Callable[[], bool],
+) -> _T:
+    """Call ``attempt`` with each suitable backend and its version, until one does not refuse."""
+    refusals: list[NotSupportedError] = []
+    malformed: InvalidModelError | None = None
+    for backend in _candidates(registry, device, source, suits_core):
+        try:
+            return attempt(backend, _version(backend))
+        except NotSupportedError as error:
+            refusals.append(error)
+        except InvalidModelError as error:  # which a device that is offered every file says often
+            if backend.formats is not None or device != "auto":
+                malformed = error
+    if malformed is not None:
+        raise malformed
+    if not refusals and source.format is None:
+        formats.identify(source.data)  # which says what the file is
+    if not refusals:
+        raise NotSupportedError(f"the device {device!r} does not read {source.format} models.")
+    reasons: dict[str, str] = {}
+    for refusal in refusals:
+        reasons |= refusal.reasons if isinstance(refusal, UnsupportedNodesError) else {}
+    raise UnsupportedNodesError(" Also, ".join(map(str, reversed(refusals))), reasons)
+
+
+def _candidates(
+    registry: Registry, device: str, source: ModelSource, suits_core: Callable[[], bool]
+) -> list[Backend]:
+    """The fastest first. Among equals the core leads, and plug-ins follow in a fixed order."""
+    chosen = list(registry.backends.values()) if device == "auto" else [registry.find(device)]
+    readers = [b for b in chosen if b.formats is None or source.format in b.formats]
+    times = {backend.name: backend.relative_time for backend in readers}
+    if len(readers) > 1 and isinstance(readers[0], CoreBackend):
+        with contextlib.suppress(InvalidModelError):  # The core's own attempt will report it.
+            times[readers[0].name] = readers[0].relative_time if suits_core() else _NUMPY_TIME
+    orders = {
+        kind: sorted(readers, key=lambda backend: getattr(times[backend.name], kind))
+        for kind in ("float16", "float32", "quant8")
+    }
+    if orders["float16"] == orders["float32"] == orders["quant8"]:
+        return orders["float32"]  # and the file need not be parsed
+    with contextlib.suppress(InvalidModelError):  # it may be in a plug-in's own format
+        return orders[listing.weight_type(source.data, source.format, source.max_nesting)]
+    return orders["float32"]
+
+
+def _version(backend: Backend) -> str:
+    try:
+        return backend.version()
+    except Exception as error:
+        raise NotSupportedError(
+            f"the device {backend.name!r} might run it, but {_why_unready(backend, error)}"
+        ) from None
+
+
+def _why_unready(backend: Backend, error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return f"its engine is missing ({error}). {backend.remedy}".strip()
+    return f"its engine fails to start: {type(error).__name__}: {error}"
+
+
+def survey(registry: Registry, device: str, source: ModelSource) -> list[Verdict]:
+    """A refusal that blames no node holds for all of them."""
+
+    def attempt(backend: Backend, _: str) -> None:
+        scratch = shm.create("image")
+        with shm.writer(scratch) as image:
+            backend.compile(source, image)
+
+    if device != "auto":
+        registry.find(device)
+    nodes, reasons = source.nodes(), {}
+    try:
+        on_best_device(registry, device, source, attempt, partial(is_mostly_native, source))
+    except NotSupportedError as error:
+        reasons = error.reasons if isinstance(error, UnsupportedNodesError) else {}
+        if reasons.keys().isdisjoint(node.name for node in nodes):
+            reasons = {node.name: str(error) for node in nodes}
+    return [Verdict(n.name, n.operator, n.name not in reasons, reasons.get(n.name)) for n in nodes]
+
+
+def describe_all(registry: Registry) -> list[Device]:
+    broken = registry.broken.items()
+    return [
+        *map(_describe, registry.backends.values()),
+        *(Device(name=reference, status="error", detail=cause) for reference, cause in broken),
+    ]
+
+
+def _describe(backend: Backend) -> Device:
+    version = boot_ms = failure = None
+    started = time.perf_counter()
+    try:
+        version, boot_ms = backend.version(), (time.perf_counter() - started) * 1000
+    except Exception as error:
+        failure = error
+    is_core = isinstance(backend, CoreBackend)
+    return Device(
+        name=backend.name,
+        status="missing" if isinstance(failure, ImportError) else "error" if failure else "ready",
+        detail=_why_unready(backend, failure) if failure else _why_slow() if is_core else None,
+        type=backend.type,
+        version=version,
+        formats=backend.formats,
+        relative_time=backend.relative_time,
+        gflops=measure_gflops() if is_core else None,
+        boot_ms=boot_ms,
+        caches=backend.caches,
+        custom_operators=tuple(sorted(CUSTOM_OPERATORS)) if is_core else (),
+    )
+
+
+def _why_slow() -> str | None:
+    obstacle = host().obstacle
+    return obstacle and f"it runs its numpy kernels, which are far slower, since {obstacle}."

@@ -1,0 +1,119 @@
+"""Compiled models on disk. Whatever goes wrong here costs a compilation, and nothing else.
+
+An entry is the image, the signature in msgpack, the image's length (u64), and a BLAKE3 of all that
+under the entry's key. Entries are renamed into place and never changed, so workers can map them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import stat
+import struct
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from trilane.runtime.config.settings import MIB, Settings
+from trilane.runtime.protocol.client import Spec
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd
+from trilane.runtime.tensors import Signature, signature_from_wire, to_wire
+from trilane.workers.compilation.cache_keys import digest
+
+log = logging.getLogger("trilane")
+
+MAX_ENTRIES = 1024
+
+_TRAILER = struct.Struct("<Q32s")
+_OURS = re.compile(r"[0-9a-f]{64}\.image(\.\w+)?")
+_SIGNATURES = msgspec.msgpack.Decoder(tuple[list[Spec], list[Spec]])
+
+
+class Image(NamedTuple):
+    """A compiled model, within a file."""
+
+    file: Fd
+    offset: int
+    size: int
+    signature: Signature
+
+
+def cache_folder(settings: Settings) -> Path:
+    """systemd gives a service ``CACHE_DIRECTORY``."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    chosen = settings.cache_dir or os.environ.get("CACHE_DIRECTORY") or f"{home}/trilane"
+    return Path(os.path.expanduser(chosen))
+
+
+class Cache:
+    def __init__(self, settings: Settings) -> None:
+        self._folder, self._max_bytes = cache_folder(settings), settings.cache_mb * MIB
+
+    def find(self, key: bytes) -> Image | None:
+        if not self._max_bytes:
+            return None
+        try:
+            self._check_folder()
+            file = Fd(os.open(self._path(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+            view = shm.map_frozen(file)
+        except OSError:
+            return None
+        size, checksum = _TRAILER.unpack(bytes(view[-_TRAILER.size :]).rjust(_TRAILER.size))
+        if checksum != digest(view[: -len(checksum)], key=key):
+            log.warning("trilane: %s is damaged, and will be made again", self._path(key))
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(file.number)  # the least recently used go first
+        signature = signature_from_wire(*_SIGNATURES.decode(view[size : -_TRAILER.size]))
+        return Image(file, 0, size, signature)
+
+    def keep(self, key: bytes, image: Image) -> None:
+        described = msgspec.msgpack.encode([list(map(to_wire, side)) for side in image.signature])
+        parts = shm.map_frozen(image.file), described, image.size.to_bytes(8, "little")
+        size = image.size + len(described) + _TRAILER.size
+        if size > self._max_bytes:
+            return
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._check_folder()
+            self._make_room(size)
+            self._write(self._path(key), [*parts, digest(*parts, key=key)])
+            self._make_room(0)  # other compilers may have added theirs meanwhile
+        except OSError as error:
+            log.warning("trilane: cannot cache a model in %s: %s", self._folder, error.strerror)
+
+    def _path(self, key: bytes) -> Path:
+        return self._folder / f"{key.hex()}.image"
+
+    def _check_folder(self) -> None:
+        found = self._folder.stat()
+        if found.st_uid != os.geteuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(0, "other users may write to it")
+
+    def _write(self, path: Path, parts: list[bytes | memoryview]) -> None:
+        """Without fsync, since the checksum finds what a power cut leaves."""
+        fd, partial = tempfile.mkstemp(prefix=f"{path.name}.", dir=self._folder)
+        try:
+            with open(fd, "wb") as file:
+                file.writelines(parts)
+            os.replace(partial, path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+    def _make_room(self, size: int) -> None:
+        """What a killed compiler has left half written ages like any entry."""
+        entries = []
+        for path in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if _OURS.fullmatch(path.name):
+                    entries.append((path.lstat(), path))
+        entries.sort(key=lambda entry: entry[0].st_mtime_ns, reverse=True)
+        for count, (found, path) in enumerate(entries, 2 if size else 1):
+            size += found.st_size
+            if size > self._max_bytes or count > MAX_ENTRIES:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,218 @@
+"""A compiler process. It does one task: mostly, one model file in and one image out."""
+
+from __future__ import annotations
+
+import os
+import resource
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from trilane.runtime import model_files
+from trilane.runtime.config.import_paths import names_code
+from trilane.runtime.config.settings import MIB, Settings
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    InvalidModelError,
+    NotSupportedError,
+    ResourceExhaustedError,
+    TrilaneError,
+)
+from trilane.runtime.protocol.channel import Channel, encode
+from trilane.runtime.protocol.client import Devices, Failure, Informed, Load, Survey
+from trilane.runtime.protocol.worker import (
+    Compiled,
+    Finding,
+    Install,
+    NotCompiled,
+    Offer,
+    Proceed,
+    Task,
+    Vet,
+)
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd
+from trilane.runtime.tensors import DTYPE_NAMES, Signature, to_wire
+from trilane.workers.backends import core, function
+from trilane.workers.backends.base import Backend
+from trilane.workers.backends.registry import Registry
+from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
+from trilane.workers.compilation import backend_choice, cache_keys
+from trilane.workers.compilation.cache import Cache, Image
+from trilane.workers.conversion.signature import grant
+from trilane.workers.errors import failure_of
+
+# Whatever a parser makes of a damaged file, it ends.
+MAX_CPU_SECONDS = 600
+BASE_BYTES, BYTES_PER_MODEL_BYTE = 4 * 2**30, 16
+
+
+class _BrokerGoneError(Exception):
+    """Apart from the ``EOFError`` or ``ConnectionError`` that a backend may raise."""
+
+
+def preload() -> None:
+    core.preload_compiler()
+
+
+class Compiler:
+    def __init__(
+        self, broker: Channel[Task | Proceed], settings: Settings, registry: Registry
+    ) -> None:
+        self._broker, self._settings, self._registry = broker, settings, registry
+        self._cache = Cache(settings)
+
+    def serve(self) -> None:
+        task, fd = self._broker.receive()
+        assert not isinstance(task, Proceed)
+        try:
+            finding, fd = self._do(task, fd)
+        except _BrokerGoneError:
+            return
+        except MissingSidecarsError as missing:
+            error = InvalidModelError(
+                f"its weights are in other files, such as {missing.names[0]!r}. "
+                "Load it by its path, with those files beside it."
+            )
+            finding, fd = NotCompiled(Failure.of(error), missing.names), None
+        except Exception as error:
+            finding, fd = NotCompiled(failure_of(error)), None
+        try:
+            packet = encode(finding)
+        except TrilaneError as error:
+            packet, fd = encode(NotCompiled(Failure.of(error))), None
+        self._broker.send_packet(packet, fd)
+
+    def _do(self, task: Task, fd: Fd | None) -> tuple[Finding, Fd | None]:
+        match task:
+            case Load():
+                assert fd is not None
+                return self._load(model_files.Snapshot(fd, task.size, task.sidecars), task)
+            case Install():
+                return self._install(self._settings.model[task.name])
+            case Survey():
+                assert fd is not None
+                source = self._open(model_files.Snapshot(fd, task.size, task.sidecars))
+                return _inform(
+                    task.model, backend_choice.survey(self._registry, task.device, source)
+                )
+            case Devices():
+                return _inform(task.model, backend_choice.describe_all(self._registry))
+            case Vet():
+                for reference in self._settings.backend:
+                    if cause := self._registry.broken.get(reference):
+                        raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
+                return _inform(0, None)
+
+    def _open(self, snapshot: model_files.Snapshot) -> ModelSource:
+        _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
+        size = os.fstat(snapshot.fd.number).st_size
+        _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * size)
+        return unpack(snapshot, self._settings.max_model_nesting)
+
+    def _install(self, given: str) -> tuple[Compiled, Fd]:
+        load = Load(0, "", "auto", (), 0, ())
+        if names_code(given):
+            signature, reference = function.PythonModel(given).signature, given.encode()
+            _check_types(signature)
+            image = Image(shm.frozen_copy("image", reference), 0, len(reference), signature)
+            return self._describe(cache_keys.key_of(given), function.DEVICE, image, load)
+        path, max_bytes = Path(os.path.expanduser(given)), self._settings.max_model_mb * MIB
+        snapshot = model_files.snapshot(path, path, max_bytes)
+        try:
+            return self._load(snapshot, load)
+        except MissingSidecarsError as missing:
+            snapshot = model_files.with_sidecars(snapshot, path, missing.names, max_bytes)
+        return self._load(snapshot, load)
+
+    def _load(self, snapshot: model_files.Snapshot, load: Load) -> tuple[Compiled, Fd]:
+        source = self._open(snapshot)
+        content = cache_keys.content_key(source)
+        attempt = partial(self._load_on, source, content, load)
+        suits_core = partial(self._suits_core, source, content, load)
+        return backend_choice.on_best_device(
+            self._registry, load.device, source, attempt, suits_core
+        )
+
+    def _suits_core(self, source: ModelSource, content: bytes, load: Load) -> bool:
+        """The answer is kept in the cache, so that a cached model is loaded without being read."""
+        key = cache_keys.key_of(content, "is mostly native", self._registry.find("core").version())
+        if found := self._cache.find(key):
+            return bool(shm.map_frozen(found.file)[0])
+        _refuse_unless_sealed(load)
+        answer = core.is_mostly_native(source)
+        self._cache.keep(
+            key, Image(shm.frozen_copy("answer", bytes([answer])), 0, 1, Signature((), ()))
+        )
+        return answer
+
+    def _load_on(
+        self,
+        source: ModelSource,
+        content: bytes,
+        load: Load,
+        backend: Backend,
+        version: str,
+    ) -> tuple[Compiled, Fd]:
+        ours = self._registry.find("core").version()  # the core reads every device's signatures
+        image_key = cache_keys.key_of(content, backend.name, version, ours, cache_keys.processor())
+        key = cache_keys.key_of(image_key, load.input_wishes, load.output_wishes)
+        try:
+            self._broker.send(Offer(key, backend.name))
+            self._broker.receive()
+        except (EOFError, ConnectionError):
+            raise _BrokerGoneError from None
+        image = self._cache.find(image_key) if backend.caches else None
+        if image is None:
+            _refuse_unless_sealed(load)
+            image = _compile(backend, source)
+            if backend.caches:
+                self._cache.keep(image_key, image)
+        return self._describe(key, backend.name, image, load)
+
+    def _describe(self, key: bytes, device: str, image: Image, load: Load) -> tuple[Compiled, Fd]:
+        signature, most = image.signature, self._settings.max_tensors
+        for side, specs in zip(signature._fields, signature, strict=True):
+            if len(specs) > most:
+                raise ResourceExhaustedError(
+                    f"it has {len(specs)} {side}, over the daemon's max_tensors of {most}."
+                )
+        granted = (
+            *grant("input", signature.inputs, load.input_wishes),
+            *grant("output", signature.outputs, load.output_wishes),
+        )
+        inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in granted)
+        own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)
+        return Compiled(key, device, image.offset, image.size, inputs, outputs, own), image.file
+
+
+def _refuse_unless_sealed(load: Load) -> None:
+    """The file of a load that only looks a model up may have changed since it was hashed."""
+    if load.if_known:
+        raise InvalidArgumentError("the daemon does not know this model.")
+
+
+def _limit(kind: int, amount: int) -> None:
+    present, most = resource.getrlimit(kind)
+    if present == resource.RLIM_INFINITY or present > amount:
+        resource.setrlimit(kind, (amount, most))
+
+
+def _inform(question: int, answer: object) -> tuple[Informed, Fd]:
+    return Informed(question), shm.frozen_copy("answer", msgspec.msgpack.encode(answer))
+
+
+def _compile(backend: Backend, source: ModelSource) -> Image:
+    fd = shm.create("image")
+    with shm.writer(fd) as file:
+        signature = backend.compile(source, file)
+    shm.freeze(fd)
+    _check_types(signature)
+    return Image(fd, 0, shm.sealed_size(fd), signature)
+
+
+def _check_types(signature: Signature) -> None:
+    for spec in (*signature.inputs, *signature.outputs):
+        if spec.dtype not in DTYPE_NAMES:
+            raise NotSupportedError(f"{spec.name!r} has the unsupported type {spec.dtype}.")

@@ -1,0 +1,92 @@
+"""Turns a plan's steps into actions: one table for the native steps, and a call for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple, TypeAlias
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ir.program import Step
+from trilane.workers.compute.native.steps.base import Native
+from trilane.workers.compute.native.table import Library, Table
+from trilane.workers.compute.shapes import OperandError
+from trilane.workers.compute.workspace import Workspace
+
+Checkpoint: TypeAlias = Callable[[], None]
+Action: TypeAlias = Callable[[Checkpoint], None]
+
+
+class StepError(Exception):
+    """A step refused its operands, for the reason in ``error``."""
+
+    def __init__(self, step: Step, error: OperandError) -> None:
+        self.step, self.error = step, error
+
+
+class Call(NamedTuple):
+    """A step with its results and then its operands."""
+
+    step: Step
+    arrays: tuple[Array | None, ...]
+
+
+class Schedule:
+    """Records all that a stage does in a run."""
+
+    def __init__(self, calls: Sequence[Call], library: Library | None, work: Workspace) -> None:
+        self.calls, self._work, self._starts = calls, work, [0]
+        self.table = library and Table(library, work.temporaries)
+        self._fallible: list[tuple[int, Call]] = []
+        """The calls whose kernels check their operands, with where their records end."""
+        for call in calls:
+            if self.table and isinstance(op := call.step.op, Native):
+                work.checkpoint()
+                self.table.start_step(x for x in call.arrays if x is not None)
+                op.record(self.table, *call.arrays)
+                self._fallible += [(len(self.table.words), call)] * op.checks
+            self._starts.append(len(self.table.words) if self.table else 0)
+
+    @property
+    def actions(self) -> list[Action]:
+        """Native steps that follow each other are one action. None refers to this schedule."""
+        actions: list[Action] = []
+        for native, run in groupby(range(len(self.calls)), self._is_native):
+            indices = list(run)
+            actions += (
+                [self._action(indices[0], indices[-1] + 1)] if native else map(self.action, indices)
+            )
+        return actions
+
+    def action(self, index: int) -> Action:
+        """For one call alone."""
+        return self._action(index, index + 1)
+
+    def _is_native(self, index: int) -> bool:
+        return isinstance(self.calls[index].step.op, Native)
+
+    def _action(self, first: int, stop: int) -> Action:
+        if not self.table or not self._is_native(first):
+            return partial(_run_with_numpy, self._work, self.calls[first])
+        refuse = partial(_refuse, self._fallible)
+        return self.table.runner(self._starts[first], self._starts[stop], refuse)
+
+
+def _run_with_numpy(work: Workspace, call: Call, checkpoint: Checkpoint) -> None:
+    checkpoint()
+    try:
+        call.step.op.run(work, *call.arrays)
+    except OperandError as error:
+        raise StepError(call.step, error) from None
+
+
+def _refuse(fallible: Sequence[tuple[int, Call]], place: int) -> StepError:
+    """Find out why the kernel at a place of the table has failed."""
+    step, arrays = next(call for end, call in fallible if place < end)
+    assert isinstance(step.op, Native)
+    try:
+        step.op.explain(*arrays)
+    except OperandError as error:
+        return StepError(step, error)
+    return StepError(step, OperandError("got an index that is out of range"))

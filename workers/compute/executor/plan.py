@@ -1,0 +1,188 @@
+"""Settles a stage for one set of input shapes: every tensor's shape and place in the arena."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import mmap
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from trilane.runtime.system.shm import aligned
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.executor.binding import Action, Call, Schedule, StepError
+from trilane.workers.compute.executor.stages import Stage
+from trilane.workers.compute.ir.program import Program, Step
+from trilane.workers.compute.limits import KEPT_BYTES, MAX_SETTLED_ELEMENTS, MIB
+from trilane.workers.compute.native.table import Library
+from trilane.workers.compute.ops.structure.branches import Route
+from trilane.workers.compute.ops.structure.views import Identity
+from trilane.workers.compute.shapes import OperandError, Tensor, TooLargeError
+from trilane.workers.compute.workspace import Workspace
+
+
+class Bound(NamedTuple):
+    """A plan laid over memory: all that a run needs."""
+
+    inputs: list[tuple[int, Array]]
+    actions: Sequence[Action]
+    outputs: list[Array]
+    output_slots: list[int]
+
+
+class Plan:
+    """Making a plan runs the shape rules and the shape arithmetic, and touches no arena.
+
+    A slot of a branch that is not taken has no tensor.
+    """
+
+    def __init__(
+        self, program: Program, stage: Stage, slots: Mapping[int, Array], work: Workspace
+    ) -> None:
+        self._program, self._stage = program, stage
+        self._tensors = {slot: Tensor(a.shape, a) for slot, a in program.constants.items()}
+        self._owners: dict[int, int] = {}
+        """For each slot in the arena, the slot whose bytes it is, or is a view of."""
+        self._calls: list[Step] = []
+        self._settled_bytes = 0
+        self._inputs = [slot for slot in stage.inputs if slot in slots]
+        for slot in self._inputs:
+            data = slots[slot].copy() if slot in stage.deciding else None
+            self._tensors[slot] = Tensor(slots[slot].shape, data)
+            self._owners[slot] = slot
+        for step in stage.steps:
+            work.checkpoint()
+            try:
+                if taken := self._follow(step):
+                    self._add(taken, work)
+            except OperandError as error:
+                raise StepError(step, error) from None
+        self._offsets, self.size = self._place()
+
+    def bind(
+        self, memory: mmap.mmap, library: Library | None, work: Workspace
+    ) -> tuple[Bound, Schedule]:
+        dtypes = self._program.dtypes
+        known = {slot: x.data for slot, x in self._tensors.items() if x.data is not None}
+        arrays = known | {
+            slot: np.ndarray(self._shape(slot), dtypes[slot], memory, self._offsets[owner])
+            for slot, owner in self._owners.items()
+        }
+        operands = (
+            arrays | known
+        )  # A step is scheduled before the inputs that decide shapes arrive.
+        calls = [
+            Call(
+                step, tuple(None if s is None else operands[s] for s in step.outputs + step.inputs)
+            )
+            for step in self._calls
+            if any(arrays[slot].size for slot in step.outputs)
+        ]
+        inputs = [(slot, arrays[slot]) for slot in self._inputs]
+        outputs = [slot for slot in self._stage.outputs if slot in arrays]
+        schedule = Schedule(calls, library, work)
+        return Bound(inputs, schedule.actions, [arrays[s] for s in outputs], outputs), schedule
+
+    def _shape(self, slot: int) -> tuple[int, ...]:
+        return cast("tuple[int, ...]", self._tensors[slot].shape)
+
+    def _bytes(self, slot: int) -> int:
+        return aligned(math.prod(self._shape(slot)) * self._program.dtypes[slot].itemsize)
+
+    def _follow(self, step: Step) -> Step | None:
+        """The step as the conditions leave it, or none if it is in a branch that is not taken."""
+        if isinstance(step.op, Route) and step.reads[0] in self._tensors:
+            position = step.op.passes(self._tensors[step.reads[0]])
+            if position is None:
+                return None
+            step = step._replace(op=Identity(), inputs=(step.reads[position],))
+        return step if all(slot in self._tensors for slot in step.reads) else None
+
+    def _add(self, step: Step, work: Workspace) -> None:
+        op, tensors = step.op, self._tensors
+        operands = [None if slot is None else tensors[slot] for slot in step.inputs]
+        shapes = op.result_shapes(operands)
+        tensors.update(zip(step.outputs, map(Tensor, shapes), strict=True))
+        if op.is_view:
+            (view,), source = step.outputs, step.reads[0]
+            if (data := tensors[source].data) is not None:
+                tensors[view].data = data.reshape(self._shape(view))
+            else:
+                self._owners[view] = self._owners[source]
+        elif self._settles(step):
+            dtypes = [self._program.dtypes[slot] for slot in step.outputs]
+            for slot, data in zip(
+                step.outputs, op.evaluate(work, operands, shapes, dtypes), strict=True
+            ):
+                tensors[slot].data = data
+        else:
+            self._owners.update((slot, slot) for slot in step.outputs)
+            self._calls.append(step)
+
+    def _settles(self, step: Step) -> bool:
+        """Whether to compute a step now, once, and keep its results in the plan."""
+        if not step.op.reads_data:
+            return True
+        if not self._stage.deciding.isdisjoint(step.outputs):
+            self._settled_bytes += sum(map(self._bytes, step.outputs))
+            if self._settled_bytes > KEPT_BYTES:
+                raise TooLargeError(f"needs over {KEPT_BYTES // MIB} MiB just to compute a shape")
+            return True
+        return (
+            all(self._tensors[slot].data is not None for slot in step.reads)
+            and all(math.prod(self._shape(slot)) <= MAX_SETTLED_ELEMENTS for slot in step.outputs)
+            and step.op.foldable
+        )
+
+    def _place(self) -> tuple[dict[int, int], int]:
+        """Give each owner an offset, reusing the space of those that nothing reads any more."""
+        owners, space = self._owners, _Space()
+        last_use = {
+            owners[slot]: step
+            for step in self._calls
+            for slot in step.outputs + step.inputs
+            if slot in owners
+        }
+        for slot in self._stage.outputs:
+            last_use.pop(owners.get(slot, -1), None)
+        offsets = {slot: space.take(self._bytes(slot)) for slot in self._inputs}
+        for step in self._calls:
+            for slot in step.outputs:
+                offsets[slot] = space.take(self._bytes(slot))
+            for owner in {owners[slot] for slot in step.outputs + step.inputs if slot in owners}:
+                if last_use.get(owner) is step:
+                    space.give(offsets[owner], self._bytes(owner))
+        return offsets, space.size
+
+
+class _Space:
+    """First fit, over a sorted list of the gaps as (start, end)."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []
+
+    def take(self, size: int) -> int:
+        if not size:
+            return 0
+        for index, (start, end) in enumerate(self._gaps):
+            if end - start >= size or end == self.size:
+                self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
+                self.size = max(self.size, start + size)
+                return start
+        self.size += size
+        return self.size - size
+
+    def give(self, start: int, size: int) -> None:
+        if not size:
+            return
+        gaps, end = self._gaps, start + size
+        index = bisect.bisect(gaps, (start, end))
+        if index < len(gaps) and gaps[index][0] == end:
+            end = gaps.pop(index)[1]
+        if index and gaps[index - 1][1] == start:
+            index -= 1
+            start = gaps.pop(index)[0]
+        gaps.insert(index, (start, end))

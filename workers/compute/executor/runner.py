@@ -1,0 +1,145 @@
+"""Runs a program: finds the plan for the inputs' shapes, copies them in, and calls the kernels."""
+
+from __future__ import annotations
+
+import contextvars
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+from weakref import WeakSet
+
+import numpy as np
+
+from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.executor.binding import Checkpoint, Schedule, StepError
+from trilane.workers.compute.executor.plan import Bound, Plan
+from trilane.workers.compute.executor.stages import Stage, split_stages
+from trilane.workers.compute.ir.program import Program, describe
+from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS
+from trilane.workers.compute.native.table import Library
+from trilane.workers.compute.shapes import TooLargeError
+from trilane.workers.compute.workspace import Workspace
+
+WORKSPACE = Workspace()
+_open_runners: WeakSet[Runner] = WeakSet()
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes microseconds
+
+
+Performer: TypeAlias = Callable[[Schedule, Checkpoint], None]
+
+"""Runs a stage in place of its plan's actions, as a profiler does."""
+
+
+class _PlannedStage:
+    """A stage and its most recently used plans."""
+
+    def __init__(self, program: Program, stage: Stage, library: Library | None) -> None:
+        self.program, self.stage, self._library = program, stage, library
+        self.plans: OrderedDict[Hashable, Bound] = OrderedDict()
+        self.arena_bytes = 0
+        self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
+
+    def run(
+        self, slots: Mapping[int, Array], checkpoint: Checkpoint, performer: Performer | None
+    ) -> Bound:
+        shapes = [slots[slot].shape if slot in slots else None for slot in self.stage.inputs]
+        key: tuple[Hashable, ...] = tuple(shapes)
+        for slot in self._deciding:
+            key += (slots[slot].tobytes() if slot in slots else None,)
+        if not performer and (bound := self.plans.get(key)):
+            self.plans.move_to_end(key)
+        else:
+            bound = self._plan(key, slots, performer)
+        # With the copy every address is known beforehand, and no client can change an input.
+        for slot, target in bound.inputs:
+            target[...] = slots[slot]
+        for action in bound.actions:
+            action(checkpoint)
+        return bound
+
+    def _plan(
+        self, key: Hashable, slots: Mapping[int, Array], performer: Performer | None
+    ) -> Bound:
+        plan = Plan(self.program, self.stage, slots, WORKSPACE)
+        bound, schedule = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
+        scratch = schedule.table.scratch_bytes if schedule.table else 0
+        if max(plan.size, scratch) <= KEPT_BYTES:  # To cache a larger one would keep its memory.
+            self.arena_bytes = max(self.arena_bytes, plan.size)
+            self.plans[key] = bound
+            if len(self.plans) > MAX_PLANS:
+                self.plans.popitem(last=False)
+        return bound._replace(actions=[partial(performer, schedule)]) if performer else bound
+
+
+class Runner:
+    """An open model. Results are views of the process's arena, valid until any runner is called."""
+
+    def __init__(self, program: Program, threads: int = 1) -> None:
+        self._inputs, self._ties = program.signature.inputs, program.ties
+        self.constants = set(program.constants)
+        self._library = library = program.code and Library(program.code, threads)
+        self._stages = [_PlannedStage(program, stage, library) for stage in split_stages(program)]
+        _open_runners.add(self)
+
+    def run(
+        self, inputs: Sequence[Array], checkpoint: Checkpoint, performer: Performer | None = None
+    ) -> Sequence[Array]:
+        if self._ties:
+            self._check_ties(inputs)
+        WORKSPACE.checkpoint = checkpoint
+        try:
+            return _QUIET.run(self._run_stages, dict(enumerate(inputs)), checkpoint, performer)
+        except StepError as failure:
+            raise self._explain(failure, inputs) from None
+
+    def _run_stages(
+        self, slots: dict[int, Array], checkpoint: Checkpoint, performer: Performer | None
+    ) -> list[Array]:
+        for planned in self._stages:
+            bound = planned.run(slots, checkpoint, performer)
+            if planned is not self._stages[-1]:  # The next stage reuses the arena.
+                slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
+        return bound.outputs
+
+    def trim(self) -> None:
+        """Between runs the arenas hold nothing, so other models only have to fault them in."""
+        for planned in self._stages:
+            planned.plans.clear()
+            planned.arena_bytes = 0
+        WORKSPACE.tensors.trim(keep=0)
+        WORKSPACE.temporaries.trim(keep=0)
+
+    def close(self) -> None:
+        if self._library:
+            self._library.close()
+        self._stages, self._library = [], None
+        _open_runners.discard(self)
+        needs = [planned.arena_bytes for runner in _open_runners for planned in runner._stages]
+        WORKSPACE.tensors.trim(keep=max(needs, default=0))
+        if not needs:
+            WORKSPACE.temporaries.trim(keep=0)
+
+    def _check_ties(self, inputs: Sequence[Array]) -> None:
+        for axis, tied in self._ties:
+            if len({inputs[index].shape[axis] for index in tied}) > 1:
+                raise InvalidDataError(
+                    f"the model needs one size on axis {axis} of these inputs, "
+                    f"got {self._list(tied, inputs)}."
+                )
+
+    def _explain(self, failure: StepError, inputs: Sequence[Array]) -> TrilaneError:
+        step = failure.step
+        direct = [slot for slot in step.reads if slot < len(inputs)]
+        message = f"{describe(step.op, step.sources)} {failure.error}."
+        if direct:
+            message += f" It reads input {self._list(direct, inputs)}."
+        elif inputs:
+            message += f" The inputs were {self._list(range(len(inputs)), inputs)}."
+        too_large = isinstance(failure.error, TooLargeError)
+        return ResourceExhaustedError(message) if too_large else InvalidDataError(message)
+
+    def _list(self, indices: Sequence[int], inputs: Sequence[Array]) -> str:
+        return ", ".join(f"'{self._inputs[i].name}' of shape {inputs[i].shape}" for i in indices)

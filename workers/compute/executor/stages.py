@@ -1,0 +1,65 @@
+"""Cuts a program into stages, each of which can be planned before any of it runs.
+
+Most models are one stage: all their shapes follow from the inputs' shapes. Where a shape depends
+on elements that the model computes, a stage ends, and the next is planned with those in hand.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from trilane.workers.compute.ir.program import Program, Step
+
+
+class Stage(NamedTuple):
+    steps: Sequence[Step]
+    inputs: Sequence[int]
+    """The slots that it takes from the caller or from earlier stages."""
+    outputs: Sequence[int]
+    deciding: frozenset[int]
+    """The slots whose elements some shape depends on."""
+
+
+def split_stages(program: Program) -> list[Stage]:
+    stages: list[Stage] = []
+    wanted = list(program.outputs)
+    for steps in reversed(_cut(program)):
+        made = {slot for step in steps for slot in step.outputs}
+        # The last stage gives all the model's outputs, even those that only pass through it.
+        outputs = [slot for slot in wanted if slot in made or not stages]
+        read = {slot for step in steps for slot in step.reads}.union(outputs)
+        inputs = sorted(read - made - program.constants.keys())
+        wanted = sorted(set(wanted).union(inputs) - made)
+        stages.append(Stage(steps, inputs, outputs, _deciding(steps)))
+    return stages[::-1]
+
+
+def _shape_operands(step: Step) -> list[int]:
+    slots = enumerate(step.inputs)
+    return [slot for i, slot in slots if slot is not None and step.op.operand(i).decides_shape]
+
+
+def _cut(program: Program) -> list[list[Step]]:
+    groups: list[list[Step]] = [[]]
+    from_shapes = set(program.constants)
+    computed: set[int] = set()
+    for step in program.steps:
+        if computed.intersection(_shape_operands(step)):
+            groups.append([])
+            computed.clear()
+        groups[-1].append(step)
+        if not step.op.reads_data or from_shapes.issuperset(step.reads):
+            from_shapes.update(step.outputs)
+        else:
+            computed.update(step.outputs)
+    return groups
+
+
+def _deciding(steps: Sequence[Step]) -> frozenset[int]:
+    slots: set[int] = set()
+    for step in reversed(steps):
+        slots.update(_shape_operands(step))
+        if step.op.reads_data and slots.intersection(step.outputs):
+            slots.update(step.reads)
+    return frozenset(slots)

@@ -1,0 +1,71 @@
+"""From a graph to a program and its signature."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from trilane.runtime.tensors import Quant, Signature, TensorSpec
+from trilane.workers.compute.ir.graph import Graph, Node, Value
+from trilane.workers.compute.ir.image_layouts import trace_layouts
+from trilane.workers.compute.ir.program import Program, Step, Tie
+from trilane.workers.compute.shapes import Unknown
+
+
+def lower(graph: Graph, nodes: Sequence[Node] | None = None) -> Program:
+    """Number the tensors of a graph, or of other nodes that compute the same outputs."""
+    nodes = graph.nodes() if nodes is None else nodes
+    outputs = [value for _, value in graph.outputs]
+    slots = {value: slot for slot, value in enumerate(graph.inputs.values())}
+    constants = {}
+    for value in [*(value for node in nodes for value in node.inputs), *outputs]:
+        if value and not value.node and value not in slots:
+            assert value.array is not None
+            slots[value] = len(slots)
+            constants[slots[value]] = value.array
+    steps = []
+    for node in nodes:
+        results = range(len(slots), len(slots) + len(node.outputs))
+        slots.update(zip(node.outputs, results, strict=True))
+        operands = tuple(slots[value] if value else None for value in node.inputs)
+        steps.append(Step(node.op, operands, tuple(results), node.sources))
+    return Program(
+        signature=graph.signature or signature_of(graph),
+        ties=_ties(graph),
+        constants=constants,
+        steps=steps,
+        outputs=[slots[value] for value in outputs],
+        dtypes=[value.dtype for value in slots],
+    )
+
+
+def signature_of(graph: Graph) -> Signature:
+    """Output shapes are inferred. What a file declares for them is often stale, so is not used."""
+    layouts = trace_layouts(graph.nodes())
+
+    def specs(
+        values: Iterable[tuple[str, Value]], quants: Mapping[str, Quant | None]
+    ) -> tuple[TensorSpec, ...]:
+        return tuple(
+            TensorSpec(name, public_shape(x), x.dtype, layouts.get(x), quants.get(name))
+            for name, x in values
+        )
+
+    inputs = specs(graph.inputs.items(), graph.input_quants)
+    return Signature(inputs, specs(graph.outputs, graph.output_quants))
+
+
+def public_shape(value: Value) -> tuple[int | None, ...] | None:
+    if value.shape is None:
+        return None
+    return tuple(dim if isinstance(dim, int) else None for dim in value.shape)
+
+
+def _ties(graph: Graph) -> list[Tie]:
+    """The compiler took these dimensions to be equal, so each run has to check that they are."""
+    sharing = defaultdict(list)
+    for index, value in enumerate(graph.inputs.values()):
+        for axis, dim in enumerate(value.shape or ()):
+            if isinstance(dim, Unknown):
+                sharing[axis, dim].append(index)
+    return [Tie(axis, tuple(tied)) for (axis, _), tied in sharing.items() if len(tied) > 1]

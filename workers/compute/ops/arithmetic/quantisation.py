@@ -1,0 +1,168 @@
+"""Between real numbers and the integers that stand for them: real = scale * (stored - zero)."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, Literal, cast
+
+import numpy as np
+from msgspec import Meta
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.arithmetic.elementwise import Elementwise
+from trilane.workers.compute.ops.base import (
+    FLOATS,
+    INTEGERS,
+    SINGLE,
+    Operand,
+    Operator,
+    register,
+)
+from trilane.workers.compute.shapes import (
+    Shape,
+    Tensor,
+    check_same,
+    is_static,
+    product,
+    resolve_axis,
+    with_dim,
+)
+from trilane.workers.compute.workspace import DType, Workspace
+
+
+@register
+class Quantise(Elementwise):
+    """Round to a whole number of steps from ``low`` to ``high``, and store it plus ``zero``."""
+
+    low: float
+    high: float
+    zero: float
+    to: Literal["int8", "uint8", "int16", "uint16"]
+
+    types = SINGLE
+    in_onnx = False
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(self.to)
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        np.copyto(out, np.rint(np.clip(x, self.low, self.high)) + self.zero, "unsafe")
+
+    @classmethod
+    def saturating(cls, dtype: DType, zero: int = 0) -> Quantise:
+        limits = np.iinfo(dtype)
+        return cls(limits.min - zero, limits.max - zero, zero, cast(Any, dtype.name))
+
+
+class Affine(Operator):
+    """The scale and zero point are for the whole tensor, each place on an axis, or each block."""
+
+    axis: int = 1
+    block_size: Annotated[int, Meta(ge=0)] = 0
+
+    def shape(self, x: Tensor, *parameters: Tensor | None) -> Shape:
+        for given in filter(None, parameters):
+            if self.block_size:
+                axis = resolve_axis(self.axis, x.rank)
+                blocks = (x.shape[axis] + self.block_size - 1) // self.block_size
+                check_same(given.shape, with_dim(x.shape, axis, blocks), "scale or zero point")
+            elif given.rank > 1 or (is_static(given.shape) and product(given.shape) != 1):
+                size = x.shape[resolve_axis(self.axis, x.rank)]
+                check_same(given.shape, (size,), "scale or zero point")
+        return x.shape
+
+    def spread(self, parameter: Array, x: Array) -> Array:
+        """So that it broadcasts with ``x``."""
+        if parameter.size == 1:
+            return parameter.reshape(())
+        if self.block_size:
+            return parameter.take(np.arange(x.shape[self.axis]) // self.block_size, self.axis)
+        return parameter.reshape(-1, *[1] * (x.ndim - self.axis % x.ndim - 1))
+
+
+@register
+class QuantizeLinear(Affine):
+    """The importer always gives the zero point, whose type is the result's."""
+
+    operands = (Operand("x", FLOATS), Operand("scale", FLOATS), Operand("zero_point"))
+    types = INTEGERS
+
+    def dtype(self, shared: DType) -> DType:
+        if shared.itemsize > 2:
+            raise NotSupportedError(f"type {shared} for the result")
+        return shared
+
+    def run(self, work: Workspace, out: Array, x: Array, scale: Array, zero: Array) -> None:
+        steps = np.empty(x.shape, np.float32)
+        np.rint(np.divide(x, self.spread(scale, x), steps, dtype=np.result_type(x, steps)), steps)
+        steps += self.spread(zero, x).astype(np.float32)
+        saturate(out, steps)
+
+
+@register
+class DequantizeLinear(Affine):
+    """To float32, from which the importer casts if the scale has another type."""
+
+    operands = (Operand("x"), Operand("scale", FLOATS), Operand("zero_point", optional=True))
+    types = INTEGERS
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(np.float32)
+
+    def run(self, work: Workspace, out: Array, x: Array, scale: Array, zero: Array | None) -> None:
+        np.copyto(out, x, "unsafe")
+        if zero is not None:
+            out -= self.spread(zero, x).astype(np.float32)
+        out *= self.spread(scale, x)
+
+
+@register
+class DynamicQuantizeLinear(Operator):
+    types = SINGLE
+
+    def dtype(self, shared: DType) -> list[DType]:
+        return [np.dtype(np.uint8), shared, np.dtype(np.uint8)]
+
+    def shape(self, x: Tensor) -> list[Shape]:
+        return [x.shape, (), ()]
+
+    def run(self, work: Workspace, out: Array, scale: Array, zero: Array, x: Array) -> None:
+        low, high = x.min(initial=0), x.max(initial=0)
+        scale[...] = (high - low) / np.float32(255) if high > low else 1
+        saturate(zero, np.array(np.rint(-low / scale)))
+        QuantizeLinear().run(work, out, x, scale, zero)
+
+
+@register
+class RoundToBytes(Operator):
+    """Floats, rounded as if each item were quantised to 8 bits over its own range."""
+
+    axis: int
+    """The first that belongs to an item."""
+    symmetric: bool
+
+    types = SINGLE
+    in_onnx = False
+
+    def shape(self, x: Tensor) -> Shape:
+        resolve_axis(self.axis, x.rank)
+        return x.shape
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        x = x.reshape(-1, math.prod(x.shape[self.axis :]))
+        out = out.reshape(x.shape)
+        low, high = x.min(1, keepdims=True, initial=0), x.max(1, keepdims=True, initial=0)
+        scale = np.maximum(high, -low) / 127 if self.symmetric else (high - low) / 255
+        scale[scale == 0] = 1
+        np.rint(np.divide(x, scale, out), out)
+        if not self.symmetric:
+            first = np.rint(low / scale)
+            out.clip(first, first + 255, out=out)
+        out *= scale
+
+
+def saturate(out: Array, whole: Array) -> None:
+    """Store whole numbers, which this overwrites, in a type of up to 16 bits."""
+    limits = np.iinfo(out.dtype)
+    np.copyto(out, whole.clip(limits.min, limits.max, out=whole), "unsafe")

@@ -1,0 +1,77 @@
+"""Exact products of 8-bit integers, each less its zero point. The sums are int32."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import BYTES, Operand, Operator, register
+from trilane.workers.compute.ops.layers.conv import Convolution
+from trilane.workers.compute.ops.layers.matmul import MatMul
+from trilane.workers.compute.shapes import Shape, Tensor, check_broadcasts_to, product
+from trilane.workers.compute.workspace import DType, Workspace
+
+_OPERANDS = (
+    Operand("x"),
+    Operand("weights", BYTES),
+    Operand("zero point"),
+    Operand("weights' zero point", BYTES),
+)
+
+
+def sums_fit(weights: Tensor, zero: Array | None, filters: int) -> bool:
+    """Whether int32 holds any sum of products with these weights. ``filters`` is an axis."""
+    depth = product(weights.shape) // weights.shape[filters] if all(weights.shape) else 0
+    if isinstance(depth, int) and depth * 255 * 255 < 2**31:
+        return True
+    if weights.data is None or zero is None:
+        return False
+    steps = np.moveaxis(weights.data, filters, -1).astype(np.int16) - zero.reshape(-1)
+    return 255 * int(np.abs(steps).reshape(-1, steps.shape[-1]).sum(0).max()) < 2**31
+
+
+def _steps(stored: Array, zero: Array) -> Array:
+    """float64 holds every sum of their products, and lets BLAS compute it."""
+    return stored.astype(np.float64) - zero
+
+
+@register
+class IntegerConv(Convolution, kw_only=True):
+    """The weights have one zero point, or one for each filter."""
+
+    operands = _OPERANDS
+    types = BYTES
+    in_onnx = False
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(np.int32)
+
+    def shape(self, x: Tensor, weights: Tensor, zero: Tensor, weights_zero: Tensor) -> Shape:
+        check_broadcasts_to(zero.shape, (), "zero point")
+        check_broadcasts_to(weights_zero.shape, weights.shape[-1:], "zero point")
+        return self.convolved_shape(x, weights)
+
+    def run(self, work: Workspace, out: Array, x: Array, weights: Array, *zeros: Array) -> None:
+        sums = np.zeros(out.shape)
+        self.add_products(work, sums, _steps(x, zeros[0]), _steps(weights, zeros[1]))
+        out[...] = sums.astype(np.int64)
+
+
+@register
+class IntegerMatMul(Operator):
+    """Each zero point broadcasts to its matrix."""
+
+    operands = _OPERANDS
+    types = BYTES
+    in_onnx = False
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(np.int32)
+
+    def shape(self, x: Tensor, weights: Tensor, zero: Tensor, weights_zero: Tensor) -> Shape:
+        check_broadcasts_to(zero.shape, x.shape, "zero point")
+        check_broadcasts_to(weights_zero.shape, weights.shape, "zero point")
+        return MatMul().shape(x, weights)
+
+    def run(self, work: Workspace, out: Array, x: Array, weights: Array, *zeros: Array) -> None:
+        out[...] = (_steps(x, zeros[0]) @ _steps(weights, zeros[1])).astype(np.int64)

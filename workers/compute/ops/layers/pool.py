@@ -1,0 +1,91 @@
+"""Pools, channels last. A box is separable, so they reduce one axis at a time."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, limits_of, register
+from trilane.workers.compute.ops.layers.windows import Axis, Extent, Windowed
+from trilane.workers.compute.shapes import Shape, Tensor
+from trilane.workers.compute.workspace import Workspace
+
+
+class Pool(Windowed, kw_only=True):
+    kernel_shape: tuple[Extent, ...]
+    ceil_mode: Literal[0, 1] = 0
+
+    combine: ClassVar[Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(pad >= taps for pad, taps in zip(self.pads, self.kernel_shape * 2, strict=False)):
+            raise ValueError("pads as large as the kernel")
+
+    def rounds_up(self) -> bool:
+        return bool(self.ceil_mode)
+
+    def shape(self, x: Tensor) -> Shape:
+        spatial = self.spatial_shape(x.shape, self.kernel_shape)
+        return (x.shape[0], *spatial, x.shape[-1])
+
+    def pool(self, work: Workspace, out: Array, x: Array, neutral: float) -> None:
+        for index, axis in enumerate(self.axes(x.shape, self.kernel_shape), 1):
+            along = x.swapaxes(0, index)
+            pooled = np.full((axis.outputs, *along.shape[1:]), neutral, x.dtype)
+            for tap in range(axis.taps):
+                work.checkpoint()
+                results, inputs = axis.meeting(tap, len(along))
+                self.combine(pooled[results], along[inputs], out=pooled[results])
+            x = pooled.swapaxes(0, index)
+        np.copyto(out, x)
+
+
+@register
+class MaxPool(Pool, kw_only=True):
+    types = WIDE_FLOATS | INTEGERS
+    combine = np.maximum
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        self.pool(work, out, x, limits_of(x.dtype)[0])
+
+
+@register
+class SumPool(Pool, kw_only=True):
+    types = WIDE_FLOATS
+    in_onnx = False
+    combine = np.add
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        self.pool(work, out, x, 0)
+
+
+@register
+class AveragePool(Pool, kw_only=True):
+    count_include_pad: Literal[0, 1] = 0
+
+    types = WIDE_FLOATS
+    combine = np.add
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # onnxruntime and the specification's own cases divide an overhanging window differently.
+        if self.ceil_mode and self.count_include_pad and max(self.dilations, default=1) > 1:
+            raise ValueError("dilations with ceil_mode and count_include_pad")
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        self.pool(work, out, x, 0)
+        for index, axis in enumerate(self.axes(x.shape, self.kernel_shape), 1):
+            along = np.moveaxis(out, index, -1)
+            along /= self.counts(axis, x.shape[index]).astype(x.dtype)
+
+    def counts(self, axis: Axis, size: int) -> Array:
+        """How many taps each output averages. A window that only meets padding gives 0."""
+        low, high = (-axis.before, size + axis.after) if self.count_include_pad else (0, size)
+        starts = np.arange(axis.outputs) * axis.stride - axis.before
+        first = np.maximum(-((starts - low) // axis.dilation), 0)
+        last = np.minimum(-((starts - high) // axis.dilation), axis.taps)
+        counts: Array = np.maximum(last - first, 1)
+        return counts

@@ -1,0 +1,179 @@
+"""Recurrent layers, in one direction.
+
+Their input is (time, batch, gates * units): the product with the input weights, plus the biases,
+which does not depend on the state and so is one large matrix product beforehand.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.ops.arithmetic.activations import Activation
+from trilane.workers.compute.ops.base import INDICES, WIDE_FLOATS, Operand, Operator, register
+from trilane.workers.compute.shapes import Dim, OperandError, Shape, Tensor, check_same
+from trilane.workers.compute.workspace import DType, Workspace
+
+
+def _optional(*names: str) -> tuple[Operand, ...]:
+    return tuple(Operand(name, optional=True) for name in names)
+
+
+class Recurrent(Operator, kw_only=True):
+    """Gives the output at each time, and then the last states. A state left out starts as zeros.
+
+    Past its length, a sequence's outputs are zeros and its states stay as they are.
+    """
+
+    reverse: bool = False
+    clip: float | None = None
+    """Of the gates before their activations."""
+
+    operands: ClassVar[tuple[Operand, ...]] = (
+        Operand("x"),
+        Operand("recurrent weights"),
+        Operand("lengths", INDICES, optional=True),
+        *_optional("state"),
+    )
+    types = WIDE_FLOATS
+    in_onnx = False
+    foldable = False
+    gates: ClassVar[int] = 1
+    states: ClassVar[int] = 1
+
+    def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
+        """The next states, from the last ones and then the operands that follow them."""
+        raise NotImplementedError
+
+    def other_shapes(self, units: Dim, outputs: Dim) -> list[Shape]:
+        """Of the operands after ``state``."""
+        return []
+
+    def dtype(self, shared: DType) -> list[DType]:
+        return [shared] * (1 + self.states)
+
+    def shape(self, x: Tensor, weights: Tensor, *others: Tensor | None) -> list[Shape]:
+        if x.rank != 3 or weights.rank != 2:
+            raise OperandError(f"cannot run over shape {x.shape} with weights of {weights.shape}")
+        (time, batch, _), (outputs, columns) = x.shape, weights.shape
+        units = columns // self.gates
+        check_same(x.shape, (time, batch, units * self.gates), "product of input and weights")
+        rows = outputs if self.projects(*others) else units
+        check_same(weights.shape, (rows, x.shape[2]), "matrix of recurrent weights")
+        states = [(batch, outputs), (batch, units)][: self.states]
+        needs = [(batch,), *states, *self.other_shapes(units, outputs)]
+        for operand, given, needed in zip(self.operands[2:], others, needs, strict=True):
+            if given:
+                check_same(given.shape, needed, operand.name)
+        return [(time, batch, outputs), *states]
+
+    def projects(self, *others: Tensor | None) -> bool:
+        return False
+
+    def run(self, work: Workspace, out: Array, *arrays: Any) -> None:
+        states, (x, weights, lengths, *others) = arrays[: self.states], arrays[self.states :]
+        check_lengths(lengths, len(x))
+        for state, first in zip(states, others, strict=False):
+            state[...] = 0 if first is None else first
+        for time in range(len(x))[:: -1 if self.reverse else 1]:
+            work.checkpoint()
+            following = self.step(work, x[time], weights, *states, *others[self.states :])
+            going = True if lengths is None else (time < lengths)[:, None]
+            for state, new in zip(states, following, strict=True):
+                np.copyto(state, new, where=going)
+            out[time] = following[0] if lengths is None else np.where(going, following[0], 0)
+
+    def activate(self, work: Workspace, activation: Activation | None, x: Array) -> Array:
+        return _apply(work, activation, _limit(x, self.clip))
+
+
+def check_lengths(lengths: Array | None, times: int) -> None:
+    if lengths is not None and not 0 <= lengths.min() <= lengths.max() <= times:
+        raise OperandError(f"needs lengths from 0 to {times}, got {lengths.tolist()}")
+
+
+def _limit(x: Array, bound: float | None) -> Array:
+    return x if bound is None else x.clip(-bound, bound)
+
+
+def _apply(work: Workspace, activation: Activation | None, x: Array) -> Array:
+    result = np.array(x, order="C")
+    if activation is not None and result.size:
+        activation.run(work, result, result)
+    return result
+
+
+@register
+class RnnLayer(Recurrent, kw_only=True):
+    activation: Activation | None
+
+    def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
+        return [self.activate(work, self.activation, x + others[0] @ weights)]
+
+
+@register
+class GruLayer(Recurrent, kw_only=True):
+    """The gates are update, reset and candidate."""
+
+    gate: Activation
+    activation: Activation
+    linear_before_reset: bool = False
+
+    operands = (*Recurrent.operands, *_optional("candidate's recurrent bias"))
+    gates = 3
+
+    def other_shapes(self, units: Dim, outputs: Dim) -> list[Shape]:
+        return [(units,)]
+
+    def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
+        (state, bias), split = others, 2 * len(weights)
+        gates = self.activate(work, self.gate, x[:, :split] + state @ weights[:, :split])
+        update, reset = np.split(gates, 2, axis=1)
+        recalled = (state if self.linear_before_reset else state * reset) @ weights[:, split:]
+        if bias is not None:
+            recalled += bias
+        if self.linear_before_reset:
+            recalled *= reset
+        candidate = self.activate(work, self.activation, x[:, split:] + recalled)
+        return [(1 - update) * candidate + update * state]
+
+
+@register
+class LstmLayer(Recurrent, kw_only=True):
+    """The gates are input, output, forget and candidate; the first three have peepholes."""
+
+    gate: Activation
+    activation: Activation | None
+    cell_activation: Activation | None
+    cell_clip: float | None = None
+    projection_clip: float | None = None
+
+    operands = (
+        *Recurrent.operands,
+        *_optional("cell state", "peepholes", "projection", "projection's bias"),
+    )
+    gates = 4
+    states = 2
+
+    def other_shapes(self, units: Dim, outputs: Dim) -> list[Shape]:
+        return [(3, units), (units, outputs), (outputs,)]
+
+    def projects(self, *others: Tensor | None) -> bool:
+        return others[-2] is not None
+
+    def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
+        state, cell, peepholes, projection, bias = others
+        terms = (x + state @ weights).reshape(len(x), 4, -1)
+        if peepholes is not None:
+            terms[:, 0:3:2] += peepholes[0:3:2] * cell[:, None]
+        gates = self.activate(work, self.gate, terms[:, :3])
+        candidate = self.activate(work, self.activation, terms[:, 3])
+        cell = _limit(gates[:, 2] * cell + gates[:, 0] * candidate, self.cell_clip)
+        if peepholes is not None:  # The output gate's sees the new cell.
+            gates[:, 1] = self.activate(work, self.gate, terms[:, 1] + peepholes[1] * cell)
+        state = gates[:, 1] * _apply(work, self.cell_activation, cell)
+        if projection is not None:
+            state = _limit(state @ projection + (0 if bias is None else bias), self.projection_clip)
+        return [state, cell]

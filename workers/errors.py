@@ -1,0 +1,19 @@
+"""Turning whatever a backend raises into what its caller is told."""
+
+from __future__ import annotations
+
+import logging
+
+from trilane.runtime.errors import OperationFailedError, ResourceExhaustedError, TrilaneError
+from trilane.runtime.protocol.client import Failure
+
+log = logging.getLogger("trilane")
+
+
+def failure_of(error: Exception) -> Failure:
+    if isinstance(error, TrilaneError):
+        return Failure.of(error)
+    if isinstance(error, MemoryError):
+        return Failure.of(ResourceExhaustedError(f"the daemon ran out of memory. {error}".strip()))
+    log.error("trilane: a backend failed", exc_info=error)
+    return Failure.of(OperationFailedError(f"the backend raised {type(error).__name__}: {error}"))

@@ -1,0 +1,81 @@
+"""A burst in its worker: one long request, which runs the model each time that a doorbell rings."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+from collections.abc import Callable, Mapping
+
+from trilane.runtime.constraints import RequestStatus
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.protocol import control_block
+from trilane.runtime.protocol.channel import encode
+from trilane.runtime.protocol.client import Bells, Failure, Outcome, Output
+from trilane.runtime.system import linux
+from trilane.workers.errors import failure_of
+from trilane.workers.execution.io_binding import Delivery
+from trilane.workers.execution.segments import Imported, Segment
+
+
+class Burst:
+    def __init__(self, bells: Bells, segments: Mapping[int, Segment]) -> None:
+        self._ring, self._done = (_doorbell(segments[bell]) for bell in (bells.ring, bells.done))
+        self._polls = bells.polls
+        self._panel = segments[bells.panel].mapping
+        if isinstance(segments[bells.panel], Imported) or len(self._panel) < control_block.SIZE:
+            raise InvalidArgumentError(f"a burst's panel is a memfd of {control_block.SIZE} bytes.")
+        self._notes = self._note_bytes = 0
+
+    def serve(
+        self, run: Callable[[], Delivery], mail_fd: int, read_mail: Callable[[], None]
+    ) -> None:
+        """Until the owner closes it, or ``read_mail`` raises."""
+        ring, done, memory = self._ring, self._done, self._panel
+        poller, wait_ms = select.poll(), 0 if self._polls else None
+        for fd in (ring, mail_fd):
+            poller.register(fd, select.POLLIN)
+        runs, noted = 0, None
+        self._note(Outcome(0, RequestStatus.RUNNING))
+        control_block.REPORT.pack_into(memory, 0, runs, 0, 0, self._notes, self._note_bytes, 0)
+        os.eventfd_write(done, 1)
+        while True:
+            while not (ready := poller.poll(wait_ms)):
+                linux.yield_core()
+            if len(ready) > 1 or ready[0][0] == mail_fd:
+                read_mail()
+                continue
+            os.eventfd_read(ring)
+            if memory[control_block.CLOSING_OFFSET]:
+                return
+            started = time.monotonic()
+            control_block.BUSY_SINCE.pack_into(memory, control_block.BUSY_OFFSET, started)
+            try:
+                result: tuple[Output, ...] | Failure = run()[0]
+            except Exception as error:
+                result = failure_of(error)
+            if result is not noted:
+                noted = result
+                self._note(_outcome(result))
+            runs += 1
+            control_block.REPORT.pack_into(
+                memory, 0, runs, started, time.monotonic(), self._notes, self._note_bytes, 0
+            )
+            os.eventfd_write(done, 1)
+
+    def _note(self, outcome: Outcome) -> None:
+        note = encode(outcome)
+        self._panel[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + len(note)] = note
+        self._notes, self._note_bytes = (self._notes + 1) % 2**32, len(note)
+
+
+def _doorbell(segment: Segment) -> int:
+    if not isinstance(segment, Imported) or segment.kind != "anon_inode:[eventfd]":
+        raise InvalidArgumentError("a burst's doorbells are eventfds.")
+    return segment.fd.number
+
+
+def _outcome(result: tuple[Output, ...] | Failure) -> Outcome:
+    if isinstance(result, Failure):
+        return Outcome(0, RequestStatus.FAILED, result)
+    return Outcome(0, RequestStatus.FINISHED, outputs=result)

@@ -1,0 +1,146 @@
+"""Tensors between a client's shared memory and a backend.
+
+The places come from the client unchecked, so nothing here trusts them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from trilane.runtime.errors import InvalidDataError, OperationFailedError, ResourceExhaustedError
+from trilane.runtime.protocol.client import MAX_TENSORS, Input, Output, Room
+from trilane.runtime.protocol.worker import Run
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd, format_size
+from trilane.runtime.tensors import (
+    DTYPE_NAMES,
+    DTYPES,
+    Array,
+    Signature,
+    TensorSpec,
+    check_shape,
+    undeclared,
+)
+from trilane.workers.execution.segments import Imported, Segment
+
+Delivery: TypeAlias = tuple[tuple[Output, ...], Fd | None]
+"""The outputs, and the memfd of those that were spilled."""
+
+
+class Transfer:
+    """The tensors of a run. An app in a loop reuses its places, and so the worker reuses this.
+
+    The outputs of a profile, or of a model that declares none, are whatever they turn out to be.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        signature: Signature,
+        segments: Mapping[tuple[int, int], Segment],
+        max_spill_bytes: int,
+    ) -> None:
+        self._run, self._segments, self._max_spill_bytes = run, segments, max_spill_bytes
+        inputs, outputs = signature
+        if not outputs:
+            types = (DTYPES.get(given.dtype, DTYPES["float32"]) for given in run.inputs)
+            inputs = tuple(undeclared("input", *item) for item in enumerate(types))
+        self._declared = () if run.profile_runs else outputs
+        if len(run.inputs) != len(inputs) or len(self._declared) not in (0, len(run.outputs)):
+            raise InvalidDataError(
+                f"{run.name!r} has {len(inputs)} inputs and {len(outputs)} outputs, "
+                f"but the request has {len(run.inputs)} and {len(run.outputs)}."
+            )
+        self.inputs = tuple(map(self._input, inputs, run.inputs))
+        used = {segments[run.app, tensor.segment] for tensor in run.inputs + run.outputs}
+        self.imported = [segment for segment in used if isinstance(segment, Imported)]
+        self._forms: object = None
+        self._targets: list[Array] = []
+        self._outputs: tuple[Output, ...] = ()
+
+    def suits(self, run: Run) -> bool:
+        self._run.ticket = run.ticket
+        return run == self._run
+
+    def deliver(self, arrays: Sequence[Array]) -> Delivery:
+        """Write each output to its room. Those that do not fit go to one new memfd."""
+        forms = [(array.shape, array.dtype) for array in arrays]
+        outputs, targets, spill = self._outputs, self._targets, None
+        if forms != self._forms:
+            outputs, targets, spill = self._place_all(arrays)
+            if spill is None:
+                self._forms, self._outputs, self._targets = forms, outputs, targets
+        for target, array in zip(targets, arrays):  # noqa: B905
+            target[...] = array
+        return outputs, spill
+
+    def _place_all(
+        self, arrays: Sequence[Array]
+    ) -> tuple[tuple[Output, ...], list[Array], Fd | None]:
+        specs, rooms = self._specs_of(arrays), dict(enumerate(self._run.outputs))
+        outputs, size = [], 0
+        for index, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
+            offset = None
+            if index not in rooms or not self._fits(spec, rooms[index], array):
+                offset, size = size, size + shm.aligned(array.nbytes or 1)
+            outputs.append(Output(DTYPE_NAMES[spec.dtype], array.shape, offset))
+        spill = self._allocate(size) if size else None
+        extra, targets = Segment(spill), []
+        for index, (spec, output) in enumerate(zip(specs, outputs, strict=True)):
+            if output.spill_offset is None:
+                segment, start = (
+                    self._segments[self._run.app, rooms[index].segment],
+                    rooms[index].offset,
+                )
+            else:
+                segment, start = extra, output.spill_offset
+            targets.append(segment.view(spec, output.shape, start))
+            if not targets[-1].flags.writeable:
+                raise InvalidDataError(f"the buffer for output {spec.name!r} is read-only.")
+        return tuple(outputs), targets, spill
+
+    def _specs_of(self, arrays: Sequence[Array]) -> Sequence[TensorSpec]:
+        if len(arrays) > MAX_TENSORS:
+            raise ResourceExhaustedError(
+                f"it gave {len(arrays)} outputs; the limit is {MAX_TENSORS}."
+            )
+        specs = self._declared or [undeclared("output", i, x.dtype) for i, x in enumerate(arrays)]
+        got, promised = [x.dtype for x in arrays], [x.dtype for x in specs]
+        if got != promised:
+            raise OperationFailedError(
+                f"the backend gave outputs of {got}, and promised {promised}."
+            )
+        return specs
+
+    def _input(self, spec: TensorSpec, given: Input) -> Array:
+        model = self._run.name
+        if given.dtype != DTYPE_NAMES[spec.dtype] or given.offset % spec.dtype.itemsize:
+            raise InvalidDataError(
+                f"input {spec.name!r} of {model!r} needs aligned {spec.dtype}, "
+                f"got {given.dtype!r} at offset {given.offset}."
+            )
+        check_shape(model, spec, given.shape)
+        array = self._segments[self._run.app, given.segment].view(spec, given.shape, given.offset)
+        array.setflags(write=False)
+        return array
+
+    def _fits(self, spec: TensorSpec, room: Room, array: Array) -> bool:
+        if array.nbytes > room.size and room.strict:
+            raise InvalidDataError(
+                f"output {spec.name!r} of {self._run.name!r} needs a buffer of shape "
+                f"{array.shape} ({array.nbytes:,} bytes), but its buffer has {room.size:,} bytes."
+            )
+        return array.nbytes <= room.size
+
+    def _allocate(self, size: int) -> Fd:
+        if self._run.burst:
+            raise InvalidDataError(
+                f"{self._run.name!r} gave more outputs than the burst has buffers."
+            )
+        if size > self._max_spill_bytes:
+            raise ResourceExhaustedError(
+                f"the outputs of {self._run.name!r} take {format_size(size)}, over the daemon's "
+                f"max_client_memory_mb of {format_size(self._max_spill_bytes)}."
+            )
+        return shm.allocate("outputs", size)

@@ -1,0 +1,61 @@
+"""A model as one worker has it open."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import msgspec
+import numpy as np
+
+from trilane.runtime.protocol.worker import Compiled
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd
+from trilane.runtime.tensors import Array, signature_from_wire
+from trilane.workers.backends.base import Checkpoint, Executable
+from trilane.workers.backends.registry import Registry
+from trilane.workers.conversion.tensors import Conversion
+from trilane.workers.execution.profiling import summarise
+
+Compute: TypeAlias = Callable[[Sequence[Array], Checkpoint], Sequence[Array]]
+
+
+class OpenModel:
+    """``signature`` is the caller's, which a conversion may set apart from the model's own."""
+
+    def __init__(self, registry: Registry, compiled: Compiled, file: Fd, threads: int) -> None:
+        image = shm.map_frozen(file)[compiled.offset : compiled.offset + compiled.size]
+        self.executable = registry.open(compiled.device, image, threads)
+        self.interruptible = type(self.executable).interrupt is not Executable.interrupt
+        self.signature = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
+        self._compiled = compiled
+        self._conversion = None
+        self.run: Compute = self.executable.run
+        if compiled.own is not None:
+            self._own = signature_from_wire(*compiled.own)
+            self._conversion = Conversion(self.signature, self._own)
+            self.run = partial(_converting, self._conversion, self.executable)
+
+    def warm(self, checkpoint: Checkpoint) -> None:
+        """A trial run that fails has made its point; a real one will report what is wrong."""
+        with contextlib.suppress(Exception):
+            self.executable.warm(self._own, checkpoint)
+
+    def profiler(self, runs: int) -> Compute:
+        """Its only output is a ``Profile`` in msgpack. One run that does not count comes first."""
+        return partial(self._profile, runs)
+
+    def _profile(self, runs: int, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
+        given = self._conversion.inward(inputs) if self._conversion else inputs
+        self.executable.run(given, checkpoint)
+        timings = self.executable.profile(given, checkpoint, runs)
+        profile = summarise(self._compiled.device, self._compiled.size, timings)
+        return [np.frombuffer(msgspec.msgpack.encode(profile), np.uint8)]
+
+
+def _converting(
+    conversion: Conversion, executable: Executable, inputs: Sequence[Array], checkpoint: Checkpoint
+) -> Sequence[Array]:
+    return conversion.outward(executable.run(conversion.inward(inputs), checkpoint))

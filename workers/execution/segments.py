@@ -1,0 +1,86 @@
+"""A client's memory, as a worker maps it. Nothing about it is trusted."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+import struct
+
+import numpy as np
+
+from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
+from trilane.runtime.protocol.client import Window
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd
+from trilane.runtime.tensors import Array, TensorSpec
+
+_DMA_BUF_IOCTL_SYNC = 0x40086200
+_SYNC_START, _SYNC_END = struct.pack("Q", 3), struct.pack("Q", 7)  # for reading and writing
+
+
+class Segment:
+    """A fixed memfd, mapped on first use."""
+
+    def __init__(self, fd: Fd | None) -> None:
+        self._fd = fd
+        self._mapping: mmap.mmap | None = None
+
+    @property
+    def fd(self) -> Fd:
+        if self._fd is None:
+            raise ResourceExhaustedError("the worker is out of file descriptors.")
+        return self._fd
+
+    @property
+    def mapping(self) -> mmap.mmap:
+        if self._mapping is None:
+            try:
+                self._mapping = self._map()
+            except (OSError, ValueError, OverflowError) as error:
+                raise InvalidDataError(f"a segment cannot be mapped: {error}") from None
+        return self._mapping
+
+    def view(self, spec: TensorSpec, shape: tuple[int, ...], offset: int) -> Array:
+        mapping = self.mapping
+        try:
+            return np.ndarray(shape, spec.dtype, mapping, offset)
+        except (TypeError, ValueError):
+            raise InvalidDataError(f"{spec.name!r} lies outside its segment.") from None
+
+    def _map(self) -> mmap.mmap:
+        mapping, self._fd = shm.map_writable(self.fd), None
+        return mapping
+
+
+class Imported(Segment):
+    """Part of a file or a dma-buf. If a file shrinks during a run, SIGBUS fails that one."""
+
+    def __init__(self, fd: Fd | None, window: Window) -> None:
+        super().__init__(fd)
+        self._window = window
+        self.kind = os.readlink(f"/proc/self/fd/{fd.number}") if fd else ""
+        self._is_dma_buf = self.kind.startswith(("/dmabuf:", "anon_inode:dmabuf"))
+
+    def begin_access(self) -> None:
+        self._check_size()
+        self._sync(_SYNC_START)
+
+    def end_access(self) -> None:
+        self._sync(_SYNC_END)
+
+    def _check_size(self) -> None:
+        size, end = os.fstat(self.fd.number).st_size, self._window.offset + self._window.size
+        if size < end:
+            raise InvalidDataError(
+                f"the file of an imported buffer has shrunk to {size:,} bytes, and needs {end:,}."
+            )
+
+    def _sync(self, flags: bytes) -> None:
+        """Make the processor's caches agree with the device that shares a dma-buf."""
+        if self._is_dma_buf:
+            fcntl.ioctl(self.fd.number, _DMA_BUF_IOCTL_SYNC, flags)
+
+    def _map(self) -> mmap.mmap:
+        self._check_size()
+        return shm.map_window(self.fd, self._window.offset, self._window.size)

@@ -1,0 +1,121 @@
+"""The preloaded process from which workers and compilers fork."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from trilane.runtime.config.settings import Settings
+from trilane.runtime.protocol.channel import Channel, Incoming
+from trilane.runtime.protocol.worker import COMMANDS, FORKS, TASKS, Exited, Fork, Ready, Role
+from trilane.runtime.system import linux
+from trilane.runtime.system.shm import Fd
+from trilane.workers import os_priority
+from trilane.workers.backends.registry import Registry
+from trilane.workers.execution.worker import Worker
+
+_COULD_NOT_FORK = 71  # EX_OSERR
+
+
+def serve_forks(sock: socket.socket, settings: Settings, role: Role) -> None:
+    """Fork when asked and report each exit, until the broker hangs up."""
+    linux.set_process_name("trilane-tmpl")
+    work = _preload(settings, role)
+    if role == "yielding-workers":
+        os_priority.make_session_yield()
+    linux.trim_heap()
+    gc.freeze()  # or each child's first collection would copy every shared page
+    template = _Template(sock, role, work)
+    with contextlib.suppress(EOFError, ConnectionError):
+        template.serve()
+    template.end_children()
+
+
+def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
+    """Import all that a child needs, and give what it is to do with its socket."""
+    sys.path += [os.path.expanduser(folder) for folder in settings.import_path]
+    registry = Registry(settings.backend)
+    if role != "compilers":
+        return lambda sock: Worker(_greet(Channel(sock, COMMANDS)), settings, registry).serve()
+    from trilane.workers.compilation import service
+
+    service.preload()
+    return lambda sock: service.Compiler(_greet(Channel(sock, TASKS)), settings, registry).serve()
+
+
+def _greet(broker: Channel[Incoming]) -> Channel[Incoming]:
+    broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
+    return broker
+
+
+class _Template:
+    def __init__(
+        self, sock: socket.socket, role: Role, work: Callable[[socket.socket], None]
+    ) -> None:
+        self._work = work
+        self._broker = Channel(sock, FORKS)
+        self._role = role
+        self._children: dict[int, tuple[int, int]] = {}  # pidfd: the broker's id, and the pid
+        self._poll = select.poll()
+        self._poll.register(sock, select.POLLIN)
+
+    def serve(self) -> NoReturn:
+        while True:
+            for fd, _ in self._poll.poll():
+                if fd in self._children:
+                    self._reap(fd)
+                else:
+                    self._fork(*self._broker.receive())
+
+    def end_children(self) -> None:
+        for pidfd in self._children:
+            linux.send_signal(pidfd, signal.SIGKILL)
+        for _, pid in self._children.values():
+            os.waitpid(pid, 0)
+
+    def _reap(self, pidfd: int) -> None:
+        child, pid = self._children.pop(pidfd)
+        self._poll.unregister(pidfd)
+        os.close(pidfd)
+        self._broker.send(Exited(child, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+
+    def _fork(self, order: Fork, far_end: Fd | None) -> None:
+        assert far_end is not None
+        parent = os.getpid()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            print(f"trilane: cannot fork: {error.strerror}", file=sys.stderr)
+            self._broker.send(Exited(order.child, _COULD_NOT_FORK))
+            return
+        if pid == 0:
+            self._become_child(order, far_end, parent)
+        pidfd = linux.pidfd_open(pid)
+        self._children[pidfd] = order.child, pid
+        self._poll.register(pidfd, select.POLLIN)
+
+    def _become_child(self, order: Fork, far_end: Fd, parent: int) -> NoReturn:
+        try:
+            linux.die_with_parent()
+            self._broker.socket.close()
+            for pidfd in self._children:
+                os.close(pidfd)
+            if os.getppid() == parent:
+                linux.set_process_name(f"trilane-{order.label}")
+                linux.accept_fences()
+                os_priority.settle(self._role)
+                self._work(socket.socket(fileno=far_end.number))
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
