@@ -14,7 +14,7 @@ from trilane.clients.buffer import Buffer, ShapeLike, parse_form
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.config.address import PathLike
 from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
-from trilane.runtime.protocol.client import Window
+from trilane.runtime.protocol.client import FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 
@@ -36,7 +36,7 @@ def import_buffer(
             f"offset must be a multiple of the {kind.itemsize} bytes of {kind}, got {offset!r}."
         )
     start, size = int(offset), math.prod(sizes) * kind.itemsize
-    window = Window(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + max(size, 1))
+    window = FileRange(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + max(size, 1))
     subject = f"cannot import {os.fspath(file) if isinstance(file, os.PathLike) else file!r:.200}"
     try:
         fd = _open(file)

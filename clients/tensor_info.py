@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol.client import MAX_TENSORS, Wish
+from trilane.runtime.protocol.client import MAX_TENSORS, ConversionSpec
 from trilane.runtime.tensors import DTYPE_NAMES
 from trilane.runtime.text import encodable
 
@@ -37,9 +37,9 @@ class TensorInfo:
     def __post_init__(self) -> None:
         self._wish(None)
 
-    def _wish(self, tensor: str | int | None) -> Wish:
+    def _wish(self, tensor: str | int | None) -> ConversionSpec:
         own = {name: name for name in ("NHWC", "NCHW")}
-        return Wish(
+        return ConversionSpec(
             tensor,
             _layout("layout", self.layout, _LAYOUTS),
             _dtype(self.dtype),
@@ -51,7 +51,7 @@ class TensorInfo:
 Infos: TypeAlias = TensorInfo | Sequence[TensorInfo | None] | Mapping[str, TensorInfo] | None
 
 
-def parse_infos(option: str, given: Infos) -> tuple[Wish, ...]:
+def parse_infos(option: str, given: Infos) -> tuple[ConversionSpec, ...]:
     """One for every tensor, a list in the model's order, or a mapping by name."""
     entries: list[tuple[Any, Any]] = [(None, given)]
     if isinstance(given, Mapping):

@@ -17,7 +17,7 @@ from trilane.runtime.errors import (
     PermissionDeniedError,
     ResourceExhaustedError,
 )
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, Part
+from trilane.runtime.protocol.client import MAX_NAME_CHARS, ExternalFile
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.text import encodable
@@ -33,7 +33,7 @@ class Snapshot:
 
     fd: Fd
     size: int
-    sidecars: tuple[Part, ...] = ()
+    sidecars: tuple[ExternalFile, ...] = ()
 
 
 def path_of(source: Source) -> Path | None:
@@ -96,7 +96,7 @@ def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: 
         for name in names:
             offset = copy.seek(shm.aligned(copy.tell()))
             _append(copy, _locate(path, name), f"its external data {name!r}", max_bytes)
-            parts.append(Part(name, offset, copy.tell() - offset))
+            parts.append(ExternalFile(name, offset, copy.tell() - offset))
         copy.truncate()
     return replace(model, fd=fd, sidecars=tuple(parts))
 

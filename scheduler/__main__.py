@@ -12,7 +12,7 @@ import msgspec
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.protocol.channel import encode
-from trilane.runtime.protocol.client import Failure, Farewell, Started
+from trilane.runtime.protocol.client import Disconnect, Failure, Started
 from trilane.runtime.system import linux
 from trilane.scheduler.daemon import serve
 
@@ -22,14 +22,14 @@ def main(owner_fd: str, settings_json: str, *temporary_directories: str) -> None
     settings = msgspec.json.decode(settings_json, type=Settings)
     owner = socket.socket(fileno=int(owner_fd))
 
-    def tell(message: Started | Farewell) -> None:
+    def tell(message: Started | Disconnect) -> None:
         with contextlib.suppress(ConnectionError):
             owner.send(encode(message))
 
     try:
         serve(settings, lambda *_: tell(Started()), owner=owner)
     except TrilaneError as error:
-        tell(Farewell(Failure.of(error)))
+        tell(Disconnect(Failure.of(error)))
     finally:
         for directory in temporary_directories:
             shutil.rmtree(directory, ignore_errors=True)

@@ -18,16 +18,16 @@ from trilane.runtime.errors import OperationFailedError, UnavailableError
 from trilane.runtime.system import linux
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.frontend.access import Ceilings, group_id
-from trilane.scheduler.frontend.connections import Reception
+from trilane.scheduler.frontend.connections import ClientConnections
 from trilane.scheduler.host.cpus import group_cores
 from trilane.scheduler.host.logs import logging_at
 from trilane.scheduler.host.systemd import Notifier
 from trilane.scheduler.io.connection import start_closer
-from trilane.scheduler.io.listeners import Sockets, bind
+from trilane.scheduler.io.listeners import Listeners, bind
 from trilane.scheduler.io.loop import Loop
-from trilane.scheduler.io.zmq_reader import Inbox
+from trilane.scheduler.io.zmq_reader import ZmqReader
 from trilane.scheduler.stats.report import Stats
-from trilane.scheduler.stats.server import StatsSocket
+from trilane.scheduler.stats.server import StatsServer
 
 log = logging.getLogger("trilane")
 
@@ -58,9 +58,9 @@ def serve(
         bind(address, gid, settings.max_message_kb * KIB) as sockets,
     ):
         broker = Broker(loop, settings, cores)
-        reception = Reception(loop, sockets.lifeline, broker, ceilings)
+        connections = ClientConnections(loop, sockets.lifeline, broker, ceilings)
         with contextlib.closing(
-            _Daemon(loop, sockets, broker, reception, notifier or Notifier())
+            _Daemon(loop, sockets, broker, connections, notifier or Notifier())
         ) as daemon:
             loop.watch(signals.fileno(), lambda _: daemon.on_signal(signals.recv(1)[0]))
             if owner is not None:
@@ -90,23 +90,28 @@ def _signals() -> Iterator[socket.socket]:
 
 class _Daemon:
     def __init__(
-        self, loop: Loop, sockets: Sockets, broker: Broker, reception: Reception, notifier: Notifier
+        self,
+        loop: Loop,
+        sockets: Listeners,
+        broker: Broker,
+        connections: ClientConnections,
+        notifier: Notifier,
     ) -> None:
         self._loop = loop
         self._notifier = notifier
         self._broker = broker
-        self._reception = reception
+        self._connections = connections
         self._stop_at = math.inf
-        Inbox(loop, sockets.requests, self._reception.on_packet)
-        StatsSocket(
-            loop, sockets.stats, Stats(broker, reception.apps.values()).report, broker.timeline.read
+        ZmqReader(loop, sockets.requests, self._connections.on_packet)
+        StatsServer(
+            loop, sockets.stats, Stats(broker, connections.apps.values()).report, broker.tracer.read
         )
 
     def start(self) -> bool:
         """Serve until every worker is up and every model installed. False if told to stop first."""
         broker = self._broker
         while broker.accepting:
-            if broker.library.has_installed() and all(worker.ready for worker in broker.lanes):
+            if broker.registry.has_installed() and all(worker.ready for worker in broker.lanes):
                 break
             if broker.crash_looping:
                 raise OperationFailedError("the workers cannot start; their errors are above.")
@@ -135,4 +140,4 @@ class _Daemon:
 
     def close(self) -> None:
         self._broker.close()  # first, so that no worker outlives what the clients are told
-        self._reception.dismiss_all(UnavailableError("the daemon was shut down."))
+        self._connections.dismiss_all(UnavailableError("the daemon was shut down."))

@@ -7,10 +7,10 @@ from trilane.runtime.constraints import RequestStatus
 from trilane.runtime.errors import RequestTimeoutError, ResourceExhaustedError
 from trilane.runtime.protocol.client import Failure
 from trilane.scheduler.policy.events import Report
-from trilane.scheduler.state import Call
+from trilane.scheduler.state import OpenRequest
 
 
-def explain(call: Call, report: Report, settings: Settings) -> Failure | None:
+def explain(call: OpenRequest, report: Report, settings: Settings) -> Failure | None:
     if report.status is RequestStatus.TIMED_OUT:
         return Failure.of(_timeout(call, report))
     if report.status is RequestStatus.REJECTED:
@@ -18,18 +18,18 @@ def explain(call: Call, report: Report, settings: Settings) -> Failure | None:
     return call.failure if report.status is RequestStatus.FAILED else None
 
 
-def _timeout(call: Call, report: Report) -> RequestTimeoutError:
-    account = report.account
-    spent = {"queued": account.queue_s, "running": account.run_s, "suspended": account.paused_s}
+def _timeout(call: OpenRequest, report: Report) -> RequestTimeoutError:
+    timings = report.timings
+    spent = {"queued": timings.queue_s, "running": timings.run_s, "suspended": timings.paused_s}
     where = ", ".join(f"{s * 1000:.0f} ms {state}" for state, s in spent.items() if s)
     return RequestTimeoutError(
-        f"request {call.submit.request} on {call.hold.name!r} missed its timeout of "
+        f"request {call.submit.request} on {call.ref.name!r} missed its timeout of "
         f"{(call.submit.timeout_s or 0) * 1000:g} ms ({where}). "
         "Raise timeout_ms, or pass None for no limit."
     )
 
 
-def _overload(call: Call, report: Report, settings: Settings) -> ResourceExhaustedError:
+def _overload(call: OpenRequest, report: Report, settings: Settings) -> ResourceExhaustedError:
     if report.limit == "client":
         holder, count, name = "this client", settings.max_client_requests, "max_client_requests"
     else:

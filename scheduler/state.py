@@ -9,17 +9,24 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from trilane.runtime.constraints import Priority
-from trilane.runtime.protocol.client import Failure, Order, Output, Submit, Upkeep, Window
+from trilane.runtime.protocol.client import (
+    ControlMessage,
+    Failure,
+    FileRange,
+    Output,
+    RequestMessage,
+    Submit,
+)
 from trilane.runtime.protocol.worker import Compiled
 from trilane.runtime.system.linux import Peer
 from trilane.runtime.system.shm import Fd
-from trilane.scheduler.io.connection import Link
+from trilane.scheduler.io.connection import Connection
 from trilane.scheduler.policy.events import Request
 from trilane.scheduler.pool.backoff import Backoff
 
 
 @dataclass(eq=False, slots=True)
-class App:
+class Client:
     """A client. The ids that it chooses are looked up only here, so it can name nobody else's."""
 
     id: int
@@ -28,12 +35,12 @@ class App:
     peer: Peer
     board: mmap.mmap
     ceiling: Priority
-    link: Link[Upkeep] = field(init=False)
-    lines: dict[int, Link[Order]] = field(default_factory=dict)
+    connection: Connection[ControlMessage] = field(init=False)
+    lines: dict[int, Connection[RequestMessage]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
-    models: dict[int, Hold] = field(default_factory=dict)
+    models: dict[int, ModelRef] = field(default_factory=dict)
     failed_loads: dict[int, Failure] = field(default_factory=dict)
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, OpenRequest] = field(default_factory=dict)
     gone: bool = False
     at_fault: bool = False
     total_requests: int = 0
@@ -48,7 +55,7 @@ class Segment:
     id: int
     fd: Fd
     size: int  # 0 for a window, which is the client's memory and not the daemon's
-    window: Window | None
+    window: FileRange | None
     users: int = 0
     closed: bool = False
 
@@ -59,7 +66,7 @@ class Model:
 
     id: int
     name: str
-    holds: list[Hold] = field(default_factory=list)
+    refs: list[ModelRef] = field(default_factory=list)
     compiled: Compiled | None = None
     image: Fd | None = None
     size: int = 0  # of its file, and once it is compiled of its image
@@ -69,19 +76,19 @@ class Model:
 
     @property
     def warm(self) -> set[Priority]:
-        return {level for hold in self.holds for level in hold.warm}
+        return {level for ref in self.refs for level in ref.warm}
 
     @property
     def installed(self) -> bool:
-        return any(hold.app is None for hold in self.holds)
+        return any(ref.app is None for ref in self.refs)
 
 
 @dataclass(eq=False, slots=True)
-class Hold:
+class ModelRef:
     """An app's claim on a model, or the operator's. It is released like a segment."""
 
     id: int
-    app: App | None
+    app: Client | None
     name: str
     model: Model
     warm: tuple[Priority, ...] = ()
@@ -89,13 +96,13 @@ class Hold:
     closed: bool = False
 
 
-class Call(Struct, eq=False):
+class OpenRequest(Struct, eq=False):
     """An open request: what the client sent, what it refers to, and what the worker answered."""
 
     request: Request
     submit: Submit
-    app: App
-    hold: Hold
+    app: Client
+    ref: ModelRef
     segments: Collection[Segment]
     outputs: tuple[Output, ...] = ()
     spill: Fd | None = None

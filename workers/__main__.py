@@ -10,7 +10,7 @@ from typing import cast
 import msgspec
 
 from trilane.runtime.config.settings import Settings
-from trilane.runtime.protocol.worker import STOP_SIGNAL, Role
+from trilane.runtime.protocol.worker import INTERRUPT_SIGNAL, Role
 from trilane.runtime.system import linux
 
 
@@ -19,7 +19,9 @@ def main(broker_fd: str, settings_json: str, role: Role) -> None:
     # A service manager signals every process, but the broker decides when we end.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_SIGNAL])  # for every thread that will ever be
+    signal.pthread_sigmask(
+        signal.SIG_BLOCK, [INTERRUPT_SIGNAL]
+    )  # for every thread that will ever be
     from trilane.workers.forkserver import serve_forks  # slow, so after the lines above
 
     settings = msgspec.json.decode(settings_json, type=Settings)

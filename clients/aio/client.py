@@ -21,7 +21,7 @@ from trilane.clients.models.registration import Installed, Registration, Upload,
 from trilane.clients.requests.arguments import Buffers, Out
 from trilane.clients.requests.burst import Ringer
 from trilane.clients.requests.call import Call, ProfileCall
-from trilane.clients.requests.map_window import Window
+from trilane.clients.requests.map_window import MapWindow
 from trilane.clients.requests.stream import Frames
 from trilane.clients.result import Result
 from trilane.clients.tensor_info import Infos
@@ -176,7 +176,7 @@ class Model(ModelHandle):
         return_exceptions: bool = False,
         **constraints: Unpack[Overrides],
     ) -> AsyncGenerator[Result | Exception, None]:
-        window = Window(self._registration, max_in_flight, return_exceptions, **constraints)
+        window = MapWindow(self._registration, max_in_flight, return_exceptions, **constraints)
         return _drive(window, _each(items))
 
     def request(
@@ -242,7 +242,7 @@ async def _each(items: Iterable[_T] | AsyncIterable[_T]) -> AsyncGenerator[_T, N
 
 
 async def _drive(
-    window: Window, items: AsyncGenerator[Any, None]
+    window: MapWindow, items: AsyncGenerator[Any, None]
 ) -> AsyncGenerator[Result | Exception, None]:
     try:
         async with contextlib.aclosing(items):
@@ -259,7 +259,7 @@ async def _drive(
         await stop(window.abandon())
 
 
-async def _fill(window: Window, items: AsyncGenerator[Any, None]) -> bool:
+async def _fill(window: MapWindow, items: AsyncGenerator[Any, None]) -> bool:
     await asyncio.sleep(0)  # results that are always ready must not keep other tasks waiting
     while window.wants_item:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilane.clients.memory.segments import Segment, Shared
-from trilane.runtime.protocol.client import Input, Output, Room
+from trilane.runtime.protocol.client import Input, Output, OutputSlot
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
 
@@ -71,9 +71,9 @@ class Placement:
             )
         return Input(segment.id, offset, DTYPE_NAMES[spec.dtype], tensor.shape)
 
-    def _room(self, shared: Shared | None, size: int) -> Room:
+    def _room(self, shared: Shared | None, size: int) -> OutputSlot:
         segment, offset = self._take(size) if shared is None else self._adopt(shared)
-        return Room(
+        return OutputSlot(
             segment.id, offset, size if shared is None else shared.nbytes, shared is not None
         )
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trilane.runtime.errors import ResourceExhaustedError
-from trilane.runtime.protocol.client import Window
+from trilane.runtime.protocol.client import FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 
@@ -28,7 +28,7 @@ class Segment:
     size: int
     fd: Fd
     mapping: mmap.mmap
-    window: Window | None = None
+    window: FileRange | None = None
 
 
 class Shared(NamedTuple):
@@ -80,7 +80,7 @@ class Segments:
         weakref.finalize(segment.mapping, self._release, segment.id).atexit = False
         return segment
 
-    def adopt(self, fd: Fd, window: Window, mapping: mmap.mmap | None) -> Segment:
+    def adopt(self, fd: Fd, window: FileRange, mapping: mmap.mmap | None) -> Segment:
         """It counts as a segment, but its memory is not the daemon's to limit."""
         with self.lock:
             self._check("buffer", 0)

@@ -18,7 +18,13 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, Devices, NotLoaded, Question, Survey
+from trilane.runtime.protocol.client import (
+    MAX_NAME_CHARS,
+    ModelQuery,
+    NotLoaded,
+    QueryDevices,
+    QuerySupport,
+)
 from trilane.runtime.reports import Device, Verdict
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
@@ -33,7 +39,7 @@ class Lease:
     So the message can overtake no request, and the next ``load`` finds its room free.
     """
 
-    def __init__(self, session: Session, question: Question, source: Fd | None) -> None:
+    def __init__(self, session: Session, question: ModelQuery, source: Fd | None) -> None:
         self.session = session
         self.model = question.model
         self.reply = session.ask(question, source)
@@ -80,7 +86,7 @@ def offer_file(
 
 
 def devices(endpoint: Endpoint) -> list[Device]:
-    return _read(_wait_for(endpoint, Devices(next(endpoint.model_ids)), None), list[Device])
+    return _read(_wait_for(endpoint, QueryDevices(next(endpoint.model_ids)), None), list[Device])
 
 
 def supported_operations(
@@ -90,14 +96,14 @@ def supported_operations(
     name = parse_name("device", device, "core")
 
     def ask(snapshot: model_files.Snapshot) -> Reply:
-        survey = Survey(next(endpoint.model_ids), name, snapshot.size, snapshot.sidecars)
+        survey = QuerySupport(next(endpoint.model_ids), name, snapshot.size, snapshot.sidecars)
         return _wait_for(endpoint, survey, snapshot.fd)
 
     with naming("examine", model_files.path_of(source)):
         return _read(offer_file(endpoint, source, ask), list[Verdict])
 
 
-def _wait_for(endpoint: Endpoint, question: Question, source: Fd | None) -> Reply:
+def _wait_for(endpoint: Endpoint, question: ModelQuery, source: Fd | None) -> Reply:
     lease = Lease(endpoint.connection().session, question, source)
     return lease.reply.result()
 

@@ -19,7 +19,7 @@ from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
-from trilane.runtime.protocol.client import Load, Loaded, NotLoaded, Part, Use
+from trilane.runtime.protocol.client import ExternalFile, Load, Loaded, NotLoaded, Use
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, TensorSpec, signature_from_wire, static_size
 
@@ -193,7 +193,7 @@ class Upload(Registration):
         load.model, load.if_known = next(self.endpoint.model_ids), True
         return original, Lease(self.endpoint.connection().session, load, original.fd)
 
-    def _message(self, size: int, sidecars: tuple[Part, ...]) -> Load:
+    def _message(self, size: int, sidecars: tuple[ExternalFile, ...]) -> Load:
         return Load(0, self.name, self.device, self._warm, size, sidecars, *self._wishes)
 
 

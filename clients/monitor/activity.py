@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from trilane.runtime.constraints import LEVELS
+from trilane.runtime.constraints import PRIORITY_NAMES
 
 Stats: TypeAlias = dict[str, Any]
 _Key: TypeAlias = tuple[int, str, str]
@@ -97,7 +97,7 @@ class Activity:
 
     def levels(self) -> list[LevelActivity]:
         """The highest first."""
-        return [self._level(level) for level in reversed(LEVELS)]
+        return [self._level(level) for level in reversed(PRIORITY_NAMES)]
 
     def _level(self, level: str) -> LevelActivity:
         latency = self._now["latency"]

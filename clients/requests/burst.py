@@ -30,7 +30,7 @@ from trilane.runtime.constraints import Constraints, NotiMode, Overrides, Priori
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError, UnavailableError
 from trilane.runtime.protocol import control_block
 from trilane.runtime.protocol.channel import decode
-from trilane.runtime.protocol.client import ANSWERS, Bells, Outcome, Submit
+from trilane.runtime.protocol.client import RESPONSES, BurstChannel, Outcome, Submit
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, TensorSpec, static_size
 
@@ -52,7 +52,7 @@ class _BurstCall(BoundCall):
             connection.session.attach(segment)
         submit = super().stage(connection)
         ring, done, board = self._segments
-        submit.burst = Bells(ring.id, done.id, board.id, self._polls)
+        submit.burst = BurstChannel(ring.id, done.id, board.id, self._polls)
         return submit
 
 
@@ -225,7 +225,8 @@ class Ringer:
         noted, outcome = self._note
         if number != noted or outcome is None:
             note = decode(
-                ANSWERS, self._panel[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + length]
+                RESPONSES,
+                self._panel[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + length],
             )
             assert isinstance(note, Outcome)
             self._note, outcome = (number, note), note

@@ -35,7 +35,7 @@ class _Entry:
         return self.job is not None and self.job.done() and self.job._overloaded
 
 
-class Window:
+class MapWindow:
     """Keeps results in order, and submits again whatever was refused for overload."""
 
     def __init__(

@@ -18,7 +18,7 @@ from trilane.clients.requests.arguments import Buffers, Out
 from trilane.clients.requests.burst import Ringer
 from trilane.clients.requests.call import Call, ProfileCall
 from trilane.clients.requests.job import Job
-from trilane.clients.requests.map_window import Window
+from trilane.clients.requests.map_window import MapWindow
 from trilane.clients.requests.stream import Frames
 from trilane.clients.result import Result
 from trilane.clients.sync.realtime import Burst, Request, Stream
@@ -189,7 +189,7 @@ class Model(ModelHandle):
         An item is a tuple of inputs, a mapping, or one input. Overload is waited out, there is no
         timeout unless one is given, and closing the generator cancels what is open.
         """
-        window = Window(self._registration, max_in_flight, return_exceptions, **constraints)
+        window = MapWindow(self._registration, max_in_flight, return_exceptions, **constraints)
         return _drive(window, iter(items))
 
     def request(
@@ -257,7 +257,7 @@ def _loaded(model: Registration) -> Model:
     return Model(model)
 
 
-def _drive(window: Window, items: Iterator[Any]) -> Generator[Result | Exception, None, None]:
+def _drive(window: MapWindow, items: Iterator[Any]) -> Generator[Result | Exception, None, None]:
     try:
         while _fill(window, items):
             if oldest := window.oldest:
@@ -274,7 +274,7 @@ def _drive(window: Window, items: Iterator[Any]) -> Generator[Result | Exception
             open_job._wait(give_up_at - time.monotonic())
 
 
-def _fill(window: Window, items: Iterator[Any]) -> bool:
+def _fill(window: MapWindow, items: Iterator[Any]) -> bool:
     while window.wants_item:
         try:
             item = next(items)

@@ -23,33 +23,33 @@ from trilane.runtime.constraints import Constraints, RequestStatus
 from trilane.runtime.errors import TrilaneError, UnavailableError
 from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES, Channel, encode
 from trilane.runtime.protocol.client import (
-    ANSWERS,
-    BOARD_SLOTS,
     PROTOCOL_VERSION,
+    RESPONSES,
+    STATUS_SLOTS,
     TOKEN_BYTES,
-    Answer,
     Attach,
     Cancel,
+    ControlMessage,
     Detach,
+    Disconnect,
     Failure,
-    Farewell,
     Hello,
-    Informed,
     Loaded,
+    ModelQuery,
     NotLoaded,
-    Order,
     Outcome,
-    Question,
+    QueryResult,
+    RequestMessage,
+    Response,
     Submit,
     Trim,
     Unload,
-    Upkeep,
     Welcome,
 )
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 
-Reply: TypeAlias = tuple[Loaded | NotLoaded | Informed, Fd | None]
+Reply: TypeAlias = tuple[Loaded | NotLoaded | QueryResult, Fd | None]
 OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 
 VERDICT_WAIT_S = 2.0
@@ -77,9 +77,9 @@ class Session:
         self._max_message_bytes = MAX_MESSAGE_BYTES
         self.lines = Lines(address, self._token)
         with contextlib.ExitStack() as undo:
-            self._lifeline = Channel(undo.enter_context(dialing.dial(address)), ANSWERS)
+            self._lifeline = Channel(undo.enter_context(dialing.dial(address)), RESPONSES)
             dialing.set_timeout(self._lifeline.socket, socket.SO_RCVTIMEO)
-            board = shm.allocate("board", BOARD_SLOTS)
+            board = shm.allocate("board", STATUS_SLOTS)
             self.board = Board(board)
             self._context = zmq.Context()
             undo.callback(self._context.destroy)
@@ -104,7 +104,7 @@ class Session:
             self._attached.discard(segment)
             self._send_upkeep(Detach(segment))
 
-    def ask(self, question: Question, source: Fd | None) -> Future[Reply]:
+    def ask(self, question: ModelQuery, source: Fd | None) -> Future[Reply]:
         reply: Future[Reply] = Future()
         with self._lock:
             if self.ended.is_set():
@@ -192,7 +192,7 @@ class Session:
         self._lifeline.socket.close()
         self.lines.disown()
 
-    def _pack(self, order: Order) -> bytes:
+    def _pack(self, order: RequestMessage) -> bytes:
         return self._token + encode(order, self._max_message_bytes)
 
     def _send_order(self, packet: bytes) -> None:
@@ -201,7 +201,7 @@ class Session:
                 if not self.ended.is_set():
                     self._orders.send(packet)
 
-    def _send_upkeep(self, message: Hello | Upkeep, fd: Fd | None = None) -> None:
+    def _send_upkeep(self, message: Hello | ControlMessage, fd: Fd | None = None) -> None:
         packet = encode(message, self._max_message_bytes)
         if self.ended.is_set():
             return
@@ -236,15 +236,15 @@ class Session:
         finally:
             self._end()
 
-    def _deliver(self, answer: Answer, fd: Fd | None) -> None:
+    def _deliver(self, answer: Response, fd: Fd | None) -> None:
         if isinstance(answer, Outcome):
             self._watchdog.forget(answer.request)
             if on_outcome := self._requests.pop(answer.request, None):
                 on_outcome(answer, fd)
-        elif isinstance(answer, Loaded | NotLoaded | Informed):
+        elif isinstance(answer, Loaded | NotLoaded | QueryResult):
             if reply := self._questions.pop(answer.model, None):
                 reply.set_result((answer, fd))
-        elif isinstance(answer, Farewell):
+        elif isinstance(answer, Disconnect):
             self._reason = answer.failure
         else:
             self._max_message_bytes = answer.max_message_bytes

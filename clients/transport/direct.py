@@ -11,15 +11,15 @@ import threading
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import Address
 from trilane.runtime.protocol.channel import Channel
-from trilane.runtime.protocol.client import ANSWERS, MAX_LINES, Join
+from trilane.runtime.protocol.client import MAX_DIRECT_CONNECTIONS, RESPONSES, Join
 
-_MOST = MAX_LINES // 2  # the broker may be slow to notice those that were closed
+_MOST = MAX_DIRECT_CONNECTIONS // 2  # the broker may be slow to notice those that were closed
 
 
 class Line:
     def __init__(self, number: int, sock: socket.socket) -> None:
         self.number = number
-        self.channel = Channel(sock, ANSWERS)
+        self.channel = Channel(sock, RESPONSES)
         self.poller = select.poll()
         self.poller.register(sock, select.POLLIN)
 

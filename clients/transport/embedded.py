@@ -16,11 +16,11 @@ from trilane.runtime.config.address import candidates, runtime_directory
 from trilane.runtime.config.settings import parse_settings
 from trilane.runtime.errors import UnavailableError
 from trilane.runtime.protocol.channel import Channel, socket_pair
-from trilane.runtime.protocol.client import Farewell, Started
+from trilane.runtime.protocol.client import Disconnect, Started
 
 _START_WAIT_S = 120
 _EXIT_WAIT_S = 10
-_NEWS: msgspec.msgpack.Decoder[Started | Farewell] = msgspec.msgpack.Decoder(Started | Farewell)
+_NEWS: msgspec.msgpack.Decoder[Started | Disconnect] = msgspec.msgpack.Decoder(Started | Disconnect)
 
 
 class EmbeddedDaemon:
@@ -61,7 +61,7 @@ class EmbeddedDaemon:
             raise UnavailableError(
                 "the embedded daemon did not start; its errors are on stderr."
             ) from None
-        if isinstance(news, Farewell):
+        if isinstance(news, Disconnect):
             raise news.failure.to_error()
 
     def stop(self) -> None:

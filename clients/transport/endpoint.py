@@ -31,7 +31,7 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, Failure, Welcome, Window
+from trilane.runtime.protocol.client import MAX_NAME_CHARS, Failure, FileRange, Welcome
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.text import encodable
 
@@ -98,13 +98,13 @@ class Endpoint:
         session.attach(segment)
         return segment
 
-    def adopt(self, fd: Fd, window: Window, mapping: mmap.mmap | None) -> Segment:
+    def adopt(self, fd: Fd, window: FileRange, mapping: mmap.mmap | None) -> Segment:
         if not self._segments.fits(0):
             self.connection().pool.trim()
         return self._segments.adopt(fd, window, mapping)
 
     def doorbell(self) -> Segment:
-        return self.adopt(Fd(os.eventfd(0)), Window(0, 0), None)
+        return self.adopt(Fd(os.eventfd(0)), FileRange(0, 0), None)
 
     def stats(self) -> dict[str, Any]:
         self.check_usable()

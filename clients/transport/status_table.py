@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trilane.runtime.constraints import RequestStatus
-from trilane.runtime.protocol.client import BOARD_SLOTS
+from trilane.runtime.protocol.client import STATUS_SLOTS
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 
@@ -14,7 +14,7 @@ class Board:
     def __init__(self, fd: Fd) -> None:
         self._bytes = shm.map_writable(fd)
         self._returned: list[int] = []
-        self._unused = iter(range(BOARD_SLOTS))
+        self._unused = iter(range(STATUS_SLOTS))
 
     def __getitem__(self, slot: int) -> RequestStatus:
         return RequestStatus(self._bytes[slot])

@@ -32,7 +32,7 @@ def encode(message: msgspec.Struct, limit: int = MAX_MESSAGE_BYTES) -> bytes:
     packet = _encode(message)
     if len(packet) > limit:
         raise ResourceExhaustedError(
-            f"a {type(message).__name__.lower()} message of {len(packet):,} bytes is over the "
+            f"a {message.__struct_config__.tag} message of {len(packet):,} bytes is over the "
             f"limit of {limit:,} (max_message_kb): its names and shapes are too many or too long."
         )
     return packet

@@ -17,11 +17,11 @@ from trilane.runtime.text import encodable
 
 PROTOCOL_VERSION = 1
 TOKEN_BYTES = 16
-BOARD_SLOTS = 1 << 16
+STATUS_SLOTS = 1 << 16
 MAX_TENSORS = 1024
 MAX_RANK = 32
 MAX_NAME_CHARS = 128
-MAX_LINES = 16
+MAX_DIRECT_CONNECTIONS = 16
 MAX_PROFILE_RUNS = 1000
 _MAX_ERROR_CHARS = 8000
 
@@ -30,7 +30,7 @@ Shape: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
 Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Token: TypeAlias = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
-Lanes: TypeAlias = Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
+Priorities: TypeAlias = Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -72,7 +72,7 @@ class Input(Record):
     shape: Shape
 
 
-class Room(Record):
+class OutputSlot(Record):
     """Where an output should go. One that does not fit is spilled, or if ``strict`` refused."""
 
     segment: Count
@@ -89,23 +89,23 @@ class Output(Record):
     spill_offset: int | None
 
 
-class Window(Record):
+class FileRange(Record):
     """The part of an imported file that is a segment. A doorbell's is empty."""
 
     offset: Count
     size: Count
 
 
-class Bells(Record):
+class BurstChannel(Record):
     """The segments that make a request a burst: two eventfds, and its panel."""
 
     ring: Count
     done: Count
-    panel: Count
+    control: Count
     polls: bool
 
 
-class Part(Record):
+class ExternalFile(Record):
     """One file within a model's memfd."""
 
     name: str
@@ -113,7 +113,7 @@ class Part(Record):
     size: Count
 
 
-class Wish(Record):
+class ConversionSpec(Record):
     """The caller's side of a tensor, which is given by name or place, or is ``None`` for all."""
 
     tensor: str | Count | None
@@ -123,7 +123,7 @@ class Wish(Record):
     model_layout: Literal["NHWC", "NCHW"] | None
 
 
-Wishes: TypeAlias = Annotated[tuple[Wish, ...], Meta(max_length=MAX_TENSORS)]
+ConversionSpecs: TypeAlias = Annotated[tuple[ConversionSpec, ...], Meta(max_length=MAX_TENSORS)]
 
 
 # From the client, on a new connection to the lifeline socket.
@@ -151,7 +151,7 @@ class Attach(Message):
     """Carries a segment of shared memory: a fixed memfd, or with a ``window`` any descriptor."""
 
     segment: Count
-    window: Window | None = None
+    window: FileRange | None = None
 
 
 class Detach(Message):
@@ -167,11 +167,11 @@ class Load(Message):
     model: Count
     name: Name
     device: Name
-    warm: Lanes
+    warm: Priorities
     size: Count
-    sidecars: tuple[Part, ...]
-    input_wishes: Wishes = ()
-    output_wishes: Wishes = ()
+    sidecars: tuple[ExternalFile, ...]
+    input_conversions: ConversionSpecs = ()
+    output_conversions: ConversionSpecs = ()
     if_known: bool = False
 
 
@@ -180,7 +180,7 @@ class Use(Message):
 
     model: Count
     name: Name
-    warm: Lanes
+    warm: Priorities
 
 
 class Unload(Message):
@@ -191,17 +191,17 @@ class Trim(Message):
     model: Count
 
 
-class Survey(Message):
+class QuerySupport(Message, tag="survey"):
     """Asks which nodes a device supports. Carries a model, as ``Load`` does."""
 
     model: Count
     device: Name
     size: Count
-    sidecars: tuple[Part, ...]
+    sidecars: tuple[ExternalFile, ...]
 
 
-class Devices(Message):
-    """Asks what devices there are. Like ``Survey``, it takes up a model's id until answered."""
+class QueryDevices(Message, tag="devices"):
+    """Asks what devices there are. The query takes up a model id until it is answered."""
 
     model: Count
 
@@ -216,11 +216,11 @@ class Submit(Message):
     submitted_at: Seconds  # on CLOCK_MONOTONIC
     timeout_s: Seconds | None
     line: Count  # where to answer; 0 is the lifeline
-    slot: Annotated[int, Meta(ge=0, lt=BOARD_SLOTS)] | None
+    slot: Annotated[int, Meta(ge=0, lt=STATUS_SLOTS)] | None
     inputs: Annotated[tuple[Input, ...], Meta(max_length=MAX_TENSORS)]
-    outputs: Annotated[tuple[Room, ...], Meta(max_length=MAX_TENSORS)]
+    outputs: Annotated[tuple[OutputSlot, ...], Meta(max_length=MAX_TENSORS)]
     profile_runs: Annotated[int, Meta(ge=0, le=MAX_PROFILE_RUNS)] = 0
-    burst: Bells | None = None
+    burst: BurstChannel | None = None
 
 
 class Cancel(Message):
@@ -239,14 +239,14 @@ class Welcome(Message):
     max_message_bytes: int
 
 
-class Farewell(Message):
+class Disconnect(Message, tag="farewell"):
     """Why the broker is about to close this connection."""
 
     failure: Failure
 
 
 class Started(Message):
-    """From an embedded daemon to its owner, which otherwise gets ``Farewell``."""
+    """From an embedded daemon to its owner, which otherwise gets ``Disconnect``."""
 
 
 class Loaded(Message):
@@ -266,8 +266,8 @@ class NotLoaded(Message):
     missing: tuple[str, ...] = ()
 
 
-class Informed(Message):
-    """Carries a memfd with the answer to ``Survey`` or ``Devices``, in msgpack."""
+class QueryResult(Message, tag="informed"):
+    """Carries a memfd with the answer to ``QuerySupport`` or ``QueryDevices``, in msgpack."""
 
     model: int
 
@@ -287,12 +287,12 @@ class Outcome(Message):
 
 
 Greeting: TypeAlias = Hello | Join
-Question: TypeAlias = Load | Use | Survey | Devices
-Upkeep: TypeAlias = Attach | Detach | Question | Unload | Trim
-Order: TypeAlias = Submit | Cancel
-Answer: TypeAlias = Welcome | Farewell | Loaded | NotLoaded | Informed | Outcome
+ModelQuery: TypeAlias = Load | Use | QuerySupport | QueryDevices
+ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim
+RequestMessage: TypeAlias = Submit | Cancel
+Response: TypeAlias = Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome
 
 GREETINGS: msgspec.msgpack.Decoder[Greeting] = msgspec.msgpack.Decoder(Greeting)
-UPKEEP: msgspec.msgpack.Decoder[Upkeep] = msgspec.msgpack.Decoder(Upkeep)
-ORDERS: msgspec.msgpack.Decoder[Order] = msgspec.msgpack.Decoder(Order)
-ANSWERS: msgspec.msgpack.Decoder[Answer] = msgspec.msgpack.Decoder(Answer)
+CONTROL_MESSAGES: msgspec.msgpack.Decoder[ControlMessage] = msgspec.msgpack.Decoder(ControlMessage)
+REQUEST_MESSAGES: msgspec.msgpack.Decoder[RequestMessage] = msgspec.msgpack.Decoder(RequestMessage)
+RESPONSES: msgspec.msgpack.Decoder[Response] = msgspec.msgpack.Decoder(Response)

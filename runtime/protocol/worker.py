@@ -8,25 +8,25 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from trilane.runtime.protocol.client import (
-    Bells,
-    Devices,
+    BurstChannel,
     Failure,
-    Informed,
+    FileRange,
     Input,
     Load,
     Message,
     Output,
-    Room,
+    OutputSlot,
+    QueryDevices,
+    QueryResult,
+    QuerySupport,
     Spec,
-    Survey,
-    Window,
 )
 
 Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
 """What a template forks."""
 
-STOP_SIGNAL = signal.SIGUSR1
-"""Follows each ``Stop``, for a worker whose main thread is in a native call."""
+INTERRUPT_SIGNAL = signal.SIGUSR1
+"""Follows each ``Interrupt``, for a worker whose main thread is in a native call."""
 
 # To a template, and back.
 
@@ -54,7 +54,7 @@ class Install(Message):
     name: str
 
 
-class Vet(Message):
+class CheckPlugins(Message):
     """Check that the plug-ins in the daemon's settings can be imported."""
 
 
@@ -79,7 +79,7 @@ class Share(Message):
 
     app: int
     segment: int
-    window: Window | None
+    window: FileRange | None
 
 
 class Run(Message):
@@ -88,12 +88,12 @@ class Run(Message):
     model: int
     name: str
     inputs: tuple[Input, ...]
-    outputs: tuple[Room, ...]
+    outputs: tuple[OutputSlot, ...]
     profile_runs: int
-    burst: Bells | None
+    burst: BurstChannel | None
 
 
-class Stop(Message):
+class Interrupt(Message):
     """End this run or trial run at its next checkpoint, if it is still going."""
 
     ticket: int
@@ -166,10 +166,10 @@ class Done(Message):
     failure: Failure | None = None
 
 
-Task: TypeAlias = Load | Install | Survey | Devices | Vet
-Finding: TypeAlias = Compiled | NotCompiled | Informed
-Command: TypeAlias = Prepare | Share | Run | Stop | DropSegment | DropModel | TrimModel | Poll
-Reply: TypeAlias = Ready | Offer | Finding | Prepared | Done
+Task: TypeAlias = Load | Install | QuerySupport | QueryDevices | CheckPlugins
+CompileResult: TypeAlias = Compiled | NotCompiled | QueryResult
+Command: TypeAlias = Prepare | Share | Run | Interrupt | DropSegment | DropModel | TrimModel | Poll
+Reply: TypeAlias = Ready | Offer | CompileResult | Prepared | Done
 
 FORKS = msgspec.msgpack.Decoder(Fork)
 EXITS = msgspec.msgpack.Decoder(Exited)

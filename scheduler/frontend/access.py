@@ -8,7 +8,7 @@ import pwd
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
-from trilane.scheduler.state import App
+from trilane.scheduler.state import Client
 
 
 def group_id(settings: Settings) -> int | None:
@@ -35,7 +35,7 @@ class Ceilings:
         return self._by_uid.get(uid, self._default)
 
 
-def too_high(app: App, priority: Priority) -> PermissionDeniedError:
+def too_high(app: Client, priority: Priority) -> PermissionDeniedError:
     return PermissionDeniedError(
         f"user {app.peer.uid} may use priorities up to {app.ceiling.name}, and asked for "
         f"{priority.name}. The daemon's operator can raise that with --user-priority."

@@ -8,23 +8,23 @@ from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
 from trilane.runtime.protocol.client import Submit
 from trilane.scheduler.frontend.access import too_high
-from trilane.scheduler.state import App, Hold, Segment
+from trilane.scheduler.state import Client, ModelRef, Segment
 
 _MAX_UNREAD_SPILLS = 256
 
 
-def resolve(app: App, submit: Submit) -> tuple[Hold, Collection[Segment]]:
+def resolve(app: Client, submit: Submit) -> tuple[ModelRef, Collection[Segment]]:
     """The model and the segments that an order names, if the app may have it."""
     if submit.priority > app.ceiling:
         raise too_high(app, submit.priority)
-    if app.link.backlog_fds > _MAX_UNREAD_SPILLS:
+    if app.connection.backlog_fds > _MAX_UNREAD_SPILLS:
         raise ResourceExhaustedError(
             f"this client has left over {_MAX_UNREAD_SPILLS} results unread."
         )
     try:
         return _look_up(app, submit)
     except KeyError:
-        app.link.drain()  # they were sent first, but by another route
+        app.connection.drain()  # they were sent first, but by another route
     if failure := app.failed_loads.get(submit.model):
         raise failure.to_error()
     try:
@@ -34,14 +34,14 @@ def resolve(app: App, submit: Submit) -> tuple[Hold, Collection[Segment]]:
         raise InvalidArgumentError(f"this client has no {kind} {error.args[0]}.") from None
 
 
-def _look_up(app: App, submit: Submit) -> tuple[Hold, Collection[Segment]]:
-    hold, known = app.models[submit.model], app.segments
-    if hold.closed:
+def _look_up(app: Client, submit: Submit) -> tuple[ModelRef, Collection[Segment]]:
+    ref, known = app.models[submit.model], app.segments
+    if ref.closed:
         raise InvalidArgumentError(f"this client has no model {submit.model}.")
     segments = {known[tensor.segment] for tensor in submit.inputs + submit.outputs}
-    if bells := submit.burst:
-        segments.update(known[segment] for segment in (bells.ring, bells.done, bells.panel))
-    return hold, segments
+    if channel := submit.burst:
+        segments.update(known[segment] for segment in (channel.ring, channel.done, channel.control))
+    return ref, segments
 
 
 def check_burst(submit: Submit, bursts: int, cores: int) -> None:

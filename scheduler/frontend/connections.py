@@ -18,19 +18,19 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.protocol.channel import decode
 from trilane.runtime.protocol.client import (
-    BOARD_SLOTS,
+    CONTROL_MESSAGES,
     GREETINGS,
-    MAX_LINES,
-    ORDERS,
+    MAX_DIRECT_CONNECTIONS,
     PROTOCOL_VERSION,
+    REQUEST_MESSAGES,
+    STATUS_SLOTS,
     TOKEN_BYTES,
-    UPKEEP,
+    Disconnect,
     Failure,
-    Farewell,
     Greeting,
     Hello,
     Join,
-    Order,
+    RequestMessage,
     Submit,
     Welcome,
 )
@@ -38,9 +38,9 @@ from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.frontend.access import Ceilings
-from trilane.scheduler.io.connection import Link
+from trilane.scheduler.io.connection import Connection
 from trilane.scheduler.io.loop import Loop
-from trilane.scheduler.state import App
+from trilane.scheduler.state import Client
 
 log = logging.getLogger("trilane")
 
@@ -49,7 +49,7 @@ _MAX_STRANGERS = 256
 _ACCEPT_RETRY_S = 0.1
 
 
-class Reception:
+class ClientConnections:
     """A client need not wait for an answer to anything before it sends its first order.
 
     What it sent on the lifeline socket before the order is in the kernel by then, so an order that
@@ -59,12 +59,12 @@ class Reception:
     def __init__(
         self, loop: Loop, listener: socket.socket, broker: Broker, ceilings: Ceilings
     ) -> None:
-        self.apps: dict[bytes, App] = {}
+        self.apps: dict[bytes, Client] = {}
         self._loop = loop
         self._listener = listener
         self._broker = broker
         self._ceilings = ceilings
-        self._strangers: dict[int, tuple[Link[Greeting], int]] = {}  # with their timers
+        self._strangers: dict[int, tuple[Connection[Greeting], int]] = {}  # with their timers
         self._ids = itertools.count(1)
         self._app_ids = itertools.count(1)
         self._listen()
@@ -78,12 +78,12 @@ class Reception:
         if app is None:
             return  # from a client that has left, or meant for an earlier daemon
         try:
-            order = decode(ORDERS, packet[TOKEN_BYTES:])
+            order = decode(REQUEST_MESSAGES, packet[TOKEN_BYTES:])
             if _may_have_overtaken(app, order):
                 self._catch_up()
                 for line in list(app.lines.values()):
                     line.drain()
-            self._broker.on_order(app, order)
+            self._broker.on_request(app, order)
         except TrilaneError as error:
             self._on_leaving(app, error)
 
@@ -102,8 +102,8 @@ class Reception:
 
     def _hear_strangers(self) -> None:
         """Oldest first, since a client's hello comes before its lines."""
-        for link, _timer in list(self._strangers.values()):
-            link.drain()
+        for connection, _timer in list(self._strangers.values()):
+            connection.drain()
 
     def _accept(self) -> bool:
         try:
@@ -120,23 +120,25 @@ class Reception:
             self._turn_away(next(iter(self._strangers)), silent)
         key = next(self._ids)
         turn_away = partial(self._turn_away, key)
-        link = Link(self._loop, sock, GREETINGS, partial(self._greet, key, sock), turn_away)
+        connection = Connection(
+            self._loop, sock, GREETINGS, partial(self._greet, key, sock), turn_away
+        )
         timer = self._loop.call_later(_GREETING_TIMEOUT_S, partial(turn_away, silent))
-        self._strangers[key] = link, timer
+        self._strangers[key] = connection, timer
         self._hear_strangers()
         return True
 
-    def _let_in(self, key: int) -> Link[Greeting]:
-        link, timer = self._strangers.pop(key)
+    def _let_in(self, key: int) -> Connection[Greeting]:
+        connection, timer = self._strangers.pop(key)
         self._loop.cancel(timer)
-        return link
+        return connection
 
     def _turn_away(self, key: int, error: TrilaneError | None) -> None:
-        link = self._let_in(key)
+        connection = self._let_in(key)
         if error is not None:
             log.warning("turned a connection away: %s", error)
-            link.send(Farewell(Failure.of(error)))
-        link.close()
+            connection.send(Disconnect(Failure.of(error)))
+        connection.close()
 
     def _greet(self, key: int, sock: socket.socket, greeting: Greeting, fd: Fd | None) -> None:
         if isinstance(greeting, Join):
@@ -145,7 +147,7 @@ class Reception:
         self._check_hello(greeting)
         board = _map_board(fd)
         peer = linux.peer_of(sock)
-        app = App(
+        app = Client(
             next(self._app_ids),
             greeting.name,
             greeting.token,
@@ -153,14 +155,16 @@ class Reception:
             board,
             self._ceilings.of(peer.uid),
         )
-        on_upkeep, on_end = partial(self._broker.on_upkeep, app), partial(self._on_leaving, app)
+        on_control, on_end = partial(self._broker.on_control, app), partial(self._on_leaving, app)
         settings = self._broker.settings
         max_message_bytes = settings.max_message_kb * KIB
         self._let_in(key).detach()
-        app.link = Link(self._loop, sock, UPKEEP, on_upkeep, on_end, max_message_bytes)
+        app.connection = Connection(
+            self._loop, sock, CONTROL_MESSAGES, on_control, on_end, max_message_bytes
+        )
         self.apps[app.token] = app
         log.info("app %r connected (pid %d, uid %d)", app.name, app.peer.pid, app.peer.uid)
-        app.link.send(
+        app.connection.send(
             Welcome(
                 version=PROTOCOL_VERSION,
                 cores=self._broker.lanes.width,
@@ -190,8 +194,10 @@ class Reception:
         app = self.apps.get(join.token)
         if app is None:
             raise UnavailableError("the daemon does not know this client.")
-        if join.line in app.lines or len(app.lines) >= MAX_LINES:
-            raise ResourceExhaustedError(f"a client has up to {MAX_LINES} lines, each number once.")
+        if join.line in app.lines or len(app.lines) >= MAX_DIRECT_CONNECTIONS:
+            raise ResourceExhaustedError(
+                f"a client has up to {MAX_DIRECT_CONNECTIONS} lines, each number once."
+            )
 
         def on_end(error: TrilaneError | None) -> None:
             if error is None:
@@ -200,15 +206,17 @@ class Reception:
                 self._on_leaving(app, error)
 
         sock, limit = self._let_in(key).detach(), self._broker.settings.max_message_kb * KIB
-        on_order = partial(self._broker.on_order, app)
-        app.lines[join.line] = Link(self._loop, sock, ORDERS, on_order, on_end, limit)
+        on_request = partial(self._broker.on_request, app)
+        app.lines[join.line] = Connection(
+            self._loop, sock, REQUEST_MESSAGES, on_request, on_end, limit
+        )
 
-    def _on_leaving(self, app: App, error: TrilaneError | None) -> None:
+    def _on_leaving(self, app: Client, error: TrilaneError | None) -> None:
         if app.gone:
             return
         app.gone, app.at_fault = True, error is not None
         del self.apps[app.token]
-        app.link.stop_reading()
+        app.connection.stop_reading()
         if error is None:
             log.info("app %r left", app.name)
         else:
@@ -216,11 +224,11 @@ class Reception:
             self._say_farewell(app, error)
         self._broker.on_departure(app)
 
-    def _say_farewell(self, app: App, error: TrilaneError) -> None:
-        app.link.send(Farewell(Failure.of(error)))
+    def _say_farewell(self, app: Client, error: TrilaneError) -> None:
+        app.connection.send(Disconnect(Failure.of(error)))
 
 
-def _may_have_overtaken(app: App, order: Order) -> bool:
+def _may_have_overtaken(app: Client, order: RequestMessage) -> bool:
     """Whether the order concerns a line that is not known yet, or a request sent on a line."""
     if isinstance(order, Submit):
         return bool(order.line) and order.line not in app.lines
@@ -228,8 +236,8 @@ def _may_have_overtaken(app: App, order: Order) -> bool:
 
 
 def _map_board(fd: Fd | None) -> mmap.mmap:
-    if shm.sealed_size(fd) != BOARD_SLOTS:
-        raise InvalidArgumentError(f"the status board must have {BOARD_SLOTS} bytes.")
+    if shm.sealed_size(fd) != STATUS_SLOTS:
+        raise InvalidArgumentError(f"the status board must have {STATUS_SLOTS} bytes.")
     assert fd is not None
     try:
         return shm.map_writable(fd)

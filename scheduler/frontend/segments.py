@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
-from trilane.runtime.protocol.client import Window
+from trilane.runtime.protocol.client import FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.scheduler.pool.lanes import Lanes
-from trilane.scheduler.state import App, Segment
+from trilane.scheduler.state import Client, Segment
 
 
 class Segments:
@@ -18,7 +18,7 @@ class Segments:
         self._settings = settings
         self._lanes = lanes
 
-    def attach(self, app: App, segment_id: int, window: Window | None, fd: Fd | None) -> None:
+    def attach(self, app: Client, segment_id: int, window: FileRange | None, fd: Fd | None) -> None:
         """Clients are told the limits and keep to them, so a refusal ends the connection."""
         settings = self._settings
         # To ask anything of a stranger's file system could take any time, so only workers do.
@@ -40,12 +40,12 @@ class Segments:
         app.segments[segment_id] = Segment(segment_id, fd, size, window)
         app.allocated_bytes += size
 
-    def detach(self, app: App, segment_id: int) -> None:
+    def detach(self, app: Client, segment_id: int) -> None:
         if segment := app.segments.get(segment_id):
             segment.closed = True
             self.release(app, segment)
 
-    def release(self, app: App, segment: Segment) -> None:
+    def release(self, app: Client, segment: Segment) -> None:
         """If it is closed and unused."""
         if segment.closed and not segment.users:
             del app.segments[segment.id]

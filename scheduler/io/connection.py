@@ -50,7 +50,7 @@ def start_closer() -> None:
     threading.Thread(target=close_unwanted, name="trilane-closer", daemon=True).start()
 
 
-class Link(Generic[Incoming]):
+class Connection(Generic[Incoming]):
     """Hands each message to ``on_message``, and queues what the peer is slow to take.
 
     ``on_end`` is called once, from the loop, when no more will be read: with ``None`` if the peer

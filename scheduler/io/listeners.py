@@ -25,14 +25,14 @@ _MAX_QUESTION_BYTES = 1024  # ZeroMQ's handshake must fit too
 
 
 @dataclass
-class Sockets:
+class Listeners:
     lifeline: socket.socket
     requests: zmq.Socket[bytes]
     stats: zmq.Socket[bytes]
 
 
 @contextlib.contextmanager
-def bind(address: Address, gid: int | None, max_message_bytes: int) -> Iterator[Sockets]:
+def bind(address: Address, gid: int | None, max_message_bytes: int) -> Iterator[Listeners]:
     """The sockets are private to this user, and to the group ``gid`` if there is one."""
     with contextlib.ExitStack() as stack:
 
@@ -55,7 +55,7 @@ def bind(address: Address, gid: int | None, max_message_bytes: int) -> Iterator[
         except OSError as error:
             kind = PermissionDeniedError if isinstance(error, PermissionError) else UnavailableError
             raise kind(f"cannot serve at {address}: {error.strerror}.") from None
-        yield Sockets(lifeline, requests, stats)
+        yield Listeners(lifeline, requests, stats)
 
 
 def _claim_directory(address: Address) -> None:

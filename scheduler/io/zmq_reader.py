@@ -12,7 +12,7 @@ _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _FRAMES_PER_TURN = 16
 
 
-class Inbox:
+class ZmqReader:
     """Hands over a few frames a turn, so that workers are heard too.
 
     Frames are read one by one, since ZeroMQ sets no limit on how many a message has.

@@ -8,10 +8,18 @@ from functools import partial
 
 from trilane.runtime.errors import OperationFailedError
 from trilane.runtime.protocol.client import Failure
-from trilane.runtime.protocol.worker import Finding, NotCompiled, Offer, Proceed, Ready, Reply, Task
+from trilane.runtime.protocol.worker import (
+    CompileResult,
+    NotCompiled,
+    Offer,
+    Proceed,
+    Ready,
+    Reply,
+    Task,
+)
 from trilane.runtime.system.shm import Fd
-from trilane.scheduler.processes.children import Child, Template
-from trilane.scheduler.state import App, Model
+from trilane.scheduler.processes.children import Child, ForkServer
+from trilane.scheduler.state import Client, Model
 
 _AT_ONCE = 4
 
@@ -19,7 +27,7 @@ _AT_ONCE = 4
 @dataclass(eq=False)
 class _Job:
     model: Model
-    owner: App | Model
+    owner: Client | Model
     task: Task
     source: Fd | None
     child: Child | None = None
@@ -34,16 +42,16 @@ class Compilers:
 
     def __init__(
         self,
-        template: Template,
+        fork_server: ForkServer,
         on_offer: Callable[[Model, bytes], bool],
-        on_finding: Callable[[Model, Finding, Fd | None], None],
+        on_finding: Callable[[Model, CompileResult, Fd | None], None],
     ) -> None:
-        self._template = template
+        self._fork_server = fork_server
         self._on_offer = on_offer
         self._on_finding = on_finding
         self._jobs: dict[Model, _Job] = {}
 
-    def start(self, model: Model, app: App | None, task: Task, source: Fd | None) -> None:
+    def start(self, model: Model, app: Client | None, task: Task, source: Fd | None) -> None:
         self._jobs[model] = _Job(model, app or model, task, source)
         self._start_more()
 
@@ -60,7 +68,7 @@ class Compilers:
             if len(busy) < _AT_ONCE and job.owner not in busy:
                 busy.add(job.owner)
                 job.child = Child(
-                    self._template,
+                    self._fork_server,
                     "compile",
                     partial(self._on_reply, job),
                     partial(self._on_death, job),
@@ -71,7 +79,7 @@ class Compilers:
             return
         if isinstance(reply, Ready):
             job.child.send(job.task, job.source)
-        elif isinstance(reply, Finding):
+        elif isinstance(reply, CompileResult):
             self.abandon(job.model)
             self._on_finding(job.model, reply, fd)
         elif isinstance(reply, Offer):

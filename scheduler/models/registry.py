@@ -15,34 +15,41 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.protocol.client import (
     Failure,
-    Informed,
     Load,
     Loaded,
+    ModelQuery,
     NotLoaded,
-    Question,
-    Survey,
+    QueryResult,
+    QuerySupport,
     Use,
 )
-from trilane.runtime.protocol.worker import Compiled, Finding, Install, NotCompiled, Task, Vet
+from trilane.runtime.protocol.worker import (
+    CheckPlugins,
+    Compiled,
+    CompileResult,
+    Install,
+    NotCompiled,
+    Task,
+)
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.scheduler.frontend.access import too_high
 from trilane.scheduler.models.compile_queue import Compilers
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.warmup import Warming
-from trilane.scheduler.processes.children import Template
-from trilane.scheduler.state import App, Hold, Model
+from trilane.scheduler.processes.children import ForkServer
+from trilane.scheduler.state import Client, Model, ModelRef
 
 log = logging.getLogger("trilane")
 
 
-def _size_of(question: Question, source: Fd | None) -> int:
+def _size_of(question: ModelQuery, source: Fd | None) -> int:
     if isinstance(question, Load) and question.if_known and source is not None:
         return question.size  # to ask a stranger's file system could take any time
-    return shm.sealed_size(source, frozen=True) if isinstance(question, Load | Survey) else 0
+    return shm.sealed_size(source, frozen=True) if isinstance(question, Load | QuerySupport) else 0
 
 
-class Library:
+class ModelRegistry:
     """``on_compiled`` hears when an app's model is ready for requests, or why it never will be.
 
     A question about a model or the devices is treated as a model, until a compiler answers it.
@@ -51,21 +58,21 @@ class Library:
     def __init__(
         self,
         settings: Settings,
-        template: Template,
+        fork_server: ForkServer,
         lanes: Lanes,
         warming: Warming,
-        on_compiled: Callable[[App, Hold, Failure | None], None],
+        on_compiled: Callable[[Client, ModelRef, Failure | None], None],
     ) -> None:
         self.models: dict[int, Model] = {}
         self._settings = settings
         self._lanes = lanes
         self._warming = warming
         self._on_compiled = on_compiled
-        self._compilers = Compilers(template, self._on_offer, self._on_finding)
+        self._compilers = Compilers(fork_server, self._on_offer, self._on_finding)
         self._ids = itertools.count(1)
         self._by_key: dict[bytes, Model] = {}
         self._install_error: TrilaneError | None = None
-        self._vetting = self._begin(None, 0, "", Vet()) if settings.backend else None
+        self._vetting = self._begin(None, 0, "", CheckPlugins()) if settings.backend else None
         self._installed = {
             name: self._begin(None, 0, name, Install(name)) for name in settings.model
         }
@@ -75,9 +82,9 @@ class Library:
         if self._install_error is not None:
             raise self._install_error
         vetted = self._vetting is None or self._vetting.closed
-        return vetted and all(hold.model.compiled for hold in self._installed.values())
+        return vetted and all(ref.model.compiled for ref in self._installed.values())
 
-    def ask(self, app: App, question: Question, source: Fd | None) -> None:
+    def ask(self, app: Client, question: ModelQuery, source: Fd | None) -> None:
         if question.model in app.models:
             raise InvalidArgumentError(f"model {question.model} is loaded already.")
         try:
@@ -87,38 +94,38 @@ class Library:
             self._refuse(app, NotLoaded(question.model, Failure.of(error)))
             return
         if isinstance(question, Use):
-            hold = Hold(question.model, app, question.name, self._installed[question.name].model)
-            hold.model.holds.append(hold)
+            ref = ModelRef(question.model, app, question.name, self._installed[question.name].model)
+            ref.model.refs.append(ref)
         else:
             name = question.name if isinstance(question, Load) else ""
-            hold = self._begin(app, question.model, name, question, source)
-            hold.model.size = size
+            ref = self._begin(app, question.model, name, question, source)
+            ref.model.size = size
         if isinstance(question, Load | Use) and self._settings.power != "save":
-            hold.warm = question.warm
-        app.models[hold.id] = hold
-        if hold.model.compiled:
-            self._announce(hold, hold.model.compiled)
+            ref.warm = question.warm
+        app.models[ref.id] = ref
+        if ref.model.compiled:
+            self._announce(ref, ref.model.compiled)
 
-    def unload(self, app: App, client_id: int) -> None:
+    def unload(self, app: Client, client_id: int) -> None:
         app.failed_loads.pop(client_id, None)
-        if hold := app.models.get(client_id):
-            self._close(hold)
+        if ref := app.models.get(client_id):
+            self._close(ref)
 
-    def trim(self, app: App, client_id: int) -> None:
-        if hold := app.models.get(client_id):
+    def trim(self, app: Client, client_id: int) -> None:
+        if ref := app.models.get(client_id):
             for worker in self._lanes:
-                worker.trim_model(hold.model)
+                worker.trim_model(ref.model)
 
-    def release(self, hold: Hold) -> None:
+    def release(self, ref: ModelRef) -> None:
         """If it is closed and unused."""
-        if not hold.closed or hold.users:
+        if not ref.closed or ref.users:
             return
-        if hold.app is not None:
-            del hold.app.models[hold.id]
-        model = hold.model
-        model.holds.remove(hold)
-        self._warming.remove(hold)
-        if not model.holds:
+        if ref.app is not None:
+            del ref.app.models[ref.id]
+        model = ref.model
+        model.refs.remove(ref)
+        self._warming.remove(ref)
+        if not model.refs:
             del self.models[model.id]
             if model.compiled:
                 del self._by_key[model.compiled.key]
@@ -126,20 +133,20 @@ class Library:
             self._compilers.abandon(model)
             self._lanes.drop_model(model)
 
-    def _close(self, hold: Hold) -> None:
-        hold.closed = True
-        self.release(hold)
+    def _close(self, ref: ModelRef) -> None:
+        ref.closed = True
+        self.release(ref)
 
     def _begin(
-        self, app: App | None, client_id: int, name: str, task: Task, source: Fd | None = None
-    ) -> Hold:
+        self, app: Client | None, client_id: int, name: str, task: Task, source: Fd | None = None
+    ) -> ModelRef:
         model = Model(next(self._ids), name)
-        model.holds.append(Hold(client_id, app, name, model))
+        model.refs.append(ModelRef(client_id, app, name, model))
         self.models[model.id] = model
         self._compilers.start(model, app, task, source)
-        return model.holds[0]
+        return model.refs[0]
 
-    def _check(self, app: App, question: Question, size: int) -> None:
+    def _check(self, app: Client, question: ModelQuery, size: int) -> None:
         settings = self._settings
         for priority in question.warm if isinstance(question, Load | Use) else ():
             if priority > app.ceiling:
@@ -160,7 +167,7 @@ class Library:
                 f"its {format_size(size)} are over the daemon's max_model_mb of "
                 f"{settings.max_model_mb}."
             )
-        held = {hold.model for hold in app.models.values() if not hold.model.installed}
+        held = {ref.model for ref in app.models.values() if not ref.model.installed}
         total = size + sum(model.size for model in held)
         if size and total > settings.max_client_models_mb * MIB:
             raise ResourceExhaustedError(
@@ -168,12 +175,12 @@ class Library:
                 f"max_client_models_mb of {settings.max_client_models_mb}. Close one first."
             )
 
-    def _refuse(self, app: App, answer: NotLoaded) -> None:
+    def _refuse(self, app: Client, answer: NotLoaded) -> None:
         """The cause is kept for the requests that are on their way already."""
         app.failed_loads[answer.model] = answer.failure
         if len(app.failed_loads) > self._settings.max_client_models:
             del app.failed_loads[next(iter(app.failed_loads))]
-        app.link.send(answer)
+        app.connection.send(answer)
 
     def _on_offer(self, model: Model, key: bytes) -> bool:
         """Move the model's holds to an equal one, if there is one."""
@@ -181,45 +188,45 @@ class Library:
         if equal is None or equal.compiled is None:
             return False
         del self.models[model.id]
-        equal.holds += model.holds
-        for hold in model.holds:
-            hold.model = equal
-        for hold in model.holds:
-            self._announce(hold, equal.compiled)
+        equal.refs += model.refs
+        for ref in model.refs:
+            ref.model = equal
+        for ref in model.refs:
+            self._announce(ref, equal.compiled)
         return True
 
-    def _on_finding(self, model: Model, finding: Finding, fd: Fd | None) -> None:
+    def _on_finding(self, model: Model, finding: CompileResult, fd: Fd | None) -> None:
         if fd is None and not isinstance(finding, NotCompiled):
             error = ResourceExhaustedError("the daemon is out of file descriptors.")
             finding = NotCompiled(Failure.of(error))
         if not isinstance(finding, Compiled):
-            for hold in list(model.holds):
-                self._end(hold, finding, fd)
+            for ref in list(model.refs):
+                self._end(ref, finding, fd)
         elif not self._on_offer(model, finding.key):  # two apps may have compiled it at once
             model.compiled, model.image, model.size = finding, fd, finding.size
             self._by_key[finding.key] = model
-            for hold in list(model.holds):
-                self._announce(hold, finding)
+            for ref in list(model.refs):
+                self._announce(ref, finding)
 
-    def _announce(self, hold: Hold, compiled: Compiled) -> None:
-        if (app := hold.app) is None:
+    def _announce(self, ref: ModelRef, compiled: Compiled) -> None:
+        if (app := ref.app) is None:
             return
-        log.info("app %r loaded %r on %s", app.name, hold.name, compiled.device)
-        loaded = Loaded(hold.id, compiled.device, compiled.inputs, compiled.outputs)
-        self._warming.add(hold, partial(app.link.send, loaded))
-        self._on_compiled(app, hold, None)
+        log.info("app %r loaded %r on %s", app.name, ref.name, compiled.device)
+        loaded = Loaded(ref.id, compiled.device, compiled.inputs, compiled.outputs)
+        self._warming.add(ref, partial(app.connection.send, loaded))
+        self._on_compiled(app, ref, None)
 
-    def _end(self, hold: Hold, finding: NotCompiled | Informed, fd: Fd | None) -> None:
-        self._close(hold)
-        if (app := hold.app) is None:
+    def _end(self, ref: ModelRef, finding: NotCompiled | QueryResult, fd: Fd | None) -> None:
+        self._close(ref)
+        if (app := ref.app) is None:
             if isinstance(finding, NotCompiled):
-                self._install_error = self._why_not_installed(hold.name, finding.failure)
+                self._install_error = self._why_not_installed(ref.name, finding.failure)
         elif isinstance(finding, NotCompiled):
-            self._refuse(app, NotLoaded(hold.id, finding.failure, finding.missing))
-            self._on_compiled(app, hold, finding.failure)
+            self._refuse(app, NotLoaded(ref.id, finding.failure, finding.missing))
+            self._on_compiled(app, ref, finding.failure)
         else:
-            app.link.send(finding, fd)
-            self._on_compiled(app, hold, Failure.of(InvalidArgumentError("that is no model.")))
+            app.connection.send(finding, fd)
+            self._on_compiled(app, ref, Failure.of(InvalidArgumentError("that is no model.")))
 
     def _why_not_installed(self, name: str, failure: Failure) -> TrilaneError:
         if not name:

@@ -24,7 +24,7 @@ class Request(Struct, gc=False):
     deadline: float = math.inf
 
 
-class Account(Struct, gc=False):
+class Timings(Struct, gc=False):
     """Where a request's time went."""
 
     queue_s: float = 0.0
@@ -99,7 +99,7 @@ class Report(Struct, gc=False):
     id: int
     status: RequestStatus
     limit: Literal["client", "total"] | None = None
-    account: Account = field(default_factory=Account)
+    timings: Timings = field(default_factory=Timings)
 
     def __eq__(self, other: object) -> bool:
         """The account is a measurement, and no part of the decision."""

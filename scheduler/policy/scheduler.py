@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.scheduler.heap import IdHeap
 from trilane.scheduler.policy.events import (
-    Account,
     Action,
     Cancelled,
     ClientLeft,
@@ -28,6 +27,7 @@ from trilane.scheduler.policy.events import (
     Submitted,
     Suspend,
     Ticked,
+    Timings,
 )
 from trilane.scheduler.policy.queues import QUEUES, Fifo
 
@@ -41,20 +41,20 @@ _ABOUT_NO_REQUEST = ClientLeft, Ticked
 class _Entry(Struct, gc=False):
     request: Request
     level: _Level
-    account: Account
+    timings: Timings
     since: float
     status: RequestStatus = PENDING
-    in_line: bool = False
+    queued: bool = False
     core: int = -1
-    verdict: RequestStatus | None = None  # decided, but the worker has yet to let go
+    pending_outcome: RequestStatus | None = None  # decided, but the worker has yet to let go
 
     def move(self, status: RequestStatus, now: float) -> None:
         if self.status is RUNNING:
-            self.account.run_s += now - self.since
+            self.timings.run_s += now - self.since
         elif self.status is PENDING:
-            self.account.queue_s += now - self.since
+            self.timings.queue_s += now - self.since
         else:
-            self.account.paused_s += now - self.since
+            self.timings.paused_s += now - self.since
         self.status, self.since = status, now
 
 
@@ -118,11 +118,11 @@ class Scheduler:
         """By priority."""
         return [level.open_by_client.get(client, 0) for level in self._levels]
 
-    def progress(self, request_id: int, now: float) -> tuple[RequestStatus, Account]:
+    def progress(self, request_id: int, now: float) -> tuple[RequestStatus, Timings]:
         entry = self._entries[request_id]
-        view = replace(entry, account=replace(entry.account))
+        view = replace(entry, timings=replace(entry.timings))
         view.move(entry.status, now)
-        return view.status, view.account
+        return view.status, view.timings
 
     def _apply(self, event: News | ClientLeft | Ticked, now: float) -> None:
         if isinstance(event, _ABOUT_NO_REQUEST):
@@ -136,7 +136,7 @@ class Scheduler:
             self._end(entry, RequestStatus.FAILED, now)
         elif isinstance(event, Cancelled):
             self._stop(entry, RequestStatus.CANCELLED, now)
-        elif entry.status is PENDING and not entry.in_line:
+        elif entry.status is PENDING and not entry.queued:
             self._line_up(entry, entry.level.queued)
 
     def _dismiss(self, client: int, now: float) -> None:
@@ -149,15 +149,15 @@ class Scheduler:
         level = self._levels[request.priority]
         own = level.open_by_client.get(request.client, 0)
         if request.deadline <= now:
-            waited = Account(queue_s=now - request.submitted_at)
-            self._actions.append(Report(request.id, RequestStatus.TIMED_OUT, account=waited))
+            waited = Timings(queue_s=now - request.submitted_at)
+            self._actions.append(Report(request.id, RequestStatus.TIMED_OUT, timings=waited))
         elif own >= self._max_client_requests:
             self._actions.append(Report(request.id, RequestStatus.REJECTED, "client"))
         elif level.open >= self._max_requests:
             self._actions.append(Report(request.id, RequestStatus.REJECTED, "total"))
         else:
             entry = self._entries[request.id] = _Entry(
-                request, level, Account(), request.submitted_at
+                request, level, Timings(), request.submitted_at
             )
             level.open += 1
             level.open_by_client[request.client] = own + 1
@@ -172,13 +172,13 @@ class Scheduler:
 
     def _line_up(self, entry: _Entry, line: Fifo) -> None:
         line.put(entry.request)
-        entry.in_line = True
+        entry.queued = True
         self._waiting += 1
 
     def _leave_line(self, entry: _Entry) -> None:
         level = entry.level
         (level.suspended if entry.status is PAUSED else level.queued).discard(entry.request)
-        entry.in_line = False
+        entry.queued = False
         self._waiting -= 1
 
     def _set_alarm(self, request_id: int, at: float) -> None:
@@ -189,40 +189,40 @@ class Scheduler:
     def _ring_alarms(self, now: float) -> None:
         while (alarm := self._alarms.first()) and alarm[0] <= now:
             entry = self._entries[alarm[1]]
-            if entry.verdict is None:
+            if entry.pending_outcome is None:
                 self._stop(entry, RequestStatus.TIMED_OUT, now)
             else:
-                self._kill(entry, entry.verdict, now)
+                self._kill(entry, entry.pending_outcome, now)
         self._quiet_until = self.next_alarm()
 
-    def _stop(self, entry: _Entry, verdict: RequestStatus, now: float) -> None:
+    def _stop(self, entry: _Entry, pending_outcome: RequestStatus, now: float) -> None:
         if entry.status is PENDING:
-            self._end(entry, verdict, now)
+            self._end(entry, pending_outcome, now)
         elif entry.status is PAUSED:
-            self._kill(entry, verdict, now)
-        elif entry.verdict is None:
-            entry.verdict = verdict
+            self._kill(entry, pending_outcome, now)
+        elif entry.pending_outcome is None:
+            entry.pending_outcome = pending_outcome
             self._set_alarm(entry.request.id, now + STOP_GRACE_S)
             self._actions.append(Interrupt(entry.request.id))
 
-    def _kill(self, entry: _Entry, verdict: RequestStatus, now: float) -> None:
+    def _kill(self, entry: _Entry, pending_outcome: RequestStatus, now: float) -> None:
         self._actions.append(Kill(entry.request.id))
-        self._end(entry, verdict, now)
+        self._end(entry, pending_outcome, now)
 
     def _end(self, entry: _Entry, status: RequestStatus, now: float) -> None:
         request, level = entry.request, entry.level
         if entry.status is RUNNING:
             self._take_core(entry)
-        elif entry.in_line:
+        elif entry.queued:
             self._leave_line(entry)
-        entry.move(entry.verdict or status, now)
+        entry.move(entry.pending_outcome or status, now)
         del self._entries[request.id]
         self._alarms.discard(request.id)
-        level.queued.ended(request, entry.account.run_s)
+        level.queued.ended(request, entry.timings.run_s)
         level.open -= 1
         if own := level.open_by_client.pop(request.client) - 1:
             level.open_by_client[request.client] = own
-        self._actions.append(Report(request.id, entry.status, None, entry.account))
+        self._actions.append(Report(request.id, entry.status, None, entry.timings))
 
     def _give_core(self, entry: _Entry, now: float) -> None:
         core = entry.core = self.free_cores.pop()
@@ -256,13 +256,13 @@ class Scheduler:
         victim = min(self._running.values(), key=lambda e: (e.request.priority, -e.request.id))
         if victim.request.priority >= entry.request.priority:
             return False
-        if victim.verdict is not None:
-            self._kill(victim, victim.verdict, now)
+        if victim.pending_outcome is not None:
+            self._kill(victim, victim.pending_outcome, now)
             return True
         self._take_core(victim)
         victim.move(PAUSED, now)
         self._line_up(victim, victim.level.suspended)
-        victim.account.preemptions += 1
-        entry.account.preemptions_caused += 1
+        victim.timings.preemptions += 1
+        entry.timings.preemptions_caused += 1
         self._actions.append(Suspend(victim.request.id))
         return True

@@ -14,8 +14,8 @@ from trilane.runtime.system.shm import Fd
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.policy.events import Event, Failed, Finished
 from trilane.scheduler.pool.worker import Worker
-from trilane.scheduler.processes.children import Template
-from trilane.scheduler.state import Call, Model
+from trilane.scheduler.processes.children import ForkServer
+from trilane.scheduler.state import Model, OpenRequest
 
 log = logging.getLogger("trilane")
 
@@ -32,7 +32,7 @@ class Lanes:
     def __init__(
         self,
         loop: Loop,
-        templates: Mapping[Priority, Template],
+        templates: Mapping[Priority, ForkServer],
         cpus: Mapping[int, Sequence[int]],
         notify: Callable[[Event], None],
     ) -> None:
@@ -62,7 +62,7 @@ class Lanes:
         worker.kill()
         self._remove(worker)
 
-    def start(self, call: Call, core: int) -> None:
+    def start(self, call: OpenRequest, core: int) -> None:
         worker = self._assigned[call.request.id] = self._choose(call, core)
         worker.call = call
         worker.place(core)
@@ -105,8 +105,8 @@ class Lanes:
         for worker in [worker for worker in self if worker.preparing is model]:
             self.retire(worker)
 
-    def _choose(self, call: Call, core: int) -> Worker:
-        lane, model = self._lanes[call.request.priority], call.hold.model
+    def _choose(self, call: OpenRequest, core: int) -> Worker:
+        lane, model = self._lanes[call.request.priority], call.ref.model
         best, best_rank = None, 0
         for worker in lane:
             if worker.call is not None or not worker.child.usable:
@@ -163,7 +163,7 @@ class Lanes:
         call = worker.call
         if call is None or worker.child.pid is None or worker.preparing is not None:
             return
-        model, now = call.hold.model, time.monotonic()
+        model, now = call.ref.model, time.monotonic()
         if model.id in worker.models:
             if now < call.request.deadline:
                 worker.run(call)
@@ -185,7 +185,7 @@ class Lanes:
             worker.pause()
             self.changed = True
 
-    def _conclude(self, worker: Worker, call: Call, failure: Failure | None) -> None:
+    def _conclude(self, worker: Worker, call: OpenRequest, failure: Failure | None) -> None:
         call.failure = failure
         self._unassign(worker)
         self._notify(Finished(call.request.id) if failure is None else Failed(call.request.id))
@@ -239,12 +239,12 @@ class Lanes:
         if call is None:
             return
         if involved or self._templates[worker.lane].crash_looping:
-            error = OperationFailedError(f"the worker for {call.hold.name!r} {cause}.")
+            error = OperationFailedError(f"the worker for {call.ref.name!r} {cause}.")
             self._conclude(worker, call, Failure.of(error))
         else:
             self._hand_over(worker, call)
 
-    def _hand_over(self, dead: Worker, call: Call) -> None:
+    def _hand_over(self, dead: Worker, call: OpenRequest) -> None:
         """The call never reached that process, so this is no replay."""
         heir = self._assigned[call.request.id] = self._choose(call, dead.core or 0)
         heir.call, heir.core, heir.paused = call, dead.core, dead.paused

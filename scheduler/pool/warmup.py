@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.worker import Worker
-from trilane.scheduler.state import Hold
+from trilane.scheduler.state import ModelRef
 
 _MOST_FAILED_WARM_UPS = 3
 
@@ -16,20 +16,20 @@ class Warming:
 
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
-        self._holds: dict[Hold, None] = {}
-        self._waiters: dict[Hold, Callable[[], None]] = {}
+        self._refs: dict[ModelRef, None] = {}
+        self._waiters: dict[ModelRef, Callable[[], None]] = {}
         self.cores: dict[int, Worker] = {}  # those that warm-ups are using
         self._unfinished = False
 
-    def add(self, hold: Hold, on_settled: Callable[[], None]) -> None:
+    def add(self, ref: ModelRef, on_settled: Callable[[], None]) -> None:
         """``on_settled`` is called once the model is warm, or no core is free to warm it."""
-        self._holds[hold] = None
-        self._waiters[hold] = on_settled
+        self._refs[ref] = None
+        self._waiters[ref] = on_settled
         self._unfinished = True
 
-    def remove(self, hold: Hold) -> None:
-        self._holds.pop(hold, None)
-        self._waiters.pop(hold, None)
+    def remove(self, ref: ModelRef) -> None:
+        self._refs.pop(ref, None)
+        self._waiters.pop(ref, None)
 
     def vacate(self, core: int) -> None:
         """A request needs this core."""
@@ -47,8 +47,8 @@ class Warming:
             if core not in self.cores and not self._occupy(core):
                 self._unfinished = bool(self.cores) or any(self._cold())
                 break
-        for hold in [hold for hold in self._waiters if not self._progresses(hold, free_cores)]:
-            self._waiters.pop(hold)()
+        for ref in [ref for ref in self._waiters if not self._progresses(ref, free_cores)]:
+            self._waiters.pop(ref)()
 
     def _occupy(self, core: int) -> bool:
         worker = next((w for w in self._lanes if _warms_on(w, None)), None)
@@ -63,18 +63,18 @@ class Warming:
         self.cores[core] = worker
         return True
 
-    def _cold(self) -> Iterator[tuple[Hold, Worker]]:
-        for hold in reversed(self._holds):  # the newest first, since its `load` may be waiting
-            if hold.model.failed_warm_ups < _MOST_FAILED_WARM_UPS:
+    def _cold(self) -> Iterator[tuple[ModelRef, Worker]]:
+        for ref in reversed(self._refs):  # the newest first, since its `load` may be waiting
+            if ref.model.failed_warm_ups < _MOST_FAILED_WARM_UPS:
                 for worker in self._lanes:
-                    if worker.lane in hold.warm and hold.model.id not in worker.models:
-                        yield hold, worker
+                    if worker.lane in ref.warm and ref.model.id not in worker.models:
+                        yield ref, worker
 
-    def _progresses(self, hold: Hold, free_cores: Sequence[int]) -> bool:
-        if any(w.preparing is hold.model and w.lane in hold.warm for w in self.cores.values()):
+    def _progresses(self, ref: ModelRef, free_cores: Sequence[int]) -> bool:
+        if any(w.preparing is ref.model and w.lane in ref.warm for w in self.cores.values()):
             return True
         return len(self.cores) < len(free_cores) and any(
-            cold is hold and self._lanes.is_starting(worker) for cold, worker in self._cold()
+            cold is ref and self._lanes.is_starting(worker) for cold, worker in self._cold()
         )
 
 

@@ -11,21 +11,21 @@ from functools import partial
 
 from trilane.runtime.constraints import Priority
 from trilane.runtime.protocol.worker import (
-    STOP_SIGNAL,
+    INTERRUPT_SIGNAL,
     DropModel,
     DropSegment,
+    Interrupt,
     Poll,
     Prepare,
     Reply,
     Run,
     Share,
-    Stop,
     TrimModel,
 )
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
-from trilane.scheduler.processes.children import Child, Template
-from trilane.scheduler.state import Call, Model
+from trilane.scheduler.processes.children import Child, ForkServer
+from trilane.scheduler.state import Model, OpenRequest
 
 _preparation_tickets = itertools.count(-1, -1)  # a run's ticket is its request's id, from 1 up
 
@@ -38,7 +38,7 @@ class Worker:
 
     def __init__(
         self,
-        template: Template,
+        fork_server: ForkServer,
         lane: Priority,
         cpus: Mapping[int, Sequence[int]],
         on_reply: Callable[[Worker, Reply, Fd | None], None],
@@ -47,8 +47,8 @@ class Worker:
         self.lane = lane
         self._cpus = cpus
         label = lane.name.lower()
-        self.child = Child(template, label, partial(on_reply, self), partial(on_death, self))
-        self.call: Call | None = None
+        self.child = Child(fork_server, label, partial(on_reply, self), partial(on_death, self))
+        self.call: OpenRequest | None = None
         self.call_sent = False
         self.preparing: Model | None = None
         self.on_trial = False  # the preparation includes a trial run
@@ -111,20 +111,20 @@ class Worker:
         self.preparing, self.on_trial, self._ticket = model, warm, next(_preparation_tickets)
         self.child.send(Prepare(self._ticket, model.id, compiled, warm), model.image)
 
-    def run(self, call: Call) -> None:
+    def run(self, call: OpenRequest) -> None:
         app, submit = call.app.id, call.submit
         for segment in call.segments:
             if (app, segment.id) not in self._segments:
                 self._segments.add((app, segment.id))
                 self.child.send(Share(app, segment.id, segment.window), segment.fd)
         self.call_sent, self._ticket = True, call.request.id
-        hold = call.hold
+        ref = call.ref
         self.child.send(
             Run(
                 self._ticket,
                 app,
-                hold.model.id,
-                hold.name,
+                ref.model.id,
+                ref.name,
                 submit.inputs,
                 submit.outputs,
                 submit.profile_runs,
@@ -138,8 +138,8 @@ class Worker:
         return self._ticket
 
     def interrupt(self) -> None:
-        self.child.send(Stop(self._ticket))
-        self.child.signal(STOP_SIGNAL)
+        self.child.send(Interrupt(self._ticket))
+        self.child.signal(INTERRUPT_SIGNAL)
 
     def kill(self) -> None:
         """When this returns, the process will never touch a client's memory again."""

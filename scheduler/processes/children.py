@@ -21,7 +21,7 @@ from trilane.runtime.protocol.channel import socket_pair
 from trilane.runtime.protocol.worker import EXITS, REPLIES, Exited, Fork, Ready, Reply, Role
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
-from trilane.scheduler.io.connection import Link
+from trilane.scheduler.io.connection import Connection
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.pool.backoff import Backoff
 
@@ -48,36 +48,36 @@ class Child:
 
     def __init__(
         self,
-        template: Template,
+        fork_server: ForkServer,
         label: str,
         on_reply: Callable[[Reply, Fd | None], None],
         on_death: Callable[[str], None],
     ) -> None:
         self.pid: int | None = None
-        self._template = template
+        self._fork_server = fork_server
         self._owner: tuple[Callable[[Reply, Fd | None], None], Callable[[str], None]] | None = (
             on_reply,
             on_death,
         )
         self._pidfd: Fd | None = None
-        self._link: Link[Reply] | None = None
+        self._connection: Connection[Reply] | None = None
         self.label = label
         self.usable = True
-        self.id = template.enrol(self)
+        self.id = fork_server.enrol(self)
 
     def connect(self, loop: Loop) -> Fd:
         """Make the child's socket, and give its far end."""
         near, far = socket_pair()
-        self._link = Link(loop, near, REPLIES, self._on_message, self._on_hangup)
+        self._connection = Connection(loop, near, REPLIES, self._on_message, self._on_hangup)
         return Fd(far.detach())
 
     @property
     def connected(self) -> bool:
-        return self._link is not None
+        return self._connection is not None
 
     def send(self, message: msgspec.Struct, fd: Fd | None = None) -> None:
-        if self._link is not None:
-            self._link.send(message, fd)
+        if self._connection is not None:
+            self._connection.send(message, fd)
 
     def signal(self, number: signal.Signals) -> None:
         if self._pidfd is not None:
@@ -92,13 +92,13 @@ class Child:
         self.signal(signal.SIGKILL)
         self.usable = False
         self._owner = self._pidfd = None
-        self._template.forget(self)
-        if self._link is not None:
-            self._link.close()
+        self._fork_server.forget(self)
+        if self._connection is not None:
+            self._connection.close()
 
     def died(self, cause: str) -> None:
-        if self._link is not None:
-            self._link.drain()  # an answer sent just before the end still counts
+        if self._connection is not None:
+            self._connection.drain()  # an answer sent just before the end still counts
         if owner := self._owner:
             self.kill()
             linux.fence()
@@ -110,7 +110,7 @@ class Child:
                 self.died("could not be adopted, since the daemon is out of descriptors")
                 return
             self.pid, self._pidfd = reply.pid, fd
-            self._template.succeeded()
+            self._fork_server.succeeded()
         if self._owner:
             self._owner[0](reply, fd)
 
@@ -122,7 +122,7 @@ class Child:
             self.died(f"was lost: {error}")
 
 
-class Template:
+class ForkServer:
     """A preloaded process from which children fork. It is started, and restarted, on demand.
 
     While children fail to start, new ones are put off for longer and longer.
@@ -134,7 +134,7 @@ class Template:
         self._role = role
         self._has_forked = False
         self._process: subprocess.Popen[bytes] | None = None
-        self._link: Link[Exited] | None = None
+        self._connection: Connection[Exited] | None = None
         self._children: dict[int, Child] = {}
         self._ids = itertools.count()
         self._backoff = Backoff()
@@ -163,8 +163,8 @@ class Template:
         """End every child, and give the template a moment to reap them."""
         for child in list(self._children.values()):
             child.kill()
-        if self._link is not None and self._process is not None:
-            self._link.close()
+        if self._connection is not None and self._process is not None:
+            self._connection.close()
             try:
                 self._process.wait(2 if self._has_forked else 0)
             except subprocess.TimeoutExpired:
@@ -181,10 +181,10 @@ class Template:
             self._backoff.failed()
             child.died(f"could not be started: {error.strerror}")
 
-    def start(self) -> Link[Exited]:
+    def start(self) -> Connection[Exited]:
         """Start the process now, unless it is up."""
-        if self._link is not None:
-            return self._link
+        if self._connection is not None:
+            return self._connection
         near, far = socket_pair()
         own_session = self._role == "yielding-workers"
         threads = 1 if self._role == "compilers" else self._settings.cores_per_worker
@@ -199,8 +199,10 @@ class Template:
                 start_new_session=own_session,
                 process_group=None if own_session else 0,
             )
-            self._link = Link(self._loop, near.dup(), EXITS, self._on_exit, self._on_death)
-        return self._link
+            self._connection = Connection(
+                self._loop, near.dup(), EXITS, self._on_exit, self._on_death
+            )
+        return self._connection
 
     def _on_exit(self, exited: Exited, _: Fd | None) -> None:
         if child := self._children.get(exited.child):
@@ -209,12 +211,12 @@ class Template:
             child.died(describe_exit(exited.code))
 
     def _on_death(self, _: TrilaneError | None) -> None:
-        assert self._link is not None and self._process is not None
+        assert self._connection is not None and self._process is not None
         log.error("the template process %d died, and its workers with it", self._process.pid)
-        self._link.close()
+        self._connection.close()
         self._process.kill()
         self._reap(self._process)
-        self._link = self._process = None
+        self._connection = self._process = None
         self._backoff.failed()
         for child in [child for child in self._children.values() if child.connected]:
             child.died("died with its template process")

@@ -13,10 +13,10 @@ from typing import TypeVar
 
 from msgspec import Struct, field
 
-from trilane.runtime.constraints import LEVELS, OUTCOME_NAMES, STATUS_NAMES, RequestStatus
+from trilane.runtime.constraints import OUTCOME_NAMES, PRIORITY_NAMES, STATUS_NAMES, RequestStatus
 from trilane.runtime.protocol.client import Submit
-from trilane.scheduler.policy.events import Account
-from trilane.scheduler.state import App, Hold
+from trilane.scheduler.policy.events import Timings
+from trilane.scheduler.state import Client, ModelRef
 
 log = logging.getLogger("trilane")
 
@@ -81,14 +81,14 @@ class LatencyRow(Struct):
 
 
 def describe_request(
-    app: App, submit: Submit, model: int | None, status: RequestStatus, account: Account
+    app: Client, submit: Submit, model: int | None, status: RequestStatus, timings: Timings
 ) -> RequestRow:
-    times_ms = account.queue_s * 1000, account.run_s * 1000, account.paused_s * 1000
-    names = LEVELS[submit.priority], STATUS_NAMES[status]
-    return RequestRow(submit.request, app.id, model, *names, *times_ms, account.preemptions)
+    times_ms = timings.queue_s * 1000, timings.run_s * 1000, timings.paused_s * 1000
+    names = PRIORITY_NAMES[submit.priority], STATUS_NAMES[status]
+    return RequestRow(submit.request, app.id, model, *names, *times_ms, timings.preemptions)
 
 
-def describe_app(app: App, open_by_level: dict[str, int]) -> AppRow:
+def describe_app(app: Client, open_by_level: dict[str, int]) -> AppRow:
     if app.gone:
         status = "error" if app.at_fault else "terminated"
     else:
@@ -97,37 +97,42 @@ def describe_app(app: App, open_by_level: dict[str, int]) -> AppRow:
     return AppRow(app.id, app.name, app.peer.uid, app.peer.pid, status, *counts, open_by_level)
 
 
-class Ledger:
+class Counters:
     def __init__(self) -> None:
         self.submitted = 0
         self.preemptions = 0
-        self._uncounted: list[tuple[App, Submit, Hold | None, RequestStatus, Account]] = []
+        self._uncounted: list[tuple[Client, Submit, ModelRef | None, RequestStatus, Timings]] = []
         self.outcomes = dict.fromkeys(OUTCOME_NAMES, 0)
         self.usage: dict[tuple[int, str, str], UsageRow] = {}  # the least recently active first
-        self.latency = {level: LatencyRow(level) for level in LEVELS}
+        self.latency = {level: LatencyRow(level) for level in PRIORITY_NAMES}
         self.model_latency: dict[tuple[str, str], LatencyRow] = {}  # likewise
         self.recent_requests: deque[RequestRow] = deque(maxlen=RECENT)
         self.recent_apps: deque[AppRow] = deque(maxlen=RECENT)
 
     def record(
-        self, app: App, submit: Submit, hold: Hold | None, status: RequestStatus, account: Account
+        self,
+        app: Client,
+        submit: Submit,
+        ref: ModelRef | None,
+        status: RequestStatus,
+        timings: Timings,
     ) -> None:
         """Requests are counted in batches, which takes a third of the time."""
-        log.debug("request %d of app %r: %r, %s", submit.request, app.name, status, account)
-        self._uncounted.append((app, submit, hold, status, account))
+        log.debug("request %d of app %r: %r, %s", submit.request, app.name, status, timings)
+        self._uncounted.append((app, submit, ref, status, timings))
         if len(self._uncounted) >= _BATCH:
             self.settle()
 
     def settle(self) -> None:
         """Bring the counts up to date."""
-        for app, submit, hold, status, account in self._uncounted:
-            row = describe_request(app, submit, hold.model.id if hold else None, status, account)
-            self._count(app, row, account.preemptions_caused)
-            if hold and row.status == "finished":
-                self._time(hold.name, row)
+        for app, submit, ref, status, timings in self._uncounted:
+            row = describe_request(app, submit, ref.model.id if ref else None, status, timings)
+            self._count(app, row, timings.preemptions_caused)
+            if ref and row.status == "finished":
+                self._time(ref.name, row)
         self._uncounted.clear()
 
-    def _count(self, app: App, row: RequestRow, preemptions_caused: int) -> None:
+    def _count(self, app: Client, row: RequestRow, preemptions_caused: int) -> None:
         self.outcomes[row.status] += 1
         self.recent_requests.append(row)
         usage = _touch(self.usage, (app.peer.uid, app.name, row.priority), UsageRow, MAX_USAGE_ROWS)

@@ -14,11 +14,11 @@ import psutil
 from msgspec import Struct
 
 from trilane.runtime import VERSION
-from trilane.runtime.constraints import LEVELS, Priority
+from trilane.runtime.constraints import PRIORITY_NAMES, Priority
 from trilane.runtime.protocol import control_block
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.pool.worker import Worker
-from trilane.scheduler.state import App, Call, Model
+from trilane.scheduler.state import Client, Model, OpenRequest
 from trilane.scheduler.stats.counters import (
     BOUNDS_MS,
     AppRow,
@@ -49,18 +49,18 @@ class _Sample:
 
 
 class Stats:
-    def __init__(self, broker: Broker, apps: Collection[App]) -> None:
+    def __init__(self, broker: Broker, apps: Collection[Client]) -> None:
         self._apps = apps
         self._broker = broker
         self._samples: dict[int, _Sample] = {}
         self._started_at = time.monotonic()
 
     def report(self) -> dict[str, Any]:
-        broker, ledger, now = self._broker, self._broker.ledger, time.monotonic()
-        ledger.settle()
+        broker, counters, now = self._broker, self._broker.counters, time.monotonic()
+        counters.settle()
         workers = list(broker.lanes)
         self._sample(workers, now)
-        models = (model for model in broker.library.models.values() if model.name)
+        models = (model for model in broker.registry.models.values() if model.name)
         return {
             "status": self._status(),
             "version": VERSION,
@@ -71,33 +71,37 @@ class Stats:
             "cores_per_worker": broker.settings.cores_per_worker,
             "policy": broker.settings.policy,
             "power": broker.settings.power,
-            "queues": {LEVELS[level]: broker.policy.queue_length(level) for level in Priority},
+            "queues": {
+                PRIORITY_NAMES[level]: broker.policy.queue_length(level) for level in Priority
+            },
             "totals": {
-                "submitted": ledger.submitted,
-                **ledger.outcomes,
-                "preemptions": ledger.preemptions,
+                "submitted": counters.submitted,
+                **counters.outcomes,
+                "preemptions": counters.preemptions,
                 "open": len(broker.calls),
             },
             "workers": [self._describe_worker(worker) for worker in workers],
-            "apps": [*map(self._describe_app, self._apps), *reversed(ledger.recent_apps)],
-            "usage": list(reversed(ledger.usage.values())),
+            "apps": [*map(self._describe_app, self._apps), *reversed(counters.recent_apps)],
+            "usage": list(reversed(counters.usage.values())),
             "latency": {
                 "bounds_ms": BOUNDS_MS,
-                "priorities": ledger.latency,
-                "models": list(reversed(ledger.model_latency.values())),
+                "priorities": counters.latency,
+                "models": list(reversed(counters.model_latency.values())),
             },
-            "requests": [*self._open_requests(workers, now), *reversed(ledger.recent_requests)],
+            "requests": [*self._open_requests(workers, now), *reversed(counters.recent_requests)],
             "bursts": [_describe_burst(call, workers) for call in broker.bursts.values()],
             "installed": list(broker.settings.model),
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
 
-    def _describe_app(self, app: App) -> AppRow:
+    def _describe_app(self, app: Client) -> AppRow:
         counts = self._broker.policy.open_of(app.id) if app.calls else ()
-        return describe_app(app, {level: n for level, n in zip(LEVELS, counts, strict=False) if n})
+        return describe_app(
+            app, {level: n for level, n in zip(PRIORITY_NAMES, counts, strict=False) if n}
+        )
 
     def _status(self) -> str:
-        models = self._broker.library.models.values()
+        models = self._broker.registry.models.values()
         if self._broker.crash_looping or any(model.crashes.looping for model in models):
             return "error"
         return "ready" if self._broker.calls else "idle"
@@ -109,7 +113,7 @@ class Stats:
         oldest = itertools.islice(self._broker.calls.values(), MAX_OPEN_REQUESTS)
         return [
             describe_request(
-                call.app, call.submit, call.hold.model.id, *progress(call.request.id, now)
+                call.app, call.submit, call.ref.model.id, *progress(call.request.id, now)
             )
             for call in dict.fromkeys([*started, *oldest])
         ]
@@ -126,13 +130,13 @@ class Stats:
         sample = self._samples.get(worker.child.pid or 0) or _Sample()
         return {
             "pid": worker.child.pid,
-            "priority": LEVELS[worker.lane],
+            "priority": PRIORITY_NAMES[worker.lane],
             "core": worker.core,
             "last_core": worker.pinned_to,
             "state": _state_of(worker),
             "request": worker.call.submit.request if worker.call else None,
             "app": worker.call.app.id if worker.call else None,
-            "model": worker.call.hold.name if worker.call else None,
+            "model": worker.call.ref.name if worker.call else None,
             "models": sorted(worker.models)[:MAX_MODELS],
             "cpu_percent": sample.cpu_percent,
             "memory_bytes": sample.memory_bytes,
@@ -149,16 +153,16 @@ def _state_of(worker: Worker) -> str:
     return "idle" if worker.call is None else "running"
 
 
-def _describe_burst(call: Call, workers: list[Worker]) -> dict[str, Any]:
-    bells = call.submit.burst
-    assert bells is not None
-    segment = call.app.segments[bells.panel]
+def _describe_burst(call: OpenRequest, workers: list[Worker]) -> dict[str, Any]:
+    channel = call.submit.burst
+    assert channel is not None
+    segment = call.app.segments[channel.control]
     return {
         "request": call.submit.request,
         "app": call.app.id,
-        "model": call.hold.model.id,
+        "model": call.ref.model.id,
         "core": next((worker.core for worker in workers if worker.call is call), None),
-        "notimode": "polling" if bells.polls else "interrupt",
+        "notimode": "polling" if channel.polls else "interrupt",
         "runs": 0 if segment.window else control_block.runs_in(segment.fd),
     }
 
@@ -176,7 +180,7 @@ class _ModelRow(Struct, gc=False):
 
 def _describe_model(model: Model) -> _ModelRow:
     device = model.compiled.device if model.compiled else None
-    apps = [hold.app.id for hold in model.holds if hold.app]
-    warm = [LEVELS[level] for level in sorted(model.warm)]
+    apps = [ref.app.id for ref in model.refs if ref.app]
+    warm = [PRIORITY_NAMES[level] for level in sorted(model.warm)]
     holders = apps[0] if apps else None, len(apps), model.installed
     return _ModelRow(model.id, model.name, device, *holders, model.size, warm)

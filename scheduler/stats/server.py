@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from trilane.scheduler.io.loop import Loop
-from trilane.scheduler.io.zmq_reader import Inbox
+from trilane.scheduler.io.zmq_reader import ZmqReader
 
 _REST_PER_WORK = 30
 _MAX_ASKERS = 1024
@@ -19,7 +19,7 @@ _QUESTIONS_AT_ONCE = 4
 _TRACE = re.compile(rb"trace( \d{1,18})?")
 
 
-class StatsSocket:
+class StatsServer:
     """However eager its readers, it takes a thirtieth of the broker's time at most.
 
     Those who ask during a rest share the next report, which is therefore never older than their
@@ -39,7 +39,7 @@ class StatsSocket:
         self._frames: list[bytes] = []
         self._askers: list[list[bytes]] = []
         self._rested_at = 0.0
-        self._inbox = Inbox(loop, sock, self._on_frame)
+        self._reader = ZmqReader(loop, sock, self._on_frame)
 
     def _on_frame(self, frame: bytes) -> None:
         if len(self._frames) <= _MAX_FRAMES:
@@ -67,7 +67,7 @@ class StatsSocket:
         self._rested_at = time.monotonic() + _REST_PER_WORK * (time.thread_time() - cpu_before)
         if self._askers:
             self._loop.call_later(self._rested_at - time.monotonic(), self._answer)
-        self._inbox.read()
+        self._reader.read()
 
     def _reply(self, question: bytes) -> object:
         if question == b"stats":

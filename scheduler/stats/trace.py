@@ -6,17 +6,17 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from trilane.runtime.constraints import LEVELS
+from trilane.runtime.constraints import PRIORITY_NAMES
 from trilane.runtime.reports import Span
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.pool.worker import Worker
-from trilane.scheduler.state import Call
+from trilane.scheduler.state import OpenRequest
 
 LINGER_S = 3.0
 MAX_KEPT, MAX_ANSWERED = 65_536, 2048
 
 
-class Timeline:
+class Tracer:
     """Spans are numbered, so that any number of readers can each go on from where they were."""
 
     def __init__(self, loop: Loop, workers: Iterable[Worker]) -> None:
@@ -27,12 +27,12 @@ class Timeline:
         self._first = 0
         self._timer = -1
 
-    def begin(self, call: Call, core: int, how: str, now: float) -> None:
-        names = call.app.name, call.hold.name, LEVELS[call.request.priority]
+    def begin(self, call: OpenRequest, core: int, how: str, now: float) -> None:
+        names = call.app.name, call.ref.name, PRIORITY_NAMES[call.request.priority]
         span = Span(core, call.submit.request, *names, now, how, 0.0, "running")
         self._open[call.request.id] = span
 
-    def end(self, call: Call, how: str, now: float) -> None:
+    def end(self, call: OpenRequest, how: str, now: float) -> None:
         if span := self._open.pop(call.request.id, None):
             span.end_s, span.ended = now, how
             self._spans.append(span)

@@ -28,7 +28,7 @@ class Seen:
     request: events.Request
     state: str  # held, queued, running or suspended
     core: int | None = None
-    verdict: RequestStatus | None = None  # what the first event decided
+    pending_outcome: RequestStatus | None = None  # what the first event decided
     interrupted_at: float | None = None
     on_worker: bool = False
     suspensions: int = 0
@@ -91,7 +91,9 @@ class Contract(RuleBasedStateMachine):
         self.now += step
         seen = choose(self.having("running", "suspended"), pick)
         seen.on_worker = False
-        seen.verdict = seen.verdict or (RequestStatus.FINISHED if ok else RequestStatus.FAILED)
+        seen.pending_outcome = seen.pending_outcome or (
+            RequestStatus.FINISHED if ok else RequestStatus.FAILED
+        )
         self.send((events.Finished if ok else events.Failed)(seen.request.id))
         assert seen.request.id in self.ended
 
@@ -102,7 +104,7 @@ class Contract(RuleBasedStateMachine):
         if ok:
             seen.state = "queued"
         else:
-            seen.verdict = RequestStatus.FAILED
+            seen.pending_outcome = RequestStatus.FAILED
         self.send((events.Released if ok else events.Failed)(seen.request.id))
 
     @precondition(lambda self: self.open)
@@ -110,7 +112,7 @@ class Contract(RuleBasedStateMachine):
     def cancel(self, pick, step):
         self.now += step
         seen = choose(list(self.open.values()), pick)
-        seen.verdict = seen.verdict or RequestStatus.CANCELLED
+        seen.pending_outcome = seen.pending_outcome or RequestStatus.CANCELLED
         self.send(events.Cancelled(seen.request.id))
 
     @rule(client=CLIENTS)
@@ -118,7 +120,7 @@ class Contract(RuleBasedStateMachine):
         self.left = True
         for seen in self.open.values():
             if seen.request.client == client:
-                seen.verdict = seen.verdict or RequestStatus.CANCELLED
+                seen.pending_outcome = seen.pending_outcome or RequestStatus.CANCELLED
         self.send(events.ClientLeft(client))
 
     @precondition(lambda self: self.ended)
@@ -150,10 +152,10 @@ class Contract(RuleBasedStateMachine):
     def send(self, event, newcomer=None):
         for seen in self.open.values():
             if seen.request.deadline <= self.now:
-                seen.verdict = seen.verdict or RequestStatus.TIMED_OUT
+                seen.pending_outcome = seen.pending_outcome or RequestStatus.TIMED_OUT
         limit = newcomer and self.limit_met_by(newcomer)
-        if limit and not newcomer.verdict:
-            newcomer.verdict = RequestStatus.REJECTED
+        if limit and not newcomer.pending_outcome:
+            newcomer.pending_outcome = RequestStatus.REJECTED
         actions = self.scheduler.handle(event, self.now)
         for action in actions:
             getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open[action.id])
@@ -175,7 +177,7 @@ class Contract(RuleBasedStateMachine):
     def outlasts_now(self, seen):
         if seen.interrupted_at is not None:
             return self.now < seen.interrupted_at + STOP_GRACE_S
-        return seen.verdict is None or seen.state == "running"
+        return seen.pending_outcome is None or seen.state == "running"
 
     def on_start(self, action, seen):
         assert seen.state == "queued", "a request starts once"
@@ -187,7 +189,7 @@ class Contract(RuleBasedStateMachine):
         self.take_core(action, seen)
 
     def take_core(self, action, seen):
-        assert seen.verdict is None, "an expired, cancelled or refused request got a core"
+        assert seen.pending_outcome is None, "an expired, cancelled or refused request got a core"
         assert action.core in self.cores
         assert action.core not in [other.core for other in self.having("running")]
         assert max(other.level for other in self.having("queued", "suspended")) is seen.level
@@ -202,7 +204,7 @@ class Contract(RuleBasedStateMachine):
         assert min(other.request.id for other in peers) == seen.request.id, "first in, first out"
 
     def on_suspend(self, action, seen):
-        assert seen.verdict is None
+        assert seen.pending_outcome is None
         self.check_victim(seen)
         seen.state, seen.core = "suspended", None
         seen.suspensions += 1
@@ -216,24 +218,24 @@ class Contract(RuleBasedStateMachine):
         assert seen is max(lowest, key=lambda other: other.request.id)
 
     def on_interrupt(self, action, seen):
-        assert seen.state == "running" and seen.verdict and seen.interrupted_at is None
+        assert seen.state == "running" and seen.pending_outcome and seen.interrupted_at is None
         seen.interrupted_at = self.now
 
     def on_kill(self, action, seen):
-        assert seen.on_worker and seen.verdict
+        assert seen.on_worker and seen.pending_outcome
         if seen.state == "running" and self.now < seen.interrupted_at + STOP_GRACE_S:
             self.check_victim(seen)
         seen.on_worker = False
 
     def on_report(self, action, seen):
         """Clause 5. A second report would find nothing open."""
-        assert action.status is seen.verdict
+        assert action.status is seen.pending_outcome
         assert not seen.on_worker, "the caller heard while a worker could touch its buffers"
-        account = action.account
-        assert account.preemptions == seen.suspensions
+        timings = action.timings
+        assert timings.preemptions == seen.suspensions
         if action.status is not RequestStatus.REJECTED:
             lifetime = self.now - seen.request.submitted_at
-            assert account.queue_s + account.run_s + account.paused_s == pytest.approx(lifetime)
+            assert timings.queue_s + timings.run_s + timings.paused_s == pytest.approx(lifetime)
         self.ended[action.id] = self.open.pop(action.id)
 
     # What holds between events.
@@ -253,14 +255,16 @@ class Contract(RuleBasedStateMachine):
     def a_decided_request_ends_within_the_grace(self):
         """Clauses 3 and 4."""
         for seen in self.open.values():
-            if seen.verdict is not None:
+            if seen.pending_outcome is not None:
                 assert seen.state == "running"
                 assert self.now < seen.interrupted_at + STOP_GRACE_S
 
     @invariant()
     def the_alarm_is_set_for_the_next_deadline(self):
         times = [
-            seen.request.deadline if seen.verdict is None else seen.interrupted_at + STOP_GRACE_S
+            seen.request.deadline
+            if seen.pending_outcome is None
+            else seen.interrupted_at + STOP_GRACE_S
             for seen in self.open.values()
         ]
         assert self.scheduler.next_alarm() == min(times, default=math.inf)
@@ -309,7 +313,7 @@ class Fair(Contract):
             del self.lead_s[key]
         for level, other in queued:
             if level is seen.level and self.cores == [0]:
-                self.lead_s[level, seen.request.client, other] += action.account.run_s
+                self.lead_s[level, seen.request.client, other] += action.timings.run_s
 
 
 TestFifo, TestDeadline, TestFair = (kind.TestCase for kind in (Contract, ByDeadline, Fair))

@@ -20,16 +20,16 @@ from trilane.runtime.errors import (
     TrilaneError,
 )
 from trilane.runtime.protocol.channel import Channel, encode
-from trilane.runtime.protocol.client import Devices, Failure, Informed, Load, Survey
+from trilane.runtime.protocol.client import Failure, Load, QueryDevices, QueryResult, QuerySupport
 from trilane.runtime.protocol.worker import (
+    CheckPlugins,
     Compiled,
-    Finding,
+    CompileResult,
     Install,
     NotCompiled,
     Offer,
     Proceed,
     Task,
-    Vet,
 )
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
@@ -40,7 +40,7 @@ from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
 from trilane.workers.compilation import backend_choice, cache_keys
 from trilane.workers.compilation.cache import Cache, Image
-from trilane.workers.conversion.signature import grant
+from trilane.workers.conversion.signature import apply_conversions
 from trilane.workers.errors import failure_of
 
 # Whatever a parser makes of a damaged file, it ends.
@@ -84,22 +84,22 @@ class Compiler:
             packet, fd = encode(NotCompiled(Failure.of(error))), None
         self._broker.send_packet(packet, fd)
 
-    def _do(self, task: Task, fd: Fd | None) -> tuple[Finding, Fd | None]:
+    def _do(self, task: Task, fd: Fd | None) -> tuple[CompileResult, Fd | None]:
         match task:
             case Load():
                 assert fd is not None
                 return self._load(model_files.Snapshot(fd, task.size, task.sidecars), task)
             case Install():
                 return self._install(self._settings.model[task.name])
-            case Survey():
+            case QuerySupport():
                 assert fd is not None
                 source = self._open(model_files.Snapshot(fd, task.size, task.sidecars))
                 return _inform(
                     task.model, backend_choice.survey(self._registry, task.device, source)
                 )
-            case Devices():
+            case QueryDevices():
                 return _inform(task.model, backend_choice.describe_all(self._registry))
-            case Vet():
+            case CheckPlugins():
                 for reference in self._settings.backend:
                     if cause := self._registry.broken.get(reference):
                         raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
@@ -157,7 +157,7 @@ class Compiler:
     ) -> tuple[Compiled, Fd]:
         ours = self._registry.find("core").version()  # the core reads every device's signatures
         image_key = cache_keys.key_of(content, backend.name, version, ours, cache_keys.processor())
-        key = cache_keys.key_of(image_key, load.input_wishes, load.output_wishes)
+        key = cache_keys.key_of(image_key, load.input_conversions, load.output_conversions)
         try:
             self._broker.send(Offer(key, backend.name))
             self._broker.receive()
@@ -179,8 +179,8 @@ class Compiler:
                     f"it has {len(specs)} {side}, over the daemon's max_tensors of {most}."
                 )
         granted = (
-            *grant("input", signature.inputs, load.input_wishes),
-            *grant("output", signature.outputs, load.output_wishes),
+            *apply_conversions("input", signature.inputs, load.input_conversions),
+            *apply_conversions("output", signature.outputs, load.output_conversions),
         )
         inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in granted)
         own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)
@@ -199,8 +199,8 @@ def _limit(kind: int, amount: int) -> None:
         resource.setrlimit(kind, (amount, most))
 
 
-def _inform(question: int, answer: object) -> tuple[Informed, Fd]:
-    return Informed(question), shm.frozen_copy("answer", msgspec.msgpack.encode(answer))
+def _inform(question: int, answer: object) -> tuple[QueryResult, Fd]:
+    return QueryResult(question), shm.frozen_copy("answer", msgspec.msgpack.encode(answer))
 
 
 def _compile(backend: Backend, source: ModelSource) -> Image:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol.client import Wish
+from trilane.runtime.protocol.client import ConversionSpec
 from trilane.runtime.tensors import DTYPES, Quant, TensorSpec
 
 GRANULE = 64
@@ -23,8 +23,8 @@ class _RefusedError(Exception):
     pass
 
 
-def grant(
-    side: str, specs: Sequence[TensorSpec], wishes: Sequence[Wish]
+def apply_conversions(
+    side: str, specs: Sequence[TensorSpec], wishes: Sequence[ConversionSpec]
 ) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
     """The caller's specs, and the model's with any layouts that the caller told."""
     names, own, granted = [spec.name for spec in specs], list(specs), list(specs)
@@ -48,7 +48,7 @@ def channels_of(image: TensorSpec) -> int | None:
     return image.shape[image.layout.index("C")]
 
 
-def _with_told_layout(spec: TensorSpec, wish: Wish) -> TensorSpec:
+def _with_told_layout(spec: TensorSpec, wish: ConversionSpec) -> TensorSpec:
     if wish.model_layout is None:
         return spec
     if spec.layout not in (None, wish.model_layout):
@@ -79,7 +79,7 @@ def _with_layout(spec: TensorSpec, layout: str | None) -> TensorSpec:
     return replace(spec, layout=layout, shape=shape)
 
 
-def _with_type(spec: TensorSpec, wish: Wish) -> TensorSpec:
+def _with_type(spec: TensorSpec, wish: ConversionSpec) -> TensorSpec:
     name = _STORED_AS.get(wish.dtype or "", wish.dtype)
     if name is not None and name not in DTYPES:
         raise _RefusedError(f"there is no type {name!r}.")
@@ -94,7 +94,7 @@ def _with_type(spec: TensorSpec, wish: Wish) -> TensorSpec:
     return replace(spec, dtype=dtype, quant=quant)
 
 
-def _check_quant(spec: TensorSpec, wish: Wish, dtype: np.dtype, quant: Quant) -> None:
+def _check_quant(spec: TensorSpec, wish: ConversionSpec, dtype: np.dtype, quant: Quant) -> None:
     if dtype.kind not in "iu":
         raise _RefusedError(f"quant needs an integer dtype, got {dtype}.")
     if not 0 < quant.scale < math.inf:
@@ -107,7 +107,7 @@ def _check_quant(spec: TensorSpec, wish: Wish, dtype: np.dtype, quant: Quant) ->
         raise _RefusedError(f"qsymm16 has no zero point, got {quant.zero_point}.")
 
 
-def _implied_quant(spec: TensorSpec, wish: Wish, dtype: np.dtype) -> Quant | None:
+def _implied_quant(spec: TensorSpec, wish: ConversionSpec, dtype: np.dtype) -> Quant | None:
     """A quantised type takes the model's scale. A plain integer type could mean either thing."""
     if wish.dtype == "qsymm16" and spec.quant:
         return Quant(spec.quant.scale, 0)

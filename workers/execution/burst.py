@@ -11,7 +11,7 @@ from trilane.runtime.constraints import RequestStatus
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import control_block
 from trilane.runtime.protocol.channel import encode
-from trilane.runtime.protocol.client import Bells, Failure, Outcome, Output
+from trilane.runtime.protocol.client import BurstChannel, Failure, Outcome, Output
 from trilane.runtime.system import linux
 from trilane.workers.errors import failure_of
 from trilane.workers.execution.io_binding import Delivery
@@ -19,11 +19,13 @@ from trilane.workers.execution.segments import Imported, Segment
 
 
 class Burst:
-    def __init__(self, bells: Bells, segments: Mapping[int, Segment]) -> None:
-        self._ring, self._done = (_doorbell(segments[bell]) for bell in (bells.ring, bells.done))
-        self._polls = bells.polls
-        self._panel = segments[bells.panel].mapping
-        if isinstance(segments[bells.panel], Imported) or len(self._panel) < control_block.SIZE:
+    def __init__(self, channel: BurstChannel, segments: Mapping[int, Segment]) -> None:
+        self._ring, self._done = (
+            _doorbell(segments[bell]) for bell in (channel.ring, channel.done)
+        )
+        self._polls = channel.polls
+        self._panel = segments[channel.control].mapping
+        if isinstance(segments[channel.control], Imported) or len(self._panel) < control_block.SIZE:
             raise InvalidArgumentError(f"a burst's panel is a memfd of {control_block.SIZE} bytes.")
         self._notes = self._note_bytes = 0
 

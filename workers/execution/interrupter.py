@@ -7,7 +7,7 @@ import signal
 import threading
 from collections.abc import Callable
 
-from trilane.runtime.protocol.worker import STOP_SIGNAL
+from trilane.runtime.protocol.worker import INTERRUPT_SIGNAL
 from trilane.runtime.system import linux
 
 _SLICE_S = 0.0001
@@ -26,10 +26,10 @@ class Interrupter:
             self._thread.start()
         elif not wanted and self._thread is not None:
             thread, self._thread = self._thread, None
-            os.kill(os.getpid(), STOP_SIGNAL)
+            os.kill(os.getpid(), INTERRUPT_SIGNAL)
             thread.join()
 
     def _listen(self) -> None:
         linux.request_slice(_SLICE_S)  # to get a turn on the busy main thread's core
-        while signal.sigwait([STOP_SIGNAL]) and self._thread is not None:
+        while signal.sigwait([INTERRUPT_SIGNAL]) and self._thread is not None:
             self._interrupt()

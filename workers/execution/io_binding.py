@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from trilane.runtime.errors import InvalidDataError, OperationFailedError, ResourceExhaustedError
-from trilane.runtime.protocol.client import MAX_TENSORS, Input, Output, Room
+from trilane.runtime.protocol.client import MAX_TENSORS, Input, Output, OutputSlot
 from trilane.runtime.protocol.worker import Run
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
@@ -125,7 +125,7 @@ class Transfer:
         array.setflags(write=False)
         return array
 
-    def _fits(self, spec: TensorSpec, room: Room, array: Array) -> bool:
+    def _fits(self, spec: TensorSpec, room: OutputSlot, array: Array) -> bool:
         if array.nbytes > room.size and room.strict:
             raise InvalidDataError(
                 f"output {spec.name!r} of {self._run.name!r} needs a buffer of shape "

@@ -10,7 +10,7 @@ import struct
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
-from trilane.runtime.protocol.client import Window
+from trilane.runtime.protocol.client import FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, TensorSpec
@@ -56,7 +56,7 @@ class Segment:
 class Imported(Segment):
     """Part of a file or a dma-buf. If a file shrinks during a run, SIGBUS fails that one."""
 
-    def __init__(self, fd: Fd | None, window: Window) -> None:
+    def __init__(self, fd: Fd | None, window: FileRange) -> None:
         super().__init__(fd)
         self._window = window
         self.kind = os.readlink(f"/proc/self/fd/{fd.number}") if fd else ""

@@ -14,18 +14,18 @@ from typing import NoReturn
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.protocol.channel import Channel
-from trilane.runtime.protocol.client import Bells
+from trilane.runtime.protocol.client import BurstChannel
 from trilane.runtime.protocol.worker import (
     Command,
     Done,
     DropModel,
     DropSegment,
+    Interrupt,
     Poll,
     Prepare,
     Prepared,
     Run,
     Share,
-    Stop,
     TrimModel,
 )
 from trilane.runtime.system import linux
@@ -108,7 +108,7 @@ class Worker:
                 raise _Stopped from None
             if isinstance(command, DropSegment):
                 self._obey(command, fd)  # it is not this run's, and need not wait for a long one
-            elif not isinstance(command, Stop):
+            elif not isinstance(command, Interrupt):
                 self._put_off.append((command, fd))
             elif command.ticket == self._ticket:
                 raise _Stopped
@@ -149,15 +149,19 @@ class Worker:
             for segment in transfer.imported:
                 segment.end_access()
 
-    def _burst(self, run: Run, bells: Bells, compute: Callable[[], Delivery]) -> tuple[Done, None]:
+    def _burst(
+        self, run: Run, channel: BurstChannel, compute: Callable[[], Delivery]
+    ) -> tuple[Done, None]:
         def read_mail() -> None:
             """Between runs, other models may be dropped."""
             self._checkpoint()
             while self._put_off:
                 self._obey(*self._put_off.popleft())
 
-        segments = {n: self._segments[run.app, n] for n in (bells.ring, bells.done, bells.panel)}
-        Burst(bells, segments).serve(compute, self._broker.socket.fileno(), read_mail)
+        segments = {
+            n: self._segments[run.app, n] for n in (channel.ring, channel.done, channel.control)
+        }
+        Burst(channel, segments).serve(compute, self._broker.socket.fileno(), read_mail)
         return Done(run.ticket), None
 
     def _prepare(self, prepare: Prepare, image: Fd | None) -> Prepared:

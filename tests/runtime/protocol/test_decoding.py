@@ -13,7 +13,7 @@ from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import client
 from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES, decode
 
-DECODERS = client.GREETINGS, client.UPKEEP, client.ORDERS
+DECODERS = client.GREETINGS, client.CONTROL_MESSAGES, client.REQUEST_MESSAGES
 
 
 def decoded(packet):

@@ -5,7 +5,7 @@ import pytest
 
 from trilane import InvalidArgumentError
 from trilane.runtime.config.settings import Settings
-from trilane.scheduler.host import cpus
+from trilane.scheduler.host import cpus as host
 
 
 @pytest.fixture
@@ -35,19 +35,19 @@ def test_the_quota_is_the_tightest_above_the_process(tmp_path, membership, files
     for name, text in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cpus.cpu_quota(tmp_path / "membership", tmp_path) == quota
+    assert host.cpu_quota(tmp_path / "membership", tmp_path) == quota
 
 
 @pytest.mark.parametrize(("quota", "count"), [(math.inf, 8), (2.9, 2), (0.5, 1), (20, 8)])
 def test_the_default_keeps_within_mask_and_quota(eight_cores, monkeypatch, quota, count):
-    monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
-    chosen = cpus.choose_cores(Settings())
+    monkeypatch.setattr(host, "cpu_quota", lambda: quota)
+    chosen = host.choose_cores(Settings())
     assert len(chosen) == count and set(chosen) <= set(range(2, 10))
 
 
 @pytest.mark.parametrize("cpus", ["2,4-6", " 4 - 6, 2,2", (6, 5, 4, 2)])
 def test_a_list_of_cpus(eight_cores, cpus):
-    assert cpus.choose_cores(Settings(cpus=cpus)) == [2, 4, 5, 6]
+    assert host.choose_cores(Settings(cpus=cpus)) == [2, 4, 5, 6]
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_a_list_of_cpus(eight_cores, cpus):
 )
 def test_cores_that_are_not_there_are_refused(eight_cores, settings, complaint):
     with pytest.raises(InvalidArgumentError, match=complaint):
-        cpus.choose_cores(settings)
+        host.choose_cores(settings)

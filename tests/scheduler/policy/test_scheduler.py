@@ -8,7 +8,6 @@ import pytest
 
 from trilane import Priority, RequestStatus
 from trilane.scheduler.policy.events import (
-    Account,
     Cancelled,
     ClientLeft,
     Failed,
@@ -23,6 +22,7 @@ from trilane.scheduler.policy.events import (
     Submitted,
     Suspend,
     Ticked,
+    Timings,
 )
 from trilane.scheduler.policy.scheduler import STOP_GRACE_S, Scheduler
 
@@ -130,8 +130,8 @@ def test_the_account_splits_a_requests_life():
     scheduler.handle(submitted(2, HIGH, at=7), now=7)
     urgent, _ = scheduler.handle(Finished(2), now=15)
     (background,) = scheduler.handle(Finished(1), now=31)
-    assert urgent.account == Account(run_s=8, preemptions_caused=1)
-    assert background.account == Account(queue_s=2, run_s=20, paused_s=8, preemptions=1)
+    assert urgent.timings == Timings(run_s=8, preemptions_caused=1)
+    assert background.timings == Timings(queue_s=2, run_s=20, paused_s=8, preemptions=1)
 
 
 def test_fair_shares_time_not_turns_and_an_idle_app_saves_nothing_up():
