@@ -17,7 +17,7 @@ from trilane.runtime.config.settings import KIB, Settings
 from trilane.runtime.errors import OperationFailedError, UnavailableError
 from trilane.runtime.system import linux
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.frontend.access import Ceilings, group_id
+from trilane.scheduler.frontend.access import PriorityLimits, group_id
 from trilane.scheduler.frontend.connections import ClientConnections
 from trilane.scheduler.host.cpus import group_cores
 from trilane.scheduler.host.logs import logging_at
@@ -26,6 +26,7 @@ from trilane.scheduler.io.connection import start_closer
 from trilane.scheduler.io.listeners import Listeners, bind
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.io.zmq_reader import ZmqReader
+from trilane.scheduler.pool.worker import STARTING
 from trilane.scheduler.stats.report import Stats
 from trilane.scheduler.stats.server import StatsServer
 
@@ -41,15 +42,15 @@ def serve(
     owner: socket.socket | None = None,
     notifier: Notifier | None = None,
 ) -> None:
-    """Be the daemon until SIGTERM or SIGINT, or until ``owner`` hangs up.
+    """Run the daemon until SIGTERM or SIGINT, or until ``owner`` hangs up.
 
     This takes over the process: its signals, its limits, its log and its main thread.
     """
-    cores, gid, ceilings = group_cores(settings), group_id(settings), Ceilings(settings)
+    cores, gid, limits = group_cores(settings), group_id(settings), PriorityLimits(settings)
     address = candidates(settings.address)[0 if gid is None else -1]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    linux.request_slice(_SLICE_S)  # before ZeroMQ starts its thread, which inherits it
+    linux.request_slice(_SLICE_S)  # ZeroMQ's thread, which starts later, inherits it.
     start_closer()
     with (
         logging_at(settings.log_level),
@@ -58,7 +59,7 @@ def serve(
         bind(address, gid, settings.max_message_kb * KIB) as sockets,
     ):
         broker = Broker(loop, settings, cores)
-        connections = ClientConnections(loop, sockets.lifeline, broker, ceilings)
+        connections = ClientConnections(loop, sockets.lifeline, broker, limits)
         with contextlib.closing(
             _Daemon(loop, sockets, broker, connections, notifier or Notifier())
         ) as daemon:
@@ -66,14 +67,14 @@ def serve(
             if owner is not None:
                 loop.watch(owner.fileno(), lambda _: daemon.stop(0))
             if daemon.start():
-                gc.freeze()  # later collections then have little to walk through
+                gc.freeze()  # Later collections then have little to walk through.
                 on_ready(address, broker.cpus)
                 daemon.run()
 
 
 @contextlib.contextmanager
 def _signals() -> Iterator[socket.socket]:
-    """A socket on which SIGTERM and SIGINT arrive as bytes, and do nothing else."""
+    """Yield a socket on which SIGTERM and SIGINT arrive as bytes, and do nothing else."""
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)
@@ -85,10 +86,12 @@ def _signals() -> Iterator[socket.socket]:
         finally:
             signal.set_wakeup_fd(-1)
             for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, signal.SIG_IGN)  # we are on our way out already
+                signal.signal(number, signal.SIG_IGN)  # The daemon is ending already.
 
 
 class _Daemon:
+    """The main loop, through its three phases: starting, serving and draining."""
+
     def __init__(
         self,
         loop: Loop,
@@ -104,27 +107,30 @@ class _Daemon:
         self._stop_at = math.inf
         ZmqReader(loop, sockets.requests, self._connections.on_packet)
         StatsServer(
-            loop, sockets.stats, Stats(broker, connections.apps.values()).report, broker.tracer.read
+            loop,
+            sockets.stats,
+            Stats(broker, connections.clients.values()).report,
+            broker.tracer.read,
         )
 
     def start(self) -> bool:
-        """Serve until every worker is up and every model installed. False if told to stop first."""
-        broker = self._broker
+        """Wait for the workers and the installed models. Return false if told to stop first."""
+        broker, workers = self._broker, self._broker.dispatcher.pool.lanes
         while broker.accepting:
-            if broker.registry.has_installed() and all(worker.ready for worker in broker.lanes):
+            if broker.registry.has_installed() and all(w.state is not STARTING for w in workers):
                 break
-            if broker.crash_looping:
+            if broker.fork_servers.crash_looping:
                 raise OperationFailedError("the workers cannot start; their errors are above.")
             self._loop.turn(broker.tick())
         return broker.accepting
 
     def run(self) -> None:
+        """Serve until told to stop, and then while requests are open and may still finish."""
         broker, turn = self._broker, self._loop.turn
         self._notifier.ready(self._loop)
-        broker.power.begin()
         while broker.accepting:
             turn(broker.tick())
-        while (wake_at := broker.tick()) and broker.calls and time.monotonic() < self._stop_at:
+        while (wake_at := broker.tick()) and broker.requests and time.monotonic() < self._stop_at:
             turn(min(wake_at, self._stop_at))
 
     def on_signal(self, number: int) -> None:
@@ -139,5 +145,5 @@ class _Daemon:
         self._stop_at = min(self._stop_at, time.monotonic() + within_s)
 
     def close(self) -> None:
-        self._broker.close()  # first, so that no worker outlives what the clients are told
-        self._connections.dismiss_all(UnavailableError("the daemon was shut down."))
+        self._broker.close()  # No worker may be alive when the clients hear of the end.
+        self._connections.disconnect_all(UnavailableError("the daemon was shut down."))

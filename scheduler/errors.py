@@ -1,40 +1,65 @@
-"""The words in which a caller hears that its request was not answered."""
+"""The errors with which the broker tells a client why it was not served."""
 
 from __future__ import annotations
 
 from trilane.runtime.config.settings import Settings
-from trilane.runtime.constraints import RequestStatus
-from trilane.runtime.errors import RequestTimeoutError, ResourceExhaustedError
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.constraints import Priority, RequestStatus
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    RequestTimeoutError,
+    ResourceExhaustedError,
+)
+from trilane.runtime.protocol.client import Failure, Greeting, Message, RequestMessage
 from trilane.scheduler.policy.events import Report
-from trilane.scheduler.state import OpenRequest
+from trilane.scheduler.state import Client, OpenRequest
 
 
-def explain(call: OpenRequest, report: Report, settings: Settings) -> Failure | None:
+def explain(request: OpenRequest, report: Report, settings: Settings) -> Failure | None:
+    """Say why a request did not finish. A cancelled one needs no reason."""
     if report.status is RequestStatus.TIMED_OUT:
-        return Failure.of(_timeout(call, report))
+        return Failure.of(_timeout(request, report))
     if report.status is RequestStatus.REJECTED:
-        return Failure.of(_overload(call, report, settings))
-    return call.failure if report.status is RequestStatus.FAILED else None
+        return Failure.of(_overload(request, report, settings))
+    return report.failure if report.status is RequestStatus.FAILED else None
 
 
-def _timeout(call: OpenRequest, report: Report) -> RequestTimeoutError:
+def too_high(client: Client, priority: Priority) -> PermissionDeniedError:
+    return PermissionDeniedError(
+        f"user {client.peer.uid} may use priorities up to {client.max_priority.name}, and asked "
+        f"for {priority.name}. The daemon's operator can raise that with --user-priority."
+    )
+
+
+def wrong_route(message: Message) -> InvalidArgumentError:
+    """Name the route for a message that came by another."""
+    if isinstance(message, RequestMessage):
+        route = "to the ZeroMQ socket 'requests', or on a direct connection that began with 'join'"
+    elif isinstance(message, Greeting):
+        route = "only as the first message on a new connection to the socket 'lifeline'"
+    else:
+        route = "on the lifeline, which is the connection that began with 'hello'"
+    name = message.__struct_config__.tag
+    return InvalidArgumentError(f"{name!r} came by the wrong route. Send it {route}.")
+
+
+def _timeout(request: OpenRequest, report: Report) -> RequestTimeoutError:
     timings = report.timings
     spent = {"queued": timings.queue_s, "running": timings.run_s, "suspended": timings.paused_s}
     where = ", ".join(f"{s * 1000:.0f} ms {state}" for state, s in spent.items() if s)
     return RequestTimeoutError(
-        f"request {call.submit.request} on {call.ref.name!r} missed its timeout of "
-        f"{(call.submit.timeout_s or 0) * 1000:g} ms ({where}). "
+        f"request {request.submit.request} on {request.ref.name!r} missed its timeout of "
+        f"{(request.submit.timeout_s or 0) * 1000:g} ms ({where}). "
         "Raise timeout_ms, or pass None for no limit."
     )
 
 
-def _overload(call: OpenRequest, report: Report, settings: Settings) -> ResourceExhaustedError:
+def _overload(request: OpenRequest, report: Report, settings: Settings) -> ResourceExhaustedError:
     if report.limit == "client":
         holder, count, name = "this client", settings.max_client_requests, "max_client_requests"
     else:
         holder, count, name = "the daemon", settings.max_requests, "max_requests"
     return ResourceExhaustedError(
-        f"{holder} has {count} {call.request.priority.name} requests open, which is the limit "
+        f"{holder} has {count} {request.submit.priority.name} requests open, which is the limit "
         f"{name}. Wait for some to end, or use model.map, which does."
     )

@@ -6,7 +6,7 @@ import heapq
 
 
 class IdHeap:
-    """Lowest rank first. Withdrawn entries stay in the heap until they outnumber the rest."""
+    """Gives the lowest rank first. Withdrawn entries stay until they outnumber the rest."""
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int]] = []
@@ -29,7 +29,7 @@ class IdHeap:
             self._heap.clear()
 
     def first(self) -> tuple[float, int] | None:
-        """The lowest rank and its member."""
+        """Return the lowest rank and its member."""
         heap = self._heap
         while heap:
             rank, member = heap[0]

@@ -1,4 +1,4 @@
-"""What the broker remembers about clients, and about what belongs to them."""
+"""What the broker remembers about each client, and about what belongs to it."""
 
 from __future__ import annotations
 
@@ -8,87 +8,91 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from trilane.runtime.constraints import Priority
-from trilane.runtime.protocol.client import (
-    ControlMessage,
-    Failure,
-    FileRange,
-    Output,
-    RequestMessage,
-    Submit,
-)
+from trilane.runtime.constraints import Priority, RequestStatus
+from trilane.runtime.protocol.client import Failure, FileRange, Message, Output, Submit
 from trilane.runtime.protocol.worker import Compiled
 from trilane.runtime.system.linux import Peer
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.io.connection import Connection
-from trilane.scheduler.policy.events import Request
-from trilane.scheduler.pool.backoff import Backoff
 
 
 @dataclass(eq=False, slots=True)
 class Client:
-    """A client. The ids that it chooses are looked up only here, so it can name nobody else's."""
+    """A connected program.
+
+    It chooses the ids of its segments, models and requests. They are looked up only here, so it
+    cannot name another client's.
+    """
 
     id: int
     name: str
     token: bytes
     peer: Peer
-    board: mmap.mmap
-    ceiling: Priority
-    connection: Connection[ControlMessage] = field(init=False)
-    lines: dict[int, Connection[RequestMessage]] = field(default_factory=dict)
+    status_table: mmap.mmap
+    max_priority: Priority
+    lifeline: Connection[Message] = field(init=False)
+    direct: dict[int, Connection[Message]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
     models: dict[int, ModelRef] = field(default_factory=dict)
     failed_loads: dict[int, Failure] = field(default_factory=dict)
-    calls: dict[int, OpenRequest] = field(default_factory=dict)
+    requests: dict[int, OpenRequest] = field(default_factory=dict)
     gone: bool = False
     at_fault: bool = False
     total_requests: int = 0
+    attached_bytes: int = 0
+    """The size of its segments, which is what its limit applies to."""
     allocated_bytes: int = 0
     freed_bytes: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Segment:
-    """Shared memory. It is released once it is closed and no open request uses it."""
+    """Shared memory that a client has attached.
+
+    It is released once it is closed and has no ``users``, which are open requests. It is freed
+    once it has no ``holders``, which are the client's table and each worker that has it mapped.
+    """
 
     id: int
+    client: Client
     fd: Fd
-    size: int  # 0 for a window, which is the client's memory and not the daemon's
+    size: int  # This is 0 for an imported file, whose memory is not the daemon's.
     window: FileRange | None
     users: int = 0
+    holders: int = 1
     closed: bool = False
+
+    def drop_holder(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            self.client.freed_bytes += self.size
 
 
 @dataclass(eq=False, slots=True)
 class Model:
-    """A model, under the name that it first came by."""
+    """A model that the daemon holds. Its name is the one under which it was first loaded."""
 
     id: int
     name: str
     refs: list[ModelRef] = field(default_factory=list)
     compiled: Compiled | None = None
     image: Fd | None = None
-    size: int = 0  # of its file, and once it is compiled of its image
-    failed_warm_ups: int = 0
-    crashes: Backoff = field(default_factory=Backoff)  # of workers, while they prepared it
-    last_crash: Failure | None = None  # of one that did no more than open it
-
-    @property
-    def warm(self) -> set[Priority]:
-        return {level for ref in self.refs for level in ref.warm}
+    size: int = 0  # This is the size of its file, and once it is compiled that of its image.
 
     @property
     def installed(self) -> bool:
-        return any(ref.app is None for ref in self.refs)
+        return any(ref.client is None for ref in self.refs)
 
 
 @dataclass(eq=False, slots=True)
 class ModelRef:
-    """An app's claim on a model, or the operator's. It is released like a segment."""
+    """A client's reference to a model, or with no ``client`` the operator's.
+
+    It is released once it is closed and has no ``users``, which are open requests.
+    """
 
     id: int
-    app: Client | None
+    client: Client | None
     name: str
     model: Model
     warm: tuple[Priority, ...] = ()
@@ -97,13 +101,20 @@ class ModelRef:
 
 
 class OpenRequest(Struct, eq=False):
-    """An open request: what the client sent, what it refers to, and what the worker answered."""
+    """What a client submitted, what that refers to, and what the worker answered.
 
-    request: Request
+    ``id`` is the broker's own. The client's id for the request is in ``submit``.
+    """
+
+    id: int
     submit: Submit
-    app: Client
+    client: Client
     ref: ModelRef
     segments: Collection[Segment]
     outputs: tuple[Output, ...] = ()
     spill: Fd | None = None
-    failure: Failure | None = None
+
+    def show(self, status: RequestStatus) -> None:
+        """Write the status to the client's status table, which wakes nobody."""
+        if self.submit.slot is not None:
+            self.client.status_table[self.submit.slot] = status

@@ -292,7 +292,7 @@ ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim
 RequestMessage: TypeAlias = Submit | Cancel
 Response: TypeAlias = Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome
 
-GREETINGS: msgspec.msgpack.Decoder[Greeting] = msgspec.msgpack.Decoder(Greeting)
-CONTROL_MESSAGES: msgspec.msgpack.Decoder[ControlMessage] = msgspec.msgpack.Decoder(ControlMessage)
-REQUEST_MESSAGES: msgspec.msgpack.Decoder[RequestMessage] = msgspec.msgpack.Decoder(RequestMessage)
+CLIENT_MESSAGES: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
+    Greeting | ControlMessage | RequestMessage
+)
 RESPONSES: msgspec.msgpack.Decoder[Response] = msgspec.msgpack.Decoder(Response)

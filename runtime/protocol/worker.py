@@ -7,45 +7,33 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from trilane.runtime.protocol.client import (
-    BurstChannel,
-    Failure,
-    FileRange,
-    Input,
-    Load,
-    Message,
-    Output,
-    OutputSlot,
-    QueryDevices,
-    QueryResult,
-    QuerySupport,
-    Spec,
-)
+from trilane.runtime.protocol import client as wire
+from trilane.runtime.protocol.client import Failure, Message, Spec
 
 Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
-"""What a template forks."""
+"""What a fork server forks. Yielding workers give way to every other program."""
 
 INTERRUPT_SIGNAL = signal.SIGUSR1
-"""Follows each ``Interrupt``, for a worker whose main thread is in a native call."""
+"""This follows each ``Interrupt``, to reach a worker whose main thread is in a native call."""
 
-# To a template, and back.
+# To a fork server, and back.
 
 
 class Fork(Message):
-    """Carries the child's socket. ``label`` goes into its process name."""
+    """Fork a child, whose socket this carries. ``label`` goes into its process name."""
 
     child: int
     label: str
 
 
 class Exited(Message):
-    """``code`` is the exit status, or minus the number of the signal."""
+    """A child has ended. ``code`` is its exit status, or minus the number of the signal."""
 
     child: int
     code: int
 
 
-# To a compiler, which also takes a client's ``Load``, ``Survey`` or ``Devices`` as it came.
+# To a compiler, which also takes ``Load``, ``QuerySupport`` or ``QueryDevices``.
 
 
 class Install(Message):
@@ -59,48 +47,57 @@ class CheckPlugins(Message):
 
 
 class Proceed(Message):
-    """The daemon does not hold what was offered. If it did, the compiler would be ended."""
+    """Go on compiling. If the daemon had what was offered, it would kill the compiler instead."""
 
 
 # To a worker.
 
 
-class Prepare(Message):
-    """Carries a model's image. With ``warm``, the worker also does a trial run."""
+class LoadModel(Message):
+    """Load the model whose image this carries. ``ModelLoaded`` answers."""
 
-    ticket: int
     model: int
     compiled: Compiled
-    warm: bool
+
+
+class Trial(Message):
+    """Run a loaded model on zeros, to warm it. ``Done`` answers."""
+
+    model: int
 
 
 class Share(Message):
-    """Carries a segment that the next run needs."""
+    """Take the segment that this carries, which the next request needs."""
 
-    app: int
+    client: int
     segment: int
-    window: FileRange | None
+    window: wire.FileRange | None
 
 
 class Run(Message):
-    ticket: int
-    app: int
+    """Run a request. ``Done`` answers."""
+
+    request: int
+    client: int
     model: int
     name: str
-    inputs: tuple[Input, ...]
-    outputs: tuple[OutputSlot, ...]
+    inputs: tuple[wire.Input, ...]
+    outputs: tuple[wire.OutputSlot, ...]
     profile_runs: int
-    burst: BurstChannel | None
+    burst: wire.BurstChannel | None
 
 
 class Interrupt(Message):
-    """End this run or trial run at its next checkpoint, if it is still going."""
+    """End the present request or trial run at its next checkpoint.
 
-    ticket: int
+    If that has ended already, this does nothing: it arrives before the next one does.
+    """
 
 
 class DropSegment(Message):
-    app: int
+    """Unmap a segment. ``SegmentDropped`` answers."""
+
+    client: int
     segment: int
 
 
@@ -109,12 +106,14 @@ class DropModel(Message):
 
 
 class Poll(Message):
-    """Whether to stay awake between runs."""
+    """Stay awake between requests, or sleep."""
 
     on: bool
 
 
 class TrimModel(Message):
+    """Give back the temporary memory that a model keeps."""
+
     model: int
 
 
@@ -122,22 +121,22 @@ class TrimModel(Message):
 
 
 class Ready(Message):
-    """Carries the child's pidfd."""
+    """The child has started. Carries its pidfd."""
 
     pid: int
 
 
 class Offer(Message):
-    """What is about to be compiled. Equal keys mean equal content, device and conversions."""
+    """Names what is about to be compiled. Equal keys mean equal content, device and conversions."""
 
     key: bytes
     device: str
 
 
 class Compiled(Message):
-    """Carries a file that never changes, with the image at ``offset``.
+    """The model is compiled. Carries a file that never changes, with the image at ``offset``.
 
-    ``own`` is the model's signature, if the caller's is another.
+    ``own`` is the model's own signature, if conversions make the caller's differ from it.
     """
 
     key: bytes
@@ -154,22 +153,28 @@ class NotCompiled(Message):
     missing: tuple[str, ...] = ()
 
 
-class Prepared(Message):
+class ModelLoaded(Message):
     failure: Failure | None = None
+
+
+class SegmentDropped(Message):
+    """The worker has unmapped the segment of the oldest ``DropSegment`` that was unanswered."""
 
 
 class Done(Message):
-    """Carries the spilled outputs, if there are any."""
+    """A request has ended, or with no ``request`` a trial run. Carries any spilled outputs."""
 
-    ticket: int
-    outputs: tuple[Output, ...] = ()
+    request: int | None
+    outputs: tuple[wire.Output, ...] = ()
     failure: Failure | None = None
 
 
-Task: TypeAlias = Load | Install | QuerySupport | QueryDevices | CheckPlugins
-CompileResult: TypeAlias = Compiled | NotCompiled | QueryResult
-Command: TypeAlias = Prepare | Share | Run | Interrupt | DropSegment | DropModel | TrimModel | Poll
-Reply: TypeAlias = Ready | Offer | CompileResult | Prepared | Done
+Task: TypeAlias = wire.Load | Install | wire.QuerySupport | wire.QueryDevices | CheckPlugins
+CompileResult: TypeAlias = Compiled | NotCompiled | wire.QueryResult
+Command: TypeAlias = (
+    LoadModel | Trial | Share | Run | Interrupt | DropSegment | DropModel | TrimModel | Poll
+)
+Reply: TypeAlias = Ready | Offer | CompileResult | ModelLoaded | SegmentDropped | Done
 
 FORKS = msgspec.msgpack.Decoder(Fork)
 EXITS = msgspec.msgpack.Decoder(Exited)

@@ -1,4 +1,4 @@
-"""Which users may connect, and how high each may go."""
+"""Which users may connect, and the highest priority that each may use."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import pwd
 
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
-from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
-from trilane.scheduler.state import Client
+from trilane.runtime.errors import InvalidArgumentError
 
 
 def group_id(settings: Settings) -> int | None:
+    """Return the id of the group with which the daemon is shared, if it is."""
     if settings.group is None:
         return None
     name = str(settings.group)
@@ -21,25 +21,21 @@ def group_id(settings: Settings) -> int | None:
         raise InvalidArgumentError(f"bad setting 'group': there is no group {name!r}.") from None
 
 
-class Ceilings:
-    """Names are looked up once, at the start, since a directory service can keep us waiting."""
+class PriorityLimits:
+    """The highest priority of each user.
+
+    Names are looked up once, at the start, since a directory service could block the broker.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._default = Priority[settings.max_priority.upper()]
         self._by_uid = {
-            _user_id(user): Priority[level.upper()]
-            for user, level in settings.user_priority.items()
+            _user_id(user): Priority[priority.upper()]
+            for user, priority in settings.user_priority.items()
         }
 
     def of(self, uid: int) -> Priority:
         return self._by_uid.get(uid, self._default)
-
-
-def too_high(app: Client, priority: Priority) -> PermissionDeniedError:
-    return PermissionDeniedError(
-        f"user {app.peer.uid} may use priorities up to {app.ceiling.name}, and asked for "
-        f"{priority.name}. The daemon's operator can raise that with --user-priority."
-    )
 
 
 def _user_id(name: str) -> int:

@@ -1,4 +1,4 @@
-"""Clients arriving and leaving: the handshake, and whose order is whose."""
+"""Clients' connections: the handshake, whose each message is, and their leaving."""
 
 from __future__ import annotations
 
@@ -8,101 +8,84 @@ import mmap
 import socket
 from functools import partial
 
+from trilane.runtime import errors
 from trilane.runtime.config.settings import KIB, MIB
-from trilane.runtime.errors import (
-    InvalidArgumentError,
-    NotSupportedError,
-    ResourceExhaustedError,
-    TrilaneError,
-    UnavailableError,
-)
+from trilane.runtime.errors import TrilaneError, UnavailableError
+from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import decode
-from trilane.runtime.protocol.client import (
-    CONTROL_MESSAGES,
-    GREETINGS,
-    MAX_DIRECT_CONNECTIONS,
-    PROTOCOL_VERSION,
-    REQUEST_MESSAGES,
-    STATUS_SLOTS,
-    TOKEN_BYTES,
-    Disconnect,
-    Failure,
-    Greeting,
-    Hello,
-    Join,
-    RequestMessage,
-    Submit,
-    Welcome,
-)
+from trilane.runtime.protocol.client import CLIENT_MESSAGES, TOKEN_BYTES, Failure, Message
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.frontend.access import Ceilings
-from trilane.scheduler.io.connection import Connection
+from trilane.scheduler.errors import wrong_route
+from trilane.scheduler.frontend.access import PriorityLimits
+from trilane.scheduler.io.connection import Connection, OnEnd, OnMessage
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.state import Client
 
 log = logging.getLogger("trilane")
 
 _GREETING_TIMEOUT_S = 10.0
-_MAX_STRANGERS = 256
+_MAX_PENDING = 256
 _ACCEPT_RETRY_S = 0.1
 
 
 class ClientConnections:
-    """A client need not wait for an answer to anything before it sends its first order.
+    """Accepts connections, which are pending until they greet, and passes messages to the broker.
 
-    What it sent on the lifeline socket before the order is in the kernel by then, so an order that
-    names something unknown is judged only after that socket has been read.
+    A client need not wait for any answer before it sends its first request, which can therefore
+    overtake what it sent by another route. That is in the kernel by then, so a message that names
+    something unknown is judged only after the other sockets have been read.
     """
 
     def __init__(
-        self, loop: Loop, listener: socket.socket, broker: Broker, ceilings: Ceilings
+        self, loop: Loop, listener: socket.socket, broker: Broker, limits: PriorityLimits
     ) -> None:
-        self.apps: dict[bytes, Client] = {}
+        self.clients: dict[bytes, Client] = {}
         self._loop = loop
         self._listener = listener
         self._broker = broker
-        self._ceilings = ceilings
-        self._strangers: dict[int, tuple[Connection[Greeting], int]] = {}  # with their timers
+        self._limits = limits
+        self._pending: dict[int, tuple[Connection[Message], int]] = {}  # The int is its timer.
         self._ids = itertools.count(1)
-        self._app_ids = itertools.count(1)
+        self._client_ids = itertools.count(1)
         self._listen()
 
     def on_packet(self, packet: bytes) -> None:
-        """Handle one ZeroMQ frame: the client's token, then an order."""
+        """Handle one ZeroMQ frame: the client's token, and then a message."""
         token = packet[:TOKEN_BYTES]
-        if token not in self.apps:
+        if token not in self.clients:
             self._catch_up()
-        app = self.apps.get(token)
-        if app is None:
-            return  # from a client that has left, or meant for an earlier daemon
+        client = self.clients.get(token)
+        if client is None:
+            return  # Its client has left, or it was meant for an earlier daemon.
         try:
-            order = decode(REQUEST_MESSAGES, packet[TOKEN_BYTES:])
-            if _may_have_overtaken(app, order):
+            message = decode(CLIENT_MESSAGES, packet[TOKEN_BYTES:])
+            if _may_have_overtaken(client, message):
                 self._catch_up()
-                for line in list(app.lines.values()):
-                    line.drain()
-            self._broker.on_request(app, order)
+                for connection in list(client.direct.values()):
+                    connection.drain()
+            self._broker.on_request(client, message)
         except TrilaneError as error:
-            self._on_leaving(app, error)
+            self._on_leaving(client, error)
 
-    def dismiss_all(self, error: TrilaneError) -> None:
-        for app in self.apps.values():
-            self._say_farewell(app, error)
+    def disconnect_all(self, error: TrilaneError) -> None:
+        for client in self.clients.values():
+            client.lifeline.send(messages.Disconnect(Failure.of(error)))
 
     def _listen(self) -> None:
         self._loop.watch(self._listener.fileno(), lambda _: self._accept())
 
     def _catch_up(self) -> None:
-        for _ in range(_MAX_STRANGERS):
+        """Accept the connections that are waiting, and read their greetings."""
+        for _ in range(_MAX_PENDING):
             if not self._accept():
                 break
-        self._hear_strangers()
+        self._read_pending()
 
-    def _hear_strangers(self) -> None:
-        """Oldest first, since a client's hello comes before its lines."""
-        for connection, _timer in list(self._strangers.values()):
+    def _read_pending(self) -> None:
+        """Read the oldest first, since a client's hello comes before its joins."""
+        for connection, _timer in list(self._pending.values()):
             connection.drain()
 
     def _accept(self) -> bool:
@@ -110,136 +93,136 @@ class ClientConnections:
             sock, _ = self._listener.accept()
         except BlockingIOError:
             return False
-        except OSError as error:  # out of descriptors; the listener would wake us without end
+        except OSError as error:  # Out of descriptors, the listener would wake us without end.
             if self._loop.unwatch(self._listener.fileno()):
                 log.error("cannot accept a client: %s", error.strerror)
                 self._loop.call_later(_ACCEPT_RETRY_S, self._listen)
             return False
         silent = UnavailableError("the daemon got no greeting in time.")
-        if len(self._strangers) >= _MAX_STRANGERS:
-            self._turn_away(next(iter(self._strangers)), silent)
+        if len(self._pending) >= _MAX_PENDING:
+            self._reject(next(iter(self._pending)), silent)
         key = next(self._ids)
-        turn_away = partial(self._turn_away, key)
+        reject = partial(self._reject, key)
         connection = Connection(
-            self._loop, sock, GREETINGS, partial(self._greet, key, sock), turn_away
+            self._loop, sock, CLIENT_MESSAGES, partial(self._greet, key, sock), reject
         )
-        timer = self._loop.call_later(_GREETING_TIMEOUT_S, partial(turn_away, silent))
-        self._strangers[key] = connection, timer
-        self._hear_strangers()
+        timer = self._loop.call_later(_GREETING_TIMEOUT_S, partial(reject, silent))
+        self._pending[key] = connection, timer
+        self._read_pending()
         return True
 
-    def _let_in(self, key: int) -> Connection[Greeting]:
-        connection, timer = self._strangers.pop(key)
+    def _take_pending(self, key: int) -> Connection[Message]:
+        connection, timer = self._pending.pop(key)
         self._loop.cancel(timer)
         return connection
 
-    def _turn_away(self, key: int, error: TrilaneError | None) -> None:
-        connection = self._let_in(key)
+    def _reject(self, key: int, error: TrilaneError | None) -> None:
+        connection = self._take_pending(key)
         if error is not None:
             log.warning("turned a connection away: %s", error)
-            connection.send(Disconnect(Failure.of(error)))
+            connection.send(messages.Disconnect(Failure.of(error)))
         connection.close()
 
-    def _greet(self, key: int, sock: socket.socket, greeting: Greeting, fd: Fd | None) -> None:
-        if isinstance(greeting, Join):
-            self._join(key, greeting)
-            return
-        self._check_hello(greeting)
-        board = _map_board(fd)
-        peer = linux.peer_of(sock)
-        app = Client(
-            next(self._app_ids),
-            greeting.name,
-            greeting.token,
-            peer,
-            board,
-            self._ceilings.of(peer.uid),
-        )
-        on_control, on_end = partial(self._broker.on_control, app), partial(self._on_leaving, app)
+    def _greet(self, key: int, sock: socket.socket, greeting: Message, fd: Fd | None) -> None:
+        if isinstance(greeting, messages.Hello):
+            self._on_hello(key, greeting, linux.peer_of(sock), fd)
+        elif isinstance(greeting, messages.Join):
+            self._on_join(key, greeting)
+        else:
+            raise wrong_route(greeting)
+
+    def _on_hello(self, key: int, hello: messages.Hello, peer: linux.Peer, fd: Fd | None) -> None:
+        """Make a pending connection the lifeline of a new client."""
+        self._check_hello(hello)
+        status_table, limit = _map_status_table(fd), self._limits.of(peer.uid)
+        client = Client(next(self._client_ids), hello.name, hello.token, peer, status_table, limit)
+        on_control = partial(self._broker.on_control, client)
+        client.lifeline = self._promote(key, on_control, partial(self._on_leaving, client))
+        self.clients[client.token] = client
+        log.info("app %r connected (pid %d, uid %d)", client.name, peer.pid, peer.uid)
         settings = self._broker.settings
-        max_message_bytes = settings.max_message_kb * KIB
-        self._let_in(key).detach()
-        app.connection = Connection(
-            self._loop, sock, CONTROL_MESSAGES, on_control, on_end, max_message_bytes
-        )
-        self.apps[app.token] = app
-        log.info("app %r connected (pid %d, uid %d)", app.name, app.peer.pid, app.peer.uid)
-        app.connection.send(
-            Welcome(
-                version=PROTOCOL_VERSION,
-                cores=self._broker.lanes.width,
+        client.lifeline.send(
+            messages.Welcome(
+                version=messages.PROTOCOL_VERSION,
+                cores=self._broker.cores.count,
                 max_memory_bytes=settings.max_client_memory_mb * MIB,
                 max_segments=settings.max_client_buffers,
                 max_model_bytes=settings.max_model_mb * MIB,
-                max_message_bytes=max_message_bytes,
+                max_message_bytes=settings.max_message_kb * KIB,
             )
         )
 
-    def _check_hello(self, hello: Hello) -> None:
-        if hello.version != PROTOCOL_VERSION:
-            raise NotSupportedError(
+    def _check_hello(self, hello: messages.Hello) -> None:
+        if hello.version != messages.PROTOCOL_VERSION:
+            raise errors.NotSupportedError(
                 f"the client speaks protocol version {hello.version} and the daemon "
-                f"{PROTOCOL_VERSION}. Install the same release of Trilane for both."
+                f"{messages.PROTOCOL_VERSION}. Install the same release of Trilane for both."
             )
         if not self._broker.accepting:
             raise UnavailableError("the daemon is shutting down.")
-        if hello.token in self.apps:
-            raise InvalidArgumentError("that token is in use.")
-        if len(self.apps) >= self._broker.settings.max_clients:
-            raise ResourceExhaustedError(
-                f"the daemon has {len(self.apps)} clients, which is its max_clients."
+        if hello.token in self.clients:
+            raise errors.InvalidArgumentError("that token is in use.")
+        if len(self.clients) >= self._broker.settings.max_clients:
+            raise errors.ResourceExhaustedError(
+                f"the daemon has {len(self.clients)} clients, which is its max_clients."
             )
 
-    def _join(self, key: int, join: Join) -> None:
-        app = self.apps.get(join.token)
-        if app is None:
+    def _on_join(self, key: int, join: messages.Join) -> None:
+        """Make a pending connection a direct connection of the client that has this token."""
+        client, most = self.clients.get(join.token), messages.MAX_DIRECT_CONNECTIONS
+        if client is None:
             raise UnavailableError("the daemon does not know this client.")
-        if join.line in app.lines or len(app.lines) >= MAX_DIRECT_CONNECTIONS:
-            raise ResourceExhaustedError(
-                f"a client has up to {MAX_DIRECT_CONNECTIONS} lines, each number once."
+        if join.line in client.direct or len(client.direct) >= most:
+            raise errors.ResourceExhaustedError(
+                f"a client may have up to {most} direct connections, each with its own number."
             )
 
         def on_end(error: TrilaneError | None) -> None:
             if error is None:
-                app.lines.pop(join.line).close()
+                client.direct.pop(join.line).close()
             else:
-                self._on_leaving(app, error)
+                self._on_leaving(client, error)
 
-        sock, limit = self._let_in(key).detach(), self._broker.settings.max_message_kb * KIB
-        on_request = partial(self._broker.on_request, app)
-        app.lines[join.line] = Connection(
-            self._loop, sock, REQUEST_MESSAGES, on_request, on_end, limit
-        )
+        on_request = partial(self._broker.on_request, client)
+        client.direct[join.line] = self._promote(key, on_request, on_end)
 
-    def _on_leaving(self, app: Client, error: TrilaneError | None) -> None:
-        if app.gone:
+    def _promote(
+        self, key: int, on_message: OnMessage[Message], on_end: OnEnd
+    ) -> Connection[Message]:
+        """Give a pending connection's socket to new handlers."""
+        sock, limit = self._take_pending(key).detach(), self._broker.settings.max_message_kb * KIB
+        return Connection(self._loop, sock, CLIENT_MESSAGES, on_message, on_end, limit)
+
+    def _on_leaving(self, client: Client, error: TrilaneError | None) -> None:
+        if client.gone:
             return
-        app.gone, app.at_fault = True, error is not None
-        del self.apps[app.token]
-        app.connection.stop_reading()
+        client.gone, client.at_fault = True, error is not None
+        del self.clients[client.token]
+        client.lifeline.stop_reading()
         if error is None:
-            log.info("app %r left", app.name)
+            log.info("app %r left", client.name)
         else:
-            log.warning("dropped app %r (pid %d): %s", app.name, app.peer.pid, error)
-            self._say_farewell(app, error)
-        self._broker.on_departure(app)
-
-    def _say_farewell(self, app: Client, error: TrilaneError) -> None:
-        app.connection.send(Disconnect(Failure.of(error)))
+            log.warning("dropped app %r (pid %d): %s", client.name, client.peer.pid, error)
+            client.lifeline.send(messages.Disconnect(Failure.of(error)))
+        self._broker.on_departure(client)
 
 
-def _may_have_overtaken(app: Client, order: RequestMessage) -> bool:
-    """Whether the order concerns a line that is not known yet, or a request sent on a line."""
-    if isinstance(order, Submit):
-        return bool(order.line) and order.line not in app.lines
-    return order.request not in app.calls
+def _may_have_overtaken(client: Client, message: Message) -> bool:
+    """Whether the message names a direct connection, or a request on one, that is not known yet."""
+    if isinstance(message, messages.Submit):
+        return bool(message.line) and message.line not in client.direct
+    return isinstance(message, messages.Cancel) and message.request not in client.requests
 
 
-def _map_board(fd: Fd | None) -> mmap.mmap:
-    if shm.sealed_size(fd) != STATUS_SLOTS:
-        raise InvalidArgumentError(f"the status board must have {STATUS_SLOTS} bytes.")
+def _map_status_table(fd: Fd | None) -> mmap.mmap:
+    if shm.sealed_size(fd) != messages.STATUS_SLOTS:
+        raise errors.InvalidArgumentError(
+            f"the status table must have {messages.STATUS_SLOTS} bytes."
+        )
     assert fd is not None
     try:
         return shm.map_writable(fd)
     except OSError as error:
-        raise InvalidArgumentError(f"cannot map the status board: {error.strerror}.") from None
+        raise errors.InvalidArgumentError(
+            f"cannot map the status table: {error.strerror}."
+        ) from None

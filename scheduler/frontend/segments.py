@@ -7,47 +7,51 @@ from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
 from trilane.runtime.protocol.client import FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
-from trilane.scheduler.pool.lanes import Lanes
+from trilane.scheduler.processes.workers import WorkerProcesses
 from trilane.scheduler.state import Client, Segment
 
 
 class Segments:
-    """Registers them within the limits, and releases each after its last open request."""
+    """Attaches segments within the limits, and releases each after its last open request."""
 
-    def __init__(self, settings: Settings, lanes: Lanes) -> None:
+    def __init__(self, settings: Settings, processes: WorkerProcesses) -> None:
         self._settings = settings
-        self._lanes = lanes
+        self._processes = processes
 
-    def attach(self, app: Client, segment_id: int, window: FileRange | None, fd: Fd | None) -> None:
-        """Clients are told the limits and keep to them, so a refusal ends the connection."""
+    def attach(
+        self, client: Client, segment_id: int, window: FileRange | None, fd: Fd | None
+    ) -> None:
+        """Add a segment. Clients know the limits and keep to them, so a refusal disconnects."""
         settings = self._settings
-        # To ask anything of a stranger's file system could take any time, so only workers do.
+        # An imported file's file system could block the broker, so only workers examine it.
         size = 0 if window and fd else shm.sealed_size(fd)
         assert fd is not None
-        if segment_id in app.segments:
+        if segment_id in client.segments:
             raise InvalidArgumentError(f"segment {segment_id} is attached already.")
-        if len(app.segments) >= settings.max_client_buffers:
+        if len(client.segments) >= settings.max_client_buffers:
             raise ResourceExhaustedError(
-                f"this client holds {len(app.segments)} segments of shared memory, "
+                f"this client holds {len(client.segments)} segments of shared memory, "
                 "which is the daemon's max_client_buffers."
             )
-        total = app.allocated_bytes - app.freed_bytes + size
+        total = client.attached_bytes + size
         if total > settings.max_client_memory_mb * MIB:
             raise ResourceExhaustedError(
                 f"{format_size(total)} of shared memory is over the daemon's "
                 f"max_client_memory_mb of {settings.max_client_memory_mb}."
             )
-        app.segments[segment_id] = Segment(segment_id, fd, size, window)
-        app.allocated_bytes += size
+        client.segments[segment_id] = Segment(segment_id, client, fd, size, window)
+        client.attached_bytes += size
+        client.allocated_bytes += size
 
-    def detach(self, app: Client, segment_id: int) -> None:
-        if segment := app.segments.get(segment_id):
+    def detach(self, client: Client, segment_id: int) -> None:
+        if segment := client.segments.get(segment_id):
             segment.closed = True
-            self.release(app, segment)
+            self.release(segment)
 
-    def release(self, app: Client, segment: Segment) -> None:
-        """If it is closed and unused."""
+    def release(self, segment: Segment) -> None:
+        """Have the workers unmap the segment, once it is closed and no request uses it."""
         if segment.closed and not segment.users:
-            del app.segments[segment.id]
-            app.freed_bytes += segment.size
-            self._lanes.drop_segment(app.id, segment.id)
+            del segment.client.segments[segment.id]
+            segment.client.attached_bytes -= segment.size
+            self._processes.unmap(segment)
+            segment.drop_holder()

@@ -13,7 +13,7 @@ from trilane.runtime.errors import InvalidArgumentError
 
 
 def group_cores(settings: Settings) -> dict[int, list[int]]:
-    """The cores of each place where a worker can run, by the first of them."""
+    """Divide the daemon's CPUs into groups of ``cores_per_worker``, each keyed by its first."""
     cpus, size = choose_cores(settings), settings.cores_per_worker
     spare = len(cpus) % size
     if size > len(cpus) or (spare and (settings.cores or settings.cpus)):
@@ -24,6 +24,7 @@ def group_cores(settings: Settings) -> dict[int, list[int]]:
 
 
 def choose_cores(settings: Settings) -> list[int]:
+    """Return the CPUs that the settings name, or as many as the affinity and the quota allow."""
     allowed = sorted(os.sched_getaffinity(0))
     if settings.cpus is not None:
         cpus = _parse_list(settings.cpus) if isinstance(settings.cpus, str) else settings.cpus
@@ -33,13 +34,13 @@ def choose_cores(settings: Settings) -> list[int]:
                 f"got {settings.cpus!r}."
             )
         return sorted(set(cpus))
-    # Rounding down, since a daemon that overdraws its quota is throttled with all its lanes.
+    # This rounds down, since a daemon that overdraws its quota is throttled with all its lanes.
     count = settings.cores or max(1, math.floor(min(len(allowed), cpu_quota())))
     if count > len(allowed):
         raise InvalidArgumentError(
             f"cores is {count}, but this process may use only {len(allowed)}."
         )
-    return allowed[-count:]  # the first core tends to take the machine's interrupts
+    return allowed[-count:]  # The first core tends to take the machine's interrupts.
 
 
 def _parse_list(text: str) -> list[int]:
@@ -55,7 +56,7 @@ def _parse_list(text: str) -> list[int]:
 def cpu_quota(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> float:
-    """The tightest quota, in cores, of this process's cgroup and those above it."""
+    """Return the tightest quota, in cores, of this process's cgroup and those above it."""
     return min(map(_quota_of, _cgroups(membership, root)), default=math.inf)
 
 

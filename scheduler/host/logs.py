@@ -16,7 +16,7 @@ _FLUSH_WAIT_S = 1.0
 
 
 class _Handler(logging.Handler):
-    """A pipe that nobody reads must not stop the broker: a thread writes, and lines can be lost."""
+    """Writes from a thread, and drops lines rather than let an unread pipe block the broker."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,9 @@ class _Handler(logging.Handler):
 
     def _write(self) -> None:
         while (line := self._lines.get()) is not None:
-            with contextlib.suppress(OSError):  # not through sys.stderr, whose lock we could keep
+            with contextlib.suppress(
+                OSError
+            ):  # sys.stderr has a lock, which we could hold for ever.
                 os.write(2, f"{plain(line)}\n".encode())
 
 

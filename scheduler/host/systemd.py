@@ -14,14 +14,14 @@ log = logging.getLogger("trilane")
 
 @dataclass(frozen=True)
 class Notifier:
-    """With no ``path`` it says nothing."""
+    """Sends systemd's notifications to the socket at ``path``, or nowhere if there is none."""
 
     path: str | None = None
     watchdog_s: float | None = None
 
     @classmethod
     def from_environment(cls) -> Notifier:
-        """Takes the variables away, so that no child speaks for the service."""
+        """Read systemd's variables, and remove them so that no child speaks for the service."""
         path, period = os.environ.pop("NOTIFY_SOCKET", ""), os.environ.pop("WATCHDOG_USEC", "")
         return cls(path or None, int(period) / 1e6 if period.isdecimal() else None)
 
@@ -33,7 +33,7 @@ class Notifier:
         self._send("STOPPING=1")
 
     def _keep_alive(self, loop: Loop) -> None:
-        """From the broker's own loop, which is what the watchdog is there to watch."""
+        """Feed the watchdog from the broker's own loop, so that it notices a stuck loop."""
         if self.watchdog_s:
             self._send("WATCHDOG=1")
             loop.call_later(self.watchdog_s / 3, lambda: self._keep_alive(loop))

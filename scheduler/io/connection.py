@@ -9,7 +9,7 @@ import socket
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Generic
+from typing import Generic, TypeAlias
 
 import msgspec
 
@@ -28,11 +28,17 @@ from trilane.scheduler.io.loop import Loop
 MAX_BACKLOG = 100_000
 MAX_BACKLOG_FDS = 4096
 
+OnMessage: TypeAlias = Callable[[Incoming, Fd | None], None]
+OnEnd: TypeAlias = Callable[[TrilaneError | None], None]
+
 _unwanted: queue.SimpleQueue[int] = queue.SimpleQueue()
 
 
-class _HeavyFd(Fd):
-    """The last close of a memfd frees its pages, at some 0.1 s a GiB: too long for the loop."""
+class _SlowToCloseFd(Fd):
+    """A descriptor that is closed on another thread.
+
+    The last close of a memfd frees its pages, at some 0.1 s a GiB, which is too long for the loop.
+    """
 
     __slots__ = ()
 
@@ -41,7 +47,7 @@ class _HeavyFd(Fd):
 
 
 def start_closer() -> None:
-    """Start the thread that closes the descriptors that links have received."""
+    """Start the thread that closes the descriptors that connections have received."""
 
     def close_unwanted() -> None:
         while True:
@@ -63,17 +69,14 @@ class Connection(Generic[Incoming]):
         loop: Loop,
         sock: socket.socket,
         decoder: msgspec.msgpack.Decoder[Incoming],
-        on_message: Callable[[Incoming, Fd | None], None],
-        on_end: Callable[[TrilaneError | None], None],
+        on_message: OnMessage[Incoming],
+        on_end: OnEnd,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         self._loop = loop
         self._fd = sock.fileno()
-        self._channel = Channel(sock, decoder, _HeavyFd, max_message_bytes)
-        self._handlers: (
-            tuple[Callable[[Incoming, Fd | None], None], Callable[[TrilaneError | None], None]]
-            | None
-        ) = on_message, on_end
+        self._channel = Channel(sock, decoder, _SlowToCloseFd, max_message_bytes)
+        self._handlers: tuple[OnMessage[Incoming], OnEnd] | None = on_message, on_end
         self._backlog: deque[tuple[bytes, Fd | None]] = deque()
         self.backlog_fds = 0
         self._writable = True
@@ -91,18 +94,18 @@ class Connection(Generic[Incoming]):
             self._give_up(ResourceExhaustedError("too many answers were left unread."))
 
     def drain(self) -> None:
-        """Handle now what has been sent so far: the socket's buffer holds a few hundred."""
+        """Handle every message that has arrived. The socket's buffer holds a few hundred."""
         for _ in range(1024):
             if not self._read():
                 return
 
     def stop_reading(self) -> None:
         if self._handlers is not None:
-            self._handlers = None  # which also ends the cycle of references with the owner
+            self._handlers = None  # This also ends the cycle of references with the owner.
             self._loop.unwatch(self._fd)
 
     def detach(self) -> socket.socket:
-        """Give up the socket, for another link to take."""
+        """Give up the socket, for another connection to take."""
         self.stop_reading()
         self._writable = False
         self._backlog.clear()
@@ -139,7 +142,7 @@ class Connection(Generic[Incoming]):
             handlers[1](error)
 
     def _try_send(self, packet: bytes, fd: Fd | None) -> bool:
-        """False if the peer has no room for it yet."""
+        """Send a packet, and return false if the peer has no room for it yet."""
         try:
             self._channel.send_packet(packet, fd, DONT_WAIT)
         except BlockingIOError:
@@ -161,7 +164,7 @@ class Connection(Generic[Incoming]):
         self._loop.watch_writes(self._fd, False)
 
     def _give_up(self, error: TrilaneError | None) -> None:
-        """Sending happens in the middle of other work, so the end is announced later."""
+        """Stop sending. That happens in the middle of other work, so ``on_end`` comes later."""
 
         def end() -> None:
             self.drain()

@@ -21,7 +21,7 @@ from trilane.runtime.protocol.client import TOKEN_BYTES
 log = logging.getLogger("trilane")
 
 _BACKLOG = 4096
-_MAX_QUESTION_BYTES = 1024  # ZeroMQ's handshake must fit too
+_MAX_QUESTION_BYTES = 1024  # ZeroMQ's handshake must fit too.
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Listeners:
 
 @contextlib.contextmanager
 def bind(address: Address, gid: int | None, max_message_bytes: int) -> Iterator[Listeners]:
-    """The sockets are private to this user, and to the group ``gid`` if there is one."""
+    """Open the sockets, for this user alone or for the group ``gid`` too, and remove them after."""
     with contextlib.ExitStack() as stack:
 
         def listen(path: Path, kind: socket.SocketKind) -> socket.socket:
@@ -46,8 +46,8 @@ def bind(address: Address, gid: int | None, max_message_bytes: int) -> Iterator[
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
             requests, stats = context.socket(zmq.PULL), context.socket(zmq.ROUTER)
-            longest_order = TOKEN_BYTES + max_message_bytes
-            _bind_zmq(requests, listen(address.requests, socket.SOCK_STREAM), longest_order)
+            longest_frame = TOKEN_BYTES + max_message_bytes
+            _bind_zmq(requests, listen(address.requests, socket.SOCK_STREAM), longest_frame)
             _bind_zmq(stats, listen(address.stats, socket.SOCK_STREAM), _MAX_QUESTION_BYTES)
             lifeline = listen(address.lifeline, socket.SOCK_SEQPACKET)
         except TrilaneError:
@@ -59,7 +59,7 @@ def bind(address: Address, gid: int | None, max_message_bytes: int) -> Iterator[
 
 
 def _claim_directory(address: Address) -> None:
-    """Whoever may write to the directory could put a socket of their own in the place of ours."""
+    """Make the directory and check its owner, since whoever may write to it can pose as us."""
     with contextlib.suppress(FileExistsError):
         address.directory.mkdir(mode=0o700, parents=True)
     found = address.directory.lstat() if address.private else address.directory.stat()
@@ -76,7 +76,7 @@ def _claim_directory(address: Address) -> None:
 
 
 def _share_directory(address: Address, gid: int | None) -> None:
-    """A directory that holds other things, or is not ours, is its owner's to open up."""
+    """Open the directory to the group, unless it holds other files or is another user's."""
     if gid is None:
         return
     if os.geteuid() != 0 and gid not in (os.getegid(), *os.getgroups()):
@@ -90,7 +90,7 @@ def _share_directory(address: Address, gid: int | None) -> None:
 
 @contextlib.contextmanager
 def _lock(address: Address) -> Iterator[None]:
-    """The kernel drops the lock however we die, so sockets found without it are stale."""
+    """Lock the address. The kernel drops the lock when we die, so unlocked sockets are stale."""
     fd = os.open(address.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     with open(fd, "rb") as file:
         try:
@@ -104,7 +104,7 @@ def _lock(address: Address) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _listen(path: Path, kind: socket.SocketKind, gid: int | None) -> Iterator[socket.socket]:
-    """Nobody can connect before ``listen``, by which time the permissions are set."""
+    """Listen at a path. Its permissions are set before anybody can connect."""
     if os.path.lexists(path):
         if not stat.S_ISSOCK(path.lstat().st_mode):
             raise UnavailableError(f"cannot serve at {path.parent}: {path.name} is in the way.")
@@ -123,7 +123,7 @@ def _listen(path: Path, kind: socket.SocketKind, gid: int | None) -> Iterator[so
 
 def _bind_zmq(sock: zmq.Socket[bytes], listener: socket.socket, max_frame_bytes: int) -> None:
     sock.setsockopt(zmq.MAXMSGSIZE, max_frame_bytes)
-    sock.setsockopt(zmq.RCVHWM, 64)  # per peer; what is beyond it waits in the sender
-    sock.setsockopt(zmq.SNDHWM, 4)  # per peer; a reader of stats that falls behind loses answers
+    sock.setsockopt(zmq.RCVHWM, 64)  # Beyond this, a peer's messages wait in that peer.
+    sock.setsockopt(zmq.SNDHWM, 4)  # A reader of stats that falls further behind loses answers.
     sock.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
     sock.bind(f"ipc://{listener.getsockname()}")

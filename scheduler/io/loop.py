@@ -11,13 +11,16 @@ from collections.abc import Callable
 from trilane.runtime.system import linux
 from trilane.scheduler.heap import IdHeap
 
-_LONGEST_WAIT_S = 86400.0  # epoll takes a 32-bit count of milliseconds
+_LONGEST_WAIT_S = 86400.0  # epoll takes a 32-bit count of milliseconds.
 _SHORT_WAIT_S = 0.25
-"""epoll rounds a wait up to a millisecond. A shorter one is worth a further call that does not."""
+"""A wait below this uses ppoll as well, since epoll rounds a wait up to a whole millisecond."""
 
 
 class Loop:
-    """A handler gets epoll's event mask, and must put up with being called for nothing."""
+    """Calls handlers of descriptors, and timers.
+
+    A handler gets epoll's event mask, and may be called when there is nothing to read.
+    """
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
@@ -35,7 +38,7 @@ class Loop:
             self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
 
     def unwatch(self, fd: int) -> bool:
-        """False if it was not being watched."""
+        """Stop watching a descriptor, and return whether it was being watched."""
         if self._handlers.pop(fd, None) is None:
             return False
         self._epoll.unregister(fd)
@@ -66,9 +69,9 @@ class Loop:
             if handler := self._handlers.get(fd):
                 handler(mask)
         if self._callbacks:
-            self._ring_timers()
+            self._fire_timers()
 
-    def _ring_timers(self) -> None:
+    def _fire_timers(self) -> None:
         now = time.monotonic()
         while (timer := self._timers.first()) and timer[0] <= now:
             self._timers.discard(timer[1])

@@ -13,7 +13,7 @@ _FRAMES_PER_TURN = 16
 
 
 class ZmqReader:
-    """Hands over a few frames a turn, so that workers are heard too.
+    """Passes on a few frames in each turn of the loop, so that workers are heard too.
 
     Frames are read one by one, since ZeroMQ sets no limit on how many a message has.
     """
@@ -29,9 +29,10 @@ class ZmqReader:
         loop.call_later(0, self.read)
 
     def read(self) -> None:
-        """The descriptor signals only a change, so we come back until nothing is left.
+        """Read some frames, and come back in the next turn if more are left.
 
-        Sending on the socket can swallow that signal; call this afterwards.
+        ZeroMQ's descriptor signals only a change, and sending on the socket can swallow that
+        signal. So call this after sending, too.
         """
         if self._behind:
             return
@@ -44,7 +45,7 @@ class ZmqReader:
 
     def _on_edge(self, _: int) -> None:
         if self._behind:
-            self._socket.get(_EVENTS)  # which resets the descriptor
+            self._socket.get(_EVENTS)  # This resets the descriptor.
         self.read()
 
     def _catch_up(self) -> None:

@@ -1,95 +1,86 @@
-"""Compilations: each in a process of its own, a few at a time."""
+"""The queue of compilations, each of which gets a process of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from trilane.runtime.errors import OperationFailedError
+from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.client import Failure
-from trilane.runtime.protocol.worker import (
-    CompileResult,
-    NotCompiled,
-    Offer,
-    Proceed,
-    Ready,
-    Reply,
-    Task,
-)
+from trilane.runtime.protocol.worker import CompileResult, Reply, Task
 from trilane.runtime.system.shm import Fd
-from trilane.scheduler.processes.children import Child, ForkServer
+from trilane.scheduler.processes.forkserver import Child, ForkServer
 from trilane.scheduler.state import Client, Model
 
 _AT_ONCE = 4
 
 
 @dataclass(eq=False)
-class _Job:
+class _Compilation:
     model: Model
     owner: Client | Model
     task: Task
     source: Fd | None
-    child: Child | None = None
-    device: str | None = None  # the one that it is trying
+    compiler: Child | None = None
 
 
-class Compilers:
-    """Each app has one compilation going at most, so that none can keep the others waiting.
+class CompileQueue:
+    """Runs a few compilations at a time, and one for each client, so that none hogs the queue.
 
-    ``on_offer`` hears a model's key, and ends the compilation by saying that it has that model.
+    Before it compiles, a compiler offers the model's key. If ``on_offer`` says that the daemon has
+    that model already, the compilation ends there. Otherwise ``on_result`` gets its result.
     """
 
     def __init__(
         self,
         fork_server: ForkServer,
         on_offer: Callable[[Model, bytes], bool],
-        on_finding: Callable[[Model, CompileResult, Fd | None], None],
+        on_result: Callable[[Model, CompileResult, Fd | None], None],
     ) -> None:
-        self._fork_server = fork_server
-        self._on_offer = on_offer
-        self._on_finding = on_finding
-        self._jobs: dict[Model, _Job] = {}
+        self.fork_server, self.on_offer, self.on_result = fork_server, on_offer, on_result
+        self._compilations: dict[Model, _Compilation] = {}
 
-    def start(self, model: Model, app: Client | None, task: Task, source: Fd | None) -> None:
-        self._jobs[model] = _Job(model, app or model, task, source)
+    def add(self, model: Model, client: Client | None, task: Task, source: Fd | None) -> None:
+        self._compilations[model] = _Compilation(model, client or model, task, source)
         self._start_more()
 
-    def abandon(self, model: Model) -> None:
-        job = self._jobs.pop(model, None)
-        if job is not None and job.child is not None:
-            job.child.kill()
-            job.child = None
+    def remove(self, model: Model) -> None:
+        """End a model's compilation, if it has one."""
+        compilation = self._compilations.pop(model, None)
+        if compilation is not None and compilation.compiler is not None:
+            compilation.compiler.kill()
+            compilation.compiler = None
             self._start_more()
 
     def _start_more(self) -> None:
-        busy = {job.owner for job in self._jobs.values() if job.child is not None}
-        for job in self._jobs.values():
-            if len(busy) < _AT_ONCE and job.owner not in busy:
-                busy.add(job.owner)
-                job.child = Child(
-                    self._fork_server,
-                    "compile",
-                    partial(self._on_reply, job),
-                    partial(self._on_death, job),
-                )
+        busy = {each.owner for each in self._compilations.values() if each.compiler is not None}
+        for compilation in self._compilations.values():
+            if len(busy) < _AT_ONCE and compilation.owner not in busy:
+                busy.add(compilation.owner)
+                compilation.compiler = _Compiler(self, compilation)
 
-    def _on_reply(self, job: _Job, reply: Reply, fd: Fd | None) -> None:
-        if job.child is None:
-            return
-        if isinstance(reply, Ready):
-            job.child.send(job.task, job.source)
+
+class _Compiler(Child):
+    def __init__(self, queue: CompileQueue, compilation: _Compilation) -> None:
+        super().__init__(queue.fork_server, "compile")
+        self._queue, self._compilation = queue, compilation
+        self._hint = ""
+
+    def on_reply(self, reply: Reply, fd: Fd | None) -> None:
+        queue, model = self._queue, self._compilation.model
+        if isinstance(reply, messages.Ready):
+            self.send(self._compilation.task, self._compilation.source)
         elif isinstance(reply, CompileResult):
-            self.abandon(job.model)
-            self._on_finding(job.model, reply, fd)
-        elif isinstance(reply, Offer):
-            job.device = reply.device
-            if self._on_offer(job.model, reply.key):
-                self.abandon(job.model)
+            queue.remove(model)
+            queue.on_result(model, reply, fd)
+        elif isinstance(reply, messages.Offer):
+            self._hint = f" It was on the device {reply.device!r}; another may do."
+            if queue.on_offer(model, reply.key):
+                queue.remove(model)
             else:
-                job.child.send(Proceed())
+                self.send(messages.Proceed())
 
-    def _on_death(self, job: _Job, cause: str) -> None:
-        hint = f" It was on the device {job.device!r}; another may do." if job.device else ""
-        error = OperationFailedError(f"the compiler {cause}.{hint}")
-        self._on_reply(job, NotCompiled(Failure.of(error)), None)
+    def on_death(self, cause: str) -> None:
+        error = OperationFailedError(f"the compiler {cause}.{self._hint}")
+        self.on_reply(messages.NotCompiled(Failure.of(error)), None)

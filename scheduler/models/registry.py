@@ -1,165 +1,150 @@
-"""The daemon's models. Equal ones are one, which lasts as long as anybody has a hold on it."""
+"""The daemon's models, and the references that clients and the operator have to them."""
 
 from __future__ import annotations
 
 import itertools
 import logging
 from collections.abc import Callable
-from functools import partial
 
 from trilane.runtime.config.settings import MIB, Settings
-from trilane.runtime.errors import (
-    InvalidArgumentError,
-    ResourceExhaustedError,
-    TrilaneError,
-)
-from trilane.runtime.protocol.client import (
-    Failure,
-    Load,
-    Loaded,
-    ModelQuery,
-    NotLoaded,
-    QueryResult,
-    QuerySupport,
-    Use,
-)
-from trilane.runtime.protocol.worker import (
-    CheckPlugins,
-    Compiled,
-    CompileResult,
-    Install,
-    NotCompiled,
-    Task,
-)
+from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
+from trilane.runtime.protocol import client as messages
+from trilane.runtime.protocol import worker as compiler
+from trilane.runtime.protocol.client import Failure, Load, ModelQuery, NotLoaded, Use
+from trilane.runtime.protocol.worker import Compiled, NotCompiled
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
-from trilane.scheduler.frontend.access import too_high
-from trilane.scheduler.models.compile_queue import Compilers
-from trilane.scheduler.pool.lanes import Lanes
-from trilane.scheduler.pool.warmup import Warming
-from trilane.scheduler.processes.children import ForkServer
+from trilane.scheduler.errors import too_high
+from trilane.scheduler.models.compile_queue import CompileQueue
+from trilane.scheduler.policy import events as policy
+from trilane.scheduler.pool import events as pool
+from trilane.scheduler.processes.forkserver import ForkServer
 from trilane.scheduler.state import Client, Model, ModelRef
 
 log = logging.getLogger("trilane")
 
 
-def _size_of(question: ModelQuery, source: Fd | None) -> int:
-    if isinstance(question, Load) and question.if_known and source is not None:
-        return question.size  # to ask a stranger's file system could take any time
-    return shm.sealed_size(source, frozen=True) if isinstance(question, Load | QuerySupport) else 0
-
-
 class ModelRegistry:
-    """``on_compiled`` hears when an app's model is ready for requests, or why it never will be.
+    """Keeps one copy of equal models, for as long as anybody has a reference to it.
 
-    A question about a model or the devices is treated as a model, until a compiler answers it.
+    A query about a model or the devices is treated as a model until a compiler answers it, so the
+    same limits and the same queue apply.
     """
 
     def __init__(
         self,
         settings: Settings,
         fork_server: ForkServer,
-        lanes: Lanes,
-        warming: Warming,
-        on_compiled: Callable[[Client, ModelRef, Failure | None], None],
+        notify: Callable[[policy.Event | pool.Event], None],
     ) -> None:
         self.models: dict[int, Model] = {}
-        self._settings = settings
-        self._lanes = lanes
-        self._warming = warming
-        self._on_compiled = on_compiled
-        self._compilers = Compilers(fork_server, self._on_offer, self._on_finding)
+        self._settings, self._notify = settings, notify
+        self._queue = CompileQueue(fork_server, self._on_offer, self._on_result)
         self._ids = itertools.count(1)
         self._by_key: dict[bytes, Model] = {}
+        self._unannounced: dict[pool.Reference, tuple[Client, messages.Loaded]] = {}
         self._install_error: TrilaneError | None = None
-        self._vetting = self._begin(None, 0, "", CheckPlugins()) if settings.backend else None
+        check = compiler.CheckPlugins()
+        self._plugin_check = self._begin(None, 0, "", check) if settings.backend else None
         self._installed = {
-            name: self._begin(None, 0, name, Install(name)) for name in settings.model
+            name: self._begin(None, 0, name, compiler.Install(name)) for name in settings.model
         }
 
     def has_installed(self) -> bool:
         """Whether the operator's plug-ins and models are in place. Raises if one cannot be."""
         if self._install_error is not None:
             raise self._install_error
-        vetted = self._vetting is None or self._vetting.closed
-        return vetted and all(ref.model.compiled for ref in self._installed.values())
+        checked = self._plugin_check is None or self._plugin_check.closed
+        return checked and all(ref.model.compiled for ref in self._installed.values())
 
-    def ask(self, app: Client, question: ModelQuery, source: Fd | None) -> None:
-        if question.model in app.models:
-            raise InvalidArgumentError(f"model {question.model} is loaded already.")
+    def query(self, client: Client, query: ModelQuery, source: Fd | None) -> None:
+        """Begin to load a model for a client, or to answer its query."""
+        if query.model in client.models:
+            raise InvalidArgumentError(f"model {query.model} is loaded already.")
         try:
-            size = _size_of(question, source)
-            self._check(app, question, size)
+            size = _size_of(query, source)
+            self._check(client, query, size)
         except TrilaneError as error:
-            self._refuse(app, NotLoaded(question.model, Failure.of(error)))
+            self._refuse(client, NotLoaded(query.model, Failure.of(error)))
             return
-        if isinstance(question, Use):
-            ref = ModelRef(question.model, app, question.name, self._installed[question.name].model)
+        if isinstance(query, Use):
+            ref = ModelRef(query.model, client, query.name, self._installed[query.name].model)
             ref.model.refs.append(ref)
         else:
-            name = question.name if isinstance(question, Load) else ""
-            ref = self._begin(app, question.model, name, question, source)
+            name = query.name if isinstance(query, Load) else ""
+            ref = self._begin(client, query.model, name, query, source)
             ref.model.size = size
-        if isinstance(question, Load | Use) and self._settings.power != "save":
-            ref.warm = question.warm
-        app.models[ref.id] = ref
+        if isinstance(query, Load | Use) and self._settings.power != "save":
+            ref.warm = query.warm
+        client.models[ref.id] = ref
         if ref.model.compiled:
-            self._announce(ref, ref.model.compiled)
+            self._on_compiled(ref, ref.model.compiled)
 
-    def unload(self, app: Client, client_id: int) -> None:
-        app.failed_loads.pop(client_id, None)
-        if ref := app.models.get(client_id):
+    def unload(self, client: Client, ref_id: int) -> None:
+        client.failed_loads.pop(ref_id, None)
+        if ref := client.models.get(ref_id):
             self._close(ref)
 
-    def trim(self, app: Client, client_id: int) -> None:
-        if ref := app.models.get(client_id):
-            for worker in self._lanes:
-                worker.trim_model(ref.model)
+    def announce(self, reference: pool.Reference) -> None:
+        """Tell a client that its model is loaded, once the pool has warmed it as far as it can."""
+        client, loaded = self._unannounced.pop(reference)
+        client.lifeline.send(loaded)
 
     def release(self, ref: ModelRef) -> None:
-        """If it is closed and unused."""
+        """Free the reference once it is closed and no request uses it.
+
+        The model is freed with its last reference.
+        """
         if not ref.closed or ref.users:
             return
-        if ref.app is not None:
-            del ref.app.models[ref.id]
+        if ref.client is not None:
+            del ref.client.models[ref.id]
+            self._unannounced.pop((ref.client.id, ref.id), None)
+            self._notify(pool.ReferenceReleased((ref.client.id, ref.id)))
         model = ref.model
         model.refs.remove(ref)
-        self._warming.remove(ref)
         if not model.refs:
             del self.models[model.id]
             if model.compiled:
                 del self._by_key[model.compiled.key]
             model.image = None
-            self._compilers.abandon(model)
-            self._lanes.drop_model(model)
+            self._queue.remove(model)
+            self._notify(pool.ModelUnloaded(model.id))
 
     def _close(self, ref: ModelRef) -> None:
         ref.closed = True
         self.release(ref)
 
     def _begin(
-        self, app: Client | None, client_id: int, name: str, task: Task, source: Fd | None = None
+        self,
+        client: Client | None,
+        ref_id: int,
+        name: str,
+        task: compiler.Task,
+        source: Fd | None = None,
     ) -> ModelRef:
+        """Make a model with one reference, and queue its task for a compiler."""
         model = Model(next(self._ids), name)
-        model.refs.append(ModelRef(client_id, app, name, model))
+        model.refs.append(ModelRef(ref_id, client, name, model))
         self.models[model.id] = model
-        self._compilers.start(model, app, task, source)
+        self._queue.add(model, client, task, source)
         return model.refs[0]
 
-    def _check(self, app: Client, question: ModelQuery, size: int) -> None:
+    def _check(self, client: Client, query: ModelQuery, size: int) -> None:
+        """Raise if the client may not have this model, or has no room for it."""
         settings = self._settings
-        for priority in question.warm if isinstance(question, Load | Use) else ():
-            if priority > app.ceiling:
-                raise too_high(app, priority)
-        if isinstance(question, Use) and question.name not in self._installed:
+        for priority in query.warm if isinstance(query, Load | Use) else ():
+            if priority > client.max_priority:
+                raise too_high(client, priority)
+        if isinstance(query, Use) and query.name not in self._installed:
             names = ", ".join(map(repr, self._installed)) or "none"
             raise InvalidArgumentError(
                 f"no such model is installed; the daemon has {names}. "
                 "Its operator can add one with `trilane serve --model NAME=FILE`."
             )
-        if len(app.models) >= settings.max_client_models:
+        if len(client.models) >= settings.max_client_models:
             raise ResourceExhaustedError(
-                f"this client has {len(app.models)} models loaded, which is the daemon's "
+                f"this client has {len(client.models)} models loaded, which is the daemon's "
                 "max_client_models. Close one first."
             )
         if size > settings.max_model_mb * MIB:
@@ -167,7 +152,7 @@ class ModelRegistry:
                 f"its {format_size(size)} are over the daemon's max_model_mb of "
                 f"{settings.max_model_mb}."
             )
-        held = {ref.model for ref in app.models.values() if not ref.model.installed}
+        held = {ref.model for ref in client.models.values() if not ref.model.installed}
         total = size + sum(model.size for model in held)
         if size and total > settings.max_client_models_mb * MIB:
             raise ResourceExhaustedError(
@@ -175,15 +160,15 @@ class ModelRegistry:
                 f"max_client_models_mb of {settings.max_client_models_mb}. Close one first."
             )
 
-    def _refuse(self, app: Client, answer: NotLoaded) -> None:
-        """The cause is kept for the requests that are on their way already."""
-        app.failed_loads[answer.model] = answer.failure
-        if len(app.failed_loads) > self._settings.max_client_models:
-            del app.failed_loads[next(iter(app.failed_loads))]
-        app.connection.send(answer)
+    def _refuse(self, client: Client, answer: NotLoaded) -> None:
+        """Send a refusal, and keep its cause for the requests that are on their way already."""
+        client.failed_loads[answer.model] = answer.failure
+        if len(client.failed_loads) > self._settings.max_client_models:
+            del client.failed_loads[next(iter(client.failed_loads))]
+        client.lifeline.send(answer)
 
     def _on_offer(self, model: Model, key: bytes) -> bool:
-        """Move the model's holds to an equal one, if there is one."""
+        """Move the model's references to an equal model, and return whether there is one."""
         equal = self._by_key.get(key)
         if equal is None or equal.compiled is None:
             return False
@@ -192,44 +177,64 @@ class ModelRegistry:
         for ref in model.refs:
             ref.model = equal
         for ref in model.refs:
-            self._announce(ref, equal.compiled)
+            self._on_compiled(ref, equal.compiled)
         return True
 
-    def _on_finding(self, model: Model, finding: CompileResult, fd: Fd | None) -> None:
-        if fd is None and not isinstance(finding, NotCompiled):
+    def _on_result(self, model: Model, result: compiler.CompileResult, fd: Fd | None) -> None:
+        if fd is None and not isinstance(result, NotCompiled):
             error = ResourceExhaustedError("the daemon is out of file descriptors.")
-            finding = NotCompiled(Failure.of(error))
-        if not isinstance(finding, Compiled):
+            result = NotCompiled(Failure.of(error))
+        if not isinstance(result, Compiled):
             for ref in list(model.refs):
-                self._end(ref, finding, fd)
-        elif not self._on_offer(model, finding.key):  # two apps may have compiled it at once
-            model.compiled, model.image, model.size = finding, fd, finding.size
-            self._by_key[finding.key] = model
+                self._on_no_model(ref, result, fd)
+        elif not self._on_offer(model, result.key):  # Two clients may have compiled it at once.
+            model.compiled, model.image, model.size = result, fd, result.size
+            self._by_key[result.key] = model
             for ref in list(model.refs):
-                self._announce(ref, finding)
+                self._on_compiled(ref, result)
 
-    def _announce(self, ref: ModelRef, compiled: Compiled) -> None:
-        if (app := ref.app) is None:
+    def _on_compiled(self, ref: ModelRef, compiled: Compiled) -> None:
+        """Have the pool warm the model, and let the requests that waited for it queue."""
+        if (client := ref.client) is None:
             return
-        log.info("app %r loaded %r on %s", app.name, ref.name, compiled.device)
-        loaded = Loaded(ref.id, compiled.device, compiled.inputs, compiled.outputs)
-        self._warming.add(ref, partial(app.connection.send, loaded))
-        self._on_compiled(app, ref, None)
+        log.info("app %r loaded %r on %s", client.name, ref.name, compiled.device)
+        loaded = messages.Loaded(ref.id, compiled.device, compiled.inputs, compiled.outputs)
+        self._unannounced[client.id, ref.id] = client, loaded
+        self._notify(pool.WarmUpWanted((client.id, ref.id), ref.model.id, ref.warm))
+        for request_id in _requests_on(client, ref):
+            self._notify(policy.Compiled(request_id, ref.model.id))
 
-    def _end(self, ref: ModelRef, finding: NotCompiled | QueryResult, fd: Fd | None) -> None:
+    def _on_no_model(
+        self, ref: ModelRef, result: NotCompiled | messages.QueryResult, fd: Fd | None
+    ) -> None:
+        """Pass on a compiler's failure or its answer to a query, and fail any requests on it."""
         self._close(ref)
-        if (app := ref.app) is None:
-            if isinstance(finding, NotCompiled):
-                self._install_error = self._why_not_installed(ref.name, finding.failure)
-        elif isinstance(finding, NotCompiled):
-            self._refuse(app, NotLoaded(ref.id, finding.failure, finding.missing))
-            self._on_compiled(app, ref, finding.failure)
+        if (client := ref.client) is None:
+            if isinstance(result, NotCompiled):
+                self._install_error = self._why_not_installed(ref.name, result.failure)
+            return
+        if isinstance(result, NotCompiled):
+            failure = result.failure
+            self._refuse(client, NotLoaded(ref.id, failure, result.missing))
         else:
-            app.connection.send(finding, fd)
-            self._on_compiled(app, ref, Failure.of(InvalidArgumentError("that is no model.")))
+            failure = Failure.of(InvalidArgumentError(f"{ref.id} is a query, and not a model."))
+            client.lifeline.send(result, fd)
+        for request_id in _requests_on(client, ref):
+            self._notify(policy.Failed(request_id, failure))
 
     def _why_not_installed(self, name: str, failure: Failure) -> TrilaneError:
         if not name:
             return failure.to_error()
         subject = f"cannot install the model {name!r} from {self._settings.model[name]!r}"
         return Failure(failure.code, f"{subject}: {failure.message}").to_error()
+
+
+def _size_of(query: ModelQuery, source: Fd | None) -> int:
+    if isinstance(query, Load) and query.if_known and source is not None:
+        return query.size  # The file is the client's own, and its file system could block us.
+    has_file = isinstance(query, Load | messages.QuerySupport)
+    return shm.sealed_size(source, frozen=True) if has_file else 0
+
+
+def _requests_on(client: Client, ref: ModelRef) -> list[int]:
+    return [request.id for request in client.requests.values() if request.ref is ref]

@@ -1,4 +1,4 @@
-"""What the policy hears, and what it orders. Events are facts; actions are verbs.
+"""The policy's events, which are facts, and its actions, which are verbs.
 
 Times are in seconds, on any one clock.
 """
@@ -12,16 +12,19 @@ from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from trilane.runtime.constraints import Priority, RequestStatus
+from trilane.runtime.protocol.client import Failure
 
 
 class Request(Struct, gc=False):
-    """``id`` is never used twice."""
+    """What the policy and the pool know of a request. Ids grow with time, and are never reused."""
 
     id: int
     client: int
     priority: Priority
     submitted_at: float = 0.0
     deadline: float = math.inf
+    model: int = 0
+    model_name: str = ""
 
 
 class Timings(Struct, gc=False):
@@ -35,33 +38,44 @@ class Timings(Struct, gc=False):
 
 
 class Submitted(Struct, gc=False):
-    """A ``held`` request counts against the limits and can expire, but waits for ``Released``."""
+    """A request has arrived.
+
+    One that is ``held`` counts against the limits and can expire, but waits for ``Compiled``.
+    """
 
     request: Request
     held: bool = False
 
 
-class Released(Struct, gc=False):
-    id: int
-
-
-class Finished(Struct, gc=False):
-    """The worker has let go of the request: it has the answer, or has obeyed ``Interrupt``."""
+class RequestEvent(Struct, gc=False):
+    """Something that happened to a request. It may arrive after that request has ended."""
 
     id: int
 
 
-class Failed(Struct, gc=False):
-    """The request cannot be answered, and no worker is on it any more."""
+class Compiled(RequestEvent):
+    """A held request's model is ready. Its id changes if the daemon had an equal one already."""
 
-    id: int
+    model: int = 0
 
 
-class Cancelled(Struct, gc=False):
-    id: int
+class Finished(RequestEvent):
+    """The worker is done with the request: it has written the outputs, or was interrupted."""
+
+
+class Failed(RequestEvent):
+    """The request cannot be answered, and no worker is running it."""
+
+    failure: Failure | None = None
+
+
+class Cancelled(RequestEvent):
+    """The client no longer wants the request."""
 
 
 class ClientLeft(Struct, gc=False):
+    """A client has disconnected, which cancels all of its requests."""
+
     client: int
 
 
@@ -69,47 +83,46 @@ class Ticked(Struct, gc=False):
     """Only time has passed."""
 
 
-class Start(Struct, gc=False):
+class Action(Struct, gc=False):
+    """A decision about a request."""
+
     id: int
+
+
+class Start(Action):
     core: int
 
 
-class Suspend(Struct, gc=False):
-    id: int
+class Suspend(Action):
+    """Take the request's core away, until ``Resume``."""
 
 
-class Resume(Struct, gc=False):
-    id: int
+class Resume(Action):
     core: int
 
 
-class Interrupt(Struct, gc=False):
-    """Ask the worker to let go. It keeps its core until it has, or until ``Kill``."""
-
-    id: int
+class Interrupt(Action):
+    """Ask the request's worker to end it. It keeps its core until it has, or until ``Kill``."""
 
 
-class Kill(Struct, gc=False):
-    id: int
+class Kill(Action):
+    """End the request at once, even if that costs its worker."""
 
 
-class Report(Struct, gc=False):
+class Report(Action):
     """Tell the caller the outcome. ``limit`` is the one that a rejected request met."""
 
-    id: int
     status: RequestStatus
     limit: Literal["client", "total"] | None = None
     timings: Timings = field(default_factory=Timings)
+    failure: Failure | None = None
 
     def __eq__(self, other: object) -> bool:
-        """The account is a measurement, and no part of the decision."""
+        """Compare the decisions, and leave out the timings and the failure that explain them."""
         return isinstance(other, Report) and astuple(self)[:3] == astuple(other)[:3]
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
 
-News: TypeAlias = Released | Finished | Failed | Cancelled
-"""Of one request that was submitted."""
-Event: TypeAlias = Submitted | News | ClientLeft | Ticked
-Action: TypeAlias = Start | Suspend | Resume | Interrupt | Kill | Report
+Event: TypeAlias = Submitted | RequestEvent | ClientLeft | Ticked

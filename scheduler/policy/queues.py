@@ -1,4 +1,4 @@
-"""The order in which the queued requests of one level start."""
+"""The order in which the queued requests of one priority start."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from trilane.scheduler.heap import IdHeap
 from trilane.scheduler.policy.events import Request
 
 _TURN_S = 0.0001
-"""Charged for each start, so that apps which stand level take turns."""
+"""This is charged for each start, so that clients that have had equal time take turns."""
 
 
 class Fifo:
-    """Ids grow with time, so the lowest is the oldest."""
+    """Starts the oldest request, which has the lowest id. Other orders override its hooks."""
 
     def __init__(self) -> None:
         self._heap = IdHeap()
@@ -31,30 +31,30 @@ class Fifo:
         return None if first is None else first[1]
 
     def started(self, request: Request) -> None:
-        """It got a core, whether or not it had to queue."""
+        """Note that a request got a core, whether or not it had to queue."""
 
     def ended(self, request: Request, run_s: float) -> None:
-        """It had a core for this long."""
+        """Note that a request ended, after it had a core for this long."""
 
     def forget(self, client: int) -> None:
-        """The client has left."""
+        """Note that a client has left."""
 
 
 class EarliestDeadline(Fifo):
-    """Among equal deadlines, or none, the oldest."""
+    """Starts the request whose deadline is first, and among equal deadlines the oldest."""
 
     def put(self, request: Request) -> None:
         self._heap.put(request.id, request.deadline)
 
 
 class Fair(Fifo):
-    """The oldest request of the app that has had a core for the least time.
+    """Starts the oldest request of the client that has had a core for the least time.
 
-    An app that was idle has saved nothing up: it goes on from where the last one to start stood.
+    A client that was idle has saved nothing up: its count is raised to that of the last to start.
     """
 
     def __init__(self) -> None:
-        super().__init__()  # whose heap here holds the apps that have something queued
+        super().__init__()  # Here the heap holds the clients that have something queued.
         self._queues: dict[int, Fifo] = {}
         self._served_s: dict[int, float] = {}
         self._floor_s = 0.0

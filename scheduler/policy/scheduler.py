@@ -1,54 +1,41 @@
-"""Who runs where: a state machine with events and the time in, and actions out."""
+"""The policy's state machine. Events and the time go in, and decisions about requests come out."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from trilane.runtime.constraints import Priority, RequestStatus
+from trilane.runtime.protocol.client import Failure
+from trilane.scheduler.cores import Cores
 from trilane.scheduler.heap import IdHeap
-from trilane.scheduler.policy.events import (
-    Action,
-    Cancelled,
-    ClientLeft,
-    Event,
-    Failed,
-    Finished,
-    Interrupt,
-    Kill,
-    News,
-    Report,
-    Request,
-    Resume,
-    Start,
-    Submitted,
-    Suspend,
-    Ticked,
-    Timings,
-)
+from trilane.scheduler.policy import events
+from trilane.scheduler.policy.events import Action, Report, Request, Timings
 from trilane.scheduler.policy.queues import QUEUES, Fifo
 
-STOP_GRACE_S = 0.015
+INTERRUPT_GRACE_S = 0.015
+"""How long an interrupted request may take to end before its worker is killed."""
 
 PENDING, RUNNING, PAUSED = RequestStatus.PENDING, RequestStatus.RUNNING, RequestStatus.PAUSED
 FINISHED = RequestStatus.FINISHED
-_ABOUT_NO_REQUEST = ClientLeft, Ticked
 
 
 class _Entry(Struct, gc=False):
+    """An open request, which has had its ``status`` from the time ``since``."""
+
     request: Request
-    level: _Level
+    backlog: _Backlog
     timings: Timings
     since: float
     status: RequestStatus = PENDING
     queued: bool = False
     core: int = -1
-    pending_outcome: RequestStatus | None = None  # decided, but the worker has yet to let go
+    pending_outcome: RequestStatus | None = None  # It is decided, but the worker is still busy.
 
     def move(self, status: RequestStatus, now: float) -> None:
+        """Change the status, and add the time spent in the old one to the timings."""
         if self.status is RUNNING:
             self.timings.run_s += now - self.since
         elif self.status is PENDING:
@@ -58,7 +45,7 @@ class _Entry(Struct, gc=False):
         self.status, self.since = status, now
 
 
-class _Level:
+class _Backlog:
     """The open requests of one priority."""
 
     def __init__(self, queued: Fifo) -> None:
@@ -69,7 +56,7 @@ class _Level:
 
 
 class Scheduler:
-    """Strict priorities with preemption, deadlines, cancellation and admission limits.
+    """Applies strict priorities with preemption, deadlines, cancellation and admission limits.
 
     Actions must be carried out in order. Events about a request that has ended are ignored: the
     first event wins. At most one request per core of each priority is running or suspended.
@@ -77,107 +64,110 @@ class Scheduler:
 
     def __init__(
         self,
-        cores: Iterable[int],
+        cores: Cores,
         *,
         order: str = "fifo",
         max_requests: float = math.inf,
         max_client_requests: float = math.inf,
     ) -> None:
-        self.free_cores = list(cores)  # a stack: the core freed last has the warmest caches
+        self._cores = cores
         self._max_requests = max_requests
         self._max_client_requests = max_client_requests
         self._entries: dict[int, _Entry] = {}
-        self._running: dict[int, _Entry] = {}
-        self._levels = [_Level(QUEUES[order]()) for _ in Priority]
+        self._backlogs = [_Backlog(QUEUES[order]()) for _ in Priority]
         self._waiting = 0
-        self._alarms = IdHeap()  # a request's deadline, or the end of its grace once it is stopping
-        self._quiet_until = math.inf  # no alarm is before this
+        self._alarms = IdHeap()
+        """Each request's deadline, or once it is interrupted the end of its grace."""
+        self._quiet_until = math.inf  # No alarm is earlier than this.
         self._actions: list[Action] = []
 
-    def handle(self, event: Event, now: float) -> list[Action]:
+    def handle(self, event: events.Event, now: float) -> list[Action]:
         self._actions = []
-        if not isinstance(event, Submitted):
-            self._apply(event, now)
+        if isinstance(event, events.RequestEvent):
+            if entry := self._entries.get(event.id):
+                self._apply(event, entry, now)
+        elif isinstance(event, events.ClientLeft):
+            self._cancel_client(event.client, now)
         if now >= self._quiet_until:
-            self._ring_alarms(now)
-        if isinstance(event, Submitted):  # only now: what has expired counts against no limit
+            self._fire_alarms(now)
+        if isinstance(event, events.Submitted):  # By now, expired requests count against no limit.
             self._admit(event.request, event.held, now)
         if self._waiting:
             self._dispatch(now)
         return self._actions
 
     def next_alarm(self) -> float:
-        """When the scheduler needs ``Ticked``, if nothing else happens first."""
+        """Return the time at which ``Ticked`` is due, if nothing else happens first."""
         alarm = self._alarms.first()
         return math.inf if alarm is None else alarm[0]
 
+    def request(self, request_id: int) -> Request:
+        return self._entries[request_id].request
+
     def queue_length(self, priority: Priority) -> int:
-        return len(self._levels[priority].queued)
+        return len(self._backlogs[priority].queued)
 
     def open_of(self, client: int) -> list[int]:
-        """By priority."""
-        return [level.open_by_client.get(client, 0) for level in self._levels]
+        """Count a client's open requests of each priority."""
+        return [backlog.open_by_client.get(client, 0) for backlog in self._backlogs]
 
     def progress(self, request_id: int, now: float) -> tuple[RequestStatus, Timings]:
+        """Return an open request's status, and its timings so far."""
         entry = self._entries[request_id]
         view = replace(entry, timings=replace(entry.timings))
         view.move(entry.status, now)
         return view.status, view.timings
 
-    def _apply(self, event: News | ClientLeft | Ticked, now: float) -> None:
-        if isinstance(event, _ABOUT_NO_REQUEST):
-            if isinstance(event, ClientLeft):
-                self._dismiss(event.client, now)
-        elif (entry := self._entries.get(event.id)) is None:
-            return
-        elif isinstance(event, Finished):
+    def _apply(self, event: events.RequestEvent, entry: _Entry, now: float) -> None:
+        if isinstance(event, events.Finished):
             self._end(entry, FINISHED, now)
-        elif isinstance(event, Failed):
-            self._end(entry, RequestStatus.FAILED, now)
-        elif isinstance(event, Cancelled):
+        elif isinstance(event, events.Failed):
+            self._end(entry, RequestStatus.FAILED, now, event.failure)
+        elif isinstance(event, events.Cancelled):
             self._stop(entry, RequestStatus.CANCELLED, now)
-        elif entry.status is PENDING and not entry.queued:
-            self._line_up(entry, entry.level.queued)
+        elif isinstance(event, events.Compiled) and entry.status is PENDING and not entry.queued:
+            entry.request = replace(entry.request, model=event.model)
+            self._enqueue(entry, entry.backlog.queued)
 
-    def _dismiss(self, client: int, now: float) -> None:
+    def _cancel_client(self, client: int, now: float) -> None:
         for entry in [e for e in self._entries.values() if e.request.client == client]:
             self._stop(entry, RequestStatus.CANCELLED, now)
-        for level in self._levels:
-            level.queued.forget(client)
+        for backlog in self._backlogs:
+            backlog.queued.forget(client)
 
     def _admit(self, request: Request, held: bool, now: float) -> None:
-        level = self._levels[request.priority]
-        own = level.open_by_client.get(request.client, 0)
+        backlog = self._backlogs[request.priority]
+        own = backlog.open_by_client.get(request.client, 0)
         if request.deadline <= now:
             waited = Timings(queue_s=now - request.submitted_at)
             self._actions.append(Report(request.id, RequestStatus.TIMED_OUT, timings=waited))
         elif own >= self._max_client_requests:
             self._actions.append(Report(request.id, RequestStatus.REJECTED, "client"))
-        elif level.open >= self._max_requests:
+        elif backlog.open >= self._max_requests:
             self._actions.append(Report(request.id, RequestStatus.REJECTED, "total"))
         else:
             entry = self._entries[request.id] = _Entry(
-                request, level, Timings(), request.submitted_at
+                request, backlog, Timings(), request.submitted_at
             )
-            level.open += 1
-            level.open_by_client[request.client] = own + 1
+            backlog.open += 1
+            backlog.open_by_client[request.client] = own + 1
             if request.deadline < math.inf:
                 self._set_alarm(request.id, request.deadline)
             if held:
                 return
-            if self.free_cores and not self._waiting:
+            if self._cores.free and not self._waiting:
                 self._give_core(entry, now)
             else:
-                self._line_up(entry, level.queued)
+                self._enqueue(entry, backlog.queued)
 
-    def _line_up(self, entry: _Entry, line: Fifo) -> None:
-        line.put(entry.request)
+    def _enqueue(self, entry: _Entry, queue: Fifo) -> None:
+        queue.put(entry.request)
         entry.queued = True
         self._waiting += 1
 
-    def _leave_line(self, entry: _Entry) -> None:
-        level = entry.level
-        (level.suspended if entry.status is PAUSED else level.queued).discard(entry.request)
+    def _dequeue(self, entry: _Entry) -> None:
+        backlog = entry.backlog
+        (backlog.suspended if entry.status is PAUSED else backlog.queued).discard(entry.request)
         entry.queued = False
         self._waiting -= 1
 
@@ -186,7 +176,8 @@ class Scheduler:
         if at < self._quiet_until:
             self._quiet_until = at
 
-    def _ring_alarms(self, now: float) -> None:
+    def _fire_alarms(self, now: float) -> None:
+        """Time out each request that is past its deadline, and kill each that is past its grace."""
         while (alarm := self._alarms.first()) and alarm[0] <= now:
             entry = self._entries[alarm[1]]
             if entry.pending_outcome is None:
@@ -195,74 +186,75 @@ class Scheduler:
                 self._kill(entry, entry.pending_outcome, now)
         self._quiet_until = self.next_alarm()
 
-    def _stop(self, entry: _Entry, pending_outcome: RequestStatus, now: float) -> None:
+    def _stop(self, entry: _Entry, outcome: RequestStatus, now: float) -> None:
+        """End a request early: at once, unless it is running and may yet end by itself."""
         if entry.status is PENDING:
-            self._end(entry, pending_outcome, now)
+            self._end(entry, outcome, now)
         elif entry.status is PAUSED:
-            self._kill(entry, pending_outcome, now)
+            self._kill(entry, outcome, now)
         elif entry.pending_outcome is None:
-            entry.pending_outcome = pending_outcome
-            self._set_alarm(entry.request.id, now + STOP_GRACE_S)
-            self._actions.append(Interrupt(entry.request.id))
+            entry.pending_outcome = outcome
+            self._set_alarm(entry.request.id, now + INTERRUPT_GRACE_S)
+            self._actions.append(events.Interrupt(entry.request.id))
 
-    def _kill(self, entry: _Entry, pending_outcome: RequestStatus, now: float) -> None:
-        self._actions.append(Kill(entry.request.id))
-        self._end(entry, pending_outcome, now)
+    def _kill(self, entry: _Entry, outcome: RequestStatus, now: float) -> None:
+        self._actions.append(events.Kill(entry.request.id))
+        self._end(entry, outcome, now)
 
-    def _end(self, entry: _Entry, status: RequestStatus, now: float) -> None:
-        request, level = entry.request, entry.level
+    def _end(
+        self, entry: _Entry, status: RequestStatus, now: float, failure: Failure | None = None
+    ) -> None:
+        request, backlog = entry.request, entry.backlog
         if entry.status is RUNNING:
-            self._take_core(entry)
+            self._cores.give_back(entry.core)
         elif entry.queued:
-            self._leave_line(entry)
+            self._dequeue(entry)
         entry.move(entry.pending_outcome or status, now)
         del self._entries[request.id]
         self._alarms.discard(request.id)
-        level.queued.ended(request, entry.timings.run_s)
-        level.open -= 1
-        if own := level.open_by_client.pop(request.client) - 1:
-            level.open_by_client[request.client] = own
-        self._actions.append(Report(request.id, entry.status, None, entry.timings))
+        backlog.queued.ended(request, entry.timings.run_s)
+        backlog.open -= 1
+        if own := backlog.open_by_client.pop(request.client) - 1:
+            backlog.open_by_client[request.client] = own
+        self._actions.append(Report(request.id, entry.status, None, entry.timings, failure))
 
     def _give_core(self, entry: _Entry, now: float) -> None:
-        core = entry.core = self.free_cores.pop()
-        self._running[core] = entry
+        entry.core = self._cores.take(entry.request.id)
         if entry.status is PENDING:
-            entry.level.queued.started(entry.request)
-        self._actions.append((Start if entry.status is PENDING else Resume)(entry.request.id, core))
+            entry.backlog.queued.started(entry.request)
+        verb = events.Start if entry.status is PENDING else events.Resume
+        self._actions.append(verb(entry.request.id, entry.core))
         entry.move(RUNNING, now)
 
-    def _take_core(self, entry: _Entry) -> None:
-        del self._running[entry.core]
-        self.free_cores.append(entry.core)
-
     def _dispatch(self, now: float) -> None:
+        """Give cores to waiting requests, the highest first, for as long as one can be had."""
         while self._waiting:
-            entry = self._next_in_line()
-            if not self.free_cores and not self._make_room(entry, now):
+            entry = self._next_waiting()
+            if not self._cores.free and not self._preempt_for(entry, now):
                 return
-            self._leave_line(entry)
+            self._dequeue(entry)
             self._give_core(entry, now)
 
-    def _next_in_line(self) -> _Entry:
-        for level in reversed(self._levels):
-            for line in (level.suspended, level.queued) if level.open else ():
-                if (first := line.first()) is not None:
+    def _next_waiting(self) -> _Entry:
+        for backlog in reversed(self._backlogs):
+            for queue in (backlog.suspended, backlog.queued) if backlog.open else ():
+                if (first := queue.first()) is not None:
                     return self._entries[first]
-        raise AssertionError("a waiting request is in no line")
+        raise AssertionError("a waiting request is in no queue")
 
-    def _make_room(self, entry: _Entry, now: float) -> bool:
-        """Take the core of the lowest, youngest running request, if it is below this one."""
-        victim = min(self._running.values(), key=lambda e: (e.request.priority, -e.request.id))
+    def _preempt_for(self, entry: _Entry, now: float) -> bool:
+        """Free the core of the lowest, youngest running request, if its priority is lower."""
+        running = map(self._entries.__getitem__, self._cores.holders.values())
+        victim = min(running, key=lambda e: (e.request.priority, -e.request.id))
         if victim.request.priority >= entry.request.priority:
             return False
         if victim.pending_outcome is not None:
             self._kill(victim, victim.pending_outcome, now)
             return True
-        self._take_core(victim)
+        self._cores.give_back(victim.core)
         victim.move(PAUSED, now)
-        self._line_up(victim, victim.level.suspended)
+        self._enqueue(victim, victim.backlog.suspended)
         victim.timings.preemptions += 1
         entry.timings.preemptions_caused += 1
-        self._actions.append(Suspend(victim.request.id))
+        self._actions.append(events.Suspend(victim.request.id))
         return True

@@ -1,82 +1,87 @@
-"""Preparing models ahead of their requests, on cores that no request wants."""
+"""Warm-ups: preparing models ahead of their requests, on cores that no request wants."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from trilane.runtime.constraints import Priority
+from trilane.scheduler.cores import Cores
+from trilane.scheduler.pool.events import Announce, Reference
 from trilane.scheduler.pool.lanes import Lanes
-from trilane.scheduler.pool.worker import Worker
-from trilane.scheduler.state import ModelRef
+from trilane.scheduler.pool.worker import STARTING, Model, Worker
 
-_MOST_FAILED_WARM_UPS = 3
+MAX_FAILED_LOADS = 3
+"""After so many in a row, only a request makes a worker load that model."""
 
 
-class Warming:
-    """Keeps every worker of a hold's ``warm`` lanes prepared, replacements included."""
+class Target(NamedTuple):
+    """A model, and the lanes in which a client wants it warm."""
 
-    def __init__(self, lanes: Lanes) -> None:
-        self._lanes = lanes
-        self._refs: dict[ModelRef, None] = {}
-        self._waiters: dict[ModelRef, Callable[[], None]] = {}
-        self.cores: dict[int, Worker] = {}  # those that warm-ups are using
-        self._unfinished = False
+    model: Model
+    lanes: tuple[Priority, ...]
 
-    def add(self, ref: ModelRef, on_settled: Callable[[], None]) -> None:
-        """``on_settled`` is called once the model is warm, or no core is free to warm it."""
-        self._refs[ref] = None
-        self._waiters[ref] = on_settled
-        self._unfinished = True
 
-    def remove(self, ref: ModelRef) -> None:
-        self._refs.pop(ref, None)
-        self._waiters.pop(ref, None)
+class WarmUps:
+    """Keeps each model loaded in every worker of the lanes that want it, replacements included."""
 
-    def vacate(self, core: int) -> None:
-        """A request needs this core."""
-        worker = self.cores.pop(core, None)
-        if worker is not None and _warms_on(worker, core):
-            worker.pause()
+    def __init__(self, cores: Cores, lanes: Lanes) -> None:
+        self._cores, self._lanes = cores, lanes
+        self._targets: dict[Reference, Target] = {}
+        self._unannounced: dict[Reference, Target] = {}
 
-    def tend(self, free_cores: Sequence[int]) -> None:
-        """Put free cores to use. When everything is warm this costs nothing."""
-        if not (self._unfinished or self._lanes.changed):
-            return
-        self._lanes.changed, self._unfinished = False, True
-        self.cores = {core: w for core, w in self.cores.items() if _warms_on(w, core)}
-        for core in free_cores:
-            if core not in self.cores and not self._occupy(core):
-                self._unfinished = bool(self.cores) or any(self._cold())
-                break
-        for ref in [ref for ref in self._waiters if not self._progresses(ref, free_cores)]:
-            self._waiters.pop(ref)()
+    @property
+    def unfinished(self) -> bool:
+        return any(worker.preparing for worker in self._lanes) or any(self._all_cold())
 
-    def _occupy(self, core: int) -> bool:
-        worker = next((w for w in self._lanes if _warms_on(w, None)), None)
-        if worker is None:
-            found = next(((h.model, w) for h, w in self._cold() if w.idle and w.ready), None)
-            if found is None:
-                return False
-            model, worker = found
-            worker.place(core)
-            worker.prepare(model, warm=True)
-        worker.place(core)
-        self.cores[core] = worker
-        return True
+    def add(self, reference: Reference, target: Target) -> None:
+        self._targets[reference] = self._unannounced[reference] = target
 
-    def _cold(self) -> Iterator[tuple[ModelRef, Worker]]:
-        for ref in reversed(self._refs):  # the newest first, since its `load` may be waiting
-            if ref.model.failed_warm_ups < _MOST_FAILED_WARM_UPS:
-                for worker in self._lanes:
-                    if worker.lane in ref.warm and ref.model.id not in worker.models:
-                        yield ref, worker
+    def remove(self, reference: Reference) -> None:
+        self._targets.pop(reference, None)
+        self._unannounced.pop(reference, None)
 
-    def _progresses(self, ref: ModelRef, free_cores: Sequence[int]) -> bool:
-        if any(w.preparing is ref.model and w.lane in ref.warm for w in self.cores.values()):
+    def wants(self, model: Model, lane: Priority) -> bool:
+        return any(t.model is model and lane in t.lanes for t in self._targets.values())
+
+    def borrow_cores(self, now: float) -> None:
+        """Put spare cores to use: first for suspended preparations, then for new ones."""
+        for core in self._cores.spare():
+            suspended = (w for w in self._lanes if w.preparing and w.core is None and not w.request)
+            unused = ((w, model) for w, model in self._all_cold() if w.is_unused)
+            worker, model = next(((w, None) for w in suspended), None) or next(unused, (None, None))
+            if worker is None:
+                return
+            self._cores.lend(core, worker.id)
+            worker.place(core, now)
+            if model is not None:
+                worker.load(model, now)
+
+    def announcements(self) -> list[Announce]:
+        """Answer each client whose model is warm, or is not getting any warmer for now."""
+        due = [ref for ref, target in self._unannounced.items() if not self._progresses(target)]
+        for reference in due:
+            del self._unannounced[reference]
+        return [Announce(reference) for reference in due]
+
+    def _progresses(self, target: Target) -> bool:
+        """Whether a warm-up has a core, or could have one as soon as a worker has started."""
+        borrowers = map(self._lanes.by_id.__getitem__, self._cores.loans.values())
+        if any(w.preparing is target.model and w.lane in target.lanes for w in borrowers):
             return True
-        return len(self.cores) < len(free_cores) and any(
-            cold is ref and self._lanes.is_starting(worker) for cold, worker in self._cold()
+        return bool(self._cores.spare()) and any(
+            worker.state is STARTING and worker.lane not in self._lanes.crash_looping
+            for worker in self._cold(target)
         )
 
+    def _all_cold(self) -> Iterator[tuple[Worker, Model]]:
+        """Yield the warm-ups that are wanted, the newest first, since its client may be waiting."""
+        for target in reversed(self._targets.values()):
+            for worker in self._cold(target):
+                yield worker, target.model
 
-def _warms_on(worker: Worker, core: int | None) -> bool:
-    return worker.preparing is not None and worker.call is None and worker.core == core
+    def _cold(self, target: Target) -> Iterator[Worker]:
+        if target.model.failed_loads < MAX_FAILED_LOADS:
+            for worker in self._lanes:
+                if worker.lane in target.lanes and target.model.id not in worker.models:
+                    yield worker

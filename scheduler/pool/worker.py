@@ -1,173 +1,124 @@
-"""The broker's handle on one worker process."""
+"""A worker as the pool sees it: its states, the transitions between them, and its core."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import os
-import signal
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import enum
+from dataclasses import dataclass, field
 
 from trilane.runtime.constraints import Priority
-from trilane.runtime.protocol.worker import (
-    INTERRUPT_SIGNAL,
-    DropModel,
-    DropSegment,
-    Interrupt,
-    Poll,
-    Prepare,
-    Reply,
-    Run,
-    Share,
-    TrimModel,
-)
-from trilane.runtime.system import linux
-from trilane.runtime.system.shm import Fd
-from trilane.scheduler.processes.children import Child, ForkServer
-from trilane.scheduler.state import Model, OpenRequest
+from trilane.runtime.protocol.client import Failure
+from trilane.scheduler.backoff import Backoff
+from trilane.scheduler.policy.events import Request
+from trilane.scheduler.pool import events
+from trilane.scheduler.pool.events import Disconnected, Done, Interrupt, Load, Loaded, Ready, Run
 
-_preparation_tickets = itertools.count(-1, -1)  # a run's ticket is its request's id, from 1 up
+
+class State(enum.StrEnum):
+    """What a worker's process is doing. docs/architecture.md describes each state."""
+
+    STARTING = enum.auto()
+    IDLE = enum.auto()
+    LOADING = enum.auto()
+    TRIAL = enum.auto()
+    ENDING_TRIAL = enum.auto()
+    RUNNING = enum.auto()
+    DISCONNECTED = enum.auto()
+    DEAD = enum.auto()
+
+
+STARTING, IDLE, LOADING, TRIAL, ENDING_TRIAL, RUNNING, DISCONNECTED, DEAD = State
+
+TRANSITIONS: dict[State, dict[type, State]] = {
+    STARTING: {Ready: IDLE},
+    IDLE: {Load: LOADING, events.Trial: TRIAL, Run: RUNNING, Disconnected: DISCONNECTED},
+    LOADING: {Loaded: IDLE},
+    TRIAL: {Done: IDLE, Interrupt: ENDING_TRIAL},
+    ENDING_TRIAL: {Done: IDLE},
+    RUNNING: {Done: IDLE, Interrupt: RUNNING},
+    DISCONNECTED: {},
+}
+"""The state that follows each action or event. From every state, ``Terminate`` leads to DEAD."""
+for _exits in TRANSITIONS.values():
+    _exits[events.Terminate] = DEAD
+
+_BUSY = frozenset({LOADING, TRIAL, ENDING_TRIAL, RUNNING})
+
+
+@dataclass(eq=False, slots=True)
+class Model:
+    """What the pool has learnt about a model from the workers that loaded it."""
+
+    id: int
+    load_s: float = 0.0
+    """How long the last load took."""
+    failed_loads: int = 0
+    """How many have failed since the last that succeeded."""
+    crashes: Backoff = field(default_factory=Backoff)
+    """Counts the workers that died while they loaded it."""
+    last_crash: Failure | None = None
+    trial_failed: bool = False
+    """Whether a trial run has cost a worker. If so, there are no more of them."""
+    unloaded_at: float | None = None
 
 
 class Worker:
-    """A call may be assigned at any time, but is sent only once the worker has its model open.
+    """One worker process. Its methods append the actions that they call for to ``outputs``.
 
-    Until then the process knows nothing of the call, which can end without costing it its life.
+    ``state`` says what the process is doing, ``request`` whom it is for, and ``core`` where. A
+    request may be assigned in any state, but the process hears of it only in ``Run``. Until then
+    the request can end, or move to another worker, without costing this one its life.
     """
 
-    def __init__(
-        self,
-        fork_server: ForkServer,
-        lane: Priority,
-        cpus: Mapping[int, Sequence[int]],
-        on_reply: Callable[[Worker, Reply, Fd | None], None],
-        on_death: Callable[[Worker, str], None],
-    ) -> None:
-        self.lane = lane
-        self._cpus = cpus
-        label = lane.name.lower()
-        self.child = Child(fork_server, label, partial(on_reply, self), partial(on_death, self))
-        self.call: OpenRequest | None = None
-        self.call_sent = False
+    def __init__(self, worker_id: int, lane: Priority, outputs: list[events.Output]) -> None:
+        self.id, self.lane, self._outputs = worker_id, lane, outputs
+        self.state = STARTING
+        self.since = 0.0
+        """When it entered its state, moved on by the time that it has been suspended since."""
+        self.request: Request | None = None
         self.preparing: Model | None = None
-        self.on_trial = False  # the preparation includes a trial run
+        """The model of its load or its trial run."""
         self.models: set[int] = set()
         self.core: int | None = None
-        self.paused = False
-        self.polls = False
+        """The core that its request holds, or that it has on loan."""
         self.pinned_to: int | None = None
-        self._stopped = False
-        self._segments: set[tuple[int, int]] = set()
-        self._ticket = 0
-        self._trimmed_at: dict[int, int] = {}
+        self.suspended_at: float | None = None
+        self.polls = False
 
     @property
-    def ready(self) -> bool:
-        return self.child.pid is not None
+    def is_unused(self) -> bool:
+        return self.request is None and self.state is IDLE
 
-    @property
-    def idle(self) -> bool:
-        return self.call is None and self.preparing is None and self.child.usable
+    def order(self, action: events.WorkerAction, now: float) -> None:
+        """Move to the state that follows an action. One that the table lacks is a bug."""
+        self.state, self.since = TRANSITIONS[self.state][type(action)], now
+        self._outputs.append(action)
 
-    def place(self, core: int) -> None:
-        self.core, self.paused = core, False
-        if self._stopped or core != self.pinned_to:
-            self.enforce()
+    def hear(self, event: events.WorkerEvent, now: float) -> bool:
+        """Move to the state that follows an event, and return whether the table has one."""
+        state = TRANSITIONS[self.state].get(type(event))
+        if state is not None:
+            self.state, self.since = state, now
+        return state is not None
 
-    def pause(self) -> None:
-        self.core, self.paused = None, True
-        self.enforce()
+    def load(self, model: Model, now: float) -> None:
+        self.preparing = model
+        self.order(Load(self.id, model.id), now)
 
-    def rest(self) -> None:
-        """Its answer may have crossed a SIGSTOP, and it must be awake to drop what it is told."""
-        self.core, self.paused = None, False
-        if self._stopped:
-            self.enforce()
+    def place(self, core: int | None, now: float) -> None:
+        """Give the worker a core, or take its core away, and make the process match.
 
-    def enforce(self) -> None:
-        """Make the process match ``core`` and ``paused``, without waiting for it."""
-        if self.child.pid is None or not self.child.usable:
-            return
-        if self.core is not None and self.core != self.pinned_to:
-            self._pin(self.child.pid, self._cpus[self.core])
-            self.pinned_to = self.core
-        if self.paused != self._stopped:
-            spread = self.pinned_to is not None and len(self._cpus[self.pinned_to]) > 1
-            if self.paused and spread:
-                self.child.signal_threads(signal.SIGSTOP)
-            else:
-                self.child.signal(signal.SIGSTOP if self.paused else signal.SIGCONT)
-            self._stopped = self.paused
-
-    def _pin(self, pid: int, cpus: Sequence[int]) -> None:
-        for thread in linux.threads_of(pid):
-            with contextlib.suppress(OSError):  # it has just ended, or the core went offline
-                os.sched_setaffinity(thread, cpus)
-
-    def prepare(self, model: Model, *, warm: bool) -> None:
-        compiled = model.compiled
-        assert compiled is not None
-        self.preparing, self.on_trial, self._ticket = model, warm, next(_preparation_tickets)
-        self.child.send(Prepare(self._ticket, model.id, compiled, warm), model.image)
-
-    def run(self, call: OpenRequest) -> None:
-        app, submit = call.app.id, call.submit
-        for segment in call.segments:
-            if (app, segment.id) not in self._segments:
-                self._segments.add((app, segment.id))
-                self.child.send(Share(app, segment.id, segment.window), segment.fd)
-        self.call_sent, self._ticket = True, call.request.id
-        ref = call.ref
-        self.child.send(
-            Run(
-                self._ticket,
-                app,
-                ref.model.id,
-                ref.name,
-                submit.inputs,
-                submit.outputs,
-                submit.profile_runs,
-                submit.burst,
-            )
-        )
-
-    @property
-    def last_ticket(self) -> int:
-        """Changes with each thing that it is given to do."""
-        return self._ticket
-
-    def interrupt(self) -> None:
-        self.child.send(Interrupt(self._ticket))
-        self.child.signal(INTERRUPT_SIGNAL)
-
-    def kill(self) -> None:
-        """When this returns, the process will never touch a client's memory again."""
-        self.child.kill()
-        linux.fence()
-
-    def drop_segment(self, app: int, segment: int) -> None:
-        if (app, segment) in self._segments:
-            self._segments.remove((app, segment))
-            self.child.send(DropSegment(app, segment))
-
-    def poll_on(self, core: int | None) -> None:
-        """While it is idle: stay awake on that core, or with ``None`` sleep."""
-        if core is not None and core != self.pinned_to and self.child.pid is not None:
-            self._pin(self.child.pid, self._cpus[core])
+        A busy worker without a core is suspended. An idle one never is, since it has to unmap
+        what it is told to. So call this after a reply too, which may have crossed a ``Stop``.
+        """
+        self.core = core
+        if core != self.pinned_to and core is not None and self.state is not STARTING:
             self.pinned_to = core
-        if self.polls != (core is not None):
-            self.polls = not self.polls
-            self.child.send(Poll(self.polls))
-
-    def trim_model(self, model: Model) -> None:
-        """Once for each time that it has worked, so that no flood of these can pile up."""
-        if model.id in self.models and self._trimmed_at.get(model.id) != self._ticket:
-            self._trimmed_at[model.id] = self._ticket
-            self.child.send(TrimModel(model.id))
-
-    def drop_model(self, model: Model) -> None:
-        if model.id in self.models:
-            self.models.remove(model.id)
-            self._trimmed_at.pop(model.id, None)
-            self.child.send(DropModel(model.id))
+            self._outputs.append(events.Pin(self.id, core))
+        must_wait = core is None and self.state in _BUSY
+        if must_wait and self.suspended_at is None:
+            self.suspended_at = now
+            self._outputs.append(events.Stop(self.id))
+        elif self.suspended_at is not None and not must_wait and self.state is not DEAD:
+            self.since += now - max(self.suspended_at, self.since)
+            self.suspended_at = None
+            self._outputs.append(events.Continue(self.id))

@@ -1,6 +1,7 @@
 """The running counts behind the stats socket. Their size does not grow with time.
 
-Rows are structs, which encode as maps several times faster than dicts can be built.
+Rows are structs, which encode as maps several times faster than dicts can be built. Their fields
+are the stats keys, so none may be renamed.
 """
 
 from __future__ import annotations
@@ -43,7 +44,7 @@ class RequestRow(Struct, gc=False):
     preemptions: int
 
 
-class AppRow(Struct, gc=False):
+class ClientRow(Struct, gc=False):
     id: int
     name: str
     uid: int
@@ -72,7 +73,7 @@ class UsageRow(Struct, gc=False):
 
 
 class LatencyRow(Struct):
-    """Of finished requests, from their submission to their answer."""
+    """A histogram of the time from submission to answer, for finished requests."""
 
     priority: str
     model: str | None = None
@@ -81,61 +82,74 @@ class LatencyRow(Struct):
 
 
 def describe_request(
-    app: Client, submit: Submit, model: int | None, status: RequestStatus, timings: Timings
+    client: Client, submit: Submit, model: int | None, status: RequestStatus, timings: Timings
 ) -> RequestRow:
     times_ms = timings.queue_s * 1000, timings.run_s * 1000, timings.paused_s * 1000
     names = PRIORITY_NAMES[submit.priority], STATUS_NAMES[status]
-    return RequestRow(submit.request, app.id, model, *names, *times_ms, timings.preemptions)
+    return RequestRow(submit.request, client.id, model, *names, *times_ms, timings.preemptions)
 
 
-def describe_app(app: Client, open_by_level: dict[str, int]) -> AppRow:
-    if app.gone:
-        status = "error" if app.at_fault else "terminated"
+def describe_client(client: Client, open_by_priority: dict[str, int]) -> ClientRow:
+    if client.gone:
+        status = "error" if client.at_fault else "terminated"
     else:
-        status = "started" if app.total_requests else "pending"
-    counts = app.total_requests, len(app.calls), app.allocated_bytes, app.freed_bytes
-    return AppRow(app.id, app.name, app.peer.uid, app.peer.pid, status, *counts, open_by_level)
+        status = "started" if client.total_requests else "pending"
+    counts = client.total_requests, len(client.requests), client.allocated_bytes, client.freed_bytes
+    return ClientRow(
+        client.id, client.name, client.peer.uid, client.peer.pid, status, *counts, open_by_priority
+    )
 
 
 class Counters:
+    """The totals since the daemon started, and the latest requests and clients that ended."""
+
     def __init__(self) -> None:
         self.submitted = 0
         self.preemptions = 0
         self._uncounted: list[tuple[Client, Submit, ModelRef | None, RequestStatus, Timings]] = []
         self.outcomes = dict.fromkeys(OUTCOME_NAMES, 0)
-        self.usage: dict[tuple[int, str, str], UsageRow] = {}  # the least recently active first
-        self.latency = {level: LatencyRow(level) for level in PRIORITY_NAMES}
-        self.model_latency: dict[tuple[str, str], LatencyRow] = {}  # likewise
+        self.usage: dict[tuple[int, str, str], UsageRow] = {}
+        """These rows, and those of ``model_latency``, have the least recently active first."""
+        self.latency = {priority: LatencyRow(priority) for priority in PRIORITY_NAMES}
+        self.model_latency: dict[tuple[str, str], LatencyRow] = {}
         self.recent_requests: deque[RequestRow] = deque(maxlen=RECENT)
-        self.recent_apps: deque[AppRow] = deque(maxlen=RECENT)
+        self.departed: list[Client] = []
 
     def record(
         self,
-        app: Client,
+        client: Client,
         submit: Submit,
         ref: ModelRef | None,
         status: RequestStatus,
         timings: Timings,
     ) -> None:
-        """Requests are counted in batches, which takes a third of the time."""
-        log.debug("request %d of app %r: %r, %s", submit.request, app.name, status, timings)
-        self._uncounted.append((app, submit, ref, status, timings))
+        """Note a request's outcome. They are counted in batches, in a third of the time."""
+        log.debug("request %d of app %r: %r, %s", submit.request, client.name, status, timings)
+        self._uncounted.append((client, submit, ref, status, timings))
         if len(self._uncounted) >= _BATCH:
-            self.settle()
+            self.flush()
 
-    def settle(self) -> None:
+    def record_departure(self, client: Client) -> None:
+        """Add a client to the recent ones. Those with memory still in a worker are all kept."""
+        self.flush()  # After this, the counters keep none of its models alive.
+        older, recent = self.departed[: 1 - RECENT], self.departed[1 - RECENT :]
+        self.departed = [*(c for c in older if c.freed_bytes < c.allocated_bytes), *recent, client]
+
+    def flush(self) -> None:
         """Bring the counts up to date."""
-        for app, submit, ref, status, timings in self._uncounted:
-            row = describe_request(app, submit, ref.model.id if ref else None, status, timings)
-            self._count(app, row, timings.preemptions_caused)
+        for client, submit, ref, status, timings in self._uncounted:
+            row = describe_request(client, submit, ref.model.id if ref else None, status, timings)
+            self._count(client, row, timings.preemptions_caused)
             if ref and row.status == "finished":
                 self._time(ref.name, row)
         self._uncounted.clear()
 
-    def _count(self, app: Client, row: RequestRow, preemptions_caused: int) -> None:
+    def _count(self, client: Client, row: RequestRow, preemptions_caused: int) -> None:
         self.outcomes[row.status] += 1
         self.recent_requests.append(row)
-        usage = _touch(self.usage, (app.peer.uid, app.name, row.priority), UsageRow, MAX_USAGE_ROWS)
+        usage = _touch(
+            self.usage, (client.peer.uid, client.name, row.priority), UsageRow, MAX_USAGE_ROWS
+        )
         setattr(usage, row.status, getattr(usage, row.status) + 1)
         usage.run_ms += row.run_ms
         usage.queue_ms += row.queue_ms
@@ -152,7 +166,7 @@ class Counters:
 
 
 def _touch(rows: dict[_Key, _Row], key: _Key, make: Callable[..., _Row], most: int) -> _Row:
-    """The row for a key, which becomes the last. Past ``most`` rows, the first goes."""
+    """Return a key's row, and move it to the end. Past ``most`` rows, the first is dropped."""
     row = rows[key] = rows.pop(key, None) or make(*key)
     if len(rows) > most:
         del rows[next(iter(rows))]

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,24 +17,20 @@ from trilane.runtime import VERSION
 from trilane.runtime.constraints import PRIORITY_NAMES, Priority
 from trilane.runtime.protocol import control_block
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.pool.worker import Worker
+from trilane.scheduler.pool.worker import STARTING, Worker
 from trilane.scheduler.state import Client, Model, OpenRequest
-from trilane.scheduler.stats.counters import (
-    BOUNDS_MS,
-    AppRow,
-    RequestRow,
-    describe_app,
-    describe_request,
-)
+from trilane.scheduler.stats import counters as rows
 
 MAX_OPEN_REQUESTS = 64
 MAX_MODELS = 256
 _SAMPLE_EVERY_S = 0.5
-_SAMPLES_PER_REPORT = 8  # each reads /proc, and requests wait meanwhile
+_SAMPLES_PER_REPORT = 8  # Each one reads /proc, and requests wait meanwhile.
 
 
 @dataclass
 class _Sample:
+    """What one worker used, when it was last measured."""
+
     process: psutil.Process | None = None
     taken_at: float = 0.0
     cpu_percent: float | None = None
@@ -49,17 +45,19 @@ class _Sample:
 
 
 class Stats:
-    def __init__(self, broker: Broker, apps: Collection[Client]) -> None:
-        self._apps = apps
-        self._broker = broker
+    """Builds the report, whose keys docs/monitoring.md describes."""
+
+    def __init__(self, broker: Broker, clients: Collection[Client]) -> None:
+        self._broker, self._clients = broker, clients
+        self._policy, self._pool = broker.dispatcher.policy, broker.dispatcher.pool
         self._samples: dict[int, _Sample] = {}
         self._started_at = time.monotonic()
 
     def report(self) -> dict[str, Any]:
         broker, counters, now = self._broker, self._broker.counters, time.monotonic()
-        counters.settle()
-        workers = list(broker.lanes)
-        self._sample(workers, now)
+        counters.flush()
+        self._sample(now)
+        clients = *self._clients, *reversed(counters.departed)
         models = (model for model in broker.registry.models.values() if model.name)
         return {
             "status": self._status(),
@@ -71,55 +69,52 @@ class Stats:
             "cores_per_worker": broker.settings.cores_per_worker,
             "policy": broker.settings.policy,
             "power": broker.settings.power,
-            "queues": {
-                PRIORITY_NAMES[level]: broker.policy.queue_length(level) for level in Priority
-            },
+            "queues": {PRIORITY_NAMES[p]: self._policy.queue_length(p) for p in Priority},
             "totals": {
                 "submitted": counters.submitted,
                 **counters.outcomes,
                 "preemptions": counters.preemptions,
-                "open": len(broker.calls),
+                "open": len(broker.requests),
             },
-            "workers": [self._describe_worker(worker) for worker in workers],
-            "apps": [*map(self._describe_app, self._apps), *reversed(counters.recent_apps)],
+            "workers": [self._describe_worker(worker) for worker in self._pool.lanes],
+            "apps": [self._describe_client(client) for client in clients],
             "usage": list(reversed(counters.usage.values())),
             "latency": {
-                "bounds_ms": BOUNDS_MS,
+                "bounds_ms": rows.BOUNDS_MS,
                 "priorities": counters.latency,
                 "models": list(reversed(counters.model_latency.values())),
             },
-            "requests": [*self._open_requests(workers, now), *reversed(counters.recent_requests)],
-            "bursts": [_describe_burst(call, workers) for call in broker.bursts.values()],
+            "requests": [*self._open_requests(now), *reversed(counters.recent_requests)],
+            "bursts": [self._describe_burst(request) for request in broker.bursts.values()],
             "installed": list(broker.settings.model),
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
 
-    def _describe_app(self, app: Client) -> AppRow:
-        counts = self._broker.policy.open_of(app.id) if app.calls else ()
-        return describe_app(
-            app, {level: n for level, n in zip(PRIORITY_NAMES, counts, strict=False) if n}
-        )
+    def _describe_client(self, client: Client) -> rows.ClientRow:
+        counts = self._policy.open_of(client.id) if client.requests else ()
+        named = zip(PRIORITY_NAMES, counts, strict=False)
+        return rows.describe_client(client, {name: count for name, count in named if count})
 
     def _status(self) -> str:
-        models = self._broker.registry.models.values()
-        if self._broker.crash_looping or any(model.crashes.looping for model in models):
+        crashing = any(model.crashes.crash_looping for model in self._pool.models.values())
+        if crashing or self._broker.fork_servers.crash_looping:
             return "error"
-        return "ready" if self._broker.calls else "idle"
+        return "ready" if self._broker.requests else "idle"
 
-    def _open_requests(self, workers: list[Worker], now: float) -> list[RequestRow]:
-        """All that have started, then the oldest of the rest."""
-        started = [worker.call for worker in workers if worker.call is not None]
-        progress = self._broker.policy.progress
-        oldest = itertools.islice(self._broker.calls.values(), MAX_OPEN_REQUESTS)
-        return [
-            describe_request(
-                call.app, call.submit, call.ref.model.id, *progress(call.request.id, now)
+    def _open_requests(self, now: float) -> Iterator[rows.RequestRow]:
+        """Describe each request that has started, and then the oldest of the rest."""
+        started = [worker.request.id for worker in self._pool.lanes if worker.request]
+        oldest = itertools.islice(self._broker.requests, MAX_OPEN_REQUESTS)
+        for request_id in dict.fromkeys([*started, *oldest]):
+            request = self._broker.requests[request_id]
+            progress = self._policy.progress(request_id, now)
+            yield rows.describe_request(
+                request.client, request.submit, request.ref.model.id, *progress
             )
-            for call in dict.fromkeys([*started, *oldest])
-        ]
 
-    def _sample(self, workers: list[Worker], now: float) -> None:
-        pids = [worker.child.pid for worker in workers if worker.child.pid is not None]
+    def _sample(self, now: float) -> None:
+        """Measure the CPU and the memory of the few workers that were measured longest ago."""
+        pids = [process.pid for process in self._broker.processes.by_id.values() if process.pid]
         self._samples = {pid: self._samples.get(pid) or _Sample() for pid in pids}
         stalest = sorted(self._samples.items(), key=lambda item: item[1].taken_at)
         for pid, sample in stalest[:_SAMPLES_PER_REPORT]:
@@ -127,44 +122,46 @@ class Stats:
                 sample.take(pid, now)
 
     def _describe_worker(self, worker: Worker) -> dict[str, Any]:
-        sample = self._samples.get(worker.child.pid or 0) or _Sample()
+        pid = self._broker.processes.by_id[worker.id].pid
+        sample = self._samples.get(pid or 0) or _Sample()
+        request = self._broker.requests[worker.request.id] if worker.request else None
         return {
-            "pid": worker.child.pid,
+            "pid": pid,
             "priority": PRIORITY_NAMES[worker.lane],
-            "core": worker.core,
+            "core": None if worker.is_unused else worker.core,
             "last_core": worker.pinned_to,
             "state": _state_of(worker),
-            "request": worker.call.submit.request if worker.call else None,
-            "app": worker.call.app.id if worker.call else None,
-            "model": worker.call.ref.name if worker.call else None,
+            "request": request.submit.request if request else None,
+            "app": request.client.id if request else None,
+            "model": request.ref.name if request else None,
             "models": sorted(worker.models)[:MAX_MODELS],
             "cpu_percent": sample.cpu_percent,
             "memory_bytes": sample.memory_bytes,
         }
 
+    def _describe_burst(self, request: OpenRequest) -> dict[str, Any]:
+        channel, worker = request.submit.burst, self._pool.assigned.get(request.id)
+        assert channel is not None
+        segment = request.client.segments[channel.control]
+        return {
+            "request": request.submit.request,
+            "app": request.client.id,
+            "model": request.ref.model.id,
+            "core": worker.core if worker else None,
+            "notimode": "polling" if channel.polls else "interrupt",
+            "runs": 0 if segment.window else control_block.runs_in(segment.fd),
+        }
+
 
 def _state_of(worker: Worker) -> str:
-    if not worker.ready:
+    """Sum up a worker's state, its request and its core in the word that operators see."""
+    if worker.state is STARTING:
         return "starting"
-    if worker.paused:
+    if worker.core is None and (worker.request or worker.preparing):
         return "paused"
     if worker.preparing is not None:
         return "warming"
-    return "idle" if worker.call is None else "running"
-
-
-def _describe_burst(call: OpenRequest, workers: list[Worker]) -> dict[str, Any]:
-    channel = call.submit.burst
-    assert channel is not None
-    segment = call.app.segments[channel.control]
-    return {
-        "request": call.submit.request,
-        "app": call.app.id,
-        "model": call.ref.model.id,
-        "core": next((worker.core for worker in workers if worker.call is call), None),
-        "notimode": "polling" if channel.polls else "interrupt",
-        "runs": 0 if segment.window else control_block.runs_in(segment.fd),
-    }
+    return "idle" if worker.request is None else "running"
 
 
 class _ModelRow(Struct, gc=False):
@@ -180,7 +177,7 @@ class _ModelRow(Struct, gc=False):
 
 def _describe_model(model: Model) -> _ModelRow:
     device = model.compiled.device if model.compiled else None
-    apps = [ref.app.id for ref in model.refs if ref.app]
-    warm = [PRIORITY_NAMES[level] for level in sorted(model.warm)]
-    holders = apps[0] if apps else None, len(apps), model.installed
+    clients = [ref.client.id for ref in model.refs if ref.client]
+    warm = [PRIORITY_NAMES[p] for p in Priority if any(p in ref.warm for ref in model.refs)]
+    holders = clients[0] if clients else None, len(clients), model.installed
     return _ModelRow(model.id, model.name, device, *holders, model.size, warm)

@@ -13,17 +13,17 @@ from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.io.zmq_reader import ZmqReader
 
 _REST_PER_WORK = 30
-_MAX_ASKERS = 1024
-_MAX_FRAMES = 4  # the sender, a REQ's correlation id, the empty delimiter, and the question
+_MAX_READERS = 1024
+_MAX_FRAMES = 4  # These are the sender, a REQ's correlation id, a delimiter and the question.
 _QUESTIONS_AT_ONCE = 4
 _TRACE = re.compile(rb"trace( \d{1,18})?")
 
 
 class StatsServer:
-    """However eager its readers, it takes a thirtieth of the broker's time at most.
+    """Answers the readers of the stats socket, in at most a thirtieth of the broker's time.
 
-    Those who ask during a rest share the next report, which is therefore never older than their
-    question.
+    After each answer it rests. Those who ask during a rest share the next report, which is
+    therefore never older than their question.
     """
 
     def __init__(
@@ -37,9 +37,9 @@ class StatsServer:
         self._socket = sock
         self._report, self._trace = report, trace
         self._frames: list[bytes] = []
-        self._askers: list[list[bytes]] = []
+        self._readers: list[list[bytes]] = []
         self._rested_at = 0.0
-        self._reader = ZmqReader(loop, sock, self._on_frame)
+        self._zmq_reader = ZmqReader(loop, sock, self._on_frame)
 
     def _on_frame(self, frame: bytes) -> None:
         if len(self._frames) <= _MAX_FRAMES:
@@ -47,27 +47,27 @@ class StatsServer:
         if self._socket.get(zmq.RCVMORE):
             return
         frames, self._frames = self._frames, []
-        if len(frames) <= _MAX_FRAMES and len(self._askers) < _MAX_ASKERS:
-            if not self._askers:
+        if len(frames) <= _MAX_FRAMES and len(self._readers) < _MAX_READERS:
+            if not self._readers:
                 self._loop.call_later(self._rested_at - time.monotonic(), self._answer)
-            self._askers.append(frames)
+            self._readers.append(frames)
 
     def _answer(self) -> None:
         cpu_before = time.thread_time()
-        askers, self._askers = self._askers, []
-        questions = list(dict.fromkeys(question for *_, question in askers))
+        readers, self._readers = self._readers, []
+        questions = list(dict.fromkeys(question for *_, question in readers))
         answers = {
             q: msgspec.msgpack.encode(self._reply(q)) for q in questions[:_QUESTIONS_AT_ONCE]
         }
-        for frames in askers:
+        for frames in readers:
             if frames[-1] in answers:
                 self._socket.send_multipart([*frames[:-1], answers[frames[-1]]], zmq.DONTWAIT)
             else:
-                self._askers.append(frames)
+                self._readers.append(frames)
         self._rested_at = time.monotonic() + _REST_PER_WORK * (time.thread_time() - cpu_before)
-        if self._askers:
+        if self._readers:
             self._loop.call_later(self._rested_at - time.monotonic(), self._answer)
-        self._reader.read()
+        self._zmq_reader.read()
 
     def _reply(self, question: bytes) -> object:
         if question == b"stats":

@@ -1,15 +1,15 @@
-"""What each core ran, kept only while somebody keeps asking for it."""
+"""The trace of what each core ran, which is recorded only while somebody keeps reading it."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 from trilane.runtime.constraints import PRIORITY_NAMES
 from trilane.runtime.reports import Span
+from trilane.scheduler.cores import Cores
 from trilane.scheduler.io.loop import Loop
-from trilane.scheduler.pool.worker import Worker
 from trilane.scheduler.state import OpenRequest
 
 LINGER_S = 3.0
@@ -17,30 +17,30 @@ MAX_KEPT, MAX_ANSWERED = 65_536, 2048
 
 
 class Tracer:
-    """Spans are numbered, so that any number of readers can each go on from where they were."""
+    """Records spans, and numbers them so that each reader can go on from where it was."""
 
-    def __init__(self, loop: Loop, workers: Iterable[Worker]) -> None:
+    def __init__(self, loop: Loop, cores: Cores, requests: Mapping[int, OpenRequest]) -> None:
         self.on = False
-        self._loop, self._workers = loop, workers
+        self._loop, self._cores, self._requests = loop, cores, requests
         self._open: dict[int, Span] = {}
         self._spans: list[Span] = []
         self._first = 0
         self._timer = -1
 
-    def begin(self, call: OpenRequest, core: int, how: str, now: float) -> None:
-        names = call.app.name, call.ref.name, PRIORITY_NAMES[call.request.priority]
-        span = Span(core, call.submit.request, *names, now, how, 0.0, "running")
-        self._open[call.request.id] = span
+    def begin(self, request: OpenRequest, core: int, how: str, now: float) -> None:
+        names = request.client.name, request.ref.name, PRIORITY_NAMES[request.submit.priority]
+        span = Span(core, request.submit.request, *names, now, how, 0.0, "running")
+        self._open[request.id] = span
 
-    def end(self, call: OpenRequest, how: str, now: float) -> None:
-        if span := self._open.pop(call.request.id, None):
+    def end(self, request: OpenRequest, how: str, now: float) -> None:
+        if span := self._open.pop(request.id, None):
             span.end_s, span.ended = now, how
             self._spans.append(span)
             if len(self._spans) > MAX_KEPT:
                 self._forget(MAX_ANSWERED)
 
     def read(self, number: int | None) -> dict[str, Any]:
-        """From that span on, or with ``None`` from now."""
+        """Return the spans from that number on. ``None`` starts from the present."""
         self._keep_on()
         end = self._first + len(self._spans)
         start = end if number is None else min(max(number, self._first), end)
@@ -55,9 +55,8 @@ class Tracer:
         }
 
     def _keep_on(self) -> None:
-        for worker in () if self.on else self._workers:
-            if worker.call is not None and worker.core is not None:
-                self.begin(worker.call, worker.core, "running", time.monotonic())
+        for core, request_id in () if self.on else self._cores.holders.items():
+            self.begin(self._requests[request_id], core, "running", time.monotonic())
         self.on = True
         self._loop.cancel(self._timer)
         self._timer = self._loop.call_later(LINGER_S, self._turn_off)

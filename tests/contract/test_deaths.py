@@ -60,7 +60,7 @@ def test_the_death_of_an_idle_worker_fails_nothing(daemon, add):
         assert answers(add)
 
 
-def test_a_dead_template_takes_its_workers_and_is_replaced(serve):
+def test_a_dead_fork_server_takes_its_workers_and_is_replaced(serve):
     daemon = serve()
     client = daemon.connect()
     work = client.load(models.work(), device="core", timeout_ms=None)
@@ -69,7 +69,7 @@ def test_a_dead_template_takes_its_workers_and_is_replaced(serve):
     family = [doomed, *doomed.children()]
     doomed.kill()
     for job in jobs[1:]:
-        with pytest.raises(OperationFailedError, match="died with its template"):
+        with pytest.raises(OperationFailedError, match="died with its fork server"):
             job.result()
     stop_being(family)
     assert work.run(*QUICK, priority="high")[0].shape == (4,)

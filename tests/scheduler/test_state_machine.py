@@ -1,322 +1,231 @@
-"""Clauses 1 to 5 and 7 as invariants of random histories.
+"""The policy and the worker pool together, through random histories."""
 
-The machine knows only the events that it sent and the actions that came back. From them it keeps
-its own picture of the cores, and judges each action by the contract.
-"""
-
-import collections
 import math
-from dataclasses import dataclass
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
-from trilane import Priority, RequestStatus
+from tests.scheduler.simulation import contract
+from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
+from trilane import Priority
 from trilane.scheduler.policy import events
-from trilane.scheduler.policy.scheduler import STOP_GRACE_S, Scheduler
+from trilane.scheduler.pool import pool, worker
 
-MAX_REQUESTS, MAX_CLIENT_REQUESTS = 5, 3
+SETTINGS = settings(
+    max_examples=600, stateful_step_count=50, derandomize=True, deadline=None, database=None
+)
 CLIENTS = st.integers(1, 3)
 PICK = st.integers(0, 1000)
-STEPS_S = st.sampled_from([0, 0, 0, 0.004, 0.02, 0.3])
-
-
-@dataclass
-class Seen:
-    request: events.Request
-    state: str  # held, queued, running or suspended
-    core: int | None = None
-    pending_outcome: RequestStatus | None = None  # what the first event decided
-    interrupted_at: float | None = None
-    on_worker: bool = False
-    suspensions: int = 0
-
-    @property
-    def level(self):
-        return self.request.priority
-
-
-class Contract(RuleBasedStateMachine):
-    order = "fifo"
-
-    @initialize(cores=st.sampled_from([[0], [3, 5], [0, 1, 2]]))
-    def set_up(self, cores):
-        self.cores = cores
-        self.scheduler = Scheduler(
-            cores,
-            order=self.order,
-            max_requests=MAX_REQUESTS,
-            max_client_requests=MAX_CLIENT_REQUESTS,
-        )
-        self.now = 0.0
-        self.open = {}
-        self.ended = {}
-        self.count = 0
-        self.left = False
-
-    def having(self, *states):
-        return [seen for seen in self.open.values() if seen.state in states]
-
-    # The world.
-
-    @rule(
-        burst=st.lists(
-            st.tuples(
-                CLIENTS,
-                st.sampled_from(Priority),
-                st.sampled_from([math.inf, math.inf, 1, 0.03, 0.002]),
-                st.sampled_from([False, False, False, True]),
-            ),
-            min_size=1,
-            max_size=4,
-        ),
-        in_transit=st.sampled_from([0, 0.003]),
-        step=STEPS_S,
-    )
-    def submit(self, burst, in_transit, step):
-        self.now += step
-        for client, priority, timeout, held in burst:
-            self.count += 1
-            sent = self.now - in_transit
-            request = events.Request(self.count, client, priority, sent, sent + timeout)
-            self.open[request.id] = Seen(request, "held" if held else "queued")
-            self.send(events.Submitted(request, held), newcomer=self.open[request.id])
-
-    @precondition(lambda self: self.having("running", "suspended"))
-    @rule(pick=PICK, ok=st.booleans(), step=STEPS_S)
-    def worker_answers(self, pick, ok, step):
-        """A suspended worker's answer may have been on its way."""
-        self.now += step
-        seen = choose(self.having("running", "suspended"), pick)
-        seen.on_worker = False
-        seen.pending_outcome = seen.pending_outcome or (
-            RequestStatus.FINISHED if ok else RequestStatus.FAILED
-        )
-        self.send((events.Finished if ok else events.Failed)(seen.request.id))
-        assert seen.request.id in self.ended
-
-    @precondition(lambda self: self.having("held"))
-    @rule(pick=PICK, ok=st.booleans())
-    def compilation_ends(self, pick, ok):
-        seen = choose(self.having("held"), pick)
-        if ok:
-            seen.state = "queued"
-        else:
-            seen.pending_outcome = RequestStatus.FAILED
-        self.send((events.Released if ok else events.Failed)(seen.request.id))
-
-    @precondition(lambda self: self.open)
-    @rule(pick=PICK, step=STEPS_S)
-    def cancel(self, pick, step):
-        self.now += step
-        seen = choose(list(self.open.values()), pick)
-        seen.pending_outcome = seen.pending_outcome or RequestStatus.CANCELLED
-        self.send(events.Cancelled(seen.request.id))
-
-    @rule(client=CLIENTS)
-    def client_leaves(self, client):
-        self.left = True
-        for seen in self.open.values():
-            if seen.request.client == client:
-                seen.pending_outcome = seen.pending_outcome or RequestStatus.CANCELLED
-        self.send(events.ClientLeft(client))
-
-    @precondition(lambda self: self.ended)
-    @rule(
-        pick=PICK,
-        kind=st.sampled_from([events.Finished, events.Failed, events.Cancelled, events.Released]),
-    )
-    def late_news_changes_nothing(self, pick, kind):
-        assert self.scheduler.handle(kind(choose(list(self.ended), pick)), self.now) == []
-
-    @precondition(lambda self: self.scheduler.next_alarm() < math.inf)
-    @rule()
-    def sleep_until_the_alarm(self):
-        self.now = self.scheduler.next_alarm()
-        assert self.send(events.Ticked()), "it asked to be woken for nothing"
-
-    def teardown(self):
-        """Clause 5: with workers that never answer, everything still ends."""
-        if hasattr(self, "open"):
-            for client in (1, 2, 3):
-                self.client_leaves(client)
-            self.now += STOP_GRACE_S
-            self.send(events.Ticked())
-            assert sorted(self.ended) == list(range(1, self.count + 1))
-            assert self.scheduler.next_alarm() == math.inf
-
-    # The judge of each action.
-
-    def send(self, event, newcomer=None):
-        for seen in self.open.values():
-            if seen.request.deadline <= self.now:
-                seen.pending_outcome = seen.pending_outcome or RequestStatus.TIMED_OUT
-        limit = newcomer and self.limit_met_by(newcomer)
-        if limit and not newcomer.pending_outcome:
-            newcomer.pending_outcome = RequestStatus.REJECTED
-        actions = self.scheduler.handle(event, self.now)
-        for action in actions:
-            getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open[action.id])
-            if isinstance(action, events.Report) and action.status is RequestStatus.REJECTED:
-                assert action.limit == limit
-        return actions
-
-    def limit_met_by(self, newcomer):
-        """Clause 7. Only requests that still hold a place count."""
-        rivals = [
-            seen
-            for seen in self.open.values()
-            if seen is not newcomer and seen.level is newcomer.level and self.outlasts_now(seen)
-        ]
-        if sum(s.request.client == newcomer.request.client for s in rivals) >= MAX_CLIENT_REQUESTS:
-            return "client"
-        return "total" if len(rivals) >= MAX_REQUESTS else None
-
-    def outlasts_now(self, seen):
-        if seen.interrupted_at is not None:
-            return self.now < seen.interrupted_at + STOP_GRACE_S
-        return seen.pending_outcome is None or seen.state == "running"
-
-    def on_start(self, action, seen):
-        assert seen.state == "queued", "a request starts once"
-        assert not [s for s in self.having("suspended") if s.level is seen.level]
-        self.take_core(action, seen)
-
-    def on_resume(self, action, seen):
-        assert seen.state == "suspended"
-        self.take_core(action, seen)
-
-    def take_core(self, action, seen):
-        assert seen.pending_outcome is None, "an expired, cancelled or refused request got a core"
-        assert action.core in self.cores
-        assert action.core not in [other.core for other in self.having("running")]
-        assert max(other.level for other in self.having("queued", "suspended")) is seen.level
-        peers = [other for other in self.having(seen.state) if other.level is seen.level]
-        if seen.state == "queued":
-            self.check_turn(seen, peers)
-        else:
-            assert min(other.request.id for other in peers) == seen.request.id
-        seen.state, seen.core, seen.on_worker = "running", action.core, True
-
-    def check_turn(self, seen, peers):
-        assert min(other.request.id for other in peers) == seen.request.id, "first in, first out"
-
-    def on_suspend(self, action, seen):
-        assert seen.pending_outcome is None
-        self.check_victim(seen)
-        seen.state, seen.core = "suspended", None
-        seen.suspensions += 1
-
-    def check_victim(self, seen):
-        """Clause 2."""
-        running = self.having("running")
-        assert len(running) == len(self.cores), "a core was free"
-        assert any(other.level > seen.level for other in self.having("queued", "suspended"))
-        lowest = [other for other in running if other.level is min(s.level for s in running)]
-        assert seen is max(lowest, key=lambda other: other.request.id)
-
-    def on_interrupt(self, action, seen):
-        assert seen.state == "running" and seen.pending_outcome and seen.interrupted_at is None
-        seen.interrupted_at = self.now
-
-    def on_kill(self, action, seen):
-        assert seen.on_worker and seen.pending_outcome
-        if seen.state == "running" and self.now < seen.interrupted_at + STOP_GRACE_S:
-            self.check_victim(seen)
-        seen.on_worker = False
-
-    def on_report(self, action, seen):
-        """Clause 5. A second report would find nothing open."""
-        assert action.status is seen.pending_outcome
-        assert not seen.on_worker, "the caller heard while a worker could touch its buffers"
-        timings = action.timings
-        assert timings.preemptions == seen.suspensions
-        if action.status is not RequestStatus.REJECTED:
-            lifetime = self.now - seen.request.submitted_at
-            assert timings.queue_s + timings.run_s + timings.paused_s == pytest.approx(lifetime)
-        self.ended[action.id] = self.open.pop(action.id)
-
-    # What holds between events.
-
-    @invariant()
-    def no_request_runs_while_a_higher_one_waits(self):
-        for waiting in self.having("queued", "suspended"):
-            assert all(seen.level >= waiting.level for seen in self.having("running"))
-
-    @invariant()
-    def no_core_idles_while_a_request_could_run(self):
-        busy = [seen.core for seen in self.having("running")]
-        assert sorted(busy + self.scheduler.free_cores) == self.cores
-        assert not (self.scheduler.free_cores and self.having("queued", "suspended"))
-
-    @invariant()
-    def a_decided_request_ends_within_the_grace(self):
-        """Clauses 3 and 4."""
-        for seen in self.open.values():
-            if seen.pending_outcome is not None:
-                assert seen.state == "running"
-                assert self.now < seen.interrupted_at + STOP_GRACE_S
-
-    @invariant()
-    def the_alarm_is_set_for_the_next_deadline(self):
-        times = [
-            seen.request.deadline
-            if seen.pending_outcome is None
-            else seen.interrupted_at + STOP_GRACE_S
-            for seen in self.open.values()
-        ]
-        assert self.scheduler.next_alarm() == min(times, default=math.inf)
-
-    @invariant()
-    def a_lane_needs_one_worker_per_core(self):
-        for level in Priority:
-            assert sum(s.on_worker for s in self.open.values() if s.level is level) <= len(
-                self.cores
-            )
+KIND = st.sampled_from([GOOD, *KINDS])
+MOSTLY = st.sampled_from([True, True, True, False])
+TIMEOUTS_S = st.sampled_from([math.inf, math.inf, 3, 0.03, 0.002])
 
 
 def choose(candidates, pick):
-    return candidates[pick % len(candidates)]
+    return list(candidates)[pick % len(candidates)]
 
 
-class ByDeadline(Contract):
-    order = "deadline"
+class Daemon(RuleBasedStateMachine):
+    """``then_tick`` says whether an event is the last of its turn of the broker's loop."""
 
-    def check_turn(self, seen, peers):
-        assert seen is min(peers, key=lambda other: (other.request.deadline, other.request.id))
+    world = None
+
+    @initialize(
+        cores=st.sampled_from([[0], [3, 5], [0, 1, 2]]),
+        order=st.sampled_from([contract.Fifo, contract.ByDeadline, contract.Fair]),
+        power=st.sampled_from(["balanced", "balanced", "save", "boost"]),
+        kinds=st.lists(KIND, min_size=1, max_size=2),
+        warm=MOSTLY,
+    )
+    def start(self, cores, order, power, kinds, warm):
+        self.world = World(cores, order, power)
+        good, *_ = [self.world.add_model(kind) for kind in (GOOD, *kinds)]
+        if warm:
+            self.world.warm(good, *Priority)
+            self.world.catch_up()
+
+    def end_turn(self, then_tick):
+        if then_tick:
+            self.world.check()
+            self.world.tick()
+
+    # Clients.
+
+    @rule(
+        burst=st.lists(
+            st.tuples(PICK, st.sampled_from(Priority), TIMEOUTS_S, CLIENTS, MOSTLY),
+            min_size=1,
+            max_size=4,
+        ),
+        in_transit_s=st.sampled_from([0, 0.003]),
+        then_tick=MOSTLY,
+    )
+    def submit(self, burst, in_transit_s, then_tick):
+        for pick, priority, timeout_s, client, compiled in burst:
+            model = choose(self.world.models, pick)
+            self.world.submit(model, priority, timeout_s, client, not compiled, in_transit_s)
+        self.end_turn(then_tick)
+
+    @precondition(lambda self: self.world.contract.having("held"))
+    @rule(pick=PICK, model=PICK, ok=MOSTLY)
+    def compilation_ends(self, pick, model, ok):
+        """The model may turn out to equal another."""
+        request = choose(self.world.contract.having("held"), pick).request
+        if ok:
+            model = choose(self.world.models, model)
+            self.world.requests[request.id] = events.Request(
+                request.id, request.client, request.priority, 0, request.deadline, model
+            )
+            self.world.send(events.Compiled(request.id, model))
+        else:
+            self.world.troubled.add(request.id)
+            self.world.send(events.Failed(request.id, FAILURE))
+
+    @precondition(lambda self: self.world.contract.open)
+    @rule(pick=PICK, then_tick=MOSTLY)
+    def cancel(self, pick, then_tick):
+        self.world.send(events.Cancelled(choose(self.world.contract.open, pick)))
+        self.end_turn(then_tick)
+
+    @rule(client=CLIENTS)
+    def client_leaves(self, client):
+        self.world.send(events.ClientLeft(client))
+
+    @rule(pick=PICK, lanes=st.sets(st.sampled_from(Priority)), then_tick=MOSTLY)
+    def want_warm_up(self, pick, lanes, then_tick):
+        self.world.warm(choose(self.world.models, pick), *sorted(lanes))
+        self.end_turn(then_tick)
+
+    @precondition(lambda self: self.world.references)
+    @rule(pick=PICK)
+    def release(self, pick):
+        self.world.release(choose(self.world.references, pick))
+
+    @rule(pick=PICK, kind=KIND)
+    def swap_an_unused_model(self, pick, kind):
+        world = self.world
+        if unused := world.models.keys() - {world.requests[i].model for i in world.contract.open}:
+            world.unload(choose(sorted(unused), pick))
+            world.add_model(kind)
+
+    # Workers.
+
+    @precondition(lambda self: any(map(self.world.can_step, self.world.alive)))
+    @rule(steps=st.lists(st.tuples(PICK, MOSTLY, MOSTLY), min_size=1, max_size=4), then_tick=MOSTLY)
+    def workers_reply(self, steps, then_tick):
+        """A reply that is not prompt may cross a suspension, an interruption or a kill."""
+        for pick, ok, prompt in steps:
+            if able := list(filter(self.world.can_step, self.world.alive)):
+                self.world.step(process := choose(able, pick), ok)
+                if prompt:
+                    self.world.deliver(process)
+        self.end_turn(then_tick)
+
+    @precondition(lambda self: any(p.replies for p in self.world.processes.values()))
+    @rule(pick=PICK, then_tick=MOSTLY)
+    def late_reply(self, pick, then_tick):
+        self.world.deliver(choose([p for p in self.world.processes.values() if p.replies], pick))
+        self.end_turn(then_tick)
+
+    @precondition(lambda self: any(not p.dead for p in self.world.alive))
+    @rule(pick=PICK, busy=MOSTLY, can_restart=MOSTLY, prompt=st.booleans())
+    def worker_dies(self, pick, busy, can_restart, prompt):
+        living = [p for p in self.world.alive if not p.dead]
+        process = choose([p for p in living if p.task and busy] or living, pick)
+        self.world.die(process, not (can_restart or process.started))
+        while prompt and process.replies:
+            self.world.deliver(process)
+
+    @rule()
+    def workers_catch_up(self):
+        self.world.catch_up()
+
+    @precondition(lambda self: self.world.outcomes)
+    @rule(
+        pick=PICK,
+        kind=st.sampled_from([events.Finished, events.Failed, events.Cancelled, events.Compiled]),
+    )
+    def news_of_an_ended_request_changes_nothing(self, pick, kind):
+        self.world.tick()
+        assert self.world.send(kind(choose(self.world.outcomes, pick))) == []
+
+    # Time.
+
+    @rule(seconds=st.sampled_from([0.004, 0.02, 0.3, 2.5]), then_tick=st.booleans())
+    def time_passes(self, seconds, then_tick):
+        self.world.wait(seconds)
+        self.end_turn(then_tick)
+
+    @precondition(lambda self: self.world.dispatcher.next_alarm() < math.inf)
+    @rule()
+    def sleep_until_the_alarm(self):
+        self.world.sleep_until_the_alarm()
+
+    @invariant()
+    def all_is_well(self):
+        self.world.check()
+
+    def teardown(self):
+        """Left alone, every request ends, every load returns, and the lanes are warm and idle."""
+        if (world := self.world) is None:
+            return
+        for seen in world.contract.having("held"):
+            world.send(events.Cancelled(seen.request.id))
+        world.settle()
+        world.check()
+        assert not world.contract.open and not world.unannounced
+        assert len(world.alive) == (0 if world.power == "save" else 3 * world.cores.count)
+        for process in world.alive:
+            wanted = {model for model, lanes in world.references.values() if process.lane in lanes}
+            assert process.task is None
+            assert wanted - world.troubled <= process.models <= world.models.keys()
 
 
-class Fair(Contract):
-    """On one core, an app that has yet to run is not passed by one that ran while it waited."""
-
-    order = "fair"
-
-    def __init__(self):
-        super().__init__()
-        self.lead_s = collections.Counter()  # by level and two apps, since the second has queued
-        self.has_run = set()
-
-    def check_turn(self, seen, peers):
-        mine = seen.request.client
-        super().check_turn(seen, [other for other in peers if other.request.client == mine])
-        for other in {other.request.client for other in peers} - {mine}:
-            if (seen.level, other) not in self.has_run and not self.left:
-                assert not self.lead_s[seen.level, mine, other], "it passed an app that had nothing"
-        self.has_run.add((seen.level, mine))
-
-    def on_report(self, action, seen):
-        super().on_report(action, seen)
-        queued = {(other.level, other.request.client) for other in self.having("queued")}
-        for key in [key for key in self.lead_s if key[::2] not in queued]:
-            del self.lead_s[key]
-        for level, other in queued:
-            if level is seen.level and self.cores == [0]:
-                self.lead_s[level, seen.request.client, other] += action.timings.run_s
+def test_no_history_breaks_a_promise():
+    run_state_machine_as_test(Daemon, settings=SETTINGS)
 
 
-TestFifo, TestDeadline, TestFair = (kind.TestCase for kind in (Contract, ByDeadline, Fair))
-TestFifo.settings = TestDeadline.settings = TestFair.settings = settings(
-    max_examples=200, stateful_step_count=40, derandomize=True, deadline=None, database=None
+def let_a_trial_run_ignore_its_interruption(monkeypatch):
+    limit = pool.time_limit
+    monkeypatch.setattr(
+        pool,
+        "time_limit",
+        lambda w, save: math.inf if w.state is worker.ENDING_TRIAL else limit(w, save),
+    )
+
+
+def forget_a_refused_request_before_the_policy_has_heard(monkeypatch):
+    handle = pool.Pool.handle
+
+    def forgetful(self, item, now):
+        outputs = handle(self, item, now)
+        for output in outputs:
+            if isinstance(item, events.Start) and isinstance(output, events.Failed):
+                self.assigned.pop(output.id).request = None
+        return outputs
+
+    monkeypatch.setattr(pool.Pool, "handle", forgetful)
+
+
+@pytest.mark.parametrize(
+    ("add_fault", "finder"),
+    [
+        (let_a_trial_run_ignore_its_interruption, "no_worker_is_stuck"),
+        (forget_a_refused_request_before_the_policy_has_heard, "each_started_request_has_a_worker"),
+    ],
 )
+def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, add_fault, finder):
+    add_fault(monkeypatch)
+    monkeypatch.setattr(Daemon, "teardown", lambda self: None)  # Only the steps' checks count.
+    with pytest.raises(AssertionError) as caught:
+        run_state_machine_as_test(Daemon, settings=settings(SETTINGS, phases=[Phase.generate]))
+    assert caught.traceback[-1].name == finder

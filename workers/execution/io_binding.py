@@ -1,6 +1,6 @@
-"""Tensors between a client's shared memory and a backend.
+"""Binding a request's inputs and outputs to the client's shared memory.
 
-The places come from the client unchecked, so nothing here trusts them.
+The offsets and shapes come from the client unchecked, so nothing here trusts them.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ Delivery: TypeAlias = tuple[tuple[Output, ...], Fd | None]
 """The outputs, and the memfd of those that were spilled."""
 
 
-class Transfer:
-    """The tensors of a run. An app in a loop reuses its places, and so the worker reuses this.
+class IoBinding:
+    """Views of one request's inputs and outputs. It is reused while a client reuses its memory.
 
     The outputs of a profile, or of a model that declares none, are whatever they turn out to be.
     """
@@ -53,18 +53,19 @@ class Transfer:
                 f"but the request has {len(run.inputs)} and {len(run.outputs)}."
             )
         self.inputs = tuple(map(self._input, inputs, run.inputs))
-        used = {segments[run.app, tensor.segment] for tensor in run.inputs + run.outputs}
+        used = {segments[run.client, tensor.segment] for tensor in run.inputs + run.outputs}
         self.imported = [segment for segment in used if isinstance(segment, Imported)]
         self._forms: object = None
         self._targets: list[Array] = []
         self._outputs: tuple[Output, ...] = ()
 
-    def suits(self, run: Run) -> bool:
-        self._run.ticket = run.ticket
+    def matches(self, run: Run) -> bool:
+        """Whether this request differs from the one that was bound only in its id."""
+        self._run.request = run.request
         return run == self._run
 
     def deliver(self, arrays: Sequence[Array]) -> Delivery:
-        """Write each output to its room. Those that do not fit go to one new memfd."""
+        """Write each output to its slot. Those that do not fit are spilled to one new memfd."""
         forms = [(array.shape, array.dtype) for array in arrays]
         outputs, targets, spill = self._outputs, self._targets, None
         if forms != self._forms:
@@ -78,11 +79,11 @@ class Transfer:
     def _place_all(
         self, arrays: Sequence[Array]
     ) -> tuple[tuple[Output, ...], list[Array], Fd | None]:
-        specs, rooms = self._specs_of(arrays), dict(enumerate(self._run.outputs))
+        specs, slots = self._specs_of(arrays), dict(enumerate(self._run.outputs))
         outputs, size = [], 0
         for index, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
             offset = None
-            if index not in rooms or not self._fits(spec, rooms[index], array):
+            if index not in slots or not self._fits(spec, slots[index], array):
                 offset, size = size, size + shm.aligned(array.nbytes or 1)
             outputs.append(Output(DTYPE_NAMES[spec.dtype], array.shape, offset))
         spill = self._allocate(size) if size else None
@@ -90,8 +91,8 @@ class Transfer:
         for index, (spec, output) in enumerate(zip(specs, outputs, strict=True)):
             if output.spill_offset is None:
                 segment, start = (
-                    self._segments[self._run.app, rooms[index].segment],
-                    rooms[index].offset,
+                    self._segments[self._run.client, slots[index].segment],
+                    slots[index].offset,
                 )
             else:
                 segment, start = extra, output.spill_offset
@@ -121,17 +122,19 @@ class Transfer:
                 f"got {given.dtype!r} at offset {given.offset}."
             )
         check_shape(model, spec, given.shape)
-        array = self._segments[self._run.app, given.segment].view(spec, given.shape, given.offset)
+        array = self._segments[self._run.client, given.segment].view(
+            spec, given.shape, given.offset
+        )
         array.setflags(write=False)
         return array
 
-    def _fits(self, spec: TensorSpec, room: OutputSlot, array: Array) -> bool:
-        if array.nbytes > room.size and room.strict:
+    def _fits(self, spec: TensorSpec, slot: OutputSlot, array: Array) -> bool:
+        if array.nbytes > slot.size and slot.strict:
             raise InvalidDataError(
                 f"output {spec.name!r} of {self._run.name!r} needs a buffer of shape "
-                f"{array.shape} ({array.nbytes:,} bytes), but its buffer has {room.size:,} bytes."
+                f"{array.shape} ({array.nbytes:,} bytes), but its buffer has {slot.size:,} bytes."
             )
-        return array.nbytes <= room.size
+        return array.nbytes <= slot.size
 
     def _allocate(self, size: int) -> Fd:
         if self._run.burst:

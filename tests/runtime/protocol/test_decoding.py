@@ -13,21 +13,17 @@ from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import client
 from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES, decode
 
-DECODERS = client.GREETINGS, client.CONTROL_MESSAGES, client.REQUEST_MESSAGES
-
 
 def decoded(packet):
-    messages = []
-    for decoder in DECODERS:
-        with contextlib.suppress(InvalidArgumentError):
-            messages.append(decode(decoder, packet))
-    return messages
+    with contextlib.suppress(InvalidArgumentError):
+        return [decode(client.CLIENT_MESSAGES, packet)]
+    return []
 
 
 @pytest.mark.parametrize("message", MESSAGES, ids=lambda message: message[0])
 def test_the_originals_are_whole_and_no_truncation_is(message):
     packet = msgpack.packb(message)
-    assert [type(m).__name__.lower() for m in decoded(packet)] == message[:1]
+    assert [m.__struct_config__.tag for m in decoded(packet)] == message[:1]
     assert not any(decoded(packet[:length]) for length in range(len(packet)))
 
 
@@ -35,7 +31,7 @@ def test_the_originals_are_whole_and_no_truncation_is(message):
 @given(damaged_bytes() | damaged_fields().map(msgpack.packb) | st.binary())
 def test_damage_gives_our_error_or_a_message_that_is_what_the_packet_says(packet):
     for message in decoded(packet):
-        assert type(message).__name__.lower().encode() in packet[:24]
+        assert message.__struct_config__.tag.encode() in packet[:24]
 
 
 HUGE = b"\xff\xff\xff\xff"

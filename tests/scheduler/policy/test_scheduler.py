@@ -7,14 +7,15 @@ import math
 import pytest
 
 from trilane import Priority, RequestStatus
+from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy.events import (
     Cancelled,
     ClientLeft,
+    Compiled,
     Failed,
     Finished,
     Interrupt,
     Kill,
-    Released,
     Report,
     Request,
     Resume,
@@ -24,7 +25,7 @@ from trilane.scheduler.policy.events import (
     Ticked,
     Timings,
 )
-from trilane.scheduler.policy.scheduler import STOP_GRACE_S, Scheduler
+from trilane.scheduler.policy.scheduler import INTERRUPT_GRACE_S, Scheduler
 
 LOW, MID, HIGH = Priority
 FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT
@@ -36,7 +37,7 @@ def submitted(id, priority, *, client=1, deadline=math.inf, at=0, held=False):
 
 
 def scheduler_with(*events, cores=(0,), **limits):
-    scheduler = Scheduler(cores, **limits)
+    scheduler = Scheduler(Cores(cores), **limits)
     for event in events:
         scheduler.handle(event, now=0)
     return scheduler
@@ -80,7 +81,7 @@ def test_a_running_request_is_asked_to_stop_and_then_killed():
     scheduler = scheduler_with(submitted(1, MID, deadline=5), submitted(2, MID))
     assert scheduler.next_alarm() == 5
     assert scheduler.handle(Ticked(), now=5) == [Interrupt(1)]
-    assert scheduler.next_alarm() == 5 + STOP_GRACE_S
+    assert scheduler.next_alarm() == 5 + INTERRUPT_GRACE_S
     assert scheduler.handle(Ticked(), now=6) == [Kill(1), Report(1, TIMED_OUT), Start(2, core=0)]
     assert scheduler.next_alarm() == math.inf
 
@@ -115,7 +116,7 @@ def test_limits_are_per_level_and_name_themselves():
 
 def test_a_held_request_takes_no_core_and_keeps_its_place():
     scheduler = scheduler_with(submitted(1, MID, held=True), submitted(2, MID), submitted(3, MID))
-    assert scheduler.handle(Released(1), now=1) == []
+    assert scheduler.handle(Compiled(1), now=1) == []
     assert scheduler.handle(Finished(2), now=2) == [Report(2, FINISHED), Start(1, core=0)]
 
 
@@ -124,8 +125,8 @@ def test_none_of_a_departed_clients_requests_starts():
     assert scheduler.handle(ClientLeft(1), now=1) == [Interrupt(1), Report(2, CANCELLED)]
 
 
-def test_the_account_splits_a_requests_life():
-    scheduler = Scheduler([0])
+def test_the_timings_split_a_requests_life():
+    scheduler = Scheduler(Cores([0]))
     scheduler.handle(submitted(1, LOW, at=1), now=3)
     scheduler.handle(submitted(2, HIGH, at=7), now=7)
     urgent, _ = scheduler.handle(Finished(2), now=15)
@@ -135,7 +136,7 @@ def test_the_account_splits_a_requests_life():
 
 
 def test_fair_shares_time_not_turns_and_an_idle_app_saves_nothing_up():
-    scheduler, now, run_s = Scheduler([0], order="fair"), 0.0, {1: 0.1, 2: 0.01, 3: 0.01}
+    scheduler, now, run_s = Scheduler(Cores([0]), order="fair"), 0.0, {1: 0.1, 2: 0.01, 3: 0.01}
     ids, owners, served, running = itertools.count(1), {}, [], []
 
     def handle(event):

@@ -1,0 +1,142 @@
+"""The pool's events, which are facts, and its actions, which are verbs.
+
+Workers, models and requests appear by their ids, none of which is ever used twice.
+"""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from trilane.runtime.constraints import Priority
+from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.worker import DropModel, Poll
+from trilane.scheduler.policy import events as policy
+
+Reference: TypeAlias = tuple[int, int]
+"""A client's id, and that client's own id for a model."""
+
+
+class Event(Struct, gc=False):
+    """Something that happened to a worker or to a model."""
+
+
+class WorkerEvent(Event):
+    """Something that a worker did. It may arrive after the pool has killed that worker."""
+
+    worker: int
+
+
+class Ready(WorkerEvent):
+    """The process has started."""
+
+
+class Loaded(WorkerEvent):
+    """The worker has loaded its model, or has failed to."""
+
+    failure: Failure | None = None
+
+
+class Done(WorkerEvent):
+    """The worker has ended its request or its trial run, perhaps because it was interrupted."""
+
+    failure: Failure | None = None
+
+
+class Disconnected(WorkerEvent):
+    """The worker's socket has closed. ``Died`` follows, once the cause is known."""
+
+
+class Died(WorkerEvent):
+    """The process has ended. ``crash_looping`` says that new ones keep failing to start."""
+
+    cause: str
+    crash_looping: bool = False
+
+
+class WarmUpWanted(Event):
+    """A client wants a model kept warm in these lanes. ``Announce`` will answer."""
+
+    reference: Reference
+    model: int
+    lanes: tuple[Priority, ...]
+
+
+class ReferenceReleased(Event):
+    """A client has stopped using a model, and no longer wants it warm."""
+
+    reference: Reference
+
+
+class ModelUnloaded(Event):
+    """The model's last reference has been released."""
+
+    model: int
+
+
+class Announce(Struct, gc=False):
+    """Let the client's ``load`` return: its model is warm, or no core is free to warm it."""
+
+    reference: Reference
+
+
+class WorkerAction(Struct, gc=False):
+    """Something to do to a worker's process."""
+
+    worker: int
+
+
+class Spawn(WorkerAction):
+    """Start the process. ``Ready`` or ``Died`` will answer."""
+
+    lane: Priority
+
+
+class Terminate(WorkerAction):
+    """Kill the process if it is alive, and forget it. It touches no client's memory after this."""
+
+
+class Pin(WorkerAction):
+    core: int
+
+
+class Stop(WorkerAction):
+    """Suspend the process, with SIGSTOP."""
+
+
+class Continue(WorkerAction):
+    """Resume the process, with SIGCONT."""
+
+
+class Load(WorkerAction):
+    """Have the worker load a model. ``Loaded`` will answer."""
+
+    model: int
+
+
+class Trial(WorkerAction):
+    """Have the worker run a model on zeros. ``Done`` will answer."""
+
+    model: int
+
+
+class Run(WorkerAction):
+    """Have the worker run a request. ``Done`` will answer."""
+
+    request: int
+
+
+class Interrupt(WorkerAction):
+    """Ask the worker to end its request or its trial run at the next checkpoint."""
+
+
+class Send(WorkerAction):
+    """Send a command that has no answer, and leaves the worker in its state."""
+
+    command: DropModel | Poll
+
+
+Action: TypeAlias = WorkerAction | Announce
+Input: TypeAlias = Event | policy.Action | policy.Ticked
+Output: TypeAlias = Action | policy.Finished | policy.Failed

@@ -1,0 +1,260 @@
+"""The worker pool's state machine: what it does on each event, and on each decision."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from trilane.runtime.errors import OperationFailedError
+from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.worker import DropModel
+from trilane.scheduler.cores import Cores
+from trilane.scheduler.policy import events as policy
+from trilane.scheduler.pool import events
+from trilane.scheduler.pool.boost import poll_on_spare_cores
+from trilane.scheduler.pool.lanes import Lanes
+from trilane.scheduler.pool.limits import time_limit
+from trilane.scheduler.pool.warmup import Target, WarmUps
+from trilane.scheduler.pool.worker import IDLE, LOADING, RUNNING, TRIAL, Model, Worker
+
+
+class Pool:
+    """Turns the policy's decisions into actions on workers, and workers' replies into endings.
+
+    A request keeps its worker from the policy's ``Start`` to its ``Report``, even once that worker
+    has finished or died. So every decision finds the worker that it is about.
+
+    Work that no request waits for is left until ``Ticked``, which is due at ``alarm``. While
+    everything is warm there is none, and a request's path does not pay for it.
+    """
+
+    def __init__(self, cores: Cores, request: Callable[[int], policy.Request], power: str) -> None:
+        self._cores, self._request, self._power = cores, request, power
+        self._outputs: list[events.Output] = []
+        self.lanes = Lanes(cores, self._outputs)
+        self.models: dict[int, Model] = {}
+        self.assigned: dict[int, Worker] = {}
+        """The worker of each request that has started."""
+        self.alarm = 0.0
+        self._settled = False
+        self._warm_ups = WarmUps(cores, self.lanes)
+        self._handlers: dict[type, Callable[[Any, float], None]] = {
+            policy.Start: self._start,
+            policy.Suspend: self._suspend,
+            policy.Resume: self._resume,
+            policy.Interrupt: self._interrupt,
+            policy.Kill: self._kill,
+            policy.Report: self._release,
+            policy.Ticked: self._tick,
+            events.Done: self._on_done,
+            events.Ready: self._on_ready,
+            events.Loaded: self._on_loaded,
+            events.Disconnected: self._on_disconnected,
+            events.Died: self._on_died,
+            events.WarmUpWanted: self._on_warm_up_wanted,
+            events.ReferenceReleased: lambda event, _: self._warm_ups.remove(event.reference),
+            events.ModelUnloaded: self._on_model_unloaded,
+        }
+
+    def handle(self, item: events.Input, now: float) -> list[events.Output]:
+        if isinstance(item, events.WorkerEvent) and item.worker not in self.lanes.by_id:
+            return []
+        self._handlers[type(item)](item, now)
+        if not self._settled and not isinstance(item, policy.Ticked):
+            self.alarm = 0.0
+        outputs = self._outputs.copy()
+        self._outputs.clear()
+        return outputs
+
+    # The policy's decisions.
+
+    def _start(self, start: policy.Start, now: float) -> None:
+        self._assign(self._request(start.id), start.core, now)
+
+    def _suspend(self, suspend: policy.Suspend, now: float) -> None:
+        self.assigned[suspend.id].place(None, now)
+
+    def _resume(self, resume: policy.Resume, now: float) -> None:
+        self._advance(self.assigned[resume.id], resume.core, now)
+
+    def _interrupt(self, interrupt: policy.Interrupt, now: float) -> None:
+        worker = self.assigned[interrupt.id]
+        if worker.state is RUNNING:
+            worker.order(events.Interrupt(worker.id), now)
+        else:
+            self._outputs.append(policy.Finished(interrupt.id))
+
+    def _kill(self, kill: policy.Kill, now: float) -> None:
+        worker = self.assigned[kill.id]
+        if worker.state is RUNNING:
+            self._terminate(worker, now)
+
+    def _release(self, report: policy.Report, now: float) -> None:
+        """Free the request's worker. A load that it began goes on, on borrowed cores."""
+        if worker := self.assigned.pop(report.id, None):
+            worker.request = None
+            worker.place(None, now)
+
+    # What workers do.
+
+    def _on_ready(self, ready: events.Ready, now: float) -> None:
+        worker = self.lanes.by_id[ready.worker]
+        if worker.hear(ready, now):
+            self._settled = False
+            self.lanes.crash_looping.discard(worker.lane)
+            if self._power == "save":  # The lane has shown that it can start workers on demand.
+                self.lanes.min_workers[worker.lane] = 0
+            self._advance(worker, worker.core, now)
+
+    def _on_loaded(self, loaded: events.Loaded, now: float) -> None:
+        worker = self.lanes.by_id[loaded.worker]
+        model, load_s = worker.preparing, now - worker.since
+        if model is None or not worker.hear(loaded, now):
+            return
+        worker.preparing = None
+        if loaded.failure is not None:
+            model.failed_loads += 1
+            if worker.request is not None:
+                self._outputs.append(policy.Failed(worker.request.id, loaded.failure))
+                return
+        elif model.unloaded_at is not None:
+            self._outputs.append(events.Send(worker.id, DropModel(model.id)))
+        else:
+            worker.models.add(model.id)
+            model.load_s, model.failed_loads = load_s, 0
+            model.crashes.succeeded()
+            wanted = worker.request is None and self._warm_ups.wants(model, worker.lane)
+            if wanted and not model.trial_failed:
+                worker.preparing = model
+                worker.order(events.Trial(worker.id, model.id), now)
+        self._advance(worker, worker.core, now)
+
+    def _on_done(self, done: events.Done, now: float) -> None:
+        worker = self.lanes.by_id[done.worker]
+        request = worker.request if worker.state is RUNNING else None
+        if not worker.hear(done, now):
+            return
+        if request is None:
+            worker.preparing = None
+            self._advance(worker, worker.core, now)
+        elif done.failure is None:
+            self._outputs.append(policy.Finished(request.id))
+        else:
+            self._outputs.append(policy.Failed(request.id, done.failure))
+
+    def _on_disconnected(self, disconnected: events.Disconnected, now: float) -> None:
+        """Give an idle worker no more work. A busy one takes none anyway."""
+        self.lanes.by_id[disconnected.worker].hear(disconnected, now)
+
+    def _on_died(self, died: events.Died, now: float) -> None:
+        """Replace the worker. Its request fails if it may be the cause, and otherwise moves."""
+        worker = self.lanes.by_id[died.worker]
+        request, model = worker.request, worker.preparing
+        if died.crash_looping:
+            self.lanes.crash_looping.add(worker.lane)
+        if model is not None and worker.state is LOADING:
+            model.failed_loads += 1
+            model.crashes.failed(now)
+            model.last_crash = _failure(
+                f"each worker that opens the model dies; the last {died.cause}."
+            )
+        if request is not None and (worker.state in (LOADING, RUNNING) or died.crash_looping):
+            self._terminate(worker, now)
+            failure = _failure(f"the worker for {request.model_name!r} {died.cause}.")
+            self._outputs.append(policy.Failed(request.id, failure))
+        else:
+            self._replace(worker, now)
+
+    # What clients do with models.
+
+    def _on_warm_up_wanted(self, wanted: events.WarmUpWanted, now: float) -> None:
+        self._settled = False
+        self._warm_ups.add(wanted.reference, Target(self._model(wanted.model), wanted.lanes))
+
+    def _on_model_unloaded(self, unloaded: events.ModelUnloaded, now: float) -> None:
+        if (model := self.models.pop(unloaded.model, None)) is None:
+            return
+        model.unloaded_at = now
+        for worker in self.lanes:
+            if worker.state is TRIAL and worker.preparing is model:
+                worker.order(events.Interrupt(worker.id), now)
+            if model.id in worker.models:
+                worker.models.remove(model.id)
+                self._outputs.append(events.Send(worker.id, DropModel(model.id)))
+
+    # What time does.
+
+    def _tick(self, _: policy.Ticked, now: float) -> None:
+        """Enforce the time limits, shrink the lanes, and lend the free cores out afresh."""
+        saves_power = self._power == "save"
+        for worker in list(self.lanes):
+            if worker.id in self.lanes.by_id and time_limit(worker, saves_power) <= now:
+                if worker.state is TRIAL:
+                    worker.order(events.Interrupt(worker.id), now)
+                else:
+                    self._replace(worker, now)
+        self.lanes.terminate_spares(now)
+        for core, borrower in list(self._cores.loans.items()):
+            if self.lanes.by_id[borrower].preparing is None:
+                self._recall(core, now)
+        self._warm_ups.borrow_cores(now)
+        self._outputs += self._warm_ups.announcements()
+        if self._power == "boost":
+            self._outputs += poll_on_spare_cores(self._cores, self.lanes, now)
+        unfinished = self._warm_ups.unfinished or self.lanes.has_spares
+        self._settled = self._power == "balanced" and not unfinished
+        self.alarm = min((time_limit(w, saves_power) for w in self.lanes), default=math.inf)
+
+    # The steps that those share.
+
+    def _assign(self, request: policy.Request, core: int | None, now: float) -> None:
+        worker = self.assigned[request.id] = self.lanes.choose(request, core, now)
+        worker.request = request
+        if self._cores.loans:
+            self._cores.end_loans(worker.id)
+        self._advance(worker, core, now)
+
+    def _advance(self, worker: Worker, core: int | None, now: float) -> None:
+        """Place a worker, and take its request one step closer to running if it has a core."""
+        request = worker.request
+        if request is not None and core in self._cores.loans:
+            self._recall(core, now)
+        worker.place(core, now)
+        if request is None or core is None or now >= request.deadline:
+            return
+        if worker.state is IDLE and request.model in worker.models:
+            worker.order(events.Run(worker.id, request.id), now)
+            return
+        self._settled = False
+        model = self._model(request.model)
+        if worker.state is TRIAL:  # The request itself will do what the trial run is for.
+            worker.order(events.Interrupt(worker.id), now)
+        elif (
+            worker.state is IDLE and model.crashes.crash_looping and now < model.crashes.not_before
+        ):
+            self._outputs.append(policy.Failed(request.id, model.last_crash))
+        elif worker.state is IDLE:
+            worker.load(model, now)
+
+    def _recall(self, core: int, now: float) -> None:
+        self.lanes.by_id[self._cores.recall(core)].place(None, now)
+
+    def _replace(self, worker: Worker, now: float) -> None:
+        """End a worker that never ran its request, if it has one, and give that to another."""
+        self._terminate(worker, now)
+        if worker.request is not None:
+            self._assign(worker.request, worker.core, now)
+
+    def _terminate(self, worker: Worker, now: float) -> None:
+        if worker.preparing is not None and worker.state is not LOADING:
+            worker.preparing.trial_failed = True
+        self._settled = False
+        self.lanes.terminate(worker, now)
+
+    def _model(self, model_id: int) -> Model:
+        return self.models.setdefault(model_id, Model(model_id))
+
+
+def _failure(message: str) -> Failure:
+    return Failure.of(OperationFailedError(message))

@@ -1,0 +1,251 @@
+"""The broker's handles on the fork servers, and on the workers and compilers that they fork."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from signal import Signals
+
+import msgspec
+
+from trilane.runtime.config.settings import Settings
+from trilane.runtime.constraints import Priority
+from trilane.runtime.errors import TrilaneError
+from trilane.runtime.protocol.channel import socket_pair
+from trilane.runtime.protocol.worker import EXITS, REPLIES, Exited, Fork, Ready, Reply, Role
+from trilane.runtime.system import linux
+from trilane.runtime.system.shm import Fd
+from trilane.scheduler.backoff import Backoff
+from trilane.scheduler.io.connection import Connection
+from trilane.scheduler.io.loop import Loop
+
+log = logging.getLogger("trilane")
+
+_THREAD_LIMITS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+_SHORT_SPINS = {"OPENBLAS_THREAD_TIMEOUT": "18", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "0"}
+"""These keep a worker's idle threads from spinning on cores that have gone to another request."""
+
+
+class Child(ABC):
+    """A worker or a compiler, from the moment that its fork server is asked for it.
+
+    Signals go through a pidfd, so they cannot reach another process that has been given the pid.
+    """
+
+    def __init__(self, fork_server: ForkServer, label: str) -> None:
+        self.fork_server, self.label = fork_server, label
+        self.pid: int | None = None
+        self.killed = False
+        self.connection: Connection[Reply] | None = None
+        self._pidfd: Fd | None = None
+        self._has_several_cpus = False
+        self.id = fork_server.add(self)
+
+    @abstractmethod
+    def on_reply(self, reply: Reply, fd: Fd | None) -> None:
+        """Handle a message from the process. The first is ``Ready``."""
+
+    @abstractmethod
+    def on_death(self, cause: str) -> None:
+        """Handle the end of the process. This is not called after ``kill``."""
+
+    def on_disconnect(self) -> None:  # noqa: B027
+        """Handle the closing of its socket. ``on_death`` follows when the cause is known."""
+
+    def connect(self, loop: Loop) -> Fd:
+        """Make the child's socket, and return its far end."""
+        near, far = socket_pair()
+        self.connection = Connection(loop, near, REPLIES, self._on_message, self._on_hangup)
+        return Fd(far.detach())
+
+    def send(self, message: msgspec.Struct, fd: Fd | None = None) -> None:
+        if self.connection is not None:
+            self.connection.send(message, fd)
+
+    def signal(self, number: Signals) -> None:
+        if self._pidfd is not None:
+            linux.send_signal(self._pidfd.number, number)
+
+    def pin(self, cpus: Sequence[int]) -> None:
+        self._has_several_cpus = len(cpus) > 1
+        for thread in linux.threads_of(self.pid) if self.pid and self._pidfd else ():
+            with contextlib.suppress(OSError):  # It has just ended, or the core went offline.
+                os.sched_setaffinity(thread, cpus)
+
+    def suspend(self) -> None:
+        """Send SIGSTOP: to each thread, if they can be running on several CPUs."""
+        if self._has_several_cpus and self.pid and self._pidfd:
+            linux.signal_threads(self.pid, self._pidfd.number, signal.SIGSTOP)
+        else:
+            self.signal(signal.SIGSTOP)
+
+    def kill(self) -> None:
+        """End the process. One that is not ready yet exits when it finds its socket closed."""
+        self.signal(signal.SIGKILL)
+        self.killed, self._pidfd = True, None
+        self.fork_server.remove(self)
+        if self.connection is not None:
+            self.connection.close()
+
+    def died(self, cause: str) -> None:
+        if self.connection is not None:
+            self.connection.drain()  # An answer that was sent just before the end still counts.
+        if not self.killed:
+            self.kill()
+            self.on_death(cause)
+
+    def _on_message(self, reply: Reply, fd: Fd | None) -> None:
+        if isinstance(reply, Ready):
+            if fd is None:
+                self.died("could not be adopted, since the daemon is out of descriptors")
+                return
+            self.pid, self._pidfd = reply.pid, fd
+            self.fork_server.succeeded()
+        self.on_reply(reply, fd)
+
+    def _on_hangup(self, error: TrilaneError | None) -> None:
+        self.signal(signal.SIGKILL)
+        if error is None:
+            self.on_disconnect()
+        else:
+            self.died(f"was lost: {error}")
+
+
+class ForkServer:
+    """A process that has imported what its children need, and forks one when it is asked to.
+
+    It is started, and restarted, on demand. While children fail to start, each new one is put off
+    for longer.
+    """
+
+    def __init__(self, loop: Loop, settings: Settings, role: Role) -> None:
+        self._loop, self._settings, self._role = loop, settings, role
+        self._has_forked = False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection[Exited] | None = None
+        self._children: dict[int, Child] = {}
+        self._ids = itertools.count()
+        self.backoff = Backoff()
+
+    @property
+    def crash_looping(self) -> bool:
+        """Whether children keep failing to start.
+
+        This is false while none is wanted, since only a successful start resets the backoff.
+        """
+        return self.backoff.crash_looping and bool(self._children)
+
+    def add(self, child: Child) -> int:
+        """Fork a child once the backoff allows it, and return its id."""
+        child_id = next(self._ids)
+        self._children[child_id] = child
+        self._loop.call_later(self.backoff.not_before - time.monotonic(), lambda: self._fork(child))
+        return child_id
+
+    def remove(self, child: Child) -> None:
+        self._children.pop(child.id, None)
+
+    def succeeded(self) -> None:
+        self.backoff.succeeded()
+        self._has_forked = True
+
+    def start(self) -> Connection[Exited]:
+        """Start the process, unless it is up."""
+        if self._connection is not None:
+            return self._connection
+        near, far = socket_pair()
+        own_session = self._role == "yielding-workers"
+        threads = 1 if self._role == "compilers" else self._settings.cores_per_worker
+        arguments = str(far.fileno()), msgspec.json.encode(self._settings).decode(), self._role
+        with far, near:
+            # In a process group of its own, a shell's job control cannot resume a suspended worker.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "trilane.workers", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[far.fileno()],
+                env=os.environ | dict.fromkeys(_THREAD_LIMITS, str(threads)) | _SHORT_SPINS,
+                start_new_session=own_session,
+                process_group=None if own_session else 0,
+            )
+            self._connection = Connection(
+                self._loop, near.dup(), EXITS, self._on_exit, self._on_end
+            )
+        return self._connection
+
+    def close(self) -> None:
+        """Kill every child, and give the process a moment to reap them."""
+        for child in list(self._children.values()):
+            child.kill()
+        if self._connection is not None and self._process is not None:
+            self._connection.close()
+            try:
+                self._process.wait(2 if self._has_forked else 0)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(2)
+
+    def _fork(self, child: Child) -> None:
+        if child.killed:
+            return
+        try:
+            self.start().send(Fork(child.id, child.label), child.connect(self._loop))
+        except OSError as error:
+            self.backoff.failed(time.monotonic())
+            child.died(f"could not be started: {error.strerror}")
+
+    def _on_exit(self, exited: Exited, _: Fd | None) -> None:
+        if child := self._children.get(exited.child):
+            if child.pid is None:
+                self.backoff.failed(time.monotonic())
+            child.died(_describe_exit(exited.code))
+
+    def _on_end(self, _: TrilaneError | None) -> None:
+        assert self._connection is not None and self._process is not None
+        log.error("the fork server (pid %d) died, and its children with it", self._process.pid)
+        self._connection.close()
+        self._process.kill()
+        self._reap(self._process)
+        self._connection = self._process = None
+        self.backoff.failed(time.monotonic())
+        for child in [child for child in self._children.values() if child.connection]:
+            child.died("died with its fork server")
+
+    def _reap(self, process: subprocess.Popen[bytes]) -> None:
+        if process.poll() is None:
+            self._loop.call_later(0.05, lambda: self._reap(process))
+
+
+class ForkServers:
+    """The fork server of the compilers, and that of each lane. MID and HIGH share one."""
+
+    def __init__(self, loop: Loop, settings: Settings) -> None:
+        self.compilers = ForkServer(loop, settings, "compilers")
+        self.compilers.start()  # This spares the first load a second of importing parsers.
+        self.lanes = dict.fromkeys(Priority, ForkServer(loop, settings, "workers"))
+        if settings.low_yields:
+            self.lanes[Priority.LOW] = ForkServer(loop, settings, "yielding-workers")
+        self._all = {self.compilers, *self.lanes.values()}
+
+    @property
+    def crash_looping(self) -> bool:
+        return any(fork_server.crash_looping for fork_server in self._all)
+
+    def close(self) -> None:
+        for fork_server in self._all:
+            fork_server.close()
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    name = Signals(-code).name if -code in set(Signals) else f"signal {-code}"
+    return f"was killed by {name}" + (" (out of memory?)" if code == -signal.SIGKILL else "")

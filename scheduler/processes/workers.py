@@ -1,0 +1,150 @@
+"""The worker processes: the pool's actions become messages and signals, and replies events."""
+
+from __future__ import annotations
+
+import logging
+import signal
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from trilane.runtime.constraints import Priority
+from trilane.runtime.protocol import worker as messages
+from trilane.runtime.system import linux
+from trilane.runtime.system.shm import Fd
+from trilane.scheduler.pool import events
+from trilane.scheduler.processes.forkserver import Child, ForkServer, ForkServers
+from trilane.scheduler.state import Model, OpenRequest, Segment
+
+log = logging.getLogger("trilane")
+
+
+class WorkerProcess(Child):
+    """One worker's process, and the segments that it has mapped."""
+
+    def __init__(
+        self,
+        fork_server: ForkServer,
+        worker: int,
+        lane: Priority,
+        notify: Callable[[events.Event], None],
+    ) -> None:
+        super().__init__(fork_server, lane.name.lower())
+        self._worker, self._lane, self._notify = worker, lane, notify
+        self._request: OpenRequest | None = None
+        self._segments: set[Segment] = set()
+        self._unmapping: deque[Segment] = deque()
+        self._trimmed: set[int] = set()
+
+    def run(self, request: OpenRequest) -> None:
+        client, submit, ref = request.client.id, request.submit, request.ref
+        for segment in request.segments:
+            if segment not in self._segments:
+                self._segments.add(segment)
+                segment.holders += 1
+                self.send(messages.Share(client, segment.id, segment.window), segment.fd)
+        self.send(
+            messages.Run(
+                request.id,
+                client,
+                ref.model.id,
+                ref.name,
+                submit.inputs,
+                submit.outputs,
+                submit.profile_runs,
+                submit.burst,
+            )
+        )
+        self._request = request
+        self._trimmed.clear()
+
+    def load(self, model: Model) -> None:
+        assert model.compiled is not None
+        self.send(messages.LoadModel(model.id, model.compiled), model.image)
+
+    def interrupt(self) -> None:
+        self.send(messages.Interrupt())
+        self.signal(messages.INTERRUPT_SIGNAL)
+
+    def trim(self, model: int) -> None:
+        """Ask at most once after each request, so that a flood of these cannot pile up."""
+        if model not in self._trimmed:
+            self._trimmed.add(model)
+            self.send(messages.TrimModel(model))
+
+    def unmap(self, segment: Segment) -> None:
+        """Ask the worker to unmap a segment. One that is suspended holds it until it resumes."""
+        if segment in self._segments:
+            self._segments.remove(segment)
+            self._unmapping.append(segment)
+            self.send(messages.DropSegment(segment.client.id, segment.id))
+
+    def terminate(self) -> None:
+        """Kill the process. When this returns, it will never touch a client's memory again."""
+        self.kill()
+        linux.fence()
+        for segment in (*self._segments, *self._unmapping):
+            segment.drop_holder()
+
+    def on_reply(self, reply: messages.Reply, fd: Fd | None) -> None:
+        if isinstance(reply, messages.Done):
+            request = self._request
+            if reply.request == (request and request.id):
+                if request is not None:
+                    request.outputs, request.spill, self._request = reply.outputs, fd, None
+                self._notify(events.Done(self._worker, reply.failure))
+        elif isinstance(reply, messages.SegmentDropped) and self._unmapping:
+            self._unmapping.popleft().drop_holder()
+        elif isinstance(reply, messages.ModelLoaded):
+            self._notify(events.Loaded(self._worker, reply.failure))
+        elif isinstance(reply, messages.Ready):
+            self._notify(events.Ready(self._worker))
+
+    def on_disconnect(self) -> None:
+        self._notify(events.Disconnected(self._worker))
+
+    def on_death(self, cause: str) -> None:
+        log.warning("a %s worker (pid %s) %s", self._lane.name, self.pid, cause)
+        self._notify(events.Died(self._worker, cause, self.fork_server.backoff.crash_looping))
+
+
+class WorkerProcesses:
+    """The process of each worker in the pool. ``handlers`` has a function for each action."""
+
+    def __init__(
+        self,
+        fork_servers: ForkServers,
+        cpus: Mapping[int, Sequence[int]],
+        requests: Mapping[int, OpenRequest],
+        models: Mapping[int, Model],
+        notify: Callable[[events.Event], None],
+    ) -> None:
+        self._fork_servers, self._notify = fork_servers, notify
+        self.by_id: dict[int, WorkerProcess] = {}
+        by_id = self.by_id
+        self.handlers: dict[type, Callable[[Any], None]] = {
+            events.Spawn: self._spawn,
+            events.Terminate: lambda action: by_id.pop(action.worker).terminate(),
+            events.Pin: lambda action: by_id[action.worker].pin(cpus[action.core]),
+            events.Stop: lambda action: by_id[action.worker].suspend(),
+            events.Continue: lambda action: by_id[action.worker].signal(signal.SIGCONT),
+            events.Load: lambda action: by_id[action.worker].load(models[action.model]),
+            events.Trial: lambda action: by_id[action.worker].send(messages.Trial(action.model)),
+            events.Run: lambda action: by_id[action.worker].run(requests[action.request]),
+            events.Interrupt: lambda action: by_id[action.worker].interrupt(),
+            events.Send: lambda action: by_id[action.worker].send(action.command),
+        }
+
+    def unmap(self, segment: Segment) -> None:
+        for process in self.by_id.values():
+            process.unmap(segment)
+
+    def close(self) -> None:
+        while self.by_id:
+            self.by_id.popitem()[1].terminate()
+
+    def _spawn(self, spawn: events.Spawn) -> None:
+        fork_server = self._fork_servers.lanes[spawn.lane]
+        self.by_id[spawn.worker] = WorkerProcess(
+            fork_server, spawn.worker, spawn.lane, self._notify
+        )

@@ -1,0 +1,326 @@
+"""Simulated worker processes, which check each action as they obey it, and a fake clock."""
+
+import collections
+import itertools
+import math
+from dataclasses import dataclass, field
+
+from tests.scheduler.simulation.contract import Fifo
+from trilane import Priority, RequestStatus
+from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.worker import DropModel
+from trilane.scheduler.cores import Cores
+from trilane.scheduler.dispatcher import Dispatcher
+from trilane.scheduler.policy import events as policy
+from trilane.scheduler.pool import events as pool
+from trilane.scheduler.pool.limits import PATIENCE_S, TRIAL_PATIENCES
+
+FAILURE = Failure("operation_failed", "the backend failed")
+GOOD, SLOW, HANGS, BAD_TRIAL, CRASHES, UNLOADABLE = KINDS = (
+    "good",
+    "has a trial run that ends only when it is interrupted",
+    "has a trial run that never ends",
+    "kills its worker in its trial run",
+    "kills its worker as it loads",
+    "fails to load",
+)
+
+
+@dataclass
+class Process:
+    id: int
+    lane: Priority
+    started: bool = False
+    dead: bool = False
+    terminated: bool = False
+    pinned_to: int | None = None
+    stopped: bool = False
+    polls: bool = False
+    task: pool.WorkerAction | None = None  # until its reply has been delivered
+    task_s: float = 0.0  # on a core, since the task began or was interrupted
+    interrupted: bool = False
+    models: set[int] = field(default_factory=set)
+    replies: collections.deque = field(default_factory=collections.deque)  # on their way
+
+    @property
+    def computes(self):
+        return self.task is not None and not self.stopped
+
+
+class World:
+    def __init__(self, cores=(0,), contract=Fifo, power="balanced"):
+        self.cores, self.power = Cores(cores), power
+        self.contract = contract(self.cores)
+        self.dispatcher = Dispatcher(self.cores, self.contract, power)
+        self.pool = self.dispatcher.pool
+        self.contract.before_each_event = self.each_started_request_has_a_worker
+        self.now = 0.0
+        self.processes = {}
+        self.models = {}  # the kind of each
+        self.load_s = collections.defaultdict(float)
+        self.references, self.unannounced = {}, set()
+        self.requests, self.outcomes = {}, {}
+        self.runs, self.answered = set(), set()
+        self.troubled = set()  # the models and the lanes whose requests may fail
+        self.ids = itertools.count(1)
+        self.tick()
+
+    @property
+    def alive(self):
+        return [process for process in self.processes.values() if not process.terminated]
+
+    # What clients do.
+
+    def add_model(self, kind=GOOD):
+        self.models[model := next(self.ids)] = kind
+        return model
+
+    def warm(self, model, *lanes):
+        self.references[reference := (1, next(self.ids))] = model, lanes
+        self.unannounced.add(reference)
+        self.send(pool.WarmUpWanted(reference, model, lanes))
+
+    def release(self, reference):
+        del self.references[reference]
+        self.unannounced.discard(reference)
+        self.send(pool.ReferenceReleased(reference))
+
+    def unload(self, model):
+        for reference in [ref for ref, (its, _) in self.references.items() if its == model]:
+            self.release(reference)
+        del self.models[model]
+        self.send(pool.ModelUnloaded(model))
+
+    def submit(self, model, priority, timeout_s=math.inf, client=1, held=False, in_transit_s=0):
+        sent = self.now - in_transit_s
+        request = policy.Request(next(self.ids), client, priority, sent, sent + timeout_s, model)
+        self.requests[request.id] = request
+        self.send(policy.Submitted(request, held))
+        return request.id
+
+    # What processes and time do.
+
+    def can_step(self, process):
+        if process.dead or process.terminated or process.stopped or process.replies:
+            return False
+        if isinstance(process.task, pool.Trial):
+            kind = self.models.get(process.task.model, HANGS)
+            return kind != HANGS and (kind != SLOW or process.interrupted)
+        return not process.started or process.task is not None
+
+    def step(self, process, ok=True):
+        """Let a process finish what it is doing. Its reply waits for ``deliver``."""
+        task, failure = process.task, None if ok else FAILURE
+        kind = self.models.get(getattr(task, "model", None))
+        if not process.started:
+            process.started = True
+            process.replies.append(pool.Ready(process.id))
+        elif (type(task), kind) in ((pool.Load, CRASHES), (pool.Trial, BAD_TRIAL)):
+            self.die(process)
+        elif isinstance(task, pool.Load):
+            failure = FAILURE if kind == UNLOADABLE else failure
+            process.models |= set() if failure else {task.model}
+            process.replies.append(pool.Loaded(process.id, failure))
+        else:
+            process.replies.append(pool.Done(process.id, failure if kind is None else None))
+
+    def die(self, process, crash_looping=False):
+        process.dead = True
+        died = pool.Died(process.id, "crashed", crash_looping)
+        process.replies += [pool.Disconnected(process.id), died]
+
+    def deliver(self, process):
+        reply, task = process.replies.popleft(), process.task
+        if process.terminated:
+            assert self.send(reply) == [], "a dead worker's late reply changed something"
+            return
+        if isinstance(task, pool.Load) and not isinstance(reply, pool.Disconnected):
+            if reply == pool.Loaded(process.id):
+                self.load_s[task.model] = process.task_s
+            else:
+                self.troubled.add(task.model)
+        if isinstance(reply, pool.Died) and reply.crash_looping:
+            self.troubled.add(process.lane.name)
+        if isinstance(task, pool.Run) and not isinstance(reply, pool.Disconnected):
+            ok = reply == pool.Done(process.id)
+            (self.answered if ok else self.troubled).add(task.request)
+        if isinstance(reply, pool.Loaded | pool.Done):
+            process.task = None
+        self.send(reply)
+        if isinstance(task, pool.Run) and not isinstance(reply, pool.Disconnected):
+            assert task.request in self.outcomes
+
+    def wait(self, seconds):
+        self.now += seconds
+        for process in self.alive:
+            process.task_s += seconds if process.computes else 0
+
+    def sleep_until_the_alarm(self):
+        alarm = max(self.dispatcher.next_alarm(), self.now)
+        self.wait(alarm - self.now)
+        self.now = alarm
+        self.tick()
+
+    def tick(self):
+        """Do what the broker does at the end of each turn of its loop."""
+        for _ in range(20):
+            if self.dispatcher.next_alarm() > self.now:
+                return
+            self.send(policy.Ticked())
+        raise AssertionError("the broker would spin")
+
+    def catch_up(self):
+        """Let everything happen that takes no time and needs no new event."""
+        for _ in range(1000):
+            self.tick()
+            if process := next((p for p in self.alive if p.replies), None):
+                self.deliver(process)
+            elif process := next(filter(self.can_step, self.alive), None):
+                self.step(process)
+            else:
+                return
+        raise AssertionError("the workers would go round in circles")
+
+    def settle(self):
+        """Let everything happen, however long it takes."""
+        for _ in range(200):
+            self.catch_up()
+            if self.dispatcher.next_alarm() == math.inf:
+                return
+            self.sleep_until_the_alarm()
+        raise AssertionError("the daemon would never be idle")
+
+    # The judge of each action.
+
+    def send(self, event):
+        actions = self.dispatcher.handle(event, self.now)
+        for action in actions:
+            if isinstance(action, pool.Spawn):
+                assert action.worker not in self.processes
+                self.processes[action.worker] = Process(action.worker, action.lane)
+            elif isinstance(action, pool.WorkerAction):
+                process = self.processes[action.worker]
+                assert not process.terminated
+                assert process.started or isinstance(action, pool.Terminate)
+                getattr(self, f"on_{type(action).__name__.lower()}")(action, process)
+            elif isinstance(action, pool.Announce):
+                self.unannounced.remove(action.reference)
+            elif isinstance(action, policy.Report):
+                self.on_report(action)
+        return actions
+
+    def on_terminate(self, _, process):
+        process.terminated = True
+
+    def on_pin(self, pin, process):
+        process.pinned_to = pin.core
+
+    def on_stop(self, _, process):
+        assert not process.stopped
+        process.stopped = True
+
+    def on_continue(self, _, process):
+        assert process.stopped
+        process.stopped = False
+
+    def on_load(self, load, process):
+        assert load.model in self.models and load.model not in process.models
+        self.begin(load, process)
+
+    def on_trial(self, trial, process):
+        assert trial.model in process.models
+        self.begin(trial, process)
+
+    def on_run(self, run, process):
+        request = self.requests[run.request]
+        assert request.id not in self.runs | self.outcomes.keys(), "a request was replayed"
+        assert self.now < request.deadline, "an expired request started"
+        assert request.priority is process.lane and request.model in process.models
+        self.runs.add(request.id)
+        self.begin(run, process)
+
+    def begin(self, task, process):
+        assert process.task is None, "a worker does one thing at a time"
+        process.task, process.task_s, process.interrupted = task, 0.0, False
+
+    def on_interrupt(self, _, process):
+        assert isinstance(process.task, pool.Run | pool.Trial) and not process.interrupted
+        process.task_s, process.interrupted = 0.0, True
+
+    def on_send(self, send, process):
+        if isinstance(send.command, DropModel):
+            process.models.remove(send.command.model)
+        else:
+            process.polls = send.command.on
+
+    def on_report(self, report):
+        request = self.requests[report.id]
+        assert report.id not in self.outcomes, "a request got a second outcome"
+        self.outcomes[report.id] = report.status
+        running = [p for p in self.alive if p.task == pool.Run(p.id, report.id)]
+        assert not running, "the caller heard while a worker could touch its buffers"
+        if report.status is RequestStatus.FINISHED:
+            assert report.id in self.answered
+        if report.status is RequestStatus.FAILED:
+            assert report.failure is not None
+            assert self.troubled & {request.id, request.model, request.priority.name}
+
+    # What holds between events.
+
+    def each_started_request_has_a_worker(self):
+        """This holds whenever the policy is asked, or its decision could find no worker."""
+        started = self.contract.having("running", "suspended")
+        assert {seen.request.id for seen in started} == self.pool.assigned.keys()
+
+    def no_core_is_lost_or_given_twice(self):
+        cores = self.cores
+        assert sorted([*cores.free, *cores.holders]) == self.contract.cores
+        assert cores.loans.keys() <= set(cores.free)
+        users = {core: self.pool.assigned[request].id for core, request in cores.holders.items()}
+        users |= cores.loans
+        assert len(set(users.values())) == len(users), "a worker has two cores"
+        assert not any(self.processes[worker].terminated for worker in users.values())
+        for process in self.alive:
+            if process.computes:
+                assert users.get(process.pinned_to) == process.id, "it runs on another's core"
+
+    def no_worker_is_stuck(self):
+        """Each is idle, is going to reply, waits for a core, or has an alarm that will free it."""
+        for process in self.alive:
+            assert process.task or not process.stopped, "an idle worker is suspended"
+            if process.computes and isinstance(process.task, pool.Trial):
+                patience_s = max(PATIENCE_S, self.load_s[process.task.model])
+                limit_s = patience_s * (1 if process.interrupted else TRIAL_PATIENCES)
+                left_s = (
+                    max(limit_s - process.task_s, 0) if process.task.model in self.models else 1
+                )
+                assert self.pool.alarm <= self.now + left_s + 1e-6, "a trial run has no limit"
+        for seen in self.contract.having("running"):
+            process = self.processes[self.pool.assigned[seen.request.id].id]
+            waits = process.computes or process.replies or not process.started
+            assert waits or seen.request.deadline <= self.now, "a request holds a core in vain"
+        if self.pool.alarm > self.now:
+            polling = [p for p in self.alive if p.polls and not p.task and not p.dead]
+            assert all(self.cores.loans.get(p.pinned_to) == p.id for p in polling)
+            if len(self.cores.free) > len(self.cores.loans) - len(polling):
+                assert not any(p.stopped for p in self.alive), "a core idles beside a warm-up"
+
+    def each_request_has_one_outcome(self):
+        assert self.outcomes.keys() == self.contract.ended.keys()
+        assert sorted([*self.outcomes, *self.contract.open]) == sorted(self.requests)
+
+    def no_lane_is_short_or_overgrown(self):
+        for lane in Priority:
+            size, width = sum(p.lane is lane for p in self.alive), self.cores.count
+            assert (0 if self.power == "save" else width) <= size <= 2 * width
+
+    def check(self):
+        try:
+            self.each_started_request_has_a_worker()
+            self.no_core_is_lost_or_given_twice()
+            self.no_worker_is_stuck()
+            self.each_request_has_one_outcome()
+            self.no_lane_is_short_or_overgrown()
+        except AssertionError as error:
+            error.add_note(f"The last events were:\n{self.dispatcher.describe_history()}")
+            raise
