@@ -27,7 +27,7 @@ def answers(model, value=1):
     return model.run(X, timeout_ms=None)[0][0] == value
 
 
-def template(daemon, role):
+def fork_server(daemon, role):
     return until(
         lambda: [p for p in daemon.processes()[0].children() if p.cmdline()[-1:] == [role]]
     )[0]
@@ -65,7 +65,7 @@ def test_a_dead_fork_server_takes_its_workers_and_is_replaced(serve):
     client = daemon.connect()
     work = client.load(models.work(), device="core", timeout_ms=None)
     jobs = [daemon.start_endless(work, priority=level) for level in ("low", "mid", "high")]
-    doomed = template(daemon, "workers")
+    doomed = fork_server(daemon, "workers")
     family = [doomed, *doomed.children()]
     doomed.kill()
     for job in jobs[1:]:
@@ -73,12 +73,12 @@ def test_a_dead_fork_server_takes_its_workers_and_is_replaced(serve):
             job.result()
     stop_being(family)
     assert work.run(*QUICK, priority="high")[0].shape == (4,)
-    assert jobs[0].cancel(), "LOW has a template of its own, and lived on"
+    assert jobs[0].cancel(), "LOW has a fork server of its own, and lived on"
 
 
-@pytest.mark.parametrize("victim", ["compiler", "template"])
+@pytest.mark.parametrize("victim", ["compiler", "fork server"])
 def test_a_dead_compiler_fails_its_load_only(daemon, client, add, victim):
-    parent = template(daemon, "compilers")
+    parent = fork_server(daemon, "compilers")
     daemon.settled()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         loading = thread.submit(client.load, models.work(20_000), device="core")

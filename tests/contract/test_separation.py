@@ -1,6 +1,7 @@
 """Clause 9, and clients that break the protocol: they harm nobody but themselves."""
 
 import fcntl
+import re
 import socket
 import struct
 
@@ -260,3 +261,23 @@ def test_junk_and_silence_on_every_socket_leave_nothing_behind(serve):
             with daemon.connect() as client:
                 assert client.load(models.add(), device="core").run(X)[0][0] == 1
     until(lambda: at_rest(daemon) == before)
+
+
+@pytest.mark.parametrize(
+    ("route", "message", "hint"),
+    [
+        ("send", ["submit", 1, 1, 1, 0.0, None, 0, None, INPUTS, OUTPUTS], "'requests'.*'join'"),
+        ("send", ["cancel", 1], "'requests'.*'join'"),
+        ("send", ["join", bytes(16), 1], "first message on a new connection"),
+        ("order", ["detach", 1], "on the lifeline"),
+    ],
+)
+def test_a_message_by_the_wrong_route_is_told_the_right_one(stranger, route, message, hint):
+    stranger.set_up(models.add())
+    getattr(stranger, route)(message)
+    assert re.search(f"'{message[0]}' came by the wrong route.*{hint}", dropped_with(stranger))
+
+
+def test_a_request_in_place_of_a_greeting_is_told_its_route(stranger):
+    stranger.send(stranger.submission(1, 1, INPUTS, OUTPUTS))
+    assert "'submit' came by the wrong route" in dropped_with(stranger)

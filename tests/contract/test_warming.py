@@ -1,10 +1,12 @@
 """Preparing workers ahead never gets in a request's way."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from onnx import helper
 
 import trilane
-from tests.support import models
+from tests.support import devices, models
 from tests.support.daemon import memfds
 from tests.support.models import X
 from tests.support.waiting import until
@@ -92,3 +94,18 @@ def test_workers_map_one_image_and_drop_it_with_the_model(daemon, client):
     with client.load(models.add(), device="core", warm=list(trilane.Priority)):
         assert until(lambda: images() == 4)  # three workers, and the broker's descriptor
     until(lambda: images() == 0)
+
+
+def test_a_trial_run_that_never_ends_costs_its_worker_and_no_request(serve):
+    daemon = serve(**devices.installing("stuck_on_zeros"))
+    client = daemon.connect()
+    with ThreadPoolExecutor() as threads:
+        loading = threads.submit(client.model, "stuck_on_zeros")
+        (stuck,) = until(lambda: [w for w in daemon.stats()["workers"] if w["models"]])
+        model = client.model("stuck_on_zeros", warm=[], timeout_ms=None)
+        assert model.run(X)[0].tolist() == [1, 2, 3, 4]
+        assert loading.result().run(X, timeout_ms=None)[0].tolist() == [1, 2, 3, 4]
+    with client.model("stuck_on_zeros", warm=["mid", "high"]):
+        stats = daemon.settled()
+    assert warm_lanes(stats) == ["high", "mid"]
+    assert stuck["pid"] not in [worker["pid"] for worker in stats["workers"]]

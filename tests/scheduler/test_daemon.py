@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -153,3 +154,30 @@ def test_a_log_that_nobody_reads_does_not_stop_the_daemon(serve):
         finally:
             process.terminate()
         assert process.wait(PATIENCE_S) == 0
+
+
+FAULTY_RUN = """
+import sys
+if "serve" in sys.orig_argv:
+    from trilane import ResourceExhaustedError
+    from trilane.scheduler.processes.workers import WorkerProcess
+
+    def run(*_):
+        raise ResourceExhaustedError("an action failed")
+
+    WorkerProcess.run = run
+"""
+
+
+def test_a_failed_action_ends_the_daemon_with_its_last_events_and_leaves_nobody_waiting(
+    serve, tmp_path
+):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_RUN)
+    daemon = serve(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
+    add = daemon.connect().load(models.add(), device="core", timeout_ms=None)
+    family = daemon.processes()
+    with pytest.raises(trilane.UnavailableError):
+        add.run(X)
+    assert daemon.process.wait(PATIENCE_S) == 1
+    stop_being(family)
+    assert "an action failed" in daemon.log and "Submitted(request=Request(id=1" in daemon.log

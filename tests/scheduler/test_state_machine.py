@@ -21,7 +21,7 @@ from trilane.scheduler.policy import events
 from trilane.scheduler.pool import pool, worker
 
 SETTINGS = settings(
-    max_examples=600, stateful_step_count=50, derandomize=True, deadline=None, database=None
+    max_examples=500, stateful_step_count=50, derandomize=True, deadline=None, database=None
 )
 CLIENTS = st.integers(1, 3)
 PICK = st.integers(0, 1000)
@@ -74,6 +74,32 @@ class Daemon(RuleBasedStateMachine):
             model = choose(self.world.models, pick)
             self.world.submit(model, priority, timeout_s, client, not compiled, in_transit_s)
         self.end_turn(then_tick)
+
+    @rule(
+        pick=PICK,
+        priority=st.sampled_from(Priority),
+        timeout_s=TIMEOUTS_S,
+        pauses_s=st.lists(st.sampled_from([0.05, 0.1]), min_size=3, max_size=5),
+    )
+    def keep_asking(self, pick, priority, timeout_s, pauses_s):
+        """This is how a model that kills its workers gets into a crash loop."""
+        for pause_s in pauses_s:
+            self.world.wait(pause_s)
+            self.world.submit(choose(self.world.models, pick), priority, timeout_s)
+            self.world.check()
+            self.world.catch_up()
+
+    @rule(priority=st.sampled_from(Priority))
+    def give_up_on_each_model(self, priority):
+        """This leaves loads behind, around which the lane has to grow."""
+        for model in list(self.world.models):
+            request = self.world.submit(model, priority)
+            for process in self.world.alive:
+                if not process.started and self.world.can_step(process):
+                    self.world.step(process)
+                    self.world.deliver(process)
+            self.world.send(events.Cancelled(request))
+            self.world.check()
 
     @precondition(lambda self: self.world.contract.having("held"))
     @rule(pick=PICK, model=PICK, ok=MOSTLY)

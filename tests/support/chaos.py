@@ -162,11 +162,11 @@ class Killer:
             self.kills["clients"] += doomed.poll() is None
 
     def _kill_child(self):
-        templates = self._daemon.processes()[0].children()
-        kind = self._chance.choices(["workers and compilers", "templates"], [12, 1])[0]
+        fork_servers = self._daemon.processes()[0].children()
+        kind = self._chance.choices(["workers and compilers", "fork servers"], [12, 1])[0]
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            children = [child for template in templates for child in template.children()]
-            self._chance.choice(templates if kind == "templates" else children).kill()
+            children = [child for fork_server in fork_servers for child in fork_server.children()]
+            self._chance.choice(fork_servers if kind == "fork servers" else children).kill()
             self.kills[kind] += 1
 
     def _kill_broker(self):
@@ -208,7 +208,7 @@ def _phase(daemon, apps, killer, *, kill_broker):
 def _footprint(daemon):
     """What the daemon and this process hold, and the daemon's PSS in MB."""
     with trilane.connect(daemon.address) as client:
-        client.load(models.add(), device="core")  # which brings back the compilers' template
+        client.load(models.add(), device="core")  # which brings back the compilers' fork server
     del client
     gc.collect()  # errors that were caught hold their frames, and so buffers
     me = psutil.Process()

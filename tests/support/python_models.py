@@ -36,6 +36,17 @@ def stuck():
     return lambda flag: ctypes.PyDLL(None).pause() if flag else flag
 
 
+def stuck_on_zeros():
+    """Its trial run never ends, since it loops for as long as its input is all zeros."""
+
+    def run(x):
+        while not x.any():
+            pass
+        return x + 1
+
+    return Function(run, [_vector("x", 4)], [_vector("y", 4)])
+
+
 def sleep():
     """Takes as many milliseconds as it is given."""
 

@@ -3,10 +3,13 @@
 import os
 
 import msgpack
+import psutil
+import pytest
 import zmq
 
 import trilane
-from tests.support import models
+from tests.support import devices, models
+from tests.support.daemon import memfds
 from tests.support.models import QUICK, X
 from tests.support.waiting import until
 from trilane.scheduler.stats import counters
@@ -75,3 +78,27 @@ def test_another_question_gets_an_error(daemon):
         sock.connect(f"ipc://{daemon.address}/stats")
         sock.send(b"status?")
         assert "stats" in msgpack.unpackb(sock.recv())["error"]
+
+
+@pytest.mark.parametrize("end", ["resumes", "is killed"])
+def test_memory_is_counted_until_a_suspended_worker_has_unmapped_it(serve, end):
+    daemon = serve(low_yields=False)
+    work = devices.load(daemon.connect(name="stays"), "work", "core")
+    with daemon.connect(name="leaves") as leaver:
+        buffer = leaver.buffer(4, "float32")
+        devices.load(leaver, "add", "core").run(buffer, priority="low")
+        low = daemon.start_endless(work, priority="low")
+        high = daemon.start_endless(work, priority="high")
+        worker = psutil.Process(daemon.worker_of(low, "paused")["pid"])
+    for _ in range(counters.RECENT + 1):
+        daemon.connect().close()
+
+    def unfreed():
+        (app,) = (app for app in daemon.stats()["apps"] if app["name"] == "leaves")
+        assert app["status"] == "terminated"
+        return app["allocated_bytes"] - app["freed_bytes"]
+
+    assert unfreed() >= buffer.nbytes and "trilane-buffer" in memfds(worker)
+    assert (high if end == "resumes" else low).cancel()
+    until(lambda: not unfreed())
+    until(lambda: "trilane-buffer" not in memfds(worker))
