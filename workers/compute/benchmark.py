@@ -10,10 +10,10 @@ from trilane.runtime.reports import Performance
 from trilane.workers.compute import passes
 from trilane.workers.compute.builder.graph import Graph
 from trilane.workers.compute.executor.runner import Runner
-from trilane.workers.compute.ir import compiler
+from trilane.workers.compute.ir.lower import lower
 from trilane.workers.compute.native.lowering.selection import Selection
 from trilane.workers.compute.native.target import host
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 _ROWS, _WIDTH = 256, 256
 _TRIES = 10
@@ -30,10 +30,10 @@ def _rate(dtype: str, quant: tuple[float, int] | None) -> float:
     weights = graph.constant(np.ones((_WIDTH, _WIDTH), dtype), quant=quant)
     graph.output("y", graph.fully_connected(x, weights, activation="relu", quant=quant))
     optimised, target = passes.optimise(graph._lowered()), host().target
-    runner = Runner(Selection(optimised).compile(target) if target else compiler.lower(optimised))
+    runner = Runner(Selection(optimised).compile(target) if target else lower(optimised))
     inputs, times = [np.ones((_ROWS, _WIDTH), dtype)], []
     for _ in range(_TRIES):
         started = time.thread_time()
-        runner.run(inputs, never_stop)
+        runner.run(inputs, never_interrupt)
         times.append(time.thread_time() - started)
     return 2 * _ROWS * _WIDTH**2 / min(times) / 1e9

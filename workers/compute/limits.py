@@ -25,5 +25,5 @@ BUDGET_PER_WEIGHT_BYTE = 8
 """Together, the bytes of the constants that the compiler may hold. Past that it stops."""
 MAX_SOURCES = 64
 """Of the source nodes that one step remembers."""
-MAX_SETTLED_ELEMENTS = 512
+MAX_PRECOMPUTED_ELEMENTS = 512
 """Of a result that is computed along with the shapes, because its operands happen to be known."""

@@ -46,7 +46,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 @dataclass(slots=True)
-class Tensor:
+class TensorMeta:
     """What a shape rule sees of an operand.
 
     ``data`` holds the elements if they are known. While compiling, it may be an array of objects,
@@ -58,13 +58,13 @@ class Tensor:
 
     @overload
     @staticmethod
-    def of(array: Array) -> Tensor: ...
+    def of(array: Array) -> TensorMeta: ...
     @overload
     @staticmethod
     def of(array: None) -> None: ...
     @staticmethod
-    def of(array: Array | None) -> Tensor | None:
-        return None if array is None else Tensor(array.shape, array)
+    def of(array: Array | None) -> TensorMeta | None:
+        return None if array is None else TensorMeta(array.shape, array)
 
     @property
     def rank(self) -> int:

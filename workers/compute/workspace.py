@@ -62,7 +62,7 @@ class Arena:
             self._memory.madvise(mmap.MADV_DONTNEED, start)
 
 
-def never_stop() -> None:
+def never_interrupt() -> None:
     """The checkpoint of work that nobody can cancel."""
 
 
@@ -73,5 +73,5 @@ class Workspace:
         self.tensors = Arena()
         self.temporaries = Arena()
         """The scratch space of native steps."""
-        self.checkpoint: Callable[[], None] = never_stop
+        self.checkpoint: Callable[[], None] = never_interrupt
         """For a numpy kernel to call between the parts of a long step."""

@@ -13,9 +13,9 @@ from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.executor.runner import WORKSPACE, Runner
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.importers.reading import read_model
-from trilane.workers.compute.ir.compiler import lower
+from trilane.workers.compute.ir.lower import lower
 from trilane.workers.compute.native.steps.bands import Banded
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 
 class Builder:
@@ -64,9 +64,11 @@ class Builder:
         return self.proto(*outputs).SerializeToString()
 
 
-def compile_model(model, sidecars=None):
+def compile_model(model, external_files=None):
     file = io.BytesIO()
-    signature = CoreBackend().compile(ModelSource(memoryview(bytes(model)), sidecars or {}), file)
+    signature = CoreBackend().compile(
+        ModelSource(memoryview(bytes(model)), external_files or {}), file
+    )
     return signature, file.getvalue()
 
 
@@ -79,12 +81,12 @@ def mapped(image):
 class Core:
     """A model, compiled and opened as the daemon would."""
 
-    def __init__(self, model, sidecars=None):
-        self.signature, image = compile_model(model, sidecars)
+    def __init__(self, model, external_files=None):
+        self.signature, image = compile_model(model, external_files)
         self.image = mapped(image)
         self.executable = CoreBackend().open(self.image, 1)
 
-    def run(self, *inputs, checkpoint=never_stop, litter=0xFF):
+    def run(self, *inputs, checkpoint=never_interrupt, litter=0xFF):
         """Also holds the results to the signature, and leaves litter for a kernel to pass on."""
         for arena in (WORKSPACE.tensors, WORKSPACE.temporaries):
             np.frombuffer(arena.take(0), np.uint8, 2**18).fill(litter)
@@ -105,7 +107,7 @@ class Core:
 
 def run_unoptimised(model, *inputs):
     graph = read_model(memoryview(bytes(model)), {}, 16)
-    return [np.array(result) for result in Runner(lower(graph)).run(inputs, never_stop)]
+    return [np.array(result) for result in Runner(lower(graph)).run(inputs, never_interrupt)]
 
 
 def run_session(session, *inputs):

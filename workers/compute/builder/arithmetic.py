@@ -7,7 +7,7 @@ from typing import Literal
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    Operators,
+    OperatorFamily,
     QuantOption,
     stored,
     tensor,
@@ -24,7 +24,7 @@ from trilane.workers.compute.ops.structure.views import Reshape
 from trilane.workers.compute.shapes import OperandError
 
 
-class Arithmetic(Operators):
+class ArithmeticOperators(OperatorFamily):
     def _alike(
         self, op: Operator, a: Operand, b: Operand, form: Form, activation: Activation = None
     ) -> Tensor:
@@ -146,7 +146,7 @@ class Arithmetic(Operators):
         self, kind: type[reductions.Reduction], x: Operand, axes: Indices, keep: bool, form: Form
     ) -> Tensor:
         op = kind(keepdims=1 if keep else 0, noop_with_empty_axes=1)
-        return self._lower.blended(
+        return self._lower.on_steps(
             lambda values: self._lower.emit(op, values, stored(axes)), x, form
         )
 
@@ -185,7 +185,7 @@ class Arithmetic(Operators):
         """The product over these axes."""
         op = reductions.ReduceProd(keepdims=1 if keep_axes else 0, noop_with_empty_axes=1)
         lower = self._lower
-        return lower.through(
+        return lower.on_real(
             lambda real: lower.emit(op, real, stored(axes)), x, Form.like(x, quant)
         )
 

@@ -18,18 +18,18 @@ VERSION = 1
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class _Call(msgspec.Struct, tag=str.lower, forbid_unknown_fields=True):
+class _Record(msgspec.Struct, tag=str.lower, forbid_unknown_fields=True):
     pass
 
 
-class Input(_Call):
+class Input(_Record):
     name: str
     shape: tuple[_Natural | None, ...]
     dtype: str
     quant: tuple[float, int] | None
 
 
-class Constant(_Call):
+class Constant(_Record):
     shape: tuple[_Natural, ...]
     dtype: str
     data: bytes
@@ -38,18 +38,18 @@ class Constant(_Call):
     axis: int
 
 
-class Apply(_Call):
+class Apply(_Record):
     op: str
     operands: dict[str, _Natural | list[_Natural | None] | None]
     options: dict[str, Any]
 
 
-class Output(_Call):
+class Output(_Record):
     name: str
     tensor: _Natural
 
 
-Call: TypeAlias = Input | Constant | Apply | Output
+RecordedOp: TypeAlias = Input | Constant | Apply | Output
 
 
 class Versioned(msgspec.Struct):
@@ -57,4 +57,4 @@ class Versioned(msgspec.Struct):
 
 
 class Recording(Versioned):
-    calls: Annotated[list[Call], msgspec.Meta(max_length=MAX_NODES)]
+    calls: Annotated[list[RecordedOp], msgspec.Meta(max_length=MAX_NODES)]

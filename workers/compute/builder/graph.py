@@ -6,13 +6,13 @@ import enum
 from typing import TYPE_CHECKING, Any
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.workers.compute.builder.arithmetic import Arithmetic
-from trilane.workers.compute.builder.movement import Layouts
+from trilane.workers.compute.builder.arithmetic import ArithmeticOperators
+from trilane.workers.compute.builder.movement import MovementOperators
 from trilane.workers.compute.builder.recorder import Recorder
-from trilane.workers.compute.builder.recurrences import Recurrences
+from trilane.workers.compute.builder.recurrences import RecurrentOperators
 from trilane.workers.compute.builder.registry import DEFINITIONS
-from trilane.workers.compute.builder.spatial import Images
-from trilane.workers.compute.builder.unary import Functions
+from trilane.workers.compute.builder.spatial import SpatialOperators
+from trilane.workers.compute.builder.unary import UnaryOperators
 
 if TYPE_CHECKING:
 
@@ -27,7 +27,14 @@ else:
     Op.__doc__ = "The operators of ``Graph``. Those up to 32 are numbered as in Android's NNAPI."
 
 
-class Graph(Recorder, Images, Arithmetic, Functions, Layouts, Recurrences):
+class Graph(
+    Recorder,
+    SpatialOperators,
+    ArithmeticOperators,
+    UnaryOperators,
+    MovementOperators,
+    RecurrentOperators,
+):
     """A model, built call by call, for ``client.load``. Each call checks its types and shapes.
 
     >>> graph = Graph()

@@ -182,11 +182,11 @@ class Lowering(Emitter):
         )
         return self.with_quant(self.emit(store, y), form.quant)
 
-    def through(self, function: Callable[[Value], Value], x: Operand, form: Form) -> Tensor:
+    def on_real(self, function: Callable[[Value], Value], x: Operand, form: Form) -> Tensor:
         """Apply a function of the real values."""
         return self.finish(self.times(function(self.real(x)), 1 / form.unit), form)
 
-    def blended(
+    def on_steps(
         self,
         function: Callable[[Value], Value],
         x: Operand,
@@ -243,10 +243,10 @@ class Lowering(Emitter):
         values, scaled, bias = self.affine(*operands, form, filters=order[-1])
         scaled, steps = self.transpose(scaled, *order), weights._quantised
         if bias:
-            check_same(bias.shape or (), scaled.tensor.shape[-1:], "bias")
+            check_same(bias.shape or (), scaled.meta.shape[-1:], "bias")
         small = x.dtype.itemsize == weights.dtype.itemsize == 1
         exact = small and weights._stored.array is not None and not isinstance(op, ConvTranspose)
-        fits = exact and steps and sums_fit(weights._stored.tensor, steps.zero_point, order[-1])
+        fits = exact and steps and sums_fit(weights._stored.meta, steps.zero_point, order[-1])
         if fits and x.quant and steps:
             integer = IntegerConv(**asdict(op)) if isinstance(op, Conv) else IntegerMatMul()
             zero = constant(x.quant.zero_point, x.dtype)
@@ -283,7 +283,7 @@ class Lowering(Emitter):
         return values, scaled, self.real(bias, form.unit, form)
 
 
-class Operators:
+class OperatorFamily:
     """The base of each family of operators."""
 
     _lower: Lowering

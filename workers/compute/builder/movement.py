@@ -10,7 +10,7 @@ import numpy as np
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    Operators,
+    OperatorFamily,
     QuantOption,
     make,
     stored,
@@ -32,7 +32,7 @@ from trilane.workers.compute.shapes import OperandError, check_same
 _PAD_MODES = {"constant": "constant", "mirror_reflect": "reflect", "mirror_symmetric": "symmetric"}
 
 
-class Layouts(Operators):
+class MovementOperators(OperatorFamily):
     @operator(10)
     def reshape(self, x: Operand, shape: Indices) -> Tensor:
         """The same elements in another shape, of which one size may be -1."""
@@ -155,7 +155,7 @@ class Layouts(Operators):
         if keys is None:
             return lower.moved(Lookup(), table, stored(ids))
         rank = rank_of(stored(table))
-        check_same(stored(keys).shape or (), stored(table).tensor.shape[:1], "list of keys")
+        check_same(stored(keys).shape or (), stored(table).meta.shape[:1], "list of keys")
         wanted = lower.cast(stored(ids), np.promote_types(stored(ids).dtype, stored(keys).dtype))
         places, hits = lower.emit_all(FindKeys(), [wanted, lower.cast(stored(keys), wanted.dtype)])
         rows = stored(lower.moved(Lookup(), table, places))

@@ -15,16 +15,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
 from trilane.runtime.tensors import DTYPES, Array
 from trilane.workers.compute.builder import calls
-from trilane.workers.compute.builder.lowering import Lowering, Operators
+from trilane.workers.compute.builder.lowering import Lowering, OperatorFamily
 from trilane.workers.compute.builder.registry import Definition, checked, dtype_name
 from trilane.workers.compute.builder.tensor import Tensor
-from trilane.workers.compute.ir import graph as core
+from trilane.workers.compute.ir.graph import IrGraph, Value, constant
 from trilane.workers.compute.shapes import OperandError, Unknown, check_limits, resolve_axis
 
 
-class Recorder(Operators):
+class Recorder(OperatorFamily):
     def __init__(self) -> None:
-        self._calls: list[tuple[calls.Call, range]] = []  # each with the tensors that it made
+        self._calls: list[tuple[calls.RecordedOp, range]] = []  # each with the tensors that it made
         self._tensors: list[Tensor] = []
         self._inputs: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}
@@ -48,7 +48,7 @@ class Recorder(Operators):
             )
             dims = tuple(Unknown() if dim is None else dim for dim in call.shape)
             check_limits(dims)
-            value = core.Value(DTYPES[call.dtype], dims)
+            value = Value(DTYPES[call.dtype], dims)
             (self._inputs[name],) = self._record(call, [self._lower.with_quant(value, call.quant)])
         return self._inputs[name]
 
@@ -74,7 +74,7 @@ class Recorder(Operators):
                 checked("axis", axis, int),
             )
             check_limits(call.shape)
-            value = core.constant(np.frombuffer(call.data, array.dtype).reshape(call.shape))
+            value = constant(np.frombuffer(call.data, array.dtype).reshape(call.shape))
             return self._record(call, [self._lower.with_quant(value, _spread(call))])[0]
 
     def output(self, name: str, tensor: Tensor) -> None:
@@ -100,8 +100,8 @@ class Recorder(Operators):
             lines.append(f"{names} = {_describe(call)}: {types}" if made else _describe(call))
         return "\n".join(lines)
 
-    def _lowered(self) -> core.Graph:
-        return core.Graph(
+    def _lowered(self) -> IrGraph:
+        return IrGraph(
             {name: tensor._stored for name, tensor in self._inputs.items()},
             [(name, tensor._stored) for name, tensor in self._outputs.items()],
             {name: tensor.quant for name, tensor in self._inputs.items()},
@@ -147,7 +147,7 @@ class Recorder(Operators):
             raise OperandError(f"needs a tensor of this graph, got {kind}")
         return tensor
 
-    def _record(self, call: calls.Call, results: Sequence[Tensor]) -> list[Tensor]:
+    def _record(self, call: calls.RecordedOp, results: Sequence[Tensor]) -> list[Tensor]:
         self._calls.append((call, range(len(self._tensors), len(self._tensors) + len(results))))
         return self._adopt(results)
 
@@ -227,7 +227,7 @@ def _indices(operand: Tensor | list[Any] | None) -> Any:
     return list(map(_indices, operand)) if isinstance(operand, list) else operand and operand._index
 
 
-def _describe(call: calls.Call) -> str:
+def _describe(call: calls.RecordedOp) -> str:
     def named(operand: object) -> str:
         if isinstance(operand, list):
             return f"[{', '.join(map(named, operand))}]"

@@ -13,7 +13,7 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    Operators,
+    OperatorFamily,
     activation_op,
     stored,
     tensor,
@@ -32,7 +32,7 @@ from trilane.workers.compute.ops.structure.padding import Pad
 from trilane.workers.compute.shapes import OperandError, check_same
 
 
-class Recurrences(Operators):
+class RecurrentOperators(OperatorFamily):
     def _floats(self, x: Operand, *operands: Operand | None) -> list[Any]:
         """Weights may be quantised, but the state is in floats, as ``x`` is."""
         if tensor(x).dtype.kind != "f":
@@ -57,7 +57,7 @@ class Recurrences(Operators):
         matrix, recurrent = (lower.transpose(value, 1, 0) for value in weights)
         gates = lower.emit(MatMul(), steps, matrix)
         if bias:
-            check_same(bias.shape or (), matrix.tensor.shape[1:], "bias")
+            check_same(bias.shape or (), matrix.meta.shape[1:], "bias")
             gates = lower.emit(Add(), gates, bias)
         y, *states = lower.emit_all(op, [gates, recurrent, None, *others])
         y = lower.squeeze(y, 0) if rank == 2 else lower.transpose(y, *order)

@@ -11,7 +11,7 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    Operators,
+    OperatorFamily,
     QuantOption,
     Rounding,
     make,
@@ -58,7 +58,7 @@ def _channels(image: Operand, name: str) -> int | None:
     return shape[3] if shape else None
 
 
-class Images(Operators):
+class SpatialOperators(OperatorFamily):
     def _convolve(
         self,
         op: Conv | ConvTranspose,
@@ -146,7 +146,7 @@ class Images(Operators):
     ) -> Tensor:
         """The mean of each window, not counting padding. The stride defaults to the size."""
         pool = partial(self._lower.emit, self._pool(AveragePool, size, stride, padding))
-        return self._lower.blended(pool, x, Form.keeping(x, quant), activation)
+        return self._lower.on_steps(pool, x, Form.keeping(x, quant), activation)
 
     @operator(4)
     def max_pool(
@@ -162,10 +162,10 @@ class Images(Operators):
         """The maximum of each window."""
         lower, op = self._lower, self._pool(MaxPool, size, stride, padding)
         if tensor(x).quant:  # The largest integer stands for the largest value.
-            return lower.blended(
+            return lower.on_steps(
                 lambda y: y, lower.moved(op, x), Form.keeping(x, quant), activation
             )
-        return lower.blended(partial(lower.emit, op), x, Form.keeping(x, quant), activation)
+        return lower.on_steps(partial(lower.emit, op), x, Form.keeping(x, quant), activation)
 
     @operator(5)
     def l2_pool(
@@ -186,7 +186,7 @@ class Images(Operators):
             roots = lower.emit(Sqrt(), lower.emit(mean, lower.emit(Mul(), wide, wide)))
             return lower.cast(roots, values.dtype)
 
-        return lower.blended(pool, x, Form.keeping(x, quant), activation)
+        return lower.on_steps(pool, x, Form.keeping(x, quant), activation)
 
     @operator(6)
     def depth_to_space(self, x: Operand, block: int) -> Tensor:
@@ -211,7 +211,7 @@ class Images(Operators):
         """To a height and width. By default, result ``i`` lies at ``i * old / new``."""
         op = _resize("linear", align_corners, "half_pixel" if half_pixel else None)
         _channels(x, "x")
-        return self._lower.blended(
+        return self._lower.on_steps(
             lambda values: self._lower.emit(op, values, None, None, stored(size)),
             x,
             Form.keeping(x, quant),

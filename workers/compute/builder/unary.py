@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    Operators,
+    OperatorFamily,
     QuantOption,
     Rounding,
     make,
@@ -29,12 +29,12 @@ from trilane.workers.compute.ops.base import Operator, limits_of
 from trilane.workers.compute.shapes import OperandError
 
 
-class Functions(Operators):
+class UnaryOperators(OperatorFamily):
     def _map(self, op: Operator, x: Operand, form: Form) -> Tensor:
-        return self._lower.through(partial(self._lower.emit, op), x, form)
+        return self._lower.on_real(partial(self._lower.emit, op), x, form)
 
     def _clamp(self, activation: Activation, x: Operand, quant: QuantOption) -> Tensor:
-        return self._lower.blended(lambda values: values, x, Form.keeping(x, quant), activation)
+        return self._lower.on_steps(lambda values: values, x, Form.keeping(x, quant), activation)
 
     @operator(19)
     def relu(self, x: Operand, *, quant: QuantOption = None) -> Tensor:
@@ -140,7 +140,7 @@ class Functions(Operators):
         """exp(beta * x), divided by its sum along an axis."""
         lower, op = self._lower, normalisation.Softmax(axis)
         form = Form.spanning(x, quant, 0, 1)
-        return lower.through(lambda real: lower.emit(op, lower.times(real, beta)), x, form)
+        return lower.on_real(lambda real: lower.emit(op, lower.times(real, beta)), x, form)
 
     @operator(131)
     def log_softmax(self, x: Operand, *, axis: int = -1, quant: QuantOption = None) -> Tensor:

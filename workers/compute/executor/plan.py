@@ -12,18 +12,18 @@ import numpy as np
 
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.executor.binding import Action, Call, Schedule, StepError
+from trilane.workers.compute.executor.schedule import Action, BoundStep, Schedule, StepError
 from trilane.workers.compute.executor.stages import Stage
 from trilane.workers.compute.ir.program import Program, Step
-from trilane.workers.compute.limits import KEPT_BYTES, MAX_SETTLED_ELEMENTS, MIB
+from trilane.workers.compute.limits import KEPT_BYTES, MAX_PRECOMPUTED_ELEMENTS, MIB
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.ops.structure.branches import Route
 from trilane.workers.compute.ops.structure.views import Identity
-from trilane.workers.compute.shapes import OperandError, Tensor, TooLargeError
+from trilane.workers.compute.shapes import OperandError, TensorMeta, TooLargeError
 from trilane.workers.compute.workspace import Workspace
 
 
-class Bound(NamedTuple):
+class BoundPlan(NamedTuple):
     """A plan laid over memory: all that a run needs."""
 
     inputs: list[tuple[int, Array]]
@@ -42,20 +42,20 @@ class Plan:
         self, program: Program, stage: Stage, slots: Mapping[int, Array], work: Workspace
     ) -> None:
         self._program, self._stage = program, stage
-        self._tensors = {slot: Tensor(a.shape, a) for slot, a in program.constants.items()}
+        self._tensors = {slot: TensorMeta(a.shape, a) for slot, a in program.constants.items()}
         self._owners: dict[int, int] = {}
         """For each slot in the arena, the slot whose bytes it is, or is a view of."""
-        self._calls: list[Step] = []
-        self._settled_bytes = 0
+        self._steps: list[Step] = []
+        self._precomputed_bytes = 0
         self._inputs = [slot for slot in stage.inputs if slot in slots]
         for slot in self._inputs:
             data = slots[slot].copy() if slot in stage.deciding else None
-            self._tensors[slot] = Tensor(slots[slot].shape, data)
+            self._tensors[slot] = TensorMeta(slots[slot].shape, data)
             self._owners[slot] = slot
         for step in stage.steps:
             work.checkpoint()
             try:
-                if taken := self._follow(step):
+                if taken := self._resolve_branch(step):
                     self._add(taken, work)
             except OperandError as error:
                 raise StepError(step, error) from None
@@ -63,7 +63,7 @@ class Plan:
 
     def bind(
         self, memory: mmap.mmap, library: Library | None, work: Workspace
-    ) -> tuple[Bound, Schedule]:
+    ) -> tuple[BoundPlan, Schedule]:
         dtypes = self._program.dtypes
         known = {slot: x.data for slot, x in self._tensors.items() if x.data is not None}
         arrays = known | {
@@ -73,17 +73,17 @@ class Plan:
         operands = (
             arrays | known
         )  # A step is scheduled before the inputs that decide shapes arrive.
-        calls = [
-            Call(
+        steps = [
+            BoundStep(
                 step, tuple(None if s is None else operands[s] for s in step.outputs + step.inputs)
             )
-            for step in self._calls
+            for step in self._steps
             if any(arrays[slot].size for slot in step.outputs)
         ]
         inputs = [(slot, arrays[slot]) for slot in self._inputs]
         outputs = [slot for slot in self._stage.outputs if slot in arrays]
-        schedule = Schedule(calls, library, work)
-        return Bound(inputs, schedule.actions, [arrays[s] for s in outputs], outputs), schedule
+        schedule = Schedule(steps, library, work)
+        return BoundPlan(inputs, schedule.actions, [arrays[s] for s in outputs], outputs), schedule
 
     def _shape(self, slot: int) -> tuple[int, ...]:
         return cast("tuple[int, ...]", self._tensors[slot].shape)
@@ -91,7 +91,7 @@ class Plan:
     def _bytes(self, slot: int) -> int:
         return aligned(math.prod(self._shape(slot)) * self._program.dtypes[slot].itemsize)
 
-    def _follow(self, step: Step) -> Step | None:
+    def _resolve_branch(self, step: Step) -> Step | None:
         """The step as the conditions leave it, or none if it is in a branch that is not taken."""
         if isinstance(step.op, Route) and step.reads[0] in self._tensors:
             position = step.op.passes(self._tensors[step.reads[0]])
@@ -104,14 +104,14 @@ class Plan:
         op, tensors = step.op, self._tensors
         operands = [None if slot is None else tensors[slot] for slot in step.inputs]
         shapes = op.result_shapes(operands)
-        tensors.update(zip(step.outputs, map(Tensor, shapes), strict=True))
+        tensors.update(zip(step.outputs, map(TensorMeta, shapes), strict=True))
         if op.is_view:
             (view,), source = step.outputs, step.reads[0]
             if (data := tensors[source].data) is not None:
                 tensors[view].data = data.reshape(self._shape(view))
             else:
                 self._owners[view] = self._owners[source]
-        elif self._settles(step):
+        elif self._precomputes(step):
             dtypes = [self._program.dtypes[slot] for slot in step.outputs]
             for slot, data in zip(
                 step.outputs, op.evaluate(work, operands, shapes, dtypes), strict=True
@@ -119,52 +119,54 @@ class Plan:
                 tensors[slot].data = data
         else:
             self._owners.update((slot, slot) for slot in step.outputs)
-            self._calls.append(step)
+            self._steps.append(step)
 
-    def _settles(self, step: Step) -> bool:
+    def _precomputes(self, step: Step) -> bool:
         """Whether to compute a step now, once, and keep its results in the plan."""
         if not step.op.reads_data:
             return True
         if not self._stage.deciding.isdisjoint(step.outputs):
-            self._settled_bytes += sum(map(self._bytes, step.outputs))
-            if self._settled_bytes > KEPT_BYTES:
+            self._precomputed_bytes += sum(map(self._bytes, step.outputs))
+            if self._precomputed_bytes > KEPT_BYTES:
                 raise TooLargeError(f"needs over {KEPT_BYTES // MIB} MiB just to compute a shape")
             return True
         return (
             all(self._tensors[slot].data is not None for slot in step.reads)
-            and all(math.prod(self._shape(slot)) <= MAX_SETTLED_ELEMENTS for slot in step.outputs)
+            and all(
+                math.prod(self._shape(slot)) <= MAX_PRECOMPUTED_ELEMENTS for slot in step.outputs
+            )
             and step.op.foldable
         )
 
     def _place(self) -> tuple[dict[int, int], int]:
         """Give each owner an offset, reusing the space of those that nothing reads any more."""
-        owners, space = self._owners, _Space()
+        owners, space = self._owners, _FirstFit()
         last_use = {
             owners[slot]: step
-            for step in self._calls
+            for step in self._steps
             for slot in step.outputs + step.inputs
             if slot in owners
         }
         for slot in self._stage.outputs:
             last_use.pop(owners.get(slot, -1), None)
-        offsets = {slot: space.take(self._bytes(slot)) for slot in self._inputs}
-        for step in self._calls:
+        offsets = {slot: space.allocate(self._bytes(slot)) for slot in self._inputs}
+        for step in self._steps:
             for slot in step.outputs:
-                offsets[slot] = space.take(self._bytes(slot))
+                offsets[slot] = space.allocate(self._bytes(slot))
             for owner in {owners[slot] for slot in step.outputs + step.inputs if slot in owners}:
                 if last_use.get(owner) is step:
-                    space.give(offsets[owner], self._bytes(owner))
+                    space.free(offsets[owner], self._bytes(owner))
         return offsets, space.size
 
 
-class _Space:
+class _FirstFit:
     """First fit, over a sorted list of the gaps as (start, end)."""
 
     def __init__(self) -> None:
         self.size = 0
         self._gaps: list[tuple[int, int]] = []
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         if not size:
             return 0
         for index, (start, end) in enumerate(self._gaps):
@@ -175,7 +177,7 @@ class _Space:
         self.size += size
         return self.size - size
 
-    def give(self, start: int, size: int) -> None:
+    def free(self, start: int, size: int) -> None:
         if not size:
             return
         gaps, end = self._gaps, start + size

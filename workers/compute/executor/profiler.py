@@ -7,24 +7,24 @@ from collections.abc import Callable, Sequence
 
 from trilane.runtime.reports import Timing
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.executor.binding import Call, Schedule
 from trilane.workers.compute.executor.runner import Runner
+from trilane.workers.compute.executor.schedule import BoundStep, Schedule
 
 
 def time_steps(
     runner: Runner, inputs: Sequence[Array], checkpoint: Callable[[], None]
 ) -> list[Timing]:
-    spans: list[tuple[Call, float, float]] = []
+    spans: list[tuple[BoundStep, float, float]] = []
 
-    def perform_singly(schedule: Schedule, checkpoint: Callable[[], None]) -> None:
-        actions = list(map(schedule.action, range(len(schedule.calls))))
-        for call, action in zip(schedule.calls, actions, strict=True):
+    def run_step_by_step(schedule: Schedule, checkpoint: Callable[[], None]) -> None:
+        actions = list(map(schedule.action, range(len(schedule.steps))))
+        for bound, action in zip(schedule.steps, actions, strict=True):
             started = time.perf_counter()
             action(checkpoint)
-            spans.append((call, started, time.perf_counter()))
+            spans.append((bound, started, time.perf_counter()))
         checkpoint()
 
-    runner.run(inputs, checkpoint, perform_singly)
+    runner.run(inputs, checkpoint, run_step_by_step)
     timings, origin = [], spans[0][1] if spans else 0
     for (step, arrays), started, ended in spans:
         sizes = [0 if array is None else array.nbytes for array in arrays]

@@ -13,8 +13,8 @@ import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.executor.binding import Checkpoint, Schedule, StepError
-from trilane.workers.compute.executor.plan import Bound, Plan
+from trilane.workers.compute.executor.plan import BoundPlan, Plan
+from trilane.workers.compute.executor.schedule import Checkpoint, Schedule, StepError
 from trilane.workers.compute.executor.stages import Stage, split_stages
 from trilane.workers.compute.ir.program import Program, describe
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS
@@ -28,7 +28,7 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes microseconds
 
 
-Performer: TypeAlias = Callable[[Schedule, Checkpoint], None]
+StageRunner: TypeAlias = Callable[[Schedule, Checkpoint], None]
 
 """Runs a stage in place of its plan's actions, as a profiler does."""
 
@@ -38,21 +38,21 @@ class _PlannedStage:
 
     def __init__(self, program: Program, stage: Stage, library: Library | None) -> None:
         self.program, self.stage, self._library = program, stage, library
-        self.plans: OrderedDict[Hashable, Bound] = OrderedDict()
+        self.plans: OrderedDict[Hashable, BoundPlan] = OrderedDict()
         self.arena_bytes = 0
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
     def run(
-        self, slots: Mapping[int, Array], checkpoint: Checkpoint, performer: Performer | None
-    ) -> Bound:
+        self, slots: Mapping[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
+    ) -> BoundPlan:
         shapes = [slots[slot].shape if slot in slots else None for slot in self.stage.inputs]
         key: tuple[Hashable, ...] = tuple(shapes)
         for slot in self._deciding:
             key += (slots[slot].tobytes() if slot in slots else None,)
-        if not performer and (bound := self.plans.get(key)):
+        if not stage_runner and (bound := self.plans.get(key)):
             self.plans.move_to_end(key)
         else:
-            bound = self._plan(key, slots, performer)
+            bound = self._plan(key, slots, stage_runner)
         # With the copy every address is known beforehand, and no client can change an input.
         for slot, target in bound.inputs:
             target[...] = slots[slot]
@@ -61,8 +61,8 @@ class _PlannedStage:
         return bound
 
     def _plan(
-        self, key: Hashable, slots: Mapping[int, Array], performer: Performer | None
-    ) -> Bound:
+        self, key: Hashable, slots: Mapping[int, Array], stage_runner: StageRunner | None
+    ) -> BoundPlan:
         plan = Plan(self.program, self.stage, slots, WORKSPACE)
         bound, schedule = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
         scratch = schedule.table.scratch_bytes if schedule.table else 0
@@ -71,7 +71,7 @@ class _PlannedStage:
             self.plans[key] = bound
             if len(self.plans) > MAX_PLANS:
                 self.plans.popitem(last=False)
-        return bound._replace(actions=[partial(performer, schedule)]) if performer else bound
+        return bound._replace(actions=[partial(stage_runner, schedule)]) if stage_runner else bound
 
 
 class Runner:
@@ -85,21 +85,24 @@ class Runner:
         _open_runners.add(self)
 
     def run(
-        self, inputs: Sequence[Array], checkpoint: Checkpoint, performer: Performer | None = None
+        self,
+        inputs: Sequence[Array],
+        checkpoint: Checkpoint,
+        stage_runner: StageRunner | None = None,
     ) -> Sequence[Array]:
         if self._ties:
             self._check_ties(inputs)
         WORKSPACE.checkpoint = checkpoint
         try:
-            return _QUIET.run(self._run_stages, dict(enumerate(inputs)), checkpoint, performer)
+            return _QUIET.run(self._run_stages, dict(enumerate(inputs)), checkpoint, stage_runner)
         except StepError as failure:
             raise self._explain(failure, inputs) from None
 
     def _run_stages(
-        self, slots: dict[int, Array], checkpoint: Checkpoint, performer: Performer | None
+        self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
     ) -> list[Array]:
         for planned in self._stages:
-            bound = planned.run(slots, checkpoint, performer)
+            bound = planned.run(slots, checkpoint, stage_runner)
             if planned is not self._stages[-1]:  # The next stage reuses the arena.
                 slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
         return bound.outputs

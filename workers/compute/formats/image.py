@@ -44,7 +44,7 @@ _DAMAGE = ValueError, TypeError, LookupError, msgspec.DecodeError, OperandError,
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Table(msgspec.Struct, forbid_unknown_fields=True):
+class ImageTable(msgspec.Struct, forbid_unknown_fields=True):
     signature: tuple[list[Spec], list[Spec]]
     ties: list[tuple[_Natural, tuple[_Natural, ...]]]
     constants: list[tuple[str, tuple[_Natural, ...], _Natural]]
@@ -54,14 +54,14 @@ class Table(msgspec.Struct, forbid_unknown_fields=True):
     outputs: list[_Natural]
 
 
-class _NativeTable(Table):
+class _NativeImageTable(ImageTable):
     code_bytes: int
     entries: list[Entry]
 
 
-_DECODERS: dict[bytes, msgspec.msgpack.Decoder[Table]] = {
-    MAGIC: msgspec.msgpack.Decoder(Table),
-    NATIVE_MAGIC: msgspec.msgpack.Decoder(_NativeTable),
+_DECODERS: dict[bytes, msgspec.msgpack.Decoder[ImageTable]] = {
+    MAGIC: msgspec.msgpack.Decoder(ImageTable),
+    NATIVE_MAGIC: msgspec.msgpack.Decoder(_NativeImageTable),
 }
 
 
@@ -71,7 +71,7 @@ def write_image(program: Program, file: BinaryIO) -> None:
         constants.append((str(array.dtype), array.shape, offset))
         offset += aligned(array.nbytes)
     (inputs, outputs), code = program.signature, program.code
-    table = Table(
+    table = ImageTable(
         signature=(list(map(to_wire, inputs)), list(map(to_wire, outputs))),
         ties=list(program.ties),
         constants=constants,
@@ -80,7 +80,7 @@ def write_image(program: Program, file: BinaryIO) -> None:
     )
     text = bytes(code.text) + bytes(-len(code.text) % mmap.PAGESIZE) if code else b""
     if code:
-        table = _NativeTable(**asdict(table), code_bytes=len(text), entries=list(code.entries))
+        table = _NativeImageTable(**asdict(table), code_bytes=len(text), entries=list(code.entries))
     encoded, magic = msgspec.msgpack.encode(table), NATIVE_MAGIC if code else MAGIC
     header = _HEADER.pack(magic, VERSION, zlib.crc32(encoded), len(encoded)) + encoded
     for part in (np.frombuffer(header, np.uint8), *program.constants.values()):
@@ -107,7 +107,7 @@ def reporting_damage() -> Iterator[None]:
         ) from None
 
 
-def read_table(image: memoryview, *magics: bytes) -> tuple[int, Table]:
+def read_table(image: memoryview, *magics: bytes) -> tuple[int, ImageTable]:
     """Check the header, which must have one of these magics. Give the version and the table."""
     if len(image) < _HEADER.size or bytes(image[: len(MAGIC)]) not in magics:
         raise InvalidModelError("this is not a model compiled by Trilane's core")
@@ -125,7 +125,7 @@ def read_table(image: memoryview, *magics: bytes) -> tuple[int, Table]:
     return version, table
 
 
-def constants_of(table: Table, image: memoryview) -> list[Array]:
+def constants_of(table: ImageTable, image: memoryview) -> list[Array]:
     memory, start = np.frombuffer(image, np.uint8), table_bytes(image)
     return [
         np.ndarray(shape, DTYPES[dtype], memory, start + at) for dtype, shape, at in table.constants
@@ -147,7 +147,7 @@ def read_image(image: memoryview) -> Program:
             dtypes += op.result_dtypes([None if slot is None else dtypes[slot] for slot in slots])
             steps.append(Step(op, slots, tuple(range(first, len(dtypes))), sources))
         code = None
-        if isinstance(table, _NativeTable):
+        if isinstance(table, _NativeImageTable):
             if len(image) % mmap.PAGESIZE:
                 raise ValueError("its code is cut short")
             code = Code(image[-table.code_bytes :], table.entries)

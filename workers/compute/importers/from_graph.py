@@ -12,12 +12,12 @@ from trilane.runtime.tensors import DTYPES
 from trilane.workers.compute.builder import calls
 from trilane.workers.compute.builder.graph import Graph
 from trilane.workers.compute.builder.registry import DEFINITIONS
-from trilane.workers.compute.ir import graph as core
+from trilane.workers.compute.ir.graph import IrGraph
 
 _NEWER = "Install the release of Trilane that made it for the daemon too."
 
 
-def import_graph(data: memoryview) -> core.Graph:
+def import_graph(data: memoryview) -> IrGraph:
     graph = rebuild(data)
     if not graph._outputs:
         raise InvalidModelError("the graph has no outputs. Name one with graph.output.")
@@ -37,7 +37,7 @@ def rebuild(data: memoryview) -> Graph:
     return graph
 
 
-def _repeat(graph: Graph, call: calls.Call) -> None:
+def _repeat(graph: Graph, call: calls.RecordedOp) -> None:
     def find(index: Any) -> Any:
         if isinstance(index, list):
             return list(map(find, index))

@@ -10,7 +10,7 @@ from trilane.workers.compute import passes
 from trilane.workers.compute.formats import image as images
 from trilane.workers.compute.formats import version1
 from trilane.workers.compute.ir.emitter import Emitter
-from trilane.workers.compute.ir.graph import Graph, Value, constant
+from trilane.workers.compute.ir.graph import IrGraph, Value, constant
 from trilane.workers.compute.limits import MAX_NODES
 from trilane.workers.compute.ops.base import operator_from
 from trilane.workers.compute.shapes import Dim, Unknown, check_limits, differ
@@ -24,7 +24,7 @@ class _StepEmitter(Emitter):
         return self.names
 
 
-def import_image(image: memoryview) -> Graph:
+def import_image(image: memoryview) -> IrGraph:
     """Give the graph, optimised as it would be from the model's own file."""
     version, table = images.read_table(image, images.MAGIC)
     with images.reporting_damage():
@@ -50,7 +50,7 @@ def import_image(image: memoryview) -> Graph:
             map(_suits, outputs, (value for _, value in results))
         ):
             raise ValueError("its signature does not suit its steps")
-    graph = Graph(named, results)
+    graph = IrGraph(named, results)
     return replace(
         passes.optimise(graph) if version == 1 else graph, signature=Signature(inputs, outputs)
     )

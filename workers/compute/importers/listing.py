@@ -18,7 +18,7 @@ from trilane.workers.compute.importers.from_onnx import model as onnx_model
 from trilane.workers.compute.importers.from_onnx.order import all_graphs
 from trilane.workers.compute.importers.from_onnx.tensors import text
 from trilane.workers.compute.importers.from_tflite import file as tflite_file
-from trilane.workers.compute.ir import compiler
+from trilane.workers.compute.ir.lower import lower
 
 _WEIGHT_TYPES = {"float16": "float16", "float32": "float32", "int8": "quant8", "uint8": "quant8"}
 _ONNX_TYPES = {code: name.lower() for name, code in TensorProto.DataType.items()}
@@ -90,7 +90,7 @@ def _of_graph(data: memoryview) -> Iterator[ListedNode]:
 def _of_npubin(file: npubin.Npubin) -> Iterator[ListedNode]:
     """Its instructions, each under the names of the nodes whose work it does."""
     if compiled_file.is_ours(file):
-        for step in compiler.lower(import_image(compiled_file.image_of(file))).steps:
+        for step in lower(import_image(compiled_file.image_of(file))).steps:
             slots = _numbered(step.inputs), _numbered(step.outputs)
             yield ListedNode(", ".join(step.sources), step.op.name, *slots)
     elif file.profile:

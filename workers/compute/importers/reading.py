@@ -7,18 +7,20 @@ from collections.abc import Mapping
 from trilane.workers.compute.importers import formats, from_graph
 from trilane.workers.compute.importers.from_onnx import model as onnx_model
 from trilane.workers.compute.importers.from_tflite import model as tflite_model
-from trilane.workers.compute.ir.graph import Graph
+from trilane.workers.compute.ir.graph import IrGraph
 
 
 class NeedsFilesError(Exception):
     """The model has external data. The arguments are the files' names."""
 
 
-def read_model(data: memoryview, sidecars: Mapping[str, memoryview], max_nesting: int) -> Graph:
+def read_model(
+    data: memoryview, external_files: Mapping[str, memoryview], max_nesting: int
+) -> IrGraph:
     kind = formats.identify(data)
     if kind != "onnx":
         return (tflite_model.import_model if kind == "tflite" else from_graph.import_graph)(data)
     model = onnx_model.parse(data, max_nesting)
-    if not sidecars.keys() >= set(names := onnx_model.sidecar_names(model)):
+    if not external_files.keys() >= set(names := onnx_model.external_file_names(model)):
         raise NeedsFilesError(*names)
-    return onnx_model.import_model(model, sidecars)
+    return onnx_model.import_model(model, external_files)

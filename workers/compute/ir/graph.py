@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from trilane.runtime.tensors import Array, Quant, Signature
-from trilane.workers.compute.limits import MAX_RANK, MAX_SETTLED_ELEMENTS
+from trilane.workers.compute.limits import MAX_PRECOMPUTED_ELEMENTS, MAX_RANK
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast
 from trilane.workers.compute.ops.base import INDICES, Operator
-from trilane.workers.compute.shapes import Shape, Tensor, UndecidedError, Unknown, is_static
+from trilane.workers.compute.shapes import Shape, TensorMeta, UndecidedError, Unknown, is_static
 from trilane.workers.compute.workspace import DType, Workspace
 
 WORKSPACE = Workspace()
@@ -34,7 +34,7 @@ class Value:
     shape: Shape | None
     """``None`` where not even the rank is known."""
     data: Array | None = None
-    """As in ``Tensor``. Small results have it whenever their operands do."""
+    """As in ``TensorMeta``. Small results have it whenever their operands do."""
     node: Node | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -55,10 +55,10 @@ class Value:
         return None if self.data is None or self.data.dtype.hasobject else self.data
 
     @property
-    def tensor(self) -> Tensor:
+    def meta(self) -> TensorMeta:
         if self.shape is None:
             raise UndecidedError
-        return Tensor(self.shape, self.data)
+        return TensorMeta(self.shape, self.data)
 
 
 @dataclass(eq=False, slots=True)
@@ -70,12 +70,12 @@ class Node:
     outputs: tuple[Value, ...] = ()
     serial: int = field(default_factory=lambda: next(_serials))
 
-    def operands(self) -> list[Tensor | None]:
-        return [value.tensor if value else None for value in self.inputs]
+    def operands(self) -> list[TensorMeta | None]:
+        return [value.meta if value else None for value in self.inputs]
 
 
 @dataclass(frozen=True)
-class Graph:
+class IrGraph:
     inputs: dict[str, Value]
     outputs: list[tuple[str, Value]]
     input_quants: Mapping[str, Quant | None] = field(default_factory=dict)
@@ -123,10 +123,12 @@ def _fit(sizes: Array) -> bool:
 
 
 def _propagate(
-    op: Operator, operands: list[Tensor | None], shapes: list[Shape], dtypes: list[DType]
+    op: Operator, operands: list[TensorMeta | None], shapes: list[Shape], dtypes: list[DType]
 ) -> Sequence[Array | None]:
     """The elements of small results, as far as they are known."""
-    small = all(is_static(shape) and math.prod(shape) <= MAX_SETTLED_ELEMENTS for shape in shapes)
+    small = all(
+        is_static(shape) and math.prod(shape) <= MAX_PRECOMPUTED_ELEMENTS for shape in shapes
+    )
     if not small or not op.foldable:
         return []
     partial = not op.reads_data

@@ -11,7 +11,7 @@ from trilane.workers.compute.native import linker
 from trilane.workers.compute.native.kernels.base import Kernel
 from trilane.workers.compute.native.loader import Code, Entry
 from trilane.workers.compute.native.target import Target
-from trilane.workers.compute.native.vector.function import writing
+from trilane.workers.compute.native.vector.writer import writing
 
 _OPTIONS = "-disable-lsr", "-x86-machine-combiner=false", "-aarch64-enable-mcr=false"
 """Rewriting a loop's addresses, or the order of its sums, would spill a tile's registers."""

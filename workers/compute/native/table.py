@@ -29,12 +29,12 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.native import loader
 from trilane.workers.compute.native.loader import Code, address_of
 from trilane.workers.compute.native.team import Team
-from trilane.workers.compute.workspace import Arena, DType, never_stop
+from trilane.workers.compute.workspace import Arena, DType, never_interrupt
 
 MAX_DEPTH, MAX_WORDS, WORD_GROUP = 64, 264, 4
 WALK, COPY, SHARE, ASSIST = range(4)
 """The numbers of the kernels that every model's code starts with."""
-STOPPED = 1
+INTERRUPTED = 1
 TASK_CYCLES = 300_000
 """Steps cut their work into calls of about this cost at most: a tenth of a millisecond."""
 POLL_CYCLES = 1_000_000
@@ -73,7 +73,7 @@ class _Poller:
     """Lets native code call a checkpoint. An exception cannot unwind it, so is raised after."""
 
     def __init__(self) -> None:
-        self.checkpoint: Callable[[], None] = never_stop
+        self.checkpoint: Callable[[], None] = never_interrupt
         self.raised: list[BaseException] = []
         self._function = _NATIVE(self._poll)
         self.address = ctypes.cast(self._function, ctypes.c_void_p).value
@@ -204,11 +204,11 @@ class Table:
                     yield [start, *starts], [1, *sizes]
 
     def runner(
-        self, begin: int, end: int, refuse: Callable[[int], Exception]
+        self, begin: int, end: int, explain: Callable[[int], Exception]
     ) -> Callable[[Callable[[], None]], None]:
         """Give a function that runs these records with a checkpoint, once the table is complete.
 
-        If a call fails, it raises what ``refuse`` gives for the place of that call's record.
+        If a call fails, it raises what ``explain`` gives for the place of that call's record.
         """
         base, poller, walk = self.words.buffer_info()[0], _poller(), self.library.walk
         arguments = _packed(
@@ -222,7 +222,9 @@ class Table:
         def run(checkpoint: Callable[[], None], _alive: Table = self) -> None:
             poller.checkpoint = checkpoint
             if status := walk(arguments):
-                raise poller.raised.pop() if status == STOPPED else refuse((status - base) // 8)
+                raise (
+                    poller.raised.pop() if status == INTERRUPTED else explain((status - base) // 8)
+                )
 
         team = self.library.team
         return team.awake()(run) if team and self._needs_team else run

@@ -12,7 +12,7 @@ import numpy as np
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.workspace import aligned_empty
 
-RUN, JOB, FIRST, LIMIT, CLAIMED, FINISHED = 0, 1, 2, 3, 8, 16
+RUN, LOOP, FIRST, LIMIT, CLAIMED, FINISHED = 0, 1, 2, 3, 8, 16
 """The words of a team's board, with those that helpers write on cache lines of their own.
 
 Each turn of a shared loop has a ticket. Tickets only ever count up, so a helper that is late can

@@ -10,7 +10,7 @@ import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, check_limits, is_static
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, check_limits, is_static
 from trilane.workers.compute.workspace import DType, Workspace, aligned_empty
 
 
@@ -79,7 +79,7 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         return shared
 
     def shape(self, *operands: Any, **_: Any) -> Shape | list[Shape]:
-        """The shape rule: takes a ``Tensor`` per operand, and checks all that ``run`` relies on."""
+        """The shape rule. It checks all that ``run`` relies on, from each ``TensorMeta``."""
         raise NotImplementedError
 
     def run(self, work: Workspace, *arrays: Any, **_: Any) -> None:
@@ -114,7 +114,7 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         result = self.dtype(shared[0] if shared else np.dtype(np.int64))
         return result if isinstance(result, list) else [result]
 
-    def result_shapes(self, operands: Sequence[Tensor | None]) -> list[Shape]:
+    def result_shapes(self, operands: Sequence[TensorMeta | None]) -> list[Shape]:
         result = self.shape(*operands)
         shapes = result if isinstance(result, list) else [result]
         for shape in shapes:
@@ -124,7 +124,7 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
     def evaluate(
         self,
         work: Workspace,
-        operands: Sequence[Tensor | None],
+        operands: Sequence[TensorMeta | None],
         shapes: Sequence[Shape],
         dtypes: Sequence[DType],
     ) -> list[Array]:
@@ -155,7 +155,7 @@ class Copying(Operator):
             np.copyto(target, source)
 
 
-Copies: TypeAlias = Iterator[tuple[Array, Array]]
+CopyPairs: TypeAlias = Iterator[tuple[Array, Array]]
 
 OPERATORS: dict[str, type[Operator]] = {}
 

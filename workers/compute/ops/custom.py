@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from trilane.runtime.errors import NotSupportedError, OperationFailedError
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array
 from trilane.workers.compute.ops.base import ALL_TYPES, Operand, Operator, register
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, Unknown
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, Unknown
 from trilane.workers.compute.workspace import DType, Workspace
 
 Dims: TypeAlias = tuple[int | None, ...]
@@ -91,7 +91,7 @@ class Custom(Operator, dict=True):
         except (TypeError, ValueError) as error:
             raise NotSupportedError(f"these inputs: {error}") from None
 
-    def shape(self, *operands: Tensor) -> list[Shape]:
+    def shape(self, *operands: TensorMeta) -> list[Shape]:
         given = (tuple(n if isinstance(n, int) else None for n in x.shape) for x in operands)
         try:
             shapes = self._plug_in.shapes(*given)

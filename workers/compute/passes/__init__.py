@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from trilane.workers.compute.ir.compiler import signature_of
-from trilane.workers.compute.ir.graph import Graph
-from trilane.workers.compute.passes import layout, patterns, simplify, spelling, weights
+from trilane.workers.compute.ir.graph import IrGraph
+from trilane.workers.compute.ir.lower import signature_of
+from trilane.workers.compute.passes import decompose, layout, patterns, simplify, weights
 from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
 
 _PASSES: list[list[Rule]] = [
     [simplify.drop_identity, simplify.fold_constants, simplify.fix_reshape, simplify.fix_clip],
-    [patterns.fuse_patterns, spelling.spell_out],
+    [patterns.fuse_patterns, decompose.decompose_composite],
     [
         simplify.fold_constants,
         layout.merge_transposes,
@@ -26,18 +26,18 @@ _PASSES: list[list[Rule]] = [
 ]
 
 
-def optimise(graph: Graph) -> Graph:
-    settled = settle_shapes(graph)
-    return rewrite_graph(replace(settled, signature=signature_of(settled)), _PASSES[1:])
+def optimise(graph: IrGraph) -> IrGraph:
+    refined = refine_shapes(graph)
+    return rewrite_graph(replace(refined, signature=signature_of(refined)), _PASSES[1:])
 
 
-def settle_shapes(graph: Graph) -> Graph:
+def refine_shapes(graph: IrGraph) -> IrGraph:
     """Only as much as can tell more about the outputs."""
     return rewrite_graph(graph, _PASSES[:1])
 
 
 @np.errstate(all="ignore")
-def rewrite_graph(graph: Graph, passes: list[list[Rule]]) -> Graph:
+def rewrite_graph(graph: IrGraph, passes: list[list[Rule]]) -> IrGraph:
     budget = Budget(graph)
     for rules in passes:
         graph = apply_rules(graph, rules, budget)

@@ -20,7 +20,7 @@ from trilane.workers.compute.ops.layers.resize import Resize
 from trilane.workers.compute.ops.structure.movement import Concat, Slice, Transpose
 from trilane.workers.compute.ops.structure.padding import Pad
 from trilane.workers.compute.ops.structure.views import View
-from trilane.workers.compute.passes.rewrite import Site, maker, operand
+from trilane.workers.compute.passes.rewrite import Site, operand, producer
 from trilane.workers.compute.shapes import Shape, product
 
 
@@ -43,7 +43,7 @@ def transposed(site: Site, x: Value, order: Sequence[int], fusing: Sequence[Node
 
 def merge_transposes(site: Site) -> Value | None:
     order = _order(site.result)
-    if order is None or not maker(site.operand(0), Transpose):
+    if order is None or not producer(site.operand(0), Transpose):
         return None
     return transposed(site, site.operand(0), order)
 
@@ -95,8 +95,8 @@ def sink_past_listed_axes(site: Site) -> Value | None:
     elif isinstance(op, Softmax | LogSoftmax):
         op = replace(op, axis=order[op.axis])
     else:  # Both have their axes after two other operands.
-        every = range(len(order) if isinstance(op, Pad) else len(site.operand(1).tensor.dims()))
-        listed = others[2].tensor.ints() if others[2] else every
+        every = range(len(order) if isinstance(op, Pad) else len(site.operand(1).meta.dims()))
+        listed = others[2].meta.ints() if others[2] else every
         others[2] = constant([order[axis] for axis in listed], np.int64)
     return transposed(site, site.emit(op, _untransposed(site, x, order), *others), order)
 
@@ -137,7 +137,7 @@ def sink_past_reshape(site: Site) -> Value | None:
             return None
         source = transposed(site, source, inner)
     sizes = [new[axis] for axis in outer]
-    kept = [0 if source.tensor.shape[i : i + 1] == (n,) else n for i, n in enumerate(sizes)]
+    kept = [0 if source.meta.shape[i : i + 1] == (n,) else n for i, n in enumerate(sizes)]
     wanted = [n if isinstance(n, int) else -1 for n in kept]
     if wanted.count(-1) > 1:
         return None

@@ -15,7 +15,7 @@ from trilane.workers.compute.ops.arithmetic.reductions import ReduceMean
 from trilane.workers.compute.ops.layers.attention import FusedAttention
 from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.passes.layout import transposed
-from trilane.workers.compute.passes.rewrite import Site, either_order, maker, operand, scalar
+from trilane.workers.compute.passes.rewrite import Site, either_order, operand, producer, scalar
 
 
 class _NoMatchError(Exception):
@@ -34,7 +34,7 @@ class _Match:
 
     def made_by(self, value: Value, kind: type) -> list[Value]:
         """The operands of the node that makes a value."""
-        node = maker(value, kind)
+        node = producer(value, kind)
         if not node:
             raise _NoMatchError
         self._nodes.add(node)
@@ -50,7 +50,7 @@ class _Match:
 
     def scaled(self, value: Value) -> tuple[Value, float]:
         """``x`` and ``c`` of ``x * c``, however it is written."""
-        if not maker(value, Div):
+        if not producer(value, Div):
             return self.with_scalar(value, Mul)
         x, divisor = self.with_scalar(value, Div)
         _require(divisor)
@@ -58,7 +58,7 @@ class _Match:
 
     def unscaled(self, value: Value) -> tuple[Value, float]:
         """As ``scaled``, but a value that is no such product has the factor 1."""
-        node = maker(value, Mul, Div)
+        node = producer(value, Mul, Div)
         return self.scaled(value) if node and scalar(node.inputs[1]) else (value, 1)
 
     def mean_of_last_axis(self, value: Value) -> Value:
@@ -67,7 +67,7 @@ class _Match:
         op = value.node.op
         assert isinstance(op, ReduceMean)
         _require(value.shape and op.keepdims)
-        rank = x.tensor.rank
+        rank = x.meta.rank
         _require(op.reduced_axes(rank, value.node.operands()[1]) == (rank - 1,))
         return x
 
@@ -94,7 +94,7 @@ def _normalisation(match: _Match) -> Value:
     _require(match.mean_of_last_axis(mean) is x)
     variance, epsilon = match.with_scalar(match.made_by(deviation, Sqrt)[0], Add)
     square = match.mean_of_last_axis(variance)
-    if maker(square, Mul):
+    if producer(square, Mul):
         _require(match.made_by(square, Mul) == [centred, centred])
     else:
         _require(match.with_scalar(square, Pow) == (centred, 2))
@@ -104,11 +104,11 @@ def _normalisation(match: _Match) -> Value:
 
 def _gelu(match: _Match) -> Value:
     """The product of ``x``, ``0.5`` and ``1 + erf(x / √2)``, in any order."""
-    pairs = [pair for pair in either_order(match.site.node) if maker(pair[0], Mul)]
+    pairs = [pair for pair in either_order(match.site.node) if producer(pair[0], Mul)]
     _require(pairs)
     factors = [*match.made_by(pairs[0][0], Mul), pairs[0][1]]
     gates = [
-        value for value in factors if value.node and maker(value, Add) and _has_erf(value.node)
+        value for value in factors if value.node and producer(value, Add) and _has_erf(value.node)
     ]
     _require(gates)
     erf, one = match.with_scalar(gates[0], Add)
@@ -119,24 +119,24 @@ def _gelu(match: _Match) -> Value:
 
 
 def _has_erf(node: Node) -> bool:
-    return any(maker(value, Erf) for value in node.inputs)
+    return any(producer(value, Erf) for value in node.inputs)
 
 
 def _attention(match: _Match) -> Value:
     """``softmax(q @ k * scale + mask) @ v`` over (batch, head, position, feature)."""
     site = match.site
-    weights, nan_to_zero = site.operand(0), bool(site.sole_maker(site.operand(0), Where))
+    weights, nan_to_zero = site.operand(0), bool(site.sole_producer(site.operand(0), Where))
     if nan_to_zero:
         condition, zero, weights = match.made_by(weights, Where)
         _require(scalar(zero) == 0 and match.made_by(condition, IsNaN) == [weights])
-    softmax = maker(weights, Softmax) if site.readers(weights) <= 1 + nan_to_zero else None
+    softmax = producer(weights, Softmax) if site.readers(weights) <= 1 + nan_to_zero else None
     if not softmax or softmax.op not in (Softmax(-1), Softmax(3)):
         raise _NoMatchError
     (scores,) = match.made_by(weights, Softmax)
     mask, scale = None, 1.0
-    if maker(scores, Add):
+    if producer(scores, Add):
         scores, mask = sorted(match.made_by(scores, Add), key=_is_product, reverse=True)
-    if not maker(scores, MatMul):
+    if not producer(scores, MatMul):
         scores, scale = match.scaled(scores)
     q, k = match.made_by(scores, MatMul)
     v = site.operand(1)
@@ -150,6 +150,6 @@ def _attention(match: _Match) -> Value:
 
 def _is_product(value: Value) -> bool:
     """Whether a value is a matrix product, scaled or not."""
-    scaling = maker(value, Mul, Div)
+    scaling = producer(value, Mul, Div)
     candidates = [operand(scaling, 0), operand(scaling, 1)] if scaling else [value]
-    return any(maker(candidate, MatMul) for candidate in candidates)
+    return any(producer(candidate, MatMul) for candidate in candidates)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from trilane.runtime.errors import InvalidModelError
 from trilane.workers.compute.ir.emitter import Emitter
-from trilane.workers.compute.ir.graph import Graph, Node, Value, make_node
+from trilane.workers.compute.ir.graph import IrGraph, Node, Value, make_node
 from trilane.workers.compute.ir.program import describe
 from trilane.workers.compute.limits import BUDGET_BYTES, BUDGET_PER_WEIGHT_BYTE, MAX_SOURCES
 from trilane.workers.compute.ops.base import Operator
@@ -24,7 +24,7 @@ def _weight(nodes: Sequence[Node]) -> int:
 class Budget:
     """Bounds a graph's constants with those that a pass adds, however often it reuses weights."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: IrGraph) -> None:
         self._left = self.most = graph.budget_bytes or (
             BUDGET_BYTES + BUDGET_PER_WEIGHT_BYTE * _weight(graph.nodes())
         )
@@ -42,7 +42,7 @@ class Budget:
 class Site(Emitter):
     """A node that a rule may replace. Its inputs have been rewritten already.
 
-    A rule looks back from the node with ``maker`` and builds the replacement with ``emit``.
+    A rule looks back from the node with ``producer`` and builds the replacement with ``emit``.
     Nothing is removed: a node that others still read stays, so a rule cannot break them.
     """
 
@@ -59,9 +59,9 @@ class Site(Emitter):
     def readers(self, value: Value) -> int:
         return self._readers[value]
 
-    def sole_maker(self, value: Value | None, *kinds: type[Operator]) -> Node | None:
-        """``maker``, if just one node reads the value, so that absorbing it repeats no work."""
-        return maker(value, *kinds) if value and self._readers[value] <= 1 else None
+    def sole_producer(self, value: Value | None, *kinds: type[Operator]) -> Node | None:
+        """``producer``, if just one node reads the value, so that absorbing it repeats no work."""
+        return producer(value, *kinds) if value and self._readers[value] <= 1 else None
 
     def emit(self, op: Operator, *inputs: Value | None, fusing: Sequence[Node] = ()) -> Value:
         return make_node(op, inputs, sources_of([*fusing, self.node])).outputs[0]
@@ -78,7 +78,7 @@ def sources_of(nodes: Sequence[Node]) -> list[str]:
 Rule: TypeAlias = Callable[[Site], Value | Sequence[Value] | None]
 
 
-def maker(value: Value | None, *kinds: type[Operator]) -> Node | None:
+def producer(value: Value | None, *kinds: type[Operator]) -> Node | None:
     """The node that makes a value, if its operator is of one of these kinds."""
     return value.node if value and value.node and isinstance(value.node.op, kinds) else None
 
@@ -101,7 +101,7 @@ def scalar(value: Value | None) -> float | None:
     return None
 
 
-def apply_rules(graph: Graph, rules: Sequence[Rule], budget: Budget) -> Graph:
+def apply_rules(graph: IrGraph, rules: Sequence[Rule], budget: Budget) -> IrGraph:
     """Apply to each node the first rule that matches it."""
     nodes = graph.nodes()
     budget.start_pass(nodes)

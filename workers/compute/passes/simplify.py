@@ -49,7 +49,7 @@ def fix_reshape(site: Site) -> Value | None:
     x, wanted = site.operand(0), site.operand(1)
     if x.shape is None or wanted.data is None or wanted.array is not None:
         return None
-    dims = wanted.tensor.dims()
+    dims = wanted.meta.dims()
     fixed = tuple(0 if x.shape[axis : axis + 1] == (dim,) else dim for axis, dim in enumerate(dims))
     if not is_static(fixed) or (site.op.allowzero and 0 in dims):
         return None

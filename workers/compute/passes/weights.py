@@ -40,7 +40,7 @@ def fuse_scale_or_shift(site: Site) -> Value | None:
     if not isinstance(site.op, Add | Mul):
         return None
     for result, other in either_order(site.node):
-        node = site.sole_maker(result, Conv, Linear, LayerNormalization)
+        node = site.sole_producer(result, Conv, Linear, LayerNormalization)
         if not node or (vector := _per_channel(other, result)) is None:
             continue
         x, weights, bias = operand(node, 0), operand(node, 1), node.inputs[2]

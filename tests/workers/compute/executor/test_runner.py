@@ -16,7 +16,7 @@ from trilane.workers.compute.executor.runner import WORKSPACE
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, MIB
 from trilane.workers.compute.native import table
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 
 class Stopped(BaseException):
@@ -72,7 +72,9 @@ def test_the_same_bytes_whatever_came_before(monkeypatch, build, shape):
         for arena in (WORKSPACE.tensors, WORKSPACE.temporaries):
             np.frombuffer(arena.take(0), np.uint8).fill(255)
         assert core.run(misaligned)[0].tobytes() == expected
-    assert CoreBackend().open(mapped(core.image), 1).run([x], never_stop)[0].tobytes() == expected
+    assert (
+        CoreBackend().open(mapped(core.image), 1).run([x], never_interrupt)[0].tobytes() == expected
+    )
 
 
 def test_a_long_convolution_can_stop_part_way():
@@ -133,7 +135,7 @@ def test_closing_lets_go_of_the_image_and_the_arena():
     with mmap.mmap(-1, len(image)) as memory:  # Closing it fails while anything views it.
         memory.write(image)
         executable = CoreBackend().open(memoryview(memory), 1)
-        executable.run([np.float32([1]), np.int64([2800])], never_stop)
+        executable.run([np.float32([1]), np.int64([2800])], never_interrupt)
         before = resident_bytes()
         executable.close()
         assert before - resident_bytes() > 10 * MIB
@@ -167,7 +169,7 @@ def test_no_warnings():
 def test_warming_tolerates_a_model_that_refuses_zeros():
     b = Builder()
     core = Core(b.build(b.Div([6], b.input("x", (None,), np.int64))))
-    core.executable.warm(core.signature, never_stop)
+    core.executable.warm(core.signature, never_interrupt)
     assert core.run(np.int64([2]))[0] == 3
 
 

@@ -9,7 +9,7 @@ from tests.workers.compute.models import Builder, Core, noise
 from trilane.cli import architectures
 from trilane.workers.backends.core import CoreBackend
 from trilane.workers.compute.native.table import SHARE
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 
 def dense():
@@ -39,7 +39,7 @@ def test_any_number_of_threads_gives_the_same_bytes_after_any_stop(build, shape,
     def count_shared_loops(schedule, _):
         shared.append(schedule.table.words.count(schedule.table.library.kernels[SHARE][0]))
 
-    core.executable.run([x], never_stop, count_shared_loops)
+    core.executable.run([x], never_interrupt, count_shared_loops)
     assert sum(shared) >= 3
     core.executable.close()
     assert threading.active_count() == before

@@ -20,7 +20,7 @@ from trilane import Graph
 from trilane.runtime.errors import InvalidModelError, NotSupportedError, TrilaneError
 from trilane.workers.backends.source import MissingSidecarsError
 from trilane.workers.compute.limits import MAX_NODES, MAX_RANK
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 X, WEIGHTS = noise(2, 3), noise(3, 4)
 
@@ -30,15 +30,17 @@ def dense():
     return b.proto(b.Relu(b.MatMul(b.input("x", (None, 3)), WEIGHTS)))
 
 
-def assert_is_dense(model, sidecars=None):
-    core = Core(model.SerializeToString(), sidecars)
+def assert_is_dense(model, external_files=None):
+    core = Core(model.SerializeToString(), external_files)
     assert [spec.name for spec in core.signature.inputs] == ["x"]
     np.testing.assert_allclose(core.run(X)[0], np.maximum(X @ WEIGHTS, 0), atol=1e-6)
 
 
-def refusal(kind, model, sidecars=None):
+def refusal(kind, model, external_files=None):
     with pytest.raises(kind) as caught:
-        compile_model(model if isinstance(model, bytes) else model.SerializeToString(), sidecars)
+        compile_model(
+            model if isinstance(model, bytes) else model.SerializeToString(), external_files
+        )
     return str(caught.value)
 
 
@@ -89,7 +91,7 @@ def external(**entries):
     return model
 
 
-def test_external_data_comes_from_the_sidecars_only(tmp_path, monkeypatch):
+def test_external_data_comes_only_from_the_files_that_were_sent(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(dense(), "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     model = onnx.load("m.onnx", load_external_data=False)
@@ -103,8 +105,8 @@ def test_external_data_comes_from_the_sidecars_only(tmp_path, monkeypatch):
     [{"offset": 4}, {"offset": -48}, {"length": 44}, {"length": 2**70}, {"offset": "start"}],
 )
 def test_external_data_out_of_place(entries):
-    sidecars = {"w.bin": memoryview(WEIGHTS.tobytes())}
-    assert "tensor 'c0'" in refusal(InvalidModelError, external(**entries), sidecars)
+    external_files = {"w.bin": memoryview(WEIGHTS.tobytes())}
+    assert "tensor 'c0'" in refusal(InvalidModelError, external(**entries), external_files)
 
 
 def test_one_message_names_all_that_is_unsupported():
@@ -243,7 +245,7 @@ def test_damaged_files_give_only_our_errors(source):
             core = Core(bytes(damaged))
             sizes = [size or 1 for spec in core.signature.inputs for size in spec.shape or ()]
             if math.prod(sizes) < 100_000:  # Or it is a good model that takes long.
-                core.executable.warm(core.signature, never_stop)
+                core.executable.warm(core.signature, never_interrupt)
             outcomes.add(None)
         except TrilaneError as error:
             outcomes.add(error.code)

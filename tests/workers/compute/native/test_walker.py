@@ -15,8 +15,8 @@ from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.sharing import assist
 from trilane.workers.compute.native.kernels.walker import walk
 from trilane.workers.compute.native.loader import address_of
-from trilane.workers.compute.native.table import STOPPED
-from trilane.workers.compute.native.team import CLAIMED, FINISHED, FIRST, JOB, LIMIT, RUN
+from trilane.workers.compute.native.table import INTERRUPTED
+from trilane.workers.compute.native.team import CLAIMED, FINISHED, FIRST, LIMIT, LOOP, RUN
 from trilane.workers.compute.native.vector.control import leave_if
 from trilane.workers.compute.native.vector.memory import argument, pointer
 from trilane.workers.compute.native.vector.values import BOOL, INDEX, constant
@@ -82,7 +82,7 @@ def test_a_stop_is_seen_once_the_calls_have_cost_the_interval(machine):
         for turn in table.loop(9):
             note(turn)
 
-    assert _walk(machine, record, _STOP, interval=25_000) == (STOPPED, [0, 1, 2])
+    assert _walk(machine, record, _STOP, interval=25_000) == (INTERRUPTED, [0, 1, 2])
 
 
 def test_a_helper_takes_each_open_turn_once_and_leaves_when_the_run_is_over(machine):
@@ -100,8 +100,8 @@ def test_a_helper_takes_each_open_turn_once_and_leaves_when_the_run_is_over(mach
         *map(firsts.get, names),
         *map(strides.get, names),
     ]
-    job = address_of(region.copy("the job", np.array(words)))
-    team.board[[JOB, FIRST, LIMIT, CLAIMED, FINISHED]] = job, 10, 14, 11, 11
+    posted = address_of(region.copy("the posted loop", np.array(words)))
+    team.board[[LOOP, FIRST, LIMIT, CLAIMED, FINISHED]] = posted, 10, 14, 11, 11
     given = [{"board": team.address, "run": 0}[name] for name in helper_names]
     region.call(machine, helper, address_of(region.copy("the arguments", np.array(given))))
     assert (visits.tolist(), team.board[FINISHED]) == ([0, 1, 1, 1], 14)

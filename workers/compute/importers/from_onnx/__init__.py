@@ -2,8 +2,8 @@
 
 from trilane.workers.compute.importers.from_onnx import (  # noqa: F401
     basic,
-    images,
     normalisation,
     quantised,
     recurrent,
+    spatial,
 )

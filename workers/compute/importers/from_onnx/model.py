@@ -21,12 +21,12 @@ from trilane.workers.compute.importers.from_onnx.order import all_graphs, sort, 
 from trilane.workers.compute.importers.from_onnx.scope import Scope
 from trilane.workers.compute.importers.from_onnx.tensors import (
     element_type,
-    external_files,
+    files_named_by,
     read_tensor,
     text,
 )
 from trilane.workers.compute.importers.refusals import Refusals
-from trilane.workers.compute.ir.graph import Graph, Value, constant
+from trilane.workers.compute.ir.graph import IrGraph, Value, constant
 from trilane.workers.compute.limits import MAX_NODES
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS, Custom, full_name
 from trilane.workers.compute.ops.structure.branches import Merge, holds
@@ -70,16 +70,16 @@ def parse(data: memoryview, max_nesting: int) -> ModelProto:
     return model
 
 
-def sidecar_names(model: ModelProto) -> list[str]:
+def external_file_names(model: ModelProto) -> list[str]:
     """The files that hold the model's external data."""
     tensors = []
     for _, graph in all_graphs(model.graph):
         tensors += [*graph.initializer, *(a.t for node in graph.node for a in node.attribute)]
-    return external_files(tensors)
+    return files_named_by(tensors)
 
 
 @np.errstate(all="ignore")
-def import_model(model: ModelProto, sidecars: Mapping[str, memoryview]) -> Graph:
+def import_model(model: ModelProto, external_files: Mapping[str, memoryview]) -> IrGraph:
     versions = [entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS]
     opset = max(versions, default=NEWEST_OPSET)
     if not OLDEST_OPSET <= opset <= NEWEST_OPSET:
@@ -89,23 +89,23 @@ def import_model(model: ModelProto, sidecars: Mapping[str, memoryview]) -> Graph
         )
     if any(graph.sparse_initializer for _, graph in all_graphs(model.graph)):
         raise NotSupportedError("the core does not read sparse initialisers")
-    return _Importer(opset, sidecars).read(model.graph)
+    return _Importer(opset, external_files).read(model.graph)
 
 
 class _Importer:
-    def __init__(self, opset: int, sidecars: Mapping[str, memoryview]) -> None:
-        self._opset, self._sidecars = opset, sidecars
+    def __init__(self, opset: int, external_files: Mapping[str, memoryview]) -> None:
+        self._opset, self._external_files = opset, external_files
         self._supported = supported_operators()
         self._named_dims: dict[tuple[int, str], Unknown] = defaultdict(Unknown)
         self._refusals = Refusals()
 
-    def read(self, graph: GraphProto) -> Graph:
+    def read(self, graph: GraphProto) -> IrGraph:
         stored = {tensor.name for tensor in graph.initializer}
         inputs = [info for info in graph.input if info.name not in stored]
         scope = Scope()
         self._read_body(graph, inputs, scope)
         self._refusals.raise_any()
-        return Graph(
+        return IrGraph(
             {text(info.name): scope.need(info.name) for info in inputs},
             [(text(info.name), _output(info, scope.need(info.name))) for info in graph.output],
         )
@@ -116,7 +116,7 @@ class _Importer:
         scope.declare([*given, *(name for node in graph.node for name in node.output)])
         for tensor in graph.initializer:
             with blame("tensor", text(tensor.name)):
-                scope.define(tensor.name, constant(read_tensor(tensor, self._sidecars)))
+                scope.define(tensor.name, constant(read_tensor(tensor, self._external_files)))
         for info in inputs:
             with blame("input", text(info.name)):
                 scope.define(info.name, self._input(info))
@@ -180,7 +180,7 @@ class _Importer:
     def _if(self, node: SourceNode, scope: Scope) -> Sequence[Value] | None:
         """A condition that is known by now leaves one branch, in the place of the node."""
         condition, branches = node.optional_input(0), []
-        known = holds(condition.tensor) if condition and condition.array is not None else None
+        known = holds(condition.meta) if condition and condition.array is not None else None
         for truth in (True, False) if known is None else (known,):
             graph = node.attributes["then_branch" if truth else "else_branch"]
             if graph.input or len(graph.output) < node.output_count:
@@ -220,7 +220,7 @@ class _Importer:
         if attribute.ref_attr_name:
             raise OperandError("refers to a function's attribute, outside any function")
         if attribute.type == AttributeProto.TENSOR:
-            return read_tensor(attribute.t, self._sidecars)
+            return read_tensor(attribute.t, self._external_files)
         value = onnx.helper.get_attribute_value(attribute)
         if attribute.type == AttributeProto.STRINGS:
             return list(map(text, value))

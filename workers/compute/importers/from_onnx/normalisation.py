@@ -42,7 +42,7 @@ def _batch_normalization(node: SourceNode) -> Value:
     if not node.attributes.pop("spatial", 1):
         raise NotSupportedError("spatial=0")
     x, rank = node.input(0), rank_of(node.input(0))
-    channels = x.tensor.shape[1] if rank > 1 else 1
+    channels = x.meta.shape[1] if rank > 1 else 1
     for shape in (node.input(position).shape for position in range(1, 5)):
         if shape is not None and (len(shape) != 1 or differ(shape[0], channels)):
             raise OperandError(f"needs parameters of shape ({channels},), got {shape}")
@@ -81,7 +81,7 @@ def _group_normalization(node: SourceNode) -> Value:
     """Each group of channels is one row of a layer normalisation."""
     node.accept("stash_type", 1)
     x, rank = node.input(0), rank_of(node.input(0))
-    channels = x.tensor.shape[resolve_axis(1, rank)]
+    channels = x.meta.shape[resolve_axis(1, rank)]
     groups = node.attributes.pop("num_groups", None)
     if groups is not None and (groups < 1 or differ(channels // groups * groups, channels)):
         raise OperandError(f"cannot divide {channels} channels into {groups} groups")

@@ -39,30 +39,30 @@ def used_in(graph: GraphProto) -> list[str]:
     return [*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)]
 
 
-def _makers(graph: GraphProto, given: Sequence[str]) -> dict[str, int | None]:
+def _producers(graph: GraphProto, given: Sequence[str]) -> dict[str, int | None]:
     """For each tensor, the index of the node that makes it, if it is not given."""
     if "" in given:
         raise InvalidModelError("the model has an input or an initialiser without a name")
-    makers: dict[str, int | None] = {}
+    producers: dict[str, int | None] = {}
     made = [(name, i) for i, node in enumerate(graph.node) for name in node.output if name]
-    for name, maker in [*((name, None) for name in given), *made]:
-        if name in makers:
+    for name, producer in [*((name, None) for name in given), *made]:
+        if name in producers:
             raise InvalidModelError(f"the model defines tensor '{text(name)}' twice")
-        makers[name] = maker
-    return makers
+        producers[name] = producer
+    return producers
 
 
 def sort(graph: GraphProto, given: Sequence[str], outside: Container[str]) -> list[int]:
     """Order the nodes so that each follows its inputs, keeping the file's order where it does."""
-    makers = _makers(graph, given)
+    producers = _producers(graph, given)
     for name in used_in(graph):
-        if name not in makers and name not in outside:
+        if name not in producers and name not in outside:
             raise InvalidModelError(f"the model uses tensor '{text(name)}', which nothing defines")
-    waiting = [set(map(makers.get, reads(node))) - {None} for node in graph.node]
+    waiting = [set(map(producers.get, reads(node))) - {None} for node in graph.node]
     readers = defaultdict(list)
     for index, needs in enumerate(waiting):
-        for maker in needs:
-            readers[maker].append(index)
+        for producer in needs:
+            readers[producer].append(index)
     order, ready = [], [index for index, needs in enumerate(waiting) if not needs]
     while ready:
         order.append(heapq.heappop(ready))

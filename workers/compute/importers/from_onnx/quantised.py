@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trilane.workers.compute.importers.from_onnx.images import convolve
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.spatial import convolve
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant
@@ -105,7 +105,7 @@ def _through_integers(node: SourceNode, x: Value, weights: Value, filters: int) 
     a, b = _Dequantised.of(x, None), _Dequantised.of(weights, filters)
     if not a or not b or not _is_constant(b.stored):
         return None
-    if not sums_fit(b.stored.tensor, b.zero.array if b.zero else np.zeros(1, np.int8), filters):
+    if not sums_fit(b.stored.meta, b.zero.array if b.zero else np.zeros(1, np.int8), filters):
         return None
     is_conv = node.op_type == "Conv"
     stored = b.stored if filters or is_conv else node.transpose(b.stored, 1, 0)
@@ -142,5 +142,5 @@ def _conv(node: SourceNode) -> Value:
         return convolve(node, Conv, x, weights, bias)
     if not bias:
         return y
-    check_same(bias.shape or (), weights.tensor.shape[:1], "bias")
+    check_same(bias.shape or (), weights.meta.shape[:1], "bias")
     return node.emit(Add(), y, _along(node, bias, rank_of(y) - 2))

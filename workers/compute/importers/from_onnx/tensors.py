@@ -31,16 +31,16 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
-def external_files(tensors: Iterable[TensorProto]) -> list[str]:
+def files_named_by(tensors: Iterable[TensorProto]) -> list[str]:
     external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
     return sorted({_external_entries(tensor)["location"] for tensor in external})
 
 
-def read_tensor(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> Array:
+def read_tensor(tensor: TensorProto, external_files: Mapping[str, memoryview]) -> Array:
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     check_limits(shape)
     if tensor.data_location == TensorProto.EXTERNAL:
-        raw = external_bytes(tensor, sidecars)
+        raw = external_bytes(tensor, external_files)
     elif tensor.HasField("raw_data"):
         raw = memoryview(tensor.raw_data)
     else:
@@ -61,9 +61,9 @@ def _external_entries(tensor: TensorProto) -> dict[str, str]:
     return entries
 
 
-def external_bytes(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> memoryview:
+def external_bytes(tensor: TensorProto, external_files: Mapping[str, memoryview]) -> memoryview:
     entries = _external_entries(tensor)
-    if (file := sidecars.get(entries["location"])) is None:
+    if (file := external_files.get(entries["location"])) is None:
         raise NotSupportedError("external data in a function or a sparse tensor")
     size = entries.get("length") or math.prod(tensor.dims) * element_type(tensor.data_type).itemsize
     try:

@@ -36,7 +36,7 @@ class FileTensor:
     zero_points: list[int]
     axis: int
     is_variable: bool
-    oddity: str | None
+    unsupported: str | None
     """What it has that the core does not read."""
 
 
@@ -46,7 +46,7 @@ class FileOperator:
     inputs: list[int]
     outputs: list[int]
     options: dict[str, Any]
-    unusual: set[str]
+    non_default: set[str]
     """The options that are not at their defaults."""
     custom_options: memoryview | None
 
@@ -134,9 +134,9 @@ def _contents(buffer: Any, data: memoryview) -> memoryview | None:
 
 def _tensor(tensor: Any, buffers: list[memoryview | None]) -> FileTensor:
     quant, shape = tensor.Quantization(), _numbers(tensor, "Shape")
-    oddity = "sparsity" if tensor.Sparsity() else None
+    unsupported = "sparsity" if tensor.Sparsity() else None
     if quant and quant.DetailsType():
-        oddity = "blockwise or custom quantisation"
+        unsupported = "blockwise or custom quantisation"
     most = max([1, *shape])
     return FileTensor(
         name=_text(tensor.Name()),
@@ -144,19 +144,21 @@ def _tensor(tensor: Any, buffers: list[memoryview | None]) -> FileTensor:
         shape=shape,
         signature=_numbers(tensor, "ShapeSignature") or shape,
         data=buffers[tensor.Buffer()] if tensor.Buffer() else None,
-        scales=[] if oddity else _numbers(quant, "Scale", most),
-        zero_points=[] if oddity else _numbers(quant, "ZeroPoint", most),
+        scales=[] if unsupported else _numbers(quant, "Scale", most),
+        zero_points=[] if unsupported else _numbers(quant, "ZeroPoint", most),
         axis=quant.QuantizedDimension() if quant else 0,
         is_variable=tensor.IsVariable(),
-        oddity=oddity,
+        unsupported=unsupported,
     )
 
 
 def _operator(operator: Any, names: list[str]) -> FileOperator:
-    options, unusual = _options(operator)
+    options, non_default = _options(operator)
     inputs, outputs = _numbers(operator, "Inputs"), _numbers(operator, "Outputs")
     custom = operator.CustomOptionsAsNumpy().data if operator.CustomOptionsLength() else None
-    return FileOperator(names[operator.OpcodeIndex()], inputs, outputs, options, unusual, custom)
+    return FileOperator(
+        names[operator.OpcodeIndex()], inputs, outputs, options, non_default, custom
+    )
 
 
 def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:
@@ -169,10 +171,10 @@ def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:
     given = reader()
     given.Init(table.Bytes, table.Pos)
     options = _fields(given)
-    unusual = {name for name, value in options.items() if value != defaults[name]}
+    non_default = {name for name, value in options.items() if value != defaults[name]}
     if any(table.Offset(4 + 2 * slot) for slot in range(slots, slots + 16)):
-        unusual.add("of a newer schema")
-    return options, unusual
+        non_default.add("of a newer schema")
+    return options, non_default
 
 
 @cache

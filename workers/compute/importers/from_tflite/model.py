@@ -16,7 +16,7 @@ from trilane.workers.compute.importers.from_tflite import arithmetic, custom, mo
 from trilane.workers.compute.importers.from_tflite.file import File, FileOperator, FileTensor, parse
 from trilane.workers.compute.importers.from_tflite.node import TRANSLATORS, SourceNode
 from trilane.workers.compute.importers.refusals import Refusals
-from trilane.workers.compute.ir import graph as core
+from trilane.workers.compute.ir.graph import IrGraph
 from trilane.workers.compute.shapes import OperandError, check_limits
 from trilane.workers.compute.workspace import DType
 
@@ -25,7 +25,7 @@ def supported_operators() -> set[str]:
     return set(TRANSLATORS)
 
 
-def import_model(data: memoryview) -> core.Graph:
+def import_model(data: memoryview) -> IrGraph:
     return _Importer(parse(data)).read()
 
 
@@ -36,7 +36,7 @@ class _Importer:
         """``None`` where what makes the tensor was refused."""
         self._states: dict[int, Tensor] = {}
 
-    def read(self) -> core.Graph:
+    def read(self) -> IrGraph:
         file, graph, blame = self._file, self._graph, self._refusals.blame
         for index in file.inputs:
             graph._source, self._made[index] = self._name(index), None
@@ -118,8 +118,8 @@ class _Importer:
             keep,
         )
         results = translator(node)
-        if operator.unusual:
-            raise NotSupportedError(f"option {', '.join(sorted(operator.unusual))}")
+        if operator.non_default:
+            raise NotSupportedError(f"option {', '.join(sorted(operator.non_default))}")
         results = [results] if isinstance(results, Tensor) else results
         if len(results) != len(operator.outputs):
             raise NotSupportedError(f"{len(operator.outputs)} outputs")
@@ -136,8 +136,8 @@ class _Importer:
 
 
 def _dtype(tensor: FileTensor) -> DType:
-    if tensor.oddity or tensor.type not in DTYPES:
-        raise NotSupportedError(tensor.oddity or f"type {tensor.type}")
+    if tensor.unsupported or tensor.type not in DTYPES:
+        raise NotSupportedError(tensor.unsupported or f"type {tensor.type}")
     return DTYPES[tensor.type]
 
 

@@ -67,7 +67,7 @@ class SourceNode:
         return len(shape)
 
     def option(self, name: str, default: Any = _REQUIRED) -> Any:
-        self.operator.unusual.discard(name)
+        self.operator.non_default.discard(name)
         if name not in self.operator.options and default is _REQUIRED:
             raise OperandError(f"lacks its option {name}")
         return self.operator.options.get(name, default)
@@ -77,7 +77,7 @@ class SourceNode:
 
     def ignore(self, *names: str) -> None:
         """For options that only choose among LiteRT's ways to approximate the same result."""
-        self.operator.unusual.difference_update(names)
+        self.operator.non_default.difference_update(names)
 
     @property
     def activation(self) -> Activation:

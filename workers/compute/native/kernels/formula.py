@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple, TypeAlias
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.terms import Function
 from trilane.workers.compute.native.vector.control import Extent, loop
-from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import (
     LINE_BYTES,
     Span,
@@ -22,6 +21,7 @@ from trilane.workers.compute.native.vector.memory import (
     pointer,
 )
 from trilane.workers.compute.native.vector.values import FLOAT, INDEX, Index, Value, joined
+from trilane.workers.compute.native.vector.writer import lanes
 from trilane.workers.compute.workspace import DType
 
 Kind: TypeAlias = Literal["head", "constant", "scalar", "column", "full"]

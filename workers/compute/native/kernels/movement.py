@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.formula import Formula, finish
 from trilane.workers.compute.native.vector.control import Extent, leave_if, loop, when
-from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import BYTE, Pointer, Span, argument, pointer
 from trilane.workers.compute.native.vector.values import (
     FLOAT,
@@ -18,6 +17,7 @@ from trilane.workers.compute.native.vector.values import (
     joined,
     where,
 )
+from trilane.workers.compute.native.vector.writer import lanes
 from trilane.workers.compute.workspace import DType
 
 

@@ -17,7 +17,6 @@ from trilane.workers.compute.native.kernels.formula import Formula, finish, pref
 from trilane.workers.compute.native.steps.products import UNROLL
 from trilane.workers.compute.native.target import Dot
 from trilane.workers.compute.native.vector.control import Extent, loop, repeat
-from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import (
     BYTE,
     LINE_BYTES,
@@ -35,6 +34,7 @@ from trilane.workers.compute.native.vector.values import (
     constant,
     dot_add,
 )
+from trilane.workers.compute.native.vector.writer import lanes
 from trilane.workers.compute.workspace import DType
 
 _BUSY_SUMS = 8

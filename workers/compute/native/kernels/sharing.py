@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.table import MAX_WORDS
-from trilane.workers.compute.native.team import CLAIMED, FINISHED, FIRST, JOB, LIMIT, RUN
+from trilane.workers.compute.native.team import CLAIMED, FINISHED, FIRST, LIMIT, LOOP, RUN
 from trilane.workers.compute.native.vector import atomics
 from trilane.workers.compute.native.vector.control import call, loop, repeat, when
 from trilane.workers.compute.native.vector.memory import (
@@ -25,13 +25,13 @@ from trilane.workers.compute.native.vector.values import INDEX
 @kernel
 def share() -> None:
     """Post a job, take part in it, and wait for the turns that helpers have claimed."""
-    job = all_arguments()
-    board = pointer_at(job[0], INDEX)
+    posted = all_arguments()
+    board = pointer_at(posted[0], INDEX)
     first = board[LIMIT]
-    board[JOB], board[FIRST] = job.address(), first
-    atomics.store(board + LIMIT, first + job[2])
+    board[LOOP], board[FIRST] = posted.address(), first
+    atomics.store(board + LIMIT, first + posted[2])
     with repeat([]) as keep_going:
-        keep_going(atomics.load(board + FINISHED) < first + job[2])
+        keep_going(atomics.load(board + FINISHED) < first + posted[2])
         _take_a_turn(board)
 
 
@@ -51,9 +51,9 @@ def _take_a_turn(board: Pointer) -> None:
     with when(~is_open):
         atomics.pause()
     with when(is_open), when(atomics.swap_if(board + CLAIMED, ticket, ticket + 1)):
-        job, turn = pointer_at(board[JOB], INDEX), ticket - board[FIRST]
-        starts, strides = job + 4, job + 4 + job[3]
-        for word in loop(0, job[3]):
+        posted, turn = pointer_at(board[LOOP], INDEX), ticket - board[FIRST]
+        starts, strides = posted + 4, posted + 4 + posted[3]
+        for word in loop(0, posted[3]):
             words[word] = starts[word] + turn * strides[word]
-        call(pointer_at(job[1], INDEX), words)
+        call(pointer_at(posted[1], INDEX), words)
         atomics.add(board + FINISHED, 1)

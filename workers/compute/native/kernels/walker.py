@@ -18,7 +18,7 @@ from trilane.workers.compute.native.vector.values import INDEX, Value, constant,
 
 @kernel
 def walk() -> None:
-    """Give 0 at the end, ``STOPPED`` if ``poll`` says so, or the address of a call that failed."""
+    """Return 0 at the end, ``INTERRUPTED`` if ``poll`` asks, or the address of a failed call."""
     counters, words = on_stack(INDEX, table.MAX_DEPTH), on_stack(INDEX, table.MAX_WORDS)
     counters[Span(0, table.MAX_DEPTH)] = 0
     state = [argument("begin"), constant(0, INDEX)]
@@ -30,7 +30,7 @@ def walk() -> None:
         with when(is_call, state):
             due = cycles >= argument("interval")
             with when(due):
-                leave_if(call(pointer("poll", INDEX), words).differs(0), table.STOPPED)
+                leave_if(call(pointer("poll", INDEX), words).differs(0), table.INTERRUPTED)
             following = _gather_arguments(record, counters, words)
             leave_if(call(pointer_at(record[0], INDEX), words).differs(0), address)
             state[:] = following, where(due, 0, cycles) + record[1]

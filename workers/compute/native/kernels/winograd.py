@@ -17,7 +17,6 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.formula import Formula, finish
 from trilane.workers.compute.native.vector.control import Extent, loop
-from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import (
     Pointer,
     Span,
@@ -34,6 +33,7 @@ from trilane.workers.compute.native.vector.values import (
     vector_of,
     where,
 )
+from trilane.workers.compute.native.vector.writer import lanes
 
 PAIRS = {4: (1.0,), 6: (0.625, 1.5)}
 """By the side of the square. These points round less than the usual 1 and 2."""

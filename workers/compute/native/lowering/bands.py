@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from trilane.workers.compute.ir.compiler import public_shape
 from trilane.workers.compute.ir.graph import Node, Value
+from trilane.workers.compute.ir.lower import public_shape
 from trilane.workers.compute.native.lowering.families import shape_of
 from trilane.workers.compute.native.steps.bands import Banded, Member
 from trilane.workers.compute.native.steps.copies import Copies

@@ -27,7 +27,7 @@ def native_share(selection: Selection) -> float:
     busy = [
         node
         for node in selection.nodes
-        if not (node in selection.settled or node.op.is_view or isinstance(node.op, Route))
+        if not (node in selection.precomputed or node.op.is_view or isinstance(node.op, Route))
     ]
     total = sum(map(_work, busy))
     return sum(_work(node) for node in busy if selection.is_native(node)) / total if total else 1

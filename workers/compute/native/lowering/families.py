@@ -30,7 +30,7 @@ class Module:
         return self.kernels.setdefault(kernel, len(self.kernels))
 
 
-class Job:
+class StepDraft:
     """One node that is to become a step. ``formula`` is its epilogue."""
 
     def __init__(self, module: Module, node: Node, formula: Formula) -> None:
@@ -66,7 +66,7 @@ class Job:
         self.inputs[position] = None
 
 
-class Choice(NamedTuple):
+class StepSpec(NamedTuple):
     kind: type[Native]
     fields: dict[str, Any]
     label: str | None = None
@@ -74,7 +74,7 @@ class Choice(NamedTuple):
 
 class Family(NamedTuple):
     accepts: Callable[[Node], bool]
-    build: Callable[[Job], Choice]
+    build: Callable[[StepDraft], StepSpec]
     epilogue: Callable[[Node], Literal["none", "plain", "columns"]]
     """Whether it can end with a formula, and whether that may have an input for each column."""
 
@@ -88,10 +88,10 @@ def lowers(
     epilogue: Any = "none",
     *,
     first: bool = False,
-) -> Callable[[Callable[[Job], Choice]], Callable[[Job], Choice]]:
+) -> Callable[[Callable[[StepDraft], StepSpec]], Callable[[StepDraft], StepSpec]]:
     """Register a builder. One for a special case goes ``first``, ahead of the general one."""
 
-    def register(build: Callable[[Job], Choice]) -> Callable[[Job], Choice]:
+    def register(build: Callable[[StepDraft], StepSpec]) -> Callable[[StepDraft], StepSpec]:
         ending = epilogue if callable(epilogue) else lambda _: epilogue
         for kind in kinds:
             families = FAMILIES.setdefault(kind, [])

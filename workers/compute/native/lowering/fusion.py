@@ -96,26 +96,26 @@ def find_groups(
     for node in nodes:
         for value in filter(None, node.inputs):
             readers[value].append(node)
-    groups, homes = [], dict[Node, list[Group]]()
+    groups, groups_of = [], dict[Node, list[Group]]()
 
     def only_readers(value: Value) -> list[Group]:
         """The groups that read a value, if nothing else does."""
-        if value in outputs or not all(reader in homes for reader in readers[value]):
+        if value in outputs or not all(reader in groups_of for reader in readers[value]):
             return []
-        return list(dict.fromkeys(g for reader in readers[value] for g in homes[reader]))
+        return list(dict.fromkeys(g for reader in readers[value] for g in groups_of[reader]))
 
     for node in (node for node in reversed(nodes) if node in elementwise):
-        homes[node] = only_readers(node.outputs[0])
-        fits = all(_fits(node, group) for group in homes[node])
-        if not fits or not (len(homes[node]) == 1 or (homes[node] and _dequantises(node))):
+        groups_of[node] = only_readers(node.outputs[0])
+        fits = all(_fits(node, group) for group in groups_of[node])
+        if not fits or not (len(groups_of[node]) == 1 or (groups_of[node] and _dequantises(node))):
             groups.append(Group([]))
-            homes[node] = groups[-1:]
-        for group in homes[node]:
+            groups_of[node] = groups[-1:]
+        for group in groups_of[node]:
             group.members.append(node)
             group.operands += _size(node)
     for group in groups:
         made = (x.node for x in group.inputs() if x.node in families and only_readers(x) == [group])
-        heads = [node for node in made if node and _can_lead(node, families[node], group)]
+        heads = [node for node in made if node and _can_be_head(node, families[node], group)]
         group.head = max(heads, key=lambda node: node.serial, default=None)
     return groups
 
@@ -129,7 +129,7 @@ def _fits(node: Node, group: Group) -> bool:
     return alike and group.operands + _size(node) <= _MOST_OPERANDS
 
 
-def _can_lead(node: Node, family: Family, group: Group) -> bool:
+def _can_be_head(node: Node, family: Family, group: Group) -> bool:
     epilogue, result = family.epilogue(node), node.outputs[0]
     allowed = ["scalar", "full", *["column"] * (epilogue == "columns")]
     others = (_epilogue_kind(x, shape_of(result)) for x in group.inputs())

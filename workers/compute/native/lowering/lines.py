@@ -10,8 +10,8 @@ from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import lines as kernels
 from trilane.workers.compute.native.kernels.formula import PLAIN
 from trilane.workers.compute.native.lowering.families import (
-    Choice,
-    Job,
+    StepDraft,
+    StepSpec,
     is_constant,
     lowers,
     shape_of,
@@ -73,55 +73,55 @@ def _columns_if_last(node: Node) -> str:
     return "columns" if line_axes(node) == range(rank - 1, rank) else "plain"
 
 
-def _lines(job: Job, size: Dim | None = None) -> tuple[kernels.Lines, Dim, dict[str, Any]]:
+def _lines(draft: StepDraft, size: Dim | None = None) -> tuple[kernels.Lines, Dim, dict[str, Any]]:
     """The kernel's view of the lines, their length, and the step's fields that say the same."""
-    x, shape, axes = job.node.inputs[0], job.shape(0), line_axes(job.node)
+    x, shape, axes = draft.node.inputs[0], draft.shape(0), line_axes(draft.node)
     assert x and axes
     size, inner = size or product(shape[axes.start : axes.stop]), product(shape[axes.stop :])
     name, length = ("size", size) if inner == 1 else ("columns", inner)
-    extent = Extent.whole(name, length, job.target.lanes)
-    short = isinstance(length, int) and length < 4 * job.target.lanes
+    extent = Extent.whole(name, length, draft.target.lanes)
+    short = isinstance(length, int) and length < 4 * draft.target.lanes
     lines = kernels.Lines(x.dtype, inner == 1, extent, 1 if short or extent.size is not None else 4)
     return lines, size, {"first": axes.start, "last": axes.stop}
 
 
 @lowers([Softmax, LogSoftmax], _reads_floats, _columns_if_last)
-def _softmax(job: Job) -> Choice:
-    lines, _, fields = _lines(job)
-    kernel = kernels.softmax if isinstance(job.op, Softmax) else kernels.log_softmax
-    return Choice(
-        Rescaling, fields | {"kernel": job.number(kernel(lines, job.formula)), "cost": 24}
+def _softmax(draft: StepDraft) -> StepSpec:
+    lines, _, fields = _lines(draft)
+    kernel = kernels.softmax if isinstance(draft.op, Softmax) else kernels.log_softmax
+    return StepSpec(
+        Rescaling, fields | {"kernel": draft.number(kernel(lines, draft.formula)), "cost": 24}
     )
 
 
 @lowers(
     [LayerNormalization], lambda n: _reads_floats(n) and is_bare_normalisation(n), _columns_if_last
 )
-def _normalisation(job: Job) -> Choice:
-    lines, _, fields = _lines(job)
-    fields |= {"kernel": job.number(kernels.normalise(lines, job.formula)), "cost": 8}
-    return Choice(Rescaling, fields)
+def _normalisation(draft: StepDraft) -> StepSpec:
+    lines, _, fields = _lines(draft)
+    fields |= {"kernel": draft.number(kernels.normalise(lines, draft.formula)), "cost": 8}
+    return StepSpec(Rescaling, fields)
 
 
 @lowers([ArgMax, ArgMin], _reads_floats_or_bytes, "plain")
-def _search(job: Job) -> Choice:
-    lines, size, fields = _lines(job)
-    largest, last = isinstance(job.op, ArgMax), bool(job.op.select_last_index)
+def _search(draft: StepDraft) -> StepSpec:
+    lines, size, fields = _lines(draft)
+    largest, last = isinstance(draft.op, ArgMax), bool(draft.op.select_last_index)
     keyed = lines.dtype != FLOAT and isinstance(size, int) and size <= kernels.KEYED_PLACES
-    kernel = job.number(kernels.find_extremum(lines, largest, last, keyed, job.formula))
-    return Choice(Reducing, fields | {"kernel": kernel, "cost": 8})
+    kernel = draft.number(kernels.find_extremum(lines, largest, last, keyed, draft.formula))
+    return StepSpec(Reducing, fields | {"kernel": kernel, "cost": 8})
 
 
 @lowers([ReduceSum, ReduceMean, ReduceMax, ReduceMin], _reads_floats, "plain")
-def _reduction(job: Job) -> Choice:
-    lines, size, fields = _lines(job)
+def _reduction(draft: StepDraft) -> StepSpec:
+    lines, size, fields = _lines(draft)
     piece = _PIECE if lines.contiguous else _STRIDED_PIECE
     short = isinstance(size, int) and size <= _FLOAT32_TERMS
-    sums = isinstance(job.op, ReduceSum)
+    sums = isinstance(draft.op, ReduceSum)
     kernel: Any = kernels.total if sums else kernels.extremum
-    mode = np.dtype(FLOAT if short else np.float64) if sums else isinstance(job.op, ReduceMax)
+    mode = np.dtype(FLOAT if short else np.float64) if sums else isinstance(draft.op, ReduceMax)
     if isinstance(size, Unknown) or size > piece:
-        lines = _lines(job, Unknown())[0]
-        fields |= {"piece": piece, "piecewise": job.number(kernel(lines, mode, PLAIN))}
-    fields |= {"kernel": job.number(kernel(lines, mode, job.formula)), "cost": 3}
-    return Choice(Reducing, fields | {"averages": isinstance(job.op, ReduceMean)})
+        lines = _lines(draft, Unknown())[0]
+        fields |= {"piece": piece, "piecewise": draft.number(kernel(lines, mode, PLAIN))}
+    fields |= {"kernel": draft.number(kernel(lines, mode, draft.formula)), "cost": 3}
+    return StepSpec(Reducing, fields | {"averages": isinstance(draft.op, ReduceMean)})

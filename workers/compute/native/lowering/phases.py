@@ -87,7 +87,7 @@ def _by_phase(weights: Array, axes: list[Axis], reach: list[int], groups: int) -
 
 
 def _interleave(site: Site, y: Value, strides: list[int], groups: int, filters: int) -> Value:
-    rank, shape = len(strides), y.tensor.shape
+    rank, shape = len(strides), y.meta.shape
     split = site.reshape(y, *[0] * (rank + 1), groups, *strides, filters)
     pairs = (axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i))
     woven = site.transpose(split, 0, *pairs, rank + 1, 2 * rank + 2)

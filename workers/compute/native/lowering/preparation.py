@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trilane.workers.compute.ir.emitter import ints
-from trilane.workers.compute.ir.graph import Graph, Value, constant
+from trilane.workers.compute.ir.graph import IrGraph, Value, constant
 from trilane.workers.compute.native.lowering.families import is_constant
 from trilane.workers.compute.native.lowering.lines import is_bare_normalisation, line_axes
 from trilane.workers.compute.native.lowering.phases import untranspose_convolution
@@ -25,7 +25,7 @@ from trilane.workers.compute.passes.simplify import drop_identity, fold_constant
 from trilane.workers.compute.shapes import is_static
 
 
-def prepare(graph: Graph) -> Graph:
+def prepare(graph: IrGraph) -> IrGraph:
     first: list[Rule] = [untranspose_convolution, pool_by_reduction, split_bias]
     second: list[Rule] = [
         drop_identity,

@@ -14,8 +14,8 @@ from trilane.workers.compute.native.kernels.formula import PLAIN, Formula
 from trilane.workers.compute.native.kernels.movement import transpose
 from trilane.workers.compute.native.kernels.product import Tile
 from trilane.workers.compute.native.lowering.families import (
-    Choice,
-    Job,
+    StepDraft,
+    StepSpec,
     is_constant,
     lowers,
     shape_of,
@@ -79,8 +79,8 @@ def _tile(
     return Tile(*shapes[0], depth % UNROLL if isinstance(depth, int) else None, dot=dot)
 
 
-def _product(job: Job, tile: Tile, columns: Dim, formula: Formula) -> Product:
-    lanes = job.target.lanes
+def _product(draft: StepDraft, tile: Tile, columns: Dim, formula: Formula) -> Product:
+    lanes = draft.target.lanes
     width, known = tile.vectors * lanes, columns if isinstance(columns, int) else None
     whole = width if known is None else min(known, width)
     rest = None if known is None else known % width or whole
@@ -88,8 +88,8 @@ def _product(job: Job, tile: Tile, columns: Dim, formula: Formula) -> Product:
         rows=tile.rows,
         width=width,
         lanes=lanes,
-        whole=job.number(product.multiply(tile, whole, formula)),
-        rest=job.number(product.multiply(tile, rest, formula)),
+        whole=draft.number(product.multiply(tile, whole, formula)),
+        rest=draft.number(product.multiply(tile, rest, formula)),
         rest_width=lanes if known is None else width,
     )
 
@@ -111,16 +111,16 @@ def _panels(matrices: Array, width: int, first_rows: Array | None = None, depth:
     return packed
 
 
-def _by_group(job: Job, weights: Array) -> Array:
+def _by_group(draft: StepDraft, weights: Array) -> Array:
     """The weights as (group, element of a patch, filter)."""
-    groups = getattr(job.op, "group", 1)
+    groups = getattr(draft.op, "group", 1)
     return weights.reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
 
 
-def _segment_length(job: Job) -> int:
-    *kernel, depth, _ = job.array(1).shape
-    dilation = kernel and (job.op.dilations or [1])[-1]
-    return int(depth * (kernel[-1] if kernel and is_one_segment(dilation, job.op.group) else 1))
+def _segment_length(draft: StepDraft) -> int:
+    *kernel, depth, _ = draft.array(1).shape
+    dilation = kernel and (draft.op.dilations or [1])[-1]
+    return int(depth * (kernel[-1] if kernel and is_one_segment(dilation, draft.op.group) else 1))
 
 
 def has_float_weights(node: Node) -> bool:
@@ -138,65 +138,71 @@ def has_byte_weights(node: Node) -> bool:
 
 
 @lowers([Conv, Linear], has_float_weights, "columns")
-def _float_layer(job: Job) -> Choice:
-    if side := _winograd_side(job):
-        return _winograd_layer(job, side)
-    matrices, bias, length = _by_group(job, job.array(1)), job.array(2), _segment_length(job)
-    (groups, depth, columns), filters = matrices.shape, job.array(1).shape[-1]
-    tile = _tile(job.target, columns, length, segments=depth // length)
-    scattered = filters > tile.vectors * job.target.lanes  # The processor follows a single stream.
+def _float_layer(draft: StepDraft) -> StepSpec:
+    if side := _winograd_side(draft):
+        return _winograd_layer(draft, side)
+    matrices, bias, length = (
+        _by_group(draft, draft.array(1)),
+        draft.array(2),
+        _segment_length(draft),
+    )
+    (groups, depth, columns), filters = matrices.shape, draft.array(1).shape[-1]
+    tile = _tile(draft.target, columns, length, segments=depth // length)
+    scattered = (
+        filters > tile.vectors * draft.target.lanes
+    )  # The processor follows a single stream.
     tile = tile._replace(
         segmented=length < depth, biased=True, prefetches=scattered and depth >= _LONG_STEPS
     )
-    chosen = _product(job, tile, columns, job.formula)
+    chosen = _product(draft, tile, columns, draft.formula)
     biases = np.zeros((groups, columns), FLOAT) if bias is None else bias.reshape(groups, columns)
-    job.pack(1, (groups, chosen.width), lambda: _panels(matrices, chosen.width, biases))
-    job.absorb(2)
-    return Choice(Layer, {"product": chosen})
+    draft.pack(1, (groups, chosen.width), lambda: _panels(matrices, chosen.width, biases))
+    draft.absorb(2)
+    return StepSpec(Layer, {"product": chosen})
 
 
 @lowers([IntegerConv, IntegerMatMul], has_byte_weights, "columns")
-def _integer_layer(job: Job) -> Choice:
-    weights, zeros, target = job.array(1), job.array(3), job.target
-    dot = _dot(job)
+def _integer_layer(draft: StepDraft) -> StepSpec:
+    weights, zeros, target = draft.array(1), draft.array(3), draft.target
+    dot = _dot(draft)
     as_bytes = dot is target.bytes
     moved = _BYTE_SHIFTS[weights.dtype.name] if as_bytes else zeros
     left = int(zeros.min()) - moved if as_bytes else 0
-    groups, depth, columns = _by_group(job, weights).shape
+    groups, depth, columns = _by_group(draft, weights).shape
     tile = _tile(target, columns, -(-depth // dot.depth), dot)
     tile = tile._replace(biased=as_bytes, row_terms=bool(left))
-    chosen = _product(job, tile, columns, job.formula)
+    chosen = _product(draft, tile, columns, draft.formula)
 
     def arrange() -> Array:
-        matrices = _by_group(job, (weights.astype(np.int16) - moved).astype(dot.weights))
+        matrices = _by_group(draft, (weights.astype(np.int16) - moved).astype(dot.weights))
         sums = matrices.sum(1, np.int32) if as_bytes else None
         return _panels(matrices, chosen.width, sums, dot.depth)
 
-    job.pack(1, (groups, chosen.width), arrange)
-    itemsize, x = np.dtype(dot.activations).itemsize, job.node.inputs[0]
+    draft.pack(1, (groups, chosen.width), arrange)
+    itemsize, x = np.dtype(dot.activations).itemsize, draft.node.inputs[0]
     assert x
-    length = Extent.of("depth", _segment_length(job), 4 * target.lanes // itemsize)
-    packer = job.number(product.pack_rows(dot, x.dtype, length, bool(left)))
+    length = Extent.of("depth", _segment_length(draft), 4 * target.lanes // itemsize)
+    packer = draft.number(product.pack_rows(dot, x.dtype, length, bool(left)))
     packing = Packing(packer, itemsize, dot.depth, left)
-    return Choice(Layer, {"product": chosen, "packing": packing})
+    return StepSpec(Layer, {"product": chosen, "packing": packing})
 
 
-def _dot(job: Job) -> Dot:
+def _dot(draft: StepDraft) -> Dot:
     """Bytes are multiplied as they are if the weights have one zero point, and it is exact."""
-    weights, zeros, dot = job.array(1), job.array(3), job.target.bytes
+    weights, zeros, dot = draft.array(1), draft.array(3), draft.target.bytes
     if not dot or zeros.min() != zeros.max():
-        return job.target.words
+        return draft.target.words
     shift = _BYTE_SHIFTS[weights.dtype.name]
     largest = max(int(weights.max()) - shift, shift - int(weights.min()))
-    return job.target.words if dot.saturates and 2 * 255 * largest >= 2**15 else dot
+    return draft.target.words if dot.saturates and 2 * 255 * largest >= 2**15 else dot
 
 
-def _winograd_side(job: Job) -> int:
+def _winograd_side(draft: StepDraft) -> int:
     """The side of the square that is best for its time and memory, or 0 for direct convolution."""
-    op, (*kernel, channels, filters), lanes = job.op, job.array(1).shape, job.target.lanes
+    op, (*kernel, channels, filters), lanes = draft.op, draft.array(1).shape, draft.target.lanes
     if kernel not in ([3, 3], [5, 5]) or max((op.group, *op.strides, *op.dilations)) > 1:
         return 0
-    batch, *image, _ = shape_of(job.node.outputs[0])
+    batch, *image, _ = shape_of(draft.node.outputs[0])
     images = batch if isinstance(batch, int) else 1
     sizes: list[int] = [size if isinstance(size, int) else _TYPICAL_SIDE for size in image]
     across, along = -(-channels // lanes), -(-filters // lanes)
@@ -212,10 +218,10 @@ def _winograd_side(job: Job) -> int:
     return min([0, *(side for side in winograd.PAIRS if side > kernel[0])], key=cycles)
 
 
-def _winograd_layer(job: Job, side: int) -> Choice:
-    weights, bias = job.array(1), job.array(2)
+def _winograd_layer(draft: StepDraft, side: int) -> StepSpec:
+    weights, bias = draft.array(1), draft.array(2)
     taps, _, channels, filters = weights.shape
-    chosen = _product(job, _tile(job.target, filters, channels), filters, PLAIN)
+    chosen = _product(draft, _tile(draft.target, filters, channels), filters, PLAIN)
     block = side - taps + 1
 
     def arrange() -> Array:
@@ -223,12 +229,14 @@ def _winograd_layer(job: Job, side: int) -> Choice:
         planes = np.kron(matrix, matrix).astype(FLOAT) @ weights.reshape(taps * taps, -1)
         return _panels(planes.reshape(-1, channels, filters), chosen.width)
 
-    job.pack(1, ("winograd", side), arrange)
-    job.pack(2, "bias", lambda: np.zeros(filters, FLOAT) if bias is None else bias)
-    inputs = winograd.transform_inputs(side, block, job.extent("channels", channels))
-    results = winograd.transform_results(side, block, job.extent("filters", filters), job.formula)
-    kernels = {"transform_inputs": job.number(inputs), "transform_results": job.number(results)}
-    return Choice(WinogradLayer, {"side": side, "product": chosen, **kernels}, "WinogradConv")
+    draft.pack(1, ("winograd", side), arrange)
+    draft.pack(2, "bias", lambda: np.zeros(filters, FLOAT) if bias is None else bias)
+    inputs = winograd.transform_inputs(side, block, draft.extent("channels", channels))
+    results = winograd.transform_results(
+        side, block, draft.extent("filters", filters), draft.formula
+    )
+    kernels = {"transform_inputs": draft.number(inputs), "transform_results": draft.number(results)}
+    return StepSpec(WinogradLayer, {"side": side, "product": chosen, **kernels}, "WinogradConv")
 
 
 def is_float(node: Node) -> bool:
@@ -236,23 +244,23 @@ def is_float(node: Node) -> bool:
 
 
 @lowers([MatMul], is_float, lambda node: "columns" if node.inputs[1].rank > 1 else "plain")
-def _matrices(job: Job) -> Choice:
-    columns = job.shape(1)[-1] if len(job.shape(1)) > 1 else 1
-    tile = _tile(job.target, columns, job.shape(0)[-1])
-    return Choice(Matrices, {"product": _product(job, tile, columns, job.formula)})
+def _matrices(draft: StepDraft) -> StepSpec:
+    columns = draft.shape(1)[-1] if len(draft.shape(1)) > 1 else 1
+    tile = _tile(draft.target, columns, draft.shape(0)[-1])
+    return StepSpec(Matrices, {"product": _product(draft, tile, columns, draft.formula)})
 
 
 @lowers([FusedAttention], is_float, "plain")
-def _attention(job: Job) -> Choice:
-    depth, (_, keys, _, width), target = job.shape(0)[3], job.shape(2), job.target
-    rows = lines.Lines(FLOAT, True, job.extent("size", keys), 4)
+def _attention(draft: StepDraft) -> StepSpec:
+    depth, (_, keys, _, width), target = draft.shape(0)[3], draft.shape(2), draft.target
+    rows = lines.Lines(FLOAT, True, draft.extent("size", keys), 4)
     fields = {
-        "scoring": _product(job, _tile(target, keys, depth), keys, PLAIN),
-        "attend": job.number(lines.attend(rows, bool(job.inputs[3]), job.op.nan_to_zero)),
-        "blending": _product(job, _tile(target, width, keys), width, job.formula),
-        "transposers": {SQUARE: job.number(transpose(SQUARE, SQUARE))},
+        "scoring": _product(draft, _tile(target, keys, depth), keys, PLAIN),
+        "attend": draft.number(lines.attend(rows, bool(draft.inputs[3]), draft.op.nan_to_zero)),
+        "blending": _product(draft, _tile(target, width, keys), width, draft.formula),
+        "transposers": {SQUARE: draft.number(transpose(SQUARE, SQUARE))},
     }
-    return Choice(Attention, fields)
+    return StepSpec(Attention, fields)
 
 
 def _is_plain_recurrence(node: Node) -> bool:
@@ -267,18 +275,18 @@ def _is_plain_recurrence(node: Node) -> bool:
 
 
 @lowers([RnnLayer, GruLayer, LstmLayer], _is_plain_recurrence)
-def _recurrence(job: Job) -> Choice:
-    op, weights, lengths = job.op, job.array(1), job.inputs[2]
+def _recurrence(draft: StepDraft) -> StepSpec:
+    op, weights, lengths = draft.op, draft.array(1), draft.inputs[2]
     units, encoded = (
         len(weights),
         msgspec.msgpack.encode(msgspec.structs.replace(op, reverse=False)),
     )
-    chosen = _product(job, _tile(job.target, units, units), units, PLAIN)
+    chosen = _product(draft, _tile(draft.target, units, units), units, PLAIN)
     matrices = weights.reshape(units, op.gates, units).swapaxes(0, 1)
-    job.pack(1, ("gates", op.gates), lambda: _panels(matrices, chosen.width))
-    extent, extra = job.extent("units", units), any(job.inputs[3 + op.states :][:1])
+    draft.pack(1, ("gates", op.gates), lambda: _panels(matrices, chosen.width))
+    extent, extra = draft.extent("units", units), any(draft.inputs[3 + op.states :][:1])
     advance = recurrent.advance(encoded, extent, lengths.dtype if lengths else None, extra)
-    fields = {"product": chosen, "advance": job.number(advance)}
+    fields = {"product": chosen, "advance": draft.number(advance)}
     if isinstance(op, GruLayer) and not op.linear_before_reset:
-        fields["reset"] = job.number(recurrent.reset(encoded, extent))
-    return Choice(Recurrence, fields)
+        fields["reset"] = draft.number(recurrent.reset(encoded, extent))
+    return StepSpec(Recurrence, fields)

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from trilane.workers.compute.ir import compiler
-from trilane.workers.compute.ir.graph import Graph, Node, Value
+from trilane.workers.compute.ir.graph import IrGraph, Node, Value
+from trilane.workers.compute.ir.lower import lower, public_shape
 from trilane.workers.compute.ir.program import Program
-from trilane.workers.compute.limits import MAX_SETTLED_ELEMENTS
+from trilane.workers.compute.limits import MAX_PRECOMPUTED_ELEMENTS
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.formula import apply_formula
 from trilane.workers.compute.native.kernels.movement import copy
@@ -19,7 +19,13 @@ from trilane.workers.compute.native.kernels.sharing import assist, share
 from trilane.workers.compute.native.kernels.walker import walk
 from trilane.workers.compute.native.lowering import fusion, lines, movement, products, windows  # noqa: F401
 from trilane.workers.compute.native.lowering.bands import join_in_bands
-from trilane.workers.compute.native.lowering.families import FAMILIES, Family, Job, Module, shape_of
+from trilane.workers.compute.native.lowering.families import (
+    FAMILIES,
+    Family,
+    Module,
+    StepDraft,
+    shape_of,
+)
 from trilane.workers.compute.native.lowering.preparation import prepare
 from trilane.workers.compute.native.steps.base import Dims
 from trilane.workers.compute.native.steps.elementwise import Map
@@ -32,16 +38,18 @@ from trilane.workers.compute.shapes import is_static, product
 class Selection:
     """A graph, prepared for native kernels, and the nodes that those can compute."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: IrGraph) -> None:
         self.graph = prepare(graph)
         self.nodes = self.graph.nodes()
-        self.settled = _shape_arithmetic(self.nodes)
-        ranked = [node for node in self.nodes if node not in self.settled and _has_shapes(node)]
+        self.precomputed = _shape_arithmetic(self.nodes)
+        ranked = [node for node in self.nodes if node not in self.precomputed and _has_shapes(node)]
         self.elementwise = set(filter(fusion.has_function, ranked))
         self.families: dict[Node, Family] = {}
         for node in ranked:
-            willing = (family for family in FAMILIES.get(type(node.op), ()) if family.accepts(node))
-            if family := next(willing, None):
+            accepting = (
+                family for family in FAMILIES.get(type(node.op), ()) if family.accepts(node)
+            )
+            if family := next(accepting, None):
                 self.families[node] = family
 
     def is_native(self, node: Node) -> bool:
@@ -62,10 +70,10 @@ class Selection:
                 continue  # It is part of a later step.
             head = group.head if group else node
             if head and head in self.families and module.packed_bytes <= budget.most:
-                steps.append(_led(module, head, self.families[head], group))
+                steps.append(_headed_step(module, head, self.families[head], group))
             else:
-                steps += filter(None, (head, _map(module, group) if group else None))
-        program = compiler.lower(self.graph, list(join_in_bands(steps, outputs)))
+                steps += filter(None, (head, _formula_step(module, group) if group else None))
+        program = lower(self.graph, list(join_in_bands(steps, outputs)))
         return replace(program, code=assemble(module.kernels, target))
 
 
@@ -83,49 +91,49 @@ def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:
             x.array is not None or x.node in known for x in node.inputs if x
         ):
             known.add(node)
-    settled, deciding = set(), set[Value | None]()
+    precomputed, deciding = set(), set[Value | None]()
     for node in reversed(nodes):
         decides = not deciding.isdisjoint(node.outputs)
         if node in known and (decides or all(map(_is_small, node.outputs))):
-            settled.add(node)
+            precomputed.add(node)
         everything = decides and node in known and node.op.reads_data
         deciding.update(
             x for i, x in enumerate(node.inputs) if everything or node.op.operand(i).decides_shape
         )
-    return settled
+    return precomputed
 
 
 def _is_small(value: Value) -> bool:
     return (
         value.shape is not None
         and is_static(value.shape)
-        and math.prod(value.shape) <= MAX_SETTLED_ELEMENTS
+        and math.prod(value.shape) <= MAX_PRECOMPUTED_ELEMENTS
     )
 
 
 def _dims(value: Value | None) -> Dims | None:
-    return compiler.public_shape(value) if value else None
+    return public_shape(value) if value else None
 
 
-def _led(module: Module, head: Node, family: Family, group: fusion.Group | None) -> Node:
+def _headed_step(module: Module, head: Node, family: Family, group: fusion.Group | None) -> Node:
     """The step of a node that has a kernel, with the formula that follows it."""
     formula, fused, tensors = fusion.as_epilogue(head, group)
-    job, members = Job(module, head, formula), group.members[::-1] if group else []
-    choice, results = family.build(job), (members or [head])[-1].outputs
-    inputs = (*job.inputs, *tensors)
-    op = choice.kind(
+    draft, members = StepDraft(module, head, formula), group.members[::-1] if group else []
+    spec, results = family.build(draft), (members or [head])[-1].outputs
+    inputs = (*draft.inputs, *tensors)
+    op = spec.kind(
         head=head.op,
-        label=choice.label or head.op.name,
+        label=spec.label or head.op.name,
         formula=fused,
         result_types=tuple(x.dtype.name for x in results),
         assumed=tuple(map(_dims, (*inputs, results[0]))),
-        packed=job.packed,
-        **choice.fields,
+        packed=draft.packed,
+        **spec.fields,
     )
     return Node(op, inputs, tuple(sources_of([head, *members])), results)
 
 
-def _map(module: Module, group: fusion.Group) -> Node:
+def _formula_step(module: Module, group: fusion.Group) -> Node:
     formula, fused, tensors, inner = fusion.as_step(group)
     shape, members = shape_of(group.result), group.members[::-1]
     columns = Extent.whole("columns", product(shape[len(shape) - inner :]), module.target.lanes)

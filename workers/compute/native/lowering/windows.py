@@ -11,7 +11,7 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels.window import Window, slide
-from trilane.workers.compute.native.lowering.families import Choice, Job, lowers, shape_of
+from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers, shape_of
 from trilane.workers.compute.native.lowering.products import has_byte_weights, has_float_weights
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.windows import Block, Sliding
@@ -45,32 +45,34 @@ def _is_small_pool(node: Node) -> bool:
 
 
 @lowers([Conv, IntegerConv], _is_depthwise, "columns", first=True)
-def _depthwise(job: Job) -> Choice:
-    weights, lanes = job.array(1), job.target.lanes
+def _depthwise(draft: StepDraft) -> StepSpec:
+    weights, lanes = draft.array(1), draft.target.lanes
 
     def arrange() -> Array:
         taps = weights.reshape(-1, weights.shape[-1]).astype(FLOAT)
-        if isinstance(job.op, IntegerConv):
-            taps -= job.array(3)
+        if isinstance(draft.op, IntegerConv):
+            taps -= draft.array(3)
             bias = -taps.sum(0)
         else:
-            bias = np.zeros_like(taps[0]) if job.array(2) is None else job.array(2)
+            bias = np.zeros_like(taps[0]) if draft.array(2) is None else draft.array(2)
         rows = np.pad(np.vstack([bias, taps]), ((0, 0), (0, -len(bias) % lanes)))
         return rows.reshape(len(rows), -1, lanes).swapaxes(0, 1)
 
-    job.pack(1, "depthwise", arrange)
-    if isinstance(job.op, Conv):
-        job.absorb(2)
-    return _sliding(job, "weigh", weights.shape[:-2], "DepthwiseConv")
+    draft.pack(1, "depthwise", arrange)
+    if isinstance(draft.op, Conv):
+        draft.absorb(2)
+    return _sliding(draft, "weigh", weights.shape[:-2], "DepthwiseConv")
 
 
 @lowers([MaxPool, SumPool, AveragePool], _is_small_pool, "columns")
-def _pool(job: Job) -> Choice:
-    return _sliding(job, _COMBINATIONS[type(job.op)], job.op.kernel_shape)
+def _pool(draft: StepDraft) -> StepSpec:
+    return _sliding(draft, _COMBINATIONS[type(draft.op)], draft.op.kernel_shape)
 
 
-def _sliding(job: Job, combine: Any, kernel: Sequence[int], label: str | None = None) -> Choice:
-    op, x, (*_, width, channels) = job.op, job.node.inputs[0], shape_of(job.node.outputs[0])
+def _sliding(
+    draft: StepDraft, combine: Any, kernel: Sequence[int], label: str | None = None
+) -> StepSpec:
+    op, x, (*_, width, channels) = draft.op, draft.node.inputs[0], shape_of(draft.node.outputs[0])
     assert x
     taps = max(n for n in range(1, _UNROLLED_TAPS + 1) if kernel[-1] % n == 0)
     stride, dilation = ((sizes or (1,))[-1] for sizes in (op.strides, op.dilations))
@@ -78,20 +80,20 @@ def _sliding(job: Job, combine: Any, kernel: Sequence[int], label: str | None = 
     narrow = Window(combine, x.dtype, 1, taps, stride, dilation, known, None)
     if isinstance(width, int):  # A block costs about two pixels more than those that it computes.
         pixels = min(range(min(_PIXELS, width), 0, -1), key=lambda n: -(-width // n) * (n + 2))
-        windows = [narrow._replace(pixels=pixels, margins=_margins(job, kernel))]
+        windows = [narrow._replace(pixels=pixels, margins=_margins(draft, kernel))]
     else:
-        windows = [narrow._replace(pixels=_PIXELS, margins=_margins(job, kernel)), narrow]
-    extent = job.extent("channels", channels)
+        windows = [narrow._replace(pixels=_PIXELS, margins=_margins(draft, kernel)), narrow]
+    extent = draft.extent("channels", channels)
     blocks = [
-        Block(job.number(slide(w, extent, job.formula)), w.pixels, w.margins) for w in windows
+        Block(draft.number(slide(w, extent, draft.formula)), w.pixels, w.margins) for w in windows
     ]
-    return Choice(Sliding, {"blocks": blocks, "taps": taps}, label)
+    return StepSpec(Sliding, {"blocks": blocks, "taps": taps}, label)
 
 
-def _margins(job: Job, kernel: Sequence[int]) -> tuple[int, int]:
+def _margins(draft: StepDraft, kernel: Sequence[int]) -> tuple[int, int]:
     """For a dynamic width, try some remainders by the stride. A plan checks that it was enough."""
-    widths = [job.shape(0)[-2]]
+    widths = [draft.shape(0)[-2]]
     if not isinstance(widths[0], int):
         widths = list(range(_LARGE_SIZE, _LARGE_SIZE + _PIXELS))
-    found = [job.op.axes([n] * len(job.shape(0)), kernel)[-1].margins(n) for n in widths]
+    found = [draft.op.axes([n] * len(draft.shape(0)), kernel)[-1].margins(n) for n in widths]
     return max(before for before, _ in found), max(after for _, after in found)

@@ -20,7 +20,7 @@ from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand
 from trilane.workers.compute.ops.layers.windows import Windowed
 from trilane.workers.compute.ops.structure.movement import Concat, Transpose
-from trilane.workers.compute.shapes import Shape, Tensor
+from trilane.workers.compute.shapes import Shape, TensorMeta
 
 
 class Member(msgspec.Struct):
@@ -81,7 +81,7 @@ class Banded(Native, kw_only=True):
     def operand(self, position: int) -> Operand:
         return Operand("tensor")
 
-    def unchecked_shapes(self, operands: Sequence[Tensor | None]) -> list[Shape]:
+    def unchecked_shapes(self, operands: Sequence[TensorMeta | None]) -> list[Shape]:
         return [self.members[-1].step.assumed[-1]]
 
     def schedule(self, table: Table, epilogue: Arguments, out: Array, *operands: Array) -> None:

@@ -13,7 +13,7 @@ from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand, Operator, operator_from
 from trilane.workers.compute.ops.layers.pool import Pool
 from trilane.workers.compute.ops.layers.windows import Axis, Windowed
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, differ
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, differ
 from trilane.workers.compute.workspace import DType
 
 Arguments: TypeAlias = dict[str, int]
@@ -67,7 +67,7 @@ class Native(Operator, kw_only=True):
     def result_dtypes(self, dtypes: Sequence[DType | None]) -> list[DType]:
         return list(map(np.dtype, self.result_types))
 
-    def shape(self, *operands: Tensor | None) -> list[Shape]:
+    def shape(self, *operands: TensorMeta | None) -> list[Shape]:
         """Also check what the compiler inferred, since native code would not notice a lie."""
         shapes = self.unchecked_shapes(operands)
         actual = [*(operand and operand.shape for operand in operands), shapes[0]]
@@ -78,9 +78,9 @@ class Native(Operator, kw_only=True):
                 raise OperandError(f"was compiled for shape {assumed}, got {shape}")
         return shapes
 
-    def unchecked_shapes(self, operands: Sequence[Tensor | None]) -> list[Shape]:
+    def unchecked_shapes(self, operands: Sequence[TensorMeta | None]) -> list[Shape]:
         own = enumerate(operands[: self.own])
-        given = [Tensor(self.packed[i]) if i in self.packed else x for i, x in own]
+        given = [TensorMeta(self.packed[i]) if i in self.packed else x for i, x in own]
         shapes: list[Shape] = self.head.result_shapes(given)
         for (_, kind), operand in zip(self.formula.tensors, operands[self.own :], strict=True):
             needed = {"scalar": (), "column": shapes[0][-1:], "full": shapes[0]}[kind]

@@ -12,7 +12,7 @@ from trilane.workers.compute.native.steps.base import Native, register
 from trilane.workers.compute.native.steps.copies import dense_copy
 from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
-from trilane.workers.compute.shapes import Shape, Tensor, broadcast
+from trilane.workers.compute.shapes import Shape, TensorMeta, broadcast
 
 _WIDEST_SPAN = 64
 
@@ -27,7 +27,7 @@ class Map(Native, kw_only=True):
     inner: int
     kernel: int
 
-    def unchecked_shapes(self, operands: Sequence[Tensor | None]) -> list[Shape]:
+    def unchecked_shapes(self, operands: Sequence[TensorMeta | None]) -> list[Shape]:
         ones = (1,) * len(self.assumed[-1] or ())  # A constant in the formula may have added axes.
         return [broadcast(ones, *(operand.shape for operand in operands if operand))]
 

@@ -12,7 +12,7 @@ from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Arguments, Native, register
 from trilane.workers.compute.native.steps.copies import RUN_BYTES
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
-from trilane.workers.compute.ops.layers.resize import Move
+from trilane.workers.compute.ops.layers.resize import AxisResize
 from trilane.workers.compute.ops.structure.indexing import Lookup
 
 
@@ -71,7 +71,7 @@ class Resizing(Native, kw_only=True):
         moves = self.head.moves(x.shape, *others)
         if not moves:  # The epilogue still needs a pass.
             x, first = x[None], np.zeros((1, 1), int)
-            moves = [Move(0, first, first + 1, first)]
+            moves = [AxisResize(0, first, first + 1, first)]
         for axis, neighbours, weights, _ in moves:
             last = axis == moves[-1].axis
             shape = (*x.shape[:axis], neighbours.shape[1], *x.shape[axis + 1 :])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from trilane.workers.compute.native.vector.function import current
 from trilane.workers.compute.native.vector.memory import Pointer
 from trilane.workers.compute.native.vector.values import BOOL, INDEX, Value, emit, intrinsic
+from trilane.workers.compute.native.vector.writer import current
 
 
 def load(word: Pointer) -> Value:

@@ -10,9 +10,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trilane.workers.compute.native.vector.function import current
 from trilane.workers.compute.native.vector.memory import Pointer, Span, argument
 from trilane.workers.compute.native.vector.values import INDEX, Index, Value, alike, constant, emit
+from trilane.workers.compute.native.vector.writer import current
 
 _SHORT = 32
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trilane.workers.compute.native.vector.function import current
 from trilane.workers.compute.native.vector.values import (
     BOOL,
     INDEX,
@@ -23,6 +22,7 @@ from trilane.workers.compute.native.vector.values import (
     vector_of,
     where,
 )
+from trilane.workers.compute.native.vector.writer import current
 from trilane.workers.compute.workspace import DType
 
 BYTE = np.dtype(np.uint8)

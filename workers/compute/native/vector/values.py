@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trilane.workers.compute.native.target import Dot
-from trilane.workers.compute.native.vector.function import current
+from trilane.workers.compute.native.vector.writer import current
 from trilane.workers.compute.workspace import DType
 
 FLOAT, INT32, INDEX, BOOL = map(np.dtype, ("float32", "int32", "int64", "bool"))

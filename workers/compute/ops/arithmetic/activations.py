@@ -11,7 +11,7 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.elementwise import Elementwise
 from trilane.workers.compute.ops.base import NUMBERS, SINGLE, WIDE_FLOATS, Operand, register
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta
 from trilane.workers.compute.workspace import Workspace
 
 # erf(x) = tanh(c0 x + c1 x^3 + ...), to a relative error of 1e-7: a minimax fit on [0, 4.2].
@@ -88,7 +88,7 @@ class Clip(Elementwise):
     operands = (Operand("x"), Operand("min", optional=True), Operand("max", optional=True))
     types = NUMBERS
 
-    def shape(self, x: Tensor, *bounds: Tensor | None) -> Shape:  # type: ignore[override]
+    def shape(self, x: TensorMeta, *bounds: TensorMeta | None) -> Shape:  # type: ignore[override]
         for bound in filter(None, bounds):
             if any(isinstance(dim, int) and dim != 1 for dim in bound.shape):
                 raise OperandError(f"needs scalar bounds, got shape {bound.shape}")

@@ -15,7 +15,7 @@ from trilane.workers.compute.ops.base import (
     Operator,
     register,
 )
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, broadcast
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, broadcast
 from trilane.workers.compute.workspace import DType, Workspace
 
 
@@ -24,7 +24,7 @@ class Elementwise(Operator):
 
     ufunc: ClassVar[Any]
 
-    def shape(self, *operands: Tensor | None) -> Shape:
+    def shape(self, *operands: TensorMeta | None) -> Shape:
         return broadcast(*[operand.shape for operand in operands if operand])
 
     def run(self, work: Workspace, out: Array, *operands: Any, **_: Any) -> None:

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, Operator, register
-from trilane.workers.compute.shapes import Shape, Tensor, check_broadcasts_to, resolve_axis
+from trilane.workers.compute.shapes import Shape, TensorMeta, check_broadcasts_to, resolve_axis
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -19,7 +19,7 @@ class Softmax(Operator):
 
     types = WIDE_FLOATS
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         resolve_axis(self.axis, x.rank)
         return x.shape
 
@@ -34,7 +34,7 @@ class LogSoftmax(Operator):
 
     types = WIDE_FLOATS
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         resolve_axis(self.axis, x.rank)
         return x.shape
 
@@ -55,7 +55,7 @@ class LpNormalization(Operator):
 
     types = WIDE_FLOATS
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         resolve_axis(self.axis, x.rank)
         return x.shape
 
@@ -75,7 +75,7 @@ class LRN(Operator):
 
     types = WIDE_FLOATS
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         resolve_axis(-1, x.rank)
         return x.shape
 
@@ -100,7 +100,7 @@ class LayerNormalization(Operator):
     operands = (Operand("x"), Operand("scale"), Operand("bias", optional=True))
     types = WIDE_FLOATS
 
-    def shape(self, x: Tensor, scale: Tensor, bias: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, scale: TensorMeta, bias: TensorMeta | None) -> Shape:
         resolve_axis(self.axis, x.rank)
         check_broadcasts_to(scale.shape, x.shape, "scale")
         check_broadcasts_to(bias.shape if bias else (), x.shape, "bias")

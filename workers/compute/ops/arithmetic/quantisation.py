@@ -21,7 +21,7 @@ from trilane.workers.compute.ops.base import (
 )
 from trilane.workers.compute.shapes import (
     Shape,
-    Tensor,
+    TensorMeta,
     check_same,
     is_static,
     product,
@@ -61,7 +61,7 @@ class Affine(Operator):
     axis: int = 1
     block_size: Annotated[int, Meta(ge=0)] = 0
 
-    def shape(self, x: Tensor, *parameters: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, *parameters: TensorMeta | None) -> Shape:
         for given in filter(None, parameters):
             if self.block_size:
                 axis = resolve_axis(self.axis, x.rank)
@@ -124,7 +124,7 @@ class DynamicQuantizeLinear(Operator):
     def dtype(self, shared: DType) -> list[DType]:
         return [np.dtype(np.uint8), shared, np.dtype(np.uint8)]
 
-    def shape(self, x: Tensor) -> list[Shape]:
+    def shape(self, x: TensorMeta) -> list[Shape]:
         return [x.shape, (), ()]
 
     def run(self, work: Workspace, out: Array, scale: Array, zero: Array, x: Array) -> None:
@@ -145,7 +145,7 @@ class RoundToBytes(Operator):
     types = SINGLE
     in_onnx = False
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         resolve_axis(self.axis, x.rank)
         return x.shape
 

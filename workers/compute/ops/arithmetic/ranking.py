@@ -19,7 +19,7 @@ from trilane.workers.compute.ops.base import (
 from trilane.workers.compute.shapes import (
     OperandError,
     Shape,
-    Tensor,
+    TensorMeta,
     Unknown,
     check_same,
     resolve_axis,
@@ -41,7 +41,7 @@ class ArgExtremum(Operator):
     def dtype(self, shared: DType) -> DType:
         return _INT64
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         axis = resolve_axis(self.axis, x.rank)
         if x.shape[axis] == 0:
             raise OperandError(f"cannot search the empty axis {axis} of shape {x.shape}")
@@ -77,7 +77,7 @@ class TopK(Operator):
     def dtype(self, shared: DType) -> list[DType]:
         return [shared, _INT64]
 
-    def shape(self, x: Tensor, k: Tensor) -> list[Shape]:
+    def shape(self, x: TensorMeta, k: TensorMeta) -> list[Shape]:
         axis, count = resolve_axis(self.axis, x.rank), k.number()
         size = x.shape[axis]
         if isinstance(count, int) and isinstance(size, int) and count > size:
@@ -112,7 +112,11 @@ class SuppressOverlaps(Operator):
         return [_INT64, _INT64]
 
     def shape(
-        self, boxes: Tensor, scores: Tensor, most: Tensor | None, *thresholds: Tensor | None
+        self,
+        boxes: TensorMeta,
+        scores: TensorMeta,
+        most: TensorMeta | None,
+        *thresholds: TensorMeta | None,
     ) -> list[Shape]:
         if scores.rank != 3:
             raise OperandError(f"needs scores by image, class and box, got shape {scores.shape}")

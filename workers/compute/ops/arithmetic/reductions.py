@@ -18,7 +18,7 @@ from trilane.workers.compute.ops.base import (
     register,
     sizes,
 )
-from trilane.workers.compute.shapes import Shape, Tensor, resolve_axes
+from trilane.workers.compute.shapes import Shape, TensorMeta, resolve_axes
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -28,20 +28,20 @@ class Reduction(Operator):
 
     operands = (Operand("x"), sizes("axes", optional=True))
 
-    def reduced_axes(self, rank: int, axes: Tensor | None) -> tuple[int, ...]:
+    def reduced_axes(self, rank: int, axes: TensorMeta | None) -> tuple[int, ...]:
         listed = axes.ints() if axes else ()
         if listed or self.noop_with_empty_axes:
             return resolve_axes(listed, rank)
         return tuple(range(rank))
 
-    def shape(self, x: Tensor, axes: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, axes: TensorMeta | None) -> Shape:
         reduced = self.reduced_axes(x.rank, axes)
         if self.keepdims:
             return tuple(1 if axis in reduced else dim for axis, dim in enumerate(x.shape))
         return tuple(dim for axis, dim in enumerate(x.shape) if axis not in reduced)
 
     def run(self, work: Workspace, out: Array, x: Array, axes: Array | None) -> None:
-        reduced = self.reduced_axes(x.ndim, Tensor.of(axes))
+        reduced = self.reduced_axes(x.ndim, TensorMeta.of(axes))
         self.reduce(out, x, reduced)
 
     def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:

@@ -23,7 +23,7 @@ from trilane.workers.compute.ops.base import (
 from trilane.workers.compute.shapes import (
     OperandError,
     Shape,
-    Tensor,
+    TensorMeta,
     Unknown,
     check_same,
     resolve_axis,
@@ -38,7 +38,7 @@ class Range(Operator):
     operands = tuple(Operand(name, decides_shape=True) for name in ("start", "limit", "delta"))
     types = WIDE_FLOATS | INTEGERS
 
-    def shape(self, *operands: Tensor) -> Shape:
+    def shape(self, *operands: TensorMeta) -> Shape:
         start, limit, delta = numbers = [operand.number() for operand in operands]
         if Unknown in map(type, numbers):
             return (Unknown(),)
@@ -60,7 +60,7 @@ class CumSum(Operator):
     operands = (Operand("x"), Operand("axis", INDICES))
     types = WIDE_FLOATS | INTEGERS
 
-    def shape(self, x: Tensor, axis: Tensor) -> Shape:
+    def shape(self, x: TensorMeta, axis: TensorMeta) -> Shape:
         if isinstance(known := axis.number(), int):
             resolve_axis(known, x.rank)
         return x.shape
@@ -84,7 +84,7 @@ class NGram(Operator):
     types = INTEGERS
     in_onnx = False
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         count = x.shape[resolve_axis(-1, x.rank)] - (self.n - 1) * (self.skip + 1)
         return (*x.shape[:-1], max(count, 0) if isinstance(count, int) else count, self.n)
 
@@ -115,7 +115,7 @@ class LshBits(Operator):
         _fingerprint()
         return np.dtype(np.int32)
 
-    def shape(self, x: Tensor, seeds: Tensor, weights: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, seeds: TensorMeta, weights: TensorMeta | None) -> Shape:
         resolve_axis(0, x.rank)
         if weights:
             check_same(weights.shape, x.shape[:1], "list of weights")

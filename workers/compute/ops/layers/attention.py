@@ -8,7 +8,7 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.normalisation import Softmax
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, Operator, register
 from trilane.workers.compute.ops.layers.matmul import MatMul
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, broadcast
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, broadcast
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -29,13 +29,13 @@ class FusedAttention(Operator):
     in_onnx = False
     foldable = False
 
-    def shape(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Shape:
+    def shape(self, q: TensorMeta, k: TensorMeta, v: TensorMeta, mask: TensorMeta | None) -> Shape:
         if {q.rank, k.rank, v.rank} != {4} or (mask and mask.rank > 4):
             raise OperandError("needs operands of rank 4")
         scores = MatMul().shape(_permuted(q, 0, 2, 1, 3), _permuted(k, 0, 2, 3, 1))
         scores = broadcast(scores, mask.shape) if mask else scores
-        result = MatMul().shape(Tensor(scores), _permuted(v, 0, 2, 1, 3))
-        return _permuted(Tensor(result), 0, 2, 1, 3).shape
+        result = MatMul().shape(TensorMeta(scores), _permuted(v, 0, 2, 1, 3))
+        return _permuted(TensorMeta(result), 0, 2, 1, 3).shape
 
     def run(
         self, work: Workspace, out: Array, q: Array, k: Array, v: Array, mask: Array | None
@@ -50,5 +50,5 @@ class FusedAttention(Operator):
         out[...] = (scores @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
 
 
-def _permuted(x: Tensor, *order: int) -> Tensor:
-    return Tensor(tuple(x.shape[axis] for axis in order))
+def _permuted(x: TensorMeta, *order: int) -> TensorMeta:
+    return TensorMeta(tuple(x.shape[axis] for axis in order))

@@ -9,7 +9,7 @@ from msgspec import Meta
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, register
 from trilane.workers.compute.ops.layers.windows import Windowed, taps_of
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, check_same, differ
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, check_same, differ
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -19,7 +19,7 @@ class Convolution(Windowed, kw_only=True):
     group: Annotated[int, Meta(ge=1)] = 1
     kernel_shape: tuple[int, ...] = ()
 
-    def convolved_shape(self, x: Tensor, weights: Tensor) -> Shape:
+    def convolved_shape(self, x: TensorMeta, weights: TensorMeta) -> Shape:
         kernel = weights.shape[:-2]
         spatial = self.spatial_shape(x.shape, kernel)
         declared = self.kernel_shape or kernel
@@ -50,7 +50,7 @@ class Conv(Convolution, kw_only=True):
     operands = (Operand("x"), Operand("weights"), Operand("bias", optional=True))
     types = WIDE_FLOATS
 
-    def shape(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, weights: TensorMeta, bias: TensorMeta | None) -> Shape:
         result = self.convolved_shape(x, weights)
         if bias:
             check_same(bias.shape, result[-1:], "bias")

@@ -9,12 +9,12 @@ from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, register
-from trilane.workers.compute.ops.layers.windows import Axis, Extent, Padding, Windowed, taps_of
+from trilane.workers.compute.ops.layers.windows import Axis, Padding, Windowed, WindowSize, taps_of
 from trilane.workers.compute.shapes import (
     Dim,
     OperandError,
     Shape,
-    Tensor,
+    TensorMeta,
     Unknown,
     check_same,
     differ,
@@ -29,12 +29,12 @@ class ConvTranspose(Windowed, kw_only=True):
     group: Annotated[int, Meta(ge=1)] = 1
     kernel_shape: tuple[int, ...] = ()
     output_padding: tuple[Padding, ...] = ()
-    output_shape: tuple[Extent, ...] = ()
+    output_shape: tuple[WindowSize, ...] = ()
 
     operands = (Operand("x"), Operand("weights"), Operand("bias", optional=True))
     types = WIDE_FLOATS
 
-    def shape(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, weights: TensorMeta, bias: TensorMeta | None) -> Shape:
         kernel = weights.shape[:-2]
         self.check_rank(x.shape, len(kernel), self.output_padding, self.output_shape)
         check_same(self.kernel_shape or kernel, kernel, "declared kernel")

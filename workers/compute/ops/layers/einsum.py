@@ -9,7 +9,7 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, Operator, register
-from trilane.workers.compute.shapes import Dim, OperandError, Shape, Tensor, broadcast, differ
+from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, broadcast, differ
 from trilane.workers.compute.workspace import Workspace
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
@@ -37,7 +37,7 @@ class Einsum(Operator):
             raise OperandError(f"has a repeated or unknown label in the result of {equation!r}")
         return given.split(","), result
 
-    def shape(self, *operands: Tensor) -> Shape:
+    def shape(self, *operands: TensorMeta) -> Shape:
         terms, result = self._terms()
         mismatch = OperandError(
             f"cannot apply {self.equation!r} to shapes {[x.shape for x in operands]}"

@@ -8,7 +8,7 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import BYTES, Operand, Operator, register
 from trilane.workers.compute.ops.layers.conv import Convolution
 from trilane.workers.compute.ops.layers.matmul import MatMul
-from trilane.workers.compute.shapes import Shape, Tensor, check_broadcasts_to, product
+from trilane.workers.compute.shapes import Shape, TensorMeta, check_broadcasts_to, product
 from trilane.workers.compute.workspace import DType, Workspace
 
 _OPERANDS = (
@@ -19,7 +19,7 @@ _OPERANDS = (
 )
 
 
-def sums_fit(weights: Tensor, zero: Array | None, filters: int) -> bool:
+def sums_fit(weights: TensorMeta, zero: Array | None, filters: int) -> bool:
     """Whether int32 holds any sum of products with these weights. ``filters`` is an axis."""
     depth = product(weights.shape) // weights.shape[filters] if all(weights.shape) else 0
     if isinstance(depth, int) and depth * 255 * 255 < 2**31:
@@ -46,7 +46,9 @@ class IntegerConv(Convolution, kw_only=True):
     def dtype(self, shared: DType) -> DType:
         return np.dtype(np.int32)
 
-    def shape(self, x: Tensor, weights: Tensor, zero: Tensor, weights_zero: Tensor) -> Shape:
+    def shape(
+        self, x: TensorMeta, weights: TensorMeta, zero: TensorMeta, weights_zero: TensorMeta
+    ) -> Shape:
         check_broadcasts_to(zero.shape, (), "zero point")
         check_broadcasts_to(weights_zero.shape, weights.shape[-1:], "zero point")
         return self.convolved_shape(x, weights)
@@ -68,7 +70,9 @@ class IntegerMatMul(Operator):
     def dtype(self, shared: DType) -> DType:
         return np.dtype(np.int32)
 
-    def shape(self, x: Tensor, weights: Tensor, zero: Tensor, weights_zero: Tensor) -> Shape:
+    def shape(
+        self, x: TensorMeta, weights: TensorMeta, zero: TensorMeta, weights_zero: TensorMeta
+    ) -> Shape:
         check_broadcasts_to(zero.shape, x.shape, "zero point")
         check_broadcasts_to(weights_zero.shape, weights.shape, "zero point")
         return MatMul().shape(x, weights)

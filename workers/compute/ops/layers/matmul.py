@@ -6,7 +6,7 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, Operand, Operator, register
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, broadcast, differ
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, broadcast, differ
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -15,7 +15,7 @@ class MatMul(Operator):
     operands = (Operand("a"), Operand("b"))
     types = WIDE_FLOATS | INTEGERS
 
-    def shape(self, a: Tensor, b: Tensor) -> Shape:
+    def shape(self, a: TensorMeta, b: TensorMeta) -> Shape:
         if not a.rank or not b.rank or differ(a.shape[-1], b.shape[-2:][0]):
             raise OperandError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
         columns = b.shape[-1:] if b.rank > 1 else ()
@@ -33,7 +33,7 @@ class Linear(Operator):
     types = WIDE_FLOATS
     in_onnx = False
 
-    def shape(self, x: Tensor, weights: Tensor, bias: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, weights: TensorMeta, bias: TensorMeta | None) -> Shape:
         if weights.rank != 2 or (bias and bias.shape != weights.shape[1:]):
             raise OperandError("needs a matrix of weights and a bias for each of its columns")
         return MatMul().shape(x, weights)

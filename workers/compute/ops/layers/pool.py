@@ -8,13 +8,13 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import INTEGERS, WIDE_FLOATS, limits_of, register
-from trilane.workers.compute.ops.layers.windows import Axis, Extent, Windowed
-from trilane.workers.compute.shapes import Shape, Tensor
+from trilane.workers.compute.ops.layers.windows import Axis, Windowed, WindowSize
+from trilane.workers.compute.shapes import Shape, TensorMeta
 from trilane.workers.compute.workspace import Workspace
 
 
 class Pool(Windowed, kw_only=True):
-    kernel_shape: tuple[Extent, ...]
+    kernel_shape: tuple[WindowSize, ...]
     ceil_mode: Literal[0, 1] = 0
 
     combine: ClassVar[Any]
@@ -27,7 +27,7 @@ class Pool(Windowed, kw_only=True):
     def rounds_up(self) -> bool:
         return bool(self.ceil_mode)
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         spatial = self.spatial_shape(x.shape, self.kernel_shape)
         return (x.shape[0], *spatial, x.shape[-1])
 

@@ -13,7 +13,7 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.activations import Activation
 from trilane.workers.compute.ops.base import INDICES, WIDE_FLOATS, Operand, Operator, register
-from trilane.workers.compute.shapes import Dim, OperandError, Shape, Tensor, check_same
+from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, check_same
 from trilane.workers.compute.workspace import DType, Workspace
 
 
@@ -54,7 +54,7 @@ class Recurrent(Operator, kw_only=True):
     def dtype(self, shared: DType) -> list[DType]:
         return [shared] * (1 + self.states)
 
-    def shape(self, x: Tensor, weights: Tensor, *others: Tensor | None) -> list[Shape]:
+    def shape(self, x: TensorMeta, weights: TensorMeta, *others: TensorMeta | None) -> list[Shape]:
         if x.rank != 3 or weights.rank != 2:
             raise OperandError(f"cannot run over shape {x.shape} with weights of {weights.shape}")
         (time, batch, _), (outputs, columns) = x.shape, weights.shape
@@ -69,7 +69,7 @@ class Recurrent(Operator, kw_only=True):
                 check_same(given.shape, needed, operand.name)
         return [(time, batch, outputs), *states]
 
-    def projects(self, *others: Tensor | None) -> bool:
+    def projects(self, *others: TensorMeta | None) -> bool:
         return False
 
     def run(self, work: Workspace, out: Array, *arrays: Any) -> None:
@@ -160,7 +160,7 @@ class LstmLayer(Recurrent, kw_only=True):
     def other_shapes(self, units: Dim, outputs: Dim) -> list[Shape]:
         return [(3, units), (units, outputs), (outputs,)]
 
-    def projects(self, *others: Tensor | None) -> bool:
+    def projects(self, *others: TensorMeta | None) -> bool:
         return others[-2] is not None
 
     def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:

@@ -23,7 +23,7 @@ from trilane.workers.compute.ops.base import (
 from trilane.workers.compute.shapes import (
     OperandError,
     Shape,
-    Tensor,
+    TensorMeta,
     Unknown,
     check_same,
     is_static,
@@ -40,7 +40,7 @@ class _Stretch(NamedTuple):
     exact: float
 
 
-class Move(NamedTuple):
+class AxisResize(NamedTuple):
     """How one axis changes. The neighbours and their weights are (tap, result)."""
 
     axis: int
@@ -95,7 +95,7 @@ class Resize(Operator):
             raise NotSupportedError(f"interpolation of {shared}")
         return shared
 
-    def shape(self, x: Tensor, roi: Tensor | None, *targets: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, roi: TensorMeta | None, *targets: TensorMeta | None) -> Shape:
         axes, result = self.resized_axes(x.rank), list(x.shape)
         if self.crops:
             check_same(roi.shape if roi else (), (2 * len(axes),), "region")
@@ -105,7 +105,9 @@ class Resize(Operator):
             result[axis] = length
         return tuple(result)
 
-    def _stretches(self, shape: Shape, scales: Tensor | None, wanted: Tensor | None) -> list[Any]:
+    def _stretches(
+        self, shape: Shape, scales: TensorMeta | None, wanted: TensorMeta | None
+    ) -> list[Any]:
         """A ``_Stretch`` for each axis, in which numbers may be unknown while compiling."""
         have: list[Any] = [shape[axis] for axis in self.resized_axes(len(shape))]
         given = [operand for operand in (scales, wanted) if operand and operand.shape != (0,)]
@@ -129,19 +131,21 @@ class Resize(Operator):
         scale = min(ratios) if self.keep_aspect_ratio_policy == "not_larger" else max(ratios)
         return [(size, math.floor(size * scale + 0.5), size * scale) for size in have]
 
-    def moves(self, shape: Sequence[int], roi: Array | None, *targets: Any) -> list[Move]:
+    def moves(self, shape: Sequence[int], roi: Array | None, *targets: Any) -> list[AxisResize]:
         """The axes that change, in the order in which it costs least to change them."""
         axes = self.resized_axes(len(shape))
         regions = roi.reshape(2, -1).T.tolist() if roi is not None and self.crops else None
         moves = []
-        for index, stretch in enumerate(self._stretches(tuple(shape), *map(Tensor.of, targets))):
+        for index, stretch in enumerate(
+            self._stretches(tuple(shape), *map(TensorMeta.of, targets))
+        ):
             stretch = _Stretch(*stretch)
             places = self._places(stretch, regions[index] if regions else (0, 1))
             if stretch.size != stretch.length or (places != np.arange(stretch.size)).any():
                 outside = (places < 0) | (places > stretch.size - 1)
                 neighbours, weights = self._taps(stretch, places)
                 moves.append(
-                    Move(axes[index], neighbours.clip(0, stretch.size - 1), weights, outside)
+                    AxisResize(axes[index], neighbours.clip(0, stretch.size - 1), weights, outside)
                 )
         # What shrinks goes first. Of the rest the outer axes go last, since they copy long runs.
         return sorted(moves, key=lambda move: (len(move.outside) > shape[move.axis], -move.axis))

@@ -12,7 +12,7 @@ from trilane.workers.compute.limits import MAX_WINDOW
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.shapes import Dim, OperandError, Shape, Unknown
 
-Extent: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_WINDOW)]
+WindowSize: TypeAlias = Annotated[int, Meta(ge=1, le=MAX_WINDOW)]
 Padding: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_WINDOW)]
 
 
@@ -46,8 +46,8 @@ class Axis(NamedTuple):
 class Windowed(Operator, kw_only=True):
     """An empty list stands for the default on every axis."""
 
-    strides: tuple[Extent, ...] = ()
-    dilations: tuple[Extent, ...] = ()
+    strides: tuple[WindowSize, ...] = ()
+    dilations: tuple[WindowSize, ...] = ()
     pads: tuple[Padding, ...] = ()
     """Before each axis, then after each."""
     auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"

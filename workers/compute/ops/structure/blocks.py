@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import Literal
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.base import Copies, Copying, register
-from trilane.workers.compute.ops.layers.windows import Extent
-from trilane.workers.compute.shapes import Dim, OperandError, Shape, Tensor, differ
+from trilane.workers.compute.ops.base import Copying, CopyPairs, register
+from trilane.workers.compute.ops.layers.windows import WindowSize
+from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, differ
 
 
 class Blocks(Copying):
-    blocksize: Extent
+    blocksize: WindowSize
     mode: Literal["DCR", "CRD"] = "DCR"
     """Whether the depth is ordered as (block row, block column, channel), or channel first."""
 
-    def divided(self, x: Tensor, axis: int, by: int) -> Dim:
+    def divided(self, x: TensorMeta, axis: int, by: int) -> Dim:
         if x.rank != 4 or differ(x.shape[axis] // by * by, x.shape[axis]):
             raise OperandError(f"cannot make blocks of {self.blocksize} from shape {x.shape}")
         return x.shape[axis] // by
@@ -32,20 +32,20 @@ class Blocks(Copying):
 
 @register
 class DepthToSpace(Blocks):
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         block, channels = self.blocksize, self.divided(x, 3, self.blocksize**2)
         return (x.shape[0], x.shape[1] * block, x.shape[2] * block, channels)
 
-    def copies(self, out: Array, x: Array) -> Copies:
+    def copies(self, out: Array, x: Array) -> CopyPairs:
         deep, wide = self.aligned(x, out)
         yield wide, deep
 
 
 @register
 class SpaceToDepth(Blocks):
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         rows, columns = (self.divided(x, axis, self.blocksize) for axis in (1, 2))
         return (x.shape[0], rows, columns, x.shape[3] * self.blocksize**2)
 
-    def copies(self, out: Array, x: Array) -> Copies:
+    def copies(self, out: Array, x: Array) -> CopyPairs:
         yield self.aligned(out, x)

@@ -7,12 +7,12 @@ The planner knows the condition, and leaves out every step that depends on a clo
 from __future__ import annotations
 
 from trilane.workers.compute.ops.base import BOOL, Operand, Operator, register
-from trilane.workers.compute.shapes import OperandError, Shape, Tensor, UndecidedError, Unknown
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, UndecidedError, Unknown
 
 _CONDITION = Operand("condition", BOOL, decides_shape=True)
 
 
-def holds(condition: Tensor) -> bool:
+def holds(condition: TensorMeta) -> bool:
     assert condition.data is not None
     if condition.data.size != 1:
         raise OperandError(f"needs one truth value, got shape {condition.shape}")
@@ -23,7 +23,7 @@ class Route(Operator):
     in_onnx = False
     foldable = False
 
-    def passes(self, condition: Tensor) -> int | None:
+    def passes(self, condition: TensorMeta) -> int | None:
         """The position of the operand that is the result, if any is."""
         raise NotImplementedError
 
@@ -34,10 +34,10 @@ class Gate(Route):
 
     operands = (_CONDITION, Operand("x"))
 
-    def shape(self, condition: Tensor, x: Tensor) -> Shape:
+    def shape(self, condition: TensorMeta, x: TensorMeta) -> Shape:
         return x.shape
 
-    def passes(self, condition: Tensor) -> int | None:
+    def passes(self, condition: TensorMeta) -> int | None:
         return 1 if holds(condition) == self.open_if else None
 
 
@@ -45,10 +45,10 @@ class Gate(Route):
 class Merge(Route):
     operands = (_CONDITION, Operand("if_true"), Operand("if_false"))
 
-    def shape(self, condition: Tensor, a: Tensor, b: Tensor) -> Shape:
+    def shape(self, condition: TensorMeta, a: TensorMeta, b: TensorMeta) -> Shape:
         if a.rank != b.rank:
             raise UndecidedError
         return tuple(m if m == n else Unknown() for m, n in zip(a.shape, b.shape, strict=True))
 
-    def passes(self, condition: Tensor) -> int:
+    def passes(self, condition: TensorMeta) -> int:
         return 1 if holds(condition) else 2

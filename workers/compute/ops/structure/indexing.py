@@ -13,7 +13,7 @@ from trilane.workers.compute.ops.base import INDICES, Operand, Operator, registe
 from trilane.workers.compute.shapes import (
     OperandError,
     Shape,
-    Tensor,
+    TensorMeta,
     UndecidedError,
     check_same,
     resolve_axis,
@@ -34,7 +34,7 @@ class Gather(Operator):
     operands = (Operand("x"), Operand("indices", INDICES))
     only_moves = True
 
-    def shape(self, x: Tensor, indices: Tensor) -> Shape:
+    def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
         axis = resolve_axis(self.axis, x.rank)
         return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
@@ -67,7 +67,7 @@ class FindKeys(Operator):
     def dtype(self, shared: DType) -> list[DType]:
         return [np.dtype(np.int64), np.dtype(bool)]
 
-    def shape(self, wanted: Tensor, keys: Tensor) -> list[Shape]:
+    def shape(self, wanted: TensorMeta, keys: TensorMeta) -> list[Shape]:
         if keys.rank != 1 or keys.shape == (0,):
             raise OperandError(f"needs a list of keys, got shape {keys.shape}")
         if keys.data is not None and not keys.data.dtype.hasobject:
@@ -92,7 +92,7 @@ class GatherElements(Operator):
 
     operands = (Operand("x"), Operand("indices", INDICES))
 
-    def shape(self, x: Tensor, indices: Tensor) -> Shape:
+    def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
         axis = resolve_axis(self.axis, x.rank)
         beyond = (
             other != axis and isinstance(size, int) and isinstance(count, int) and count > size
@@ -109,7 +109,7 @@ class GatherElements(Operator):
         np.copyto(out, np.take_along_axis(x[tuple(covered)], indices, self.axis))
 
 
-def _selected_shape(x: Tensor, indices: Tensor, batch: int = 0) -> Shape:
+def _selected_shape(x: TensorMeta, indices: TensorMeta, batch: int = 0) -> Shape:
     """The last axis of ``indices`` holds coordinates, which start after the batch axes."""
     depth = indices.shape[-1] if indices.rank else 0
     if not isinstance(depth, int):
@@ -133,7 +133,7 @@ class GatherND(Operator):
 
     operands = (Operand("x"), Operand("indices", INDICES))
 
-    def shape(self, x: Tensor, indices: Tensor) -> Shape:
+    def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
         return _selected_shape(x, indices, self.batch_dims)
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
@@ -149,7 +149,7 @@ class ScatterND(Operator):
 
     operands = (Operand("x"), Operand("indices", INDICES), Operand("updates"))
 
-    def shape(self, x: Tensor, indices: Tensor, updates: Tensor) -> Shape:
+    def shape(self, x: TensorMeta, indices: TensorMeta, updates: TensorMeta) -> Shape:
         check_same(updates.shape, _selected_shape(x, indices), "tensor of updates")
         return x.shape
 

@@ -14,8 +14,8 @@ from trilane.workers.compute import shapes
 from trilane.workers.compute.limits import MAX_NODES
 from trilane.workers.compute.ops.base import (
     INDICES,
-    Copies,
     Copying,
+    CopyPairs,
     Operand,
     Operator,
     register,
@@ -23,7 +23,7 @@ from trilane.workers.compute.ops.base import (
 )
 from trilane.workers.compute.shapes import (
     OperandError,
-    Tensor,
+    TensorMeta,
     Unknown,
     broadcast,
     differ,
@@ -46,10 +46,10 @@ class Shape(Operator):
     def dtype(self, shared: DType) -> DType:
         return np.dtype(np.int64)
 
-    def shape(self, x: Tensor) -> shapes.Shape:
+    def shape(self, x: TensorMeta) -> shapes.Shape:
         return (len(x.shape[self.start : self.end]),)
 
-    def run(self, work: Workspace, out: Array, x: Tensor) -> None:
+    def run(self, work: Workspace, out: Array, x: TensorMeta) -> None:
         out[:] = x.shape[self.start : self.end]
 
 
@@ -60,10 +60,10 @@ class Size(Operator):
     def dtype(self, shared: DType) -> DType:
         return np.dtype(np.int64)
 
-    def shape(self, x: Tensor) -> shapes.Shape:
+    def shape(self, x: TensorMeta) -> shapes.Shape:
         return ()
 
-    def run(self, work: Workspace, out: Array, x: Tensor) -> None:
+    def run(self, work: Workspace, out: Array, x: TensorMeta) -> None:
         out[()] = product(x.shape)
 
 
@@ -72,13 +72,13 @@ class Tile(Copying):
     operands = (Operand("x"), sizes("repeats"))
     only_moves = True
 
-    def shape(self, x: Tensor, repeats: Tensor) -> shapes.Shape:
+    def shape(self, x: TensorMeta, repeats: TensorMeta) -> shapes.Shape:
         counts = repeats.dims()
         if len(counts) != x.rank or any(isinstance(n, int) and n < 0 for n in counts):
             raise OperandError(f"cannot repeat shape {x.shape} by {counts}")
         return tuple(dim if n == 1 else dim * n for dim, n in zip(x.shape, counts, strict=True))
 
-    def copies(self, out: Array, x: Array, repeats: Array) -> Copies:
+    def copies(self, out: Array, x: Array, repeats: Array) -> CopyPairs:
         split = [n for pair in zip(repeats.reshape(-1), x.shape, strict=True) for n in pair]
         yield out.reshape(split), np.expand_dims(x, tuple(range(0, len(split), 2)))
 
@@ -89,7 +89,7 @@ class Trilu(Operator):
 
     operands = (Operand("x"), Operand("k", INDICES, optional=True))
 
-    def shape(self, x: Tensor, k: Tensor | None) -> shapes.Shape:
+    def shape(self, x: TensorMeta, k: TensorMeta | None) -> shapes.Shape:
         if x.rank < 2:
             raise OperandError(f"needs a matrix, got shape {x.shape}")
         if k:
@@ -106,10 +106,10 @@ class Expand(Copying):
     operands = (Operand("x"), sizes("shape"))
     only_moves = True
 
-    def shape(self, x: Tensor, shape: Tensor) -> shapes.Shape:
+    def shape(self, x: TensorMeta, shape: TensorMeta) -> shapes.Shape:
         return broadcast(x.shape, shape.dims())
 
-    def copies(self, out: Array, x: Array, shape: Array) -> Copies:
+    def copies(self, out: Array, x: Array, shape: Array) -> CopyPairs:
         yield out, x
 
 
@@ -122,13 +122,13 @@ class Transpose(Copying):
     def order(self, rank: int) -> tuple[int, ...]:
         return tuple(reversed(range(rank))) if self.perm is None else self.perm
 
-    def shape(self, x: Tensor) -> shapes.Shape:
+    def shape(self, x: TensorMeta) -> shapes.Shape:
         order = self.order(x.rank)
         if sorted(order) != list(range(x.rank)):
             raise OperandError(f"cannot put the axes of shape {x.shape} in the order {order}")
         return tuple(x.shape[axis] for axis in order)
 
-    def copies(self, out: Array, x: Array) -> Copies:
+    def copies(self, out: Array, x: Array) -> CopyPairs:
         yield out, x.transpose(self.perm)
 
 
@@ -139,7 +139,7 @@ class Concat(Copying):
     variadic = True
     only_moves = True
 
-    def shape(self, first: Tensor, *others: Tensor) -> shapes.Shape:
+    def shape(self, first: TensorMeta, *others: TensorMeta) -> shapes.Shape:
         axis = resolve_axis(self.axis, first.rank)
         result, total = with_dim(first.shape, axis, 0), first.shape[axis]
         for other in others:
@@ -151,7 +151,7 @@ class Concat(Copying):
             total = total + other.shape[axis]
         return with_dim(result, axis, total)
 
-    def copies(self, out: Array, *parts: Array) -> Copies:
+    def copies(self, out: Array, *parts: Array) -> CopyPairs:
         yield from zip(_cut_like(out, parts, self.axis), parts, strict=True)
 
 
@@ -167,7 +167,7 @@ class Split(Copying):
     def dtype(self, shared: DType) -> list[DType]:
         return [shared] * self.num_outputs
 
-    def shape(self, x: Tensor, split: Tensor | None) -> list[shapes.Shape]:
+    def shape(self, x: TensorMeta, split: TensorMeta | None) -> list[shapes.Shape]:
         axis = resolve_axis(self.axis, x.rank)
         total, count = x.shape[axis], self.num_outputs
         each = (total + count - 1) // count
@@ -176,7 +176,7 @@ class Split(Copying):
             raise OperandError(f"cannot split {total} into {count} parts of sizes {parts}")
         return [with_dim(x.shape, axis, part) for part in parts]
 
-    def copies(self, *arrays: Array) -> Copies:
+    def copies(self, *arrays: Array) -> CopyPairs:
         *outs, x, _ = arrays
         yield from zip(outs, _cut_like(x, outs, self.axis), strict=True)
 
@@ -203,15 +203,15 @@ class Slice(Copying):
     )
     only_moves = True
 
-    def shape(self, x: Tensor, *lists: Tensor | None) -> shapes.Shape:
+    def shape(self, x: TensorMeta, *lists: TensorMeta | None) -> shapes.Shape:
         result = list(x.shape)
         for axis, bounds in self._bounds(x.rank, *lists).items():
             known = (*bounds, x.shape[axis])
             result[axis] = len(range(known[3])[_clamp(*known)]) if is_static(known) else Unknown()
         return tuple(result)
 
-    def copies(self, out: Array, x: Array, *arrays: Array | None) -> Copies:
-        lists = [Tensor.of(array) for array in arrays]
+    def copies(self, out: Array, x: Array, *arrays: Array | None) -> CopyPairs:
+        lists = [TensorMeta.of(array) for array in arrays]
         index = [slice(None)] * x.ndim
         for axis, bounds in self._bounds(x.ndim, *lists).items():
             assert is_static(bounds)
@@ -219,7 +219,7 @@ class Slice(Copying):
         yield out, x[tuple(index) or ...]
 
     @staticmethod
-    def _bounds(rank: int, *lists: Tensor | None) -> dict[int, shapes.Shape]:
+    def _bounds(rank: int, *lists: TensorMeta | None) -> dict[int, shapes.Shape]:
         """Start, end and step by axis."""
         starts, ends, axes, steps = lists
         assert starts

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.base import Copies, Copying, Operand, register, sizes
-from trilane.workers.compute.shapes import Dim, OperandError, Shape, Tensor, resolve_axes
+from trilane.workers.compute.ops.base import Copying, CopyPairs, Operand, register, sizes
+from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, resolve_axes
 
 
 @register
@@ -25,7 +25,9 @@ class Pad(Copying):
         sizes("axes", optional=True),
     )
 
-    def shape(self, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None) -> Shape:
+    def shape(
+        self, x: TensorMeta, pads: TensorMeta, value: TensorMeta | None, axes: TensorMeta | None
+    ) -> Shape:
         if value:
             value.number()
         result = []
@@ -39,15 +41,17 @@ class Pad(Copying):
 
     def copies(
         self, out: Array, x: Array, pads: Array, value: Array | None, axes: Array | None
-    ) -> Copies:
-        amounts = np.array(_amounts(x.ndim, Tensor.of(pads), Tensor.of(axes)), int).reshape(-1, 2)
+    ) -> CopyPairs:
+        amounts = np.array(_amounts(x.ndim, TensorMeta.of(pads), TensorMeta.of(axes)), int).reshape(
+            -1, 2
+        )
         filling = np.zeros((), x.dtype) if value is None else value.reshape(())
         return padding_copies(out, x, amounts[:, 0].tolist(), filling, self.mode)
 
 
 def padding_copies(
     out: Array, x: Array, before: Sequence[int], filling: Array, mode: str = "constant"
-) -> Copies:
+) -> CopyPairs:
     """Place ``x`` in the result after these amounts, and then fill the margins axis by axis."""
     inner, kept = [], []
     for amount, size, length in zip(before, x.shape, out.shape, strict=True):
@@ -63,7 +67,7 @@ def padding_copies(
         yield from _margin(line[::-1], len(line) - high, len(line) - low, filling, mode)
 
 
-def _margin(line: Array, low: int, high: int, filling: Array, mode: str) -> Copies:
+def _margin(line: Array, low: int, high: int, filling: Array, mode: str) -> CopyPairs:
     """Fill what follows the elements from ``low`` to ``high``."""
     if high == len(line):
         return
@@ -80,7 +84,7 @@ def _margin(line: Array, low: int, high: int, filling: Array, mode: str) -> Copi
         period, filled = 2 * period, filled + count
 
 
-def _amounts(rank: int, pads: Tensor, axes: Tensor | None) -> list[tuple[Dim, Dim]]:
+def _amounts(rank: int, pads: TensorMeta, axes: TensorMeta | None) -> list[tuple[Dim, Dim]]:
     chosen, listed = resolve_axes(axes.ints() if axes else range(rank), rank), pads.dims()
     if len(listed) != 2 * len(chosen):
         raise OperandError(f"needs {2 * len(chosen)} amounts of padding, got {len(listed)}")

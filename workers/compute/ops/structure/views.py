@@ -12,7 +12,7 @@ from trilane.workers.compute.shapes import (
     Dim,
     OperandError,
     Shape,
-    Tensor,
+    TensorMeta,
     UndecidedError,
     Unknown,
     differ,
@@ -34,7 +34,7 @@ class View(Operator):
 
 @register
 class Identity(View):
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         return x.shape
 
 
@@ -44,7 +44,7 @@ class Reshape(View):
 
     operands = (Operand("x"), sizes("shape"))
 
-    def shape(self, x: Tensor, shape: Tensor) -> Shape:
+    def shape(self, x: TensorMeta, shape: TensorMeta) -> Shape:
         wanted = shape.dims()
         kept = [axis for axis, dim in enumerate(wanted) if self._keeps(x, axis, dim)]
         # A size that only a run will tell may turn out to be 0 or -1, which mean something else.
@@ -62,7 +62,7 @@ class Reshape(View):
             raise OperandError(f"cannot reshape {x.shape} to {wanted}")
         return tuple(result)
 
-    def _keeps(self, x: Tensor, axis: int, dim: Dim) -> bool:
+    def _keeps(self, x: TensorMeta, axis: int, dim: Dim) -> bool:
         if dim == 0 and not self.allowzero:
             if axis >= x.rank:
                 raise OperandError(f"cannot keep axis {axis} of shape {x.shape}")
@@ -74,7 +74,7 @@ class Reshape(View):
 class Flatten(View):
     axis: int = 1
 
-    def shape(self, x: Tensor) -> Shape:
+    def shape(self, x: TensorMeta) -> Shape:
         axis = x.rank if self.axis == x.rank else resolve_axis(self.axis, x.rank)
         return product(x.shape[:axis]), product(x.shape[axis:])
 
@@ -83,7 +83,7 @@ class Flatten(View):
 class Squeeze(View):
     operands = (Operand("x"), sizes("axes", optional=True))
 
-    def shape(self, x: Tensor, axes: Tensor | None) -> Shape:
+    def shape(self, x: TensorMeta, axes: TensorMeta | None) -> Shape:
         if axes is None:
             if not is_static(x.shape):
                 raise UndecidedError
@@ -100,7 +100,7 @@ class Squeeze(View):
 class Unsqueeze(View):
     operands = (Operand("x"), sizes("axes"))
 
-    def shape(self, x: Tensor, axes: Tensor) -> Shape:
+    def shape(self, x: TensorMeta, axes: TensorMeta) -> Shape:
         added = axes.ints()
         result = list(x.shape)
         for axis in sorted(resolve_axes(added, x.rank + len(added))):

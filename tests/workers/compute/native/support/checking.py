@@ -16,7 +16,7 @@ from tests.workers.compute.native.support.region import SIDES
 from trilane.workers.compute import native
 from trilane.workers.compute.executor.runner import Runner
 from trilane.workers.compute.native.lowering import selection
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 SEED_FACTOR = int(os.environ.get("TRILANE_TEST_SEEDS", "1"))
 
@@ -101,7 +101,9 @@ def run_on_both_sides(program, inputs, machine):
     results, others = (run_guarded(program, inputs, machine, side)[0] for side in SIDES)
     _assert_same_bytes(results, others, "with the other litter")
     if not machine.emulator:
-        _assert_same_bytes(results, Runner(program).run(inputs, never_stop), "in the plain arena")
+        _assert_same_bytes(
+            results, Runner(program).run(inputs, never_interrupt), "in the plain arena"
+        )
     return results
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from trilane.workers.compute.executor.runner import Runner
-from trilane.workers.compute.ir.compiler import lower
-from trilane.workers.compute.ir.graph import Graph, Value, constant, make_node
+from trilane.workers.compute.ir.graph import IrGraph, Value, constant, make_node
+from trilane.workers.compute.ir.lower import lower
 from trilane.workers.compute.shapes import Unknown
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 EPSILON = 2.0**-24
 """The most that one float32 operation rounds by, as a share of its result."""
@@ -122,11 +122,11 @@ class Draw:
         )
 
     def graph(self, values):
-        return Graph(self.inputs, [(f"y{index}", value) for index, value in enumerate(values)])
+        return IrGraph(self.inputs, [(f"y{index}", value) for index, value in enumerate(values)])
 
     def reference(self, value):
         """What the numpy kernels give."""
-        return np.array(Runner(lower(self.graph([value]))).run(self.arrays, never_stop)[0])
+        return np.array(Runner(lower(self.graph([value]))).run(self.arrays, never_interrupt)[0])
 
     def bounds(self, value, error=None, oracle=None):
         """The reference, give or take an absolute error. It must equal the oracle, if given."""

@@ -21,7 +21,7 @@ from trilane.workers.compute.ops.arithmetic.activations import (
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Max, Mul, Sub
 from trilane.workers.compute.ops.arithmetic.logic import Greater
 from trilane.workers.compute.ops.arithmetic.quantisation import Quantise
-from trilane.workers.compute.shapes import Tensor
+from trilane.workers.compute.shapes import TensorMeta
 
 _COSTLY_ERROR = 8 * EPSILON
 """Of a transcendental function, as a share of its result: 4 for the kernel and 4 for numpy."""
@@ -85,9 +85,9 @@ class _Chain:
 
     def _apply(self, op, *others, error=0):
         value = self._draw.emit(op, self.now.value, *(value for value, _ in others))
-        fixed = [constant(array).tensor for _, array in others]
+        fixed = [constant(array).meta for _, array in others]
         ends = [
-            op.evaluate(WORKSPACE, [Tensor.of(end), *fixed], [end.shape], [value.dtype])[0]
+            op.evaluate(WORKSPACE, [TensorMeta.of(end), *fixed], [end.shape], [value.dtype])[0]
             for end in (self.now.low, self.now.high)
         ]
         low, high = np.minimum(*ends), np.maximum(*ends)

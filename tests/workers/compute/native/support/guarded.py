@@ -11,14 +11,14 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tests.workers.compute.native.support.region import EXECUTE, WRITE, Region, contains
-from trilane.workers.compute.executor import binding
-from trilane.workers.compute.executor.binding import Call, Schedule
+from trilane.workers.compute.executor import schedule
 from trilane.workers.compute.executor.runner import WORKSPACE, Runner
+from trilane.workers.compute.executor.schedule import BoundStep, Schedule
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Native
-from trilane.workers.compute.native.table import STOPPED, Table
+from trilane.workers.compute.native.table import INTERRUPTED, Table
 from trilane.workers.compute.native.team import FINISHED
-from trilane.workers.compute.workspace import never_stop
+from trilane.workers.compute.workspace import never_interrupt
 
 _NEVER = 1 << 62
 
@@ -57,7 +57,7 @@ class GuardedLibrary:
         given |= {"begin": start, "end": start + size} | self.polling
         arguments = self.region.copy("the arguments", np.array([given[name] for name in names]))
         status = self.region.call(self.machine, function, address_of(arguments))
-        return status if status in (0, STOPPED) else status - start + begin
+        return status if status in (0, INTERRUPTED) else status - start + begin
 
     def _relocated(self, words):
         """Move each held array into the region, along with the words that point into it."""
@@ -84,32 +84,32 @@ def run_guarded(program, inputs, machine, side):
     """Give the program's outputs, and the numbers of the kernels that its tables call."""
     called = {0}
     perform = partial(_perform, program.code, machine, side, called)
-    results = Runner(replace(program, code=None)).run(inputs, never_stop, perform)
+    results = Runner(replace(program, code=None)).run(inputs, never_interrupt, perform)
     return [np.array(result) for result in results], called
 
 
 def _perform(code, machine, side, called, planned, checkpoint):
     """Record a stage anew on guarded tensors, run it, and copy its results back to the plan's."""
-    for step, _ in planned.calls:
+    for step, _ in planned.steps:
         assert isinstance(step.op, Native), f"{step.op.name} was left to numpy"
     region = Region(side)
     team = AbsentTeam(region) if side.shares else None
-    library, calls = GuardedLibrary(code, machine, region, team), _guard(planned.calls, region)
-    with mock.patch.object(binding, "Table", GuardedTable):
-        schedule = Schedule(calls, library, WORKSPACE)
-    words = set(schedule.table.words)
+    library, steps = GuardedLibrary(code, machine, region, team), _guard(planned.steps, region)
+    with mock.patch.object(schedule, "Table", GuardedTable):
+        recorded = Schedule(steps, library, WORKSPACE)
+    words = set(recorded.table.words)
     called.update(number for number, (start, _) in enumerate(library.kernels) if start in words)
-    for action in schedule.actions:
+    for action in recorded.actions:
         action(checkpoint)
-    for (step, plain), (_, guarded) in zip(planned.calls, calls, strict=True):
+    for (step, plain), (_, guarded) in zip(planned.steps, steps, strict=True):
         for target, result in zip(plain[: len(step.outputs)], guarded, strict=False):
             target[...] = result
 
 
-def _guard(calls, region):
+def _guard(steps, region):
     """Give each tensor pages of its own. Those that no step writes are read-only."""
     homes, guarded = {}, []
-    for step, arrays in calls:
+    for step, arrays in steps:
         count, placed = len(step.outputs), []
         for position, array in enumerate(arrays):
             key = array is not None and (address_of(array), array.nbytes, array.dtype)
@@ -119,5 +119,5 @@ def _guard(calls, region):
             elif key and key not in homes:
                 homes[key] = region.copy(f"operand {position - count} of {step.op.name}", array)
             placed.append(homes[key].reshape(array.shape) if key else None)
-        guarded.append(Call(step, tuple(placed)))
+        guarded.append(BoundStep(step, tuple(placed)))
     return guarded

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from trilane.runtime.tensors import Quant, Signature, TensorSpec
-from trilane.workers.compute.ir.graph import Graph, Node, Value
+from trilane.workers.compute.ir.graph import IrGraph, Node, Value
 from trilane.workers.compute.ir.image_layouts import trace_layouts
 from trilane.workers.compute.ir.program import Program, Step, Tie
 from trilane.workers.compute.shapes import Unknown
 
 
-def lower(graph: Graph, nodes: Sequence[Node] | None = None) -> Program:
+def lower(graph: IrGraph, nodes: Sequence[Node] | None = None) -> Program:
     """Number the tensors of a graph, or of other nodes that compute the same outputs."""
     nodes = graph.nodes() if nodes is None else nodes
     outputs = [value for _, value in graph.outputs]
@@ -39,7 +39,7 @@ def lower(graph: Graph, nodes: Sequence[Node] | None = None) -> Program:
     )
 
 
-def signature_of(graph: Graph) -> Signature:
+def signature_of(graph: IrGraph) -> Signature:
     """Output shapes are inferred. What a file declares for them is often stale, so is not used."""
     layouts = trace_layouts(graph.nodes())
 
@@ -61,7 +61,7 @@ def public_shape(value: Value) -> tuple[int | None, ...] | None:
     return tuple(dim if isinstance(dim, int) else None for dim in value.shape)
 
 
-def _ties(graph: Graph) -> list[Tie]:
+def _ties(graph: IrGraph) -> list[Tie]:
     """The compiler took these dimensions to be equal, so each run has to check that they are."""
     sharing = defaultdict(list)
     for index, value in enumerate(graph.inputs.values()):

@@ -9,10 +9,10 @@ from contextvars import ContextVar
 
 from trilane.workers.compute.native.target import Target
 
-_current: ContextVar[Function] = ContextVar("function")
+_current: ContextVar[KernelWriter] = ContextVar("function")
 
 
-class Function:
+class KernelWriter:
     """Every kernel takes a pointer to its arguments, which are 64-bit words, and gives a status."""
 
     def __init__(self, target: Target) -> None:
@@ -54,8 +54,8 @@ class Function:
 
 
 @contextlib.contextmanager
-def writing(target: Target) -> Iterator[Function]:
-    function = Function(target)
+def writing(target: Target) -> Iterator[KernelWriter]:
+    function = KernelWriter(target)
     token = _current.set(function)
     try:
         yield function
@@ -63,7 +63,7 @@ def writing(target: Target) -> Iterator[Function]:
         _current.reset(token)
 
 
-def current() -> Function:
+def current() -> KernelWriter:
     return _current.get()
 
 

@@ -44,7 +44,7 @@ from trilane.workers.compute.shapes import is_static
 _WIDEST_LRN = 15
 
 
-def spell_out(site: Site) -> Value | Sequence[Value] | None:
+def decompose_composite(site: Site) -> Value | Sequence[Value] | None:
     rule = _RULES.get(type(site.op))
     return rule(site, site.op) if rule and site.operand(0).shape is not None else None
 
@@ -55,7 +55,7 @@ def _number(value: float) -> Value:
 
 def _parameters(site: Site, op: quantised.Affine) -> list[Value | None] | None:
     """The scale and the zero point, shaped to broadcast."""
-    rank, given = site.operand(0).tensor.rank, site.node.inputs[1:]
+    rank, given = site.operand(0).meta.rank, site.node.inputs[1:]
     if op.block_size or any(x.shape is None or not is_static(x.shape) for x in given if x):
         return None
     if site.operand(1).dtype != np.float32:
@@ -102,7 +102,7 @@ def _quantise_dynamically(site: Site, _: Operator) -> list[Value]:
 
 def _round_to_bytes(site: Site, op: quantised.RoundToBytes) -> Value:
     x = site.operand(0)
-    low, high = _range(site, ints(range(op.axis % x.tensor.rank, x.tensor.rank)))
+    low, high = _range(site, ints(range(op.axis % x.meta.rank, x.meta.rank)))
     span = (
         site.emit(Max(), high, site.emit(Neg(), low))
         if op.symmetric
@@ -132,7 +132,7 @@ def _to_unit_length(site: Site, op: LpNormalization) -> Value | None:
 
 def _normalise_locally(site: Site, op: LRN) -> Value | None:
     x = site.operand(0)
-    if op.size > _WIDEST_LRN or not isinstance(channels := x.tensor.shape[-1], int):
+    if op.size > _WIDEST_LRN or not isinstance(channels := x.meta.shape[-1], int):
         return None
     padded = site.emit(Pad(), x, ints([(op.size - 1) // 2, op.size // 2]), None, ints([-1]))
     neighbours = (site.cut(padded, -1, first, first + channels) for first in range(op.size))
@@ -145,7 +145,7 @@ def _normalise_locally(site: Site, op: LRN) -> Value | None:
 def _split(site: Site, op: Split) -> list[Value] | None:
     """Each part can then follow a transpose, or be left out, by itself."""
     sizes = tuple(part.shape[op.axis] for part in site.node.outputs if part.shape)
-    whole = site.operand(0).tensor.shape[op.axis]
+    whole = site.operand(0).meta.shape[op.axis]
     if not sizes or not is_static(sizes) or not isinstance(whole, int):
         return None
     return [site.cut(site.operand(0), op.axis, *ends) for ends in pairwise([0, *accumulate(sizes)])]
@@ -154,7 +154,7 @@ def _split(site: Site, op: Split) -> list[Value] | None:
 def _pick(site: Site, op: Gather) -> Value | None:
     """One constant index is a slice, which can follow a transpose."""
     x, index = site.operand(0), site.operand(1).array
-    size = x.tensor.shape[op.axis]
+    size = x.meta.shape[op.axis]
     if (
         index is None
         or index.ndim

@@ -58,10 +58,10 @@ def _conv_transpose(node: SourceNode) -> Value:
 def _pool(node: SourceNode) -> Value:
     node.attributes.pop("storage_order", None)  # Only for MaxPool's indices, which are refused.
     rank = window_rank(node, node.input(0))
-    return channels_last(node, _undisputed(node.operator()), rank, node.input(0))
+    return channels_last(node, _refuse_disputed(node.operator()), rank, node.input(0))
 
 
-def _undisputed(op: Operator) -> Operator:
+def _refuse_disputed(op: Operator) -> Operator:
     """The specification and the engines that run it give different results for these pools."""
     if isinstance(op, Pool) and op.auto_pad != "NOTSET":
         gaps = (stride - taps for stride, taps in zip(op.strides, op.kernel_shape, strict=False))
@@ -79,7 +79,7 @@ def _lp_pool(node: SourceNode) -> Value:
         raise OperandError(f"has no norm of order {power}")
     rank, wide = window_rank(node, x), np.promote_types(x.dtype, np.float32)
     powers = node.emit(Pow(), node.emit(Abs(), node.cast(x, wide)), constant(power, wide))
-    sums = channels_last(node, _undisputed(node.operator(SumPool)), rank, powers)
+    sums = channels_last(node, _refuse_disputed(node.operator(SumPool)), rank, powers)
     return node.cast(node.emit(Pow(), sums, constant(1 / power, wide)), x.dtype)
 
 

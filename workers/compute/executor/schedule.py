@@ -25,7 +25,7 @@ class StepError(Exception):
         self.step, self.error = step, error
 
 
-class Call(NamedTuple):
+class BoundStep(NamedTuple):
     """A step with its results and then its operands."""
 
     step: Step
@@ -35,24 +35,26 @@ class Call(NamedTuple):
 class Schedule:
     """Records all that a stage does in a run."""
 
-    def __init__(self, calls: Sequence[Call], library: Library | None, work: Workspace) -> None:
-        self.calls, self._work, self._starts = calls, work, [0]
+    def __init__(
+        self, steps: Sequence[BoundStep], library: Library | None, work: Workspace
+    ) -> None:
+        self.steps, self._work, self._starts = steps, work, [0]
         self.table = library and Table(library, work.temporaries)
-        self._fallible: list[tuple[int, Call]] = []
+        self._fallible: list[tuple[int, BoundStep]] = []
         """The calls whose kernels check their operands, with where their records end."""
-        for call in calls:
-            if self.table and isinstance(op := call.step.op, Native):
+        for bound in steps:
+            if self.table and isinstance(op := bound.step.op, Native):
                 work.checkpoint()
-                self.table.start_step(x for x in call.arrays if x is not None)
-                op.record(self.table, *call.arrays)
-                self._fallible += [(len(self.table.words), call)] * op.checks
+                self.table.start_step(x for x in bound.arrays if x is not None)
+                op.record(self.table, *bound.arrays)
+                self._fallible += [(len(self.table.words), bound)] * op.checks
             self._starts.append(len(self.table.words) if self.table else 0)
 
     @property
     def actions(self) -> list[Action]:
         """Native steps that follow each other are one action. None refers to this schedule."""
         actions: list[Action] = []
-        for native, run in groupby(range(len(self.calls)), self._is_native):
+        for native, run in groupby(range(len(self.steps)), self._is_native):
             indices = list(run)
             actions += (
                 [self._action(indices[0], indices[-1] + 1)] if native else map(self.action, indices)
@@ -64,26 +66,26 @@ class Schedule:
         return self._action(index, index + 1)
 
     def _is_native(self, index: int) -> bool:
-        return isinstance(self.calls[index].step.op, Native)
+        return isinstance(self.steps[index].step.op, Native)
 
     def _action(self, first: int, stop: int) -> Action:
         if not self.table or not self._is_native(first):
-            return partial(_run_with_numpy, self._work, self.calls[first])
-        refuse = partial(_refuse, self._fallible)
-        return self.table.runner(self._starts[first], self._starts[stop], refuse)
+            return partial(_run_with_numpy, self._work, self.steps[first])
+        explain = partial(_explain_failure, self._fallible)
+        return self.table.runner(self._starts[first], self._starts[stop], explain)
 
 
-def _run_with_numpy(work: Workspace, call: Call, checkpoint: Checkpoint) -> None:
+def _run_with_numpy(work: Workspace, bound: BoundStep, checkpoint: Checkpoint) -> None:
     checkpoint()
     try:
-        call.step.op.run(work, *call.arrays)
+        bound.step.op.run(work, *bound.arrays)
     except OperandError as error:
-        raise StepError(call.step, error) from None
+        raise StepError(bound.step, error) from None
 
 
-def _refuse(fallible: Sequence[tuple[int, Call]], place: int) -> StepError:
+def _explain_failure(fallible: Sequence[tuple[int, BoundStep]], place: int) -> StepError:
     """Find out why the kernel at a place of the table has failed."""
-    step, arrays = next(call for end, call in fallible if place < end)
+    step, arrays = next(bound for end, bound in fallible if place < end)
     assert isinstance(step.op, Native)
     try:
         step.op.explain(*arrays)
