@@ -11,9 +11,9 @@ from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.target import Dot, Target, host
 from trilane.workers.compute.native.vector.control import loop
-from trilane.workers.compute.native.vector.function import lanes
 from trilane.workers.compute.native.vector.memory import Span, argument, pointer
 from trilane.workers.compute.native.vector.values import FLOAT, INT32, dot_add
+from trilane.workers.compute.native.vector.writer import lanes
 
 _SUMS, _TURNS, _TRIES = 12, 1_000_000, 100
 

@@ -24,7 +24,7 @@ from trilane.workers.compute.native.target import host
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 
 if TYPE_CHECKING:
-    from trilane.workers.compute.ir.graph import Graph
+    from trilane.workers.compute.ir.graph import IrGraph
     from trilane.workers.compute.native.lowering.selection import Selection
 
 # The parsers are imported in functions, so that what only runs models never loads one.
@@ -81,9 +81,9 @@ def preload_compiler() -> None:
 
 def write_portable(source: ModelSource, image: BinaryIO) -> Signature:
     """Write an image that holds only a graph and its weights, and so suits any machine."""
-    from trilane.workers.compute.ir import compiler
+    from trilane.workers.compute.ir.lower import lower
 
-    program = compiler.lower(_optimised(source))
+    program = lower(_optimised(source))
     write_image(program, image)
     return program.signature
 
@@ -106,7 +106,7 @@ def _selection(source: ModelSource) -> Selection:
     return _selections[source]
 
 
-def _optimised(source: ModelSource) -> Graph:
+def _optimised(source: ModelSource) -> IrGraph:
     from trilane.workers.compute import passes
     from trilane.workers.compute.importers.from_image import import_image
 
@@ -121,14 +121,14 @@ def common_signature(source: ModelSource) -> Signature | None:
     Other devices adopt it and its errors, so that a model looks the same wherever it lands.
     """
     from trilane.workers.compute import passes
-    from trilane.workers.compute.ir import compiler
+    from trilane.workers.compute.ir.lower import signature_of
 
     with contextlib.suppress(NotSupportedError):
-        return compiler.signature_of(passes.settle_shapes(_read(source)))
+        return signature_of(passes.refine_shapes(_read(source)))
     return None
 
 
-def _read(source: ModelSource) -> Graph:
+def _read(source: ModelSource) -> IrGraph:
     from trilane.workers.compute.importers import reading
 
     try:
