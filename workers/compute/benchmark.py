@@ -8,7 +8,7 @@ import numpy as np
 
 from trilane.runtime.reports import Performance
 from trilane.workers.compute import passes
-from trilane.workers.compute.builder.graph import Graph
+from trilane.workers.compute.builder.graph import InternalGraph
 from trilane.workers.compute.executor.runner import Runner
 from trilane.workers.compute.ir.lower import lower
 from trilane.workers.compute.native.lowering.selection import Selection
@@ -25,11 +25,11 @@ def measure_gflops() -> Performance:
 
 
 def _rate(dtype: str, quant: tuple[float, int] | None) -> float:
-    graph = Graph()
+    graph = InternalGraph()
     x = graph.input("x", (_ROWS, _WIDTH), dtype, quant=quant)
     weights = graph.constant(np.ones((_WIDTH, _WIDTH), dtype), quant=quant)
     graph.output("y", graph.fully_connected(x, weights, activation="relu", quant=quant))
-    optimised, target = passes.optimise(graph._lowered()), host().target
+    optimised, target = passes.optimise(graph.recorder.ir_graph()), host().target
     runner = Runner(Selection(optimised).compile(target) if target else lower(optimised))
     inputs, times = [np.ones((_ROWS, _WIDTH), dtype)], []
     for _ in range(_TRIES):

@@ -7,13 +7,13 @@ from typing import Literal
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    OperatorFamily,
     QuantOption,
     stored,
     tensor,
 )
+from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
-from trilane.workers.compute.builder.tensor import Indices, Operand, Tensor
+from trilane.workers.compute.builder.tensor import Indices, IrTensor, Operand, Tensor
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ops.arithmetic import elementwise, logic, reductions
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
@@ -99,7 +99,7 @@ class ArithmeticOperators(OperatorFamily):
         }
         lower = self._lower
         y = lower.emit(ops.get(relation, logic.Equal)(), lower.real(a), lower.real(b))
-        return Tensor(lower.emit(logic.Not(), y) if relation == "!=" else y)
+        return IrTensor(lower.emit(logic.Not(), y) if relation == "!=" else y)
 
     @operator(109)
     def where(
@@ -192,12 +192,12 @@ class ArithmeticOperators(OperatorFamily):
     @operator(116)
     def arg_max(self, x: Operand, axis: int = -1) -> Tensor:
         """The index of the first maximum along an axis, as int64."""
-        return Tensor(self._lower.emit(ArgMax(axis, keepdims=0), self._lower.ordered(x)))
+        return IrTensor(self._lower.emit(ArgMax(axis, keepdims=0), self._lower.ordered(x)))
 
     @operator(117)
     def arg_min(self, x: Operand, axis: int = -1) -> Tensor:
         """The index of the first minimum along an axis, as int64."""
-        return Tensor(self._lower.emit(ArgMin(axis, keepdims=0), self._lower.ordered(x)))
+        return IrTensor(self._lower.emit(ArgMin(axis, keepdims=0), self._lower.ordered(x)))
 
 
 def _lead(a: Operand, b: Operand) -> Operand:

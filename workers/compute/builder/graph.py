@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import enum
+import math
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
 from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.tensors import DTYPES, Array
+from trilane.workers.compute.builder import calls
 from trilane.workers.compute.builder.arithmetic import ArithmeticOperators
 from trilane.workers.compute.builder.movement import MovementOperators
-from trilane.workers.compute.builder.recorder import Recorder
+from trilane.workers.compute.builder.recorder import Recorder, as_array
 from trilane.workers.compute.builder.recurrences import RecurrentOperators
-from trilane.workers.compute.builder.registry import DEFINITIONS
+from trilane.workers.compute.builder.registry import DEFINITIONS, checked, dtype_name
 from trilane.workers.compute.builder.spatial import SpatialOperators
+from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.builder.unary import UnaryOperators
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.shapes import OperandError, Unknown, check_limits, resolve_axis
 
 if TYPE_CHECKING:
 
@@ -28,12 +39,7 @@ else:
 
 
 class Graph(
-    Recorder,
-    SpatialOperators,
-    ArithmeticOperators,
-    UnaryOperators,
-    MovementOperators,
-    RecurrentOperators,
+    SpatialOperators, ArithmeticOperators, UnaryOperators, MovementOperators, RecurrentOperators
 ):
     """A model, built call by call, for ``client.load``. Each call checks its types and shapes.
 
@@ -43,6 +49,79 @@ class Graph(
     >>> graph.output("mean", graph.mean(features, [1, 2]))
     """
 
+    def __init__(self) -> None:
+        self._recorder = Recorder(self)
+
+    def input(
+        self,
+        name: str,
+        shape: Sequence[int | None],
+        dtype: DTypeLike = "float32",
+        *,
+        quant: tuple[float, int] | None = None,
+    ) -> Tensor:
+        """What each request gives. A dimension of ``None`` may differ between requests."""
+        with self._recorder.calling(f"input {name!r}"):
+            call = calls.Input(
+                _new_name(name, self._recorder.inputs),
+                checked("shape", shape, tuple[int | None, ...]),
+                dtype_name(dtype),
+                checked("quant", quant, tuple[float, int] | None),
+            )
+            dims = tuple(Unknown() if dim is None else dim for dim in call.shape)
+            check_limits(dims)
+            value = Value(DTYPES[call.dtype], dims)
+            self._recorder.inputs[name] = result = self._lower.with_quant(value, call.quant)
+            return self._recorder.record(call, [result])[0]
+
+    def constant(
+        self,
+        values: ArrayLike,
+        dtype: DTypeLike | None = None,
+        *,
+        quant: tuple[ArrayLike, ArrayLike] | None = None,
+        axis: int = 0,
+    ) -> Tensor:
+        """A copy of these values. With ``quant`` they are the stored integers.
+
+        The scale and the zero point may be lists, with an entry for each place on ``axis``.
+        """
+        with self._recorder.calling("constant"):
+            array = as_array(values, dtype)
+            call = calls.Constant(
+                array.shape,
+                dtype_name(array.dtype),
+                array.tobytes(),
+                checked("quant", quant, tuple[float | list[float], int | list[int]] | None),
+                checked("axis", axis, int),
+            )
+            check_limits(call.shape)
+            value = constant(np.frombuffer(call.data, array.dtype).reshape(call.shape))
+            return self._recorder.record(call, [self._lower.with_quant(value, _spread(call))])[0]
+
+    def output(self, name: str, tensor: Tensor) -> None:
+        """Make a tensor the next of each request's results."""
+        with self._recorder.calling(f"output {name!r}"):
+            name, result = _new_name(name, self._recorder.outputs), self._recorder.ir_tensor(tensor)
+            if result.quantised and not result.quant:
+                raise OperandError("is quantised by channel. Dequantize it first")
+            self._recorder.record(calls.Output(name, result.number), [])
+            self._recorder.outputs[name] = result
+
+    def __bytes__(self) -> bytes:
+        """What ``client.load`` takes. It can be saved as a file, for any later release."""
+        recording = calls.Recording(calls.VERSION, [call for call, _ in self._recorder.calls])
+        return calls.MAGIC + msgspec.msgpack.encode(recording)
+
+    def __str__(self) -> str:
+        """One line for each call, with the types and shapes that it gave."""
+        lines = []
+        for call, made in self._recorder.calls:
+            names = ", ".join(f"t{index}" for index in made)
+            types = ", ".join(repr(self._recorder.tensors[index]) for index in made)
+            lines.append(f"{names} = {_describe(call)}: {types}" if made else _describe(call))
+        return "\n".join(lines)
+
     def apply(self, op: Op | int | str, /, *operands: Any, **options: Any) -> Any:
         """Call the method of an operator that is given by its number or its name."""
         try:
@@ -50,3 +129,51 @@ class Graph(
         except (KeyError, ValueError):
             raise InvalidArgumentError(f"there is no operator {op!r}; see trilane.Op.") from None
         return getattr(self, member.name.lower())(*operands, **options)
+
+
+class InternalGraph(Graph):
+    """A ``Graph`` that shows its recorder, for the importers. Users never get one."""
+
+    @property
+    def recorder(self) -> Recorder:
+        return self._recorder
+
+
+def _new_name(name: object, taken: Mapping[str, Tensor]) -> str:
+    if not isinstance(name, str) or not name or not name.isprintable() or name in taken:
+        raise OperandError("needs a name of its own, as printable text")
+    return name
+
+
+def _spread(call: calls.Constant) -> tuple[Array, Array] | None:
+    """The scale and zero point, shaped to broadcast."""
+    if call.quant is None:
+        return None
+    scale, zero = np.array(call.quant[0], np.float64), np.array(call.quant[1], np.float64)
+    if scale.size == zero.size == 1:
+        return scale.reshape(()), zero.reshape(())
+    axis = resolve_axis(call.axis, len(call.shape))
+    if not {scale.size, zero.size} <= {1, call.shape[axis]}:
+        raise OperandError(f"needs {call.shape[axis]} scales and zero points for axis {axis}")
+    shape = [-1 if other == axis else 1 for other in range(len(call.shape))]
+    return np.broadcast_to(scale, call.shape[axis]).reshape(shape), zero.reshape(shape)
+
+
+def _describe(call: calls.RecordedOp) -> str:
+    def named(operand: object) -> str:
+        if isinstance(operand, list):
+            return f"[{', '.join(map(named, operand))}]"
+        return "None" if operand is None else f"t{operand}"
+
+    match call:
+        case calls.Input():
+            return f"input({call.name!r})"
+        case calls.Output():
+            return f"output({call.name!r}, t{call.tensor})"
+        case calls.Constant():
+            few = len(call.shape) <= 1 and math.prod(call.shape) <= 8
+            values = np.frombuffer(call.data, call.dtype).reshape(call.shape)
+            return f"constant({np.array2string(values, separator=', ') if few else '...'})"
+    operands = [f"{name}={named(x)}" for name, x in call.operands.items() if x is not None]
+    options = [f"{name}={value!r}" for name, value in call.options.items()]
+    return f"{call.op}({', '.join(operands + options)})"

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import Array, Quant
-from trilane.workers.compute.builder.tensor import Operand, Quantised, Tensor, check_quant
+from trilane.workers.compute.builder.tensor import IrTensor, Operand, Quantised, check_quant
 from trilane.workers.compute.ir.emitter import Emitter
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic import activations
@@ -35,15 +35,15 @@ _BOUNDS = {"relu": (0, math.inf), "relu1": (-1, 1), "relu6": (0, 6)}
 _Operator = TypeVar("_Operator", bound=Operator)
 
 
-def tensor(operand: Operand | None) -> Tensor:
+def tensor(operand: Operand | None) -> IrTensor:
     """Within an operator's method, every operand that was given has become one."""
-    if not isinstance(operand, Tensor):
+    if not isinstance(operand, IrTensor):
         raise OperandError("lacks an operand")
     return operand
 
 
 def stored(operand: Operand | None) -> Value:
-    return tensor(operand)._stored
+    return tensor(operand).stored
 
 
 def make(kind: type[_Operator], **attributes: Any) -> _Operator:
@@ -75,7 +75,7 @@ class Form(NamedTuple):
     def like(cls, x: Operand, quant: QuantOption, default: QuantOption = None) -> Form:
         """Quantised if ``x`` is."""
         x = tensor(x)
-        if x._quantised is None:
+        if x.quantised is None:
             if quant is not None:
                 raise OperandError(f"takes no quant, since its operand is plain {x.dtype}")
             return cls(x.dtype, None)
@@ -91,7 +91,7 @@ class Form(NamedTuple):
     @classmethod
     def spanning(cls, x: Operand, quant: QuantOption, low: float, high: float) -> Form:
         """With a quant that spreads the type over this range, unless another is given."""
-        if tensor(x)._quantised is None:
+        if tensor(x).quantised is None:
             return cls.like(x, quant)
         limits = np.iinfo(tensor(x).dtype)
         scale = (high - low) / 2**limits.bits
@@ -122,7 +122,7 @@ class Rounding(NamedTuple):
     @classmethod
     def twice(cls, x: Operand, weights: Operand, form: Form) -> Rounding | None:
         """A convolution's sum is scaled by a fraction and then by a power of two, rounding both."""
-        quant, steps = tensor(x).quant, tensor(weights)._quantised
+        quant, steps = tensor(x).quant, tensor(weights).quantised
         if not (quant and steps and form.quant) or form.dtype.itemsize > 1:
             return None
         exponents = np.frexp(quant.scale * steps.scale.reshape(-1) / form.unit)[1]
@@ -130,23 +130,23 @@ class Rounding(NamedTuple):
 
 
 class Lowering(Emitter):
-    def with_quant(self, x: Value, quant: tuple[Any, Any] | None) -> Tensor:
+    def with_quant(self, x: Value, quant: tuple[Any, Any] | None) -> IrTensor:
         """A tensor of these stored elements."""
         if quant is None:
-            return Tensor(x)
+            return IrTensor(x)
         check_quant(x.dtype, *quant)
         scale, zero = np.asarray(quant[0], np.float64), np.asarray(quant[1], np.int64)
-        return Tensor(x, Quantised(self.plus(self.cast(x, np.float32), -zero), scale, zero))
+        return IrTensor(x, Quantised(self.plus(self.cast(x, np.float32), -zero), scale, zero))
 
     def real(self, x: Operand | None, unit: float | Array = 1.0, form: Form | None = None) -> Value:
         """The real values, in this unit. Dequantised ones take the form's type if that is float."""
         x = tensor(x)
-        if x._quantised is None:
+        if x.quantised is None:
             if x.dtype.kind != "f" and form and form.quant:
                 raise OperandError(f"cannot mix quantised tensors with {x.dtype} that has no quant")
-            plain = self.cast(x._stored, np.float32) if form and form.quant else x._stored
+            plain = self.cast(x.stored, np.float32) if form and form.quant else x.stored
             return self.times(plain, 1 / unit)
-        values = self.times(x._quantised.steps, x._quantised.scale / unit)
+        values = self.times(x.quantised.steps, x.quantised.scale / unit)
         return self.as_float(values, form.dtype) if form and form.dtype.kind == "f" else values
 
     def as_float(self, values: Value, dtype: DType) -> Value:
@@ -158,16 +158,16 @@ class Lowering(Emitter):
 
     def finish(
         self, y: Value, form: Form, activation: Activation = None, rounding: Rounding | None = None
-    ) -> Tensor:
+    ) -> IrTensor:
         """The result, from its real values in the form's unit."""
         if activation in _BOUNDS and y.dtype.kind in "iu":
             low = max(_BOUNDS[activation][0], np.iinfo(y.dtype).min)
             high = min(_BOUNDS[activation][1], np.iinfo(y.dtype).max)
-            return Tensor(self.emit(Clip(), y, constant(low, y.dtype), constant(high, y.dtype)))
+            return IrTensor(self.emit(Clip(), y, constant(low, y.dtype), constant(high, y.dtype)))
         if (op := activation_op(activation)) and not (form.quant and activation in _BOUNDS):
             y = self.times(self.emit(op, self.times(y, form.unit)), 1 / form.unit)
         if form.quant is None:
-            return Tensor(y)
+            return IrTensor(y)
         limits = np.iinfo(form.dtype)
         bounds = np.rint(np.divide(_BOUNDS.get(activation or "", (-math.inf, math.inf)), form.unit))
         bounds = bounds.clip(limits.min - form.quant.zero_point, limits.max - form.quant.zero_point)
@@ -182,7 +182,7 @@ class Lowering(Emitter):
         )
         return self.with_quant(self.emit(store, y), form.quant)
 
-    def on_real(self, function: Callable[[Value], Value], x: Operand, form: Form) -> Tensor:
+    def on_real(self, function: Callable[[Value], Value], x: Operand, form: Form) -> IrTensor:
         """Apply a function of the real values."""
         return self.finish(self.times(function(self.real(x)), 1 / form.unit), form)
 
@@ -192,7 +192,7 @@ class Lowering(Emitter):
         x: Operand,
         form: Form,
         activation: Activation = None,
-    ) -> Tensor:
+    ) -> IrTensor:
         """Apply a function that commutes with scaling, as a mean does."""
         values, scale = self.in_steps(x)
         y = self.times(function(values), scale / form.unit)
@@ -203,29 +203,27 @@ class Lowering(Emitter):
     def in_steps(self, x: Operand) -> tuple[Value, float]:
         """The values, and the real value of 1 among them."""
         x = tensor(x)
-        return (
-            (x._quantised.steps, x.quant.scale) if x._quantised and x.quant else (self.real(x), 1)
-        )
+        return (x.quantised.steps, x.quant.scale) if x.quantised and x.quant else (self.real(x), 1)
 
     def ordered(self, x: Operand) -> Value:
         """Numbers that are in the order of the real values."""
         return stored(x) if tensor(x).quant else self.real(x)
 
-    def moved(self, op: Operator, x: Operand, *others: Value | None) -> Tensor:
+    def moved(self, op: Operator, x: Operand, *others: Value | None) -> IrTensor:
         return self.moved_all(op, x, *others)[0]
 
-    def moved_all(self, op: Operator, x: Operand, *others: Value | None) -> list[Tensor]:
+    def moved_all(self, op: Operator, x: Operand, *others: Value | None) -> list[IrTensor]:
         """Apply an operator that only picks elements."""
         x = tensor(x)
-        if x._quantised is not None and x.quant is None:
+        if x.quantised is not None and x.quant is None:
             raise NotSupportedError("a tensor that is quantised by channel")
-        return [self.with_quant(y, x.quant) for y in self.emit_all(op, [x._stored, *others])]
+        return [self.with_quant(y, x.quant) for y in self.emit_all(op, [x.stored, *others])]
 
     def requantised(self, x: Operand, form: Form) -> Value:
         """The elements that stand for a tensor's real values in a form."""
         if form.quant and (tensor(x).dtype, tensor(x).quant) == form:
             return stored(x)
-        return self.finish(self.real(x, form.unit, form), form)._stored
+        return self.finish(self.real(x, form.unit, form), form).stored
 
     def product(
         self,
@@ -241,19 +239,17 @@ class Lowering(Emitter):
         """
         x, weights = tensor(operands[0]), tensor(operands[1])
         values, scaled, bias = self.affine(*operands, form, filters=order[-1])
-        scaled, steps = self.transpose(scaled, *order), weights._quantised
+        scaled, steps = self.transpose(scaled, *order), weights.quantised
         if bias:
             check_same(bias.shape or (), scaled.meta.shape[-1:], "bias")
         small = x.dtype.itemsize == weights.dtype.itemsize == 1
-        exact = small and weights._stored.array is not None and not isinstance(op, ConvTranspose)
-        fits = exact and steps and sums_fit(weights._stored.meta, steps.zero_point, order[-1])
+        exact = small and weights.stored.array is not None and not isinstance(op, ConvTranspose)
+        fits = exact and steps and sums_fit(weights.stored.meta, steps.zero_point, order[-1])
         if fits and x.quant and steps:
             integer = IntegerConv(**asdict(op)) if isinstance(op, Conv) else IntegerMatMul()
             zero = constant(x.quant.zero_point, x.dtype)
             zeros = constant(steps.zero_point.squeeze(), weights.dtype)
-            sums = self.emit(
-                integer, x._stored, self.transpose(weights._stored, *order), zero, zeros
-            )
+            sums = self.emit(integer, x.stored, self.transpose(weights.stored, *order), zero, zeros)
             y = self.times(
                 self.cast(sums, np.float32), steps.scale.squeeze() * x.quant.scale / form.unit
             )
@@ -272,19 +268,12 @@ class Lowering(Emitter):
         """
         values, scale = self.in_steps(x)
         scaled = self.real(weights, form.unit / scale, form)
-        steps = tensor(weights)._quantised
+        steps = tensor(weights).quantised
         if form.quant and steps and steps.scale.size > 1 and steps.scale.shape[filters] == 1:
             raise NotSupportedError("weights whose scales are not one for each filter")
         if bias is None:
             return values, scaled, None
         bias = tensor(bias)
-        if form.quant and steps and bias.dtype.kind == "i" and bias._quantised is None:
-            bias = self.with_quant(bias._stored, (scale * steps.scale.reshape(-1), 0))
+        if form.quant and steps and bias.dtype.kind == "i" and bias.quantised is None:
+            bias = self.with_quant(bias.stored, (scale * steps.scale.reshape(-1), 0))
         return values, scaled, self.real(bias, form.unit, form)
-
-
-class OperatorFamily:
-    """The base of each family of operators."""
-
-    _lower: Lowering
-    """For the call that is being made."""

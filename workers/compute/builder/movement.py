@@ -10,14 +10,14 @@ import numpy as np
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    OperatorFamily,
     QuantOption,
     make,
     stored,
     tensor,
 )
+from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
-from trilane.workers.compute.builder.tensor import Indices, Operand, Tensor
+from trilane.workers.compute.builder.tensor import Indices, IrTensor, Operand, Tensor
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import constant
 from trilane.workers.compute.ops.arithmetic import logic
@@ -56,7 +56,7 @@ class MovementOperators(OperatorFamily):
     @operator(136)
     def shape(self, x: Operand) -> Tensor:
         """The sizes of the axes, as int64."""
-        return Tensor(self._lower.emit(movement.Shape(), stored(x)))
+        return IrTensor(self._lower.emit(movement.Shape(), stored(x)))
 
     @operator(1)
     def concatenation(
@@ -161,12 +161,12 @@ class MovementOperators(OperatorFamily):
         rows = stored(lower.moved(Lookup(), table, places))
         found = lower.unsqueeze(hits, *range(1 - rank, 0))
         rows = lower.emit(logic.Where(), found, rows, constant(0, rows.dtype))
-        return lower.with_quant(rows, tensor(table).quant), Tensor(lower.cast(hits, np.uint8))
+        return lower.with_quant(rows, tensor(table).quant), IrTensor(lower.cast(hits, np.uint8))
 
     @operator(31)
     def n_gram(self, tokens: Indices, n: int, *, skip: int = 0) -> Tensor:
         """(..., tokens) to (..., windows, n): every n token ids in a row, or ``skip`` apart."""
-        return Tensor(self._lower.emit(make(NGram, n=n, skip=skip), stored(tokens)))
+        return IrTensor(self._lower.emit(make(NGram, n=n, skip=skip), stored(tokens)))
 
     @operator(27)
     def lsh_projection(
@@ -185,6 +185,6 @@ class MovementOperators(OperatorFamily):
         )
         bits = lower.emit(LshBits(), stored(x), *factors)
         if not sparse:
-            return Tensor(lower.reshape(bits, -1))
+            return IrTensor(lower.reshape(bits, -1))
         places = constant((1 << np.arange(shape[1])[::-1]).astype(np.int32))
-        return Tensor(lower.emit(MatMul(), bits, places))
+        return IrTensor(lower.emit(MatMul(), bits, places))

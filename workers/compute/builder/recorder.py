@@ -1,139 +1,90 @@
-"""The part of ``Graph`` that is no operator: its inputs, constants and outputs, and its record."""
+"""The machinery behind ``Graph``: it checks each call, lowers it to the IR and records it."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
 from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
 from trilane.runtime.tensors import DTYPES, Array
 from trilane.workers.compute.builder import calls
-from trilane.workers.compute.builder.lowering import Lowering, OperatorFamily
-from trilane.workers.compute.builder.registry import Definition, checked, dtype_name
-from trilane.workers.compute.builder.tensor import Tensor
-from trilane.workers.compute.ir.graph import IrGraph, Value, constant
-from trilane.workers.compute.shapes import OperandError, Unknown, check_limits, resolve_axis
+from trilane.workers.compute.builder.lowering import Lowering
+from trilane.workers.compute.builder.registry import Definition, dtype_name
+from trilane.workers.compute.builder.tensor import IrTensor, Tensor
+from trilane.workers.compute.ir.graph import IrGraph
+from trilane.workers.compute.shapes import OperandError
 
 
-class Recorder(OperatorFamily):
-    def __init__(self) -> None:
-        self._calls: list[tuple[calls.RecordedOp, range]] = []  # each with the tensors that it made
-        self._tensors: list[Tensor] = []
-        self._inputs: dict[str, Tensor] = {}
-        self._outputs: dict[str, Tensor] = {}
-        self._source: str | None = None  # an importer's node, which takes the blame for errors
+class Recorder:
+    """All the state of one ``Graph``, kept apart so that the public class shows none of it.
 
-    def input(
-        self,
-        name: str,
-        shape: Sequence[int | None],
-        dtype: DTypeLike = "float32",
-        *,
-        quant: tuple[float, int] | None = None,
-    ) -> Tensor:
-        """What each request gives. A dimension of ``None`` may differ between requests."""
-        with self._calling(f"input {name!r}"):
-            call = calls.Input(
-                _new_name(name, self._inputs),
-                checked("shape", shape, tuple[int | None, ...]),
-                dtype_name(dtype),
-                checked("quant", quant, tuple[float, int] | None),
-            )
-            dims = tuple(Unknown() if dim is None else dim for dim in call.shape)
-            check_limits(dims)
-            value = Value(DTYPES[call.dtype], dims)
-            (self._inputs[name],) = self._record(call, [self._lower.with_quant(value, call.quant)])
-        return self._inputs[name]
+    The user holds plain ``Tensor``s. For each one the recorder keeps an ``IrTensor``, which is what
+    the methods of the operators work on.
+    """
 
-    def constant(
-        self,
-        values: ArrayLike,
-        dtype: DTypeLike | None = None,
-        *,
-        quant: tuple[ArrayLike, ArrayLike] | None = None,
-        axis: int = 0,
-    ) -> Tensor:
-        """A copy of these values. With ``quant`` they are the stored integers.
+    def __init__(self, graph: Any) -> None:
+        self.calls: list[tuple[calls.RecordedOp, range]] = []
+        """Each call so far, with the numbers of the tensors that it made."""
+        self.tensors: list[Tensor] = []
+        self.inputs: dict[str, IrTensor] = {}
+        self.outputs: dict[str, IrTensor] = {}
+        self.source: str | None = None
+        """The node of a model file that an importer is translating, if one is."""
+        self._graph, self._ir_tensors = graph, dict[Tensor, IrTensor]()
 
-        The scale and the zero point may be lists, with an entry for each place on ``axis``.
-        """
-        with self._calling("constant"):
-            array = _as_array(values, dtype)
-            call = calls.Constant(
-                array.shape,
-                dtype_name(array.dtype),
-                array.tobytes(),
-                checked("quant", quant, tuple[float | list[float], int | list[int]] | None),
-                checked("axis", axis, int),
-            )
-            check_limits(call.shape)
-            value = constant(np.frombuffer(call.data, array.dtype).reshape(call.shape))
-            return self._record(call, [self._lower.with_quant(value, _spread(call))])[0]
+    @property
+    def lowering(self) -> Lowering:
+        """Emits IR nodes in the name of the importer's node, or else of the next tensor."""
+        return Lowering([self.source or f"t{len(self.tensors)}"])
 
-    def output(self, name: str, tensor: Tensor) -> None:
-        """Make a tensor the next of each request's results."""
-        with self._calling(f"output {name!r}"):
-            call = calls.Output(_new_name(name, self._outputs), self._own(tensor)._index)
-            if tensor._quantised and not tensor.quant:
-                raise OperandError("is quantised by channel. Dequantize it first")
-            self._record(call, [])
-            self._outputs[name] = tensor
-
-    def __bytes__(self) -> bytes:
-        """What ``client.load`` takes. It can be saved as a file, for any later release."""
-        recording = calls.Recording(calls.VERSION, [call for call, _ in self._calls])
-        return calls.MAGIC + msgspec.msgpack.encode(recording)
-
-    def __str__(self) -> str:
-        """One line for each call, with the types and shapes that it gave."""
-        lines = []
-        for call, made in self._calls:
-            names = ", ".join(f"t{index}" for index in made)
-            types = ", ".join(repr(self._tensors[index]) for index in made)
-            lines.append(f"{names} = {_describe(call)}: {types}" if made else _describe(call))
-        return "\n".join(lines)
-
-    def _lowered(self) -> IrGraph:
+    def ir_graph(self) -> IrGraph:
         return IrGraph(
-            {name: tensor._stored for name, tensor in self._inputs.items()},
-            [(name, tensor._stored) for name, tensor in self._outputs.items()],
-            {name: tensor.quant for name, tensor in self._inputs.items()},
-            {name: tensor.quant for name, tensor in self._outputs.items()},
+            {name: tensor.stored for name, tensor in self.inputs.items()},
+            [(name, tensor.stored) for name, tensor in self.outputs.items()],
+            {name: tensor.quant for name, tensor in self.inputs.items()},
+            {name: tensor.quant for name, tensor in self.outputs.items()},
         )
 
-    def _call(self, op: Definition, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
-        given = op.signature.bind(self, *arguments, **options).arguments
+    def ir_tensor(self, tensor: object) -> IrTensor:
+        """Look up a tensor that the user holds. It must belong to this graph."""
+        if not isinstance(tensor, Tensor) or tensor not in self._ir_tensors:
+            kind = "one of another graph" if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise OperandError(f"needs a tensor of this graph, got {kind}")
+        return self._ir_tensors[tensor]
+
+    def apply(self, op: Definition, arguments: Sequence[Any], options: Mapping[str, Any]) -> Any:
+        """Check the arguments of an operator's method, run the method, and record the call."""
+        given = op.signature.bind(self._graph, *arguments, **options).arguments
         del given["self"]
         operands: dict[str, Any] = {}
-        with self._calling(op.name, operands):
-            lead = next(
-                iter(_tensors_in([given[k] for k in given if op.takes(k, "Operand")])), None
-            )
+        with self.calling(op.name, operands):
+            tensors = _tensors_in([given[k] for k in given if op.takes(k, "Operand")])
+            first = self.ir_tensor(tensors[0]) if tensors else None
             for name in filter(op.takes_tensors, given):
-                operands[name] = self._operand(op, name, given[name], lead)
+                operands[name] = self._operand(op, name, given[name], first)
             settings = {k: op.option(k, given[k]) for k in given if not op.takes_tensors(k)}
-            self._lower = Lowering(self._source or f"t{len(self._tensors)}")
-            result = op.function(self, **operands, **settings)
-            call = calls.Apply(op.name, {k: _indices(v) for k, v in operands.items()}, settings)
-            made = self._record(call, [result] if isinstance(result, Tensor) else result)
-        return made[0] if isinstance(result, Tensor) else tuple(made)
+            result = op.function(self._graph, **operands, **settings)
+            call = calls.Apply(op.name, {k: _numbers(v) for k, v in operands.items()}, settings)
+            made = self.record(call, [result] if isinstance(result, IrTensor) else result)
+        return made[0] if isinstance(result, IrTensor) else tuple(made)
 
-    def _operand(self, op: Definition, name: str, given: Any, lead: Tensor | None) -> Any:
-        def one(value: Any) -> Tensor | None:
+    def _operand(self, op: Definition, name: str, given: Any, first: IrTensor | None) -> Any:
+        """Turn an argument into an ``IrTensor``, or a list of them. An array becomes a constant."""
+
+        def one(value: Any) -> IrTensor | None:
             if value is None or isinstance(value, Tensor):
-                return value and self._own(value)
-            array = _as_array(value, None)
+                return self.ir_tensor(value) if value else None
+            array = as_array(value, None)
             if not op.takes(name, "Operand"):
-                return self.constant(array, None if array.size else np.int64)
-            counts_steps = name == "bias" and lead and lead.quant and array.dtype.kind == "i"
-            return self.constant(value, None if counts_steps else _constant_type(value, lead))
+                return one(self._graph.constant(array, None if array.size else np.int64))
+            counts_steps = name == "bias" and first and first.quant and array.dtype.kind == "i"
+            dtype = None if counts_steps else _constant_type(value, first)
+            return one(self._graph.constant(value, dtype))
 
         if given is None or not op.takes(name, "Sequence"):
             return one(given)
@@ -141,33 +92,32 @@ class Recorder(OperatorFamily):
             raise OperandError(f"needs {name} as a list, got {given!r:.100}")
         return list(map(one, given))
 
-    def _own(self, tensor: object) -> Tensor:
-        if not isinstance(tensor, Tensor) or tensor._graph is not self:
-            kind = "one of another graph" if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise OperandError(f"needs a tensor of this graph, got {kind}")
+    def record(self, call: calls.RecordedOp, results: Sequence[IrTensor]) -> list[Tensor]:
+        self.calls.append((call, range(len(self.tensors), len(self.tensors) + len(results))))
+        return list(map(self.add_tensor, results))
+
+    def add_tensor(self, result: IrTensor) -> Tensor:
+        """Number a result, and return the tensor that the user is to hold for it."""
+        tensor = Tensor(result.stored, result.quantised, self._graph)
+        self._ir_tensors[tensor] = dataclasses.replace(result, number=len(self.tensors))
+        self.tensors.append(tensor)
         return tensor
 
-    def _record(self, call: calls.RecordedOp, results: Sequence[Tensor]) -> list[Tensor]:
-        self._calls.append((call, range(len(self._tensors), len(self._tensors) + len(results))))
-        return self._adopt(results)
-
-    def _adopt(self, results: Sequence[Tensor]) -> list[Tensor]:
-        first = len(self._tensors)
-        for index, result in enumerate(results, first):
-            self._tensors.append(dataclasses.replace(result, _graph=self, _index=index))
-        return self._tensors[first:]
-
     @contextlib.contextmanager
-    def _calling(self, subject: str, operands: Mapping[str, Any] = {}) -> Iterator[None]:
-        """A call that fails leaves the graph as it was."""
-        counts = len(self._calls), len(self._tensors)
-        self._lower = Lowering(self._source or f"t{len(self._tensors)}")
+    def calling(self, subject: str, operands: Mapping[str, Any] = {}) -> Iterator[None]:
+        """Wrap one call. If it fails, undo what it recorded, and name it in the error.
+
+        An importer's errors pass unchanged, since the importer names the file's node itself.
+        """
+        call_count, tensor_count = len(self.calls), len(self.tensors)
         try:
             with np.errstate(all="ignore"):
                 yield
         except BaseException as error:
-            del self._calls[counts[0] :], self._tensors[counts[1] :]
-            if self._source or not isinstance(error, OperandError | NotSupportedError):
+            del self.calls[call_count:]
+            while len(self.tensors) > tensor_count:
+                del self._ir_tensors[self.tensors.pop()]
+            if self.source or not isinstance(error, OperandError | NotSupportedError):
                 raise
             given = ", ".join(f"{name}: {x}" for name, x in operands.items() if x is not None)
             ending = f". It was given {given}." if given else "."
@@ -176,13 +126,17 @@ class Recorder(OperatorFamily):
             raise InvalidArgumentError(f"{subject} {error}{ending}") from None
 
 
-def _new_name(name: object, taken: Mapping[str, Tensor]) -> str:
-    if not isinstance(name, str) or not name or not name.isprintable() or name in taken:
-        raise OperandError("needs a name of its own, as printable text")
-    return name
+class OperatorFamily:
+    """A base of ``Graph`` that holds the methods of some related operators."""
+
+    _recorder: Recorder
+
+    @property
+    def _lower(self) -> Lowering:
+        return self._recorder.lowering
 
 
-def _as_array(values: Any, dtype: DTypeLike | None) -> Array:
+def as_array(values: Any, dtype: DTypeLike | None) -> Array:
     """Python's floats become float32. Integers must fit, and floats are never made integers."""
     try:
         array = np.asarray(values)
@@ -197,25 +151,11 @@ def _as_array(values: Any, dtype: DTypeLike | None) -> Array:
     return result
 
 
-def _constant_type(values: Any, lead: Tensor | None) -> DTypeLike | None:
+def _constant_type(values: Any, first: IrTensor | None) -> DTypeLike | None:
     """Arrays of integers keep their type, since they may be a quantised operator's bias."""
-    if lead is None or (isinstance(values, np.ndarray | np.generic) and values.dtype.kind != "f"):
+    if first is None or (isinstance(values, np.ndarray | np.generic) and values.dtype.kind != "f"):
         return None
-    return np.float32 if lead._quantised else lead.dtype
-
-
-def _spread(call: calls.Constant) -> tuple[Array, Array] | None:
-    """The scale and zero point, shaped to broadcast."""
-    if call.quant is None:
-        return None
-    scale, zero = np.array(call.quant[0], np.float64), np.array(call.quant[1], np.float64)
-    if scale.size == zero.size == 1:
-        return scale.reshape(()), zero.reshape(())
-    axis = resolve_axis(call.axis, len(call.shape))
-    if not {scale.size, zero.size} <= {1, call.shape[axis]}:
-        raise OperandError(f"needs {call.shape[axis]} scales and zero points for axis {axis}")
-    shape = [-1 if other == axis else 1 for other in range(len(call.shape))]
-    return np.broadcast_to(scale, call.shape[axis]).reshape(shape), zero.reshape(shape)
+    return np.float32 if first.quantised else first.dtype
 
 
 def _tensors_in(given: Sequence[Any]) -> list[Tensor]:
@@ -223,25 +163,5 @@ def _tensors_in(given: Sequence[Any]) -> list[Tensor]:
     return [x for x in flat if isinstance(x, Tensor)]
 
 
-def _indices(operand: Tensor | list[Any] | None) -> Any:
-    return list(map(_indices, operand)) if isinstance(operand, list) else operand and operand._index
-
-
-def _describe(call: calls.RecordedOp) -> str:
-    def named(operand: object) -> str:
-        if isinstance(operand, list):
-            return f"[{', '.join(map(named, operand))}]"
-        return "None" if operand is None else f"t{operand}"
-
-    match call:
-        case calls.Input():
-            return f"input({call.name!r})"
-        case calls.Output():
-            return f"output({call.name!r}, t{call.tensor})"
-        case calls.Constant():
-            few = len(call.shape) <= 1 and math.prod(call.shape) <= 8
-            values = np.frombuffer(call.data, call.dtype).reshape(call.shape)
-            return f"constant({np.array2string(values, separator=', ') if few else '...'})"
-    operands = [f"{name}={named(x)}" for name, x in call.operands.items() if x is not None]
-    options = [f"{name}={value!r}" for name, value in call.options.items()]
-    return f"{call.op}({', '.join(operands + options)})"
+def _numbers(operand: IrTensor | list[Any] | None) -> Any:
+    return list(map(_numbers, operand)) if isinstance(operand, list) else operand and operand.number

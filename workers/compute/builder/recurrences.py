@@ -13,13 +13,13 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    OperatorFamily,
     activation_op,
     stored,
     tensor,
 )
+from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
-from trilane.workers.compute.builder.tensor import Operand, Tensor
+from trilane.workers.compute.builder.tensor import IrTensor, Operand, Tensor
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ops.arithmetic import elementwise, reductions
@@ -61,7 +61,7 @@ class RecurrentOperators(OperatorFamily):
             gates = lower.emit(Add(), gates, bias)
         y, *states = lower.emit_all(op, [gates, recurrent, None, *others])
         y = lower.squeeze(y, 0) if rank == 2 else lower.transpose(y, *order)
-        return [Tensor(value) for value in (y, *states)]
+        return [IrTensor(value) for value in (y, *states)]
 
     @operator(30)
     def rnn(
@@ -190,7 +190,7 @@ class RecurrentOperators(OperatorFamily):
             check_same(offsets.shape or (), (filters // rank,), "bias")
             y = lower.emit(Add(), y, offsets)
         shifted = lower.emit(Pad(), recalled, ints([0, 0, -1, 0, 0, 1]))
-        following = Tensor(lower.reshape(shifted, 0, filters * memory))
+        following = IrTensor(lower.reshape(shifted, 0, filters * memory))
         return lower.finish(y, Form.like(x, None), activation), following
 
 

@@ -60,8 +60,8 @@ def operator(number: int) -> Callable[[_Method], _Method]:
         DEFINITIONS[definition.name] = definition
 
         @functools.wraps(function)
-        def method(graph: Any, /, *arguments: Any, **options: Any) -> Any:
-            return graph._call(definition, arguments, options)
+        def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
+            return self._recorder.apply(definition, arguments, options)
 
         return typing.cast(_Method, method)
 

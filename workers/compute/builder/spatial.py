@@ -11,13 +11,13 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    OperatorFamily,
     QuantOption,
     Rounding,
     make,
     stored,
     tensor,
 )
+from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, Operand, Tensor
 from trilane.workers.compute.ir.graph import Value

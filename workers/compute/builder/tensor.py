@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -37,14 +38,22 @@ def check_quant(dtype: DType, scale: ArrayLike, zero_point: ArrayLike) -> None:
         raise OperandError(f"needs a zero point that fits {dtype}, got {zeros}")
 
 
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    """Make the method of a Python operator, which calls the graph's method of this name."""
+
+    def method(self: Tensor, other: Operand) -> Any:
+        return self._graph.apply(name, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """An input, a constant, or the result of an operator. ``+ - * / @`` add operators too."""
 
     _stored: Value
     _quantised: Quantised | None = None
-    _graph: Any = field(default=None, kw_only=True)
-    _index: int = field(default=-1, kw_only=True)
+    _graph: Any = None
 
     __array_ufunc__ = None  # so that numpy leaves `array + tensor` to us
 
@@ -72,39 +81,31 @@ class Tensor:
             return f"{text} quant=({self.quant.scale:g}, {self.quant.zero_point})"
         return f"{text} quant by channel" if self._quantised else text
 
-    def _binary(self, name: str, a: Operand, b: Operand) -> Tensor:
-        result: Tensor = getattr(self._graph, name)(a, b)
-        return result
+    def __copy__(self) -> Tensor:
+        return self  # It cannot change, and its graph knows it by its identity.
 
-    def __add__(self, other: Operand) -> Tensor:
-        return self._binary("add", self, other)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
 
-    def __radd__(self, other: Operand) -> Tensor:
-        return self._binary("add", other, self)
 
-    def __sub__(self, other: Operand) -> Tensor:
-        return self._binary("sub", self, other)
+@dataclass(frozen=True, eq=False, repr=False)
+class IrTensor(Tensor):
+    """A tensor as the methods of the operators see it, with its IR values. Users never get one."""
 
-    def __rsub__(self, other: Operand) -> Tensor:
-        return self._binary("sub", other, self)
+    number: int = -1
+    """Its place among the graph's tensors, once the recorder has added it."""
 
-    def __mul__(self, other: Operand) -> Tensor:
-        return self._binary("mul", self, other)
+    @property
+    def stored(self) -> Value:
+        """The elements as they are stored, which are integers if the tensor is quantised."""
+        return self._stored
 
-    def __rmul__(self, other: Operand) -> Tensor:
-        return self._binary("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return self._binary("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return self._binary("div", other, self)
-
-    def __matmul__(self, other: Operand) -> Tensor:
-        return self._binary("matmul", self, other)
-
-    def __rmatmul__(self, other: Operand) -> Tensor:
-        return self._binary("matmul", other, self)
+    @property
+    def quantised(self) -> Quantised | None:
+        return self._quantised
 
 
 Operand: TypeAlias = Tensor | ArrayLike

@@ -11,15 +11,15 @@ from numpy.typing import DTypeLike
 from trilane.workers.compute.builder.lowering import (
     Activation,
     Form,
-    OperatorFamily,
     QuantOption,
     Rounding,
     make,
     stored,
     tensor,
 )
+from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
-from trilane.workers.compute.builder.tensor import Operand, Tensor
+from trilane.workers.compute.builder.tensor import IrTensor, Operand, Tensor
 from trilane.workers.compute.ir.graph import constant
 from trilane.workers.compute.ops.arithmetic import activations, elementwise, normalisation
 from trilane.workers.compute.ops.arithmetic.activations import Clamp, Clip, Sigmoid
@@ -173,9 +173,9 @@ class UnaryOperators(OperatorFamily):
     @operator(23)
     def dequantize(self, x: Operand) -> Tensor:
         """The real values of a quantised or float16 tensor, in float32."""
-        if tensor(x).dtype.kind != "f" and tensor(x)._quantised is None:
+        if tensor(x).dtype.kind != "f" and tensor(x).quantised is None:
             raise OperandError("needs a tensor that has quant, or of floats")
-        return Tensor(self._lower.cast(self._lower.real(x), np.float32))
+        return IrTensor(self._lower.cast(self._lower.real(x), np.float32))
 
     @operator(132)
     def quantize(self, x: Operand, dtype: DTypeLike, quant: tuple[float, int]) -> Tensor:
@@ -198,12 +198,12 @@ class UnaryOperators(OperatorFamily):
         real = lower.real(x)
         kept = lower.plus(lower.emit(Clamp(low, high), lower.cast(real, np.float32)), -low)
         steps = lower.emit(Floor(), lower.plus(lower.times(kept, 1 / scale), 0.5))
-        return Tensor(lower.cast(lower.plus(lower.times(steps, scale), low), real.dtype))
+        return IrTensor(lower.cast(lower.plus(lower.times(steps, scale), low), real.dtype))
 
     @operator(141)
     def dynamic_fake_quant(self, x: Operand, *, axis: int = 1, symmetric: bool = False) -> Tensor:
         """Floats, rounded as if the axes from ``axis`` on had 8 bits for their own range."""
-        return Tensor(self._lower.emit(RoundToBytes(axis, symmetric), self._lower.real(x)))
+        return IrTensor(self._lower.emit(RoundToBytes(axis, symmetric), self._lower.real(x)))
 
     @operator(15)
     def cast(

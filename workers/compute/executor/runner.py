@@ -23,7 +23,7 @@ from trilane.workers.compute.shapes import TooLargeError
 from trilane.workers.compute.workspace import Workspace
 
 WORKSPACE = Workspace()
-_open_runners: WeakSet[Runner] = WeakSet()
+_open_stages: WeakSet[_PlannedStage] = WeakSet()
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes microseconds
 
@@ -82,7 +82,7 @@ class Runner:
         self.constants = set(program.constants)
         self._library = library = program.code and Library(program.code, threads)
         self._stages = [_PlannedStage(program, stage, library) for stage in split_stages(program)]
-        _open_runners.add(self)
+        _open_stages.update(self._stages)
 
     def run(
         self,
@@ -118,9 +118,9 @@ class Runner:
     def close(self) -> None:
         if self._library:
             self._library.close()
+        _open_stages.difference_update(self._stages)
         self._stages, self._library = [], None
-        _open_runners.discard(self)
-        needs = [planned.arena_bytes for runner in _open_runners for planned in runner._stages]
+        needs = [planned.arena_bytes for planned in _open_stages]
         WORKSPACE.tensors.trim(keep=max(needs, default=0))
         if not needs:
             WORKSPACE.temporaries.trim(keep=0)

@@ -39,7 +39,7 @@ class Schedule:
         self, steps: Sequence[BoundStep], library: Library | None, work: Workspace
     ) -> None:
         self.steps, self._work, self._starts = steps, work, [0]
-        self.table = library and Table(library, work.temporaries)
+        self.table = Table(library, work.temporaries) if library else None
         self._fallible: list[tuple[int, BoundStep]] = []
         """The calls whose kernels check their operands, with where their records end."""
         for bound in steps:

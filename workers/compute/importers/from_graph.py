@@ -1,4 +1,4 @@
-"""Reads the bytes of a ``trilane.Graph``, by making its calls again."""
+"""Reads the bytes of a ``trilane.InternalGraph``, by making its calls again."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from trilane.runtime.errors import InvalidArgumentError, InvalidModelError, NotSupportedError
 from trilane.runtime.tensors import DTYPES
 from trilane.workers.compute.builder import calls
-from trilane.workers.compute.builder.graph import Graph
+from trilane.workers.compute.builder.graph import InternalGraph
 from trilane.workers.compute.builder.registry import DEFINITIONS
 from trilane.workers.compute.ir.graph import IrGraph
 
@@ -18,14 +18,14 @@ _NEWER = "Install the release of Trilane that made it for the daemon too."
 
 
 def import_graph(data: memoryview) -> IrGraph:
-    graph = rebuild(data)
-    if not graph._outputs:
+    recorder = rebuild(data).recorder
+    if not recorder.outputs:
         raise InvalidModelError("the graph has no outputs. Name one with graph.output.")
-    return graph._lowered()
+    return recorder.ir_graph()
 
 
-def rebuild(data: memoryview) -> Graph:
-    graph, body = Graph(), data[len(calls.MAGIC) :]
+def rebuild(data: memoryview) -> InternalGraph:
+    graph, body = InternalGraph(), data[len(calls.MAGIC) :]
     try:
         if (version := msgspec.msgpack.decode(body, type=calls.Versioned).version) > calls.VERSION:
             raise NotSupportedError(f"the graph has format version {version}. {_NEWER}")
@@ -37,11 +37,11 @@ def rebuild(data: memoryview) -> Graph:
     return graph
 
 
-def _repeat(graph: Graph, call: calls.RecordedOp) -> None:
+def _repeat(graph: InternalGraph, call: calls.RecordedOp) -> None:
     def find(index: Any) -> Any:
         if isinstance(index, list):
             return list(map(find, index))
-        return None if index is None else graph._tensors[index]
+        return None if index is None else graph.recorder.tensors[index]
 
     match call:
         case calls.Input():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from trilane.runtime.tensors import Signature, TensorSpec, signature_from_wire
 from trilane.workers.compute import passes
@@ -16,14 +16,6 @@ from trilane.workers.compute.ops.base import operator_from
 from trilane.workers.compute.shapes import Dim, Unknown, check_limits, differ
 
 
-@dataclass
-class _StepEmitter(Emitter):
-    names: Sequence[str]
-
-    def sources(self) -> Sequence[str]:
-        return self.names
-
-
 def import_image(image: memoryview) -> IrGraph:
     """Give the graph, optimised as it would be from the model's own file."""
     version, table = images.read_table(image, images.MAGIC)
@@ -34,7 +26,7 @@ def import_image(image: memoryview) -> IrGraph:
         given = _inputs(inputs, table.ties)
         slots = [*given, *map(constant, images.constants_of(table, image))]
         for attributes, reads, sources in table.steps:
-            emitter = _StepEmitter("", sources)
+            emitter = Emitter(sources)
             operands = [None if slot is None else slots[slot] for slot in reads]
             if version == 1:
                 slots += version1.emit_step(emitter, attributes, operands)

@@ -51,7 +51,7 @@ def weight_type(data: memoryview, kind: str | None, max_nesting: int) -> str:
     elif kind == "tflite":
         weights = [(x.type, x.shape) for x in tflite_file.parse(data).tensors if x.data]
     elif kind == "graph":
-        made = (call for call, _ in from_graph.rebuild(data)._calls)
+        made = (call for call, _ in from_graph.rebuild(data).recorder.calls)
         weights = [(x.dtype, x.shape) for x in made if isinstance(x, calls.Constant)]
     counts = Counter(float32=0)
     for dtype, shape in weights:
@@ -80,7 +80,7 @@ def _of_tflite(data: memoryview) -> Iterator[ListedNode]:
 
 
 def _of_graph(data: memoryview) -> Iterator[ListedNode]:
-    for call, made in from_graph.rebuild(data)._calls:
+    for call, made in from_graph.rebuild(data).recorder.calls:
         if isinstance(call, calls.Apply):
             given = (x if isinstance(x, list) else [x] for x in call.operands.values())
             read = _numbered(number for numbers in given for number in numbers)

@@ -42,16 +42,14 @@ def _wide(x: Value) -> Value | None:
 
 @dataclass
 class Emitter:
-    name: str
-
-    def sources(self) -> Sequence[str]:
-        return [self.name]
+    sources: Sequence[str]
+    """The nodes of the model file in whose name it makes IR nodes."""
 
     def emit(self, op: Operator, *inputs: Value | None) -> Value:
         return self.emit_all(op, inputs)[0]
 
     def emit_exactly(self, op: Operator, inputs: Sequence[Value | None]) -> Sequence[Value]:
-        return make_node(op, inputs, self.sources()).outputs
+        return make_node(op, inputs, self.sources).outputs
 
     def emit_all(self, op: Operator, inputs: Sequence[Value | None]) -> Sequence[Value]:
         """Apply an operator. Once a float16 tensor is computed on, it goes on as float32."""

@@ -129,7 +129,7 @@ def _attention(match: _Match) -> Value:
     if nan_to_zero:
         condition, zero, weights = match.made_by(weights, Where)
         _require(scalar(zero) == 0 and match.made_by(condition, IsNaN) == [weights])
-    softmax = producer(weights, Softmax) if site.readers(weights) <= 1 + nan_to_zero else None
+    softmax = producer(weights, Softmax) if site.readers[weights] <= 1 + nan_to_zero else None
     if not softmax or softmax.op not in (Softmax(-1), Softmax(3)):
         raise _NoMatchError
     (scores,) = match.made_by(weights, Softmax)

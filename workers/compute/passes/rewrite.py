@@ -47,21 +47,16 @@ class Site(Emitter):
     """
 
     def __init__(self, node: Node, readers: Counter[Value], budget: Budget) -> None:
+        super().__init__(node.sources)
         self.node, self.op, self.result = node, node.op, node.outputs[0]
-        self._readers, self.budget = readers, budget
-
-    def sources(self) -> Sequence[str]:
-        return self.node.sources
+        self.readers, self.budget = readers, budget
 
     def operand(self, position: int) -> Value:
         return operand(self.node, position)
 
-    def readers(self, value: Value) -> int:
-        return self._readers[value]
-
     def sole_producer(self, value: Value | None, *kinds: type[Operator]) -> Node | None:
         """``producer``, if just one node reads the value, so that absorbing it repeats no work."""
-        return producer(value, *kinds) if value and self._readers[value] <= 1 else None
+        return producer(value, *kinds) if value and self.readers[value] <= 1 else None
 
     def emit(self, op: Operator, *inputs: Value | None, fusing: Sequence[Node] = ()) -> Value:
         return make_node(op, inputs, sources_of([*fusing, self.node])).outputs[0]

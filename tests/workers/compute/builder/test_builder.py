@@ -1,5 +1,6 @@
 """``trilane.Graph`` as its users meet it."""
 
+import copy
 import random
 import re
 from pathlib import Path
@@ -108,7 +109,6 @@ MISTAKES = {
     "conv has a bad option.*strides": lambda g, x: g.conv(x, WEIGHTS, stride=0),
     "conv needs activation as .*got 'swish'": lambda g, x: g.conv(x, WEIGHTS, activation="swish"),
     "conv takes no quant": lambda g, x: g.conv(x, WEIGHTS, quant=(1, 0)),
-    "add needs quant=": lambda g, x: g.add(*[g._inputs["q"]] * 2),
     "add cannot broadcast": lambda g, x: x + noise(5),
     "add needs operands of one type": lambda g, x: x + np.int32([1]),
     "add needs a tensor of this graph": lambda g, x: x + Graph().constant(1.0),
@@ -134,11 +134,37 @@ MISTAKES = {
 @pytest.mark.parametrize("complaint", MISTAKES)
 def test_the_call_that_is_wrong_raises_and_changes_nothing(complaint):
     graph = Graph()
-    x, _ = graph.input("x", IMAGE), graph.input("q", IMAGE, "int8", quant=(1, 0))
+    x = graph.input("x", IMAGE)
     before = bytes(graph)
     with pytest.raises(InvalidArgumentError, match=complaint):
         MISTAKES[complaint](graph, x)
     assert bytes(graph) == before
+
+
+def test_a_quantised_result_needs_its_quant():
+    graph = Graph()
+    q = graph.input("q", IMAGE, "int8", quant=(1, 0))
+    before = bytes(graph)
+    with pytest.raises(InvalidArgumentError, match="add needs quant="):
+        graph.add(q, q)
+    assert bytes(graph) == before
+
+
+def test_a_graph_and_its_tensors_can_be_copied():
+    graph = Graph()
+    x = graph.input("x", IMAGE)
+    twin, twins_x = copy.deepcopy((graph, x))
+    graph.output("y", copy.copy(x) + 1)
+    twin.output("y", twins_x + 1)
+    assert bytes(twin) == bytes(graph)
+
+
+def test_users_see_none_of_the_machinery():
+    graph = Graph()
+    y = graph.input("x", IMAGE) + 1
+    methods = {op.name.lower() for op in Op} | {"apply", "constant", "input", "output"}
+    assert {name for name in dir(graph) if name[0] != "_"} == methods
+    assert {name for name in dir(y) if name[0] != "_"} == {"dtype", "quant", "shape"}
 
 
 def test_what_the_daemon_cannot_read_is_named():

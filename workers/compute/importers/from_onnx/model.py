@@ -149,7 +149,7 @@ class _Importer:
         attributes = {} if custom else self._attributes(node)
         inputs = [scope.find(operand) if operand else None for operand in node.input]
         count = max((i + 1 for i, output in enumerate(node.output) if output), default=1)
-        source = SourceNode(name, node.op_type, self._opset, inputs, attributes, count)
+        source = SourceNode([name], node.op_type, self._opset, inputs, attributes, count)
         if node.op_type == "If" and not custom:
             results = self._if(source, scope)
         elif any(operand and not value for operand, value in zip(node.input, inputs, strict=True)):

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.builder.lowering import stored
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.node import SourceNode, translates
 from trilane.workers.compute.ops.arithmetic.elementwise import Mod
@@ -31,8 +30,7 @@ _RELATIONS: dict[str, Any] = {
 
 def _same_name(node: SourceNode, *operands: object, **options: object) -> Tensor:
     name = _RENAMED.get(node.operator.name, node.operator.name.removesuffix("_2D"))
-    result: Tensor = node.graph.apply(name, *operands, quant=node.quant, **options)
-    return result
+    return node.apply(name, *operands, quant=node.quant, **options)
 
 
 @translates("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "NEG", "ROUND", "SIN", "SQRT")
@@ -60,7 +58,7 @@ def _floor_div(node: SourceNode) -> Tensor:
         raise NotSupportedError("quantised operands")
     if a.dtype.kind == "f":
         return node.graph.floor(a / b)
-    (remainder,) = node.adopt(lambda lower: [Tensor(lower.emit(Mod(), stored(a), stored(b)))])
+    (remainder,) = node.emit(Mod(), node.stored(0), node.stored(1))
     return (a - remainder) / b
 
 
@@ -127,7 +125,7 @@ def _reduce(node: SourceNode) -> Tensor:
 @translates("ARG_MAX", "ARG_MIN")
 def _arg_extremum(node: SourceNode) -> Tensor:
     node.ignore("OutputType")
-    places = node.graph.apply(node.operator.name, node[0], node.number(1))
+    places = node.apply(node.operator.name, node[0], node.number(1))
     return node.graph.cast(places, node.dtype, saturate=False)
 
 
@@ -217,7 +215,7 @@ def _conv(node: SourceNode) -> Tensor:
 @translates("TRANSPOSE_CONV")
 def _transpose_conv(node: SourceNode) -> Tensor:
     node.ignore("QuantizedBiasType")
-    listed = node[0]._stored.data  # The batch may be dynamic.
+    listed = node.stored(0).data  # The batch may be dynamic.
     size = [] if listed is None else listed.reshape(-1).tolist()[1:3]
     if list(map(type, size)) != [int, int]:
         raise NotSupportedError("a height or width computed by the model")
@@ -245,10 +243,7 @@ def _pool(node: SourceNode) -> Tensor:
 def _resize(node: SourceNode) -> Tensor:
     corners, centres = node.option("AlignCorners", False), node.option("HalfPixelCenters", False)
     name = node.operator.name.removesuffix("_NEIGHBOR")
-    result: Tensor = node.graph.apply(
-        name, node[0], node[1], align_corners=corners, half_pixel=centres
-    )
-    return result
+    return node.apply(name, node[0], node[1], align_corners=corners, half_pixel=centres)
 
 
 @translates("LSH_PROJECTION")

@@ -24,8 +24,7 @@ def translator(operator: FileOperator) -> Translator:
 
 def _translate(name: str, node: SourceNode) -> list[Tensor]:
     op = Custom(name, len(node.inputs), _options(node.operator))
-    operands = [x._stored if x else None for x in node.inputs]
-    return node.adopt(lambda lower: [Tensor(value) for value in lower.emit_all(op, operands)])
+    return node.emit(op, *(node.stored(i) if x else None for i, x in enumerate(node.inputs)))
 
 
 def _options(operator: FileOperator) -> dict[str, Any]:

@@ -120,7 +120,8 @@ def _names(kind: type) -> dict[int, str]:
 
 def _operator_name(code: Any) -> str:
     """The number is in an old field or a new one, of which the package reads only one."""
-    number = max(code.DeprecatedBuiltinCode(), code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags))
+    table = code._tab  # noqa: SLF001, RUF100 (every class that FlatBuffers generates has it)
+    number = max(code.DeprecatedBuiltinCode(), table.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags))
     if number == tflite.BuiltinOperator.CUSTOM:
         return f"custom operator '{_text(code.CustomCode())}'"
     return _names(tflite.BuiltinOperator).get(number, f"operator {number}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import DTYPES
-from trilane.workers.compute.builder.graph import Graph
+from trilane.workers.compute.builder.graph import InternalGraph
 from trilane.workers.compute.builder.lowering import QuantOption
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite import arithmetic, custom, movement, recurrent  # noqa: F401
@@ -31,29 +31,29 @@ def import_model(data: memoryview) -> IrGraph:
 
 class _Importer:
     def __init__(self, file: File) -> None:
-        self._file, self._graph, self._refusals = file, Graph(), Refusals()
+        self._file, self._graph, self._refusals = file, InternalGraph(), Refusals()
         self._made: dict[int, Tensor | None] = {}
         """``None`` where what makes the tensor was refused."""
         self._states: dict[int, Tensor] = {}
 
     def read(self) -> IrGraph:
-        file, graph, blame = self._file, self._graph, self._refusals.blame
+        file, recorder, blame = self._file, self._graph.recorder, self._refusals.blame
         for index in file.inputs:
-            graph._source, self._made[index] = self._name(index), None
-            with blame("input", graph._source):
+            recorder.source, self._made[index] = self._name(index), None
+            with blame("input", recorder.source):
                 self._made[index] = self._input(index)
         for number, operator in enumerate(file.operators):
-            graph._source = file.node_name(number)
-            with blame("node", graph._source, operator.name):
+            recorder.source = file.node_name(number)
+            with blame("node", recorder.source, operator.name):
                 self._translate(operator)
             for index in operator.outputs:
                 self._made.setdefault(index, None)
         for index in [*file.outputs, *self._states]:
             with blame("output", self._name(index)):
                 if tensor := self._states.get(index) or self._find(index):
-                    graph.output(self._name(index, graph._outputs), tensor)
+                    self._graph.output(self._name(index, recorder.outputs), tensor)
         self._refusals.raise_any()
-        return graph._lowered()
+        return recorder.ir_graph()
 
     def _name(self, index: int, taken: Container[str] = ()) -> str:
         name = self._file.tensor_name(index)
@@ -62,7 +62,7 @@ class _Importer:
         return name
 
     def _input(self, index: int) -> Tensor:
-        tensor, name = self._file.tensors[index], self._name(index, self._graph._inputs)
+        tensor, name = self._file.tensors[index], self._name(index, self._graph.recorder.inputs)
         shape = [None if size == -1 else size for size in tensor.signature]
         return self._graph.input(name, shape, _dtype(tensor), quant=_quant(tensor))
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.builder.lowering import stored
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.node import SourceNode, translates
 from trilane.workers.compute.ops.structure.indexing import GatherND
@@ -31,8 +30,7 @@ def _squeeze(node: SourceNode) -> Tensor:
 
 @translates("EXPAND_DIMS", "TILE", "BROADCAST_TO")
 def _with_a_list(node: SourceNode) -> Tensor:
-    result: Tensor = node.graph.apply(node.operator.name, node[0], node[1])
-    return result
+    return node.apply(node.operator.name, node[0], node[1])
 
 
 @translates("FILL")
@@ -54,8 +52,7 @@ def _transpose(node: SourceNode) -> Tensor:
 
 @translates("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
 def _blocks(node: SourceNode) -> Tensor:
-    result: Tensor = node.graph.apply(node.operator.name, node[0], node.option("BlockSize"))
-    return result
+    return node.apply(node.operator.name, node[0], node.option("BlockSize"))
 
 
 @translates("CONCATENATION", "PACK")
@@ -96,8 +93,10 @@ def _gather(node: SourceNode) -> Tensor:
 
 
 @translates("GATHER_ND")
-def _gather_nd(node: SourceNode) -> list[Tensor]:
-    return node.adopt(lambda lower: [lower.moved(GatherND(), node[0], stored(node[1]))])
+def _gather_nd(node: SourceNode) -> Tensor:
+    recorder = node.graph.recorder
+    x = recorder.ir_tensor(node[0])
+    return recorder.add_tensor(recorder.lowering.moved(GatherND(), x, node.stored(1)))
 
 
 @translates("EMBEDDING_LOOKUP")

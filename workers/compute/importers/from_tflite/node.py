@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.builder.graph import Graph
-from trilane.workers.compute.builder.lowering import Activation, Lowering, QuantOption
-from trilane.workers.compute.builder.tensor import Tensor
+from trilane.workers.compute.builder.graph import InternalGraph
+from trilane.workers.compute.builder.lowering import Activation, QuantOption
+from trilane.workers.compute.builder.tensor import IrTensor, Tensor
 from trilane.workers.compute.importers.from_tflite.file import FileOperator
+from trilane.workers.compute.ir.graph import Value
+from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.shapes import OperandError
 from trilane.workers.compute.workspace import DType
 
@@ -24,7 +26,7 @@ _REQUIRED = object()
 
 @dataclass
 class SourceNode:
-    graph: Graph
+    graph: InternalGraph
     operator: FileOperator
     inputs: list[Tensor | None]
     dtype: DType
@@ -43,13 +45,22 @@ class SourceNode:
     def optional(self, position: int) -> Tensor | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
-    def adopt(self, make: Callable[[Lowering], Sequence[Tensor]]) -> list[Tensor]:
-        """Apply operators of the core that ``Graph`` does not offer."""
-        return self.graph._adopt(make(Lowering(self.graph._source or self.operator.name)))
+    def stored(self, position: int) -> Value:
+        """The IR value of an input's elements, as they are stored."""
+        return self.graph.recorder.ir_tensor(self[position]).stored
+
+    def emit(self, op: Operator, *inputs: Value | None) -> list[Tensor]:
+        """Apply an operator of the core that ``Graph`` does not offer. Results have no quant."""
+        results = self.graph.recorder.lowering.emit_all(op, inputs)
+        return [self.graph.recorder.add_tensor(IrTensor(value)) for value in results]
+
+    def apply(self, name: str, *operands: object, **options: object) -> Tensor:
+        """Call the graph's method of this name, in any letter case."""
+        return cast(Tensor, self.graph.apply(name, *operands, **options))
 
     def numbers(self, position: int) -> list[int]:
         """The elements of an operand that the core needs before the model runs."""
-        array = self[position]._stored.array
+        array = self.stored(position).array
         if array is None:
             raise NotSupportedError(f"input {position} computed by the model")
         if array.dtype.kind != "i":
