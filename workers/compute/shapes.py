@@ -6,12 +6,18 @@ the planner calls it again with numbers.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeGuard, overload
+from typing import Any, TypeAlias, TypeGuard
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.limits import MAX_ELEMENTS, MAX_LIST, MAX_RANK
+from trilane.workers.compute.limits import (
+    MAX_ELEMENTS,
+    MAX_LIST,
+    MAX_PRECOMPUTED_ELEMENTS,
+    MAX_RANK,
+)
 
 
 class OperandError(Exception):
@@ -43,6 +49,7 @@ class Unknown:
 
 Dim: TypeAlias = int | Unknown
 Shape: TypeAlias = tuple[Dim, ...]
+Dims: TypeAlias = tuple[int | None, ...]
 
 
 @dataclass(slots=True)
@@ -56,12 +63,6 @@ class TensorMeta:
     shape: Shape
     data: Array | None = None
 
-    @overload
-    @staticmethod
-    def of(array: Array) -> TensorMeta: ...
-    @overload
-    @staticmethod
-    def of(array: None) -> None: ...
     @staticmethod
     def of(array: Array | None) -> TensorMeta | None:
         return None if array is None else TensorMeta(array.shape, array)
@@ -96,6 +97,16 @@ class TensorMeta:
 
 def is_static(shape: Shape) -> TypeGuard[tuple[int, ...]]:
     return Unknown not in map(type, shape)
+
+
+def is_small(shape: Shape | None) -> bool:
+    """Whether a result of this shape is computed ahead of the run, if its operands are known."""
+    return shape is not None and is_static(shape) and math.prod(shape) <= MAX_PRECOMPUTED_ELEMENTS
+
+
+def public_dims(shape: Shape | None) -> Dims | None:
+    """Write a shape as ``TensorSpec`` does, with ``None`` for each unknown size."""
+    return None if shape is None else tuple(n if isinstance(n, int) else None for n in shape)
 
 
 def product(dims: Iterable[Dim]) -> Dim:

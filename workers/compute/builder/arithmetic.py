@@ -16,7 +16,6 @@ from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, IrTensor, Operand, Tensor
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ops.arithmetic import elementwise, logic, reductions
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
 from trilane.workers.compute.ops.arithmetic.ranking import ArgMax, ArgMin
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.ops.layers.matmul import MatMul
@@ -43,7 +42,7 @@ class ArithmeticOperators(OperatorFamily):
         self, a: Operand, b: Operand, *, activation: Activation = None, quant: QuantOption = None
     ) -> Tensor:
         """a + b"""
-        return self._alike(Add(), a, b, Form.like(_lead(a, b), quant), activation)
+        return self._alike(elementwise.Add(), a, b, Form.like(_lead(a, b), quant), activation)
 
     @operator(102)
     def sub(
@@ -57,7 +56,7 @@ class ArithmeticOperators(OperatorFamily):
         self, a: Operand, b: Operand, *, activation: Activation = None, quant: QuantOption = None
     ) -> Tensor:
         """a * b"""
-        return self._combine(Mul(), a, b, Form.like(_lead(a, b), quant), activation)
+        return self._combine(elementwise.Mul(), a, b, Form.like(_lead(a, b), quant), activation)
 
     @operator(103)
     def div(
@@ -145,10 +144,10 @@ class ArithmeticOperators(OperatorFamily):
     def _reduce(
         self, kind: type[reductions.Reduction], x: Operand, axes: Indices, keep: bool, form: Form
     ) -> Tensor:
-        op = kind(keepdims=1 if keep else 0, noop_with_empty_axes=1)
-        return self._lower.on_steps(
-            lambda values: self._lower.emit(op, values, stored(axes)), x, form
-        )
+        lower, op = self._lower, kind(keepdims=1 if keep else 0, noop_with_empty_axes=1)
+        # Of these, only a product does not commute with scaling.
+        apply = lower.on_real if kind is reductions.ReduceProd else lower.on_steps
+        return apply(lambda values: lower.emit(op, values, stored(axes)), x, form)
 
     @operator(111)
     def mean(
@@ -183,11 +182,7 @@ class ArithmeticOperators(OperatorFamily):
         self, x: Operand, axes: Indices, *, keep_axes: bool = False, quant: QuantOption = None
     ) -> Tensor:
         """The product over these axes."""
-        op = reductions.ReduceProd(keepdims=1 if keep_axes else 0, noop_with_empty_axes=1)
-        lower = self._lower
-        return lower.on_real(
-            lambda real: lower.emit(op, real, stored(axes)), x, Form.like(x, quant)
-        )
+        return self._reduce(reductions.ReduceProd, x, axes, keep_axes, Form.like(x, quant))
 
     @operator(116)
     def arg_max(self, x: Operand, axis: int = -1) -> Tensor:

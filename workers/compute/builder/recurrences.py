@@ -22,9 +22,9 @@ from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import IrTensor, Operand, Tensor
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value
-from trilane.workers.compute.ops.arithmetic import elementwise, reductions
+from trilane.workers.compute.ops.arithmetic import reductions
 from trilane.workers.compute.ops.arithmetic.activations import Sigmoid
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul, Neg
 from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.ops.layers.recurrent import LstmLayer, Recurrent, RnnLayer
 from trilane.workers.compute.ops.structure import movement
@@ -119,7 +119,7 @@ class RecurrentOperators(OperatorFamily):
                     f"needs {count} {name}, and the input gate's in all lists or in none"
                 )
             entry, forget, *middle, exit_ = self._floats(x, *parts)
-            entry = entry or lower.emit(elementwise.Neg(), forget)  # sigmoid(-z) = 1 - sigmoid(z)
+            entry = entry or lower.emit(Neg(), forget)  # sigmoid(-z) = 1 - sigmoid(z)
             if len({tensor(part).shape for part in parts if part is not None}) > 1:
                 raise OperandError(f"needs {name} of one shape")
             return lower.emit(movement.Concat(0), entry, exit_, forget, *middle)

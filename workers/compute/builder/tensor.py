@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from trilane.runtime.tensors import Array, Quant
 from trilane.workers.compute.ir.graph import Value
-from trilane.workers.compute.shapes import OperandError
+from trilane.workers.compute.shapes import OperandError, public_dims
 from trilane.workers.compute.workspace import DType
 
 
@@ -60,8 +60,7 @@ class Tensor:
     @property
     def shape(self) -> tuple[int | None, ...] | None:
         """As in ``TensorSpec``."""
-        shape = self._stored.shape
-        return None if shape is None else tuple(d if isinstance(d, int) else None for d in shape)
+        return public_dims(self._stored.shape)
 
     @property
     def dtype(self) -> DType:

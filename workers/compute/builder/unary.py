@@ -22,8 +22,6 @@ from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import IrTensor, Operand, Tensor
 from trilane.workers.compute.ir.graph import constant
 from trilane.workers.compute.ops.arithmetic import activations, elementwise, normalisation
-from trilane.workers.compute.ops.arithmetic.activations import Clamp, Clip, Sigmoid
-from trilane.workers.compute.ops.arithmetic.elementwise import Floor
 from trilane.workers.compute.ops.arithmetic.quantisation import RoundToBytes
 from trilane.workers.compute.ops.base import Operator, limits_of
 from trilane.workers.compute.shapes import OperandError
@@ -54,7 +52,7 @@ class UnaryOperators(OperatorFamily):
     @operator(18)
     def logistic(self, x: Operand, *, quant: QuantOption = None) -> Tensor:
         """1 / (1 + exp(-x))"""
-        return self._map(Sigmoid(), x, Form.spanning(x, quant, 0, 1))
+        return self._map(activations.Sigmoid(), x, Form.spanning(x, quant, 0, 1))
 
     @operator(22)
     def tanh(self, x: Operand, *, quant: QuantOption = None) -> Tensor:
@@ -86,7 +84,7 @@ class UnaryOperators(OperatorFamily):
     @operator(24)
     def floor(self, x: Operand, *, quant: QuantOption = None) -> Tensor:
         """Round down."""
-        return self._map(Floor(), x, Form.keeping(x, quant))
+        return self._map(elementwise.Floor(), x, Form.keeping(x, quant))
 
     @operator(122)
     def ceil(self, x: Operand, *, quant: QuantOption = None) -> Tensor:
@@ -196,8 +194,10 @@ class UnaryOperators(OperatorFamily):
         zero = np.floor(np.clip(first - np.float32(low) / scale, first, last) + 0.5)
         low, high = (float((end - zero) * scale) for end in (first, last))
         real = lower.real(x)
-        kept = lower.plus(lower.emit(Clamp(low, high), lower.cast(real, np.float32)), -low)
-        steps = lower.emit(Floor(), lower.plus(lower.times(kept, 1 / scale), 0.5))
+        kept = lower.plus(
+            lower.emit(activations.Clamp(low, high), lower.cast(real, np.float32)), -low
+        )
+        steps = lower.emit(elementwise.Floor(), lower.plus(lower.times(kept, 1 / scale), 0.5))
         return IrTensor(lower.cast(lower.plus(lower.times(steps, scale), low), real.dtype))
 
     @operator(141)
@@ -218,5 +218,5 @@ class UnaryOperators(OperatorFamily):
             if values.dtype.kind == "f" and float(high) > high:
                 high = np.nextafter(float(high), 0)
             bounds = (constant(end, values.dtype) for end in (max(low, own[0]), min(high, own[1])))
-            values = lower.emit(Clip(), values, *bounds)
+            values = lower.emit(activations.Clip(), values, *bounds)
         return lower.with_quant(lower.cast(values, wanted), quant)

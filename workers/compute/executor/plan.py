@@ -15,11 +15,11 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.executor.schedule import Action, BoundStep, Schedule, StepError
 from trilane.workers.compute.executor.stages import Stage
 from trilane.workers.compute.ir.program import Program, Step
-from trilane.workers.compute.limits import KEPT_BYTES, MAX_PRECOMPUTED_ELEMENTS, MIB
+from trilane.workers.compute.limits import KEPT_BYTES, MIB
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.ops.structure.branches import Route
-from trilane.workers.compute.ops.structure.views import Identity
-from trilane.workers.compute.shapes import OperandError, TensorMeta, TooLargeError
+from trilane.workers.compute.ops.structure.views import Identity, View
+from trilane.workers.compute.shapes import OperandError, TensorMeta, TooLargeError, is_small
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -105,7 +105,7 @@ class Plan:
         operands = [None if slot is None else tensors[slot] for slot in step.inputs]
         shapes = op.result_shapes(operands)
         tensors.update(zip(step.outputs, map(TensorMeta, shapes), strict=True))
-        if op.is_view:
+        if isinstance(op, View):
             (view,), source = step.outputs, step.reads[0]
             if (data := tensors[source].data) is not None:
                 tensors[view].data = data.reshape(self._shape(view))
@@ -130,13 +130,8 @@ class Plan:
             if self._precomputed_bytes > KEPT_BYTES:
                 raise TooLargeError(f"needs over {KEPT_BYTES // MIB} MiB just to compute a shape")
             return True
-        return (
-            all(self._tensors[slot].data is not None for slot in step.reads)
-            and all(
-                math.prod(self._shape(slot)) <= MAX_PRECOMPUTED_ELEMENTS for slot in step.outputs
-            )
-            and step.op.foldable
-        )
+        known = all(self._tensors[slot].data is not None for slot in step.reads)
+        return known and step.op.foldable and all(map(is_small, map(self._shape, step.outputs)))
 
     def _place(self) -> tuple[dict[int, int], int]:
         """Give each owner an offset, reusing the space of those that nothing reads any more."""

@@ -17,7 +17,7 @@ def time_steps(
     spans: list[tuple[BoundStep, float, float]] = []
 
     def run_step_by_step(schedule: Schedule, checkpoint: Callable[[], None]) -> None:
-        actions = list(map(schedule.action, range(len(schedule.steps))))
+        actions = [schedule.action(index, index) for index in range(len(schedule.steps))]
         for bound, action in zip(schedule.steps, actions, strict=True):
             started = time.perf_counter()
             action(checkpoint)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import NamedTuple, TypeAlias
 
 from trilane.runtime.tensors import Array
@@ -56,23 +56,19 @@ class Schedule:
         actions: list[Action] = []
         for native, run in groupby(range(len(self.steps)), self._is_native):
             indices = list(run)
-            actions += (
-                [self._action(indices[0], indices[-1] + 1)] if native else map(self.action, indices)
-            )
+            spans = [(indices[0], indices[-1])] if native else [(i, i) for i in indices]
+            actions += starmap(self.action, spans)
         return actions
-
-    def action(self, index: int) -> Action:
-        """For one call alone."""
-        return self._action(index, index + 1)
 
     def _is_native(self, index: int) -> bool:
         return isinstance(self.steps[index].step.op, Native)
 
-    def _action(self, first: int, stop: int) -> Action:
+    def action(self, first: int, last: int) -> Action:
+        """The action for these steps, which are all native or else a single numpy step."""
         if not self.table or not self._is_native(first):
             return partial(_run_with_numpy, self._work, self.steps[first])
         explain = partial(_explain_failure, self._fallible)
-        return self.table.runner(self._starts[first], self._starts[stop], explain)
+        return self.table.runner(self._starts[first], self._starts[last + 1], explain)
 
 
 def _run_with_numpy(work: Workspace, bound: BoundStep, checkpoint: Checkpoint) -> None:

@@ -14,10 +14,17 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from trilane.runtime.tensors import Array, Quant, Signature
-from trilane.workers.compute.limits import MAX_PRECOMPUTED_ELEMENTS, MAX_RANK
+from trilane.workers.compute.limits import MAX_RANK
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast
 from trilane.workers.compute.ops.base import INDICES, Operator
-from trilane.workers.compute.shapes import Shape, TensorMeta, UndecidedError, Unknown, is_static
+from trilane.workers.compute.shapes import (
+    Shape,
+    TensorMeta,
+    UndecidedError,
+    Unknown,
+    is_small,
+    is_static,
+)
 from trilane.workers.compute.workspace import DType, Workspace
 
 WORKSPACE = Workspace()
@@ -126,10 +133,7 @@ def _propagate(
     op: Operator, operands: list[TensorMeta | None], shapes: list[Shape], dtypes: list[DType]
 ) -> Sequence[Array | None]:
     """The elements of small results, as far as they are known."""
-    small = all(
-        is_static(shape) and math.prod(shape) <= MAX_PRECOMPUTED_ELEMENTS for shape in shapes
-    )
-    if not small or not op.foldable:
+    if not op.foldable or not all(map(is_small, shapes)):
         return []
     partial = not op.reads_data
     for position, operand in enumerate(operands if op.reads_data else []):

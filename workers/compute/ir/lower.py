@@ -9,7 +9,7 @@ from trilane.runtime.tensors import Quant, Signature, TensorSpec
 from trilane.workers.compute.ir.graph import IrGraph, Node, Value
 from trilane.workers.compute.ir.image_layouts import trace_layouts
 from trilane.workers.compute.ir.program import Program, Step, Tie
-from trilane.workers.compute.shapes import Unknown
+from trilane.workers.compute.shapes import Unknown, public_dims
 
 
 def lower(graph: IrGraph, nodes: Sequence[Node] | None = None) -> Program:
@@ -47,18 +47,12 @@ def signature_of(graph: IrGraph) -> Signature:
         values: Iterable[tuple[str, Value]], quants: Mapping[str, Quant | None]
     ) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(name, public_shape(x), x.dtype, layouts.get(x), quants.get(name))
+            TensorSpec(name, public_dims(x.shape), x.dtype, layouts.get(x), quants.get(name))
             for name, x in values
         )
 
     inputs = specs(graph.inputs.items(), graph.input_quants)
     return Signature(inputs, specs(graph.outputs, graph.output_quants))
-
-
-def public_shape(value: Value) -> tuple[int | None, ...] | None:
-    if value.shape is None:
-        return None
-    return tuple(dim if isinstance(dim, int) else None for dim in value.shape)
 
 
 def _ties(graph: IrGraph) -> list[Tie]:

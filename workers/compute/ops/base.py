@@ -60,10 +60,10 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
     variadic: ClassVar[bool] = False
     """Whether the last operand repeats."""
     types: ClassVar[frozenset[DType]] = ALL_TYPES
+    result_type: ClassVar[DType | None] = None
+    """The type of the result, if that is not the type which the operands share."""
     in_onnx: ClassVar[bool] = True
     """Whether this is the ONNX operator of the same name."""
-    is_view: ClassVar[bool] = False
-    """Whether the result is the first operand's bytes in another shape."""
     only_moves: ClassVar[bool] = False
     """Whether the kernel just copies elements, and so can run on unknown ones."""
     reads_data: ClassVar[bool] = True
@@ -76,7 +76,7 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
 
     def dtype(self, shared: DType) -> DType | list[DType]:
         """The type rule: the type of the result, or a list if there are several."""
-        return shared
+        return shared if self.result_type is None else self.result_type
 
     def shape(self, *operands: Any, **_: Any) -> Shape | list[Shape]:
         """The shape rule. It checks all that ``run`` relies on, from each ``TensorMeta``."""

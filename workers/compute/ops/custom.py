@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,10 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from trilane.runtime.errors import NotSupportedError, OperationFailedError
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array
 from trilane.workers.compute.ops.base import ALL_TYPES, Operand, Operator, register
-from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, Unknown
+from trilane.workers.compute.shapes import Dims, OperandError, Shape, TensorMeta, Unknown
 from trilane.workers.compute.workspace import DType, Workspace
-
-Dims: TypeAlias = tuple[int | None, ...]
 
 
 class CustomOperator(ABC):

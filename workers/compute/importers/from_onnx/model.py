@@ -21,7 +21,7 @@ from trilane.workers.compute.importers.from_onnx.order import all_graphs, sort, 
 from trilane.workers.compute.importers.from_onnx.scope import Scope
 from trilane.workers.compute.importers.from_onnx.tensors import (
     element_type,
-    files_named_by,
+    external_entries,
     read_tensor,
     text,
 )
@@ -75,7 +75,8 @@ def external_file_names(model: ModelProto) -> list[str]:
     tensors = []
     for _, graph in all_graphs(model.graph):
         tensors += [*graph.initializer, *(a.t for node in graph.node for a in node.attribute)]
-    return files_named_by(tensors)
+    external = [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    return sorted({external_entries(tensor)["location"] for tensor in external})
 
 
 @np.errstate(all="ignore")

@@ -10,7 +10,6 @@ from trilane.workers.compute.importers.from_onnx.node import SourceNode, transla
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic import activations
-from trilane.workers.compute.ops.arithmetic.activations import Activation
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
 from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
@@ -59,7 +58,7 @@ def _check_sizes(node: SourceNode, directions: int) -> None:
             raise OperandError(f"has {directions} directions, but an operand of {value.shape}")
 
 
-def _activations(node: SourceNode, directions: int) -> list[Activation]:
+def _activations(node: SourceNode, directions: int) -> list[activations.Activation]:
     """Those that have parameters take them in turn from two lists."""
     defaults = _DEFAULTS[node.op_type] * directions
     names = node.attributes.pop("activations", defaults)

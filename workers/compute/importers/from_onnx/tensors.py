@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -31,11 +31,6 @@ def text(field: str | bytes) -> str:
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
-def files_named_by(tensors: Iterable[TensorProto]) -> list[str]:
-    external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
-    return sorted({_external_entries(tensor)["location"] for tensor in external})
-
-
 def read_tensor(tensor: TensorProto, external_files: Mapping[str, memoryview]) -> Array:
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     check_limits(shape)
@@ -54,7 +49,7 @@ def read_tensor(tensor: TensorProto, external_files: Mapping[str, memoryview]) -
     return array.view(np.uint8).astype(bool) if dtype.kind == "b" else array
 
 
-def _external_entries(tensor: TensorProto) -> dict[str, str]:
+def external_entries(tensor: TensorProto) -> dict[str, str]:
     entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
     if not entries.get("location"):
         raise InvalidModelError(f"tensor '{text(tensor.name)}' is external, but names no file")
@@ -62,7 +57,7 @@ def _external_entries(tensor: TensorProto) -> dict[str, str]:
 
 
 def external_bytes(tensor: TensorProto, external_files: Mapping[str, memoryview]) -> memoryview:
-    entries = _external_entries(tensor)
+    entries = external_entries(tensor)
     if (file := external_files.get(entries["location"])) is None:
         raise NotSupportedError("external data in a function or a sparse tensor")
     size = entries.get("length") or math.prod(tensor.dims) * element_type(tensor.data_type).itemsize

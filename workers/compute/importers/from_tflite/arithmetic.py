@@ -34,6 +34,7 @@ def _same_name(node: SourceNode, *operands: object, **options: object) -> Tensor
 
 
 @translates("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "NEG", "ROUND", "SIN", "SQRT")
+@translates("L2_NORMALIZATION")
 @translates("ELU", "HARD_SWISH", "LOGISTIC", "LOG_SOFTMAX", "RELU", "RELU6", "RELU_N1_TO_1", "TANH")
 def _unary(node: SourceNode) -> Tensor:
     return _same_name(node, node[0])
@@ -103,11 +104,6 @@ def _softmax(node: SourceNode) -> Tensor:
     x = node.graph.dequantize(node[0]) if node[0].quant else node[0]
     result = node.graph.softmax(x, beta=node.option("Beta"))
     return node.graph.quantize(result, node.dtype, node.quant) if node.quant else result
-
-
-@translates("L2_NORMALIZATION")
-def _l2_normalization(node: SourceNode) -> Tensor:
-    return _same_name(node, node[0])
 
 
 @translates("LOCAL_RESPONSE_NORMALIZATION")

@@ -15,6 +15,7 @@ from trilane.workers.compute.builder.graph import InternalGraph
 from trilane.workers.compute.builder.lowering import Activation, QuantOption
 from trilane.workers.compute.builder.tensor import IrTensor, Tensor
 from trilane.workers.compute.importers.from_tflite.file import FileOperator
+from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.shapes import OperandError
@@ -73,9 +74,7 @@ class SourceNode:
         return numbers[0]
 
     def rank(self, position: int) -> int:
-        if (shape := self[position].shape) is None:
-            raise NotSupportedError("an input of unknown rank")
-        return len(shape)
+        return rank_of(self.stored(position))
 
     def option(self, name: str, default: Any = _REQUIRED) -> Any:
         self.operator.non_default.discard(name)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec
 
-from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.kernels.base import Kernel, kernel
 from trilane.workers.compute.native.kernels.formula import Formula, finish
 from trilane.workers.compute.native.vector.control import Extent, loop
 from trilane.workers.compute.native.vector.functions import exp_nonpositive, log1p
@@ -28,6 +29,8 @@ from trilane.workers.compute.native.vector.values import (
 from trilane.workers.compute.workspace import DType
 
 KEYED_PLACES = 1 << 16
+"""The longest line of bytes whose places fit beside their elements in one 32-bit key."""
+_P = ParamSpec("_P")
 
 
 class Lines(NamedTuple):
@@ -116,23 +119,28 @@ class _Line:
         finish(formula, [self._origin()], [span], [[value.broadcast(span.lanes)]])
 
 
-def _each(lines: Lines) -> Iterator[_Line]:
-    for outer in loop(0, argument("outer")):
-        for across in [None] if lines.contiguous else lines.extent.spans(lines.vectors):
-            yield _Line(lines, outer, across)
+def _line_kernel(
+    write: Callable[Concatenate[_Line, _P], None],
+) -> Callable[Concatenate[Lines, _P], Kernel]:
+    """Make a kernel for all the lines of a tensor from a function that handles one."""
+
+    def write_all(lines: Lines, /, *parameters: _P.args, **named: _P.kwargs) -> None:
+        for outer in loop(0, argument("outer")):
+            for across in [None] if lines.contiguous else lines.extent.spans(lines.vectors):
+                write(_Line(lines, outer, across), *parameters, **named)
+
+    return kernel(wraps(write)(write_all))
 
 
-@kernel
-def total(lines: Lines, sum_type: DType, formula: Formula) -> None:
-    for line in _each(lines):
-        mean = line.sum(line.__getitem__, sum_type) / argument("divisor").to(sum_type)
-        line.store_one(formula, mean.to(FLOAT))
+@_line_kernel
+def total(line: _Line, sum_type: DType, formula: Formula) -> None:
+    mean = line.sum(line.__getitem__, sum_type) / argument("divisor").to(sum_type)
+    line.store_one(formula, mean.to(FLOAT))
 
 
-@kernel
-def extremum(lines: Lines, largest: bool, formula: Formula) -> None:
-    for line in _each(lines):
-        line.store_one(formula, _extremum(line, largest))
+@_line_kernel
+def extremum(line: _Line, largest: bool, formula: Formula) -> None:
+    line.store_one(formula, _extremum(line, largest))
 
 
 def _extremum(line: _Line, largest: bool) -> Value:
@@ -140,11 +148,10 @@ def _extremum(line: _Line, largest: bool) -> Value:
     return line.fold(maximum if largest else minimum, neutral, lambda span, _: line[span])
 
 
-@kernel
-def find_extremum(lines: Lines, largest: bool, last: bool, keyed: bool, formula: Formula) -> None:
+@_line_kernel
+def find_extremum(line: _Line, largest: bool, last: bool, keyed: bool, formula: Formula) -> None:
     """As in numpy, a NaN is both the largest and the least element."""
-    for line in _each(lines):
-        line.store_one(formula, (_find_by_key if keyed else _find)(line, largest, last))
+    line.store_one(formula, (_find_by_key if keyed else _find)(line, largest, last))
 
 
 def _find_by_key(line: _Line, largest: bool, last: bool) -> Value:
@@ -169,13 +176,8 @@ def _find(line: _Line, largest: bool, last: bool) -> Value:
     return line.fold(at_least if last else at_most, nowhere, candidates)
 
 
-@kernel
-def softmax(lines: Lines, formula: Formula) -> None:
-    for line in _each(lines):
-        _softmax(line, formula)
-
-
-def _softmax(line: _Line, formula: Formula) -> None:
+@_line_kernel
+def softmax(line: _Line, formula: Formula) -> None:
     terms = pointer("terms", FLOAT)
     scale = 1 / _exponentiate(line, line.__getitem__, terms)
     line.store(formula, lambda span: terms[span] * scale)
@@ -192,14 +194,9 @@ def _exponentiate(line: _Line, x: Callable[[Span], Value], terms: Pointer) -> Va
     return line.sum(term)
 
 
-@kernel
-def attend(lines: Lines, masked: bool, nan_to_zero: bool) -> None:
+@_line_kernel
+def attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
     """Turn rows of scores into attention weights, in place."""
-    for line in _each(lines):
-        _attend(line, masked, nan_to_zero)
-
-
-def _attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
     scores = pointer("x", FLOAT) + line.outer * argument("x_step")
     mask = pointer("mask", FLOAT) + line.outer * argument("mask_step") if masked else None
     scale = argument("scale", FLOAT)
@@ -214,13 +211,8 @@ def _attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
         scores[span] = where(weights.equals(weights), weights, 0) if nan_to_zero else weights
 
 
-@kernel
-def log_softmax(lines: Lines, formula: Formula) -> None:
-    for line in _each(lines):
-        _log_softmax(line, formula)
-
-
-def _log_softmax(line: _Line, formula: Formula) -> None:
+@_line_kernel
+def log_softmax(line: _Line, formula: Formula) -> None:
     """The largest term is 1. Leaving it out of the sum keeps a tiny remainder exact."""
     largest = line.largest(line.__getitem__)
 
@@ -234,13 +226,8 @@ def _log_softmax(line: _Line, formula: Formula) -> None:
     line.store(formula, lambda span: line[span] - largest - shift)
 
 
-@kernel
-def normalise(lines: Lines, formula: Formula) -> None:
-    for line in _each(lines):
-        _normalise(line, formula)
-
-
-def _normalise(line: _Line, formula: Formula) -> None:
+@_line_kernel
+def normalise(line: _Line, formula: Formula) -> None:
     size = argument("size").to(FLOAT)
     mean = line.sum(line.__getitem__) / size
     variance = line.sum(lambda span: (gap := line[span] - mean) * gap) / size

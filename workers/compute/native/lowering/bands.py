@@ -6,8 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from trilane.workers.compute.ir.graph import Node, Value
-from trilane.workers.compute.ir.lower import public_shape
-from trilane.workers.compute.native.lowering.families import shape_of
+from trilane.workers.compute.native.lowering.families import assumed_dims, shape_of
 from trilane.workers.compute.native.steps.bands import Banded, Member
 from trilane.workers.compute.native.steps.copies import Copies
 from trilane.workers.compute.native.steps.layers import Layer
@@ -103,7 +102,7 @@ def _banded(chain: Sequence[Node]) -> Node:
         head=None,
         label="+".join(dict.fromkeys(step.op.name for step in chain)),
         result_types=(results[-1].dtype.name,),
-        assumed=tuple(map(public_shape, [*operands, results[-1]])),
+        assumed=assumed_dims(*operands, results[-1]),
         packed={},
         members=[Member(s.op, tuple(numbers[x] if x else None for x in s.inputs)) for s in chain],
         rows=even_size(height, height * _BAND_BYTES // sum(map(_bytes, results[:-1]))),

@@ -15,6 +15,7 @@ from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 from trilane.workers.compute.ops.layers.recurrent import Recurrent
 from trilane.workers.compute.ops.structure.branches import Route
 from trilane.workers.compute.ops.structure.indexing import Gather
+from trilane.workers.compute.ops.structure.views import View
 
 _TYPICAL_SIZE = 64
 """Of a dimension that only a run will tell, other than the first."""
@@ -24,11 +25,8 @@ _PER_ELEMENT = 8
 
 def native_share(selection: Selection) -> float:
     """Give a number from 0 to 1. A graph that computes nothing counts as native."""
-    busy = [
-        node
-        for node in selection.nodes
-        if not (node in selection.precomputed or node.op.is_view or isinstance(node.op, Route))
-    ]
+    run = (node for node in selection.nodes if node not in selection.precomputed)
+    busy = [node for node in run if not isinstance(node.op, View | Route)]
     total = sum(map(_work, busy))
     return sum(_work(node) for node in busy if selection.is_native(node)) / total if total else 1
 

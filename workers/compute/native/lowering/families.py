@@ -14,7 +14,7 @@ from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.base import Operator
-from trilane.workers.compute.shapes import Shape
+from trilane.workers.compute.shapes import Dims, Shape, public_dims
 
 
 @dataclass
@@ -73,7 +73,7 @@ class StepSpec(NamedTuple):
 
 
 class Family(NamedTuple):
-    accepts: Callable[[Node], bool]
+    accepts: Callable[[Node], object]
     build: Callable[[StepDraft], StepSpec]
     epilogue: Callable[[Node], Literal["none", "plain", "columns"]]
     """Whether it can end with a formula, and whether that may have an input for each column."""
@@ -95,17 +95,25 @@ def lowers(
         ending = epilogue if callable(epilogue) else lambda _: epilogue
         for kind in kinds:
             families = FAMILIES.setdefault(kind, [])
-            families.insert(
-                0 if first else len(families), Family(lambda n: bool(accepts(n)), build, ending)
-            )
+            families.insert(0 if first else len(families), Family(accepts, build, ending))
         return build
 
     return register
 
 
+def family_for(node: Node) -> Family | None:
+    """The first family that accepts a node."""
+    return next((each for each in FAMILIES.get(type(node.op), ()) if each.accepts(node)), None)
+
+
 def shape_of(value: Value | None) -> Shape:
     assert value and value.shape is not None
     return value.shape
+
+
+def assumed_dims(*values: Value | None) -> tuple[Dims | None, ...]:
+    """The sizes that a step's code may rely on, as ``Native.assumed`` holds them."""
+    return tuple(public_dims(value.shape) if value else None for value in values)
 
 
 def is_constant(*values: Value | None) -> bool:

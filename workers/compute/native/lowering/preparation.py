@@ -27,13 +27,9 @@ from trilane.workers.compute.shapes import is_static
 
 def prepare(graph: IrGraph) -> IrGraph:
     first: list[Rule] = [untranspose_convolution, pool_by_reduction, split_bias]
-    second: list[Rule] = [
-        drop_identity,
-        fold_constants,
-        repeat_channels,
-        split_normalisation,
-    ]
-    return rewrite_graph(graph, [first, [*second, split_reduction, reshape_for_transpose]])
+    tidy: list[Rule] = [drop_identity, fold_constants]
+    second = [repeat_channels, split_normalisation, split_reduction, reshape_for_transpose]
+    return rewrite_graph(graph, [first, [*tidy, *second]])
 
 
 def split_bias(site: Site) -> Value | None:

@@ -34,6 +34,7 @@ from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.integers import IntegerConv, IntegerMatMul
 from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, RnnLayer
+from trilane.workers.compute.passes.rewrite import operand
 from trilane.workers.compute.shapes import Dim
 
 _TILES = {16: [(6, 2), (4, 3), (8, 1)], 32: [(6, 4), (8, 3), (8, 2), (8, 1)]}
@@ -123,18 +124,19 @@ def _segment_length(draft: StepDraft) -> int:
     return int(depth * (kernel[-1] if kernel and is_one_segment(dilation, draft.op.group) else 1))
 
 
+def _has_constant_weights(node: Node) -> bool:
+    weights = operand(node, 1).array
+    return weights is not None and weights.size > 0
+
+
 def has_float_weights(node: Node) -> bool:
-    weights = node.inputs[1]
-    stored = weights and weights.array is not None and weights.array.size
-    return bool(stored and is_constant(node.inputs[2]) and node.outputs[0].dtype == FLOAT)
+    return _has_constant_weights(node) and is_constant(node.inputs[2]) and is_float(node)
 
 
 def has_byte_weights(node: Node) -> bool:
-    _, weights, zero, weights_zero = node.inputs
-    if not (weights and zero and weights_zero) or weights.array is None or zero.rank:
-        return False
+    _, weights, zero, weights_zero = (operand(node, position) for position in range(4))
     matrix = isinstance(node.op, IntegerConv) or (weights.rank == 2 and weights_zero.rank in (0, 1))
-    return bool(matrix and weights.array.size and is_constant(weights_zero))
+    return matrix and _has_constant_weights(node) and not zero.rank and is_constant(weights_zero)
 
 
 @lowers([Conv, Linear], has_float_weights, "columns")
@@ -179,8 +181,7 @@ def _integer_layer(draft: StepDraft) -> StepSpec:
         return _panels(matrices, chosen.width, sums, dot.depth)
 
     draft.pack(1, (groups, chosen.width), arrange)
-    itemsize, x = np.dtype(dot.activations).itemsize, draft.node.inputs[0]
-    assert x
+    itemsize, x = np.dtype(dot.activations).itemsize, operand(draft.node, 0)
     length = Extent.of("depth", _segment_length(draft), 4 * target.lanes // itemsize)
     packer = draft.number(product.pack_rows(dot, x.dtype, length, bool(left)))
     packing = Packing(packer, itemsize, dot.depth, left)
@@ -264,14 +265,8 @@ def _attention(draft: StepDraft) -> StepSpec:
 
 
 def _is_plain_recurrence(node: Node) -> bool:
-    weights, projects = node.inputs[1], isinstance(node.op, LstmLayer) and node.inputs[-2]
-    return bool(
-        is_float(node)
-        and weights
-        and weights.array is not None
-        and weights.array.size
-        and not projects
-    )
+    projects = isinstance(node.op, LstmLayer) and node.inputs[-2]
+    return is_float(node) and _has_constant_weights(node) and not projects
 
 
 @lowers([RnnLayer, GruLayer, LstmLayer], _is_plain_recurrence)

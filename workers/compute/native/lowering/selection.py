@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from trilane.workers.compute.ir.graph import IrGraph, Node, Value
-from trilane.workers.compute.ir.lower import lower, public_shape
+from trilane.workers.compute.ir.lower import lower
 from trilane.workers.compute.ir.program import Program
-from trilane.workers.compute.limits import MAX_PRECOMPUTED_ELEMENTS
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.formula import apply_formula
 from trilane.workers.compute.native.kernels.movement import copy
@@ -20,19 +18,19 @@ from trilane.workers.compute.native.kernels.walker import walk
 from trilane.workers.compute.native.lowering import fusion, lines, movement, products, windows  # noqa: F401
 from trilane.workers.compute.native.lowering.bands import join_in_bands
 from trilane.workers.compute.native.lowering.families import (
-    FAMILIES,
     Family,
     Module,
     StepDraft,
+    assumed_dims,
+    family_for,
     shape_of,
 )
 from trilane.workers.compute.native.lowering.preparation import prepare
-from trilane.workers.compute.native.steps.base import Dims
 from trilane.workers.compute.native.steps.elementwise import Map
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.passes.rewrite import Budget, sources_of
-from trilane.workers.compute.shapes import is_static, product
+from trilane.workers.compute.shapes import is_small, product
 
 
 class Selection:
@@ -44,13 +42,7 @@ class Selection:
         self.precomputed = _shape_arithmetic(self.nodes)
         ranked = [node for node in self.nodes if node not in self.precomputed and _has_shapes(node)]
         self.elementwise = set(filter(fusion.has_function, ranked))
-        self.families: dict[Node, Family] = {}
-        for node in ranked:
-            accepting = (
-                family for family in FAMILIES.get(type(node.op), ()) if family.accepts(node)
-            )
-            if family := next(accepting, None):
-                self.families[node] = family
+        self.families = {node: family for node in ranked if (family := family_for(node))}
 
     def is_native(self, node: Node) -> bool:
         return node in self.elementwise or node in self.families
@@ -94,25 +86,13 @@ def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:
     precomputed, deciding = set(), set[Value | None]()
     for node in reversed(nodes):
         decides = not deciding.isdisjoint(node.outputs)
-        if node in known and (decides or all(map(_is_small, node.outputs))):
+        if node in known and (decides or all(is_small(x.shape) for x in node.outputs)):
             precomputed.add(node)
         everything = decides and node in known and node.op.reads_data
         deciding.update(
             x for i, x in enumerate(node.inputs) if everything or node.op.operand(i).decides_shape
         )
     return precomputed
-
-
-def _is_small(value: Value) -> bool:
-    return (
-        value.shape is not None
-        and is_static(value.shape)
-        and math.prod(value.shape) <= MAX_PRECOMPUTED_ELEMENTS
-    )
-
-
-def _dims(value: Value | None) -> Dims | None:
-    return public_shape(value) if value else None
 
 
 def _headed_step(module: Module, head: Node, family: Family, group: fusion.Group | None) -> Node:
@@ -126,7 +106,7 @@ def _headed_step(module: Module, head: Node, family: Family, group: fusion.Group
         label=spec.label or head.op.name,
         formula=fused,
         result_types=tuple(x.dtype.name for x in results),
-        assumed=tuple(map(_dims, (*inputs, results[0]))),
+        assumed=assumed_dims(*inputs, results[0]),
         packed=draft.packed,
         **spec.fields,
     )
@@ -143,7 +123,7 @@ def _formula_step(module: Module, group: fusion.Group) -> Node:
         label="+".join(dict.fromkeys(node.op.name for node in members)),
         formula=fused,
         result_types=(group.result.dtype.name,),
-        assumed=tuple(map(_dims, (*tensors, group.result))),
+        assumed=assumed_dims(*tensors, group.result),
         inner=inner,
         kernel=module.number(apply_formula(formula, columns)),
     )

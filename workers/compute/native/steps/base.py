@@ -13,11 +13,10 @@ from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import Operand, Operator, operator_from
 from trilane.workers.compute.ops.layers.pool import Pool
 from trilane.workers.compute.ops.layers.windows import Axis, Windowed
-from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, differ
+from trilane.workers.compute.shapes import Dims, OperandError, Shape, TensorMeta, differ
 from trilane.workers.compute.workspace import DType
 
 Arguments: TypeAlias = dict[str, int]
-Dims: TypeAlias = tuple[int | None, ...]
 
 FLOAT = np.dtype(np.float32)
 

@@ -13,7 +13,6 @@ from trilane.workers.compute.native.steps.base import Arguments, Native, registe
 from trilane.workers.compute.native.steps.copies import RUN_BYTES
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
 from trilane.workers.compute.ops.layers.resize import AxisResize
-from trilane.workers.compute.ops.structure.indexing import Lookup
 
 
 def _gather(
@@ -51,8 +50,7 @@ class Gathering(Native, kw_only=True):
     def schedule(
         self, table: Table, epilogue: Arguments, out: Array, x: Array, indices: Array
     ) -> None:
-        wrap = not isinstance(self.head, Lookup)
-        _gather(table, self.kernel, out, x, self.head.axis % x.ndim, indices, wrap)
+        _gather(table, self.kernel, out, x, self.head.axis % x.ndim, indices, self.head.from_end)
 
     def explain(self, out: Array, x: Array, indices: Array) -> None:
         self.head.check(x, indices)

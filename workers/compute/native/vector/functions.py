@@ -6,7 +6,7 @@ The polynomials are minimax fits. Each function is within a few units in the las
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trilane.workers.compute.native.vector.values import (
     FLOAT,
@@ -19,6 +19,8 @@ from trilane.workers.compute.native.vector.values import (
 )
 from trilane.workers.compute.ops.arithmetic import activations
 
+polynomial: Callable[[Value, Sequence[float]], Value] = activations.polynomial
+
 _EXP = 1, 1, 0.499992288, 0.166671163, 0.0418905508, 0.00831247785
 _EXPM1 = 0.499999981, 0.166665432, 0.0416672018, 0.00836658044, 0.00138825102
 _LOG = 2, 0.666667764, 0.399775415, 0.298717294
@@ -29,13 +31,6 @@ _ROUNDER = 1.5 * 2**23 + 127
 """Adding it rounds a float to a whole number n, and leaves the exponent of 2ⁿ in its low bits."""
 _LEAST_EXPONENT = -87.3
 """Below it, exp is no normal number."""
-
-
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x * coefficients[-1] + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:

@@ -83,7 +83,7 @@ class Pointer:
             return loaded.resized(span.lanes).to(self.dtype)
         zeros = constant(0, dtype, span.lanes)
         name, operands = f"masked.load.{zeros.suffix}.p0", (at, span.mask(), zeros)
-        return zeros.renamed(intrinsic(name, zeros.type, *map(str, operands))).to(self.dtype)
+        return zeros.renamed(intrinsic(name, zeros.type, *operands)).to(self.dtype)
 
     def __setitem__(self, place: Index | Span, value: Operand) -> None:
         span = place if isinstance(place, Span) else Span(place, 0)
@@ -93,16 +93,14 @@ class Pointer:
             stored = stored.resized(span.live) if isinstance(span.live, int) else stored
             current().lines.append(f"store {stored}, {at}, align 1")
         else:
-            intrinsic(
-                f"masked.store.{stored.suffix}.p0", "void", *map(str, (stored, at, span.mask()))
-            )
+            intrinsic(f"masked.store.{stored.suffix}.p0", "void", stored, at, span.mask())
 
     def address(self) -> Value:
         return emit(f"ptrtoint {self} to i64", INDEX)
 
     def prefetch(self) -> None:
         """Start bringing this line into the second-level cache. Any address will do."""
-        intrinsic("prefetch.p0", "void", str(self), "i32 0", "i32 2", "i32 1")
+        intrinsic("prefetch.p0", "void", self, "i32 0", "i32 2", "i32 1")
 
 
 def _in_pieces(span: Span) -> bool:

@@ -102,7 +102,7 @@ class Value:
         """Apply one of LLVM's functions whose operands and result all have one type."""
         operands = alike(self, *others)
         first = operands[0]
-        return first.renamed(intrinsic(f"{name}.{first.suffix}", first.type, *map(str, operands)))
+        return first.renamed(intrinsic(f"{name}.{first.suffix}", first.type, *operands))
 
     multiply_add, copysign = partialmethod(apply, "fma"), partialmethod(apply, "copysign")
 
@@ -144,7 +144,7 @@ class Value:
         """Round to int32, and from halfway to the even."""
         result = Value("", INT32, self.lanes)
         name = f"lrint.{result.suffix}.{self.suffix}"
-        return result.renamed(intrinsic(name, result.type, str(self)))
+        return result.renamed(intrinsic(name, result.type, self))
 
     def broadcast(self, lanes: int) -> Value:
         if self.lanes or not lanes:
@@ -184,9 +184,9 @@ def emit(instruction: str, dtype: DType, lanes: int = 0) -> Value:
     return Value(current().assign(instruction), dtype, lanes)
 
 
-def intrinsic(name: str, result: str, *operands: str) -> str:
-    """Call one of LLVM's functions, on operands that are written with their types."""
-    function = current()
+def intrinsic(name: str, result: str, *given: object) -> str:
+    """Call one of LLVM's functions. Each operand must print as its type and then its value."""
+    function, operands = current(), list(map(str, given))
     types = (o[: o.index(">") + 1] if o.startswith("<") else o.split()[0] for o in operands)
     function.declarations.add(f"declare {result} @llvm.{name}({', '.join(types)})")
     call = f"call {result} @llvm.{name}({', '.join(operands)})"
@@ -274,12 +274,8 @@ def dot_add(dot: Dot, sums: Value, activations: Value, weights: Value) -> Value:
         return sums
     if dot.saturates:
         ones = constant(1, "int16", 2 * sums.lanes)
-        pairs = ones.renamed(intrinsic(dot.intrinsic, ones.type, str(activations), str(weights)))
+        pairs = ones.renamed(intrinsic(dot.intrinsic, ones.type, activations, weights))
         return dot_add(current().target.words, sums, pairs, ones)
     if dot.depth == 2:  # This one multiplies and adds pairs, but does not accumulate.
-        return sums + sums.renamed(
-            intrinsic(dot.intrinsic, sums.type, str(activations), str(weights))
-        )
-    return sums.renamed(
-        intrinsic(dot.intrinsic, sums.type, *map(str, (sums, activations, weights)))
-    )
+        return sums + sums.renamed(intrinsic(dot.intrinsic, sums.type, activations, weights))
+    return sums.renamed(intrinsic(dot.intrinsic, sums.type, sums, activations, weights))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -32,11 +32,12 @@ TAIL = 1.02189716, 0.02547973512, 0.01048202968, 1.422002202e-3, -8.222676697e-5
 TAIL_SQUARINGS, TAIL_END = 5, 20
 
 
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    total = x * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        total = (total + coefficient) * x
-    return total + coefficients[0]
+def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """Evaluate by Horner's rule, on an array or on a vector of a native kernel."""
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
 
 
 @register
@@ -44,7 +45,7 @@ class Erf(Elementwise):
     types = SINGLE
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        np.tanh(x * _polynomial(x * x, ERF), out)
+        np.tanh(x * polynomial(x * x, ERF), out)
 
 
 @register
@@ -55,10 +56,10 @@ class Gelu(Elementwise):
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         if self.approximate == "tanh":
-            out[...] = x * ((np.tanh(x * _polynomial(x * x, GELU_TANH)) + 1) * 0.5)
+            out[...] = x * ((np.tanh(x * polynomial(x * x, GELU_TANH)) + 1) * 0.5)
         else:  # x Φ(x) = max(x, 0) - |x| tail(|x|)
             size = np.minimum(abs(x), TAIL_END)
-            out[...] = np.maximum(x, 0) - size / _polynomial(size, TAIL) ** 2**TAIL_SQUARINGS
+            out[...] = np.maximum(x, 0) - size / polynomial(size, TAIL) ** 2**TAIL_SQUARINGS
 
 
 @register

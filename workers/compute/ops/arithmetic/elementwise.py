@@ -31,6 +31,12 @@ class Elementwise(Operator):
         self.ufunc(*operands, out=out)
 
 
+class FloatFunction(Elementwise):
+    """A function of one float that numpy has as a ``ufunc``."""
+
+    types = FLOATS
+
+
 class Binary(Elementwise):
     operands = (Operand("a"), Operand("b"))
     types = NUMBERS
@@ -143,20 +149,17 @@ class Abs(Elementwise):
 
 
 @register
-class Sqrt(Elementwise):
-    types = FLOATS
+class Sqrt(FloatFunction):
     ufunc = np.sqrt
 
 
 @register
-class Exp(Elementwise):
-    types = FLOATS
+class Exp(FloatFunction):
     ufunc = np.exp
 
 
 @register
-class Log(Elementwise):
-    types = FLOATS
+class Log(FloatFunction):
     ufunc = np.log
 
 
@@ -167,38 +170,32 @@ class Sign(Elementwise):
 
 
 @register
-class Reciprocal(Elementwise):
-    types = FLOATS
+class Reciprocal(FloatFunction):
     ufunc = np.reciprocal
 
 
 @register
-class Sin(Elementwise):
-    types = FLOATS
+class Sin(FloatFunction):
     ufunc = np.sin
 
 
 @register
-class Cos(Elementwise):
-    types = FLOATS
+class Cos(FloatFunction):
     ufunc = np.cos
 
 
 @register
-class Floor(Elementwise):
-    types = FLOATS
+class Floor(FloatFunction):
     ufunc = np.floor
 
 
 @register
-class Ceil(Elementwise):
-    types = FLOATS
+class Ceil(FloatFunction):
     ufunc = np.ceil
 
 
 @register
-class Round(Elementwise):
-    types = FLOATS
+class Round(FloatFunction):
     ufunc = np.rint
 
 

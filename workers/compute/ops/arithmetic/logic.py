@@ -7,12 +7,11 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.elementwise import Binary, Elementwise
 from trilane.workers.compute.ops.base import ALL_TYPES, BOOL, FLOATS, Operand, register
-from trilane.workers.compute.workspace import DType, Workspace
+from trilane.workers.compute.workspace import Workspace
 
 
 class Comparison(Binary):
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(bool)
+    result_type = np.dtype(bool)
 
 
 @register
@@ -45,9 +44,7 @@ class LessOrEqual(Comparison):
 class IsNaN(Elementwise):
     types = FLOATS
     ufunc = np.isnan
-
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(bool)
+    result_type = np.dtype(bool)
 
 
 @register

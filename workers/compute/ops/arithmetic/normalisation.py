@@ -13,8 +13,9 @@ from trilane.workers.compute.shapes import Shape, TensorMeta, check_broadcasts_t
 from trilane.workers.compute.workspace import Workspace
 
 
-@register
-class Softmax(Operator):
+class AlongAxis(Operator):
+    """An operator that rescales each line of a tensor along ``axis``."""
+
     axis: int = -1
 
     types = WIDE_FLOATS
@@ -23,21 +24,16 @@ class Softmax(Operator):
         resolve_axis(self.axis, x.rank)
         return x.shape
 
+
+@register
+class Softmax(AlongAxis):
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         np.exp(x - x.max(self.axis, keepdims=True), out)
         out /= out.sum(self.axis, keepdims=True)
 
 
 @register
-class LogSoftmax(Operator):
-    axis: int = -1
-
-    types = WIDE_FLOATS
-
-    def shape(self, x: TensorMeta) -> Shape:
-        resolve_axis(self.axis, x.rank)
-        return x.shape
-
+class LogSoftmax(AlongAxis):
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         """The largest term is 1. Leaving it out of the sum keeps a tiny remainder exact."""
         largest = x.argmax(self.axis, keepdims=True)
@@ -48,16 +44,9 @@ class LogSoftmax(Operator):
 
 
 @register
-class LpNormalization(Operator):
-    axis: int = -1
+class LpNormalization(AlongAxis):
     p: Literal[1, 2] = 2
     least_norm: float = 0.0
-
-    types = WIDE_FLOATS
-
-    def shape(self, x: TensorMeta) -> Shape:
-        resolve_axis(self.axis, x.rank)
-        return x.shape
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         norms = np.linalg.norm(x, self.p, self.axis, keepdims=True)

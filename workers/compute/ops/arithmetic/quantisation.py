@@ -106,9 +106,7 @@ class DequantizeLinear(Affine):
 
     operands = (Operand("x"), Operand("scale", FLOATS), Operand("zero_point", optional=True))
     types = INTEGERS
-
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(np.float32)
+    result_type = np.dtype(np.float32)
 
     def run(self, work: Workspace, out: Array, x: Array, scale: Array, zero: Array | None) -> None:
         np.copyto(out, x, "unsafe")

@@ -37,9 +37,7 @@ class ArgExtremum(Operator):
 
     types = NUMBERS
     find: ClassVar[Any]
-
-    def dtype(self, shared: DType) -> DType:
-        return _INT64
+    result_type = _INT64
 
     def shape(self, x: TensorMeta) -> Shape:
         axis = resolve_axis(self.axis, x.rank)

@@ -43,12 +43,9 @@ class ConvTranspose(Windowed, kw_only=True):
             raise OperandError(f"needs {channels} input channels in {self.group} groups")
         if bias:
             check_same(bias.shape, (filters,), "bias")
-        spatial = (
-            self._size(i, x.shape[i + 1], taps, len(kernel)) for i, taps in enumerate(kernel)
-        )
-        return (x.shape[0], *spatial, filters)
+        return (x.shape[0], *self.spatial_shape(x.shape, kernel), filters)
 
-    def _size(self, index: int, size: Dim, taps: Dim, rank: int) -> Dim:
+    def _outputs(self, index: int, size: Dim, taps: Dim, rank: int) -> Dim:
         if isinstance(size, Unknown) or isinstance(taps, Unknown):
             return Unknown()
         outputs = self._axis(index, size, taps, rank).outputs

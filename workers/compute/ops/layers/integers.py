@@ -9,7 +9,7 @@ from trilane.workers.compute.ops.base import BYTES, Operand, Operator, register
 from trilane.workers.compute.ops.layers.conv import Convolution
 from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.shapes import Shape, TensorMeta, check_broadcasts_to, product
-from trilane.workers.compute.workspace import DType, Workspace
+from trilane.workers.compute.workspace import Workspace
 
 _OPERANDS = (
     Operand("x"),
@@ -42,9 +42,7 @@ class IntegerConv(Convolution, kw_only=True):
     operands = _OPERANDS
     types = BYTES
     in_onnx = False
-
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(np.int32)
+    result_type = np.dtype(np.int32)
 
     def shape(
         self, x: TensorMeta, weights: TensorMeta, zero: TensorMeta, weights_zero: TensorMeta
@@ -66,9 +64,7 @@ class IntegerMatMul(Operator):
     operands = _OPERANDS
     types = BYTES
     in_onnx = False
-
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(np.int32)
+    result_type = np.dtype(np.int32)
 
     def shape(
         self, x: TensorMeta, weights: TensorMeta, zero: TensorMeta, weights_zero: TensorMeta

@@ -31,7 +31,8 @@ class Pool(Windowed, kw_only=True):
         spatial = self.spatial_shape(x.shape, self.kernel_shape)
         return (x.shape[0], *spatial, x.shape[-1])
 
-    def pool(self, work: Workspace, out: Array, x: Array, neutral: float) -> None:
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        neutral = limits_of(x.dtype)[0] if self.combine is np.maximum else 0
         for index, axis in enumerate(self.axes(x.shape, self.kernel_shape), 1):
             along = x.swapaxes(0, index)
             pooled = np.full((axis.outputs, *along.shape[1:]), neutral, x.dtype)
@@ -48,18 +49,12 @@ class MaxPool(Pool, kw_only=True):
     types = WIDE_FLOATS | INTEGERS
     combine = np.maximum
 
-    def run(self, work: Workspace, out: Array, x: Array) -> None:
-        self.pool(work, out, x, limits_of(x.dtype)[0])
-
 
 @register
 class SumPool(Pool, kw_only=True):
     types = WIDE_FLOATS
     in_onnx = False
     combine = np.add
-
-    def run(self, work: Workspace, out: Array, x: Array) -> None:
-        self.pool(work, out, x, 0)
 
 
 @register
@@ -76,7 +71,7 @@ class AveragePool(Pool, kw_only=True):
             raise ValueError("dilations with ceil_mode and count_include_pad")
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        self.pool(work, out, x, 0)
+        super().run(work, out, x)
         for index, axis in enumerate(self.axes(x.shape, self.kernel_shape), 1):
             along = np.moveaxis(out, index, -1)
             along /= self.counts(axis, x.shape[index]).astype(x.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -33,13 +33,15 @@ class Gather(Operator):
 
     operands = (Operand("x"), Operand("indices", INDICES))
     only_moves = True
+    from_end: ClassVar[bool] = True
+    """Whether a negative index counts from the end."""
 
     def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
         axis = resolve_axis(self.axis, x.rank)
         return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
     def check(self, x: Array, indices: Array) -> None:
-        _check_range(indices, x.shape[self.axis])
+        _check_range(indices, x.shape[self.axis], from_end=self.from_end)
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
         self.check(x, indices)
@@ -51,9 +53,7 @@ class Lookup(Gather):
     """``Gather``, for which a negative index is a mistake."""
 
     in_onnx = False
-
-    def check(self, x: Array, indices: Array) -> None:
-        _check_range(indices, x.shape[self.axis], from_end=False)
+    from_end = False
 
 
 @register

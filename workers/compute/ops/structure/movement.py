@@ -42,9 +42,7 @@ class Shape(Operator):
     end: int | None = None
 
     reads_data = False
-
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(np.int64)
+    result_type = np.dtype(np.int64)
 
     def shape(self, x: TensorMeta) -> shapes.Shape:
         return (len(x.shape[self.start : self.end]),)
@@ -56,9 +54,7 @@ class Shape(Operator):
 @register
 class Size(Operator):
     reads_data = False
-
-    def dtype(self, shared: DType) -> DType:
-        return np.dtype(np.int64)
+    result_type = np.dtype(np.int64)
 
     def shape(self, x: TensorMeta) -> shapes.Shape:
         return ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -42,11 +42,11 @@ class Pad(Copying):
     def copies(
         self, out: Array, x: Array, pads: Array, value: Array | None, axes: Array | None
     ) -> CopyPairs:
-        amounts = np.array(_amounts(x.ndim, TensorMeta.of(pads), TensorMeta.of(axes)), int).reshape(
-            -1, 2
-        )
+        amounts = _amounts(x.ndim, TensorMeta(pads.shape, pads), TensorMeta.of(axes))
         filling = np.zeros((), x.dtype) if value is None else value.reshape(())
-        return padding_copies(out, x, amounts[:, 0].tolist(), filling, self.mode)
+        return padding_copies(
+            out, x, [cast(int, before) for before, _ in amounts], filling, self.mode
+        )
 
 
 def padding_copies(

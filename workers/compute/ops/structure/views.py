@@ -25,7 +25,8 @@ from trilane.workers.compute.workspace import Workspace
 
 
 class View(Operator):
-    is_view = True
+    """An operator whose result is the bytes of its first operand, in another shape."""
+
     only_moves = True
 
     def run(self, work: Workspace, out: Array, x: Array, *others: Any, **_: Any) -> None:
