@@ -135,9 +135,8 @@ class ArithmeticOperators(OperatorFamily):
         if form.quant is None:
             return self._combine(MatMul(), a, b, form)
         if stored(b).rank == 2:
-            return self._lower.finish(
-                self._lower.product(MatMul(), (a, b, None), (0, 1), form), form
-            )
+            y = self._lower.product(MatMul(), (a, b, None), (0, 1), form)
+            return self._lower.finish(y, form)
         left, right, _ = self._lower.affine(a, b, None, form, filters=-1)
         return self._lower.finish(self._lower.emit(MatMul(), left, right), form)
 

@@ -150,11 +150,9 @@ class Lowering(Emitter):
         return self.as_float(values, form.dtype) if form and form.dtype.kind == "f" else values
 
     def as_float(self, values: Value, dtype: DType) -> Value:
-        return (
-            self.emit(Narrow("float16"), values)
-            if dtype == np.float16
-            else self.cast(values, dtype)
-        )
+        if dtype == np.float16:
+            return self.emit(Narrow("float16"), values)
+        return self.cast(values, dtype)
 
     def finish(
         self, y: Value, form: Form, activation: Activation = None, rounding: Rounding | None = None
@@ -196,9 +194,8 @@ class Lowering(Emitter):
         """Apply a function that commutes with scaling, as a mean does."""
         values, scale = self.in_steps(x)
         y = self.times(function(values), scale / form.unit)
-        return self.finish(
-            y, form, activation, form.quant and Rounding.half_away(-form.quant.zero_point)
-        )
+        rounding = form.quant and Rounding.half_away(-form.quant.zero_point)
+        return self.finish(y, form, activation, rounding)
 
     def in_steps(self, x: Operand) -> tuple[Value, float]:
         """The values, and the real value of 1 among them."""
@@ -250,9 +247,8 @@ class Lowering(Emitter):
             zero = constant(x.quant.zero_point, x.dtype)
             zeros = constant(steps.zero_point.squeeze(), weights.dtype)
             sums = self.emit(integer, x.stored, self.transpose(weights.stored, *order), zero, zeros)
-            y = self.times(
-                self.cast(sums, np.float32), steps.scale.squeeze() * x.quant.scale / form.unit
-            )
+            factor = steps.scale.squeeze() * x.quant.scale / form.unit
+            y = self.times(self.cast(sums, np.float32), factor)
         elif isinstance(op, MatMul):
             y = self.emit(op, values, scaled)
         else:

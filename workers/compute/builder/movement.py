@@ -75,9 +75,8 @@ class MovementOperators(OperatorFamily):
         if activation:  # It must see the values before they are rounded to the result's range.
             y = lower.emit(op, *(lower.real(x, form.unit, form) for x in tensors))
             return lower.finish(y, form, activation)
-        return lower.with_quant(
-            lower.emit(op, *(lower.requantised(x, form) for x in tensors)), form.quant
-        )
+        parts = [lower.requantised(x, form) for x in tensors]
+        return lower.with_quant(lower.emit(op, *parts), form.quant)
 
     @operator(11)
     def split(self, x: Operand, parts: int | tuple[int, ...], axis: int = 0) -> tuple[Tensor, ...]:

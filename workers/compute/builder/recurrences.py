@@ -109,12 +109,8 @@ class RecurrentOperators(OperatorFamily):
         lower, coupled = self._lower, bool(weights) and weights[0] is None
 
         def joined(name: str, parts: Sequence[Operand | None] | None, count: int = 4) -> Value:
-            if (
-                parts is None
-                or len(parts) != count
-                or (parts[0] is None) != coupled
-                or None in parts[1:]
-            ):
+            missing = [part is None for part in parts or ()]
+            if parts is None or missing != [coupled] + [False] * (count - 1):
                 raise OperandError(
                     f"needs {count} {name}, and the input gate's in all lists or in none"
                 )
@@ -168,16 +164,9 @@ class RecurrentOperators(OperatorFamily):
         memory), and starts as zeros.
         """
         lower, shape = self._lower, tensor(time_weights).shape
-        if (
-            shape is None
-            or len(shape) != 2
-            or not shape[0]
-            or not shape[1]
-            or rank < 1
-            or shape[0] % rank
-        ):
+        filters, memory = shape if shape and len(shape) == 2 else (None, None)
+        if not filters or not memory or rank < 1 or filters % rank:
             raise OperandError(f"needs time_weights of (a multiple of {rank}, memory), got {shape}")
-        filters, memory = shape[0], shape[1]
         matrix, times, past, offsets = self._floats(
             x, tensor(feature_weights), time_weights, tensor(state), bias
         )

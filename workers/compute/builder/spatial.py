@@ -162,9 +162,8 @@ class SpatialOperators(OperatorFamily):
         """The maximum of each window."""
         lower, op = self._lower, self._pool(MaxPool, size, stride, padding)
         if tensor(x).quant:  # The largest integer stands for the largest value.
-            return lower.on_steps(
-                lambda y: y, lower.moved(op, x), Form.keeping(x, quant), activation
-            )
+            largest = lower.moved(op, x)
+            return lower.on_steps(lambda y: y, largest, Form.keeping(x, quant), activation)
         return lower.on_steps(partial(lower.emit, op), x, Form.keeping(x, quant), activation)
 
     @operator(5)
@@ -211,11 +210,8 @@ class SpatialOperators(OperatorFamily):
         """To a height and width. By default, result ``i`` lies at ``i * old / new``."""
         op = _resize("linear", align_corners, "half_pixel" if half_pixel else None)
         _channels(x, "x")
-        return self._lower.on_steps(
-            lambda values: self._lower.emit(op, values, None, None, stored(size)),
-            x,
-            Form.keeping(x, quant),
-        )
+        lower, form = self._lower, Form.keeping(x, quant)
+        return lower.on_steps(lambda y: lower.emit(op, y, None, None, stored(size)), x, form)
 
     @operator(101)
     def resize_nearest(
@@ -230,13 +226,12 @@ class SpatialOperators(OperatorFamily):
 def _resize(mode: str, align_corners: bool, centred: str | None) -> Resize:
     if align_corners and centred:
         raise NotSupportedError("both align_corners and half_pixel")
+    coordinates = "align_corners" if align_corners else centred or "asymmetric"
     return make(
         Resize,
         mode=mode,
         in_float32=mode == "nearest",
         axes=(1, 2),
-        coordinate_transformation_mode="align_corners"
-        if align_corners
-        else centred or "asymmetric",
+        coordinate_transformation_mode=coordinates,
         nearest_mode="round_prefer_ceil" if align_corners else "floor",
     )

@@ -72,9 +72,8 @@ class UnaryOperators(OperatorFamily):
     @operator(120)
     def gelu(self, x: Operand, *, approximate: bool = False, quant: QuantOption = None) -> Tensor:
         """x times the normal distribution up to x, or that formula's approximation by tanh."""
-        return self._map(
-            activations.Gelu("tanh" if approximate else "none"), x, Form.like(x, quant)
-        )
+        op = activations.Gelu("tanh" if approximate else "none")
+        return self._map(op, x, Form.like(x, quant))
 
     @operator(121)
     def hard_swish(self, x: Operand, *, quant: QuantOption = None) -> Tensor:
@@ -148,9 +147,8 @@ class UnaryOperators(OperatorFamily):
     @operator(17)
     def l2_normalization(self, x: Operand, *, axis: int = -1, quant: QuantOption = None) -> Tensor:
         """x, divided by its length along an axis, or by 1e-6 if that is more."""
-        return self._map(
-            normalisation.LpNormalization(axis, least_norm=1e-6), x, Form.spanning(x, quant, -1, 1)
-        )
+        op = normalisation.LpNormalization(axis, least_norm=1e-6)
+        return self._map(op, x, Form.spanning(x, quant, -1, 1))
 
     @operator(8)
     def local_response_normalization(

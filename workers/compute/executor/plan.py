@@ -70,9 +70,8 @@ class Plan:
             slot: np.ndarray(self._shape(slot), dtypes[slot], memory, self._offsets[owner])
             for slot, owner in self._owners.items()
         }
-        operands = (
-            arrays | known
-        )  # A step is scheduled before the inputs that decide shapes arrive.
+        # A step is scheduled before the inputs that decide shapes arrive, so it gets their copies.
+        operands = arrays | known
         steps = [
             BoundStep(
                 step, tuple(None if s is None else operands[s] for s in step.outputs + step.inputs)

@@ -38,14 +38,12 @@ def import_image(image: memoryview) -> IrGraph:
         for spec in outputs:
             check_limits(tuple(size or 0 for size in spec.shape or ()))
         named = dict(zip((spec.name for spec in inputs), given, strict=True))
-        if len(named) < len(given) or not all(
-            map(_suits, outputs, (value for _, value in results))
-        ):
+        suited = map(_suits, outputs, (value for _, value in results))
+        if len(named) < len(given) or not all(suited):
             raise ValueError("its signature does not suit its steps")
     graph = IrGraph(named, results)
-    return replace(
-        passes.optimise(graph) if version == 1 else graph, signature=Signature(inputs, outputs)
-    )
+    graph = passes.optimise(graph) if version == 1 else graph
+    return replace(graph, signature=Signature(inputs, outputs))
 
 
 def _inputs(specs: Sequence[TensorSpec], ties: Sequence[tuple[int, Sequence[int]]]) -> list[Value]:

@@ -147,12 +147,8 @@ def _propagate(
     if not partial:
         return op.evaluate(WORKSPACE, operands, shapes, dtypes)
     for position, operand in enumerate(operands):
-        if (
-            op.reads_data
-            and operand
-            and operand.data is not None
-            and not op.operand(position).types
-        ):
+        moved = op.reads_data and not op.operand(position).types
+        if moved and operand and operand.data is not None:
             operand.data = operand.data.astype(object)
     (result,) = op.evaluate(WORKSPACE, operands, shapes, [np.dtype(object)])
     return [result.astype(dtypes[0]) if is_static(tuple(result.flat)) else result]

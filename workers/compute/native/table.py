@@ -139,10 +139,8 @@ class Table:
             steps = [word + (1 << shift - 1) >> shift for word in words]
             firsts = [word - (step << shift) for word, step in zip(words, steps, strict=True)]
             words = [team.address, address, self._shared_turns, len(words), *firsts, *steps]
-            address, cycles = (
-                self.library.kernels[SHARE][0],
-                cycles * self._shared_turns // team.size,
-            )
+            address = self.library.kernels[SHARE][0]
+            cycles = cycles * self._shared_turns // team.size
         assert len(words) <= MAX_WORDS and self._depth <= MAX_DEPTH
         for place, word in enumerate(words):
             if not -_HALF <= word < _HALF:

@@ -95,9 +95,8 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
 
     def result_dtypes(self, dtypes: Sequence[DType | None]) -> list[DType]:
         """Check the operands' number and types; ``None`` stands for one that is left out."""
-        if len(dtypes) < len(self.operands) or (
-            len(dtypes) > len(self.operands) and not self.variadic
-        ):
+        extra = len(dtypes) - len(self.operands)
+        if extra < 0 or (extra and not self.variadic):
             raise OperandError(f"takes {len(self.operands)} operands, got {len(dtypes)}")
         shared = []
         for position, dtype in enumerate(dtypes):

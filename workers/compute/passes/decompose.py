@@ -103,11 +103,10 @@ def _quantise_dynamically(site: Site, _: Operator) -> list[Value]:
 def _round_to_bytes(site: Site, op: quantised.RoundToBytes) -> Value:
     x = site.operand(0)
     low, high = _range(site, ints(range(op.axis % x.meta.rank, x.meta.rank)))
-    span = (
-        site.emit(Max(), high, site.emit(Neg(), low))
-        if op.symmetric
-        else site.emit(Sub(), high, low)
-    )
+    if op.symmetric:
+        span = site.emit(Max(), high, site.emit(Neg(), low))
+    else:
+        span = site.emit(Sub(), high, low)
     scale = _divisor(site, site.emit(Div(), span, _number(127 if op.symmetric else 255)))
     steps = site.emit(Round(), site.emit(Div(), x, scale))
     if not op.symmetric:
@@ -155,13 +154,9 @@ def _pick(site: Site, op: Gather) -> Value | None:
     """One constant index is a slice, which can follow a transpose."""
     x, index = site.operand(0), site.operand(1).array
     size = x.meta.shape[op.axis]
-    if (
-        index is None
-        or index.ndim
-        or x.data is not None
-        or not isinstance(size, int)
-        or not -size <= index < size
-    ):
+    if index is None or index.ndim or x.data is not None:
+        return None
+    if not isinstance(size, int) or not -size <= index < size:
         return None
     return site.squeeze(site.cut(x, op.axis, int(index) % size, int(index) % size + 1), op.axis)
 

@@ -107,9 +107,7 @@ def _gelu(match: _Match) -> Value:
     pairs = [pair for pair in either_order(match.site.node) if producer(pair[0], Mul)]
     _require(pairs)
     factors = [*match.made_by(pairs[0][0], Mul), pairs[0][1]]
-    gates = [
-        value for value in factors if value.node and producer(value, Add) and _has_erf(value.node)
-    ]
+    gates = list(filter(_adds_to_erf, factors))
     _require(gates)
     erf, one = match.with_scalar(gates[0], Add)
     x, scale = match.scaled(match.made_by(erf, Erf)[0])
@@ -118,8 +116,9 @@ def _gelu(match: _Match) -> Value:
     return match.site.emit(Gelu(), x, fusing=match.nodes())
 
 
-def _has_erf(node: Node) -> bool:
-    return any(producer(value, Erf) for value in node.inputs)
+def _adds_to_erf(value: Value) -> bool:
+    node = producer(value, Add)
+    return node is not None and any(producer(term, Erf) for term in node.inputs)
 
 
 def _attention(match: _Match) -> Value:

@@ -174,9 +174,8 @@ class _Importer:
         for attribute in node.attribute:
             if attribute.type not in _PLAIN_ATTRIBUTES:
                 raise NotSupportedError(f"attribute {text(attribute.name)}: no number or text")
-        return Custom(
-            name, len(node.input), {text(a.name): self._attribute(a) for a in node.attribute}
-        )
+        attributes = {text(a.name): self._attribute(a) for a in node.attribute}
+        return Custom(name, len(node.input), attributes)
 
     def _if(self, node: SourceNode, scope: Scope) -> Sequence[Value] | None:
         """A condition that is known by now leaves one branch, in the place of the node."""

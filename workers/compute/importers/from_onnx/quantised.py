@@ -24,11 +24,8 @@ from trilane.workers.compute.shapes import OperandError, check_same
 def _quantize(node: SourceNode) -> Value:
     node.attributes.pop("saturate", None)  # Only for float8.
     node.accept("precision", 0)
-    code, scale, zero = (
-        node.attributes.pop("output_dtype", 0),
-        node.input(1),
-        node.optional_input(2),
-    )
+    code = node.attributes.pop("output_dtype", 0)
+    scale, zero = node.input(1), node.optional_input(2)
     dtype = element_type(code) if code else zero.dtype if zero else np.dtype(np.uint8)
     if zero and zero.dtype != dtype:
         raise OperandError(f"has a zero point of {zero.dtype} for a result of {dtype}")

@@ -70,9 +70,8 @@ def _activations(node: SourceNode, directions: int) -> list[activations.Activati
         if name.lower() not in _ACTIVATIONS:
             raise NotSupportedError(f"activation {name}")
         kind = _ACTIVATIONS[name.lower()]
-        chosen.append(
-            kind(**{key: lists[key].pop(0) for key in kind.__struct_fields__ if lists[key]})
-        )
+        parameters = {key: lists[key].pop(0) for key in kind.__struct_fields__ if lists[key]}
+        chosen.append(kind(**parameters))
     return chosen
 
 

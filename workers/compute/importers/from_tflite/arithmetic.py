@@ -155,11 +155,8 @@ def _fully_connected(node: SourceNode) -> Tensor:
     x, keep_axes = node[0], node.option("KeepNumDims", False)
     symmetric = not node.option("AsymmetricQuantizeInputs", False)
     if _is_hybrid(node):
-        x = (
-            x
-            if keep_axes
-            else node.graph.reshape(x, [-1, *(size or 0 for size in (node[1].shape or ())[1:])])
-        )
+        if not keep_axes:
+            x = node.graph.reshape(x, [-1, *(size or 0 for size in (node[1].shape or ())[1:])])
         x = node.graph.dynamic_fake_quant(x, axis=-1, symmetric=symmetric)
     operands = x, node[1], node.optional(2)
     return _same_name(node, *operands, keep_axes=keep_axes, activation=node.activation)
@@ -174,11 +171,8 @@ def _is_hybrid(node: SourceNode) -> bool:
 def _batch_matmul(node: SourceNode) -> Tensor:
     def operand(position: int, flipped: bool) -> Tensor:
         *outer, rows, columns = range(max(node.rank(position), 2))
-        return (
-            node.graph.transpose(node[position], (*outer, columns, rows))
-            if flipped
-            else node[position]
-        )
+        x = node[position]
+        return node.graph.transpose(x, (*outer, columns, rows)) if flipped else x
 
     node.ignore("AsymmetricQuantizeInputs")
     a, b = operand(0, node.option("AdjX", False)), operand(1, node.option("AdjY", False))

@@ -23,16 +23,12 @@ def translator(operator: FileOperator) -> Translator:
 
 
 def _translate(name: str, node: SourceNode) -> list[Tensor]:
-    op = Custom(name, len(node.inputs), _options(node.operator))
+    op = Custom(name, len(node.inputs), _options(node.operator.custom_options))
     return node.emit(op, *(node.stored(i) if x else None for i, x in enumerate(node.inputs)))
 
 
-def _options(operator: FileOperator) -> dict[str, Any]:
+def _options(encoded: memoryview | None) -> dict[str, Any]:
     try:
-        return (
-            dict(flexbuffers.Loads(bytes(operator.custom_options)))
-            if operator.custom_options
-            else {}
-        )
+        return dict(flexbuffers.Loads(bytes(encoded))) if encoded else {}
     except (ValueError, TypeError, LookupError, RecursionError, struct.error):
         raise NotSupportedError("options that are no FlexBuffers map") from None

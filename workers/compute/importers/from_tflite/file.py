@@ -157,9 +157,8 @@ def _operator(operator: Any, names: list[str]) -> FileOperator:
     options, non_default = _options(operator)
     inputs, outputs = _numbers(operator, "Inputs"), _numbers(operator, "Outputs")
     custom = operator.CustomOptionsAsNumpy().data if operator.CustomOptionsLength() else None
-    return FileOperator(
-        names[operator.OpcodeIndex()], inputs, outputs, options, non_default, custom
-    )
+    name = names[operator.OpcodeIndex()]
+    return FileOperator(name, inputs, outputs, options, non_default, custom)
 
 
 def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:

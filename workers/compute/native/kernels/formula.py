@@ -66,9 +66,8 @@ class Formula(NamedTuple):
             for place in term.operands:
                 # A kernel may hold whole numbers as floats. A conversion takes them as they are.
                 declared = place < len(self.inputs) and term.function.apply is not Value.to
-                operands.append(
-                    values[place].to(self.inputs[place].dtype) if declared else values[place]
-                )
+                x = values[place]
+                operands.append(x.to(self.inputs[place].dtype) if declared else x)
             values.append(term.function.apply(*operands, *term.parameters))
         return values[-1].to(self.dtype)
 

@@ -66,10 +66,8 @@ class _Line:
                 yield span, span.start
         else:
             for place in loop(0, argument("size"), 1, carrying):
-                yield (
-                    self._across._replace(start=place * argument("inner") + self._across.start),
-                    place,
-                )
+                start = place * argument("inner") + self._across.start
+                yield self._across._replace(start=start), place
 
     def fold(
         self,
@@ -99,11 +97,9 @@ class _Line:
 
     def places(self, span: Span, first: Index) -> Value:
         start = alike(first)[0].to(INT32)
-        return (
-            start.broadcast(span.lanes)
-            if self._across
-            else vector_of(range(span.lanes), INT32) + start
-        )
+        if self._across:
+            return start.broadcast(span.lanes)
+        return vector_of(range(span.lanes), INT32) + start
 
     def _origin(self) -> Value:
         return argument("origin") + self.outer * argument("out_step")

@@ -141,11 +141,10 @@ def _add_products(
     for i, left in enumerate(lefts):
         x = left[0].broadcast(lanes())
         for total, w in zip(sums[i * vectors :], weights, strict=False):
-            results.append(
-                dot_add(dot, total, x.bits_as(dot.activations), w)
-                if dot
-                else x.multiply_add(w, total)
-            )
+            if dot:
+                results.append(dot_add(dot, total, x.bits_as(dot.activations), w))
+            else:
+                results.append(x.multiply_add(w, total))
     return results
 
 
@@ -185,10 +184,8 @@ def pack_rows(dot: Dot, dtype: DType, length: Extent, row_terms: bool) -> None:
         out = pointer("packed", packed) + row * argument("packed_step")
         sums = [constant(0, INT32, lanes())] * row_terms
         for segment in loop(0, segments, 1, sums):
-            source, target = (
-                start + pointer("segment_offsets", INDEX)[segment],
-                out + segment * size,
-            )
+            source = start + pointer("segment_offsets", INDEX)[segment]
+            target = out + segment * size
             for span in length.spans(1, sums):
                 # The next segment overwrites what a whole vector stores past the end of this one.
                 target[span._replace(live=None)] = x = converted(source[span])

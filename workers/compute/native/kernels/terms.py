@@ -131,9 +131,8 @@ FUNCTIONS: dict[type[Operator], Function] = {
 def attributes(op: Operator) -> tuple[list[float], tuple[Hashable, ...]]:
     """An operator's numbers, which are data to a kernel, and the attributes that shape its code."""
     values = [getattr(op, name) for name in op.__struct_fields__]
-    return [v for v in values if not isinstance(v, str)], tuple(
-        v for v in values if isinstance(v, str)
-    )
+    numbers = [value for value in values if not isinstance(value, str)]
+    return numbers, tuple(value for value in values if isinstance(value, str))
 
 
 def activate(op: Operator | None, x: Value) -> Value:

@@ -77,10 +77,8 @@ def slide(window: Window, channels: Extent, formula: Formula) -> None:
             for span in channels.spans():
                 totals = _combine(window, addresses, span, size)
                 if window.combine == "mean":
-                    high, wide = (
-                        pointer("row_counts", FLOAT)[y],
-                        pointer("column_counts", FLOAT) + x,
-                    )
+                    high = pointer("row_counts", FLOAT)[y]
+                    wide = pointer("column_counts", FLOAT) + x
                     totals = [total / (high * wide[pixel]) for pixel, total in enumerate(totals)]
                 origins = [origin + size * pixel for pixel in range(window.pixels)]
                 finish(formula, origins, [span], [[total] for total in totals])

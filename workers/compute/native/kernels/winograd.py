@@ -89,10 +89,8 @@ def _locate_row(addresses: Pointer, image: Value, y: Value, x: Value, count: int
     limit = where(y.to("uint64") < argument("height", "uint64"), width, 0)
     for first in range(0, count, lanes() // 2):
         gaps = vector_of(range(first, first + lanes() // 2), INDEX)
-        inside, found = (
-            (gaps + x >= 0) & (gaps + x < limit),
-            gaps * size + (image + (y * width + x) * size),
-        )
+        inside = (gaps + x >= 0) & (gaps + x < limit)
+        found = gaps * size + (image + (y * width + x) * size)
         addresses[Span(first, gaps.lanes)] = where(inside, found, argument("filling"))
 
 

@@ -77,13 +77,9 @@ def _dequantises(node: Node | None, depth: int = 3) -> bool:
     """Such a node costs less to repeat for each reader than to store as floats."""
     if node and isinstance(node.op, Cast):
         return operand(node, 0).dtype.itemsize < node.outputs[0].dtype.itemsize
-    scales = node and depth > 1 and isinstance(node.op, Add | Sub | Mul)
-    return bool(
-        node
-        and scales
-        and _is_number(operand(node, 1))
-        and _dequantises(operand(node, 0).node, depth - 1)
-    )
+    if not node or depth <= 1 or not isinstance(node.op, Add | Sub | Mul):
+        return False
+    return _is_number(operand(node, 1)) and _dequantises(operand(node, 0).node, depth - 1)
 
 
 def find_groups(
@@ -123,9 +119,7 @@ def find_groups(
 def _fits(node: Node, group: Group) -> bool:
     """A node that is broadcast stays apart, or it would be computed again for each repetition."""
     own, wanted = shape_of(node.outputs[0]), shape_of(group.result)
-    alike = len(own) == len(wanted) and all(
-        (a == 1) == (b == 1) for a, b in zip(own, wanted, strict=True)
-    )
+    alike = [n == 1 for n in own] == [n == 1 for n in wanted]
     return alike and group.operands + _size(node) <= _MOST_OPERANDS
 
 
@@ -208,11 +202,10 @@ def _formula(group: Group, kind_of: Callable[[Value], Kind]) -> tuple[Formula, F
 
     places = {}
     for x in group.inputs():
-        places[x] = (
-            add(x.dtype, "constant", x.array.item())
-            if x.array is not None and _is_number(x)
-            else add(x.dtype, kind_of(x))
-        )
+        if x.array is not None and _is_number(x):
+            places[x] = add(x.dtype, "constant", x.array.item())
+        else:
+            places[x] = add(x.dtype, kind_of(x))
         if inputs[-1].kind not in ("head", "constant"):
             tensors[x] = inputs[-1]
     members = group.members[::-1]

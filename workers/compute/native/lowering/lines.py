@@ -46,9 +46,8 @@ def line_axes(node: Node) -> range | None:
     op: Any = node.op
     rank = len(shape_of(node.inputs[0]))
     if not isinstance(op, Reduction):
-        return range(
-            op.axis % rank, rank if isinstance(op, LayerNormalization) else op.axis % rank + 1
-        )
+        first = op.axis % rank
+        return range(first, rank if isinstance(op, LayerNormalization) else first + 1)
     if not is_constant(node.inputs[1]):
         return None
     axes = sorted(op.reduced_axes(rank, node.operands()[1])) or [0, -1]
@@ -89,9 +88,8 @@ def _lines(draft: StepDraft, size: Dim | None = None) -> tuple[kernels.Lines, Di
 def _softmax(draft: StepDraft) -> StepSpec:
     lines, _, fields = _lines(draft)
     kernel = kernels.softmax if isinstance(draft.op, Softmax) else kernels.log_softmax
-    return StepSpec(
-        Rescaling, fields | {"kernel": draft.number(kernel(lines, draft.formula)), "cost": 24}
-    )
+    fields |= {"kernel": draft.number(kernel(lines, draft.formula)), "cost": 24}
+    return StepSpec(Rescaling, fields)
 
 
 @lowers(

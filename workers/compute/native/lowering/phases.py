@@ -95,6 +95,5 @@ def _interleave(site: Site, y: Value, strides: list[int], groups: int, filters: 
     if is_static(sizes):
         return site.reshape(woven, 0, *np.multiply(sizes, strides).tolist(), groups * filters)
     scaled = site.emit(Mul(), site.emit(Shape(1, -1), y), ints(strides))
-    return site.emit(
-        Reshape(), woven, site.emit(Concat(0), ints([0]), scaled, ints([groups * filters]))
-    )
+    wanted = site.emit(Concat(0), ints([0]), scaled, ints([groups * filters]))
+    return site.emit(Reshape(), woven, wanted)

@@ -55,12 +55,9 @@ def split_reduction(site: Site) -> Value | None:
     op, x = site.op, site.operand(0)
     if not isinstance(op, Reduction) or isinstance(op, ReduceL2) or site.result.shape is None:
         return None
-    if (
-        x.shape is None
-        or x.dtype != FLOAT
-        or not is_constant(site.node.inputs[1])
-        or line_axes(site.node)
-    ):
+    if x.shape is None or x.dtype != FLOAT:
+        return None
+    if not is_constant(site.node.inputs[1]) or line_axes(site.node):
         return None
     for axis in sorted(op.reduced_axes(len(x.shape), site.node.operands()[1]), reverse=True):
         x = site.emit(op, x, ints([axis]))

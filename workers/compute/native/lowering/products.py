@@ -143,16 +143,12 @@ def has_byte_weights(node: Node) -> bool:
 def _float_layer(draft: StepDraft) -> StepSpec:
     if side := _winograd_side(draft):
         return _winograd_layer(draft, side)
-    matrices, bias, length = (
-        _by_group(draft, draft.array(1)),
-        draft.array(2),
-        _segment_length(draft),
-    )
+    matrices, bias = _by_group(draft, draft.array(1)), draft.array(2)
+    length = _segment_length(draft)
     (groups, depth, columns), filters = matrices.shape, draft.array(1).shape[-1]
     tile = _tile(draft.target, columns, length, segments=depth // length)
-    scattered = (
-        filters > tile.vectors * draft.target.lanes
-    )  # The processor follows a single stream.
+    # The processor prefetches a single stream by itself.
+    scattered = filters > tile.vectors * draft.target.lanes
     tile = tile._replace(
         segmented=length < depth, biased=True, prefetches=scattered and depth >= _LONG_STEPS
     )
@@ -272,10 +268,8 @@ def _is_plain_recurrence(node: Node) -> bool:
 @lowers([RnnLayer, GruLayer, LstmLayer], _is_plain_recurrence)
 def _recurrence(draft: StepDraft) -> StepSpec:
     op, weights, lengths = draft.op, draft.array(1), draft.inputs[2]
-    units, encoded = (
-        len(weights),
-        msgspec.msgpack.encode(msgspec.structs.replace(op, reverse=False)),
-    )
+    units = len(weights)
+    encoded = msgspec.msgpack.encode(msgspec.structs.replace(op, reverse=False))
     chosen = _product(draft, _tile(draft.target, units, units), units, PLAIN)
     matrices = weights.reshape(units, op.gates, units).swapaxes(0, 1)
     draft.pack(1, ("gates", op.gates), lambda: _panels(matrices, chosen.width))

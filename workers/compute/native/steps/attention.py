@@ -38,16 +38,15 @@ class Attention(Native, kw_only=True):
             if mask.shape[-1:] != (keys,):
                 mask = dense_copy(table, spread(mask, (*mask.shape[:-1], keys)))
             mask = spread(mask, (batch, heads, queries, keys))
+        masks, mask_strides = (0, (0, 0, 0)) if mask is None else (address_of(mask), mask.strides)
         step = staggered(4 * keys) // 4
         most = even_size(queries, self.scoring.block_rows(4 * step, keys, 0), self.scoring.rows)
         scores = address_of(table.scratch(FLOAT, most, step))
         for (item, head), _ in table.tiles((batch, heads), 1):
             keyed, valued = (address_of(x) + offset((item, head), x.strides) for x in (k, v))
             for row, rows in table.blocks(queries, most):
-                asking, shape = (
-                    address_of(q) + offset((item, head, row), q.strides),
-                    (rows, depth, keys),
-                )
+                asking = address_of(q) + offset((item, head, row), q.strides)
+                shape = rows, depth, keys
                 self.scoring.multiply(
                     table, asking, shape, q.strides[2], keyed, 0, out=scores, out_step=step
                 )
@@ -59,10 +58,8 @@ class Attention(Native, kw_only=True):
                     outer=rows,
                     size=keys,
                     scale=bits_of(self.head.scale, FLOAT),
-                    mask=0
-                    if mask is None
-                    else address_of(mask) + offset((item, head, row), mask.strides),
-                    mask_step=0 if mask is None else mask.strides[2] // 4,
+                    mask=masks + offset((item, head, row), mask_strides),
+                    mask_step=mask_strides[2] // 4,
                 )
                 origin, shape = ((item * queries + row) * heads + head) * width, (rows, keys, width)
                 self.blending.multiply(

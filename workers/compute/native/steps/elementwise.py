@@ -36,9 +36,8 @@ class Map(Native, kw_only=True):
         row, tensors = out.shape[len(outer) :], {"out": (out, True)}
         for (name, kind), x in zip(self.formula.tensors, operands, strict=True):
             x = x.reshape((1,) * (out.ndim - x.ndim) + x.shape)
-            if (
-                kind == "full" and x.shape[len(outer) :] != row
-            ):  # A dynamic size turned out to be 1.
+            # The two differ if a dynamic size turned out to be 1.
+            if kind == "full" and x.shape[len(outer) :] != row:
                 x = dense_copy(table, spread(x, x.shape[: len(outer)] + row))
             tensors[name] = spread(x, out.shape), kind == "full"
         strides = (x.strides[: len(outer)] for x, _ in tensors.values())

@@ -96,10 +96,8 @@ class Layer(Native, kw_only=True):
                     column=group * (filters // groups),
                 )
                 block = packing.record(table, packed, terms, block) if packing else block
-                panels, columns = (
-                    address_of(weights) + group * weights.strides[0],
-                    filters // groups,
-                )
+                panels = address_of(weights) + group * weights.strides[0]
+                columns = filters // groups
                 self.product.multiply_block(table, panels, weights.strides[1], columns, **block)
 
 

@@ -36,15 +36,11 @@ class Recurrence(Native, kw_only=True):
             copy(table, state, zero if first is None else first)
         extra = next(iter(others[op.states :]), None)
         most = min(max(TASK_CYCLES // (_CYCLES_PER_UNIT * units + 1), 1), max(batch, 1))
-        recalled, reset = (
-            table.scratch(FLOAT, most, op.gates * units),
-            table.scratch(FLOAT, most, units),
-        )
+        recalled = table.scratch(FLOAT, most, op.gates * units)
+        reset = table.scratch(FLOAT, most, units)
         arguments = {"units": units, "times": times, "recalled": address_of(recalled)}
-        arguments |= {
-            "reset": address_of(reset),
-            "extra": 0 if extra is None else address_of(extra),
-        }
+        arguments["reset"] = address_of(reset)
+        arguments["extra"] = 0 if extra is None else address_of(extra)
         for item, count in table.blocks(batch, most):
             for name, state in zip(("state", "memory"), states, strict=False):
                 arguments[name] = address_of(state) + 4 * item * units
@@ -53,9 +49,8 @@ class Recurrence(Native, kw_only=True):
             for turn in table.loop(times):
                 time = times - 1 - turn if op.reverse else turn
                 for name, tensor in (("x", x), ("y", out)):
-                    arguments[name] = (
-                        address_of(tensor) + 4 * (time * batch + item) * tensor.shape[2]
-                    )
+                    start = 4 * (time * batch + item) * tensor.shape[2]
+                    arguments[name] = address_of(tensor) + start
                 self._step(table, arguments | {"time": time, "batch": count}, weights)
 
     def _step(self, table: Table, arguments: Arguments, weights: Array) -> None:

@@ -104,10 +104,8 @@ class Extent(NamedTuple):
     @classmethod
     def whole(cls, name: str, size: object, lanes: int) -> Extent:
         """For a kernel whose calls are never given a part of a short extent."""
-        short = isinstance(size, int) and size <= _SHORT
-        return cls.of(name, size, lanes)._replace(
-            size=size if isinstance(size, int) and short else None
-        )
+        short = size if isinstance(size, int) and size <= _SHORT else None
+        return cls.of(name, size, lanes)._replace(size=short)
 
     def spans(self, vectors: int = 1, carrying: list[Any] | None = None) -> Iterator[Span]:
         """Cover the elements: so many vectors at a time, then one at a time, and then the tail."""

@@ -51,9 +51,8 @@ def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Value, Opera
     def apply(self: Value, other: Operand) -> Value:
         a, b = alike(other, self) if reflected else alike(self, other)
         instruction = _INSTRUCTIONS[symbol][{"f": 0, "i": 1}.get(a.dtype.kind, 2)]
-        return emit(
-            f"{instruction} {a}, {b.text}", BOOL if "cmp" in instruction else a.dtype, a.lanes
-        )
+        dtype = BOOL if "cmp" in instruction else a.dtype
+        return emit(f"{instruction} {a}, {b.text}", dtype, a.lanes)
 
     return apply
 

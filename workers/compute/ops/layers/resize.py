@@ -144,9 +144,8 @@ class Resize(Operator):
             if stretch.size != stretch.length or (places != np.arange(stretch.size)).any():
                 outside = (places < 0) | (places > stretch.size - 1)
                 neighbours, weights = self._taps(stretch, places)
-                moves.append(
-                    AxisResize(axes[index], neighbours.clip(0, stretch.size - 1), weights, outside)
-                )
+                neighbours = neighbours.clip(0, stretch.size - 1)
+                moves.append(AxisResize(axes[index], neighbours, weights, outside))
         # What shrinks goes first. Of the rest the outer axes go last, since they copy long runs.
         return sorted(moves, key=lambda move: (len(move.outside) > shape[move.axis], -move.axis))
 
@@ -191,9 +190,8 @@ class Resize(Operator):
     def _taps(self, stretch: _Stretch, places: Array) -> tuple[Array, Array]:
         """Indices and weights, as (tap, result). Antialiasing widens the filter to shrink."""
         if self.mode == "nearest":
-            return _NEAREST[self.nearest_mode](places[None]).astype(np.intp), np.ones_like(
-                places[None]
-            )
+            nearest = _NEAREST[self.nearest_mode](places[None])
+            return nearest.astype(np.intp), np.ones_like(places[None])
         narrowing = min(stretch.exact / stretch.size, 1) if self.antialias else 1
         reach = math.ceil((1 if self.mode == "linear" else 2) / narrowing)
         neighbours = np.floor(places).astype(np.intp) + np.arange(1 - reach, reach + 1)[:, None]
