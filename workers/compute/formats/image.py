@@ -28,8 +28,7 @@ from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.protocol.client import Spec
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import DTYPES, Array, signature_from_wire, to_wire
-from trilane.workers.compute.ir.program import Program, Step, Tie
-from trilane.workers.compute.native.loader import Code, Entry
+from trilane.workers.compute.ir.program import Code, Entry, Program, Step, Tie
 from trilane.workers.compute.native.steps.base import STEPS
 from trilane.workers.compute.ops.base import operator_from
 from trilane.workers.compute.ops.custom import MissingOperatorError

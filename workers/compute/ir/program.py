@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from trilane.runtime.tensors import Array, Signature
-from trilane.workers.compute.native.loader import Code
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.workspace import DType
 
@@ -32,6 +31,20 @@ class Tie(NamedTuple):
 
     axis: int
     inputs: tuple[int, ...]
+
+
+class Entry(NamedTuple):
+    """Where a kernel starts in the code, and the names of its arguments in their order."""
+
+    offset: int
+    arguments: tuple[str, ...]
+
+
+class Code(NamedTuple):
+    """A model's kernels, as position-independent machine code."""
+
+    text: memoryview
+    entries: Sequence[Entry]
 
 
 @dataclass(frozen=True)

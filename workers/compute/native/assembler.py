@@ -7,9 +7,9 @@ from functools import cache, lru_cache
 from typing import Any
 
 from trilane.runtime.system.shm import aligned
+from trilane.workers.compute.ir.program import Code, Entry
 from trilane.workers.compute.native import linker
 from trilane.workers.compute.native.kernels.base import Kernel
-from trilane.workers.compute.native.loader import Code, Entry
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.writer import writing
 

@@ -4,29 +4,13 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.system import linux, shm
 from trilane.runtime.tensors import Array
-
-
-class Entry(NamedTuple):
-    """Where a kernel starts in the code, and the names of its arguments in their order."""
-
-    offset: int
-    arguments: tuple[str, ...]
-
-
-class Code(NamedTuple):
-    """A model's kernels, as position-independent machine code."""
-
-    text: memoryview
-    entries: Sequence[Entry]
 
 
 def address_of(array: Array) -> int:

@@ -26,8 +26,9 @@ import numpy as np
 
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.ir.program import Code
 from trilane.workers.compute.native import loader
-from trilane.workers.compute.native.loader import Code, address_of
+from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.team import Team
 from trilane.workers.compute.workspace import Arena, DType, never_interrupt
 
