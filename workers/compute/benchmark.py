@@ -1,4 +1,4 @@
-"""How fast the core is on this machine."""
+"""A measurement of the compute core's speed on this machine."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ _TRIES = 10
 
 
 def measure_gflops() -> Performance:
-    """Of one fully connected layer with its activation, at the best of a few tries on one core."""
+    """Time a fully connected layer with its activation in each type, on one CPU core."""
     return Performance(_rate("float16", None), _rate("float32", None), _rate("uint8", (0.5, 128)))
 
 
 def _rate(dtype: str, quant: tuple[float, int] | None) -> float:
+    """Return the GFLOPS of the best of a few tries."""
     graph = InternalGraph()
     x = graph.input("x", (_ROWS, _WIDTH), dtype, quant=quant)
     weights = graph.constant(np.ones((_WIDTH, _WIDTH), dtype), quant=quant)

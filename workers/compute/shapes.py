@@ -21,19 +21,27 @@ from trilane.workers.compute.limits import (
 
 
 class OperandError(Exception):
-    """An operator cannot take these operands. The catcher knows whether to blame model or data."""
+    """An operator cannot take these operands.
+
+    The message continues a sentence whose subject is the node. Whoever catches the error adds that
+    subject, and knows whether the model or the request is at fault.
+    """
 
 
 class TooLargeError(OperandError):
-    """A tensor would exceed a limit."""
+    """A tensor would exceed one of the core's limits."""
 
 
 class UndecidedError(Exception):
-    """Not even the rank of a result can be told before the model runs."""
+    """A shape rule cannot tell even the rank of its result before the model runs."""
 
 
 class Unknown:
-    """A number that only a run will tell. Two are known to be equal if they are one object."""
+    """A number that is not known until the model runs.
+
+    Arithmetic on it gives a new ``Unknown``. Two are known to be equal only if they are the same
+    object.
+    """
 
     __slots__ = ()
 
@@ -65,6 +73,7 @@ class TensorMeta:
 
     @staticmethod
     def of(array: Array | None) -> TensorMeta | None:
+        """Describe an array whose elements are all known. ``None`` stays ``None``."""
         return None if array is None else TensorMeta(array.shape, array)
 
     @property
@@ -72,13 +81,13 @@ class TensorMeta:
         return len(self.shape)
 
     def number(self) -> Any:
-        """The only element, or an ``Unknown``."""
+        """Return the tensor's only element, or an ``Unknown`` if that is not known."""
         if any(differ(dim, 1) for dim in self.shape):
             raise OperandError(f"needs one number, got shape {self.shape}")
         return Unknown() if self.data is None else self.data.item()
 
     def dims(self) -> Shape:
-        """The elements of a list of sizes, known or not."""
+        """Return the elements of a list of sizes, some of which may be ``Unknown``."""
         if self.rank > 1:
             raise OperandError(f"needs a list of sizes or axes, got shape {self.shape}")
         if self.data is None:
@@ -88,7 +97,7 @@ class TensorMeta:
         return tuple(self.data.reshape(-1).tolist())
 
     def ints(self) -> tuple[int, ...]:
-        """The elements of a list that the rule cannot do without."""
+        """Return the elements of a list, or raise ``UndecidedError`` unless all are known."""
         dims = self.dims()
         if not is_static(dims):
             raise UndecidedError
@@ -122,6 +131,7 @@ def differ(a: Dim, b: Dim) -> bool:
 
 
 def broadcast(*shapes: Shape) -> Shape:
+    """Broadcast shapes as numpy does, keeping what is known of their dynamic dimensions."""
     if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
     result: list[Dim] = [1] * max(map(len, shapes))
@@ -144,6 +154,7 @@ def with_dim(shape: Shape, axis: int, dim: Dim) -> Shape:
 
 
 def check_same(shape: Shape, needed: Shape, name: str) -> None:
+    """Raise unless a shape may equal the needed one. ``name`` is the operand's, for the error."""
     if len(shape) != len(needed) or any(map(differ, shape, needed)):
         raise OperandError(f"needs a {name} of shape {needed}, got {shape}")
 
@@ -155,6 +166,7 @@ def check_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:
 
 
 def resolve_axis(axis: int, rank: int) -> int:
+    """Check an axis, and turn one that counts from the end into one that counts from 0."""
     if not -rank <= axis < rank:
         raise OperandError(f"has no axis {axis} in a tensor of rank {rank}")
     return axis % rank

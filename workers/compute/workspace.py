@@ -19,7 +19,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
-    """A heap array aligned like the arena's, since BLAS may round differently elsewhere."""
+    """Allocate an array with the arena's alignment, on which BLAS's rounding may depend."""
     if dtype.hasobject:
         return np.empty(shape, dtype)
     memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
@@ -27,6 +27,7 @@ def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
 
 
 def check_memory(size: int) -> None:
+    """Refuse a run that needs more bytes of working memory than the limit."""
     if size > MAX_RUN_BYTES:
         raise ResourceExhaustedError(
             f"this run needs {size // MIB:,} MiB of working memory; the limit is "
@@ -35,13 +36,19 @@ def check_memory(size: int) -> None:
 
 
 class Arena:
-    """Address space that never moves, so views of it last. Only touched pages cost memory."""
+    """Memory that runs reuse.
+
+    It never moves, so views of it stay valid. Only the pages that have been touched cost anything.
+    """
 
     def __init__(self) -> None:
         self._memory = mmap.mmap(-1, KEPT_BYTES, mmap.MAP_PRIVATE)
 
     def take(self, size: int) -> mmap.mmap:
-        """The arena; or, for more than it holds, a mapping that goes away with its last view."""
+        """Return at least ``size`` bytes: the arena itself, if that is large enough.
+
+        Otherwise they are a new mapping, which is freed with its last view.
+        """
         if size <= KEPT_BYTES:
             return self._memory
         check_memory(size)
@@ -63,15 +70,18 @@ class Arena:
 
 
 def never_interrupt() -> None:
-    """The checkpoint of work that nobody can cancel."""
+    """Do nothing, as the checkpoint of work that nobody can interrupt."""
 
 
 class Workspace:
-    """The arenas hold garbage when a run starts, and the temporaries when a step does."""
+    """The memory that a run works in, and the run's checkpoint.
+
+    ``tensors`` holds garbage when a run starts, and ``temporaries`` whenever a step starts.
+    """
 
     def __init__(self) -> None:
         self.tensors = Arena()
         self.temporaries = Arena()
         """The scratch space of native steps."""
         self.checkpoint: Callable[[], None] = never_interrupt
-        """For a numpy kernel to call between the parts of a long step."""
+        """Raises if the run is interrupted. A numpy kernel calls it between parts of long work."""

@@ -24,16 +24,19 @@ from trilane.workers.compute.shapes import OperandError
 
 
 class ArithmeticOperators(OperatorFamily):
+    """The methods of ``Graph`` for arithmetic, comparisons, products and reductions."""
+
     def _alike(
         self, op: Operator, a: Operand, b: Operand, form: Form, activation: Activation = None
     ) -> Tensor:
-        """For operators that commute with scaling both operands."""
+        """Apply an operator that commutes with scaling both its operands, as addition does."""
         operands = (self._lower.real(x, form.unit, form) for x in (a, b))
         return self._lower.finish(self._lower.emit(op, *operands), form, activation)
 
     def _combine(
         self, op: Operator, a: Operand, b: Operand, form: Form, activation: Activation = None
     ) -> Tensor:
+        """Apply an operator to the real values of both operands, and then scale its result."""
         y = self._lower.emit(op, *(self._lower.real(x, 1, form) for x in (a, b)))
         return self._lower.finish(self._lower.times(y, 1 / form.unit), form, activation)
 
@@ -72,12 +75,12 @@ class ArithmeticOperators(OperatorFamily):
 
     @operator(105)
     def maximum(self, a: Operand, b: Operand, *, quant: QuantOption = None) -> Tensor:
-        """The greater of each pair."""
+        """The greater of a and b, element by element."""
         return self._alike(elementwise.Max(), a, b, Form.keeping(_lead(a, b), quant))
 
     @operator(106)
     def minimum(self, a: Operand, b: Operand, *, quant: QuantOption = None) -> Tensor:
-        """The lesser of each pair."""
+        """The lesser of a and b, element by element."""
         return self._alike(elementwise.Min(), a, b, Form.keeping(_lead(a, b), quant))
 
     @operator(107)
@@ -89,7 +92,7 @@ class ArithmeticOperators(OperatorFamily):
     def compare(
         self, a: Operand, relation: Literal["<", "<=", "==", "!=", ">=", ">"], b: Operand
     ) -> Tensor:
-        """Truth values."""
+        """Whether a stands in this relation to b, element by element, as bool."""
         ops = {
             "<": logic.Less,
             "<=": logic.LessOrEqual,
@@ -120,7 +123,7 @@ class ArithmeticOperators(OperatorFamily):
         activation: Activation = None,
         quant: QuantOption = None,
     ) -> Tensor:
-        """x @ weights.T + bias. Unless it keeps its axes, x is first cut into matching rows."""
+        """x @ weights.T + bias. Without ``keep_axes``, x is first reshaped to a matrix."""
         lower, form, shape = self._lower, Form.like(x, quant), tensor(weights).shape
         if shape is None or len(shape) != 2 or not shape[1]:
             raise OperandError(f"needs weights of shape (units, a known length), got {shape}")
@@ -195,5 +198,5 @@ class ArithmeticOperators(OperatorFamily):
 
 
 def _lead(a: Operand, b: Operand) -> Operand:
-    """The operand whose form the result has: the first that is not a constant."""
+    """Choose the operand whose form the result takes: ``a``, unless only ``a`` is a constant."""
     return b if stored(a).array is not None and stored(b).array is None else a

@@ -1,4 +1,4 @@
-"""``Graph`` and ``Op``, from the families of operators."""
+"""The public ``Graph``, which is put together from the families of operators, and ``Op``."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Graph(
         *,
         quant: tuple[float, int] | None = None,
     ) -> Tensor:
-        """What each request gives. A dimension of ``None`` may differ between requests."""
+        """Add an input, which each request supplies. A size of ``None`` may vary by request."""
         with self._recorder.calling(f"input {name!r}"):
             call = calls.Input(
                 _new_name(name, self._recorder.inputs),
@@ -82,7 +82,7 @@ class Graph(
         quant: tuple[ArrayLike, ArrayLike] | None = None,
         axis: int = 0,
     ) -> Tensor:
-        """A copy of these values. With ``quant`` they are the stored integers.
+        """Add a copy of these values as a constant. With ``quant``, they are the stored integers.
 
         The scale and the zero point may be lists, with an entry for each place on ``axis``.
         """
@@ -100,7 +100,7 @@ class Graph(
             return self._recorder.record(call, [self._lower.with_quant(value, _spread(call))])[0]
 
     def output(self, name: str, tensor: Tensor) -> None:
-        """Make a tensor the next of each request's results."""
+        """Add a tensor to the results of each request, after the outputs that came before."""
         with self._recorder.calling(f"output {name!r}"):
             name, result = _new_name(name, self._recorder.outputs), self._recorder.ir_tensor(tensor)
             if result.quantised and not result.quant:
@@ -109,12 +109,12 @@ class Graph(
             self._recorder.outputs[name] = result
 
     def __bytes__(self) -> bytes:
-        """What ``client.load`` takes. It can be saved as a file, for any later release."""
+        """Return the model as ``client.load`` takes it. Later releases can load these bytes too."""
         recording = calls.Recording(calls.VERSION, [call for call, _ in self._recorder.calls])
         return calls.MAGIC + msgspec.msgpack.encode(recording)
 
     def __str__(self) -> str:
-        """One line for each call, with the types and shapes that it gave."""
+        """List the calls, one a line, with the types and shapes that they gave."""
         lines = []
         for call, made in self._recorder.calls:
             names = ", ".join(f"t{index}" for index in made)
@@ -146,7 +146,7 @@ def _new_name(name: object, taken: Mapping[str, Tensor]) -> str:
 
 
 def _spread(call: calls.Constant) -> tuple[Array, Array] | None:
-    """The scale and zero point, shaped to broadcast."""
+    """Return a constant's scale and zero point, shaped to broadcast with it."""
     if call.quant is None:
         return None
     scale, zero = np.array(call.quant[0], np.float64), np.array(call.quant[1], np.float64)
@@ -160,6 +160,8 @@ def _spread(call: calls.Constant) -> tuple[Array, Array] | None:
 
 
 def _describe(call: calls.RecordedOp) -> str:
+    """Write a call as the Python that made it, with tensors named by their numbers."""
+
     def named(operand: object) -> str:
         if isinstance(operand, list):
             return f"[{', '.join(map(named, operand))}]"

@@ -1,4 +1,8 @@
-"""What the builder's operators share: from float or quantised tensors to the core's, and back."""
+"""Turns the builder's float or quantised tensors into IR values, and results back into tensors.
+
+A quantised operator computes in float32. Its result is expressed in a *unit*, the scale of the
+result, so that only rounding and adding the zero point are left to do.
+"""
 
 from __future__ import annotations
 
@@ -36,18 +40,19 @@ _Operator = TypeVar("_Operator", bound=Operator)
 
 
 def tensor(operand: Operand | None) -> IrTensor:
-    """Within an operator's method, every operand that was given has become one."""
+    """Narrow an operand's type. The recorder has made each one that was given an ``IrTensor``."""
     if not isinstance(operand, IrTensor):
         raise OperandError("lacks an operand")
     return operand
 
 
 def stored(operand: Operand | None) -> Value:
+    """Return the IR value of an operand's elements, as they are stored."""
     return tensor(operand).stored
 
 
 def make(kind: type[_Operator], **attributes: Any) -> _Operator:
-    """An operator with attributes from the user, which its fields' types may rule out."""
+    """Make an operator from a user's options, checking them against the types of its fields."""
     try:
         return msgspec.convert(attributes, kind)
     except msgspec.ValidationError as error:
@@ -61,19 +66,19 @@ def activation_op(name: Activation) -> activations.Activation | None:
 
 
 class Form(NamedTuple):
-    """How a result is stored."""
+    """How a result is stored: its element type, and its quant if it has one."""
 
     dtype: DType
     quant: Quant | None
 
     @property
     def unit(self) -> float:
-        """The real value of 1 in what is given to ``finish``."""
+        """The real value that 1 stands for in the values that ``Lowering.finish`` takes."""
         return self.quant.scale if self.quant else 1.0
 
     @classmethod
     def like(cls, x: Operand, quant: QuantOption, default: QuantOption = None) -> Form:
-        """Quantised if ``x`` is."""
+        """Take the type of ``x``. If ``x`` is quantised, ``quant`` or ``default`` is required."""
         x = tensor(x)
         if x.quantised is None:
             if quant is not None:
@@ -85,12 +90,12 @@ class Form(NamedTuple):
 
     @classmethod
     def keeping(cls, x: Operand, quant: QuantOption = None) -> Form:
-        """With the quant of ``x``, unless another is given."""
+        """Take the type of ``x``, and also its quant unless another is given."""
         return cls.like(x, quant, tensor(x).quant)
 
     @classmethod
     def spanning(cls, x: Operand, quant: QuantOption, low: float, high: float) -> Form:
-        """With a quant that spreads the type over this range, unless another is given."""
+        """Take the type of ``x``, by default with a quant that spreads it over this range."""
         if tensor(x).quantised is None:
             return cls.like(x, quant)
         limits = np.iinfo(tensor(x).dtype)
@@ -106,9 +111,10 @@ class Form(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """How TFLite's reference kernels round, as a push away from ``origin`` before plain rounding.
+    """Imitates the rounding of TFLite's reference kernels.
 
-    In a deep network, results that are a step off here and there grow to dozens of steps.
+    A number is pushed away from ``origin`` by ``nudge``, and then rounded plainly. This matters
+    because in a deep network, results that are a step off here and there grow to dozens of steps.
     """
 
     nudge: Array
@@ -116,12 +122,15 @@ class Rounding(NamedTuple):
 
     @classmethod
     def half_away(cls, origin: float) -> Rounding:
-        """For the ties that means and changes of scale have."""
+        """Round ties away from ``origin``. Means and changes of scale often give ties."""
         return cls(np.array([2.0**-12]), origin)
 
     @classmethod
     def twice(cls, x: Operand, weights: Operand, form: Form) -> Rounding | None:
-        """A convolution's sum is scaled by a fraction and then by a power of two, rounding both."""
+        """Round as a convolution does, which scales by a fraction and then by a power of two.
+
+        It rounds after each of the two.
+        """
         quant, steps = tensor(x).quant, tensor(weights).quantised
         if not (quant and steps and form.quant) or form.dtype.itemsize > 1:
             return None
@@ -130,8 +139,10 @@ class Rounding(NamedTuple):
 
 
 class Lowering(Emitter):
+    """Emits the IR nodes for one call of an operator's method."""
+
     def with_quant(self, x: Value, quant: tuple[Any, Any] | None) -> IrTensor:
-        """A tensor of these stored elements."""
+        """Make a tensor from its stored elements and its quant, if it has one."""
         if quant is None:
             return IrTensor(x)
         check_quant(x.dtype, *quant)
@@ -139,7 +150,10 @@ class Lowering(Emitter):
         return IrTensor(x, Quantised(self.plus(self.cast(x, np.float32), -zero), scale, zero))
 
     def real(self, x: Operand | None, unit: float | Array = 1.0, form: Form | None = None) -> Value:
-        """The real values, in this unit. Dequantised ones take the form's type if that is float."""
+        """Return a tensor's real values, divided by ``unit``.
+
+        If ``form`` is a float type, dequantised values are converted to that type.
+        """
         x = tensor(x)
         if x.quantised is None:
             if x.dtype.kind != "f" and form and form.quant:
@@ -157,7 +171,7 @@ class Lowering(Emitter):
     def finish(
         self, y: Value, form: Form, activation: Activation = None, rounding: Rounding | None = None
     ) -> IrTensor:
-        """The result, from its real values in the form's unit."""
+        """Make a result from its real values in the form's unit: activate, round and store them."""
         if activation in _BOUNDS and y.dtype.kind in "iu":
             low = max(_BOUNDS[activation][0], np.iinfo(y.dtype).min)
             high = min(_BOUNDS[activation][1], np.iinfo(y.dtype).max)
@@ -181,7 +195,7 @@ class Lowering(Emitter):
         return self.with_quant(self.emit(store, y), form.quant)
 
     def on_real(self, function: Callable[[Value], Value], x: Operand, form: Form) -> IrTensor:
-        """Apply a function of the real values."""
+        """Apply a function to a tensor's real values, and store the result in this form."""
         return self.finish(self.times(function(self.real(x)), 1 / form.unit), form)
 
     def on_steps(
@@ -191,33 +205,36 @@ class Lowering(Emitter):
         form: Form,
         activation: Activation = None,
     ) -> IrTensor:
-        """Apply a function that commutes with scaling, as a mean does."""
+        """Apply a function that commutes with scaling, as a mean does, and then scale the result.
+
+        The function gets the values from ``in_steps``.
+        """
         values, scale = self.in_steps(x)
         y = self.times(function(values), scale / form.unit)
         rounding = form.quant and Rounding.half_away(-form.quant.zero_point)
         return self.finish(y, form, activation, rounding)
 
     def in_steps(self, x: Operand) -> tuple[Value, float]:
-        """The values, and the real value of 1 among them."""
+        """Return a tensor's values before they are scaled, and the scale that makes them real."""
         x = tensor(x)
         return (x.quantised.steps, x.quant.scale) if x.quantised and x.quant else (self.real(x), 1)
 
     def ordered(self, x: Operand) -> Value:
-        """Numbers that are in the order of the real values."""
+        """Return values that sort as the real values do, if possible without dequantising."""
         return stored(x) if tensor(x).quant else self.real(x)
 
     def moved(self, op: Operator, x: Operand, *others: Value | None) -> IrTensor:
         return self.moved_all(op, x, *others)[0]
 
     def moved_all(self, op: Operator, x: Operand, *others: Value | None) -> list[IrTensor]:
-        """Apply an operator that only picks elements."""
+        """Apply an operator that only moves or picks elements, keeping the quant of ``x``."""
         x = tensor(x)
         if x.quantised is not None and x.quant is None:
             raise NotSupportedError("a tensor that is quantised by channel")
         return [self.with_quant(y, x.quant) for y in self.emit_all(op, [x.stored, *others])]
 
     def requantised(self, x: Operand, form: Form) -> Value:
-        """The elements that stand for a tensor's real values in a form."""
+        """Return the stored elements that stand for a tensor's real values in another form."""
         if form.quant and (tensor(x).dtype, tensor(x).quant) == form:
             return stored(x)
         return self.finish(self.real(x, form.unit, form), form).stored
@@ -229,10 +246,10 @@ class Lowering(Emitter):
         order: tuple[int, ...],
         form: Form,
     ) -> Value:
-        """A product plus its bias, in the form's unit. The weights are first put in this order.
+        """Emit a convolution or a matrix product plus its bias, in the form's unit.
 
-        Bytes are multiplied with constant bytes as integers if int32 holds the sums, and anything
-        else as floats.
+        The weights' axes are first put in ``order``. Bytes are multiplied with constant bytes as
+        integers if int32 can hold the sums. Anything else is multiplied as floats.
         """
         x, weights = tensor(operands[0]), tensor(operands[1])
         values, scaled, bias = self.affine(*operands, form, filters=order[-1])
@@ -258,9 +275,10 @@ class Lowering(Emitter):
     def affine(
         self, x: Operand, weights: Operand, bias: Operand | None, form: Form, filters: int
     ) -> tuple[Value, Value, Value | None]:
-        """Operands whose product plus bias is in the form's unit. ``filters`` is the weights' axis.
+        """Scale an input, weights and a bias so that the layer's result is in the form's unit.
 
-        An integer bias without quant counts in steps of the input times steps of the weights.
+        ``filters`` is the weights' axis of filters. An integer bias without quant has the scale of
+        the input times that of the weights.
         """
         values, scale = self.in_steps(x)
         scaled = self.real(weights, form.unit / scale, form)

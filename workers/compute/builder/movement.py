@@ -33,6 +33,8 @@ _PAD_MODES = {"constant": "constant", "mirror_reflect": "reflect", "mirror_symme
 
 
 class MovementOperators(OperatorFamily):
+    """The methods of ``Graph`` that move, pick or look up elements."""
+
     @operator(10)
     def reshape(self, x: Operand, shape: Indices) -> Tensor:
         """The same elements in another shape, of which one size may be -1."""
@@ -40,17 +42,17 @@ class MovementOperators(OperatorFamily):
 
     @operator(133)
     def squeeze(self, x: Operand, axes: Indices | None = None) -> Tensor:
-        """Without these axes of size 1, or all such."""
+        """x without these axes of size 1, or by default without all such axes."""
         return self._lower.moved(Squeeze(), x, None if axes is None else stored(axes))
 
     @operator(134)
     def expand_dims(self, x: Operand, axes: Indices) -> Tensor:
-        """With new axes of size 1."""
+        """x with new axes of size 1 at these places."""
         return self._lower.moved(Unsqueeze(), x, stored(axes))
 
     @operator(135)
     def transpose(self, x: Operand, order: tuple[int, ...]) -> Tensor:
-        """With the axes in this order."""
+        """x with its axes in this order."""
         return self._lower.moved(movement.Transpose(order), x)
 
     @operator(136)
@@ -67,12 +69,12 @@ class MovementOperators(OperatorFamily):
         activation: Activation = None,
         quant: QuantOption = None,
     ) -> Tensor:
-        """Joined along an axis."""
+        """The tensors, joined along an axis."""
         if not tensors:
             raise OperandError("needs at least one tensor")
         lower, form = self._lower, Form.keeping(tensors[0], quant)
         op = movement.Concat(axis)
-        if activation:  # It must see the values before they are rounded to the result's range.
+        if activation:  # The activation must see the values before they are rounded and clamped.
             y = lower.emit(op, *(lower.real(x, form.unit, form) for x in tensors))
             return lower.finish(y, form, activation)
         parts = [lower.requantised(x, form) for x in tensors]
@@ -80,7 +82,7 @@ class MovementOperators(OperatorFamily):
 
     @operator(11)
     def split(self, x: Operand, parts: int | tuple[int, ...], axis: int = 0) -> tuple[Tensor, ...]:
-        """Cut along an axis into so many equal parts, or into parts of these sizes."""
+        """x, cut along an axis into this many equal parts, or into parts of these sizes."""
         lower, count = self._lower, parts if isinstance(parts, int) else len(parts)
         op = make(movement.Split, num_outputs=count, axis=axis, equal=isinstance(parts, int))
         return tuple(lower.moved_all(op, x, None if isinstance(parts, int) else ints(parts)))
@@ -101,12 +103,12 @@ class MovementOperators(OperatorFamily):
 
     @operator(138)
     def tile(self, x: Operand, repeats: Indices) -> Tensor:
-        """Repeated so often along each axis."""
+        """x, repeated this many times along each axis."""
         return self._lower.moved(movement.Tile(), x, stored(repeats))
 
     @operator(139)
     def broadcast_to(self, x: Operand, shape: Indices) -> Tensor:
-        """Broadcast with a tensor of this shape."""
+        """x, broadcast as if with a tensor of this shape."""
         return self._lower.moved(movement.Expand(), x, stored(shape))
 
     @operator(140)
@@ -118,9 +120,9 @@ class MovementOperators(OperatorFamily):
         padding: Literal["constant", "mirror_reflect", "mirror_symmetric"] = "constant",
         value: Operand | None = None,
     ) -> Tensor:
-        """With (before, after) elements more on each axis.
+        """x with (before, after) more elements on each axis.
 
-        They are ``value`` or 0, or a mirror image, which has the edge twice if it is symmetric.
+        They are ``value`` or 0, or else a mirror image, which repeats the edge if it is symmetric.
         """
         lower, form, pairs = self._lower, Form.keeping(x), stored(amounts)
         check_same(pairs.shape or (), (rank_of(stored(x)), 2), "list of amounts")
@@ -146,9 +148,10 @@ class MovementOperators(OperatorFamily):
     def lookup(
         self, ids: Indices, table: Operand, *, keys: Indices | None = None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Rows of a table, by their numbers or by their keys.
+        """Rows of a table, chosen by their numbers or by their keys.
 
-        ``keys`` ascend, one for each row. It then gives (the rows or stored zeros, uint8 hits).
+        ``keys`` has one key for each row, in ascending order. With it the result is (rows, hits),
+        where a miss gives stored zeros and a uint8 hit of 0.
         """
         lower = self._lower
         if keys is None:
@@ -164,7 +167,10 @@ class MovementOperators(OperatorFamily):
 
     @operator(31)
     def n_gram(self, tokens: Indices, n: int, *, skip: int = 0) -> Tensor:
-        """(..., tokens) to (..., windows, n): every n token ids in a row, or ``skip`` apart."""
+        """Every n consecutive token ids, with ``skip`` left out between neighbours.
+
+        The shape (..., tokens) becomes (..., windows, n).
+        """
         return IrTensor(self._lower.emit(make(NGram, n=n, skip=skip), stored(tokens)))
 
     @operator(27)

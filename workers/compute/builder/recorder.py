@@ -137,7 +137,11 @@ class OperatorFamily:
 
 
 def as_array(values: Any, dtype: DTypeLike | None) -> Array:
-    """Python's floats become float32. Integers must fit, and floats are never made integers."""
+    """Convert a user's values to an array, refusing any that the type cannot hold.
+
+    Python's floats become float32 by default. An integer type takes only whole numbers in its
+    range.
+    """
     try:
         array = np.asarray(values)
     except (ValueError, TypeError) as error:
@@ -152,7 +156,10 @@ def as_array(values: Any, dtype: DTypeLike | None) -> Array:
 
 
 def _constant_type(values: Any, first: IrTensor | None) -> DTypeLike | None:
-    """Arrays of integers keep their type, since they may be a quantised operator's bias."""
+    """Choose the type of an array operand from the call's first tensor; ``None`` keeps its own.
+
+    Arrays of integers keep their type, since they may be a quantised operator's bias.
+    """
     if first is None or (isinstance(values, np.ndarray | np.generic) and values.dtype.kind != "f"):
         return None
     return np.float32 if first.quantised else first.dtype

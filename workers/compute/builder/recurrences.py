@@ -33,8 +33,10 @@ from trilane.workers.compute.shapes import OperandError, check_same
 
 
 class RecurrentOperators(OperatorFamily):
+    """The methods of ``Graph`` for recurrent layers."""
+
     def _floats(self, x: Operand, *operands: Operand | None) -> list[Any]:
-        """Weights may be quantised, but the state is in floats, as ``x`` is."""
+        """Return the operands' real values in the float type of ``x``, which the state shares."""
         if tensor(x).dtype.kind != "f":
             raise NotSupportedError(f"an input of {tensor(x).dtype}")
         form = Form.like(x, None)
@@ -49,6 +51,7 @@ class RecurrentOperators(OperatorFamily):
         others: Sequence[Value | None],
         time_major: bool,
     ) -> list[Tensor]:
+        """Multiply all of ``x`` by the input weights, then run ``op``. Return y and the states."""
         lower, steps = self._lower, stored(x)
         if (rank := rank_of(steps)) not in (2, 3):
             raise OperandError(f"needs x with 2 or 3 axes, got shape {steps.shape}")
@@ -75,7 +78,10 @@ class RecurrentOperators(OperatorFamily):
         activation: Activation = "tanh",
         time_major: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Gives (y, state): activation(x @ weights.T + state @ recurrent_weights.T + bias)."""
+        """A plain recurrent layer, which gives (y, state).
+
+        Each step is activation(x @ weights.T + state @ recurrent_weights.T + bias).
+        """
         *matrices, offsets, first = self._floats(
             x, tensor(weights), tensor(recurrent_weights), bias, state
         )
@@ -101,14 +107,15 @@ class RecurrentOperators(OperatorFamily):
         projection_clip: float | None = None,
         time_major: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Gives (y, state, cell).
+        """A long short-term memory layer, which gives (y, state, cell).
 
-        Lists are by gate: input, forget, cell and output, or for peepholes without cell. An input
-        gate of ``None`` is 1 - forget. Weights are (units, features).
+        Lists have an entry for each gate: input, forget, cell and output. ``peepholes`` has none
+        for the cell. An input gate of ``None`` is 1 - forget. Weights are (units, features).
         """
         lower, coupled = self._lower, bool(weights) and weights[0] is None
 
         def joined(name: str, parts: Sequence[Operand | None] | None, count: int = 4) -> Value:
+            """Join the gates' tensors in the order that ``LstmLayer`` takes."""
             missing = [part is None for part in parts or ()]
             if parts is None or missing != [coupled] + [False] * (count - 1):
                 raise OperandError(
@@ -184,6 +191,7 @@ class RecurrentOperators(OperatorFamily):
 
 
 def _bound(clip: float | None) -> float | None:
+    """Check a clip. A clip of 0 means none, as in TFLite."""
     if clip is not None and not clip >= 0:
         raise OperandError(f"needs a clip of 0 or more, got {clip}")
     return clip or None

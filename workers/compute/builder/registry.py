@@ -1,4 +1,8 @@
-"""The operators of ``Graph``: each is one method, whose signature says all that is needed of it."""
+"""The registry of the operators of ``Graph``.
+
+Each operator is one method. Its annotations say which arguments are tensors, and how the others are
+checked.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Definition:
+    """One operator: its number in ``Op``, and the method that implements it."""
+
     number: int
     function: Callable[..., Any]
     signature: inspect.Signature
@@ -32,10 +38,14 @@ class Definition:
         return self.takes(parameter, "Operand") or self.takes(parameter, "Indices")
 
     def takes(self, parameter: str, kind: str) -> bool:
+        """Whether the text of a parameter's annotation mentions this type."""
         return kind in self.signature.parameters[parameter].annotation
 
     def option(self, name: str, given: object) -> Any:
-        """Checked against its annotation. Words are taken in any letter case."""
+        """Check an option against its annotation, and return it as it is to be recorded.
+
+        Words are taken in any letter case.
+        """
         if self.takes(name, "DTypeLike"):
             return dtype_name(given)
         return checked(name, given.lower() if isinstance(given, str) else given, self._hints[name])
@@ -49,9 +59,10 @@ DEFINITIONS: dict[str, Definition] = {}
 
 
 def operator(number: int) -> Callable[[_Method], _Method]:
-    """Make a method an operator with this number in ``Op``, which must never change.
+    """Make a method an operator with this number in ``Op``. The number must never change.
 
-    The method gets a ``Tensor`` for each ``Operand`` or ``Indices``, and its options checked.
+    The method receives an ``IrTensor`` for each ``Operand`` or ``Indices``, with its options
+    checked already, and returns one or more ``IrTensor``s.
     """
 
     def register(function: _Method) -> _Method:
@@ -69,6 +80,7 @@ def operator(number: int) -> Callable[[_Method], _Method]:
 
 
 def checked(name: str, given: object, kind: Any) -> Any:
+    """Convert an argument to the type ``kind``, or raise an error that names the argument."""
     try:
         return msgspec.convert(msgspec.to_builtins(given, enc_hook=_from_numpy), kind)
     except (msgspec.ValidationError, TypeError):

@@ -42,7 +42,7 @@ def _pair(given: Pair) -> tuple[int, int]:
 
 
 def _window(stride: Pair, padding: Padding, dilation: Pair = 1) -> dict[str, Any]:
-    """Defaults are left out, which is how the compiler knows them."""
+    """Make the attributes of a window. Defaults are left out, as the compiler expects."""
     pairs = {"strides": _pair(stride), "dilations": _pair(dilation)}
     attributes: dict[str, Any] = {name: pair for name, pair in pairs.items() if pair != (1, 1)}
     if isinstance(padding, str):
@@ -52,6 +52,7 @@ def _window(stride: Pair, padding: Padding, dilation: Pair = 1) -> dict[str, Any
 
 
 def _channels(image: Operand, name: str) -> int | None:
+    """Check that an operand has 4 axes, and return the size of the last if it is known."""
     shape = tensor(image).shape
     if shape is not None and len(shape) != 4:
         raise OperandError(f"needs {name} with 4 axes, got shape {shape}")
@@ -59,6 +60,8 @@ def _channels(image: Operand, name: str) -> int | None:
 
 
 class SpatialOperators(OperatorFamily):
+    """The methods of ``Graph`` for convolutions, pools and resizing."""
+
     def _convolve(
         self,
         op: Conv | ConvTranspose,
@@ -207,7 +210,7 @@ class SpatialOperators(OperatorFamily):
         half_pixel: bool = False,
         quant: QuantOption = None,
     ) -> Tensor:
-        """To a height and width. By default, result ``i`` lies at ``i * old / new``."""
+        """x, interpolated to a (height, width). By default, pixel i lies at i * old / new."""
         op = _resize("linear", align_corners, "half_pixel" if half_pixel else None)
         _channels(x, "x")
         lower, form = self._lower, Form.keeping(x, quant)
@@ -217,7 +220,7 @@ class SpatialOperators(OperatorFamily):
     def resize_nearest(
         self, x: Operand, size: Indices, *, align_corners: bool = False, half_pixel: bool = False
     ) -> Tensor:
-        """To a height and width, by repeating and dropping pixels."""
+        """x, resized to a (height, width) by repeating and dropping pixels."""
         op = _resize("nearest", align_corners, "tf_half_pixel_for_nn" if half_pixel else None)
         _channels(x, "x")
         return self._lower.moved(op, x, None, None, stored(size))

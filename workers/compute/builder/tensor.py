@@ -17,10 +17,11 @@ from trilane.workers.compute.workspace import DType
 
 
 class Quantised(NamedTuple):
-    """``steps`` is the stored integers less the zero point, in float32.
+    """How a tensor is quantised: its real values are ``steps`` times ``scale``.
 
-    Most operators compute on it. It is never stored, since the compiler fuses the conversion into
-    what reads it. The parameters broadcast with the tensor.
+    ``steps`` is the stored integers less the zero point, in float32, and most operators compute on
+    it. It is never written to memory, since the compiler fuses the conversion into whatever reads
+    it. The scale and the zero point broadcast with the tensor.
     """
 
     steps: Value
@@ -55,11 +56,11 @@ class Tensor:
     _quantised: Quantised | None = None
     _graph: Any = None
 
-    __array_ufunc__ = None  # so that numpy leaves `array + tensor` to us
+    __array_ufunc__ = None  # This makes numpy leave `array + tensor` to __radd__.
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:
-        """As in ``TensorSpec``."""
+        """The shape, with ``None`` for a dynamic size, or ``None`` if even the rank is unknown."""
         return public_dims(self._stored.shape)
 
     @property
@@ -68,7 +69,7 @@ class Tensor:
 
     @property
     def quant(self) -> Quant | None:
-        """``None`` unless one scale and zero point hold for the whole tensor."""
+        """The scale and zero point, or ``None`` unless one pair holds for the whole tensor."""
         if self._quantised is None or self._quantised.scale.ndim:
             return None
         return Quant(self._quantised.scale.item(), self._quantised.zero_point.item())
@@ -108,6 +109,6 @@ class IrTensor(Tensor):
 
 
 Operand: TypeAlias = Tensor | ArrayLike
-"""An array becomes a constant. Floats and Python numbers take the type of the call's tensors."""
+"""A tensor, or an array for a constant. Floats and Python numbers take the tensors' type."""
 Indices: TypeAlias = Tensor | ArrayLike
-"""An operand whose type is its own, such as a list of sizes."""
+"""An operand that keeps its own type, such as a list of sizes."""

@@ -28,6 +28,8 @@ from trilane.workers.compute.shapes import OperandError
 
 
 class UnaryOperators(OperatorFamily):
+    """The methods of ``Graph`` for activations, normalisations and changes of type."""
+
     def _map(self, op: Operator, x: Operand, form: Form) -> Tensor:
         return self._lower.on_real(partial(self._lower.emit, op), x, form)
 
@@ -92,7 +94,7 @@ class UnaryOperators(OperatorFamily):
 
     @operator(123)
     def round(self, x: Operand, *, quant: QuantOption = None) -> Tensor:
-        """Round to the nearest, and from halfway to the even."""
+        """Round to the nearest whole number, and ties to the even one."""
         return self._map(elementwise.Round(), x, Form.like(x, quant))
 
     @operator(124)
@@ -175,7 +177,7 @@ class UnaryOperators(OperatorFamily):
 
     @operator(132)
     def quantize(self, x: Operand, dtype: DTypeLike, quant: tuple[float, int]) -> Tensor:
-        """The nearest stored integers to a float tensor, or to one with another quant."""
+        """The stored integers nearest to x, which is float or has another quant."""
         form = Form.quantised(np.dtype(dtype), quant)
         rounding = Rounding.half_away(0) if tensor(x).quant else None
         return self._lower.finish(self._lower.real(x, form.unit, form), form, None, rounding)
@@ -200,7 +202,7 @@ class UnaryOperators(OperatorFamily):
 
     @operator(141)
     def dynamic_fake_quant(self, x: Operand, *, axis: int = 1, symmetric: bool = False) -> Tensor:
-        """Floats, rounded as if the axes from ``axis`` on had 8 bits for their own range."""
+        """Floats, rounded as if quantised to 8 bits. The axes from ``axis`` on share a range."""
         return IrTensor(self._lower.emit(RoundToBytes(axis, symmetric), self._lower.real(x)))
 
     @operator(15)

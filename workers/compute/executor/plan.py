@@ -1,4 +1,4 @@
-"""Settles a stage for one set of input shapes: every tensor's shape and place in the arena."""
+"""Plans a stage for one set of input shapes: every tensor's shape, and its place in the arena."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from trilane.workers.compute.workspace import Workspace
 
 
 class BoundPlan(NamedTuple):
-    """A plan laid over memory: all that a run needs."""
+    """A plan whose tensors are arrays in real memory. It is all that a run needs."""
 
     inputs: list[tuple[int, Array]]
     actions: Sequence[Action]
@@ -33,9 +33,10 @@ class BoundPlan(NamedTuple):
 
 
 class Plan:
-    """Making a plan runs the shape rules and the shape arithmetic, and touches no arena.
+    """The shapes of a stage's tensors, and their offsets in the arena.
 
-    A slot of a branch that is not taken has no tensor.
+    Making a plan runs the shape rules and the model's arithmetic on shapes, and touches no arena.
+    The slots of a branch that is not taken get no tensor.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Plan:
         self._program, self._stage = program, stage
         self._tensors = {slot: TensorMeta(a.shape, a) for slot, a in program.constants.items()}
         self._owners: dict[int, int] = {}
-        """For each slot in the arena, the slot whose bytes it is, or is a view of."""
+        """For each slot in the arena, the slot that owns its bytes: itself, unless it is a view."""
         self._steps: list[Step] = []
         self._precomputed_bytes = 0
         self._inputs = [slot for slot in stage.inputs if slot in slots]
@@ -64,13 +65,14 @@ class Plan:
     def bind(
         self, memory: mmap.mmap, library: Library | None, work: Workspace
     ) -> tuple[BoundPlan, Schedule]:
+        """Lay the plan over ``memory``, and record the calls of its steps."""
         dtypes = self._program.dtypes
         known = {slot: x.data for slot, x in self._tensors.items() if x.data is not None}
         arrays = known | {
             slot: np.ndarray(self._shape(slot), dtypes[slot], memory, self._offsets[owner])
             for slot, owner in self._owners.items()
         }
-        # A step is scheduled before the inputs that decide shapes arrive, so it gets their copies.
+        # Scheduling reads the inputs that decide shapes before they are in the arena: use copies.
         operands = arrays | known
         steps = [
             BoundStep(
@@ -91,7 +93,11 @@ class Plan:
         return aligned(math.prod(self._shape(slot)) * self._program.dtypes[slot].itemsize)
 
     def _resolve_branch(self, step: Step) -> Step | None:
-        """The step as the conditions leave it, or none if it is in a branch that is not taken."""
+        """Return the step to run, or ``None`` if it is in a branch that is not taken.
+
+        A ``Gate`` or ``Merge`` that lets an operand through becomes an ``Identity`` of that
+        operand.
+        """
         if isinstance(step.op, Route) and step.reads[0] in self._tensors:
             position = step.op.passes(self._tensors[step.reads[0]])
             if position is None:
@@ -100,6 +106,7 @@ class Plan:
         return step if all(slot in self._tensors for slot in step.reads) else None
 
     def _add(self, step: Step, work: Workspace) -> None:
+        """Infer a step's shapes, then make it a view, compute it at once or keep it for the run."""
         op, tensors = step.op, self._tensors
         operands = [None if slot is None else tensors[slot] for slot in step.inputs]
         shapes = op.result_shapes(operands)
@@ -133,7 +140,10 @@ class Plan:
         return known and step.op.foldable and all(map(is_small, map(self._shape, step.outputs)))
 
     def _place(self) -> tuple[dict[int, int], int]:
-        """Give each owner an offset, reusing the space of those that nothing reads any more."""
+        """Give each owner an offset, and return those with the total size.
+
+        The space of a tensor is reused once no later step reads it.
+        """
         owners, space = self._owners, _FirstFit()
         last_use = {
             owners[slot]: step
@@ -154,7 +164,7 @@ class Plan:
 
 
 class _FirstFit:
-    """First fit, over a sorted list of the gaps as (start, end)."""
+    """Allocates offsets by first fit, from a sorted list of the gaps as (start, end)."""
 
     def __init__(self) -> None:
         self.size = 0

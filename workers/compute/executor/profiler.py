@@ -14,6 +14,7 @@ from trilane.workers.compute.executor.schedule import BoundStep, Schedule
 def time_steps(
     runner: Runner, inputs: Sequence[Array], checkpoint: Callable[[], None]
 ) -> list[Timing]:
+    """Run a model once, a step at a time, and report each step's time and bytes."""
     spans: list[tuple[BoundStep, float, float]] = []
 
     def run_step_by_step(schedule: Schedule, checkpoint: Callable[[], None]) -> None:

@@ -25,12 +25,12 @@ from trilane.workers.compute.workspace import Workspace
 WORKSPACE = Workspace()
 _open_stages: WeakSet[_PlannedStage] = WeakSet()
 _QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")  # once, since entering an errstate takes microseconds
+_QUIET.run(np.seterr, all="ignore")  # Done once, since an errstate for each run is slow.
 
 
 StageRunner: TypeAlias = Callable[[Schedule, Checkpoint], None]
 
-"""Runs a stage in place of its plan's actions, as a profiler does."""
+"""Runs a stage's schedule in place of the plan's own actions, as the profiler does."""
 
 
 class _PlannedStage:
@@ -45,6 +45,7 @@ class _PlannedStage:
     def run(
         self, slots: Mapping[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
     ) -> BoundPlan:
+        """Run the stage. Plans are cached by the inputs' shapes and the data that decides any."""
         shapes = [slots[slot].shape if slot in slots else None for slot in self.stage.inputs]
         key: tuple[Hashable, ...] = tuple(shapes)
         for slot in self._deciding:
@@ -53,7 +54,7 @@ class _PlannedStage:
             self.plans.move_to_end(key)
         else:
             bound = self._plan(key, slots, stage_runner)
-        # With the copy every address is known beforehand, and no client can change an input.
+        # Copying the inputs fixes their addresses, and stops a client changing them mid-run.
         for slot, target in bound.inputs:
             target[...] = slots[slot]
         for action in bound.actions:
@@ -66,7 +67,8 @@ class _PlannedStage:
         plan = Plan(self.program, self.stage, slots, WORKSPACE)
         bound, schedule = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
         scratch = schedule.table.scratch_bytes if schedule.table else 0
-        if max(plan.size, scratch) <= KEPT_BYTES:  # To cache a larger one would keep its memory.
+        # A larger plan is not cached, since that would keep its memory.
+        if max(plan.size, scratch) <= KEPT_BYTES:
             self.arena_bytes = max(self.arena_bytes, plan.size)
             self.plans[key] = bound
             if len(self.plans) > MAX_PLANS:
@@ -75,7 +77,11 @@ class _PlannedStage:
 
 
 class Runner:
-    """An open model. Results are views of the process's arena, valid until any runner is called."""
+    """Runs one model.
+
+    Its results are views of the process's arena, so they are valid only until any runner is called
+    again.
+    """
 
     def __init__(self, program: Program, threads: int = 1) -> None:
         self._inputs, self._ties = program.signature.inputs, program.ties
@@ -108,7 +114,10 @@ class Runner:
         return bound.outputs
 
     def trim(self) -> None:
-        """Between runs the arenas hold nothing, so other models only have to fault them in."""
+        """Drop the cached plans, and give the arenas' pages back to the system.
+
+        The arenas hold nothing between runs, so other models only have to fault the pages in again.
+        """
         for planned in self._stages:
             planned.plans.clear()
             planned.arena_bytes = 0
@@ -116,6 +125,7 @@ class Runner:
         WORKSPACE.temporaries.trim(keep=0)
 
     def close(self) -> None:
+        """End the model's threads, and shrink the arenas to what the other open models need."""
         if self._library:
             self._library.close()
         _open_stages.difference_update(self._stages)
@@ -134,6 +144,7 @@ class Runner:
                 )
 
     def _explain(self, failure: StepError, inputs: Sequence[Array]) -> TrilaneError:
+        """Turn a step's failure into an error that names the node and the request's inputs."""
         step = failure.step
         direct = [slot for slot in step.reads if slot < len(inputs)]
         message = f"{describe(step.op, step.sources)} {failure.error}."

@@ -1,4 +1,4 @@
-"""Turns a plan's steps into actions: one table for the native steps, and a call for each other."""
+"""Turns a plan's steps into actions, which are the functions that a run calls in order."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class StepError(Exception):
 
 
 class BoundStep(NamedTuple):
-    """A step with its results and then its operands."""
+    """A step with the arrays that it works on: first its results, and then its operands."""
 
     step: Step
     arrays: tuple[Array | None, ...]
 
 
 class Schedule:
-    """Records all that a stage does in a run."""
+    """All that a stage does in a run, with the calls of its native steps recorded in one table."""
 
     def __init__(
         self, steps: Sequence[BoundStep], library: Library | None, work: Workspace
@@ -41,7 +41,7 @@ class Schedule:
         self.steps, self._work, self._starts = steps, work, [0]
         self.table = Table(library, work.temporaries) if library else None
         self._fallible: list[tuple[int, BoundStep]] = []
-        """The calls whose kernels check their operands, with where their records end."""
+        """The steps whose kernels check their operands, each with where its records end."""
         for bound in steps:
             if self.table and isinstance(op := bound.step.op, Native):
                 work.checkpoint()
@@ -52,7 +52,10 @@ class Schedule:
 
     @property
     def actions(self) -> list[Action]:
-        """Native steps that follow each other are one action. None refers to this schedule."""
+        """One action for each numpy step, and one for each sequence of native steps.
+
+        They hold no reference to the schedule, so a cached plan does not keep it alive.
+        """
         actions: list[Action] = []
         for native, run in groupby(range(len(self.steps)), self._is_native):
             indices = list(run)
@@ -64,7 +67,7 @@ class Schedule:
         return isinstance(self.steps[index].step.op, Native)
 
     def action(self, first: int, last: int) -> Action:
-        """The action for these steps, which are all native or else a single numpy step."""
+        """Make the action for these steps, which are all native or else one numpy step."""
         if not self.table or not self._is_native(first):
             return partial(_run_with_numpy, self._work, self.steps[first])
         explain = partial(_explain_failure, self._fallible)
@@ -80,7 +83,7 @@ def _run_with_numpy(work: Workspace, bound: BoundStep, checkpoint: Checkpoint) -
 
 
 def _explain_failure(fallible: Sequence[tuple[int, BoundStep]], place: int) -> StepError:
-    """Find out why the kernel at a place of the table has failed."""
+    """Find out why the kernel that is called at this place in the table has failed."""
     step, arrays = next(bound for end, bound in fallible if place < end)
     assert isinstance(step.op, Native)
     try:

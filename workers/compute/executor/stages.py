@@ -13,12 +13,15 @@ from trilane.workers.compute.ir.program import Program, Step
 
 
 class Stage(NamedTuple):
+    """Consecutive steps that are planned together."""
+
     steps: Sequence[Step]
     inputs: Sequence[int]
     """The slots that it takes from the caller or from earlier stages."""
     outputs: Sequence[int]
+    """The slots that it gives to later stages or to the caller."""
     deciding: frozenset[int]
-    """The slots whose elements some shape depends on."""
+    """The slots whose elements decide some shape, and so must be known to make a plan."""
 
 
 def split_stages(program: Program) -> list[Stage]:
@@ -41,6 +44,7 @@ def _shape_operands(step: Step) -> list[int]:
 
 
 def _cut(program: Program) -> list[list[Step]]:
+    """Start a new group at each step whose shape needs data that the current group computes."""
     groups: list[list[Step]] = [[]]
     from_shapes = set(program.constants)
     computed: set[int] = set()

@@ -1,7 +1,8 @@
-"""An image as a file: an npubin of version 3, whose program and weights are the image.
+"""A compiled model as a file: an npubin of version 3, whose program and weights are the image.
 
-Its compiler's bytes hold the image's magic and the CRC-32 of the whole image. The header describes
-the tensors as far as it can, for other tools; only the image's own signature is read back.
+The npubin's compiler data holds the image's magic and the CRC-32 of the whole image. Its header
+describes the tensors as far as it can, for other tools. Trilane reads only the image's own
+signature.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _RAW = 6
 
 
 def front(image: memoryview, name: str) -> bytes:
-    """What goes before the image."""
+    """Return the bytes that go before an image to make it an npubin file."""
     program, table_bytes = images.read_image(image), images.table_bytes(image)
     inputs, outputs = (specs[: npubin.MAX_TENSORS] for specs in program.signature)
     sizes = [*map(static_size, (*inputs, *outputs)), len(image) - table_bytes]
@@ -51,10 +52,12 @@ def front(image: memoryview, name: str) -> bytes:
 
 
 def is_ours(file: npubin.Npubin) -> bool:
+    """Whether Trilane compiled this file, rather than the compiler of a Trinity NPU."""
     return file.compiler_data[: len(images.MAGIC)] == images.MAGIC
 
 
 def image_of(file: npubin.Npubin) -> memoryview:
+    """Return the image in a file that Trilane compiled, after verifying its checksum."""
     if not is_ours(file):
         raise NotSupportedError(
             "the npubin file was compiled for a Trinity NPU, whose instruction set is not public. "
@@ -68,6 +71,7 @@ def image_of(file: npubin.Npubin) -> memoryview:
 
 
 def _describe(side: str, specs: Sequence[TensorSpec], first_segment: int) -> dict[str, Any]:
+    """Make the header's fields for the inputs or for the outputs."""
     quants = [x.quant if x.quant and x.dtype.itemsize <= 2 else (0.0, 0) for x in specs]
     return {
         f"{side}_num": len(specs),
@@ -81,7 +85,7 @@ def _describe(side: str, specs: Sequence[TensorSpec], first_segment: int) -> dic
 
 
 def _dims(spec: TensorSpec) -> list[int]:
-    """As (N, H, W, C), with 0 for what the header cannot hold."""
+    """Write a shape as (N, H, W, C), with 0 for each size that the header cannot hold."""
     if spec.shape is None or len(spec.shape) > npubin.MAX_RANK:
         return [0] * npubin.MAX_RANK
     dims = [1] * (npubin.MAX_RANK - len(spec.shape))
@@ -98,7 +102,7 @@ def _type(spec: TensorSpec) -> int:
 
 
 def _profile(program: Program) -> npubin.Profile:
-    """Our instructions are the steps."""
+    """Map the model's nodes to the npubin's instructions, which here are the program's steps."""
     names = dict.fromkeys(name for step in program.steps for name in step.sources)
     numbers = {name: number for number, name in enumerate(names)}
     steps = [[numbers[name] for name in step.sources] for step in program.steps]

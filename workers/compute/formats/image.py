@@ -44,16 +44,20 @@ _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class ImageTable(msgspec.Struct, forbid_unknown_fields=True):
+    """All that an image says about its program, apart from the weights and the code."""
+
     signature: tuple[list[Spec], list[Spec]]
     ties: list[tuple[_Natural, tuple[_Natural, ...]]]
     constants: list[tuple[str, tuple[_Natural, ...], _Natural]]
-    """Type, shape, offset from the first constant."""
+    """Each constant's type, shape, and offset from the first constant."""
     steps: list[tuple[dict[str, Any], tuple[_Natural | None, ...], tuple[str, ...]]]
-    """Operator, input slots, sources."""
+    """Each step's operator, input slots and source nodes."""
     outputs: list[_Natural]
 
 
 class _NativeImageTable(ImageTable):
+    """The table of a native image, which also has its code's size and its kernels' entries."""
+
     code_bytes: int
     entries: list[Entry]
 
@@ -90,12 +94,13 @@ def write_image(program: Program, file: BinaryIO) -> None:
 
 
 def table_bytes(image: memoryview) -> int:
-    """Where the constants start."""
+    """Return the size of the header and the table, which is where the constants start."""
     return aligned(_HEADER.size + _HEADER.unpack_from(image)[3])
 
 
 @contextlib.contextmanager
 def reporting_damage() -> Iterator[None]:
+    """Report the errors that a malformed image can cause as ``InvalidModelError``."""
     try:
         yield
     except MissingOperatorError:
@@ -107,7 +112,7 @@ def reporting_damage() -> Iterator[None]:
 
 
 def read_table(image: memoryview, *magics: bytes) -> tuple[int, ImageTable]:
-    """Check the header, which must have one of these magics. Give the version and the table."""
+    """Check the header, which must have one of these magics. Return the version and the table."""
     if len(image) < _HEADER.size or bytes(image[: len(MAGIC)]) not in magics:
         raise InvalidModelError("this is not a model compiled by Trilane's core")
     magic, version, checksum, length = _HEADER.unpack_from(image)
@@ -132,7 +137,11 @@ def constants_of(table: ImageTable, image: memoryview) -> list[Array]:
 
 
 def read_image(image: memoryview) -> Program:
-    """Give the program of an image that this core has made. It views the image, in place."""
+    """Read the program of a trusted image.
+
+    Its constants and code are views of the image. An image that a client sent goes through
+    ``importers.from_image`` instead.
+    """
     _, table = read_table(image, MAGIC, NATIVE_MAGIC)
     with reporting_damage():
         signature = signature_from_wire(*table.signature)

@@ -28,14 +28,14 @@ _Size = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class _Panels(msgspec.Struct):
-    """A matrix of shape (K, N) held its bytes as (K / depth, N / width, depth, width)."""
+    """How weights were packed: a (K, N) matrix as (K / depth, N / width, depth, width)."""
 
     depth: _Size
     width: _Size
 
 
 class _Requantise(msgspec.Struct):
-    """Move away from ``origin`` by ``nudge``, round, and clamp."""
+    """The operator that moves a number away from ``origin`` by ``nudge``, rounds and clamps."""
 
     low: float
     high: float
@@ -46,6 +46,7 @@ class _Requantise(msgspec.Struct):
 def emit_step(
     emitter: Emitter, attributes: dict[str, Any], inputs: Sequence[Value | None]
 ) -> Sequence[Value]:
+    """Emit the nodes for one step of version 1, and return their results."""
     if attributes["type"] == "Requantise":
         return [_requantise(emitter, msgspec.convert(attributes, _Requantise), *inputs)]
     if attributes["type"] not in _PRODUCTS:
@@ -85,7 +86,10 @@ def _out_of_panels(weights: Array, panels: _Panels) -> Array:
 
 
 def _untransformed(weights: Array, block: int, attributes: dict[str, Any]) -> Array:
-    """The transform has more rows than taps, so least squares undoes it, to within rounding."""
+    """Recover the filters from their Winograd transform.
+
+    The transform has more rows than taps, so least squares undoes it, to within rounding.
+    """
     inverse = np.linalg.pinv(_transform(len(weights), len(weights) - block + 1))
     rows = np.tensordot(inverse, weights, 1)
     if attributes["type"] == "WinogradConv":

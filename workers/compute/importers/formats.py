@@ -25,7 +25,7 @@ _MISTAKES = {
 
 
 def identify(data: memoryview) -> Literal["onnx", "tflite", "graph"]:
-    """ONNX has no magic number, so it is whatever is not known to be something else."""
+    """Name a file's format. ONNX has no magic number, so any file not recognised counts as ONNX."""
     head = bytes(data[:256])
     if head[4:8] == b"TFL3":
         return "tflite"

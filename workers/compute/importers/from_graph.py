@@ -25,6 +25,7 @@ def import_graph(data: memoryview) -> IrGraph:
 
 
 def rebuild(data: memoryview) -> InternalGraph:
+    """Build a graph again from its bytes. Each call is checked as it was the first time."""
     graph, body = InternalGraph(), data[len(calls.MAGIC) :]
     try:
         if (version := msgspec.msgpack.decode(body, type=calls.Versioned).version) > calls.VERSION:

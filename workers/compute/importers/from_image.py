@@ -17,7 +17,7 @@ from trilane.workers.compute.shapes import Dim, Unknown, check_limits, differ
 
 
 def import_image(image: memoryview) -> IrGraph:
-    """Give the graph, optimised as it would be from the model's own file."""
+    """Read an image's graph, optimised as it would be if it came from the model's own file."""
     version, table = images.read_table(image, images.MAGIC)
     with images.reporting_damage():
         if len(table.steps) > MAX_NODES:
@@ -47,6 +47,7 @@ def import_image(image: memoryview) -> IrGraph:
 
 
 def _inputs(specs: Sequence[TensorSpec], ties: Sequence[tuple[int, Sequence[int]]]) -> list[Value]:
+    """Make the input values. The dimensions that an image ties together share one ``Unknown``."""
     shapes: list[list[Dim] | None] = [
         None if spec.shape is None else [Unknown() if n is None else n for n in spec.shape]
         for spec in specs
@@ -66,6 +67,7 @@ def _inputs(specs: Sequence[TensorSpec], ties: Sequence[tuple[int, Sequence[int]
 
 
 def _suits(spec: TensorSpec, value: Value) -> bool:
+    """Whether an output's declared type and shape agree with the inferred ones."""
     if spec.shape is None or value.shape is None:
         return spec.dtype == value.dtype
     alike = len(spec.shape) == len(value.shape) and not any(map(differ, spec.shape, value.shape))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The nodes of a model file as it has them, whether or not the core can run them."""
+"""Lists the nodes of a model file as the file has them, whether or not the core can run them."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _ONNX_TYPES[TensorProto.FLOAT] = "float32"
 
 
 class ListedNode(NamedTuple):
+    """A node of a model file, with the names of the tensors that it reads and writes."""
+
     name: str
     operator: str
     inputs: Sequence[str] = ()
@@ -33,7 +35,7 @@ class ListedNode(NamedTuple):
 
 
 def list_nodes(data: memoryview, max_nesting: int) -> tuple[str, list[ListedNode]]:
-    """The format, and the nodes."""
+    """Return the name of a file's format, and its nodes."""
     if npubin.is_npubin(data):
         return "npubin", list(_of_npubin(npubin.read(data)))
     kind = formats.identify(data)
@@ -43,7 +45,7 @@ def list_nodes(data: memoryview, max_nesting: int) -> tuple[str, list[ListedNode
 
 
 def weight_type(data: memoryview, kind: str | None, max_nesting: int) -> str:
-    """The field of ``Performance`` for the type that most of a model's weights have."""
+    """Name the field of ``Performance`` for the type that most of a model's weights have."""
     weights: list[tuple[str, Sequence[int]]] = []
     if kind == "onnx":
         tensors = onnx_model.parse(data, max_nesting).graph.initializer
@@ -88,7 +90,7 @@ def _of_graph(data: memoryview) -> Iterator[ListedNode]:
 
 
 def _of_npubin(file: npubin.Npubin) -> Iterator[ListedNode]:
-    """Its instructions, each under the names of the nodes whose work it does."""
+    """List a compiled file's instructions, each named after the nodes whose work it does."""
     if compiled_file.is_ours(file):
         for step in lower(import_image(compiled_file.image_of(file))).steps:
             slots = _numbered(step.inputs), _numbered(step.outputs)

@@ -1,4 +1,4 @@
-"""A model's bytes, in any format, as the core's graph."""
+"""Reads a model's bytes into an ``IrGraph``, with the importer for their format."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trilane.workers.compute.ir.graph import IrGraph
 
 
 class NeedsFilesError(Exception):
-    """The model has external data. The arguments are the files' names."""
+    """The model needs external files that were not all given. The arguments are their names."""
 
 
 def read_model(

@@ -10,11 +10,14 @@ from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.workers.compute.shapes import OperandError
 
 _NODES_NAMED = 5
-"""For each cause."""
+"""How many nodes the error names for each cause."""
 
 
 class UnsupportedNodesError(NotSupportedError):
-    """A refusal with a reason for each node that is to blame, by its name in ``source.nodes()``."""
+    """A backend cannot run some nodes.
+
+    ``reasons`` says why for each, by its name in ``source.nodes()``.
+    """
 
     def __init__(self, message: str, reasons: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
@@ -22,13 +25,18 @@ class UnsupportedNodesError(NotSupportedError):
 
 
 class Refusals:
+    """The unsupported parts of one model, grouped by what the core lacks."""
+
     def __init__(self) -> None:
         self._reasons: dict[str, str] = {}
         self._subjects: dict[str, list[str]] = defaultdict(list)
 
     @contextlib.contextmanager
     def blame(self, part: str, name: str, op_type: str = "") -> Iterator[None]:
-        """A malformed part ends the import. An unsupported one is noted, and the import goes on."""
+        """Wrap the import of one part of a model, such as a node, and name it in any error.
+
+        A malformed part ends the import. An unsupported one is noted, and the import goes on.
+        """
         subject = f"{part} '{name}'"
         try:
             yield
@@ -42,6 +50,7 @@ class Refusals:
                 self._reasons[name] = f"the core does not support {cause}"
 
     def raise_any(self) -> None:
+        """Raise one error that names all that was noted, if anything was."""
         causes = []
         for cause, subjects in self._subjects.items():
             more = len(subjects) - _NODES_NAMED

@@ -1,4 +1,4 @@
-"""Applying operators on behalf of one node of a model, as importers and the builder do."""
+"""Helpers for adding nodes to the IR, which the importers, the builder and the passes share."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def ints(values: ArrayLike) -> Value:
 
 
 def rank_of(*values: Value) -> int:
-    """The rank of values that have to share it."""
+    """Return the first known rank among values that must all have the same one."""
     for value in values:
         if value.rank is not None:
             return value.rank
@@ -37,22 +37,31 @@ def rank_of(*values: Value) -> int:
 
 
 def _wide(x: Value) -> Value | None:
+    """Return the float32 value that ``x`` was narrowed from, if it was."""
     return x.node.inputs[0] if x.node and isinstance(x.node.op, Narrow) else None
 
 
 @dataclass
 class Emitter:
+    """Makes the IR nodes that stand for one node of a model."""
+
     sources: Sequence[str]
     """The nodes of the model file in whose name it makes IR nodes."""
 
     def emit(self, op: Operator, *inputs: Value | None) -> Value:
+        """Apply an operator as ``emit_all`` does, and return its first result."""
         return self.emit_all(op, inputs)[0]
 
     def emit_exactly(self, op: Operator, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        """Apply an operator as a single node, with no special treatment of float16."""
         return make_node(op, inputs, self.sources).outputs
 
     def emit_all(self, op: Operator, inputs: Sequence[Value | None]) -> Sequence[Value]:
-        """Apply an operator. Once a float16 tensor is computed on, it goes on as float32."""
+        """Apply an operator, and return all its results.
+
+        Arithmetic on float16 is done in float32. Its result is narrowed again, but later operators
+        read the float32 value, so that it is rounded only once.
+        """
         shared = [x for i, x in enumerate(inputs) if x and op.operand(i).types is None]
         half = [value for value in shared if value.dtype == np.float16]
         computes = isinstance(op, Elementwise) or np.dtype(np.float16) not in op.types
@@ -86,7 +95,7 @@ class Emitter:
         return self.emit(Transpose(order), x)
 
     def reshape(self, x: Value, *sizes: int) -> Value:
-        """0 keeps an axis as it is, and -1 takes what is left."""
+        """Reshape to constant sizes, of which 0 keeps an axis and -1 takes what is left."""
         return self.emit(Reshape(), x, ints(sizes))
 
     def reshape_like(self, x: Value, model: Value) -> Value:
@@ -99,4 +108,5 @@ class Emitter:
         return self.emit(Unsqueeze(), x, ints(axes))
 
     def cut(self, x: Value, axis: int, start: int, end: int = 2**62) -> Value:
+        """Slice one axis."""
         return self.emit(Slice(), x, ints([start]), ints([end]), ints([axis]))

@@ -28,7 +28,7 @@ from trilane.workers.compute.shapes import (
 from trilane.workers.compute.workspace import DType, Workspace
 
 WORKSPACE = Workspace()
-"""For what is computed while compiling."""
+"""The workspace in which the compiler evaluates operators on constants."""
 
 _serials = itertools.count()
 
@@ -39,13 +39,14 @@ class Value:
 
     dtype: DType
     shape: Shape | None
-    """``None`` where not even the rank is known."""
+    """The shape, or ``None`` if not even the rank is known."""
     data: Array | None = None
-    """As in ``TensorMeta``. Small results have it whenever their operands do."""
+    """The elements, as in ``TensorMeta``. A small result has them whenever its operands do."""
     node: Node | None = field(default=None, repr=False)
+    """The node that produces it. An input or a constant has none."""
 
     def __post_init__(self) -> None:
-        # What could be a list of sizes gets a name for each element, to be traced through moves.
+        # If this may be a list of sizes, each gets an Unknown, which operators then carry along.
         shape = self.shape
         if self.data is None and self.dtype in INDICES and shape is not None and is_static(shape):
             count = math.prod(shape)
@@ -63,6 +64,7 @@ class Value:
 
     @property
     def meta(self) -> TensorMeta:
+        """What a shape rule sees of the value. Raises ``UndecidedError`` if its rank is unknown."""
         if self.shape is None:
             raise UndecidedError
         return TensorMeta(self.shape, self.data)
@@ -70,12 +72,15 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One application of an operator. ``None`` stands for an operand that is left out."""
+
     op: Operator
     inputs: tuple[Value | None, ...]
     sources: tuple[str, ...]
     """The nodes of the model file whose work this one does."""
     outputs: tuple[Value, ...] = ()
     serial: int = field(default_factory=lambda: next(_serials))
+    """Counts up as nodes are made, so sorting by it puts each node after its operands."""
 
     def operands(self) -> list[TensorMeta | None]:
         return [value.meta if value else None for value in self.inputs]
@@ -83,17 +88,19 @@ class Node:
 
 @dataclass(frozen=True)
 class IrGraph:
+    """A model as its named inputs and outputs. Its nodes are found from the outputs."""
+
     inputs: dict[str, Value]
     outputs: list[tuple[str, Value]]
     input_quants: Mapping[str, Quant | None] = field(default_factory=dict)
     output_quants: Mapping[str, Quant | None] = field(default_factory=dict)
     signature: Signature | None = None
-    """It is fixed before the graph is optimised, so that a model looks the same on any device."""
+    """The signature, fixed before optimising so that a model looks the same on any backend."""
     budget_bytes: int | None = None
-    """The most that its constants may grow to. It is fixed before the first rewrite."""
+    """The most bytes that its constants may grow to, fixed before the first rewrite."""
 
     def nodes(self) -> list[Node]:
-        """Those that the outputs depend on, in the order in which they were made."""
+        """List the nodes that the outputs depend on, in the order in which they were made."""
         found: set[Node] = set()
         pending = [value for _, value in self.outputs]
         while pending:
@@ -110,7 +117,10 @@ def constant(data: ArrayLike, dtype: DTypeLike | None = None) -> Value:
 
 
 def make_node(op: Operator, inputs: Iterable[Value | None], sources: Sequence[str] = ()) -> Node:
-    """Apply an operator. Raises ``OperandError`` or ``NotSupportedError`` if it cannot be."""
+    """Apply an operator, and infer the types and shapes of its results.
+
+    Raises ``OperandError`` or ``NotSupportedError`` if the operator cannot take these inputs.
+    """
     given = tuple(inputs)
     node = Node(op, given + (None,) * (len(op.operands) - len(given)), tuple(sources))
     dtypes = op.result_dtypes([value.dtype if value else None for value in node.inputs])
@@ -126,13 +136,18 @@ def make_node(op: Operator, inputs: Iterable[Value | None], sources: Sequence[st
 
 
 def _fit(sizes: Array) -> bool:
+    """Whether a cast to int32 would leave these sizes as they are."""
     return all(isinstance(size, Unknown) or abs(size) < 2**31 for size in sizes.flat)
 
 
 def _propagate(
     op: Operator, operands: list[TensorMeta | None], shapes: list[Shape], dtypes: list[DType]
 ) -> Sequence[Array | None]:
-    """The elements of small results, as far as they are known."""
+    """Compute the elements of small results, as far as they are known.
+
+    An operator that only moves elements can move ``Unknown`` ones too. That is how a size is traced
+    from ``Shape``, through ``Gather`` and ``Concat``, to a ``Reshape``.
+    """
     if not op.foldable or not all(map(is_small, shapes)):
         return []
     partial = not op.reads_data

@@ -19,7 +19,11 @@ _KEEPS_AXES = Affine | Identity | Pad | Resize | Slice | Softmax
 
 
 def trace_layouts(nodes: Sequence[Node]) -> dict[Value, str]:
-    """From the convolutions and pools, back through any preprocessing and on to the outputs."""
+    """Label each value that is an image as "NCHW" or "NHWC".
+
+    The labels start at the convolutions and pools. They spread back through any preprocessing, and
+    on to the outputs.
+    """
     layouts: dict[Value, str] = {}
     for node in [*reversed(nodes), *nodes]:
         op, result = node.op, node.outputs[0]
@@ -38,6 +42,7 @@ def trace_layouts(nodes: Sequence[Node]) -> dict[Value, str]:
 
 
 def _carry(layouts: dict[Value, str], x: Value, order: Sequence[int], result: Value) -> None:
+    """Pass a layout in either direction between ``x`` and its transpose by ``order``."""
     for before in ("NCHW", "NHWC"):
         after = "".join(before[axis] for axis in order)
         if after in ("NCHW", "NHWC") and (layouts.get(x) == before or layouts.get(result) == after):

@@ -1,4 +1,4 @@
-"""From a graph to a program and its signature."""
+"""Flattens an ``IrGraph`` into a ``Program``, and works out its signature."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from trilane.workers.compute.shapes import Unknown, public_dims
 
 
 def lower(graph: IrGraph, nodes: Sequence[Node] | None = None) -> Program:
-    """Number the tensors of a graph, or of other nodes that compute the same outputs."""
+    """Make a program by giving each tensor a numbered slot.
+
+    ``nodes`` take the place of the graph's own nodes, and must compute the same outputs.
+    """
     nodes = graph.nodes() if nodes is None else nodes
     outputs = [value for _, value in graph.outputs]
     slots = {value: slot for slot, value in enumerate(graph.inputs.values())}
@@ -40,7 +43,10 @@ def lower(graph: IrGraph, nodes: Sequence[Node] | None = None) -> Program:
 
 
 def signature_of(graph: IrGraph) -> Signature:
-    """Output shapes are inferred. What a file declares for them is often stale, so is not used."""
+    """Describe a graph's inputs and outputs.
+
+    Output shapes are inferred, since those that a file declares are often stale.
+    """
     layouts = trace_layouts(graph.nodes())
 
     def specs(
@@ -56,7 +62,10 @@ def signature_of(graph: IrGraph) -> Signature:
 
 
 def _ties(graph: IrGraph) -> list[Tie]:
-    """The compiler took these dimensions to be equal, so each run has to check that they are."""
+    """Find the inputs that share a dynamic dimension.
+
+    The compiler took their sizes to be equal, so each run has to check that they are.
+    """
     sharing = defaultdict(list)
     for index, value in enumerate(graph.inputs.values()):
         for axis, dim in enumerate(value.shape or ()):

@@ -15,6 +15,8 @@ from trilane.workers.compute.workspace import DType
 
 
 class Step(NamedTuple):
+    """One operator of a program, with the slots that it reads and writes."""
+
     op: Operator
     inputs: tuple[int | None, ...]
     outputs: tuple[int, ...]
@@ -49,15 +51,17 @@ class Code(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """A compiled model, as an image stores it and the executor runs it."""
+
     signature: Signature
     ties: Sequence[Tie]
     constants: dict[int, Array]
     steps: Sequence[Step]
     outputs: Sequence[int]
     dtypes: Sequence[DType]
-    """By slot."""
+    """The element type of each slot."""
     code: Code | None = None
-    """The kernels of its native steps."""
+    """The machine code of its native steps, if it has any."""
 
 
 def describe(op: Operator, sources: Sequence[str]) -> str:

@@ -2,6 +2,9 @@
 
 The compiler process uses ``lowering``, which picks ``kernels`` for a graph's nodes, and
 ``assembler``, which turns those into code. Kernels are written on the ``vector`` layer. A worker
-uses only ``loader``, ``steps``, which schedule the kernels for given shapes, and ``table``, which
-records and runs that schedule.
+uses only ``loader``, which makes the code executable, ``steps``, which schedule the kernels for
+given shapes, and ``table``, which records that schedule and runs it, on a ``team`` of threads if it
+has several cores.
+
+This package may import ``passes``, ``ir`` and ``ops``. Here a lane is one element of a SIMD vector.
 """

@@ -14,7 +14,7 @@ from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.writer import writing
 
 _OPTIONS = "-disable-lsr", "-x86-machine-combiner=false", "-aarch64-enable-mcr=false"
-"""Rewriting a loop's addresses, or the order of its sums, would spill a tile's registers."""
+"""These stop LLVM rewriting a loop's addresses or reordering its sums, which spills registers."""
 
 
 def assemble(kernels: Iterable[Kernel], target: Target) -> Code:
@@ -28,7 +28,7 @@ def assemble(kernels: Iterable[Kernel], target: Target) -> Code:
 
 @lru_cache(maxsize=4096)
 def compile_kernel(kernel: Kernel, target: Target) -> tuple[bytes, tuple[str, ...]]:
-    """Give its code, which starts at its first byte, and the names of its arguments."""
+    """Return a kernel's code, which is entered at its first byte, and its arguments' names."""
     with writing(target) as function:
         kernel.write(*kernel.parameters)
     module = _llvm().parse_assembly(function.text())
@@ -38,7 +38,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> tuple[bytes, tuple[str, ..
 
 @cache
 def _llvm() -> Any:
-    """No optimiser runs, since kernels are tuned in Python."""
+    """Import and set up LLVM. Its optimiser is never run, since kernels are tuned in Python."""
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()

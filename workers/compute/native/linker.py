@@ -13,6 +13,8 @@ _AARCH64_PAGE, _AARCH64_PAGE_OFFSETS = 275, (277, 278, 284, 285, 286, 299)
 
 
 class _Section(NamedTuple):
+    """The header of one section of an ELF object."""
+
     name: int
     type: int
     flags: int
@@ -29,7 +31,7 @@ class _Section(NamedTuple):
 
 
 def link(elf: bytes) -> bytes:
-    """The code comes first. The result must be placed at a multiple of 64 bytes."""
+    """Return the object's code followed by its constants. It must be placed at a multiple of 64."""
     (start,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
     table = elf[start : start + count * _SECTION.size]
     sections = list(map(_Section._make, _SECTION.iter_unpack(table)))
@@ -52,11 +54,12 @@ def link(elf: bytes) -> bytes:
 
 
 def _relocate(text: bytearray, place: int, kind: int, distance: int) -> None:
+    """Patch the instruction at ``place`` to refer to what lies ``distance`` bytes from it."""
     (word,) = struct.unpack_from("<I", text, place)
     if kind == _X86_64_PC32:
         word = distance % 2**32
     elif kind == _AARCH64_PAGE:  # ADRP becomes ADR, which gives an address rather than its page.
         word = word & 0x7FFFFFFF | (distance >> 2) % 2**19 << 5 | distance % 4 << 29
-    elif kind not in _AARCH64_PAGE_OFFSETS:  # So the offsets within the page stay 0.
+    elif kind not in _AARCH64_PAGE_OFFSETS:  # After ADR, offsets within the page must stay 0.
         raise RuntimeError(f"a generated kernel has the unknown relocation {kind}")
     struct.pack_into("<I", text, place, word)

@@ -18,10 +18,10 @@ def address_of(array: Array) -> int:
 
 
 def executable(text: memoryview) -> Array:
-    """The same bytes, in memory that can be executed for as long as the result lives.
+    """Return the same bytes in memory that can be executed for as long as the result lives.
 
-    Code in a read-only mapping is used in place, so that all workers share its pages. Where that
-    is refused, as on a file system that is mounted noexec, it is copied to a sealed memfd.
+    Code in a read-only mapping is used in place, so that all workers share its pages. Where that is
+    refused, as on a file system that is mounted noexec, it is copied to a sealed memfd.
     """
     mapped = np.frombuffer(text, np.uint8)
     if isinstance(text.obj, mmap.mmap) and memoryview(text.obj).readonly:
@@ -39,7 +39,7 @@ def executable(text: memoryview) -> Array:
 
 @cache
 def refusal() -> str | None:
-    """What the system says if it will not map any memory as executable."""
+    """Return the system's reason if it will not map any memory as executable, or else ``None``."""
     try:
         _executable_copy(bytes(1)).close()
     except PermissionError as error:

@@ -6,7 +6,7 @@ A table is a list of records, made of 64-bit words, which the kernel ``walk`` go
                 its arguments; and (argument, loop level, stride) for each that a loop moves
     a loop end  0, the loop's level, its number of turns, and the length of its body
 
-Each call is a task, short enough that a stop need only be looked for between two of them.
+Each call is a task, short enough that an interrupt need only be checked for between calls.
 
 While a table is recorded, a loop's counter is the integer ``1 << 64 * (level + 1)``. Sums and
 multiples of counters are then ordinary arithmetic, and ``call`` reads each stride back as a digit.
@@ -36,19 +36,20 @@ MAX_DEPTH, MAX_WORDS, WORD_GROUP = 64, 264, 4
 WALK, COPY, SHARE, ASSIST = range(4)
 """The numbers of the kernels that every model's code starts with."""
 INTERRUPTED = 1
+"""The status that ``walk`` returns when the checkpoint has raised."""
 TASK_CYCLES = 300_000
 """Steps cut their work into calls of about this cost at most: a tenth of a millisecond."""
 POLL_CYCLES = 1_000_000
-"""After calls of this cost in all, the walk asks whether to stop."""
+"""The walk calls the checkpoint whenever its calls have cost this many cycles in all."""
 
 _SHARED_CYCLES = 20_000
-"""A shorter loop is over before helpers could be of use."""
+"""A loop of fewer cycles is not shared, since it would be over before other threads could help."""
 _HALF, _WORD = 1 << 63, (1 << 64) - 1
 _NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 class Library:
-    """A model's code, ready to be called on so many threads."""
+    """A model's code, loaded and ready to be called on this many threads."""
 
     def __init__(self, code: Code, threads: int = 1) -> None:
         self._memory = loader.executable(code.text)
@@ -71,7 +72,10 @@ def _packed(names: Sequence[str], **arguments: int) -> bytes:
 
 
 class _Poller:
-    """Lets native code call a checkpoint. An exception cannot unwind it, so is raised after."""
+    """Lets native code call a checkpoint.
+
+    An exception cannot unwind native code, so it is kept, and raised once the walk has returned.
+    """
 
     def __init__(self) -> None:
         self.checkpoint: Callable[[], None] = never_interrupt
@@ -88,6 +92,8 @@ class _Poller:
 
 
 class Table:
+    """The recorded calls of one plan's native steps, and the memory that they point to."""
+
     def __init__(self, library: Library, temporaries: Arena) -> None:
         self.library, self.words = library, array("q")
         self.held: list[Array] = []
@@ -107,7 +113,7 @@ class Table:
             self._owners[id(owner)] = owner
 
     def scratch(self, dtype: DType, *shape: int) -> Array:
-        """An array of garbage that lasts to the end of the step."""
+        """Take an uninitialised array from the scratch space. It lasts to the end of the step."""
         size = aligned(math.prod(shape) * dtype.itemsize)
         self.scratch_bytes = max(self.scratch_bytes, self._used + size)
         if self._used + size > len(self._scratch):
@@ -118,7 +124,7 @@ class Table:
 
     @contextlib.contextmanager
     def returning_scratch(self) -> Iterator[None]:
-        """The scratch arrays that are taken within it last only to its end."""
+        """Give back, at the end of a ``with``, the scratch arrays that were taken within it."""
         used = self._used
         yield
         self._used = used
@@ -132,7 +138,7 @@ class Table:
         return address_of(constant)
 
     def call(self, kernel: int, cycles: int, /, **arguments: int) -> None:
-        """Record a call. Of the arguments, the kernel gets those that it uses."""
+        """Record a call of about this many cycles. The kernel gets only the arguments it uses."""
         address, names = self.library.kernels[kernel]
         words, strides = [arguments[name] for name in names], list[int]()
         if self._shared_turns and (team := self.library.team):
@@ -154,7 +160,10 @@ class Table:
         self.words.extend([address, cycles + 50, len(words), len(strides), *words, *strides])
 
     def loop(self, count: int) -> Iterator[int]:
-        """Repeat what the body of a ``for`` over this records. The body itself runs once."""
+        """Record a loop around the calls that the body of a ``for`` over this records.
+
+        The body itself runs once, with a counter as described at the top of this module.
+        """
         if count == 1:
             yield 0
         elif count:
@@ -165,7 +174,7 @@ class Table:
             self.words.extend((0, level, count, len(self.words) - start))
 
     def shared_loop(self, count: int, cycles: int) -> Iterator[int]:
-        """A ``loop`` over one call of this cost, whose turns any threads may take in any order."""
+        """Record a ``loop`` around one call of this cost, whose turns threads take in any order."""
         team = self.library.team
         if not team or count < 2 or count * cycles < _SHARED_CYCLES:
             yield from self.loop(count)
@@ -185,7 +194,7 @@ class Table:
     def tiles(
         self, shape: Sequence[int], most: int, multiple: int = 1
     ) -> Iterator[tuple[list[int], list[int]]]:
-        """Cut a grid into tiles of at most so many points, as their starts and their sizes.
+        """Cut a grid into tiles of at most ``most`` points, and yield their starts and sizes.
 
         A tile spans the last axes whole, and a part of the axis before them. A part of the last
         axis is a multiple of ``multiple``, unless it ends that axis.
@@ -205,9 +214,10 @@ class Table:
     def runner(
         self, begin: int, end: int, explain: Callable[[int], Exception]
     ) -> Callable[[Callable[[], None]], None]:
-        """Give a function that runs these records with a checkpoint, once the table is complete.
+        """Return a function that runs these records with a checkpoint. The table must be complete.
 
-        If a call fails, it raises what ``explain`` gives for the place of that call's record.
+        If a call fails, the function raises what ``explain`` gives for the place of that call's
+        record.
         """
         base, poller, walk = self.words.buffer_info()[0], _poller(), self.library.walk
         arguments = _packed(
@@ -230,15 +240,18 @@ class Table:
 
 
 _poller = cache(_Poller)
-"""It is made on first use, since a callback needs executable memory too."""
+"""The process's one poller. It is made on first use, as a callback needs executable memory."""
 
 
 def even_size(total: int, most: int, multiple: int = 1) -> int:
-    """The size of the fewest blocks of about ``most`` at most, as even as a multiple can be."""
+    """Choose a block size that cuts ``total`` evenly into the fewest blocks of up to ``most``.
+
+    It is rounded up to a multiple of ``multiple``, and so may exceed ``most``.
+    """
     count = max(-(-total // max(most, 1)), 1)
     return max(-(-total // (count * multiple)), 1) * multiple
 
 
 def bits_of(number: float, dtype: DType) -> int:
-    """A number as an argument, which the kernel reads from the start of its word."""
+    """Encode a number as an argument, which the kernel reads from the start of its 64-bit word."""
     return int.from_bytes(np.array(number, dtype).tobytes().ljust(8, b"\0"), "little", signed=True)

@@ -21,24 +21,28 @@ class Dot(NamedTuple):
     weights: str
     depth: int
     intrinsic: str | None = None
-    """LLVM's name for it. Without one, it is spelled out as multiplications and additions."""
+    """LLVM's name for it. Without one, it is written as multiplications and additions."""
     saturates: bool = False
     """Whether it first adds pairs of products in 16 bits, which is exact only for small weights."""
 
 
 class Target(NamedTuple):
+    """An instruction set that the core can generate code for."""
+
     name: str
     machine: str
     cpu: str
     features: str
     """LLVM's names for what the set has beyond ``cpu``."""
     flags: str
-    """What ``/proc/cpuinfo`` must list."""
+    """The flags that ``/proc/cpuinfo`` must list for a processor to have it."""
     lanes: int
     """How many float32 numbers a register holds."""
     registers: int
     words: Dot
+    """Its dot product of 16-bit integers."""
     bytes: Dot | None = None
+    """Its dot product of 8-bit integers, if it has one."""
 
 
 _V3 = "avx2 fma bmi1 bmi2 f16c movbe abm"
@@ -84,6 +88,8 @@ TARGETS = {
 
 
 class Host(NamedTuple):
+    """The instruction set that this machine uses, or the reason why it uses none."""
+
     target: Target | None
     obstacle: str | None = None
     """Why there is no target."""
@@ -97,7 +103,7 @@ def processor_flags() -> tuple[str, ...]:
 
 @cache
 def cache_bytes() -> int:
-    """The size of a core's second-level cache, or a small one's if the system does not tell."""
+    """Return the size of a CPU core's second-level cache, or a small size if that is unknown."""
     path = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
     return int(path.read_text().strip("K\n")) << 10 if path.exists() else 512 << 10
 
@@ -108,7 +114,7 @@ def supported_targets() -> list[Target]:
 
 
 def host() -> Host:
-    """The instruction set to compile for on this machine."""
+    """Choose the instruction set to compile for on this machine."""
     targets, chosen = supported_targets(), os.environ.get(CHOICE)
     if chosen == "none":
         return Host(None, f"{CHOICE} is 'none'")

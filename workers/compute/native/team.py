@@ -1,4 +1,4 @@
-"""The further threads of a worker that has several cores. They share the turns of a loop."""
+"""The helper threads of a worker that has several cores. They share the turns of a loop."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.workspace import aligned_empty
 
 RUN, LOOP, FIRST, LIMIT, CLAIMED, FINISHED = 0, 1, 2, 3, 8, 16
-"""The words of a team's board, with those that helpers write on cache lines of their own.
+"""The words of a team's board, which is the memory through which its threads coordinate.
 
-Each turn of a shared loop has a ticket. Tickets only ever count up, so a helper that is late can
-claim nothing of a loop that is over.
+``RUN`` counts the runs, and ``LOOP`` is the address of the posted loop. Each turn of that loop has
+a ticket, from ``FIRST`` up to ``LIMIT``. ``CLAIMED`` and ``FINISHED`` count the tickets taken and
+done, and have cache lines of their own because helpers write them. Tickets only ever count up, so a
+helper that is late can claim nothing of a loop that is over.
 """
 
 
 class Team:
-    """Helpers sleep between runs, and spin in the kernel ``assist`` during one."""
+    """A model's helper threads, which sleep between runs and spin in ``assist`` during one."""
 
     def __init__(self, size: int, assist: Callable[[int, int], object]) -> None:
         self.size, self._assist = size, assist
@@ -35,6 +37,7 @@ class Team:
 
     @contextlib.contextmanager
     def awake(self) -> Iterator[None]:
+        """Keep the helpers spinning for the length of a run."""
         for _ in self._helpers:
             self._runs.put(int(self._board[RUN]))
         try:

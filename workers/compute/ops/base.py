@@ -24,14 +24,14 @@ BYTES = _types("int8 uint8")
 INTEGERS = _types("int8 int16 int32 int64 uint8 uint16 uint32 uint64")
 SINGLE = _types("float32")
 WIDE_FLOATS = _types("float32 float64")
-"""Importers compute float16 in float32 for operators that take only these."""
+"""The floats without float16. For an operator that takes these, importers widen float16."""
 FLOATS = WIDE_FLOATS | _types("float16")
 NUMBERS = FLOATS | INTEGERS
 ALL_TYPES = NUMBERS | BOOL
 
 
 def limits_of(dtype: DType) -> tuple[Any, Any]:
-    """What no element of a type is below, and what none is above."""
+    """Return the lowest and the highest value of a type, which for floats are the infinities."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
@@ -42,24 +42,28 @@ class Operand(NamedTuple):
 
     name: str
     types: frozenset[DType] | None = None
-    """``None`` for the operands that share one type, from the operator's ``types``."""
+    """The types that it may have. ``None`` marks operands that share one of the operator's."""
     optional: bool = False
     decides_shape: bool = False
-    """Whether the shape rule reads its elements, which the planner then must know."""
+    """Whether the shape rule reads its elements, which must then be known to make a plan."""
 
 
 def sizes(name: str, *, optional: bool = False) -> Operand:
-    """An operand that lists sizes, bounds or axes."""
+    """Declare an operand that lists sizes, bounds or axes."""
     return Operand(name, INDICES, optional, decides_shape=True)
 
 
 class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
-    """A subclass's fields are its attributes, validated on import and stored in the image."""
+    """The base of all operators.
+
+    A subclass's fields are its attributes, which are validated on import and stored in the image.
+    """
 
     operands: ClassVar[tuple[Operand, ...]] = (Operand("x"),)
     variadic: ClassVar[bool] = False
     """Whether the last operand repeats."""
     types: ClassVar[frozenset[DType]] = ALL_TYPES
+    """The types allowed for the operands that name none of their own. Those must all agree."""
     result_type: ClassVar[DType | None] = None
     """The type of the result, if that is not the type which the operands share."""
     in_onnx: ClassVar[bool] = True
@@ -67,8 +71,12 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
     only_moves: ClassVar[bool] = False
     """Whether the kernel just copies elements, and so can run on unknown ones."""
     reads_data: ClassVar[bool] = True
+    """Whether the kernel reads elements. If not, it gets a ``TensorMeta`` for each operand."""
     foldable: ClassVar[bool] = True
-    """False where small operands and results do not bound the work."""
+    """Whether it may be computed ahead of the run.
+
+    That is false where small operands and results do not bound the work.
+    """
 
     @property
     def name(self) -> str:
@@ -79,14 +87,17 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         return shared if self.result_type is None else self.result_type
 
     def shape(self, *operands: Any, **_: Any) -> Shape | list[Shape]:
-        """The shape rule. It checks all that ``run`` relies on, from each ``TensorMeta``."""
+        """The shape rule: return the result's shape, or a list if there are several.
+
+        It takes a ``TensorMeta`` for each operand, and must check all that ``run`` relies on.
+        """
         raise NotImplementedError
 
     def run(self, work: Workspace, *arrays: Any, **_: Any) -> None:
-        """The kernel: takes the results to fill, then the operands.
+        """The numpy kernel. It takes the result arrays to fill, and then the operands.
 
         All are contiguous, no result overlaps an operand, and some result is not empty. Every
-        element must be written, for what is there already may be another app's.
+        element must be written, since what is there already may be another client's data.
         """
         raise NotImplementedError
 
@@ -94,7 +105,10 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         return self.operands[min(position, len(self.operands) - 1)]
 
     def result_dtypes(self, dtypes: Sequence[DType | None]) -> list[DType]:
-        """Check the operands' number and types; ``None`` stands for one that is left out."""
+        """Check the operands' number and types, and return the results' types.
+
+        ``None`` stands for an operand that is left out.
+        """
         extra = len(dtypes) - len(self.operands)
         if extra < 0 or (extra and not self.variadic):
             raise OperandError(f"takes {len(self.operands)} operands, got {len(dtypes)}")
@@ -114,6 +128,7 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         return result if isinstance(result, list) else [result]
 
     def result_shapes(self, operands: Sequence[TensorMeta | None]) -> list[Shape]:
+        """Run the shape rule, and check its results against the limits."""
         result = self.shape(*operands)
         shapes = result if isinstance(result, list) else [result]
         for shape in shapes:
@@ -127,7 +142,7 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         shapes: Sequence[Shape],
         dtypes: Sequence[DType],
     ) -> list[Array]:
-        """Run outside any plan, on operands whose elements are known."""
+        """Run the kernel outside any plan, on operands whose elements are known."""
         results = []
         for shape, dtype in zip(shapes, dtypes, strict=True):
             assert is_static(shape)
@@ -143,9 +158,10 @@ class Copying(Operator):
     """An operator whose kernel is a list of strided copies, which native code can make as well."""
 
     def copies(self, *arrays: Any, **_: Any) -> Iterable[tuple[Array, Array]]:
-        """Take what ``run`` takes, and give (target, source) views that broadcast, in order.
+        """List the copies in order, as (target, source) views. A source may broadcast.
 
-        It reads the elements only of the operands that decide shapes.
+        It takes the arrays that ``run`` takes, and may read the elements only of the operands that
+        decide shapes.
         """
         raise NotImplementedError
 
@@ -162,7 +178,8 @@ _Class = TypeVar("_Class", bound=type[Operator])
 
 
 def register(operator: _Class) -> _Class:
-    # msgspec works out a class's validation once. Better here, than in each worker's first open.
+    """Add an operator to ``OPERATORS``, so that models and images can name it."""
+    # This makes msgspec prepare the class's validation, which each worker would otherwise do.
     msgspec.msgpack.Decoder(operator)
     OPERATORS[operator.__name__] = operator
     return operator

@@ -27,23 +27,23 @@ class CustomOperator(ABC):
     name: ClassVar[str]
     domain: ClassVar[str] = ""
     version: ClassVar[str] = "1"
-    """Part of the cache's key. Change it when ``dtypes`` or ``shapes`` change."""
+    """The version, which is part of the cache's key. Change it with ``dtypes`` or ``shapes``."""
 
     @classmethod
     def full_name(cls) -> str:
         return full_name(cls.domain, cls.name)
 
     def dtypes(self, *dtypes: DType) -> Sequence[DTypeLike]:
-        """The type of each output. By default there is one, like the first input."""
+        """Return the type of each output. By default there is one, like the first input."""
         return dtypes[:1]
 
     def shapes(self, *shapes: Dims) -> Sequence[Dims]:
-        """The shape of each output. While compiling, a size that only a run tells is ``None``."""
+        """Return the shape of each output. While compiling, a dynamic size is ``None``."""
         return shapes[:1]
 
     @abstractmethod
     def run(self, *inputs: Array) -> ArrayLike | tuple[ArrayLike, ...]:
-        """The output, or a tuple of them, from read-only inputs."""
+        """Compute the output, or a tuple of outputs. The inputs are read-only."""
 
 
 CUSTOM_OPERATORS: dict[str, type[CustomOperator]] = {}
@@ -55,6 +55,8 @@ def full_name(domain: str, name: str) -> str:
 
 @register
 class Custom(Operator, dict=True):
+    """The core's operator that calls a plug-in's ``CustomOperator``, and checks what it returns."""
+
     operator: str
     inputs: int
     attributes: dict[str, Any]
@@ -114,4 +116,7 @@ class Custom(Operator, dict=True):
 
 
 class MissingOperatorError(NotSupportedError):
-    """Which, unlike any other refusal of a compiled model, is no sign of damage."""
+    """A compiled model needs a plug-in that is not installed.
+
+    Unlike any other refusal of a compiled model, this is no sign of damage.
+    """

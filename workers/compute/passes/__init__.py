@@ -1,4 +1,10 @@
-"""The compiler's rewrites of a graph. None is needed for a right answer."""
+"""The compiler's rewrites of an ``IrGraph``.
+
+They make a model faster, and none is needed to run it.
+
+A pass is a list of rules, and a rule is a function that may replace one node (see ``rewrite``).
+This package may import ``ir`` and ``ops``.
+"""
 
 from __future__ import annotations
 
@@ -27,17 +33,19 @@ _PASSES: list[list[Rule]] = [
 
 
 def optimise(graph: IrGraph) -> IrGraph:
+    """Run every pass. The signature is fixed after the first, which may tell more about shapes."""
     refined = refine_shapes(graph)
     return rewrite_graph(replace(refined, signature=signature_of(refined)), _PASSES[1:])
 
 
 def refine_shapes(graph: IrGraph) -> IrGraph:
-    """Only as much as can tell more about the outputs."""
+    """Run only the first pass, whose folding can tell more about the shapes of the outputs."""
     return rewrite_graph(graph, _PASSES[:1])
 
 
 @np.errstate(all="ignore")
 def rewrite_graph(graph: IrGraph, passes: list[list[Rule]]) -> IrGraph:
+    """Apply these passes in order, within the graph's budget for constants."""
     budget = Budget(graph)
     for rules in passes:
         graph = apply_rules(graph, rules, budget)

@@ -1,4 +1,4 @@
-"""Spells composite operators out in simpler ones, which other passes move and fuse."""
+"""Decomposes composite operators into simpler ones, which other passes can move and fuse."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _number(value: float) -> Value:
 
 
 def _parameters(site: Site, op: quantised.Affine) -> list[Value | None] | None:
-    """The scale and the zero point, shaped to broadcast."""
+    """Return the scale and the zero point shaped to broadcast, if their form allows that."""
     rank, given = site.operand(0).meta.rank, site.node.inputs[1:]
     if op.block_size or any(x.shape is None or not is_static(x.shape) for x in given if x):
         return None
@@ -82,7 +82,7 @@ def _dequantise(site: Site, op: quantised.DequantizeLinear) -> Value | None:
 
 
 def _range(site: Site, axes: Value | None) -> tuple[Value, Value]:
-    """The least and the largest element, and 0 if that is beyond them."""
+    """Return the least and the largest element over these axes, widened to include 0."""
     x = site.operand(0)
     keep: Literal[0, 1] = 1 if axes else 0
     low = site.emit(Min(), site.emit(ReduceMin(keepdims=keep), x, axes), _number(0))
@@ -90,6 +90,7 @@ def _range(site: Site, axes: Value | None) -> tuple[Value, Value]:
 
 
 def _divisor(site: Site, x: Value, otherwise: Value | None = None) -> Value:
+    """Return 1 where ``x`` is 0, and elsewhere ``otherwise``, which is by default ``x``."""
     return site.emit(Where(), site.emit(Equal(), x, _number(0)), _number(1), otherwise or x)
 
 
@@ -142,7 +143,7 @@ def _normalise_locally(site: Site, op: LRN) -> Value | None:
 
 
 def _split(site: Site, op: Split) -> list[Value] | None:
-    """Each part can then follow a transpose, or be left out, by itself."""
+    """Turn a split into slices, each of which can follow a transpose or be left out by itself."""
     sizes = tuple(part.shape[op.axis] for part in site.node.outputs if part.shape)
     whole = site.operand(0).meta.shape[op.axis]
     if not sizes or not is_static(sizes) or not isinstance(whole, int):
@@ -151,7 +152,7 @@ def _split(site: Site, op: Split) -> list[Value] | None:
 
 
 def _pick(site: Site, op: Gather) -> Value | None:
-    """One constant index is a slice, which can follow a transpose."""
+    """Turn a gather of one constant index into a slice, which can follow a transpose."""
     x, index = site.operand(0), site.operand(1).array
     size = x.meta.shape[op.axis]
     if index is None or index.ndim or x.data is not None:

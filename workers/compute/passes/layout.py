@@ -25,7 +25,7 @@ from trilane.workers.compute.shapes import Shape, product
 
 
 def _order(value: Value | None) -> tuple[int, ...] | None:
-    """The order of the transpose that makes a value."""
+    """Return the order of the transpose that makes a value, if a transpose does."""
     if value and value.node and isinstance(value.node.op, Transpose) and value.rank is not None:
         return value.node.op.order(value.rank)
     return None
@@ -49,7 +49,7 @@ def merge_transposes(site: Site) -> Value | None:
 
 
 def sink_past_elementwise(site: Site) -> Value | None:
-    """Also past ``Concat``, which treats every axis but one alike."""
+    """Move a transpose past an elementwise operator, or a ``Concat``, whose axis then changes."""
     op, inputs = site.op, site.node.inputs
     if not isinstance(op, Elementwise | Concat) or isinstance(op, Clip):
         return None
@@ -73,6 +73,7 @@ def _is_light(x: Value, site: Site) -> bool:
 
 
 def _untransposed(site: Site, value: Value, order: tuple[int, ...]) -> Value:
+    """Return the value whose transpose by ``order`` is this one."""
     if not value.rank:
         return value
     missing, inverse = len(order) - value.rank, np.argsort(order).tolist()
@@ -84,7 +85,7 @@ def _untransposed(site: Site, value: Value, order: tuple[int, ...]) -> Value:
 
 
 def sink_past_listed_axes(site: Site) -> Value | None:
-    """For the operators that name the axes that they change, and leave the others alone."""
+    """Move a transpose past an operator that names the axes that it changes."""
     op, x, others = site.op, site.operand(0), list(site.node.inputs[1:])
     if not isinstance(op, Resize | Pad | Slice | Softmax | LogSoftmax) or x.array is not None:
         return None
@@ -94,7 +95,7 @@ def sink_past_listed_axes(site: Site) -> Value | None:
         op = replace(op, axes=tuple(order[axis] for axis in op.resized_axes(len(order))))
     elif isinstance(op, Softmax | LogSoftmax):
         op = replace(op, axis=order[op.axis])
-    else:  # Both have their axes after two other operands.
+    else:  # Pad and Slice both take their axes as the fourth operand.
         every = range(len(order) if isinstance(op, Pad) else len(site.operand(1).meta.dims()))
         listed = others[2].meta.ints() if others[2] else every
         others[2] = constant([order[axis] for axis in listed], np.int64)
@@ -115,7 +116,11 @@ def sink_past_reduction(site: Site) -> Value | None:
 
 
 def sink_past_reshape(site: Site) -> Value | None:
-    """If each run of axes that it merges or splits was together before the transpose too."""
+    """Move a transpose past a reshape.
+
+    That works if each run of axes that the reshape merges or splits was together before the
+    transpose too.
+    """
     x, new = site.operand(0), site.result.shape
     if not isinstance(site.op, View) or x.array is not None or not (order := _order(x)):
         return None

@@ -1,4 +1,4 @@
-"""Recognises layer normalisation, GELU and attention where exporters spell them out."""
+"""Recognises layer normalisation, GELU and attention, which exporters write as several nodes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from trilane.workers.compute.passes.rewrite import Site, either_order, operand, 
 
 
 class _NoMatchError(Exception):
-    pass
+    """The nodes do not fit the pattern."""
 
 
 class _Match:
@@ -33,7 +33,7 @@ class _Match:
         return sorted(self._nodes, key=lambda node: node.serial)
 
     def made_by(self, value: Value, kind: type) -> list[Value]:
-        """The operands of the node that makes a value."""
+        """Require that an operator of this kind makes a value, and return its operands."""
         node = producer(value, kind)
         if not node:
             raise _NoMatchError
@@ -41,7 +41,7 @@ class _Match:
         return [value for value in node.inputs if value]
 
     def with_scalar(self, value: Value, kind: type) -> tuple[Value, float]:
-        """``x`` and ``c`` of ``x ∘ c``, or of ``c ∘ x`` if the operator commutes."""
+        """Match ``x ∘ c``, or ``c ∘ x`` if the operator commutes. Return x and the number c."""
         a, b = self.made_by(value, kind)
         for x, other in [(a, b), (b, a)] if kind in (Add, Mul) else [(a, b)]:
             if (number := scalar(other)) is not None and x.rank:
@@ -49,7 +49,7 @@ class _Match:
         raise _NoMatchError
 
     def scaled(self, value: Value) -> tuple[Value, float]:
-        """``x`` and ``c`` of ``x * c``, however it is written."""
+        """Match ``x * c``, written as a product or a quotient. Return x and the number c."""
         if not producer(value, Div):
             return self.with_scalar(value, Mul)
         x, divisor = self.with_scalar(value, Div)
@@ -57,11 +57,12 @@ class _Match:
         return x, 1 / divisor
 
     def unscaled(self, value: Value) -> tuple[Value, float]:
-        """As ``scaled``, but a value that is no such product has the factor 1."""
+        """Match as ``scaled`` does, but give the factor 1 to a value that is no such product."""
         node = producer(value, Mul, Div)
         return self.scaled(value) if node and scalar(node.inputs[1]) else (value, 1)
 
     def mean_of_last_axis(self, value: Value) -> Value:
+        """Match a mean over the last axis that keeps that axis, and return its operand."""
         x = self.made_by(value, ReduceMean)[0]
         assert value.node
         op = value.node.op
@@ -88,7 +89,10 @@ def fuse_patterns(site: Site) -> Value | None:
 
 
 def _normalisation(match: _Match) -> Value:
-    """``d / sqrt(mean(d²) + ε)`` for ``d = x - mean(x)``. The scale and bias are fused later."""
+    """Match ``d / sqrt(mean(d²) + ε)``, with ``d = x - mean(x)``.
+
+    The scale and the bias are fused later.
+    """
     centred, deviation = match.made_by(match.site.result, Div)
     x, mean = match.made_by(centred, Sub)
     _require(match.mean_of_last_axis(mean) is x)
@@ -103,7 +107,7 @@ def _normalisation(match: _Match) -> Value:
 
 
 def _gelu(match: _Match) -> Value:
-    """The product of ``x``, ``0.5`` and ``1 + erf(x / √2)``, in any order."""
+    """Match the product of ``x``, ``0.5`` and ``1 + erf(x / √2)``, in any order."""
     pairs = [pair for pair in either_order(match.site.node) if producer(pair[0], Mul)]
     _require(pairs)
     factors = [*match.made_by(pairs[0][0], Mul), pairs[0][1]]
@@ -122,7 +126,7 @@ def _adds_to_erf(value: Value) -> bool:
 
 
 def _attention(match: _Match) -> Value:
-    """``softmax(q @ k * scale + mask) @ v`` over (batch, head, position, feature)."""
+    """Match ``softmax(q @ k * scale + mask) @ v`` over (batch, head, position, feature)."""
     site = match.site
     weights, nan_to_zero = site.operand(0), bool(site.sole_producer(site.operand(0), Where))
     if nan_to_zero:

@@ -17,12 +17,16 @@ from trilane.workers.compute.shapes import OperandError
 
 
 def _weight(nodes: Sequence[Node]) -> int:
+    """Count the bytes of the constants that these nodes read."""
     stored = {x for node in nodes for x in node.inputs if x and not x.node}
     return sum(value.array.nbytes for value in stored if value.array is not None)
 
 
 class Budget:
-    """Bounds a graph's constants with those that a pass adds, however often it reuses weights."""
+    """Limits the bytes of a graph's constants, those that a pass adds included.
+
+    Without it, a model that uses one weight in many nodes could make the compiler copy it for each.
+    """
 
     def __init__(self, graph: IrGraph) -> None:
         self._left = self.most = graph.budget_bytes or (
@@ -33,6 +37,7 @@ class Budget:
         self._left = self.most - _weight(nodes)
 
     def spend(self, size: int) -> bool:
+        """Take this many bytes from the budget if it has them, and say whether it had."""
         if size > self._left:
             return False
         self._left -= size
@@ -42,8 +47,8 @@ class Budget:
 class Site(Emitter):
     """A node that a rule may replace. Its inputs have been rewritten already.
 
-    A rule looks back from the node with ``producer`` and builds the replacement with ``emit``.
-    Nothing is removed: a node that others still read stays, so a rule cannot break them.
+    A rule looks back from the node with ``producer``, and builds the replacement with ``emit``. It
+    removes nothing: a node that others still read stays, so a rule cannot break them.
     """
 
     def __init__(self, node: Node, readers: Counter[Value], budget: Budget) -> None:
@@ -55,22 +60,25 @@ class Site(Emitter):
         return operand(self.node, position)
 
     def sole_producer(self, value: Value | None, *kinds: type[Operator]) -> Node | None:
-        """``producer``, if just one node reads the value, so that absorbing it repeats no work."""
+        """As ``producer``, but only if the value has one reader, so that fusing repeats no work."""
         return producer(value, *kinds) if value and self.readers[value] <= 1 else None
 
     def emit(self, op: Operator, *inputs: Value | None, fusing: Sequence[Node] = ()) -> Value:
+        """Add a node that does the work of this one, and of the nodes in ``fusing``."""
         return make_node(op, inputs, sources_of([*fusing, self.node])).outputs[0]
 
     def unbroadcast(self, y: Value, x: Value) -> Value:
-        """``y``, computed from ``x``. A run fails if other operands have made it larger."""
+        """Give ``y`` the shape of ``x``, so that a run fails if broadcasting has made it larger."""
         return y if y.shape == x.shape else self.reshape_like(y, x)
 
 
 def sources_of(nodes: Sequence[Node]) -> list[str]:
+    """List the model file's nodes whose work these nodes do, up to ``MAX_SOURCES`` of them."""
     return list(dict.fromkeys(name for node in nodes for name in node.sources))[-MAX_SOURCES:]
 
 
 Rule: TypeAlias = Callable[[Site], Value | Sequence[Value] | None]
+"""Returns what is to replace a node's results, or ``None`` to leave the node alone."""
 
 
 def producer(value: Value | None, *kinds: type[Operator]) -> Node | None:
@@ -85,12 +93,13 @@ def operand(node: Node, position: int) -> Value:
 
 
 def either_order(node: Node) -> list[tuple[Value, Value]]:
+    """Return the two operands of a node in both orders."""
     a, b = operand(node, 0), operand(node, 1)
     return [(a, b), (b, a)]
 
 
 def scalar(value: Value | None) -> float | None:
-    """A constant of one element, and of a rank that broadcasts no matrix or vector further."""
+    """Return the number in a constant that has one element and at most one axis."""
     if value and value.array is not None and value.array.size == 1 and value.array.ndim <= 1:
         return float(value.array.item())
     return None

@@ -57,6 +57,7 @@ def fix_reshape(site: Site) -> Value | None:
 
 
 def fix_clip(site: Site) -> Value | None:
+    """Replace a ``Clip`` of floats whose bounds are constant by a ``Clamp``."""
     if not isinstance(site.op, Clip) or site.result.dtype not in Clamp.types:
         return None
     x, *bounds = site.node.inputs

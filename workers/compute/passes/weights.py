@@ -14,6 +14,7 @@ from trilane.workers.compute.passes.rewrite import Site, either_order, operand
 
 
 def use_linear(site: Site) -> Value | None:
+    """Replace a product with a constant matrix by ``Linear``, which can take a bias."""
     if not isinstance(site.op, MatMul) or site.result.dtype not in Linear.types:
         return None
     x, weights = site.operand(0), site.operand(1)
@@ -23,7 +24,7 @@ def use_linear(site: Site) -> Value | None:
 
 
 def _per_channel(value: Value, target: Value) -> Array | None:
-    """A finite constant that varies only along the target's last axis, as a vector."""
+    """Return a finite constant as a vector, if it varies only along the target's last axis."""
     array = value.array
     if array is None or not target.shape or array.ndim > len(target.shape):
         return None
@@ -36,7 +37,10 @@ def _per_channel(value: Value, target: Value) -> Array | None:
 
 
 def fuse_scale_or_shift(site: Site) -> Value | None:
-    """Biases, and batch normalisation, which importers write as a scale and a shift."""
+    """Fold a constant factor or term into the weights and bias of the layer before it.
+
+    That covers biases, and batch normalisation, which importers write as a scale and a shift.
+    """
     if not isinstance(site.op, Add | Mul):
         return None
     for result, other in either_order(site.node):

@@ -1,4 +1,4 @@
-"""Constants, conversions and arithmetic."""
+"""Translators for constants, conversions and arithmetic."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _gemm(node: SourceNode) -> Value:
     if node.attributes.pop("transA", 0) and (rank := rank_of(a)) > 1:
         a = node.emit(Transpose((*range(rank - 2), rank - 1, rank - 2)), a)
     b = node.input(1)
-    node.transpose(b, 0, 1)  # It checks that this is a matrix.
+    node.transpose(b, 0, 1)  # The result is unused: this only checks that b is a matrix.
     result = scaled(multiply(node, a, b, transposed=bool(node.attributes.pop("transB", 0))), alpha)
     addend = node.optional_input(2)
     if not addend or beta == 0:

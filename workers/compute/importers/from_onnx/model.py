@@ -1,4 +1,4 @@
-"""Reads an ONNX file into a graph, or says all that stands in the way."""
+"""Reads an ONNX file into an ``IrGraph``, or reports all that the core lacks for it."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from trilane.workers.compute.shapes import Dim, OperandError, Unknown, check_lim
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
-"""A later one could change what an operator means."""
+"""Later opsets are refused, since they could change what an operator means."""
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 _PLAIN_ATTRIBUTES = {
@@ -45,11 +45,14 @@ _PLAIN_ATTRIBUTES = {
 
 
 def parse(data: memoryview, max_nesting: int) -> ModelProto:
+    """Parse an ONNX file, and check it against the limits on size and nesting."""
     model = ModelProto()
     try:
         model.ParseFromString(data)  # type: ignore[arg-type, unused-ignore]
     except DecodeError:
-        starts_well = data[0] == 0x08 and len(data) > 1 and data[1] < 0x20  # The IR version.
+        starts_well = (
+            data[0] == 0x08 and len(data) > 1 and data[1] < 0x20
+        )  # ir_version comes first.
         cause = (
             "is truncated, damaged or too deeply nested" if starts_well else "is not ONNX or TFLite"
         )
@@ -71,7 +74,7 @@ def parse(data: memoryview, max_nesting: int) -> ModelProto:
 
 
 def external_file_names(model: ModelProto) -> list[str]:
-    """The files that hold the model's external data."""
+    """List the files that hold the model's external data."""
     tensors = []
     for _, graph in all_graphs(model.graph):
         tensors += [*graph.initializer, *(a.t for node in graph.node for a in node.attribute)]
@@ -94,6 +97,8 @@ def import_model(model: ModelProto, external_files: Mapping[str, memoryview]) ->
 
 
 class _Importer:
+    """Walks one model's graphs in order of dependency, and translates each node."""
+
     def __init__(self, opset: int, external_files: Mapping[str, memoryview]) -> None:
         self._opset, self._external_files = opset, external_files
         self._supported = supported_operators()
@@ -146,6 +151,7 @@ class _Importer:
         return self._named_dims[axis, name] if name.isidentifier() and name != "None" else Unknown()
 
     def _node(self, node: NodeProto, name: str, used: set[str], scope: Scope) -> None:
+        """Translate a node and define its outputs. They get no value if an input was refused."""
         custom = self._custom(node)
         attributes = {} if custom else self._attributes(node)
         inputs = [scope.find(operand) if operand else None for operand in node.input]
@@ -164,7 +170,7 @@ class _Importer:
                 raise NotSupportedError(f"output {position}")
 
     def _custom(self, node: NodeProto) -> Custom | None:
-        """The plug-in's operator for a node that the core itself lacks."""
+        """Return a plug-in's operator for a node, or ``None`` if the core has the operator."""
         standard = node.domain in _DEFAULT_DOMAINS
         if standard and node.op_type in self._supported:
             return None
@@ -178,7 +184,7 @@ class _Importer:
         return Custom(name, len(node.input), attributes)
 
     def _if(self, node: SourceNode, scope: Scope) -> Sequence[Value] | None:
-        """A condition that is known by now leaves one branch, in the place of the node."""
+        """Translate an ``If``. If its condition is a constant, only the branch taken is read."""
         condition, branches = node.optional_input(0), []
         known = holds(condition.meta) if condition and condition.array is not None else None
         for truth in (True, False) if known is None else (known,):
@@ -195,7 +201,7 @@ class _Importer:
         return [node.emit(Merge(), condition, a, b) for a, b in zip(*branches, strict=True)]
 
     def _attributes(self, node: NodeProto) -> dict[str, Any]:
-        """Check a node's form against the specification of its opset."""
+        """Check a node against the specification of its opset, and return its attributes."""
         try:
             schema = onnx.defs.get_schema(node.op_type, self._opset)
         except onnx.defs.SchemaError:
@@ -228,6 +234,7 @@ class _Importer:
 
 
 def _output(info: ValueInfoProto, value: Value) -> Value:
+    """Check that an output has the element type that the file declares for it."""
     declared = info.type.tensor_type.elem_type
     if declared and declared != onnx.helper.np_dtype_to_tensor_dtype(value.dtype):
         raise InvalidModelError(

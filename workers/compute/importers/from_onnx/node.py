@@ -1,7 +1,7 @@
 """Translates one ONNX node into the core's operators.
 
-Most are the operator of the same name. The rest have a translator, which consumes each
-attribute that it understands: one that is left over gets the node refused.
+Most nodes become the operator of the same name. The rest have a translator, which removes each
+attribute that it understands. If any attribute is left over, the node is refused.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from trilane.workers.compute.shapes import (
 
 @dataclass
 class SourceNode(Emitter):
+    """One ONNX node, as its translator sees it."""
+
     op_type: str
     opset: int
     inputs: list[Value | None]
@@ -44,7 +46,7 @@ class SourceNode(Emitter):
         return self.inputs[position] if position < len(self.inputs) else None
 
     def operator(self, kind: type[Operator] | None = None) -> Operator:
-        """An operator, by default that of the same name, with all the attributes that are left."""
+        """Make an operator, by default that of the same name, from all the remaining attributes."""
         attributes, self.attributes = self.attributes, {}
         try:
             return msgspec.convert(attributes, kind or OPERATORS[self.op_type])
@@ -69,6 +71,8 @@ def translate(node: SourceNode) -> Sequence[Value]:
 
 
 def translates(*op_types: str) -> Callable[[Translator], Translator]:
+    """Register a function as the translator of these ONNX operators."""
+
     def register(translator: Translator) -> Translator:
         _TRANSLATORS.update(dict.fromkeys(op_types, translator))
         return translator
@@ -77,7 +81,11 @@ def translates(*op_types: str) -> Callable[[Translator], Translator]:
 
 
 def same_name(node: SourceNode) -> Sequence[Value]:
-    """Old opsets have as attributes what new ones have as inputs, under the same names."""
+    """Translate a node to the core's operator of the same name.
+
+    Where an old opset has an attribute in the place of an input of the same name, it becomes a
+    constant operand.
+    """
     operands = OPERATORS[node.op_type].operands
     inputs = node.inputs + [None] * (len(operands) - len(node.inputs))
     for position, operand in enumerate(operands):

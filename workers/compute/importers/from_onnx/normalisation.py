@@ -1,4 +1,4 @@
-"""Softmax and the normalisations."""
+"""Translators for softmax and the normalisations."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from trilane.workers.compute.shapes import (
 def _softmax(node: SourceNode) -> Value | Sequence[Value]:
     if node.opset >= 13:
         return same_name(node)
-    # Until then it normalised over all the axes from ``axis`` on.
+    # Before opset 13, it normalised over all the axes from ``axis`` on.
     x, axis = node.input(0), node.attributes.pop("axis", 1)
     if axis == -1 or (x.rank is not None and resolve_axis(axis, x.rank) == x.rank - 1):
         return node.emit(node.operator(), x)
@@ -78,7 +78,7 @@ def _layer_normalization(node: SourceNode) -> Sequence[Value]:
 
 @translates("InstanceNormalization", "GroupNormalization")
 def _group_normalization(node: SourceNode) -> Value:
-    """Each group of channels is one row of a layer normalisation."""
+    """Treat each group of channels as one row of a layer normalisation."""
     node.accept("stash_type", 1)
     x, rank = node.input(0), rank_of(node.input(0))
     channels = x.meta.shape[resolve_axis(1, rank)]

@@ -18,7 +18,7 @@ def _inner_graphs(node: NodeProto) -> Iterator[GraphProto]:
 
 
 def all_graphs(graph: GraphProto, depth: int = 0) -> Iterator[tuple[int, GraphProto]]:
-    """A graph and all those within it, with their depths. Protobuf bounds the recursion."""
+    """Yield a graph and all those within it, with their depths. Protobuf bounds the recursion."""
     yield depth, graph
     for node in graph.node:
         for inner in _inner_graphs(node):
@@ -26,7 +26,7 @@ def all_graphs(graph: GraphProto, depth: int = 0) -> Iterator[tuple[int, GraphPr
 
 
 def reads(node: NodeProto) -> list[str]:
-    """Its inputs, and what the graphs within it take from outside."""
+    """List a node's inputs, and the names that the graphs within it take from outside."""
     names = [name for name in node.input if name]
     for graph in _inner_graphs(node):
         own = {item.name for item in (*graph.input, *graph.initializer)}
@@ -36,11 +36,12 @@ def reads(node: NodeProto) -> list[str]:
 
 
 def used_in(graph: GraphProto) -> list[str]:
+    """List the names that a graph's nodes read, and those of its outputs."""
     return [*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)]
 
 
 def _producers(graph: GraphProto, given: Sequence[str]) -> dict[str, int | None]:
-    """For each tensor, the index of the node that makes it, if it is not given."""
+    """Map each tensor to the index of the node that makes it, or to ``None`` if it is given."""
     if "" in given:
         raise InvalidModelError("the model has an input or an initialiser without a name")
     producers: dict[str, int | None] = {}
@@ -53,7 +54,7 @@ def _producers(graph: GraphProto, given: Sequence[str]) -> dict[str, int | None]
 
 
 def sort(graph: GraphProto, given: Sequence[str], outside: Container[str]) -> list[int]:
-    """Order the nodes so that each follows its inputs, keeping the file's order where it does."""
+    """Order the nodes so that each follows its inputs, keeping the file's order where possible."""
     producers = _producers(graph, given)
     for name in used_in(graph):
         if name not in producers and name not in outside:

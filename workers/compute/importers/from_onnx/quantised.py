@@ -1,4 +1,4 @@
-"""Quantised operators, and the products that read dequantised bytes."""
+"""Translators for quantised operators, and for products, which may read dequantised bytes."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _dequantize(node: SourceNode) -> Value:
 
 
 def _along(node: SourceNode, parameter: Value, axes_after: int) -> Value:
-    """A scale or zero point, for the whole tensor or for each place on one of its axes."""
+    """Shape a scale or zero point to broadcast along the axis that has ``axes_after`` after it."""
     if parameter.shape in ((), (1,)):
         return node.reshape(parameter)
     return node.reshape(parameter, -1, *[1] * axes_after) if parameter.rank == 1 else parameter
@@ -54,6 +54,7 @@ def _zero(node: SourceNode, x: Value, zero: Value | None, axes_after: int) -> Va
 def _product(
     node: SourceNode, x: Value, weights: Value, zero: Value | None, weights_zero: Value | None
 ) -> Value:
+    """Emit the exact integer convolution or matrix product, whichever the node is."""
     zero, weights_zero = _zero(node, x, zero, 1), _zero(node, weights, weights_zero, 0)
     if "Conv" in node.op_type:
         return convolve(node, IntegerConv, x, weights, node.reshape(zero), weights_zero)
@@ -81,13 +82,15 @@ def _quantised_product(node: SourceNode) -> Value:
 
 
 class _Dequantised(NamedTuple):
+    """The operands of a ``DequantizeLinear``."""
+
     stored: Value
     scale: Value
     zero: Value | None
 
     @classmethod
     def of(cls, real: Value, axis: int | None) -> _Dequantised | None:
-        """The bytes behind a float32 tensor, if they have one scale or one along this axis."""
+        """Find the bytes behind a float32 tensor, if they have one scale or one along this axis."""
         if not real.node or not isinstance(op := real.node.op, DequantizeLinear) or op.block_size:
             return None
         stored, scale, zero = real.node.inputs
@@ -98,7 +101,7 @@ class _Dequantised(NamedTuple):
 
 
 def _through_integers(node: SourceNode, x: Value, weights: Value, filters: int) -> Value | None:
-    """The product of a tensor and constant weights, if both are dequantised from bytes."""
+    """Multiply as integers, if a tensor and constant weights are both dequantised from bytes."""
     a, b = _Dequantised.of(x, None), _Dequantised.of(weights, filters)
     if not a or not b or not _is_constant(b.stored):
         return None
@@ -113,14 +116,17 @@ def _through_integers(node: SourceNode, x: Value, weights: Value, filters: int) 
 
 
 def _is_constant(stored: Value) -> bool:
-    """An export after quantisation-aware training quantises its weights in the graph."""
+    """Whether bytes are constant, or are quantised from constants within the graph.
+
+    An export after quantisation-aware training has its weights in the second form.
+    """
     quantised = stored.node and isinstance(stored.node.op, QuantizeLinear)
     sources = stored.node.inputs if stored.node and quantised else [stored]
     return all(value.array is not None for value in sources if value)
 
 
 def multiply(node: SourceNode, a: Value, b: Value, *, transposed: bool = False) -> Value:
-    """``a @ b``, or with the matrix b transposed."""
+    """Emit ``a @ b``, or ``a @ b.T`` if ``transposed``, as an integer product where possible."""
     exact = _through_integers(node, a, b, int(not transposed)) if b.rank == 2 else None
     return exact or node.emit(MatMul(), a, node.transpose(b, 1, 0) if transposed else b)
 

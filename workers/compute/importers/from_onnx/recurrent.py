@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM."""
+"""The translator for RNN, GRU and LSTM."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _check_sizes(node: SourceNode, directions: int) -> None:
 
 
 def _activations(node: SourceNode, directions: int) -> list[activations.Activation]:
-    """Those that have parameters take them in turn from two lists."""
+    """Make the node's activations. Those that have parameters take them in turn from two lists."""
     defaults = _DEFAULTS[node.op_type] * directions
     names = node.attributes.pop("activations", defaults)
     if len(names) < len(defaults):
@@ -76,6 +76,7 @@ def _activations(node: SourceNode, directions: int) -> list[activations.Activati
 
 
 def _operators(node: SourceNode, directions: list[bool]) -> list[Recurrent]:
+    """Make one recurrent operator for each direction."""
     functions = iter(_activations(node, len(directions)))
     clip, linear = node.attributes.pop("clip", None), node.attributes.pop("linear_before_reset", 0)
     ops: list[Recurrent] = []
@@ -94,6 +95,8 @@ def _operators(node: SourceNode, directions: list[bool]) -> list[Recurrent]:
 
 
 def _one_way(node: SourceNode, op: Recurrent, direction: int) -> Sequence[Value]:
+    """Emit the layer for one direction, with that direction's part of each weight and state."""
+
     def part(position: int) -> Value | None:
         value = node.optional_input(position)
         return value and node.emit(Gather(), value, ints(direction))

@@ -10,7 +10,7 @@ from trilane.workers.compute.ops.structure.branches import Gate
 
 
 class Scope:
-    """A name has no value if what makes it was refused."""
+    """The values of one graph's names. A name has no value if what makes it was refused."""
 
     def __init__(
         self, outer: Scope | None = None, enter: Callable[[Value], Value] = lambda value: value
@@ -28,18 +28,24 @@ class Scope:
         self._values[name] = value
 
     def find(self, name: str) -> Value | None:
+        """Look a name up, here or in an outer scope. ``None`` means that it was refused."""
         if name not in self._values and self._outer is not None:
             value = self._outer.find(name)
             self._values[name] = value and self._enter(value)
         return self._values[name]
 
     def need(self, name: str) -> Value:
+        """Look up a name that is known to have a value."""
         value = self.find(name)
         assert value
         return value
 
     def branch(self, node: Emitter, condition: Value | None, truth: bool) -> Scope:
-        """The scope of a graph within this one. Constants stay constants there."""
+        """Make the scope of one branch of an ``If``.
+
+        Outer values enter it through a ``Gate`` on the condition, except for constants, which stay
+        constants.
+        """
 
         def enter(value: Value) -> Value:
             if condition is None or value.array is not None:

@@ -1,6 +1,7 @@
-"""Operators on images.
+"""Translators for convolutions, pools and other operators on images.
 
-ONNX keeps channels first and the core last. The layout pass cancels most of the transposes.
+ONNX keeps channels first and the core keeps them last, so each is wrapped in transposes. The layout
+pass cancels most of those.
 """
 
 from __future__ import annotations
@@ -27,11 +28,13 @@ from trilane.workers.compute.shapes import (
 def channels_last(
     node: SourceNode, op: Operator, rank: int, x: Value, *others: Value | None
 ) -> Value:
+    """Apply a channels-last operator to a channels-first tensor, between two transposes."""
     result = node.emit(op, node.transpose(x, 0, *range(2, rank), 1), *others)
     return node.transpose(result, 0, rank - 1, *range(1, rank - 1))
 
 
 def window_rank(node: SourceNode, *operands: Value) -> int:
+    """Find the rank of a window operator's input, from its kernel or else from its operands."""
     kernel = node.attributes.get("kernel_shape")
     return len(kernel) + 2 if kernel else rank_of(*operands)
 
@@ -62,7 +65,7 @@ def _pool(node: SourceNode) -> Value:
 
 
 def _refuse_disputed(op: Operator) -> Operator:
-    """The specification and the engines that run it give different results for these pools."""
+    """Refuse the pools on whose results the specification and the engines disagree."""
     if isinstance(op, Pool) and op.auto_pad != "NOTSET":
         gaps = (stride - taps for stride, taps in zip(op.strides, op.kernel_shape, strict=False))
         if op.auto_pad == "VALID" and op.ceil_mode:
@@ -107,7 +110,8 @@ def _resize(node: SourceNode) -> Value:
     scales = node.input(1) if listed is None else constant(listed, np.float32)
     shrinks = scales.array is not None and (scales.array < 1).any()
     if shrinks and node.attributes.get("mode", "nearest") == "nearest":
-        raise NotSupportedError(f"nearest shrinking in opset {node.opset}")  # Likewise on where.
+        # Engines disagree on which pixels are kept.
+        raise NotSupportedError(f"nearest shrinking in opset {node.opset}")
     node.attributes.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     return node.emit(node.operator(Resize), node.input(0), None, scales)
 

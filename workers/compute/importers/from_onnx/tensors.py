@@ -27,7 +27,7 @@ def element_type(code: int) -> DType:
 
 
 def text(field: str | bytes) -> str:
-    """Protobuf gives bytes for a string field that is not UTF-8."""
+    """Read a string field, for which protobuf gives bytes if it is not UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="backslashreplace")
 
 
@@ -50,6 +50,7 @@ def read_tensor(tensor: TensorProto, external_files: Mapping[str, memoryview]) -
 
 
 def external_entries(tensor: TensorProto) -> dict[str, str]:
+    """Return where a tensor's external data is: its "location", and any "offset" and "length"."""
     entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
     if not entries.get("location"):
         raise InvalidModelError(f"tensor '{text(tensor.name)}' is external, but names no file")

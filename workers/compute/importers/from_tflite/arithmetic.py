@@ -1,4 +1,4 @@
-"""The operators that compute."""
+"""Translators for arithmetic, activations, products, convolutions and pools."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _RELATIONS: dict[str, Any] = {
 
 
 def _same_name(node: SourceNode, *operands: object, **options: object) -> Tensor:
+    """Call the graph's method that has the operator's name, with the result's quant."""
     name = _RENAMED.get(node.operator.name, node.operator.name.removesuffix("_2D"))
     return node.apply(name, *operands, quant=node.quant, **options)
 
@@ -83,7 +84,7 @@ def _compare(node: SourceNode) -> Tensor:
 @translates("SELECT", "SELECT_V2")
 def _select(node: SourceNode) -> Tensor:
     condition = node[0]
-    if node.operator.name == "SELECT" and node.rank(0) == 1:  # It then picks whole rows.
+    if node.operator.name == "SELECT" and node.rank(0) == 1:  # A 1-d condition picks whole rows.
         condition = node.graph.expand_dims(condition, list(range(1, node.rank(1))))
     return node.graph.where(condition, node[1], node[2], quant=node.quant)
 
@@ -100,7 +101,7 @@ def _gelu(node: SourceNode) -> Tensor:
 
 @translates("SOFTMAX")
 def _softmax(node: SourceNode) -> Tensor:
-    """Its result may have more bits than its operand."""
+    """Compute in floats and then quantise, since the result may have more bits than the input."""
     x = node.graph.dequantize(node[0]) if node[0].quant else node[0]
     result = node.graph.softmax(x, beta=node.option("Beta"))
     return node.graph.quantize(result, node.dtype, node.quant) if node.quant else result
@@ -163,7 +164,10 @@ def _fully_connected(node: SourceNode) -> Tensor:
 
 
 def _is_hybrid(node: SourceNode) -> bool:
-    """Given integer weights, LiteRT quantises a float input on the fly, which shows in results."""
+    """Whether a float input meets integer weights.
+
+    LiteRT then quantises the input on the fly, which shows in the results.
+    """
     return node[0].dtype == np.float32 and node[1].dtype.kind != "f"
 
 
@@ -205,7 +209,7 @@ def _conv(node: SourceNode) -> Tensor:
 @translates("TRANSPOSE_CONV")
 def _transpose_conv(node: SourceNode) -> Tensor:
     node.ignore("QuantizedBiasType")
-    listed = node.stored(0).data  # The batch may be dynamic.
+    listed = node.stored(0).data  # Some sizes, such as the batch, may be unknown.
     size = [] if listed is None else listed.reshape(-1).tolist()[1:3]
     if list(map(type, size)) != [int, int]:
         raise NotSupportedError("a height or width computed by the model")
@@ -238,7 +242,7 @@ def _resize(node: SourceNode) -> Tensor:
 
 @translates("LSH_PROJECTION")
 def _lsh_projection(node: SourceNode) -> Tensor:
-    """Unlike Android's first version, a sparse result offsets each hash into a range of its own."""
+    """In TFLite, unlike early NNAPI, a sparse result offsets each hash into a range of its own."""
     if (kind := node.option("Type")) not in (1, 2):
         raise NotSupportedError(f"projection type {kind}")
     result = node.graph.lsh_projection(node[1], node[0], node.optional(2), sparse=kind == 1)

@@ -1,4 +1,4 @@
-"""Custom operators, for which the daemon has plug-ins. They get tensors as they are stored."""
+"""Translates the custom operators that have plug-ins. Those get tensors as they are stored."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""A TFLite flatbuffer as plain records. Its offsets can point anywhere, so all is read at once."""
+"""Parses a TFLite flatbuffer into plain records.
+
+A damaged file's offsets can point anywhere, so the whole file is read and checked at once.
+"""
 
 from __future__ import annotations
 
@@ -26,28 +29,32 @@ _T = TypeVar("_T")
 
 @dataclass
 class FileTensor:
+    """A tensor as the file declares it. ``data`` holds the elements of a constant."""
+
     name: str
     type: str
     shape: list[int]
     signature: list[int]
-    """As ``shape``, with -1 where it is dynamic."""
+    """The same as ``shape``, but with -1 for each dynamic size."""
     data: memoryview | None
     scales: list[float]
     zero_points: list[int]
     axis: int
     is_variable: bool
     unsupported: str | None
-    """What it has that the core does not read."""
+    """A feature of the tensor that the core cannot read, if it has one."""
 
 
 @dataclass
 class FileOperator:
+    """An operator as the file has it. Its inputs and outputs are indices of tensors."""
+
     name: str
     inputs: list[int]
     outputs: list[int]
     options: dict[str, Any]
     non_default: set[str]
-    """The options that are not at their defaults."""
+    """The options that are not at their defaults. A translator removes those that it reads."""
     custom_options: memoryview | None
 
 
@@ -65,7 +72,7 @@ class File:
         return name if name and name.isprintable() else f"tensor {index}"
 
     def node_name(self, number: int) -> str:
-        """The format has none, so a node goes by its first output."""
+        """Name a node after its first output, since the format gives nodes no names."""
         outputs = self.operators[number].outputs
         return self.tensor_name(outputs[0]) if outputs else f"#{number}"
 
@@ -95,6 +102,7 @@ def parse(data: memoryview) -> File:
 
 
 def _each(table: Any, field: str, read: Callable[[Any], _T]) -> list[_T]:
+    """Read each table in a list of tables, after checking the list's length."""
     if (count := getattr(table, f"{field}Length")()) > MAX_NODES:
         raise InvalidModelError(
             f"the model has {count:,} {field.lower()}; the limit is {MAX_NODES:,}"
@@ -103,6 +111,7 @@ def _each(table: Any, field: str, read: Callable[[Any], _T]) -> list[_T]:
 
 
 def _numbers(table: Any, field: str, most: int = MAX_LIST) -> list[Any]:
+    """Read a list of numbers, after checking its length."""
     count = getattr(table, f"{field}Length")() if table else 0
     if count > most:
         raise ValueError(f"it lists {count:,} of {field.lower()}")
@@ -115,11 +124,15 @@ def _text(raw: bytes | None) -> str:
 
 @cache
 def _names(kind: type) -> dict[int, str]:
+    """Map the codes of one of the schema's enums to their names."""
     return {code: name for name, code in vars(kind).items() if not name.startswith("_")}
 
 
 def _operator_name(code: Any) -> str:
-    """The number is in an old field or a new one, of which the package reads only one."""
+    """Name an operator from its number.
+
+    That is in an old field or a new one, and the ``tflite`` package reads only one of them.
+    """
     table = code._tab  # noqa: SLF001, RUF100 (every class that FlatBuffers generates has it)
     number = max(code.DeprecatedBuiltinCode(), table.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags))
     if number == tflite.BuiltinOperator.CUSTOM:
@@ -162,6 +175,7 @@ def _operator(operator: Any, names: list[str]) -> FileOperator:
 
 
 def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:
+    """Return an operator's options, and the names of those that are not at their defaults."""
     table, kind = operator.BuiltinOptions(), operator.BuiltinOptionsType()
     if table is None or not kind:
         return {}, set()
@@ -179,13 +193,14 @@ def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:
 
 @cache
 def _schema(name: str) -> tuple[Any, dict[str, Any], int]:
-    """A table's class, its defaults, and how many fields the package knows it to have."""
+    """Return a table's class, its defaults, and how many of its fields ``tflite`` knows."""
     reader, counts = getattr(tflite, name), list[int]()
     getattr(tflite, f"{name}Start")(SimpleNamespace(StartObject=counts.append))
     return reader, _fields(reader.GetRootAs(_EMPTY_TABLE)), counts[0]
 
 
 def _fields(table: Any) -> dict[str, Any]:
+    """Read all the fields of a table of options, through its generated methods."""
     methods = [name for name in vars(type(table)) if name[0] != "_" and name != "Init"]
     helpers = ("AsNumpy", "Length", "IsNone", "Identifier")
     return {
@@ -196,7 +211,7 @@ def _fields(table: Any) -> dict[str, Any]:
 
 
 def _check_indices(file: File) -> None:
-    """-1 stands for an operand that is left out."""
+    """Check that every tensor index is in range. -1 stands for an operand that is left out."""
     read = [index for operator in file.operators for index in operator.inputs if index != -1]
     made = [index for operator in file.operators for index in operator.outputs]
     if not all(0 <= i < len(file.tensors) for i in (*file.inputs, *file.outputs, *read, *made)):

@@ -1,4 +1,4 @@
-"""Reads a TFLite file into a graph, or says all that stands in the way."""
+"""Reads a TFLite file into an ``IrGraph``, or reports all that the core lacks for it."""
 
 from __future__ import annotations
 
@@ -30,11 +30,14 @@ def import_model(data: memoryview) -> IrGraph:
 
 
 class _Importer:
+    """Builds a graph from one file's operators, in the file's order."""
+
     def __init__(self, file: File) -> None:
         self._file, self._graph, self._refusals = file, InternalGraph(), Refusals()
         self._made: dict[int, Tensor | None] = {}
-        """``None`` where what makes the tensor was refused."""
+        """The tensors so far, by their index in the file. ``None`` marks one that was refused."""
         self._states: dict[int, Tensor] = {}
+        """The next value of each variable tensor, which becomes a further output of the model."""
 
     def read(self) -> IrGraph:
         file, recorder, blame = self._file, self._graph.recorder, self._refusals.blame
@@ -56,6 +59,7 @@ class _Importer:
         return recorder.ir_graph()
 
     def _name(self, index: int, taken: Container[str] = ()) -> str:
+        """Name a tensor, adding primes until the name is not among those taken."""
         name = self._file.tensor_name(index)
         while name in taken:
             name += "'"
@@ -67,6 +71,7 @@ class _Importer:
         return self._graph.input(name, shape, _dtype(tensor), quant=_quant(tensor))
 
     def _find(self, index: int) -> Tensor | None:
+        """Return the tensor at an index of the file, making it a constant on its first use."""
         if index not in self._made:
             tensor = self._file.tensors[index]
             if tensor.data is None and 0 not in tensor.shape:
@@ -77,7 +82,11 @@ class _Importer:
         return self._made[index]
 
     def _constant(self, tensor: FileTensor) -> Tensor:
-        """Only 8 and 16 bits are quantised: LiteRT's kernels derive the scale of a wider bias."""
+        """Add a constant.
+
+        Only types of 8 and 16 bits get a quant, since LiteRT's kernels derive the scale of a wider
+        bias.
+        """
         dtype, data = _dtype(tensor), tensor.data or memoryview(b"")
         check_limits(tuple(tensor.shape))
         if len(data) != math.prod(tensor.shape) * dtype.itemsize:
@@ -127,7 +136,10 @@ class _Importer:
             self._made[index] = self._as_declared(result, tensors[index])
 
     def _as_declared(self, result: Tensor, declared: FileTensor) -> Tensor:
-        """Operators that only move elements take no notice of their quant, and nor does LiteRT."""
+        """Check a result's type, and give it the quant that the file declares.
+
+        The stored elements stay as they are, as they do in LiteRT when an operator only moves them.
+        """
         if result.dtype != _dtype(declared):
             raise NotSupportedError(f"a result of {declared.type} from operands of {result.dtype}")
         if result.quant == _quant(declared):

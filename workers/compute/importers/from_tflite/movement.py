@@ -1,4 +1,4 @@
-"""The operators that move elements."""
+"""Translators for the operators that move elements."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ def _reshape(node: SourceNode) -> Tensor:
     listed, given = node.option("NewShape", []), node.optional(1)
     if given and node.rank(1) == 1 and given.dtype.kind == "i":
         return node.graph.reshape(node[0], given)
-    return node.graph.reshape(node[0], [] if listed == [0] else listed)  # How old files say scalar.
+    # Old files write the shape of a scalar as [0].
+    return node.graph.reshape(node[0], [] if listed == [0] else listed)
 
 
 @translates("SQUEEZE")
@@ -165,6 +166,7 @@ def _strided_slice(node: SourceNode) -> Tensor:
 
 
 def _cut(node: SourceNode, x: Tensor, axis: int, entry: int, kinds: set[str], step: int) -> Tensor:
+    """Apply one entry of a strided slice to an axis of ``x``."""
     graph, far = node.graph, _FAR if step > 0 else -_FAR
     begin, end = (graph.gather(node[position], [entry]) for position in (1, 2))
     if "ShrinkAxis" in kinds:

@@ -1,7 +1,7 @@
-"""One TFLite operator, as its translator sees it.
+"""What a translator sees of a TFLite operator, and the registry of translators.
 
-A translator consumes each option that it understands: one that is left over, and is not at its
-default, gets the node refused.
+A translator consumes each option that it understands. If one is left over and is not at its
+default, the node is refused.
 """
 
 from __future__ import annotations
@@ -27,16 +27,18 @@ _REQUIRED = object()
 
 @dataclass
 class SourceNode:
+    """One TFLite operator with its inputs. ``node[i]`` is an input that must be there."""
+
     graph: InternalGraph
     operator: FileOperator
     inputs: list[Tensor | None]
     dtype: DType
-    """Of its first output, as is ``quant``."""
+    """The type of its first output. ``quant`` is that output's too."""
     quant: QuantOption
     state: Callable[[int], Tensor]
-    """Makes the variable at this position an input of the model."""
+    """Makes the variable at this position an input of the model, and returns it."""
     keep: Callable[[int, Tensor], None]
-    """Makes its next value an output."""
+    """Makes a tensor an output of the model, as the next value of the variable at this position."""
 
     def __getitem__(self, position: int) -> Tensor:
         if value := self.optional(position):
@@ -60,7 +62,7 @@ class SourceNode:
         return cast(Tensor, self.graph.apply(name, *operands, **options))
 
     def numbers(self, position: int) -> list[int]:
-        """The elements of an operand that the core needs before the model runs."""
+        """Return the integers of an input that must be known before the model runs."""
         array = self.stored(position).array
         if array is None:
             raise NotSupportedError(f"input {position} computed by the model")
@@ -77,16 +79,18 @@ class SourceNode:
         return rank_of(self.stored(position))
 
     def option(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Consume an option, and return its value."""
         self.operator.non_default.discard(name)
         if name not in self.operator.options and default is _REQUIRED:
             raise OperandError(f"lacks its option {name}")
         return self.operator.options.get(name, default)
 
     def pair(self, pattern: str, height: str = "H", width: str = "W") -> tuple[int, int]:
+        """Consume the two options whose names fit a pattern, as (height, width)."""
         return self.option(pattern.format(height)), self.option(pattern.format(width))
 
     def ignore(self, *names: str) -> None:
-        """For options that only choose among LiteRT's ways to approximate the same result."""
+        """Consume options unread, such as those that only choose among LiteRT's approximations."""
         self.operator.non_default.difference_update(names)
 
     @property
@@ -108,6 +112,8 @@ TRANSLATORS: dict[str, Translator] = {}
 
 
 def translates(*names: str) -> Callable[[Translator], Translator]:
+    """Register a function as the translator of these TFLite operators."""
+
     def register(translator: Translator) -> Translator:
         TRANSLATORS.update(dict.fromkeys(names, translator))
         return translator

@@ -1,4 +1,4 @@
-"""What identifies a kernel."""
+"""The ``kernel`` decorator, and what identifies a kernel."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ _P = ParamSpec("_P")
 
 
 class Kernel(NamedTuple):
+    """A function that writes code, with the parameters to call it with."""
+
     write: Callable[..., None]
     parameters: tuple[Hashable, ...]
 
 
 def kernel(write: Callable[_P, None]) -> Callable[_P, Kernel]:
-    """Make a function give its ``Kernel``. The body runs when that is compiled."""
+    """Make a function return its ``Kernel``. Its body runs only when that is compiled."""
 
     @wraps(write)
     def name(*parameters: _P.args, **_: _P.kwargs) -> Kernel:

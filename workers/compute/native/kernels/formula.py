@@ -25,25 +25,31 @@ from trilane.workers.compute.native.vector.writer import lanes
 from trilane.workers.compute.workspace import DType
 
 Kind: TypeAlias = Literal["head", "constant", "scalar", "column", "full"]
-"""A constant is an argument itself. The others are in memory: one element, one for each place on
-the last axis, or one for each element of the result."""
+"""Where an input of a formula comes from.
+
+A "head" is the result of the kernel whose epilogue the formula is, and a "constant" is itself an
+argument. The others are in memory: a "scalar" is one element, a "column" has one for each place on
+the last axis, and a "full" input has one for each element of the result.
+"""
 
 _Row: TypeAlias = tuple[Index, Sequence[Value]]
 
 _TOGETHER = 4
-"""So many vectors are computed side by side, to hide latencies and to share the narrowing."""
+"""How many vectors are computed side by side, to hide latencies and to share the narrowing."""
 _COSTLY = 16
 """An epilogue of more instructions would spill a tile's registers, so it gets a loop of its own."""
 
 
 class Input(NamedTuple):
+    """One input of a formula. ``name`` is that of the kernel's argument."""
+
     name: str
     dtype: DType
     kind: Kind
 
 
 class Term(NamedTuple):
-    """``operands`` count through the formula's inputs, and on through its terms."""
+    """One operation of a formula. ``operands`` index the formula's inputs, and then its terms."""
 
     function: Function
     operands: tuple[int, ...]
@@ -51,6 +57,8 @@ class Term(NamedTuple):
 
 
 class Formula(NamedTuple):
+    """A chain of elementwise operations. Its result is the last one's, converted to ``dtype``."""
+
     inputs: tuple[Input, ...]
     terms: tuple[Term, ...]
     dtype: DType
@@ -60,6 +68,7 @@ class Formula(NamedTuple):
         return sum(term.function.cost for term in self.terms)
 
     def evaluate(self, load: Callable[[Input], Value], lanes: int) -> Value:
+        """Write the code for one vector of results. ``load`` gives the value of each input."""
         values = [load(given).broadcast(lanes) for given in self.inputs]
         for term in self.terms:
             operands = []
@@ -84,9 +93,9 @@ def finish(
 ) -> None:
     """Apply an epilogue to a tile of results, and store it to the argument "out".
 
-    The tile has a row for each origin, which is where in the result that row's column 0 is, and in
-    each row a vector for each span of columns, which follow each other.
-    The rows are stored in their order.
+    The tile has a row for each origin, which is where in the result that row's column 0 is. Each
+    row has a vector for each span of columns, and the spans follow each other. The rows are stored
+    in their order.
     """
     rows = list(zip(origins, tile, strict=True))
     together = min(max(_TOGETHER * lanes() // sum(span.lanes for span in spans), 1), len(rows))
@@ -109,7 +118,7 @@ def finish(
 
 
 def prefetch(formula: Formula, origins: Sequence[Index], column: Value, width: int) -> None:
-    """Start fetching the lines that ``finish`` will write and read, for so many columns."""
+    """Start fetching the cache lines that ``finish`` will write and read, for ``width`` columns."""
     for name, dtype, kind in (Input("out", formula.dtype, "full"), *formula.inputs):
         for origin in origins if kind == "full" else ():
             start = pointer(name, dtype) + column + origin

@@ -1,4 +1,7 @@
-"""Operators on the lines of a tensor along one axis: reductions, softmax and normalisation."""
+"""Kernels for reductions, softmax and normalisation, which work on the lines of a tensor.
+
+A line is the elements along one axis, at one place on all the other axes.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ class Lines(NamedTuple):
 
 
 class _Line:
-    """One contiguous line, or a vector of neighbouring ones."""
+    """One contiguous line, or a vector of neighbouring ones. Indexing it loads floats."""
 
     def __init__(self, lines: Lines, outer: Value, across: Span | None) -> None:
         self._lines, self._across, self.outer = lines, across, outer
@@ -60,7 +63,7 @@ class _Line:
         return self._x[span]
 
     def spans(self, carrying: list[Any] | None = None) -> Iterator[tuple[Span, Index]]:
-        """Each vector of the line, and the place on the axis of its first lane."""
+        """Loop over the line's vectors, each with the place on the axis of its first lane."""
         if self._across is None:
             for span in self._lines.extent.spans(self._lines.vectors, carrying):
                 yield span, span.start
@@ -92,10 +95,11 @@ class _Line:
         return self.fold(Value.__add__, constant(0, dtype), lambda span, _: term(span).to(dtype))
 
     def largest(self, term: Callable[[Span], Value]) -> Value:
-        """It may pass over a NaN."""
+        """Find the largest term. It may pass over a NaN."""
         return self.fold(at_least, constant(-math.inf, FLOAT), lambda span, _: term(span))
 
     def places(self, span: Span, first: Index) -> Value:
+        """Return each lane's place on the axis, as int32."""
         start = alike(first)[0].to(INT32)
         if self._across:
             return start.broadcast(span.lanes)
@@ -146,12 +150,12 @@ def _extremum(line: _Line, largest: bool) -> Value:
 
 @_line_kernel
 def find_extremum(line: _Line, largest: bool, last: bool, keyed: bool, formula: Formula) -> None:
-    """As in numpy, a NaN is both the largest and the least element."""
+    """Find the index of the largest or the least element. As in numpy, a NaN counts as both."""
     line.store_one(formula, (_find_by_key if keyed else _find)(line, largest, last))
 
 
 def _find_by_key(line: _Line, largest: bool, last: bool) -> Value:
-    """A byte and its place share one integer, so that one pass finds the best of both."""
+    """Pack each byte and its place into one integer, so that one pass finds the best of both."""
     flip = 0 if last else KEYED_PLACES - 1
 
     def key(span: Span, first: Index) -> Value:
@@ -162,6 +166,7 @@ def _find_by_key(line: _Line, largest: bool, last: bool) -> Value:
 
 
 def _find(line: _Line, largest: bool, last: bool) -> Value:
+    """Find the best element in one pass, and its first or last place in another."""
     best, nowhere = _extremum(line, largest), constant(-1 if last else 2**31 - 1, INT32)
 
     def candidates(span: Span, first: Index) -> Value:
@@ -180,7 +185,7 @@ def softmax(line: _Line, formula: Formula) -> None:
 
 
 def _exponentiate(line: _Line, x: Callable[[Span], Value], terms: Pointer) -> Value:
-    """Store exp(x - max x), and give its sum."""
+    """Store exp(x - max x) in ``terms``, and return its sum."""
     largest = line.largest(x)
 
     def term(span: Span) -> Value:
@@ -198,7 +203,7 @@ def attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
     scale = argument("scale", FLOAT)
 
     def scaled(span: Span) -> Value:
-        """It is rounded in one way only, so that no score exceeds the largest one."""
+        """Round with one multiply-add in both passes, so that no score exceeds the largest."""
         return scores[span].multiply_add(scale, mask[span] if mask else 0)
 
     share = 1 / _exponentiate(line, scaled, scores)
@@ -209,7 +214,7 @@ def attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
 
 @_line_kernel
 def log_softmax(line: _Line, formula: Formula) -> None:
-    """The largest term is 1. Leaving it out of the sum keeps a tiny remainder exact."""
+    """The sum's largest term is 1. Leaving it out, for log1p, keeps a tiny remainder exact."""
     largest = line.largest(line.__getitem__)
 
     def lesser(span: Span) -> Value:

@@ -22,9 +22,10 @@ from trilane.workers.compute.workspace import DType
 
 
 def _copy_runs(source_row: Callable[[Value], Value]) -> None:
-    """Copy (planes, rows) runs of bytes, with one loop for each width of move that may suit them.
+    """Copy a (planes, rows) grid of runs of bytes, in the widest moves that fit a run.
 
-    The last move of a run overlaps the one before, so that none passes its end.
+    There is one loop for each width. The last move of a run overlaps the one before, so that none
+    passes its end.
     """
     size, widest = argument("bytes"), 4 * lanes()
     for width in (1 << power for power in range(widest.bit_length())):
@@ -96,7 +97,7 @@ def _interleaved(a: Value, b: Value, first: int) -> Value:
 
 @kernel
 def blend(columns: Extent, formula: Formula) -> None:
-    """Each row of the result is a weighted sum of the few rows that a table names."""
+    """Compute each row of the result as a weighted sum of the few rows that a table names."""
     taps, step = argument("taps"), argument("row_step")
     for row in loop(0, argument("rows")):
         neighbours = pointer("neighbours", INDEX) + row * taps

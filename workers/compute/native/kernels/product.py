@@ -38,7 +38,7 @@ from trilane.workers.compute.native.vector.writer import lanes
 from trilane.workers.compute.workspace import DType
 
 _BUSY_SUMS = 8
-"""So many independent sums keep two multipliers with a latency of four cycles busy."""
+"""How many independent sums keep two multipliers busy, at a latency of four cycles."""
 
 
 class Tile(NamedTuple):
@@ -46,9 +46,9 @@ class Tile(NamedTuple):
 
     rows: int
     vectors: int
-    """The width of a panel."""
+    """The width of a panel, in vectors."""
     leftover: int | None
-    """The steps of a segment that unrolling leaves over, or ``None`` if only a run tells."""
+    """How many steps of a segment unrolling leaves over, or ``None`` if that is dynamic."""
     segmented: bool = False
     biased: bool = False
     """Whether a panel starts with a row of biases; for integers, with the sums of its columns."""
@@ -61,9 +61,9 @@ class Tile(NamedTuple):
 
 @kernel
 def multiply(tile: Tile, columns: int | None, formula: Formula) -> None:
-    """Multiply any number of rows by so many columns of one panel.
+    """Multiply any number of rows by this many columns of one panel.
 
-    Without ``columns``, it takes up to one vector of them, as an argument.
+    If ``columns`` is ``None``, their number is an argument, and may be up to one vector's.
     """
     one = lanes()
     counts: list[Any] = (
@@ -94,7 +94,11 @@ def _origins(row: Value, height: int) -> list[Value]:
 def _sum_tile(
     tile: Tile, row: Value, height: int, vectors: int, ahead: Pointer
 ) -> tuple[list[list[Value]], Pointer]:
-    """A low tile sums alternate steps apart, so that no multiplication waits for the one before."""
+    """Sum one tile over the whole depth. Return the sums, and the next address to prefetch.
+
+    A tile of few rows keeps separate sums for alternate steps, so that no multiplication waits for
+    the one before.
+    """
     dot, size = tile.dot, height * vectors
     chains = min(max(_BUSY_SUMS // (height * tile.vectors), 1), UNROLL)
     panel = pointer("panel", dot.weights if dot else FLOAT)
@@ -118,7 +122,7 @@ def _sum_tile(
         )
         starts, unrolled = [(a + offsets[i]).of(unit) for i in range(height)], depth & -UNROLL
         for k in loop(0, unrolled, UNROLL, state):
-            # So many lines that two tiles fetch the whole of the next panel.
+            # Prefetch enough cache lines that two tiles cover the whole of the next panel.
             for line in range(-(-UNROLL * width * panel.dtype.itemsize // (2 * LINE_BYTES))):
                 (state[-1] + line * LINE_BYTES).prefetch()
             state[-1] += argument("ahead_step")
@@ -135,7 +139,7 @@ def _sum_tile(
 def _add_products(
     dot: Dot | None, sums: Sequence[Value], lefts: Sequence[Pointer], right: Pointer
 ) -> list[Value]:
-    """One step of the sums: the outer product of a column on the left and a row on the right."""
+    """Add one step to the sums: the outer product of a left column and a right row."""
     vectors, width = len(sums) // len(lefts), lanes() * (dot.depth if dot else 1)
     weights, results = [right[Span(j * width, width)] for j in range(vectors)], []
     for i, left in enumerate(lefts):
@@ -149,7 +153,10 @@ def _add_products(
 
 
 def _first_sums(tile: Tile, panel: Pointer, row: Value, height: int, vectors: int) -> list[Value]:
-    """For bytes, Σ (a - zₐ)(w - z) is Σ aw, less zₐ Σ w, less the row's term z Σ (a - zₐ)."""
+    """Start a tile's sums from zero, from the biases, or from the terms for the zero points.
+
+    For bytes, Σ (a - zₐ)(w - z) is Σ aw, less zₐ Σ w, less the row's term z Σ (a - zₐ).
+    """
     dtype, one = INT32 if tile.dot else FLOAT, lanes()
     if not tile.biased:
         return [constant(0, dtype, one)] * (height * vectors)
@@ -168,7 +175,8 @@ def _first_sums(tile: Tile, panel: Pointer, row: Value, height: int, vectors: in
 def pack_rows(dot: Dot, dtype: DType, length: Extent, row_terms: bool) -> None:
     """Copy rows of bytes, segment after segment, into the form that the instruction multiplies.
 
-    Words lose their zero point here. Bytes keep it, and move to the instruction's range.
+    If they are widened to 16 bits, their zero point is subtracted here. If they stay bytes, they
+    keep it, and are shifted to the instruction's signed or unsigned range.
     """
     packed, zero = np.dtype(dot.activations), pointer("zero", dtype)[0]
 

@@ -23,17 +23,18 @@ class _Cell:
         self._op, self._item, self._span, self._going = op, item, span, going
 
     def read(self, name: str, part: int = 0, parts: int = 1) -> Value:
-        """From a matrix with a row for each sequence; or, with 0 parts, from one for them all."""
+        """Load one of the ``parts`` of this sequence's row. With 0 parts, all share one row."""
         start = (self._item * parts + part) * argument("units")
         return (pointer(name, FLOAT) + start)[self._span]
 
     def write(self, name: str, value: Value, otherwise: Value | float | None = None) -> None:
-        """Past the sequence's length, keep what is there or else write the other value."""
+        """Store a value. Past the sequence's length, store ``otherwise`` or keep what is there."""
         if self._going is not None:
             value = where(self._going, value, self.read(name) if otherwise is None else otherwise)
         (pointer(name, FLOAT) + self._item * argument("units"))[self._span] = value
 
     def term(self, gate: int) -> Value:
+        """Return a gate before its activation: the input's product plus the state's."""
         return self.read("x", gate, self._op.gates) + self.read("recalled", gate, self._op.gates)
 
     def activate(self, activation: Operator | None, x: Value) -> Value:
@@ -57,7 +58,10 @@ def _cells(op: Recurrent, units: Extent, length_type: DType | None) -> Iterator[
 
 @kernel
 def advance(encoded: bytes, units: Extent, length_type: DType | None, extra: bool) -> None:
-    """``encoded`` is the operator. ``extra`` is an LSTM's peepholes or a GRU's recurrent bias."""
+    """Compute the next state and the output. ``encoded`` is the operator, in msgpack.
+
+    ``extra`` says whether there is an LSTM's peepholes or a GRU's recurrent bias.
+    """
     op = msgspec.msgpack.decode(encoded, type=RnnLayer | GruLayer | LstmLayer)
     for cell in _cells(op, units, length_type):
         if isinstance(op, RnnLayer):

@@ -1,7 +1,7 @@
 """A loop whose turns are shared among a team's threads. ``team.py`` describes their board.
 
-A job is the arguments of ``share``: the board, a kernel, the number of turns, the number of that
-kernel's arguments, their values in the first turn, and what each turn adds to them.
+A loop is posted as the arguments of ``share``: the board, a kernel, the number of turns, the number
+of that kernel's arguments, their values in the first turn, and what each turn adds to them.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from trilane.workers.compute.native.vector.values import INDEX
 
 @kernel
 def share() -> None:
-    """Post a job, take part in it, and wait for the turns that helpers have claimed."""
+    """Post a loop, take part in it, and wait for the turns that helpers have claimed."""
     posted = all_arguments()
     board = pointer_at(posted[0], INDEX)
     first = board[LIMIT]
@@ -37,7 +37,7 @@ def share() -> None:
 
 @kernel
 def assist() -> None:
-    """Take turns of whatever job is posted, until the run is over."""
+    """Take turns of whatever loop is posted, until the run is over."""
     board = pointer("board", INDEX)
     with repeat([]) as keep_going:
         keep_going(atomics.load(board + RUN).equals(argument("run")))
@@ -45,7 +45,10 @@ def assist() -> None:
 
 
 def _take_a_turn(board: Pointer) -> None:
-    """The job cannot change while one of its turns is unfinished, so it is read after the claim."""
+    """Claim and run one turn, if any is left.
+
+    The loop is read after the claim, since it cannot change while one of its turns is unfinished.
+    """
     words, ticket = on_stack(INDEX, MAX_WORDS), atomics.load(board + CLAIMED)
     is_open = ticket < atomics.load(board + LIMIT)
     with when(~is_open):

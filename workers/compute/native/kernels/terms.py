@@ -27,17 +27,20 @@ from trilane.workers.compute.ops.base import Operator
 
 
 class Function(NamedTuple):
-    """It takes the operands, then the operator's numeric attributes, and then its other ones."""
+    """The vector code of one operator.
+
+    ``apply`` takes the operands, then the operator's numeric attributes, and then its other ones.
+    """
 
     apply: Callable[..., Value]
     cost: int = 1
-    """Roughly how many instructions it takes."""
+    """Roughly how many instructions the operator takes."""
     any_type: bool = False
-    """Whether it also takes integers and truth values, or only float32."""
+    """Whether it takes integers and truth values as well as float32."""
 
 
 def _quantise(x: Value, low: Value, high: Value, zero: Value, to: str) -> Value:
-    """The second clamp changes nothing, but lets the narrowing be done by saturating packs."""
+    """Round and store. The second clamp changes nothing, but lets LLVM use saturating packs."""
     limits = np.iinfo(to)
     whole = clamp(x, low, high).nearest_integer() + zero.nearest_integer()
     return clamp(whole, limits.min, limits.max).to(to)
@@ -49,7 +52,7 @@ def _power(x: Value, exponent: float) -> Value:
     if exponent == int(exponent) <= 64:
         root = _power(x, exponent // 2) if exponent > 1 else alike(1, x)[0]
         return root * root * x if exponent % 2 else root * root
-    if exponent % 1:  # Such a power takes no notice of the sign of a zero or an infinity.
+    if exponent % 1:  # A fractional power ignores the sign of a zero or an infinity.
         x = where(x.equals(-math.inf), math.inf, x + 0)
     if exponent in (0.5, 0.75):
         root = x.apply("sqrt")
@@ -129,7 +132,10 @@ FUNCTIONS: dict[type[Operator], Function] = {
 
 
 def attributes(op: Operator) -> tuple[list[float], tuple[Hashable, ...]]:
-    """An operator's numbers, which are data to a kernel, and the attributes that shape its code."""
+    """Split an operator's attributes into numbers, which are a kernel's data, and the rest.
+
+    The rest shape its code.
+    """
     values = [getattr(op, name) for name in op.__struct_fields__]
     numbers = [value for value in values if not isinstance(value, str)]
     return numbers, tuple(value for value in values if isinstance(value, str))

@@ -31,9 +31,10 @@ from trilane.workers.compute.workspace import DType
 
 
 class Window(NamedTuple):
-    """Neighbouring results are computed together, so that each input is loaded once for them all.
+    """The form of a sliding window's kernel, which computes ``pixels`` neighbours together.
 
-    A window is a list of segments, each of which is ``taps`` taps of one of its rows.
+    Each input is then loaded once for them all. A window is a list of segments, each of which is
+    ``taps`` taps of one of its rows.
     """
 
     combine: Literal["weigh", "max", "sum", "mean"]
@@ -56,7 +57,7 @@ class Window(NamedTuple):
 
     @property
     def outer_columns(self) -> list[int]:
-        """Those that may be padding. The others lie at fixed distances from the first."""
+        """The columns that may be padding. The others lie at fixed distances from the first."""
         columns, (before, after) = self.columns, self.margins or (math.inf, 0)
         return [column for column in columns if not before <= column <= columns[-1] - after]
 
@@ -87,7 +88,8 @@ def slide(window: Window, channels: Extent, formula: Formula) -> None:
 def _locate(window: Window, addresses: Pointer, top: Value, left: Value, size: Index) -> None:
     """For each segment, store the address of its first input and of each outer one.
 
-    In the padding they are the address of the filling, which is as long as a segment.
+    In the padding, that is the address of the filling: pixels that stand for the padding, enough
+    for a whole segment.
     """
     outer, filling, width = window.outer_columns, argument("filling"), argument("width", "uint64")
     for segment in loop(0, argument("segments")):
@@ -102,7 +104,10 @@ def _locate(window: Window, addresses: Pointer, top: Value, left: Value, size: I
 
 
 def _combine(window: Window, addresses: Pointer, span: Span, size: Index) -> list[Value]:
-    """A vector of channels has its weights together: the biases, and then each tap's."""
+    """Combine the taps for one vector of channels, and return the total of each pixel.
+
+    That vector's weights lie together: the biases, and then each tap's.
+    """
     one, outer, segments = span.lanes, window.outer_columns, argument("segments")
     start = constant(-math.inf if window.combine == "max" else 0, FLOAT, one)
     if weighs := window.combine == "weigh":

@@ -36,11 +36,11 @@ from trilane.workers.compute.native.vector.values import (
 from trilane.workers.compute.native.vector.writer import lanes
 
 PAIRS = {4: (1.0,), 6: (0.625, 1.5)}
-"""By the side of the square. These points round less than the usual 1 and 2."""
+"""The points p, by the side of the square. These round less than the usual 1 and 2."""
 
 
 def filter_transform(side: int, taps: int) -> Array:
-    """G, which also takes the denominators of the interpolation."""
+    """Make the matrix G, which also takes the denominators of the interpolation."""
     points = np.array([0, *(sign * p for p in PAIRS[side] for sign in (1, -1))])
     denominators = (points[:, None] - points + np.eye(len(points))).prod(axis=1, keepdims=True)
     return np.vstack([np.vander(points, taps, increasing=True) / denominators, np.eye(taps)[-1]])
@@ -52,7 +52,7 @@ def _weighted(values: Sequence[Value], factors: Sequence[float]) -> Value:
 
 
 def _transform_inputs(d: Sequence[Value]) -> list[Value]:
-    """Bᵀ d"""
+    """Compute Bᵀ d along one axis."""
     squares, middle = [p * p for p in PAIRS[len(d)]], []
     for p in PAIRS[len(d)]:
         others = polyfromroots([square for square in squares if square != p * p]).tolist()
@@ -63,7 +63,7 @@ def _transform_inputs(d: Sequence[Value]) -> list[Value]:
 
 
 def _transform_results(m: Sequence[Value], block: int) -> list[Value]:
-    """Aᵀ m"""
+    """Compute Aᵀ m along one axis."""
     pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
     parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
     ends = {0: [m[0]], block - 1: [m[-1]]}
@@ -74,7 +74,7 @@ def _transform_results(m: Sequence[Value], block: int) -> list[Value]:
 
 
 def _blocks(block: int) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """Each block's number in this call, its image, and the row and column of its first result."""
+    """Loop over the blocks: each one's number in this call, its image, its first row and column."""
     across, down = argument("across"), argument("down")
     for number in loop(0, argument("count")):
         place = argument("first") + number
@@ -96,7 +96,7 @@ def _locate_row(addresses: Pointer, image: Value, y: Value, x: Value, count: int
 
 @kernel
 def transform_inputs(side: int, block: int, channels: Extent) -> None:
-    """Fill a plane of (block, channel) for each place of the square."""
+    """Transform the inputs, into a plane of (block, channel) for each place of the square."""
     one, plane = lanes(), argument("plane")
     addresses, half = on_stack(INDEX, side * side + one), on_stack(FLOAT, side * side * one)
     for number, image, y, x in _blocks(block):
@@ -118,12 +118,13 @@ def transform_inputs(side: int, block: int, channels: Extent) -> None:
 
 @kernel
 def transform_results(side: int, block: int, filters: Extent, formula: Formula) -> None:
+    """Transform the products back into pixels, add the bias, and apply the epilogue."""
     one, plane = lanes(), argument("plane")
     half, step = on_stack(FLOAT, block * side * one), argument(filters.name)
     height, width = argument("height"), argument("width")
     for number, image, y, x in _blocks(block):
         products = pointer("planes", FLOAT) + number * argument("block_step")
-        # Results past the row's end are stored onto its last one, before that is itself.
+        # Results past the row's end land on its last pixel, whose own result is stored after.
         offsets = [at_most(x + j, width - 1) * step for j in reversed(range(block))]
         for span in filters.spans():
             for column in loop(0, side):

@@ -1,4 +1,4 @@
-"""Joins steps that follow each other into one that runs in bands, where images exceed the cache."""
+"""Joins consecutive steps on an image that exceeds the cache into one that runs in bands."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from trilane.workers.compute.shapes import is_static
 _LARGE_BYTES = 640 << 10
 """A smaller result stays in the second-level cache anyway, so it ends a chain."""
 _BAND_BYTES = 384 << 10
-"""For one band of all a chain's results."""
+"""About how many bytes one band of all a chain's results should take."""
 _WEIGHT_BYTES = 384 << 10
-"""Of a chain, since every band reads them all."""
+"""The most bytes of weights in a chain, since every band reads them all."""
 _MOST_MEMBERS, _MOST_BANDS = 12, 64
 """They bound the length of the table, in which each band of each member has its own calls."""
 
@@ -39,7 +39,10 @@ def join_in_bands(steps: Sequence[Node], outputs: Collection[Value]) -> Iterator
 
 
 def _end_of_chain(steps: Sequence[Node], first: int, last_reads: Mapping[Value | None, int]) -> int:
-    """The last step that can end a chain: no step after it reads a result of one before it."""
+    """Find the last step of the chain that starts at ``first``.
+
+    Only that step's result may be read after the chain.
+    """
     end, needed_until, weights, results = first, 0, 0, 0
     for index, step in enumerate(steps[first : first + _MOST_MEMBERS], first):
         if not (_slides_down_rows(step) or (index == first and _transposes_image(step))):
@@ -58,7 +61,7 @@ def _end_of_chain(steps: Sequence[Node], first: int, last_reads: Mapping[Value |
 
 
 def _sizes(value: Value | None) -> tuple[int, ...]:
-    """Its shape if that is static, and otherwise nothing."""
+    """Return a value's shape if it is static, and otherwise an empty tuple."""
     return shape if is_static(shape := shape_of(value)) else ()
 
 
@@ -67,7 +70,10 @@ def _bytes(value: Value) -> int:
 
 
 def _is_image(value: Value | None) -> bool:
-    """A single row could be broadcast, and so be read whole by every band."""
+    """Whether a value is one static image of several rows.
+
+    A single row could be broadcast, and so be read whole by every band.
+    """
     sizes = _sizes(value)
     return len(sizes) == 4 and sizes[0] == 1 and sizes[1] > 1
 

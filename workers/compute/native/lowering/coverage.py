@@ -18,13 +18,13 @@ from trilane.workers.compute.ops.structure.indexing import Gather
 from trilane.workers.compute.ops.structure.views import View
 
 _TYPICAL_SIZE = 64
-"""Of a dimension that only a run will tell, other than the first."""
+"""The size assumed for a dynamic dimension. The first axis, the batch, is taken as 1."""
 _PER_ELEMENT = 8
-"""Reading or writing an element takes about as long as so many multiply-adds in a product."""
+"""Reading or writing an element takes about as long as this many multiply-adds in a product."""
 
 
 def native_share(selection: Selection) -> float:
-    """Give a number from 0 to 1. A graph that computes nothing counts as native."""
+    """Estimate the share from 0 to 1. A graph that computes nothing counts as all native."""
     run = (node for node in selection.nodes if node not in selection.precomputed)
     busy = [node for node in run if not isinstance(node.op, View | Route)]
     total = sum(map(_work, busy))
@@ -37,7 +37,7 @@ def _sizes(value: Value | None) -> list[int]:
 
 
 def _work(node: Node) -> int:
-    """In multiply-adds."""
+    """Estimate the work of a node, in multiply-adds."""
     op, operands = node.op, [_sizes(x) for x in node.inputs if x]
     results = sum(math.prod(_sizes(x)) for x in node.outputs)
     largest = 0 if isinstance(op, Gather) else max(map(math.prod, operands), default=0)

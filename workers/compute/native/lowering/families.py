@@ -1,4 +1,4 @@
-"""How a family of kernels offers to take nodes, and what it gets to build a step with."""
+"""The registry of kernel families, each of which turns certain nodes into native steps."""
 
 from __future__ import annotations
 
@@ -27,11 +27,15 @@ class Module:
     packed_bytes: int = 0
 
     def number(self, kernel: Kernel) -> int:
+        """Return a kernel's number in the model's code, adding the kernel if it is new."""
         return self.kernels.setdefault(kernel, len(self.kernels))
 
 
 class StepDraft:
-    """One node that is to become a step. ``formula`` is its epilogue."""
+    """A node on its way to becoming a native step, as a family's builder sees it.
+
+    ``formula`` is its epilogue, and ``inputs`` are the operands that the step will have.
+    """
 
     def __init__(self, module: Module, node: Node, formula: Formula) -> None:
         self.node, self.formula, self.inputs = node, formula, list(node.inputs)
@@ -51,7 +55,10 @@ class StepDraft:
         return Extent.of(name, size, self.target.lanes)
 
     def pack(self, position: int, form: Hashable, arrange: Callable[[], Array]) -> None:
-        """Replace a constant operand. Nodes with the same constants and form share the result."""
+        """Replace a constant operand by what ``arrange`` makes of it.
+
+        Nodes with the same constants and the same ``form`` share the result.
+        """
         constants = (x if x and x.array is not None else None for x in self.node.inputs[1:])
         key, module = (position, form, *constants), self._module
         if key not in module.packed:
@@ -67,16 +74,20 @@ class StepDraft:
 
 
 class StepSpec(NamedTuple):
+    """What a builder returns: the step's class, its own fields, and its name in profiles."""
+
     kind: type[Native]
     fields: dict[str, Any]
     label: str | None = None
 
 
 class Family(NamedTuple):
+    """One way to run some operators natively: the nodes that it takes, and its builder."""
+
     accepts: Callable[[Node], object]
     build: Callable[[StepDraft], StepSpec]
     epilogue: Callable[[Node], Literal["none", "plain", "columns"]]
-    """Whether it can end with a formula, and whether that may have an input for each column."""
+    """Says whether the step can end with a formula, and whether that may have "column" inputs."""
 
 
 FAMILIES: dict[type[Operator], list[Family]] = {}
@@ -89,7 +100,10 @@ def lowers(
     *,
     first: bool = False,
 ) -> Callable[[Callable[[StepDraft], StepSpec]], Callable[[StepDraft], StepSpec]]:
-    """Register a builder. One for a special case goes ``first``, ahead of the general one."""
+    """Register a builder for the nodes of these operators that ``accepts`` is true of.
+
+    A builder for a special case goes ``first``, ahead of the general one.
+    """
 
     def register(build: Callable[[StepDraft], StepSpec]) -> Callable[[StepDraft], StepSpec]:
         ending = epilogue if callable(epilogue) else lambda _: epilogue
@@ -117,5 +131,5 @@ def assumed_dims(*values: Value | None) -> tuple[Dims | None, ...]:
 
 
 def is_constant(*values: Value | None) -> bool:
-    """An operand that is left out counts as one."""
+    """Whether all these operands are constants. One that is left out counts as a constant."""
     return all(value.array is not None for value in values if value)

@@ -22,12 +22,16 @@ from trilane.workers.compute.workspace import DType
 
 _SHORT_ROW, _LONGEST_REPEATED = 16, 1 << 13
 _MOST_OPERANDS = 48
-"""Of all the nodes of a formula, so that its arguments fit a call."""
+"""The most operands and attributes of a formula's nodes, so that its arguments fit a call."""
 
 
 @dataclass(eq=False)
 class Group:
-    """Elementwise nodes, from the last to the first, of which only the last has other readers."""
+    """Elementwise nodes that become one formula.
+
+    ``members`` go from the last node to the first, and only the last has readers outside the group.
+    ``head`` is the node whose epilogue the formula is, if there is one.
+    """
 
     members: list[Node]
     head: Node | None = None
@@ -54,7 +58,7 @@ def has_function(node: Node) -> bool:
         ):
             return False
     dtypes = {x.dtype for x in _operands(node)}
-    if isinstance(node.op, Cast):  # Only between these two is there an instruction for float16.
+    if isinstance(node.op, Cast):  # Instructions convert float16 only to and from float32.
         dtypes.add(node.outputs[0].dtype)
         return np.dtype(np.float16) not in dtypes or FLOAT in dtypes
     exact = FUNCTIONS[type(node.op)].any_type
@@ -74,7 +78,10 @@ def _is_number(value: Value) -> bool:
 
 
 def _dequantises(node: Node | None, depth: int = 3) -> bool:
-    """Such a node costs less to repeat for each reader than to store as floats."""
+    """Whether a node widens its operand, or scales or shifts what does.
+
+    Such a node costs less to repeat for each reader than to store as floats.
+    """
     if node and isinstance(node.op, Cast):
         return operand(node, 0).dtype.itemsize < node.outputs[0].dtype.itemsize
     if not node or depth <= 1 or not isinstance(node.op, Add | Sub | Mul):
@@ -88,6 +95,7 @@ def find_groups(
     elementwise: Collection[Node],
     families: Mapping[Node, Family],
 ) -> list[Group]:
+    """Group the elementwise nodes, working back from the outputs, and find each group's head."""
     readers: dict[Value, list[Node]] = defaultdict(list)
     for node in nodes:
         for value in filter(None, node.inputs):
@@ -117,13 +125,17 @@ def find_groups(
 
 
 def _fits(node: Node, group: Group) -> bool:
-    """A node that is broadcast stays apart, or it would be computed again for each repetition."""
+    """Whether a node can join a group.
+
+    One that is broadcast stays apart, or it would be computed again for each repetition.
+    """
     own, wanted = shape_of(node.outputs[0]), shape_of(group.result)
     alike = [n == 1 for n in own] == [n == 1 for n in wanted]
     return alike and group.operands + _size(node) <= _MOST_OPERANDS
 
 
 def _can_be_head(node: Node, family: Family, group: Group) -> bool:
+    """Whether a group can be the epilogue of a node's kernel."""
     epilogue, result = family.epilogue(node), node.outputs[0]
     allowed = ["scalar", "full", *["column"] * (epilogue == "columns")]
     others = (_epilogue_kind(x, shape_of(result)) for x in group.inputs())
@@ -145,6 +157,7 @@ def _epilogue_kind(value: Value, shape: Shape) -> Kind | None:
 
 
 def as_epilogue(head: Node, group: Group | None) -> tuple[Formula, Fused, list[Value]]:
+    """Return what ``_formula`` does for a head's epilogue, which without a group only stores."""
     result = head.outputs[0]
     if group is None:
         return Formula((Input("head", result.dtype, "head"),), (), result.dtype), Fused(), []
@@ -154,7 +167,10 @@ def as_epilogue(head: Node, group: Group | None) -> tuple[Formula, Fused, list[V
 
 
 def as_step(group: Group) -> tuple[Formula, Fused, list[Value], int]:
-    """Also give how many of the last axes are one row: each input has all of them or none."""
+    """Return what ``_formula`` does for a group that is a step of its own, and its row axes.
+
+    Those are how many of the last axes count as one row: each input has all of them or none.
+    """
     shape, inputs = shape_of(group.result), group.inputs()
     inner, written = _lengthened(shape, inputs) or (_row_axes(shape, inputs), {})
 
@@ -167,7 +183,10 @@ def as_step(group: Group) -> tuple[Formula, Fused, list[Value], int]:
 
 
 def _lengthened(shape: Shape, inputs: Sequence[Value]) -> tuple[int, dict[Value, Value]] | None:
-    """Write out constants that keep a row short, as a picture's three means do, along one axis."""
+    """Make short rows longer by one axis, by repeating the constants that keep them short.
+
+    A picture's three means are such a constant. Return the new row axes and constants.
+    """
     stored = {x: x.array for x in inputs if x.array is not None and not _is_number(x)}
     longer = _row_axes(shape, inputs) + 1
     row = shape[-longer:]
@@ -181,6 +200,7 @@ def _lengthened(shape: Shape, inputs: Sequence[Value]) -> tuple[int, dict[Value,
 
 
 def _row_axes(shape: Shape, inputs: Sequence[Value]) -> int:
+    """Count the last axes along which each input either varies throughout or is broadcast."""
     varies, inner = None, 0
     for axis in reversed(range(len(shape))):
         here = [_aligned(x, shape)[axis] != 1 for x in inputs]
@@ -191,7 +211,7 @@ def _row_axes(shape: Shape, inputs: Sequence[Value]) -> int:
 
 
 def _formula(group: Group, kind_of: Callable[[Value], Kind]) -> tuple[Formula, Fused, list[Value]]:
-    """Give the formula, what a plan needs of it, and the tensors that it reads."""
+    """Return a group's formula, what a plan needs of it, and the tensors that it reads."""
     inputs, constants, tensors = list[Input](), dict[str, int](), dict[Value, Input]()
 
     def add(dtype: DType, kind: Kind, number: float = 0) -> int:

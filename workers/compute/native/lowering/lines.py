@@ -1,4 +1,4 @@
-"""Reductions, softmax and normalisation."""
+"""Builds the steps for reductions, softmax and normalisation."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from trilane.workers.compute.shapes import Dim, Unknown, product
 _PIECE, _STRIDED_PIECE = 1 << 17, 1 << 11
 """A reduction of a longer line is first done piece by piece, to keep its tasks short."""
 _FLOAT32_TERMS = 1024
-"""A sum of more terms is kept in float64."""
+"""A sum of more terms than this is kept in float64."""
 
 
 def line_axes(node: Node) -> range | None:
@@ -63,6 +63,7 @@ def _reads_floats_or_bytes(node: Node) -> bool:
 
 
 def is_bare_normalisation(node: Node) -> bool:
+    """Whether a layer normalisation has a scale of 1 and no bias."""
     _, scale, bias = node.inputs
     return bool(not bias and scale and scale.array is not None and (scale.array == 1).all())
 
@@ -73,7 +74,7 @@ def _columns_if_last(node: Node) -> str:
 
 
 def _lines(draft: StepDraft, size: Dim | None = None) -> tuple[kernels.Lines, Dim, dict[str, Any]]:
-    """The kernel's view of the lines, their length, and the step's fields that say the same."""
+    """Return the kernel's view of the lines, their length, and the step's fields for their axes."""
     x, shape, axes = draft.node.inputs[0], draft.shape(0), line_axes(draft.node)
     assert x and axes
     size, inner = size or product(shape[axes.start : axes.stop]), product(shape[axes.stop :])

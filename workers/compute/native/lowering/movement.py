@@ -1,4 +1,4 @@
-"""Operators that move elements, and resizing."""
+"""Builds the steps for operators that move elements, and for resizing."""
 
 from __future__ import annotations
 

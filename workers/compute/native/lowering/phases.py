@@ -24,9 +24,9 @@ from trilane.workers.compute.passes.rewrite import Site
 from trilane.workers.compute.shapes import is_static
 
 _MOST_GROWTH = 4
-"""Of a transposed convolution's weights, when zeros fill them out."""
+"""The most by which the weights may grow when zeros fill them out."""
 _ANY_SIZE = 1 << 20
-"""It stands in for a dynamic size, on which no amount here depends."""
+"""A stand-in for a dynamic size. No amount that is worked out here depends on it."""
 
 
 class _Phases(NamedTuple):
@@ -40,7 +40,7 @@ class _Phases(NamedTuple):
 
     @classmethod
     def of(cls, axis: Axis, size: int) -> _Phases:
-        """The whole result's place ``q * stride + r`` is the phase r of the plain result q."""
+        """Work out one axis. The result's place ``q * stride + r`` is phase r of plain result q."""
         taps, end = -(-axis.span(1) // axis.stride), axis.before + axis.outputs
         first = min(axis.before // axis.stride, taps - 1)
         stop = max(-(-end // axis.stride), size)
@@ -76,7 +76,7 @@ def untranspose_convolution(site: Site) -> Value | None:
 
 
 def _by_phase(weights: Array, axes: list[Axis], reach: list[int], groups: int) -> Array:
-    """The weights of the plain convolution, with its filters as (group, *phase, filter)."""
+    """Make the weights of the plain convolution, with its filters as (group, *phase, filter)."""
     rank, (channels, filters) = len(axes), weights.shape[-2:]
     split = [n for taps, axis in zip(reach, axes, strict=True) for n in (taps, axis.stride)]
     full = np.zeros((*map(int.__mul__, split[::2], split[1::2]), channels, filters), weights.dtype)
@@ -87,6 +87,7 @@ def _by_phase(weights: Array, axes: list[Axis], reach: list[int], groups: int) -
 
 
 def _interleave(site: Site, y: Value, strides: list[int], groups: int, filters: int) -> Value:
+    """Move the phases from the channels into the spatial axes."""
     rank, shape = len(strides), y.meta.shape
     split = site.reshape(y, *[0] * (rank + 1), groups, *strides, filters)
     pairs = (axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i))

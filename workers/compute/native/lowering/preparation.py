@@ -33,16 +33,18 @@ def prepare(graph: IrGraph) -> IrGraph:
 
 
 def split_bias(site: Site) -> Value | None:
+    """Move a bias that is not constant out of its layer, into an ``Add``."""
     if not isinstance(site.op, Conv | Linear) or is_constant(site.node.inputs[2]):
         return None
     y, bias = site.emit(site.op, *site.node.inputs[:2]), site.operand(2)
     if not y.shape or not is_static(filters := y.shape[-1:]):
         return None
-    return site.emit(Add(), y, site.reshape(bias, *filters))  # Add would take one of any size.
+    # The reshape checks the bias's size, which Add would broadcast.
+    return site.emit(Add(), y, site.reshape(bias, *filters))
 
 
 def split_normalisation(site: Site) -> Value | None:
-    """The scale and the bias become its epilogue."""
+    """Move a normalisation's scale and bias into nodes of their own, to become its epilogue."""
     if not isinstance(site.op, LayerNormalization) or is_bare_normalisation(site.node):
         return None
     x, scale, bias = site.node.inputs
@@ -51,7 +53,7 @@ def split_normalisation(site: Site) -> Value | None:
 
 
 def split_reduction(site: Site) -> Value | None:
-    """Axes that are not next to each other are reduced one by one."""
+    """Reduce axes one by one if they are not next to each other."""
     op, x = site.op, site.operand(0)
     if not isinstance(op, Reduction) or isinstance(op, ReduceL2) or site.result.shape is None:
         return None
@@ -65,6 +67,7 @@ def split_reduction(site: Site) -> Value | None:
 
 
 def pool_by_reduction(site: Site) -> Value | None:
+    """Replace an average pool whose window is the whole image by a mean."""
     op, x = site.op, site.operand(0)
     if not isinstance(op, AveragePool) or not x.shape or x.shape[1:-1] != op.kernel_shape:
         return None
@@ -74,7 +77,7 @@ def pool_by_reduction(site: Site) -> Value | None:
 
 
 def reshape_for_transpose(site: Site) -> Value | None:
-    """One that moves only axes of size 1 moves no element."""
+    """Replace a transpose that moves only axes of size 1 by a reshape, which copies nothing."""
     op, x, shape = site.op, site.operand(0), site.result.shape
     if not isinstance(op, Transpose) or not x.shape or not shape:
         return None
@@ -88,14 +91,18 @@ def reshape_for_transpose(site: Site) -> Value | None:
 
 
 def repeat_channels(site: Site) -> Value | None:
-    """A depthwise convolution with several filters for each channel gets one for each."""
+    """Repeat the input channels of a depthwise convolution that has several filters for each.
+
+    The depthwise kernel then has one filter for each channel, as it needs.
+    """
     op, others = site.op, site.node.inputs[1:]
     if not isinstance(op, Convolution) or op.group == 1 or not others[0] or others[0].array is None:
         return None
     *kernel, depth, filters = others[0].array.shape
     if depth > 1 or filters <= op.group or filters >= 8 * op.group:
         return None
-    if not (x := site.operand(0)).shape or x.shape[-1] != op.group:  # Gather would take more.
+    # The reshape checks the number of channels, since Gather would accept more.
+    if not (x := site.operand(0)).shape or x.shape[-1] != op.group:
         x = site.reshape(x, 0, *[0] * len(kernel), op.group)
     repeated = site.emit(Gather(-1), x, ints(np.arange(filters) // (filters // op.group)))
     return site.emit(replace(op, group=filters), repeated, *others)

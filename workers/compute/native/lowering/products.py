@@ -38,36 +38,42 @@ from trilane.workers.compute.passes.rewrite import operand
 from trilane.workers.compute.shapes import Dim
 
 _TILES = {16: [(6, 2), (4, 3), (8, 1)], 32: [(6, 4), (8, 3), (8, 2), (8, 1)]}
-"""Rows and vectors whose sums fit so many registers, with a row of the panel beside them."""
+"""The tiles as (rows, vectors), by the number of registers. Each leaves room for a panel row."""
 _TALL_TILES = [(8, 3), (12, 2), (8, 1)]
-"""For AVX-512's floats. They load less of a panel that the first-level cache does not hold."""
+"""Tiles for AVX-512's floats, which load less of a panel that exceeds the first-level cache."""
 _HELD_STEPS = 128
 """The first-level cache holds the widest panel up to this depth."""
 _LONG_STEPS = 48
 """From this depth, a tile's sums take long enough to hide the prefetching of its results."""
 _BYTE_SHIFTS = {"int8": 0, "uint8": 128}
-"""What makes weights signed, as every instruction for bytes wants them."""
+"""What to subtract to make weights signed, as every instruction for bytes wants them."""
 _TYPICAL_SIDE = 32
-"""Of an image whose size only a run will tell."""
+"""The side assumed for an image of dynamic size."""
 _TRANSFORM_CYCLES = 4
-"""For each vector of each place of a Winograd block."""
+"""The cost of Winograd's transforms, for each vector at each place of a block."""
 _STREAMED_BYTES = 8
-"""Weights cost a cycle for so many of their bytes, even when they are prefetched."""
+"""How many bytes of weights can be read in a cycle, even when they are prefetched."""
 _FREE_BYTES = 2 << 20
-"""Past this, a layer's weights must also earn their memory: a few cycles for each number."""
+"""Weights beyond this size are also charged for their memory, in cycles for each number."""
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
-    """For each row: a core does two multiplications or two loads a cycle, with a latency of 4."""
+    """Estimate the cycles of one step, for each row of a tile.
+
+    A CPU core does two multiplications or two loads in a cycle, with a latency of 4.
+    """
     return max(vectors / 2, (vectors + rows) / (2 * rows), 4 / rows) if vectors else 0
 
 
 def _tile(
     target: Target, columns: Dim, depth: Dim, dot: Dot | None = None, segments: int = 1
 ) -> Tile:
-    """Integer products need a spare register, which the tile of three vectors does not leave."""
+    """Choose the fastest tile for a product.
+
+    Integer products need a spare register, which the tile of 4 rows and 3 vectors does not leave.
+    """
     shapes = [s for s in _TILES[target.registers] if not (dot and s == (4, 3))]
-    if target.machine == "aarch64" and not dot:  # There LLVM spills a sixth row of floats.
+    if target.machine == "aarch64" and not dot:  # On ARM, LLVM spills a sixth row of floats.
         shapes = [(5, 4), (6, 3), *shapes[2:]]
     if target.lanes == 16 and not dot and isinstance(depth, int) and depth * segments > _HELD_STEPS:
         shapes = list(_TALL_TILES)
@@ -81,6 +87,7 @@ def _tile(
 
 
 def _product(draft: StepDraft, tile: Tile, columns: Dim, formula: Formula) -> Product:
+    """Add the kernels for a whole panel and for the last one, and describe them for the step."""
     lanes = draft.target.lanes
     width, known = tile.vectors * lanes, columns if isinstance(columns, int) else None
     whole = width if known is None else min(known, width)
@@ -113,12 +120,13 @@ def _panels(matrices: Array, width: int, first_rows: Array | None = None, depth:
 
 
 def _by_group(draft: StepDraft, weights: Array) -> Array:
-    """The weights as (group, element of a patch, filter)."""
+    """View the weights as (group, element of a patch, filter)."""
     groups = getattr(draft.op, "group", 1)
     return weights.reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
 
 
 def _segment_length(draft: StepDraft) -> int:
+    """Count the elements of a patch that lie next to each other in the input."""
     *kernel, depth, _ = draft.array(1).shape
     dilation = kernel and (draft.op.dilations or [1])[-1]
     return int(depth * (kernel[-1] if kernel and is_one_segment(dilation, draft.op.group) else 1))
@@ -185,7 +193,11 @@ def _integer_layer(draft: StepDraft) -> StepSpec:
 
 
 def _dot(draft: StepDraft) -> Dot:
-    """Bytes are multiplied as they are if the weights have one zero point, and it is exact."""
+    """Choose the instruction for an integer product.
+
+    Bytes are multiplied as they are if the weights have one zero point and the sums cannot
+    saturate. Otherwise they are widened to 16 bits.
+    """
     weights, zeros, dot = draft.array(1), draft.array(3), draft.target.bytes
     if not dot or zeros.min() != zeros.max():
         return draft.target.words
@@ -195,7 +207,7 @@ def _dot(draft: StepDraft) -> Dot:
 
 
 def _winograd_side(draft: StepDraft) -> int:
-    """The side of the square that is best for its time and memory, or 0 for direct convolution."""
+    """Choose the side of Winograd's square by time and memory, or 0 for a direct convolution."""
     op, (*kernel, channels, filters), lanes = draft.op, draft.array(1).shape, draft.target.lanes
     if kernel not in ([3, 3], [5, 5]) or max((op.group, *op.strides, *op.dilations)) > 1:
         return 0

@@ -49,8 +49,9 @@ class Selection:
 
     @np.errstate(all="ignore")
     def compile(self, target: Target) -> Program:
+        """Fuse the nodes into steps, generate their kernels, and return the program."""
         module, budget = Module(target), Budget(self.graph)
-        for kernel in (walk, copy, share, assist):  # They are in the order that a table expects.
+        for kernel in (walk, copy, share, assist):  # table.py relies on this order.
             module.number(kernel())
         outputs = {value for _, value in self.graph.outputs}
         groups = fusion.find_groups(self.nodes, outputs, self.elementwise, self.families)
@@ -70,13 +71,13 @@ class Selection:
 
 
 def _has_shapes(node: Node) -> bool:
-    """Whether all its ranks are known, and it is not known to give nothing."""
+    """Whether all a node's ranks are known, and its results are not all known to be empty."""
     ranked = all(x.shape is not None for x in (*node.inputs, *node.outputs) if x)
     return ranked and not all(0 in shape_of(x) for x in node.outputs)
 
 
 def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes that a plan computes once, with numpy, since they read nothing but shapes."""
+    """Find the nodes that a plan computes once with numpy, as they depend only on shapes."""
     known: set[Node] = set()
     for node in nodes:
         if not node.op.reads_data or all(
@@ -96,7 +97,7 @@ def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _headed_step(module: Module, head: Node, family: Family, group: fusion.Group | None) -> Node:
-    """The step of a node that has a kernel, with the formula that follows it."""
+    """Build the step of a node that has a kernel, with the group after it as its epilogue."""
     formula, fused, tensors = fusion.as_epilogue(head, group)
     draft, members = StepDraft(module, head, formula), group.members[::-1] if group else []
     spec, results = family.build(draft), (members or [head])[-1].outputs
@@ -114,6 +115,7 @@ def _headed_step(module: Module, head: Node, family: Family, group: fusion.Group
 
 
 def _formula_step(module: Module, group: fusion.Group) -> Node:
+    """Build the step of a group that is no other step's epilogue."""
     formula, fused, tensors, inner = fusion.as_step(group)
     shape, members = shape_of(group.result), group.members[::-1]
     columns = Extent.whole("columns", product(shape[len(shape) - inner :]), module.target.lanes)

@@ -1,4 +1,4 @@
-"""Depthwise convolutions and pools."""
+"""Builds the steps for depthwise convolutions and pools."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from trilane.workers.compute.ops.layers.pool import AveragePool, MaxPool, Pool, 
 
 _MOST_TAPS = 4096
 _MOST_BYTE_TAPS = 2**24 // 255**2
-"""With no more, float32 holds every sum of products of bytes exactly."""
+"""Up to this many taps, float32 holds every sum of products of bytes exactly."""
 _UNROLLED_TAPS, _PIXELS = 7, 8
 _LARGE_SIZE = 1 << 32
 _COMBINATIONS: dict[type, Any] = {MaxPool: "max", SumPool: "sum", AveragePool: "mean"}
@@ -91,7 +91,11 @@ def _sliding(
 
 
 def _margins(draft: StepDraft, kernel: Sequence[int]) -> tuple[int, int]:
-    """For a dynamic width, try some remainders by the stride. A plan checks that it was enough."""
+    """Find how far the window reaches past the start and the end of a row.
+
+    For a dynamic width, this tries several remainders by the stride, and each plan checks that the
+    result is enough.
+    """
     widths = [draft.shape(0)[-2]]
     if not isinstance(widths[0], int):
         widths = list(range(_LARGE_SIZE, _LARGE_SIZE + _PIXELS))

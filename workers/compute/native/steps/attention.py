@@ -13,6 +13,12 @@ from trilane.workers.compute.native.table import Table, bits_of, even_size
 
 @register
 class Attention(Native, kw_only=True):
+    """The step of ``FusedAttention``.
+
+    ``scoring`` multiplies queries by keys, the kernel ``attend`` turns the scores into weights, and
+    ``blending`` multiplies those by the values.
+    """
+
     scoring: Product
     attend: int
     blending: Product

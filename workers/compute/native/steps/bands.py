@@ -24,18 +24,21 @@ from trilane.workers.compute.shapes import Shape, TensorMeta
 
 
 class Member(msgspec.Struct):
-    """A step with static shapes: a window, a concatenation of channels or a transposition."""
+    """One step within a ``Banded``: a window, a concatenation of channels or a transposition.
+
+    Its shapes are static.
+    """
 
     step: Any
     operands: tuple[int | None, ...]
-    """They count through the whole step's operands, and on through its members' results."""
+    """Indices into the operands of the ``Banded``, followed by the results of its members."""
 
     def __post_init__(self) -> None:
         if isinstance(self.step, dict):
             self.step = msgspec.convert(self.step, STEPS[self.step["type"]])
 
     def reads(self, rows: range) -> Iterator[tuple[int, int, range]]:
-        """For each operand that is read by rows: its position, its number and the rows needed."""
+        """Yield the position, index and needed rows of each operand that is read by rows."""
         step, needed = self.step, {}
         if isinstance(step.head, Concat):
             needed = dict.fromkeys(range(len(self.operands)), rows)
@@ -49,7 +52,7 @@ class Member(msgspec.Struct):
                 yield position, number, needed[position]
 
     def record(self, table: Table, rows: range, out: Array, arrays: Sequence[Any]) -> None:
-        """The arrays that it ``reads`` by rows hold those rows alone."""
+        """Record the calls for these rows. An array that is read by rows has only those needed."""
         head = self.step.head
         if isinstance(head, Transpose):
             source = arrays[0].transpose(head.perm)[:, rows.start : rows.stop]
@@ -70,13 +73,16 @@ class _Band(NamedTuple):
     first: int
     """The row at the top of its buffer."""
     new: range
+    """The rows that this band computes."""
 
 
 @register
 class Banded(Native, kw_only=True):
+    """A chain of steps that run together, one band of rows after another."""
+
     members: list[Member]
     rows: int
-    """Of a band of the last result."""
+    """How many rows of the last result one band computes."""
 
     def operand(self, position: int) -> Operand:
         return Operand("tensor")
@@ -100,7 +106,7 @@ class Banded(Native, kw_only=True):
             for number, (first, new) in enumerate(band, count):
                 member, image = self.members[number - count], tensors[number][0]
                 if member is not self.members[-1] and (shift := first - tops[number]):
-                    for row in range(new.start - first):  # A copy's two ends may not overlap.
+                    for row in range(new.start - first):  # Source and target must not overlap.
                         copy(table, image[row], image[row + shift])
                     tops[number] = first
                 if new:

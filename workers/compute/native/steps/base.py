@@ -25,13 +25,16 @@ class Fused(msgspec.Struct, frozen=True):
     """What a plan needs to know of a formula. Its tensors are the step's last operands."""
 
     tensors: tuple[tuple[str, str], ...] = ()
-    """The name and the kind of each."""
+    """The name and the ``Kind`` of each tensor that the formula reads."""
     constants: Arguments = msgspec.field(default_factory=dict)
     cost: int = 0
 
 
 class Native(Operator, kw_only=True):
-    """``head``, followed by a formula. Kernels are known by their numbers in the model's code."""
+    """A step that runs as machine code: the operator ``head``, followed by a formula.
+
+    A field that names a kernel holds that kernel's number in the model's code.
+    """
 
     head: Any
     label: str
@@ -45,7 +48,7 @@ class Native(Operator, kw_only=True):
     in_onnx = False
     foldable = False
     checks: ClassVar[bool] = False
-    """Whether a kernel of it may refuse the elements of its operands."""
+    """Whether one of its kernels can fail on the data, as on an index that is out of range."""
 
     def __post_init__(self) -> None:
         if isinstance(self.head, dict):
@@ -67,7 +70,7 @@ class Native(Operator, kw_only=True):
         return list(map(np.dtype, self.result_types))
 
     def shape(self, *operands: TensorMeta | None) -> list[Shape]:
-        """Also check what the compiler inferred, since native code would not notice a lie."""
+        """Infer the shapes, and check them against ``assumed``, which native code relies on."""
         shapes = self.unchecked_shapes(operands)
         actual = [*(operand and operand.shape for operand in operands), shapes[0]]
         for shape, assumed in zip(actual, self.assumed, strict=True):
@@ -78,6 +81,7 @@ class Native(Operator, kw_only=True):
         return shapes
 
     def unchecked_shapes(self, operands: Sequence[TensorMeta | None]) -> list[Shape]:
+        """Run the head's shape rule, and check that the formula's tensors suit its result."""
         own = enumerate(operands[: self.own])
         given = [TensorMeta(self.packed[i]) if i in self.packed else x for i, x in own]
         shapes: list[Shape] = self.head.result_shapes(given)
@@ -111,7 +115,7 @@ class Native(Operator, kw_only=True):
 
 
 STEPS: dict[str, type[Operator]] = {}
-"""They are apart from ``OPERATORS``, so that no file that a client sends can name one."""
+"""The native steps by name. They are not in ``OPERATORS``, so no client's file can name one."""
 
 _Class = TypeVar("_Class", bound=type[Native])
 

@@ -14,10 +14,10 @@ from trilane.workers.compute.native.table import COPY, TASK_CYCLES, Table
 SQUARE = 8
 """The side of the blocks that are transposed in registers."""
 RUN_BYTES = 8
-"""Starting a run costs as much as moving so many bytes, and a byte at most a cycle."""
+"""Starting a run of bytes costs as much as moving this many. A byte costs at most a cycle."""
 
 _TRANSPOSED_SIDE = 64
-"""A square of this side fits the first-level cache, going and coming."""
+"""The first-level cache holds both the source and the target of a square of this side."""
 _SHORT_CALL_BYTES = 256
 
 
@@ -35,13 +35,18 @@ def copy(table: Table, target: Array, source: Array, transposers: Mapping[int, i
 
 
 def dense_copy(table: Table, x: Array) -> Array:
+    """Record a copy into contiguous scratch space, and return that."""
     dense = table.scratch(x.dtype, *x.shape)
     copy(table, dense, x)
     return dense
 
 
 def _copy_runs(table: Table, out: int, x: int, axes: Sequence[list[int]], run: int) -> None:
-    """Each axis is a size, a stride in the target and one in the source. A call takes two."""
+    """Record the copying of runs of ``run`` bytes.
+
+    Each axis is a size, a stride in the target and a stride in the source. One call covers two
+    axes.
+    """
     axes = [[1, 0, 0], [1, 0, 0], *axes]
     if axes[-1][0] * axes[-2][0] * run < _SHORT_CALL_BYTES:
         axes[-3:] = sorted(axes[-3:])
@@ -67,7 +72,10 @@ def _copy_runs(table: Table, out: int, x: int, axes: Sequence[list[int]], run: i
 def _transpose(
     table: Table, out: int, x: int, axes: list[list[int]], kernels: Mapping[int, int]
 ) -> bool:
-    """Copy by blocks, if one axis is contiguous in the source and another in the target."""
+    """Record a copy by transposed blocks, and say whether that was possible.
+
+    One axis must be contiguous in the source, and another in the target.
+    """
     across = next((axis for axis in axes if axis[2] == 4 and axis[0] >= SQUARE), None)
     if not across or axes[-1][1] != 4:
         return False
@@ -96,6 +104,8 @@ def _transpose(
 
 @register
 class Copies(Native, kw_only=True):
+    """The step of any ``Copying`` operator."""
+
     transposers: dict[int, int]
 
     def schedule(self, table: Table, epilogue: Arguments, *arrays: Any) -> None:

@@ -19,9 +19,10 @@ _WIDEST_SPAN = 64
 
 @register
 class Map(Native, kw_only=True):
-    """The last ``inner`` axes of the result are one row, along which the kernel's vectors run.
+    """The step of a formula that has no head.
 
-    Along a row, a "full" operand has every element and a "scalar" has one.
+    The last ``inner`` axes of the result are one row, along which the kernel's vectors run. Along a
+    row, a "full" operand has every element and a "scalar" has one.
     """
 
     inner: int

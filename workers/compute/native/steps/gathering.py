@@ -43,6 +43,8 @@ def _gather(
 
 @register
 class Gathering(Native, kw_only=True):
+    """The step of ``Gather`` and ``Lookup``."""
+
     kernel: int
 
     checks = True
@@ -58,7 +60,10 @@ class Gathering(Native, kw_only=True):
 
 @register
 class Resizing(Native, kw_only=True):
-    """It makes one pass for each axis that changes. Only the last has the epilogue."""
+    """The step of ``Resize``, which makes one pass for each axis that changes.
+
+    Only the last pass has the epilogue, so it has a kernel of its own.
+    """
 
     earlier: int
     last: int

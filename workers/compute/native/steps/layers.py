@@ -39,7 +39,7 @@ class Packing(msgspec.Struct, frozen=True):
     weights_zero: int
 
     def stride(self, length: int) -> int:
-        """The bytes from one packed row of so many elements to the next."""
+        """Return the bytes from one packed row of ``length`` elements to the next."""
         size = -(-length // self.depth) * self.depth * self.itemsize
         return staggered(size) if size > 4 * ALIGNMENT else size
 
@@ -61,7 +61,7 @@ class Packing(msgspec.Struct, frozen=True):
 
 @register
 class Layer(Native, kw_only=True):
-    """Weights are (group, panel, bytes)."""
+    """The step of a dense layer or a direct convolution. Its weights are (group, panel, bytes)."""
 
     product: Product
     packing: Packing | None = None
@@ -102,6 +102,7 @@ class Layer(Native, kw_only=True):
 
 
 def _padded(table: Table, x: Array, axes: Sequence[Axis], filling: Array) -> Array:
+    """Record a padded copy of ``x`` if the windows reach outside it, and return the one to read."""
     before, spans = [axis.before for axis in axes], [axis.span(axis.outputs) for axis in axes]
     if not any(before) and all(map(int.__le__, spans, x.shape[1:])):
         return x
@@ -112,7 +113,7 @@ def _padded(table: Table, x: Array, axes: Sequence[Axis], filling: Array) -> Arr
 
 
 def _patches(x: Array, axes: Sequence[Axis], results: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """The shape and the strides of the grid at whose points the rows start."""
+    """Return the shape and the strides of the grid at whose points the patches start."""
     strides = list(x.strides[:-1])
     for index, axis in enumerate(axes, 1):
         strides[index] *= axis.stride
@@ -125,7 +126,7 @@ def is_one_segment(dilation: int, groups: int) -> bool:
 
 
 def _segments(x: Array, axes: Sequence[Axis], depth: int) -> tuple[int, Array]:
-    """A patch is several contiguous segments. Give their length, and their offsets."""
+    """Cut a patch into contiguous segments. Return their length, and their offsets."""
     taps = [axis.taps for axis in axes]
     if axes and is_one_segment(axes[-1].dilation, x.shape[-1] // depth):
         depth, taps[-1] = depth * taps[-1], 1

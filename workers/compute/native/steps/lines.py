@@ -15,15 +15,16 @@ _WIDEST_SPAN = 64
 
 
 class _AlongLines(Native, kw_only=True):
-    """The axes from ``first`` up to ``last`` are one line."""
+    """A step that treats the axes from ``first`` up to, but without, ``last`` as one line."""
 
     first: int
     last: int
     kernel: int
     cost: int
-    """Roughly the instructions for each vector."""
+    """Roughly how many instructions the kernel takes for each vector."""
 
     def sizes(self, x: Array) -> list[int]:
+        """See a tensor as (outer, size, inner), with its lines along the middle axis."""
         parts = x.shape[: self.first], x.shape[self.first : self.last], x.shape[self.last :]
         return list(map(math.prod, parts))
 
@@ -49,7 +50,7 @@ class _AlongLines(Native, kw_only=True):
 
 @register
 class Rescaling(_AlongLines, kw_only=True):
-    """It gives a result for each element."""
+    """The step of softmax and normalisation, which give a result for each element."""
 
     def schedule(
         self, table: Table, epilogue: Arguments, out: Array, x: Array, *others: Any
@@ -69,12 +70,12 @@ class Rescaling(_AlongLines, kw_only=True):
 
 @register
 class Reducing(_AlongLines, kw_only=True):
-    """It gives one result for each line."""
+    """The step of a reduction or a search, which gives one result for each line."""
 
     averages: bool = False
     piece: int = 0
     piecewise: int = 0
-    """The kernel that reduces pieces of this length, if lines can be longer."""
+    """The kernel that first reduces pieces of the length ``piece``, if lines can be longer."""
 
     def schedule(self, table: Table, epilogue: Arguments, out: Array, x: Array, *_: Any) -> None:
         outer, size, inner = self.sizes(x)

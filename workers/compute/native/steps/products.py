@@ -17,12 +17,12 @@ from trilane.workers.compute.native.table import TASK_CYCLES, Table, even_size
 from trilane.workers.compute.native.target import cache_bytes
 
 UNROLL = 4
-"""The kernel takes so many steps in each turn of its loop."""
+"""How many steps along the depth the kernel takes in each turn of its loop."""
 
 _NEAR_BYTES = 48 << 10
-"""The rows of a block, while the weights are few enough to stay in the second-level cache."""
+"""The bytes of a block's rows, if the weights are few enough to stay in the second-level cache."""
 _FAR_BYTES = min(cache_bytes(), 2 << 20) * 7 // 16
-"""The rows of a block otherwise. They stay in that cache while the weights stream past."""
+"""The bytes of a block's rows otherwise. They stay in that cache while the weights stream past."""
 _CACHED_WEIGHTS = 128 << 10
 _FEWEST_TILES = 4
 
@@ -34,13 +34,14 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
     width: int
     lanes: int
     whole: int
+    """The kernel for a full panel."""
     rest: int
-    """For the last panel, if it is not full."""
+    """The kernel for the last panel, if that is not full."""
     rest_width: int
     """The most columns that ``rest`` takes."""
 
     def block_rows(self, row_bytes: int, steps: int, weight_bytes: int) -> int:
-        """How many rows to take past all the panels before the next rows."""
+        """Choose how many rows to multiply by all the panels before going on to the next rows."""
         budget = _NEAR_BYTES if weight_bytes <= _CACHED_WEIGHTS else _FAR_BYTES
         fitting = max(budget // max(row_bytes, 64), _FEWEST_TILES * self.rows)
         short = 4 * TASK_CYCLES * self.lanes // (self.width * (steps + 8))

@@ -19,12 +19,12 @@ _CYCLES_PER_UNIT = 16
 
 @register
 class Recurrence(Native, kw_only=True):
-    """Weights are (gate, panel, bytes)."""
+    """The step of an RNN, a GRU or an LSTM. Its weights are (gate, panel, bytes)."""
 
     product: Product
     advance: int
     reset: int | None = None
-    """For a GRU whose reset gate comes before the candidate's product."""
+    """The kernel of a GRU's reset gate, if that comes before the candidate's product."""
 
     checks = True
 

@@ -35,11 +35,12 @@ def coalesced(shape: Sequence[int], *strides: Sequence[int]) -> list[list[int]]:
 
 
 def spread(x: Array, shape: Sequence[int]) -> Array:
+    """Broadcast an array to a shape, unless it has that shape already."""
     return x if x.shape == shape else np.broadcast_to(x, shape)
 
 
 def staggered(size: int) -> int:
-    """A stride for rows of so many bytes, with which they do not all meet in a few cache sets."""
+    """Choose a stride for rows of ``size`` bytes that spreads them over the cache's sets."""
     return aligned(size) + ALIGNMENT * (aligned(size) % 1024 == 0)
 
 

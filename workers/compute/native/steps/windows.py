@@ -21,7 +21,7 @@ _ONE_ROW = Axis(taps=1, stride=1, dilation=1, before=0, after=0, outputs=1)
 
 
 class Block(NamedTuple):
-    """A kernel that takes so many pixels at a time, of rows with no wider margins than these."""
+    """A kernel that takes ``pixels`` at a time, of rows whose margins are no wider than these."""
 
     kernel: int
     pixels: int
@@ -34,10 +34,12 @@ class Block(NamedTuple):
 
 @register
 class Sliding(Native, kw_only=True):
+    """The step of a depthwise convolution or a pool."""
+
     blocks: list[Block]
-    """The first that suits is used."""
+    """The kernels to choose from. The first that suits the input is used."""
     taps: int
-    """Of a segment of the window."""
+    """How many taps one segment of the window has."""
 
     def schedule(
         self, table: Table, epilogue: Arguments, out: Array, x: Array, *others: Any
@@ -77,7 +79,7 @@ class Sliding(Native, kw_only=True):
                 table.call(kernel, rows * columns * each, **arguments)
 
     def _filling(self, table: Table, x: Array, count: int, others: tuple[Array, ...]) -> int:
-        """Fill so many pixels with what stands for the padding, and give their address."""
+        """Fill ``count`` pixels with what stands for the padding, and return their address."""
         pixels = table.scratch(x.dtype, count, x.shape[-1])
         if isinstance(self.head, IntegerConv):
             copy(table, pixels[0], others[1])

@@ -12,12 +12,12 @@ from trilane.workers.compute.native.steps.strides import staggered
 from trilane.workers.compute.native.table import TASK_CYCLES, Table, even_size
 
 _MANY_WEIGHTS, _BLOCKS_FOR_MANY = 4 << 20, 64
-"""Weights of so many bytes come from afar, so each pass over them must serve so many blocks."""
+"""From this size the weights miss the cache, so each pass over them must serve many blocks."""
 
 
 @register
 class WinogradLayer(Native, kw_only=True):
-    """Weights are (place in the square, panel, bytes)."""
+    """The step of a Winograd convolution. Its weights are (place in the square, panel, bytes)."""
 
     side: int
     product: Product
@@ -84,7 +84,10 @@ class WinogradLayer(Native, kw_only=True):
 
 
 def _planes(table: Table, places: int, blocks: int, channels: int) -> Array:
-    """Scratch space as (place, block, channel). The planes are an odd number of lines apart."""
+    """Take scratch space as (place, block, channel).
+
+    The planes are an odd number of cache lines apart.
+    """
     step = staggered(4 * channels) // 4
     planes = table.scratch(FLOAT, places, blocks * step | 16)
     return planes[:, : blocks * step].reshape(places, blocks, step, copy=False)

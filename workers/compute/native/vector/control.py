@@ -58,6 +58,7 @@ def repeat(carrying: list[Any]) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def when(condition: Value, carrying: list[Any] | None = None) -> Iterator[None]:
+    """Run the body only if the condition holds."""
     function, carried = current(), [] if carrying is None else carrying
     body, end, entry, first = function.new_name(), function.new_name(), function.block, carried[:]
     function.lines.append(f"br {condition}, label {body}, label {end}")
@@ -73,6 +74,7 @@ def when(condition: Value, carrying: list[Any] | None = None) -> Iterator[None]:
 
 
 def leave_if(condition: Value, status: Index) -> None:
+    """Return this status from the kernel if the condition holds."""
     with when(condition):
         function = current()
         function.lines.append(f"ret {alike(status)[0]}")
@@ -93,22 +95,23 @@ class Extent(NamedTuple):
     name: str
     lanes: int
     tail: int | None
-    """How many elements are left after the last whole vector, or ``None`` if only a run tells."""
+    """How many elements are left after the last whole vector, or ``None`` if that is dynamic."""
     size: int | None = None
-    """The number of elements, if every call has the same few. No loop is then needed."""
+    """The number of elements, if it is small and the same in every call. It then needs no loop."""
 
     @classmethod
     def of(cls, name: str, size: object, lanes: int) -> Extent:
+        """Describe an extent whose ``size`` is an ``int``, or anything else if it is dynamic."""
         return cls(name, lanes, size % lanes if isinstance(size, int) else None)
 
     @classmethod
     def whole(cls, name: str, size: object, lanes: int) -> Extent:
-        """For a kernel whose calls are never given a part of a short extent."""
+        """As ``of``, for a kernel whose calls always cover the whole of a short extent."""
         short = size if isinstance(size, int) and size <= _SHORT else None
         return cls.of(name, size, lanes)._replace(size=short)
 
     def spans(self, vectors: int = 1, carrying: list[Any] | None = None) -> Iterator[Span]:
-        """Cover the elements: so many vectors at a time, then one at a time, and then the tail."""
+        """Loop over the elements: ``vectors`` vectors at a time, then one, and then the tail."""
         if self.size is not None:
             whole = self.size - self.size % self.lanes
             yield from (Span(first, self.lanes) for first in range(0, whole, self.lanes))

@@ -30,7 +30,7 @@ _LN2_HIGH = 0.693359375
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding it rounds a float to a whole number n, and leaves the exponent of 2ⁿ in its low bits."""
 _LEAST_EXPONENT = -87.3
-"""Below it, exp is no normal number."""
+"""Below this, the result of exp is subnormal."""
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
@@ -46,13 +46,16 @@ def _power_of_two(exponent_bits: Value) -> Value:
 
 
 def exp_nonpositive(x: Value) -> Value:
-    """It gives 0 in place of a subnormal number, with which processors compute slowly."""
+    """Compute exp(x) for x up to 0.
+
+    A subnormal result becomes 0, since processors compute slowly with those.
+    """
     bits, r = _reduced(x)
     return where(x < _LEAST_EXPONENT, 0, polynomial(r, _EXP) * _power_of_two(bits))
 
 
 def exp(x: Value) -> Value:
-    """The power of two is applied in two halves, so that it overflows and underflows rightly."""
+    """Compute exp(x). The power of two is applied in halves, to overflow and underflow rightly."""
     bits, r = _reduced(clamp(x, -104, 89))
     half = (bits + 127) >> 1
     return polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(bits + 127 - half)
@@ -77,7 +80,7 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """For a finite x from 0 up. The second term restores what adding 1 rounds away."""
+    """Compute log(1 + x) for a finite x from 0 up. The second term restores what adding 1 loses."""
     whole = x + 1
     return log(whole) + (x - (whole - 1)) / whole
 

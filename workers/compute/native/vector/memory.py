@@ -47,7 +47,7 @@ class Span(NamedTuple):
 
 
 class Pointer:
-    """Indexing it with a number gives a scalar, and with a ``Span`` a vector."""
+    """A typed address. Indexing it with a number reaches a scalar, and with a ``Span`` a vector."""
 
     __slots__ = ("dtype", "text")
     type = "ptr"
@@ -62,6 +62,7 @@ class Pointer:
         return Pointer(text, self.dtype)
 
     def of(self, dtype: DTypeLike) -> Pointer:
+        """Return the same address, as a pointer to another type."""
         return Pointer(self.text, dtype)
 
     @property
@@ -135,4 +136,5 @@ def argument(name: str, dtype: DTypeLike = INDEX) -> Value:
 
 
 def pointer(name: str, dtype: DTypeLike) -> Pointer:
+    """Load the address that the caller gives under this name."""
     return pointer_at(argument(name), dtype)

@@ -95,6 +95,7 @@ class Value:
         return self.apply("fabs") if self.dtype.kind == "f" else where(self < 0, -self, self)
 
     def renamed(self, text: str) -> Value:
+        """Return a value of the same type, which LLVM knows by another name."""
         return Value(text, self.dtype, self.lanes)
 
     def apply(self, name: str, *others: Operand) -> Value:
@@ -140,7 +141,7 @@ class Value:
         return emit(f"bitcast {self} to {type_name(new, lanes)}", new, lanes)
 
     def nearest_integer(self) -> Value:
-        """Round to int32, and from halfway to the even."""
+        """Round to the nearest int32, and ties to the even one."""
         result = Value("", INT32, self.lanes)
         name = f"lrint.{result.suffix}.{self.suffix}"
         return result.renamed(intrinsic(name, result.type, self))
@@ -152,7 +153,7 @@ class Value:
         return emit(one, self.dtype, 1).pick([0] * lanes)
 
     def pick(self, indices: Iterable[int], other: Value | None = None) -> Value:
-        """The lanes at these places, which go on counting into the other vector."""
+        """Make a vector of the lanes at these indices. Those past the end index ``other``."""
         places = [f"i32 {index}" for index in indices]
         second = other if other is not None else self.renamed("zeroinitializer")
         order = f"<{len(places)} x i32> <{', '.join(places)}>"
@@ -165,7 +166,7 @@ class Value:
         return self.pick(min(lane, self.lanes) for lane in range(lanes))
 
     def folded(self, combine: Callable[[Value, Value], Value], lanes: int = 0) -> Value:
-        """Combine the two halves again and again, down to so many lanes or to a scalar."""
+        """Combine the two halves again and again, down to this many lanes or to a scalar."""
         if self.lanes == 1 and not lanes:
             return emit(f"extractelement {self}, i32 0", self.dtype)
         if self.lanes == lanes:
@@ -180,6 +181,7 @@ Index: TypeAlias = Value | int
 
 
 def emit(instruction: str, dtype: DType, lanes: int = 0) -> Value:
+    """Add an instruction to the kernel, and return its result."""
     return Value(current().assign(instruction), dtype, lanes)
 
 
@@ -210,7 +212,7 @@ def vector_of(numbers: Iterable[int], dtype: DType) -> Value:
 
 
 def alike(*operands: Operand, lanes: int = 0) -> list[Value]:
-    """The operands, all with the type and the lanes of the values among them."""
+    """Turn the operands into values with the first value's type, and the widest one's lanes."""
     values = [x for x in operands if isinstance(x, Value)]
     dtype, lanes = values[0].dtype if values else INDEX, max([lanes, *(x.lanes for x in values)])
     return [
@@ -224,7 +226,10 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def at_least(x: Value, low: Operand) -> Value:
-    """A NaN in ``x`` stays, and one in the bound may be lost. It is one instruction."""
+    """Raise ``x`` to a bound, in one instruction.
+
+    A NaN in ``x`` stays, but one in the bound may be lost.
+    """
     if x.dtype.kind == "f" and current().target.machine == "aarch64":
         return x.apply("maximum", low)
     return where(x < low, low, x)
@@ -241,7 +246,7 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
-    """It is a NaN if either operand is."""
+    """Return the greater of two values, or a NaN if either is one."""
     return _or_nan(at_least(a, b), b)
 
 
@@ -250,13 +255,14 @@ def minimum(a: Value, b: Value) -> Value:
 
 
 def _or_nan(result: Value, b: Value) -> Value:
+    """Make the result a NaN wherever ``b`` is one. On ARM it is so already."""
     if result.dtype != FLOAT or current().target.machine == "aarch64":
         return result
     return (result.bits_as(INT32) | -b.differs(b).to(INT32)).bits_as(FLOAT)
 
 
 def joined(vectors: Sequence[Value]) -> Value:
-    """One vector with the lanes of all."""
+    """Concatenate vectors into one."""
     if len(vectors) == 1:
         return vectors[0]
     half = (len(vectors) + 1) // 2

@@ -1,4 +1,4 @@
-"""The text of the one function that is being written."""
+"""Collects the LLVM IR of the kernel that is being written."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ _current: ContextVar[KernelWriter] = ContextVar("function")
 
 
 class KernelWriter:
-    """Every kernel takes a pointer to its arguments, which are 64-bit words, and gives a status."""
+    """The text of one kernel's function, as far as it has been written.
+
+    Every kernel takes a pointer to its arguments, which are 64-bit words, and returns a status.
+    """
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -29,6 +32,7 @@ class KernelWriter:
         return f"%v{next(self._numbers)}"
 
     def assign(self, instruction: str) -> str:
+        """Add an instruction, and return the name of its result."""
         name = self.new_name()
         self.lines.append(f"{name} = {instruction}")
         return name
@@ -55,6 +59,7 @@ class KernelWriter:
 
 @contextlib.contextmanager
 def writing(target: Target) -> Iterator[KernelWriter]:
+    """Start a kernel, to which the vector layer adds its instructions within the ``with``."""
     function = KernelWriter(target)
     token = _current.set(function)
     try:

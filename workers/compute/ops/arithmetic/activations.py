@@ -122,7 +122,7 @@ class LeakyRelu(Elementwise):
     types = WIDE_FLOATS
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        leak = x * self.alpha if self.alpha else 0  # 0 times infinity would be no number.
+        leak = x * self.alpha if self.alpha else 0  # 0 times infinity would be NaN.
         out[...] = np.where(x < 0, leak, x)
 
 
@@ -166,3 +166,4 @@ class HardSwish(Elementwise):
 Activation: TypeAlias = (
     Relu | Clamp | Gelu | Sigmoid | Tanh | LeakyRelu | Elu | Softplus | HardSigmoid | HardSwish
 )
+"""The activations that a recurrent layer can have as an attribute."""

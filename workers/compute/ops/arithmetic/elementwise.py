@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and conversions, element by element with broadcasting."""
+"""Arithmetic and conversions, element by element with broadcasting."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ from trilane.workers.compute.workspace import DType, Workspace
 
 
 class Elementwise(Operator):
-    """Each result element depends on the operands' elements at its place, whatever the layout."""
+    """An operator for which each result depends only on the operands' elements at its place.
+
+    It therefore works in any layout. A subclass sets ``ufunc``, or has a ``run`` of its own.
+    """
 
     ufunc: ClassVar[Any]
 
@@ -38,6 +41,8 @@ class FloatFunction(Elementwise):
 
 
 class Binary(Elementwise):
+    """An elementwise operator on two operands of one type."""
+
     operands = (Operand("a"), Operand("b"))
     types = NUMBERS
 
@@ -109,7 +114,7 @@ class PRelu(Elementwise):
 
 @register
 class CopySign(Binary):
-    """The size of the first operand, with the sign of the second."""
+    """The magnitude of the first operand, with the sign of the second."""
 
     types = FLOATS
     in_onnx = False
@@ -117,6 +122,8 @@ class CopySign(Binary):
 
 
 class Extremum(Elementwise):
+    """The largest or the least of any number of operands, element by element."""
+
     variadic = True
     types = NUMBERS
 
@@ -216,6 +223,9 @@ class Cast(Elementwise):
 
 @register
 class Narrow(Cast):
-    """To float16, after computing in float32. What widens it again takes its operand."""
+    """A cast to float16 after computing in float32.
+
+    A later cast back to float32 is skipped: ``Emitter`` uses this node's operand instead.
+    """
 
     in_onnx = False

@@ -11,6 +11,8 @@ from trilane.workers.compute.workspace import Workspace
 
 
 class Comparison(Binary):
+    """An operator that compares two operands, element by element."""
+
     result_type = np.dtype(bool)
 
 

@@ -35,7 +35,7 @@ class Softmax(AlongAxis):
 @register
 class LogSoftmax(AlongAxis):
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        """The largest term is 1. Leaving it out of the sum keeps a tiny remainder exact."""
+        """The sum's largest term is 1. Leaving it out, for log1p, keeps a tiny remainder exact."""
         largest = x.argmax(self.axis, keepdims=True)
         np.subtract(x, np.take_along_axis(x, largest, self.axis), out)
         terms = np.exp(out)
@@ -45,6 +45,8 @@ class LogSoftmax(AlongAxis):
 
 @register
 class LpNormalization(AlongAxis):
+    """Divides each line by its norm, or by ``least_norm`` if that is more."""
+
     p: Literal[1, 2] = 2
     least_norm: float = 0.0
 
@@ -55,7 +57,7 @@ class LpNormalization(AlongAxis):
 
 @register
 class LRN(Operator):
-    """Channels last. ``alpha`` weighs the mean of the squares in the window."""
+    """Local response normalisation, channels last. ``alpha`` weighs the window's mean square."""
 
     size: Annotated[int, Meta(ge=1)]
     alpha: float = 1e-4

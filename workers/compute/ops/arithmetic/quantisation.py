@@ -1,4 +1,4 @@
-"""Between real numbers and the integers that stand for them: real = scale * (stored - zero)."""
+"""Conversions between real numbers and quantised integers: real = scale * (stored - zero)."""
 
 from __future__ import annotations
 
@@ -51,12 +51,16 @@ class Quantise(Elementwise):
 
     @classmethod
     def saturating(cls, dtype: DType, zero: int = 0) -> Quantise:
+        """Make one that clamps only to the range of this type."""
         limits = np.iinfo(dtype)
         return cls(limits.min - zero, limits.max - zero, zero, cast(Any, dtype.name))
 
 
 class Affine(Operator):
-    """The scale and zero point are for the whole tensor, each place on an axis, or each block."""
+    """The base of ONNX's two conversions, which take a scale and a zero point as operands.
+
+    Those are for the whole tensor, for each place on an axis, or for each block on that axis.
+    """
 
     axis: int = 1
     block_size: Annotated[int, Meta(ge=0)] = 0
@@ -73,7 +77,7 @@ class Affine(Operator):
         return x.shape
 
     def spread(self, parameter: Array, x: Array) -> Array:
-        """So that it broadcasts with ``x``."""
+        """Shape a scale or a zero point so that it broadcasts with ``x``."""
         if parameter.size == 1:
             return parameter.reshape(())
         if self.block_size:
@@ -83,7 +87,7 @@ class Affine(Operator):
 
 @register
 class QuantizeLinear(Affine):
-    """The importer always gives the zero point, whose type is the result's."""
+    """Quantises to the type of the zero point, which the importer always gives."""
 
     operands = (Operand("x", FLOATS), Operand("scale", FLOATS), Operand("zero_point"))
     types = INTEGERS
@@ -102,7 +106,7 @@ class QuantizeLinear(Affine):
 
 @register
 class DequantizeLinear(Affine):
-    """To float32, from which the importer casts if the scale has another type."""
+    """Dequantises to float32. The importer adds a cast if the scale has another type."""
 
     operands = (Operand("x"), Operand("scale", FLOATS), Operand("zero_point", optional=True))
     types = INTEGERS
@@ -134,10 +138,10 @@ class DynamicQuantizeLinear(Operator):
 
 @register
 class RoundToBytes(Operator):
-    """Floats, rounded as if each item were quantised to 8 bits over its own range."""
+    """Rounds floats as if each item were quantised to 8 bits over its own range."""
 
     axis: int
-    """The first that belongs to an item."""
+    """The first axis of an item. The axes before it count the items."""
     symmetric: bool
 
     types = SINGLE
@@ -161,6 +165,6 @@ class RoundToBytes(Operator):
 
 
 def saturate(out: Array, whole: Array) -> None:
-    """Store whole numbers, which this overwrites, in a type of up to 16 bits."""
+    """Clamp whole numbers in place to a type of up to 16 bits, and store them in ``out``."""
     limits = np.iinfo(out.dtype)
     np.copyto(out, whole.clip(limits.min, limits.max, out=whole), "unsafe")

@@ -1,4 +1,4 @@
-"""Operators that pick the best elements. Of equal ones, the first comes first."""
+"""Operators that pick the largest or the least elements. By default, the first wins a tie."""
 
 from __future__ import annotations
 
@@ -31,6 +31,8 @@ _INT64 = np.dtype(np.int64)
 
 
 class ArgExtremum(Operator):
+    """Finds the index of the largest or the least element along an axis."""
+
     axis: int = 0
     keepdims: Literal[0, 1] = 1
     select_last_index: Literal[0, 1] = 0
@@ -67,7 +69,7 @@ class TopK(Operator):
     axis: int = -1
     largest: Literal[0, 1] = 1
     sorted: Literal[0, 1] = 1
-    """At 0 any order will do, so the sorted one does."""
+    """Ignored: 0 allows any order, so the results are always sorted."""
 
     operands = (Operand("x"), sizes("k"))
     types = NUMBERS
@@ -83,7 +85,9 @@ class TopK(Operator):
         return [with_dim(x.shape, axis, count)] * 2
 
     def run(self, work: Workspace, values: Array, places: Array, x: Array, k: Array) -> None:
-        reverse = np.negative if x.dtype.kind == "f" else np.invert  # which cannot overflow
+        reverse = (
+            np.negative if x.dtype.kind == "f" else np.invert
+        )  # Unlike -x, ~x cannot overflow.
         order = (reverse(x) if self.largest else x).argsort(self.axis, stable=True)
         order.take(range(places.shape[self.axis]), self.axis, places, "clip")
         np.copyto(values, np.take_along_axis(x, places, self.axis))
@@ -91,7 +95,11 @@ class TopK(Operator):
 
 @register
 class SuppressOverlaps(Operator):
-    """ONNX's ``NonMaxSuppression``, with room for the longest answer, and this one's length."""
+    """ONNX's ``NonMaxSuppression``, with results whose shapes do not depend on the boxes.
+
+    The first result has room for the longest answer, and the second says how many of its rows are
+    filled.
+    """
 
     center_point_box: Literal[0, 1] = 0
 
@@ -149,7 +157,7 @@ class SuppressOverlaps(Operator):
 
 
 def _overlaps(box: Array, others: Array) -> Array:
-    """Intersection over union, which is NaN for boxes without area."""
+    """Compute the intersection over union of a box with others. It is NaN if neither has area."""
     sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
     shared = sides.clip(0).prod(axis=1)
     areas = (others[:, 2:] - others[:, :2]).prod(axis=1) + (box[2:] - box[:2]).prod()

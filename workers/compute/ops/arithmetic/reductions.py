@@ -23,6 +23,8 @@ from trilane.workers.compute.workspace import Workspace
 
 
 class Reduction(Operator):
+    """The base of the reductions. By default, listing no axes reduces them all."""
+
     keepdims: Literal[0, 1] = 1
     noop_with_empty_axes: Literal[0, 1] = 0
 
@@ -53,7 +55,7 @@ class ReduceSum(Reduction):
     types = WIDE_FLOATS | INTEGERS
 
     def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
-        # numpy adds along an outer axis one row at a time, which in float32 loses a long sum.
+        # numpy adds along an outer axis one row at a time, so a long float32 sum loses precision.
         long = x.dtype.kind == "f" and x.size > 1024 * out.size
         x.sum(axes, np.float64 if long else x.dtype, out=out, keepdims=bool(self.keepdims))
 

@@ -76,7 +76,7 @@ class CumSum(Operator):
 
 @register
 class NGram(Operator):
-    """(..., tokens) to (..., windows, n), with ``skip`` tokens left out between neighbours."""
+    """Turns (..., tokens) into (..., windows, n), leaving out ``skip`` between neighbours."""
 
     n: Annotated[int, Meta(ge=1, le=2**16)]
     skip: Annotated[int, Meta(ge=0, le=2**16)] = 0
@@ -95,7 +95,7 @@ class NGram(Operator):
 
 
 def _fingerprint() -> Callable[[bytes], int]:
-    """The package is installed only for the Python versions that it has wheels for."""
+    """Return FarmHash's function, whose package is installed only where it has wheels."""
     try:
         import farmhash
     except ImportError:
@@ -105,7 +105,7 @@ def _fingerprint() -> Callable[[bytes], int]:
 
 @register
 class LshBits(Operator):
-    """For each seed, whether the weighted sum of the rows' fingerprints is positive."""
+    """Gives a bit for each seed: whether the weighted sum of the rows' fingerprints is positive."""
 
     operands = (Operand("x"), Operand("seeds", SINGLE), Operand("weights", SINGLE, optional=True))
     in_onnx = False

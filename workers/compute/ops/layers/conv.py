@@ -14,7 +14,10 @@ from trilane.workers.compute.workspace import Workspace
 
 
 class Convolution(Windowed, kw_only=True):
-    """Weights are (*kernel, input channels of a group, output channels)."""
+    """The base of the float and the integer convolution.
+
+    Weights are (*kernel, input channels of a group, output channels).
+    """
 
     group: Annotated[int, Meta(ge=1)] = 1
     kernel_shape: tuple[int, ...] = ()
@@ -33,6 +36,7 @@ class Convolution(Windowed, kw_only=True):
         return (x.shape[0], *spatial, filters)
 
     def add_products(self, work: Workspace, out: Array, x: Array, weights: Array) -> None:
+        """Add the convolution to ``out``, as one matrix product for each tap of the kernel."""
         groups, depth = self.group, weights.shape[-2]
         for tap, results, inputs in taps_of(self.axes(x.shape, weights.shape[:-2]), x.shape):
             work.checkpoint()

@@ -54,7 +54,7 @@ class ConvTranspose(Windowed, kw_only=True):
         return outputs
 
     def _axis(self, index: int, size: int, taps: int, rank: int) -> Axis:
-        """Here padding is what is cut off the result."""
+        """Work out one axis. For this operator, padding is what is cut off the result."""
         stride = self.strides[index] if self.strides else 1
         dilation = self.dilations[index] if self.dilations else 1
         whole = (size - 1) * stride + (taps - 1) * dilation + 1
@@ -72,7 +72,7 @@ class ConvTranspose(Windowed, kw_only=True):
         axes, groups = self.axes(x.shape, weights.shape[:-2]), self.group
         out[...] = 0 if bias is None else bias
         depth = x.shape[-1] // groups
-        # It is a convolution from the result to the input, with each product sent the other way.
+        # The taps are those of a convolution from the result to the input, used in reverse.
         backwards = [
             axis._replace(outputs=size) for axis, size in zip(axes, x.shape[1:], strict=False)
         ]

@@ -25,7 +25,7 @@ class Einsum(Operator):
     foldable = False
 
     def _terms(self) -> tuple[list[str], str]:
-        """The operands' and the result's, with "." for an ellipsis."""
+        """Split the equation into the operands' terms and the result's. An ellipsis becomes "."."""
         equation = self.equation.replace(" ", "")
         if not re.fullmatch(rf"{_TERM}(,{_TERM}){{,{_MOST_OPERANDS - 1}}}(->{_TERM})?", equation):
             raise OperandError(f"has the malformed equation {self.equation!r}")

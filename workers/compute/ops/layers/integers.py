@@ -20,7 +20,10 @@ _OPERANDS = (
 
 
 def sums_fit(weights: TensorMeta, zero: Array | None, filters: int) -> bool:
-    """Whether int32 holds any sum of products with these weights. ``filters`` is an axis."""
+    """Whether int32 holds any sum of products of bytes with these weights.
+
+    ``filters`` is the weights' axis of filters.
+    """
     depth = product(weights.shape) // weights.shape[filters] if all(weights.shape) else 0
     if isinstance(depth, int) and depth * 255 * 255 < 2**31:
         return True
@@ -31,13 +34,13 @@ def sums_fit(weights: TensorMeta, zero: Array | None, filters: int) -> bool:
 
 
 def _steps(stored: Array, zero: Array) -> Array:
-    """float64 holds every sum of their products, and lets BLAS compute it."""
+    """Subtract the zero point in float64, which keeps the sums exact and lets BLAS compute them."""
     return stored.astype(np.float64) - zero
 
 
 @register
 class IntegerConv(Convolution, kw_only=True):
-    """The weights have one zero point, or one for each filter."""
+    """A convolution of bytes. The weights have one zero point, or one for each filter."""
 
     operands = _OPERANDS
     types = BYTES
@@ -59,7 +62,7 @@ class IntegerConv(Convolution, kw_only=True):
 
 @register
 class IntegerMatMul(Operator):
-    """Each zero point broadcasts to its matrix."""
+    """A matrix product of bytes. Each zero point broadcasts to its matrix."""
 
     operands = _OPERANDS
     types = BYTES

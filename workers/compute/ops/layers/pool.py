@@ -1,4 +1,4 @@
-"""Pools, channels last. A box is separable, so they reduce one axis at a time."""
+"""Pools, channels last. Their windows are separable, so they reduce one axis at a time."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from trilane.workers.compute.workspace import Workspace
 
 
 class Pool(Windowed, kw_only=True):
+    """The base of the pools. ``combine`` is the numpy function that merges two taps."""
+
     kernel_shape: tuple[WindowSize, ...]
     ceil_mode: Literal[0, 1] = 0
 
@@ -77,7 +79,10 @@ class AveragePool(Pool, kw_only=True):
             along /= self.counts(axis, x.shape[index]).astype(x.dtype)
 
     def counts(self, axis: Axis, size: int) -> Array:
-        """How many taps each output averages. A window that only meets padding gives 0."""
+        """Count the taps that each output averages.
+
+        The count is at least 1, so a window that meets only padding averages to 0.
+        """
         low, high = (-axis.before, size + axis.after) if self.count_include_pad else (0, size)
         starts = np.arange(axis.outputs) * axis.stride - axis.before
         first = np.maximum(-((starts - low) // axis.dilation), 0)

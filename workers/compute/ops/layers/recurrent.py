@@ -1,7 +1,7 @@
 """Recurrent layers, in one direction.
 
-Their input is (time, batch, gates * units): the product with the input weights, plus the biases,
-which does not depend on the state and so is one large matrix product beforehand.
+Their input is (time, batch, gates * units): the model's input times the input weights, plus the
+biases. That part does not depend on the state, so it is computed beforehand as one large product.
 """
 
 from __future__ import annotations
@@ -22,14 +22,15 @@ def _optional(*names: str) -> tuple[Operand, ...]:
 
 
 class Recurrent(Operator, kw_only=True):
-    """Gives the output at each time, and then the last states. A state left out starts as zeros.
+    """The base of the recurrent layers, which give the output at each time and the last states.
 
-    Past its length, a sequence's outputs are zeros and its states stay as they are.
+    A state that is left out starts as zeros. Past its length, a sequence's outputs are zeros and
+    its states stay as they are.
     """
 
     reverse: bool = False
     clip: float | None = None
-    """Of the gates before their activations."""
+    """The bound on the magnitude of the gates, before their activations."""
 
     operands: ClassVar[tuple[Operand, ...]] = (
         Operand("x"),
@@ -44,11 +45,11 @@ class Recurrent(Operator, kw_only=True):
     states: ClassVar[int] = 1
 
     def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
-        """The next states, from the last ones and then the operands that follow them."""
+        """Compute the next states. ``others`` are the last states, then the remaining operands."""
         raise NotImplementedError
 
     def other_shapes(self, units: Dim, outputs: Dim) -> list[Shape]:
-        """Of the operands after ``state``."""
+        """Return the shapes needed of the operands that follow the states."""
         return []
 
     def dtype(self, shared: DType) -> list[DType]:
@@ -70,6 +71,7 @@ class Recurrent(Operator, kw_only=True):
         return [(time, batch, outputs), *states]
 
     def projects(self, *others: TensorMeta | None) -> bool:
+        """Whether the state goes through a projection, and so may differ in size from the units."""
         return False
 
     def run(self, work: Workspace, out: Array, *arrays: Any) -> None:
@@ -115,7 +117,7 @@ class RnnLayer(Recurrent, kw_only=True):
 
 @register
 class GruLayer(Recurrent, kw_only=True):
-    """The gates are update, reset and candidate."""
+    """A gated recurrent unit. Its gates are in the order update, reset, candidate."""
 
     gate: Activation
     activation: Activation
@@ -142,7 +144,11 @@ class GruLayer(Recurrent, kw_only=True):
 
 @register
 class LstmLayer(Recurrent, kw_only=True):
-    """The gates are input, output, forget and candidate; the first three have peepholes."""
+    """A long short-term memory.
+
+    Its gates are in the order input, output, forget, candidate, and the first three may have
+    peepholes.
+    """
 
     gate: Activation
     activation: Activation | None
@@ -171,7 +177,7 @@ class LstmLayer(Recurrent, kw_only=True):
         gates = self.activate(work, self.gate, terms[:, :3])
         candidate = self.activate(work, self.activation, terms[:, 3])
         cell = _limit(gates[:, 2] * cell + gates[:, 0] * candidate, self.cell_clip)
-        if peepholes is not None:  # The output gate's sees the new cell.
+        if peepholes is not None:  # The output gate's peephole sees the new cell.
             gates[:, 1] = self.activate(work, self.gate, terms[:, 1] + peepholes[1] * cell)
         state = gates[:, 1] * _apply(work, self.cell_activation, cell)
         if projection is not None:

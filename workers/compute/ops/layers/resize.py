@@ -33,7 +33,10 @@ from trilane.workers.compute.workspace import DType, Workspace
 
 
 class _Stretch(NamedTuple):
-    """One axis. ``exact`` is ``size`` times the scale, of which ``length`` is the whole number."""
+    """The sizes of one axis, which goes from ``size`` to ``length``.
+
+    ``exact`` is ``size`` times the scale, before it is rounded to ``length``.
+    """
 
     size: int
     length: int
@@ -41,7 +44,7 @@ class _Stretch(NamedTuple):
 
 
 class AxisResize(NamedTuple):
-    """How one axis changes. The neighbours and their weights are (tap, result)."""
+    """How to resize one axis. The neighbours' indices and their weights are (tap, result)."""
 
     axis: int
     neighbours: Array
@@ -72,7 +75,7 @@ class Resize(Operator):
     extrapolation_value: float = 0.0
     axes: tuple[int, ...] = ()
     in_float32: bool = False
-    """Whether to find places as TFLite does, which can fall just short of a whole number."""
+    """Whether to find places in float32 as TFLite does, where they may just miss a whole number."""
 
     operands = (
         Operand("x"),
@@ -108,7 +111,7 @@ class Resize(Operator):
     def _stretches(
         self, shape: Shape, scales: TensorMeta | None, wanted: TensorMeta | None
     ) -> list[Any]:
-        """A ``_Stretch`` for each axis, in which numbers may be unknown while compiling."""
+        """Return the fields of a ``_Stretch`` for each axis. Some may be unknown when compiling."""
         have: list[Any] = [shape[axis] for axis in self.resized_axes(len(shape))]
         given = [operand for operand in (scales, wanted) if operand and operand.shape != (0,)]
         if len(given) != 1:
@@ -132,7 +135,7 @@ class Resize(Operator):
         return [(size, math.floor(size * scale + 0.5), size * scale) for size in have]
 
     def moves(self, shape: Sequence[int], roi: Array | None, *targets: Any) -> list[AxisResize]:
-        """The axes that change, in the order in which it costs least to change them."""
+        """List the axes that change, in the order in which it costs least to change them."""
         axes = self.resized_axes(len(shape))
         regions = roi.reshape(2, -1).T.tolist() if roi is not None and self.crops else None
         moves = []
@@ -164,7 +167,7 @@ class Resize(Operator):
             np.moveaxis(out, move.axis, 0)[move.outside] = self.extrapolation_value
 
     def _places(self, stretch: _Stretch, region: Sequence[float]) -> Array:
-        """Where in the input each result lies. Dividing last keeps whole numbers exact."""
+        """Find where in the input each result lies. Dividing last keeps whole numbers exact."""
         (size, length, exact), index = stretch, np.arange(stretch.length, dtype=np.float64)
         mode = self.coordinate_transformation_mode
         if self.in_float32:
@@ -188,7 +191,10 @@ class Resize(Operator):
         return (index + 0.5) * size / exact - 0.5
 
     def _taps(self, stretch: _Stretch, places: Array) -> tuple[Array, Array]:
-        """Indices and weights, as (tap, result). Antialiasing widens the filter to shrink."""
+        """Return the indices and weights of each result's neighbours, as (tap, result).
+
+        When an axis shrinks, antialiasing widens the filter.
+        """
         if self.mode == "nearest":
             nearest = _NEAREST[self.nearest_mode](places[None])
             return nearest.astype(np.intp), np.ones_like(places[None])
@@ -215,7 +221,7 @@ _NEAREST: dict[str, Any] = {
 
 
 def _scaled(size: Any, scale: float) -> tuple[Any, ...]:
-    """The product is in float32, in which 10 times 0.7 is 7 and not just under."""
+    """Scale one axis. The product is in float32, where 10 times 0.7 is 7 and not just under."""
     if not 0 < scale < 2**31:
         raise OperandError(f"cannot resize by a scale of {scale}")
     if isinstance(size, Unknown):

@@ -17,7 +17,10 @@ Padding: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_WINDOW)]
 
 
 class Axis(NamedTuple):
-    """How a window slides along one axis."""
+    """How a window slides along one axis.
+
+    A tap is one place of the window, and ``before`` and ``after`` are the padding.
+    """
 
     taps: int
     stride: int
@@ -44,12 +47,12 @@ class Axis(NamedTuple):
 
 
 class Windowed(Operator, kw_only=True):
-    """An empty list stands for the default on every axis."""
+    """The base of convolutions and pools. An empty list stands for the default on every axis."""
 
     strides: tuple[WindowSize, ...] = ()
     dilations: tuple[WindowSize, ...] = ()
     pads: tuple[Padding, ...] = ()
-    """Before each axis, then after each."""
+    """The padding before each axis, and then the padding after each."""
     auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"
 
     foldable = False
@@ -59,6 +62,7 @@ class Windowed(Operator, kw_only=True):
             raise ValueError("both pads and auto_pad")
 
     def rounds_up(self) -> bool:
+        """Whether a last window that overhangs the padded input still gives an output."""
         return False
 
     def check_rank(self, x: Shape, rank: int, *others: Sequence[int]) -> None:
@@ -77,7 +81,7 @@ class Windowed(Operator, kw_only=True):
     def _outputs(self, index: int, size: Dim, taps: Dim, rank: int) -> Dim:
         if isinstance(taps, Unknown):
             return Unknown()
-        if isinstance(size, Unknown):  # It is known to stay as it is, or nothing is known.
+        if isinstance(size, Unknown):  # All that can be known is whether the size stays the same.
             axis = self._axis(index, MAX_WINDOW, taps, rank)
             return size if axis.stride == 1 and axis.outputs == MAX_WINDOW else Unknown()
         outputs = self._axis(index, size, taps, rank).outputs
@@ -105,7 +109,7 @@ class Windowed(Operator, kw_only=True):
 def taps_of(
     axes: Sequence[Axis], shape: Sequence[int]
 ) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
-    """Each tap of a window, the results for which it is no padding, and the inputs it meets."""
+    """Yield each tap of a window, the results for which it is not padding, and their inputs."""
     for tap in np.ndindex(*(axis.taps for axis in axes)):
         results, inputs = zip(*map(Axis.meeting, axes, tap, shape[1:]), strict=True)
         yield tap, (slice(None), *results), (slice(None), *inputs)

@@ -11,6 +11,8 @@ from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta,
 
 
 class Blocks(Copying):
+    """The base of the two operators that trade channels for pixels."""
+
     blocksize: WindowSize
     mode: Literal["DCR", "CRD"] = "DCR"
     """Whether the depth is ordered as (block row, block column, channel), or channel first."""
@@ -21,7 +23,7 @@ class Blocks(Copying):
         return x.shape[axis] // by
 
     def aligned(self, deep: Array, wide: Array) -> tuple[Array, Array]:
-        """Both as (image, row, block row, column, block column, channel)."""
+        """View both arrays as (image, row, block row, column, block column, channel)."""
         (images, rows, columns, _), block = deep.shape, self.blocksize
         if self.mode == "DCR":
             deep = deep.reshape(images, rows, columns, block, block, -1).transpose(0, 1, 3, 2, 4, 5)

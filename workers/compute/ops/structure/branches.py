@@ -1,4 +1,4 @@
-"""Conditions, in a flat program.
+"""The operators that express an ``If`` in a flat program.
 
 All that enters a branch passes a ``Gate``, and its results meet the other branch's in a ``Merge``.
 The planner knows the condition, and leaves out every step that depends on a closed gate.
@@ -20,16 +20,20 @@ def holds(condition: TensorMeta) -> bool:
 
 
 class Route(Operator):
+    """An operator that the planner resolves from its condition. It has no kernel."""
+
     in_onnx = False
     foldable = False
 
     def passes(self, condition: TensorMeta) -> int | None:
-        """The position of the operand that is the result, if any is."""
+        """Return the position of the operand that becomes the result, or ``None`` if none does."""
         raise NotImplementedError
 
 
 @register
 class Gate(Route):
+    """Lets a value into a branch if the condition equals ``open_if``."""
+
     open_if: bool
 
     operands = (_CONDITION, Operand("x"))
@@ -43,6 +47,8 @@ class Gate(Route):
 
 @register
 class Merge(Route):
+    """Gives the result of whichever branch was taken."""
+
     operands = (_CONDITION, Operand("if_true"), Operand("if_false"))
 
     def shape(self, condition: TensorMeta, a: TensorMeta, b: TensorMeta) -> Shape:

@@ -41,11 +41,14 @@ class Gather(Operator):
         return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
     def check(self, x: Array, indices: Array) -> None:
+        """Raise if an index is out of range. The native step calls it to explain a failure."""
         _check_range(indices, x.shape[self.axis], from_end=self.from_end)
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
         self.check(x, indices)
-        x.take(indices, self.axis, out, "wrap")  # The mode that checks makes a temporary copy.
+        x.take(
+            indices, self.axis, out, "wrap"
+        )  # numpy's checking mode would make a temporary copy.
 
 
 @register
@@ -58,7 +61,7 @@ class Lookup(Gather):
 
 @register
 class FindKeys(Operator):
-    """The place of each wanted key among the sorted keys, or else 0; and whether it is there."""
+    """Gives the place of each wanted key in a sorted list, or else 0, and whether it is there."""
 
     operands = (Operand("wanted"), Operand("keys"))
     types = INDICES
@@ -110,7 +113,10 @@ class GatherElements(Operator):
 
 
 def _selected_shape(x: TensorMeta, indices: TensorMeta, batch: int = 0) -> Shape:
-    """The last axis of ``indices`` holds coordinates, which start after the batch axes."""
+    """Return the shape that the coordinates in the last axis of ``indices`` select from ``x``.
+
+    They start after the ``batch`` axes.
+    """
     depth = indices.shape[-1] if indices.rank else 0
     if not isinstance(depth, int):
         raise UndecidedError

@@ -156,7 +156,7 @@ class Split(Copying):
     num_outputs: Annotated[int, Meta(ge=1, le=MAX_NODES)]
     axis: int = 0
     equal: bool = False
-    """Without sizes the last part may be smaller, unless this is set."""
+    """Whether the parts must all be equal. Otherwise, without sizes, the last may be smaller."""
 
     operands = (Operand("x"), sizes("split", optional=True))
 
@@ -182,7 +182,7 @@ def _cut_like(whole: Array, parts: Sequence[Array], axis: int) -> list[Array]:
 
 
 def _clamp(start: int, end: int, step: int, size: int) -> slice:
-    """ONNX and Python differ on a backward slice that starts before the first element."""
+    """Make a Python slice. ONNX differs on a backward one that starts before the first element."""
     if step == 0:
         raise OperandError("cannot slice with a step of 0")
     return slice(max(start, -size), end, step)
@@ -216,7 +216,7 @@ class Slice(Copying):
 
     @staticmethod
     def _bounds(rank: int, *lists: TensorMeta | None) -> dict[int, shapes.Shape]:
-        """Start, end and step by axis."""
+        """Map each sliced axis to its start, end and step."""
         starts, ends, axes, steps = lists
         assert starts
         assert ends

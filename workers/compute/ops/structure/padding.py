@@ -14,7 +14,11 @@ from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta,
 
 @register
 class Pad(Copying):
-    """``pads`` lists what goes before each axis, then what goes after. A negative amount crops."""
+    """Pads or crops.
+
+    ``pads`` lists what goes before each axis and then what goes after each, and a negative amount
+    crops.
+    """
 
     mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant"
 
@@ -52,7 +56,7 @@ class Pad(Copying):
 def padding_copies(
     out: Array, x: Array, before: Sequence[int], filling: Array, mode: str = "constant"
 ) -> CopyPairs:
-    """Place ``x`` in the result after these amounts, and then fill the margins axis by axis."""
+    """List the copies that put ``x`` at the offsets ``before``, and then fill the margins."""
     inner, kept = [], []
     for amount, size, length in zip(before, x.shape, out.shape, strict=True):
         low = min(max(amount, 0), length)
@@ -68,7 +72,7 @@ def padding_copies(
 
 
 def _margin(line: Array, low: int, high: int, filling: Array, mode: str) -> CopyPairs:
-    """Fill what follows the elements from ``low`` to ``high``."""
+    """List the copies that fill the end of an axis, whose real elements are ``low`` to ``high``."""
     if high == len(line):
         return
     if mode in ("constant", "edge") or high - low == 1:
@@ -85,6 +89,7 @@ def _margin(line: Array, low: int, high: int, filling: Array, mode: str) -> Copy
 
 
 def _amounts(rank: int, pads: TensorMeta, axes: TensorMeta | None) -> list[tuple[Dim, Dim]]:
+    """Return the padding of every axis, as (before, after)."""
     chosen, listed = resolve_axes(axes.ints() if axes else range(rank), rank), pads.dims()
     if len(listed) != 2 * len(chosen):
         raise OperandError(f"needs {2 * len(chosen)} amounts of padding, got {len(listed)}")

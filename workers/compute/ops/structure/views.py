@@ -64,6 +64,7 @@ class Reshape(View):
         return tuple(result)
 
     def _keeps(self, x: TensorMeta, axis: int, dim: Dim) -> bool:
+        """Whether a wanted size is known to be the one that ``x`` has on the same axis."""
         if dim == 0 and not self.allowzero:
             if axis >= x.rank:
                 raise OperandError(f"cannot keep axis {axis} of shape {x.shape}")
