@@ -249,7 +249,6 @@ class Pool:
     def _terminate(self, worker: Worker, now: float) -> None:
         if worker.preparing is not None and worker.state is not LOADING:
             worker.preparing.trial_failed = True
-        self._settled = False
         self.lanes.terminate(worker, now)
 
     def _model(self, model_id: int) -> Model:

@@ -58,6 +58,17 @@ class Daemon(RuleBasedStateMachine):
             self.world.check()
             self.world.tick()
 
+    def step_all(self):
+        able = list(filter(self.world.can_step, self.world.alive))
+        for process in able:
+            self.world.step(process)
+        return able
+
+    def deliver_all(self, processes):
+        for process in processes:
+            self.world.deliver(process)
+            self.world.check()
+
     # Clients.
 
     @rule(
@@ -94,8 +105,8 @@ class Daemon(RuleBasedStateMachine):
         """This leaves loads behind, around which the lane has to grow."""
         for model in list(self.world.models):
             request = self.world.submit(model, priority)
-            for process in self.world.alive:
-                if not process.started and self.world.can_step(process):
+            for process in filter(self.world.can_step, self.world.alive):
+                if not process.started:
                     self.world.step(process)
                     self.world.deliver(process)
             self.world.send(events.Cancelled(request))
@@ -126,10 +137,12 @@ class Daemon(RuleBasedStateMachine):
     def client_leaves(self, client):
         self.world.send(events.ClientLeft(client))
 
-    @rule(pick=PICK, lanes=st.sets(st.sampled_from(Priority)), then_tick=MOSTLY)
-    def want_warm_up(self, pick, lanes, then_tick):
+    @rule(pick=PICK, lanes=st.sets(st.sampled_from(Priority)), then_tick=MOSTLY, loads=MOSTLY)
+    def want_warm_up(self, pick, lanes, then_tick, loads):
         self.world.warm(choose(self.world.models, pick), *sorted(lanes))
         self.end_turn(then_tick)
+        if loads:
+            self.deliver_all(self.step_all())
 
     @precondition(lambda self: self.world.references)
     @rule(pick=PICK)
@@ -155,6 +168,21 @@ class Daemon(RuleBasedStateMachine):
                 if prompt:
                     self.world.deliver(process)
         self.end_turn(then_tick)
+
+    @precondition(lambda self: any(process.computes for process in self.world.alive))
+    @rule(pick=PICK, timeout_s=TIMEOUTS_S)
+    def replies_cross_urgent_requests(self, pick, timeout_s):
+        replying = self.step_all()
+        for client in range(1, self.world.cores.count + 1):
+            self.world.submit(choose(self.world.models, pick), Priority.HIGH, timeout_s, client)
+        self.deliver_all(replying)
+
+    @precondition(lambda self: any(map(self.world.can_step, self.world.alive)))
+    @rule()
+    def replies_cross_deadlines(self):
+        """The broker reads these before it looks at its alarms."""
+        self.world.wait(0.04)
+        self.deliver_all(self.step_all())
 
     @precondition(lambda self: any(p.replies for p in self.world.processes.values()))
     @rule(pick=PICK, then_tick=MOSTLY)
