@@ -15,6 +15,7 @@ import shutil
 import tempfile
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -26,7 +27,7 @@ from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.raw import memfd
 from tests.support.waiting import reaches
-from trilane.clients.gateway.routes import Gateway, Terms
+from trilane.clients.gateway.routes import Gateway
 
 
 def converse(daemon):
@@ -85,7 +86,8 @@ def burst(daemon):
 
 
 def _routes():
-    application = Gateway(None, Terms(None, trilane.Priority.HIGH, None, 1)).application()
+    options = SimpleNamespace(token=None, max_priority=trilane.Priority.HIGH, timeout_ms=None)
+    application = Gateway(None, options).application()
     return [
         f"{method} {route.path}"
         for route in application.routes

@@ -1,11 +1,12 @@
 """The promises of each release that can be checked without a daemon."""
 
 import msgpack
-import msgspec
 import pytest
+from msgspec.msgpack import Decoder
 
 from tests.compatibility import api, commands, facts, pickles, wire
 from tests.compatibility.facts import assert_kept, assert_none, each_release
+from trilane import InvalidArgumentError
 from trilane.runtime.protocol import client as protocol
 from trilane.runtime.protocol.channel import decode, encode
 
@@ -38,21 +39,19 @@ def test_pickles_load_whole(release):
 
 
 def decoded_steps(release):
-    """Each recorded step, with its packet as the decoder at its destination reads it today."""
+    """Each recorded step with its packet, as read by each of today's decoders that takes it."""
+    decoders = [value for value in vars(protocol).values() if isinstance(value, Decoder)]
+    decoders.append(Decoder(protocol.Started))
     for path in sorted((release / "wire").iterdir()):
-        greeted = {}
         for step in wire.read(path):
-            if step["tag"] == "started":
-                decoder = msgspec.msgpack.Decoder(protocol.Started)
-            elif step["from"] == "daemon":
-                decoder = protocol.RESPONSES
-            elif step["on"] == "requests" or greeted.get(step["on"]) == "join":
-                decoder = protocol.REQUEST_MESSAGES
-            elif step["on"] in greeted:
-                decoder = protocol.CONTROL_MESSAGES
-            else:
-                decoder, greeted[step["on"]] = protocol.GREETINGS, step["tag"]
-            yield step, decode(decoder, bytes.fromhex(step["bytes"]))
+            messages, refusals = [], []
+            for decoder in decoders:
+                try:
+                    messages.append(decode(decoder, bytes.fromhex(step["bytes"])))
+                except InvalidArgumentError as error:
+                    refusals.append(str(error))
+            assert messages, f"no decoder reads the recorded {step['tag']}: {refusals}"
+            yield from ((step, message) for message in messages)
 
 
 @each_release
