@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 
 import trilane
-from benchmarks.support.harness import SPAWN, options, print_report, verdict
+from benchmarks.support.harness import SPAWN, options, print_report, yes_or_no
 from benchmarks.support.residency import MB, pss_mb, run_everywhere
 from tests.support.daemon import Daemon
 from trilane.cli.inputs import random_inputs
@@ -82,7 +82,7 @@ def main() -> None:
         ["The five models are held by", "PSS, MB", "÷ one process", "Target", "Met"],
         [
             ["One process, with onnxruntime and LiteRT", f"{theirs_mb:.0f}", "", "", ""],
-            [daemon, f"{ours_mb:.0f}", f"{ratio:.2f}x", f"{TARGET}x", verdict(ratio <= TARGET)],
+            [daemon, f"{ours_mb:.0f}", f"{ratio:.2f}x", f"{TARGET}x", yes_or_no(ratio <= TARGET)],
         ],
     )
 

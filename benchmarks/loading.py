@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import trilane
-from benchmarks.support.harness import options, p50, print_report, table, verdict
+from benchmarks.support.harness import options, p50, print_report, table, yes_or_no
 from benchmarks.zoo import catalogue
 from tests.support import real_models
 from tests.support.daemon import TRILANE, Daemon
@@ -74,10 +74,10 @@ def time_compiling(only: str, count: int) -> None:
                     daemon.settled()
                     times.append(load_ms(client, path, []))
             except trilane.NotSupportedError:
-                rows.append([case.name, "-", "not supported", "-", verdict(False)])
+                rows.append([case.name, "-", "not supported", "-", yes_or_no(False)])
                 continue
             figures = f"{len(source) / 10**6:.2f}", f"{p50(times):.0f}", f"{max(times):.0f}"
-            rows.append([case.name, *figures, verdict(max(times) <= COMPILE_TARGET_MS)])
+            rows.append([case.name, *figures, yes_or_no(max(times) <= COMPILE_TARGET_MS)])
     headers = ["Model", "File, MB", "Compiling, p50 ms", "Max ms", f"Within {COMPILE_TARGET_MS} ms"]
     print(f"\n{table(headers, rows)}")
 

@@ -17,8 +17,8 @@ LONGEST = 512
 
 def run_lengths(model: trilane.Model, count: int) -> None:
     lengths = random.Random(0).sample(range(1, LONGEST + 1), count)
-    for level in trilane.Priority:
-        for _ in model.map(map(tokens, lengths), priority=level):
+    for priority in trilane.Priority:
+        for _ in model.map(map(tokens, lengths), priority=priority):
             pass
 
 
@@ -35,9 +35,9 @@ def main() -> None:
         warm = pss_mb(daemon)
         stages[f"warm-up: {LONGEST} tokens in every worker"] = warm
 
-        for level in lanes:
+        for priority in lanes:
             items = itertools.repeat(models.X, -(-arguments.requests // len(lanes)))
-            for _ in tiny.map(items, priority=level):
+            for _ in tiny.map(items, priority=priority):
                 pass
         stages[f"after {arguments.requests:,} tiny requests"] = pss_mb(daemon)
         run_lengths(minilm, arguments.lengths)

@@ -49,26 +49,26 @@ def measure_window(case: Case, client: trilane.Client, model: trilane.Model, sam
 
 def main() -> None:
     arguments = options(__doc__, rounds=40, samples=40, size=URGENT_SIZE)
-    cases = {level: Case() for level in (None, "low", "mid")}
+    cases = {priority: Case() for priority in (None, "low", "mid")}
     with Daemon() as daemon, Flooder(daemon.address) as flood:
         client = daemon.connect(name="urgent", priority="high")
         model = client.load(architectures.resnet18(size=arguments.size), device="core")
         cores = client.stats()["cores"]
         for _ in range(arguments.rounds):
-            for level, case in cases.items():
-                with flood.at(level):
+            for priority, case in cases.items():
+                with flood.at(priority):
                     measure_window(case, client, model, arguments.samples)
     idle = cases[None].latencies_ms
     rows = []
-    for level, case in cases.items():
+    for priority, case in cases.items():
         times, left_s = case.latencies_ms, cores * case.wall_s - case.cpu_s["high"]
         rows.append(
             [
-                f"{level.upper()} flood" if level else "none",
+                f"{priority.upper()} flood" if priority else "none",
                 len(times),
                 f"{p50(times):.2f} ({p50(times) / p50(idle):.2f}x)",
                 f"{p99(times):.2f} ({p99(times) / p99(idle):.2f}x)",
-                f"{case.cpu_s[level] / left_s:.0%}" if level else "",
+                f"{case.cpu_s[priority] / left_s:.0%}" if priority else "",
             ]
         )
     headers = ["Background", "Samples", "p50 ms", "p99 ms", "Flood's share of the CPU left"]

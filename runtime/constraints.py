@@ -47,7 +47,7 @@ class RequestStatus(enum.IntEnum):
     REJECTED = 7
 
 
-PRIORITY_NAMES = tuple(level.name.lower() for level in Priority)
+PRIORITY_NAMES = tuple(priority.name.lower() for priority in Priority)
 STATUS_NAMES = tuple(status.name.lower() for status in RequestStatus)
 OUTCOME_NAMES = STATUS_NAMES[RequestStatus.FINISHED :]
 

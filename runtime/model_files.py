@@ -90,15 +90,15 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: int) -> Snapshot:
-    parts = []
+    files = []
     with _frozen_file() as (fd, copy):
         copy.write(shm.map_frozen(model.fd)[: model.size])
         for name in names:
             offset = copy.seek(shm.aligned(copy.tell()))
             _append(copy, _locate(path, name), f"its external data {name!r}", max_bytes)
-            parts.append(ExternalFile(name, offset, copy.tell() - offset))
+            files.append(ExternalFile(name, offset, copy.tell() - offset))
         copy.truncate()
-    return replace(model, fd=fd, sidecars=tuple(parts))
+    return replace(model, fd=fd, sidecars=tuple(files))
 
 
 @contextlib.contextmanager

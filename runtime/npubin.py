@@ -150,9 +150,9 @@ def _text(raw: bytes) -> str:
 
 def _check_tensors(fields: Mapping[str, Any]) -> None:
     for name in [name for name in fields if name.endswith("_num")]:
-        most = MAX_SEGMENTS if name == "segment_num" else MAX_TENSORS
-        if fields[name] > most:
-            raise _refusal(f"is inconsistent: its {name} is {fields[name]:,}, of at most {most}")
+        limit = MAX_SEGMENTS if name == "segment_num" else MAX_TENSORS
+        if fields[name] > limit:
+            raise _refusal(f"is inconsistent: its {name} is {fields[name]:,}, of at most {limit}")
     if "segment_num" not in fields:
         return
     used = {"weight_seg_idx": [fields["weight_seg_idx"]] if fields["weight_size"] else []}

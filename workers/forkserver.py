@@ -33,10 +33,10 @@ def serve_forks(sock: socket.socket, settings: Settings, role: Role) -> None:
         os_priority.make_session_yield()
     linux.trim_heap()
     gc.freeze()  # or each child's first collection would copy every shared page
-    template = _Template(sock, role, work)
+    server = _ForkServer(sock, role, work)
     with contextlib.suppress(EOFError, ConnectionError):
-        template.serve()
-    template.end_children()
+        server.serve()
+    server.end_children()
 
 
 def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
@@ -44,19 +44,23 @@ def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
     sys.path += [os.path.expanduser(folder) for folder in settings.import_path]
     registry = Registry(settings.backend)
     if role != "compilers":
-        return lambda sock: Worker(_greet(Channel(sock, COMMANDS)), settings, registry).serve()
+        return lambda sock: Worker(
+            _report_ready(Channel(sock, COMMANDS)), settings, registry
+        ).serve()
     from trilane.workers.compilation import service
 
     service.preload()
-    return lambda sock: service.Compiler(_greet(Channel(sock, TASKS)), settings, registry).serve()
+    return lambda sock: service.Compiler(
+        _report_ready(Channel(sock, TASKS)), settings, registry
+    ).serve()
 
 
-def _greet(broker: Channel[Incoming]) -> Channel[Incoming]:
+def _report_ready(broker: Channel[Incoming]) -> Channel[Incoming]:
     broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
     return broker
 
 
-class _Template:
+class _ForkServer:
     def __init__(
         self, sock: socket.socket, role: Role, work: Callable[[socket.socket], None]
     ) -> None:
@@ -87,31 +91,31 @@ class _Template:
         os.close(pidfd)
         self._broker.send(Exited(child, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
 
-    def _fork(self, order: Fork, far_end: Fd | None) -> None:
+    def _fork(self, fork: Fork, far_end: Fd | None) -> None:
         assert far_end is not None
         parent = os.getpid()
         try:
             pid = os.fork()
         except OSError as error:
             print(f"trilane: cannot fork: {error.strerror}", file=sys.stderr)
-            self._broker.send(Exited(order.child, _COULD_NOT_FORK))
+            self._broker.send(Exited(fork.child, _COULD_NOT_FORK))
             return
         if pid == 0:
-            self._become_child(order, far_end, parent)
+            self._become_child(fork, far_end, parent)
         pidfd = linux.pidfd_open(pid)
-        self._children[pidfd] = order.child, pid
+        self._children[pidfd] = fork.child, pid
         self._poll.register(pidfd, select.POLLIN)
 
-    def _become_child(self, order: Fork, far_end: Fd, parent: int) -> NoReturn:
+    def _become_child(self, fork: Fork, far_end: Fd, parent: int) -> NoReturn:
         try:
             linux.die_with_parent()
             self._broker.socket.close()
             for pidfd in self._children:
                 os.close(pidfd)
             if os.getppid() == parent:
-                linux.set_process_name(f"trilane-{order.label}")
+                linux.set_process_name(f"trilane-{fork.label}")
                 linux.accept_fences()
-                os_priority.settle(self._role)
+                os_priority.configure_child(self._role)
                 self._work(socket.socket(fileno=far_end.number))
         except (EOFError, ConnectionError):
             pass

@@ -37,7 +37,7 @@ def make_session_yield() -> None:
             return
 
 
-def settle(role: Role) -> None:
+def configure_child(role: Role) -> None:
     """Set up a new worker or compiler."""
     with contextlib.suppress(OSError):  # some sandboxes forbid it, which costs only latency
         linux.request_slice(_WORKER_SLICE_S)

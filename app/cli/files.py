@@ -14,7 +14,7 @@ from trilane.runtime.errors import InvalidArgumentError
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
+def write_atomically(path: str) -> Iterator[BinaryIO]:
     """A reader gets the old file or the whole new one. A pipe or a device is simply written to."""
     target = Path(os.path.realpath(os.path.expanduser(path)))
     partial = target.with_name(f".trilane-{os.urandom(8).hex()}")
@@ -60,7 +60,7 @@ def read_toml(path: str, example: str) -> dict[str, Any]:
         raise InvalidArgumentError(f"is not valid TOML: {error}. A line reads {example}.") from None
 
 
-def beside(file: str, path: str) -> str:
+def relative_to_file(file: str, path: str) -> str:
     """A path that a file gives, which if relative starts at that file's folder."""
     folder = os.path.dirname(os.path.abspath(os.path.expanduser(file)))
     return os.path.join(folder, os.path.expanduser(path))

@@ -15,7 +15,7 @@ from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.tensors import Array, TensorSpec
 
 DYNAMIC_SIZE = 64
-_MOST_ELEMENTS = 2**28
+_MAX_ELEMENTS = 2**28
 
 
 def parse_inputs(model: Model, texts: Sequence[str]) -> dict[str, str | list[int]]:
@@ -87,10 +87,10 @@ def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     for spec in specs:
         sizes = enumerate(spec.shape or ())
         shape = [size if size is not None else DYNAMIC_SIZE if axis else 1 for axis, size in sizes]
-        if math.prod(filter(None, shape)) > _MOST_ELEMENTS:
+        if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise InvalidArgumentError(
                 f"a random input {spec.name!r} of shape {shape} is over the limit of "
-                f"{_MOST_ELEMENTS:,} elements."
+                f"{_MAX_ELEMENTS:,} elements."
             )
         if spec.dtype.kind == "f":
             inputs[spec.name] = generator.random(shape).astype(spec.dtype)

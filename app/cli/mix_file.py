@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trilane.cli.files import beside, read_toml
+from trilane.cli.files import read_toml, relative_to_file
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Mix, Stream
 from trilane.clients.loadgen.summary import Check, parse_check
 from trilane.runtime.config import validation
@@ -80,6 +80,7 @@ def _stream(fields: dict[str, Any], number: int, file: str | None, seconds: floa
     stream.name = stream.name or name_of(Path(stream.model))
     if file:
         stream.inputs = {
-            k: beside(file, v) if isinstance(v, str) else v for k, v in stream.inputs.items()
+            k: relative_to_file(file, v) if isinstance(v, str) else v
+            for k, v in stream.inputs.items()
         }
     return stream

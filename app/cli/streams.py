@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from trilane.cli.connecting import find_model
-from trilane.cli.files import beside
+from trilane.cli.files import relative_to_file
 from trilane.cli.inputs import given_or_random, parse_inputs
 from trilane.cli.mix_file import Plan, blaming
 from trilane.clients.loadgen.driver import Driver, Tally
@@ -33,7 +33,7 @@ class Streams:
 
     def __init__(self, pipes: Sequence[Connection], counts: Sequence[int]) -> None:
         self._pipes, self.counts = pipes, counts
-        self.devices: list[str] = self._hear()
+        self.devices: list[str] = self._receive_all()
 
     def start(self) -> float:
         start = time.monotonic() + _HEAD_START_S
@@ -45,9 +45,9 @@ class Streams:
         return all(pipe.poll(within_s) for pipe in self._pipes)
 
     def tallies(self) -> list[Tally]:
-        return self._hear()
+        return self._receive_all()
 
-    def _hear(self) -> list[Any]:
+    def _receive_all(self) -> list[Any]:
         answers = []
         for pipe in self._pipes:
             try:
@@ -60,7 +60,7 @@ class Streams:
 
 
 @contextlib.contextmanager
-def loaded(address: str, plan: Plan) -> Iterator[Streams]:
+def start_processes(address: str, plan: Plan) -> Iterator[Streams]:
     """Once each has its model ready."""
     counts, pipes = _SPAWN.RawArray("q", len(plan.streams)), []
     with contextlib.ExitStack() as stack:
@@ -93,28 +93,28 @@ def _serve(
                     model, stream.inputs | parse_inputs(model, plan.input_flags)
                 )
             driver = Driver(model, inputs, partial(counts.__setitem__, number))
-            ready = partial(_exchange, pipe, model.device)
+            ready = partial(_await_start, pipe, model.device)
             tally = driver.run(stream, plan.seconds, (plan.seed, number), ready, client.close)
         pipe.send(tally)
     except TrilaneError as error:
         pipe.send(error)
 
 
-def _exchange(pipe: Connection, device: str) -> float:
+def _await_start(pipe: Connection, device: str) -> float:
     pipe.send(device)
     return float(pipe.recv())
 
 
 def _load(client: Client, stream: Stream, file: str | None) -> Model:
-    terms = Overrides(
+    constraints = Overrides(
         priority=stream.priority, timeout_ms=stream.timeout_ms, notimode=stream.notimode
     )
-    path = beside(file, stream.model) if file else stream.model
+    path = relative_to_file(file, stream.model) if file else stream.model
     if file and not os.path.lexists(path):
         if stream.model in client.stats()["installed"]:
-            return client.model(stream.model, **terms)
+            return client.model(stream.model, **constraints)
         raise InvalidArgumentError(
             f"bad setting 'model': {path!r} does not exist. Give a path from this file's folder, "
             "or the name of a model that the daemon has installed."
         )
-    return find_model(client, path, stream.device, **terms)
+    return find_model(client, path, stream.device, **constraints)

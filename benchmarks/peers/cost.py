@@ -111,8 +111,8 @@ def most_per_second(sides: Sequence[Side], rounds: int) -> dict[str, float]:
             for side, route, count in cases:
                 start = time.monotonic() + 0.02
                 for helper in helpers[:count]:
-                    helper.tell((side, route, start))
-                done = sum(helper.hear() for helper in helpers[:count])
+                    helper.send((side, route, start))
+                done = sum(helper.receive() for helper in helpers[:count])
                 if turn:
                     rates[side.name, route, count].append(done / _WINDOW_S)
     return {s.name: max(p50(r) for key, r in rates.items() if key[0] == s.name) for s in sides}

@@ -75,7 +75,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {line} |" for line in lines)
 
 
-def verdict(met: bool) -> str:
+def yes_or_no(met: bool) -> str:
     return "yes" if met else "**no**"
 
 
@@ -92,15 +92,15 @@ class Helper:
         self._process.start()
         far.close()
 
-    def tell(self, message: object) -> None:
+    def send(self, message: object) -> None:
         self._pipe.send(message)
 
-    def hear(self) -> Any:
+    def receive(self) -> Any:
         return self._pipe.recv()
 
     def ask(self, message: object) -> Any:
-        self.tell(message)
-        return self.hear()
+        self.send(message)
+        return self.receive()
 
     def __enter__(self) -> Self:
         return self
@@ -158,9 +158,9 @@ def _flood_on_request(address: str, pipe: Connection) -> None:
         inputs, depth = random_inputs(model.inputs), 2 * client.stats()["cores"]
         with contextlib.ExitStack() as flood:
             while True:
-                priority = pipe.recv()
+                name = pipe.recv()
                 flood.close()
-                if priority is not None:
-                    level = trilane.Priority[priority.upper()]
-                    flood.enter_context(Flood(model, inputs, level, depth))
+                if name is not None:
+                    priority = trilane.Priority[name.upper()]
+                    flood.enter_context(Flood(model, inputs, priority, depth))
                 pipe.send(None)

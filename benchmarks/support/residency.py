@@ -21,26 +21,26 @@ def pss_mb(daemon: Daemon) -> float:
 
 def run_everywhere(daemon: Daemon, model: trilane.Model, inputs: object) -> None:
     """Run the model in each worker of each lane."""
-    for level in trilane.Priority:
-        _run_in_lane(daemon, model, inputs, level)
+    for priority in trilane.Priority:
+        _run_in_lane(daemon, model, inputs, priority)
 
 
 def _run_in_lane(
-    daemon: Daemon, model: trilane.Model, inputs: object, level: trilane.Priority
+    daemon: Daemon, model: trilane.Model, inputs: object, priority: trilane.Priority
 ) -> None:
     """Send a request for each worker at once, until each has spent time on them.
 
     Once may not do, since a quick request can be over before the next one comes.
     """
-    rows = (row for row in daemon.settled()["workers"] if row["priority"] == level.name.lower())
+    rows = (row for row in daemon.settled()["workers"] if row["priority"] == priority.name.lower())
     workers = [psutil.Process(row["pid"]) for row in rows]
     before_s = {worker: _cpu_s(worker) for worker in workers}
     for _ in range(_MOST_TRIES):
-        for job in wait([model.submit(inputs, priority=level) for _ in workers]).done:
+        for job in wait([model.submit(inputs, priority=priority) for _ in workers]).done:
             job.result()
         if all(_cpu_s(worker) - before_s[worker] > _BUSY_S for worker in workers):
             return
-    raise RuntimeError(f"a {level.name} worker never ran {model.name!r}")
+    raise RuntimeError(f"a {priority.name} worker never ran {model.name!r}")
 
 
 def _cpu_s(process: psutil.Process) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 from benchmarks.support.arithmetic import Arithmetic
-from benchmarks.support.harness import machine, table, verdict
+from benchmarks.support.harness import machine, table, yes_or_no
 from benchmarks.support.windows import EMPTY, OURS
 from benchmarks.zoo import Case
 
@@ -62,14 +62,14 @@ def print_scores(scores: Sequence[Score], peaks: Mapping[str, float]) -> None:
 
 def _large_row(score: Score, peaks: Mapping[str, float]) -> list[str]:
     ratio, target = score.against_engine, _TARGETS.get(score.case.short_name, _OTHER_TARGET)
-    judged = f"{ratio:.2f}x", f"{target}x", verdict(ratio <= target)
+    judged = f"{ratio:.2f}x", f"{target}x", yes_or_no(ratio <= target)
     return [*_first_cells(score), *judged, f"{score.against_fastest:.2f}x", _share(score, peaks)]
 
 
 def _small_row(score: Score, peaks: Mapping[str, float]) -> list[str]:
     times = score.p50_ms
     bound_ms = times[score.engine] + times[EMPTY]
-    judged = _ms(times[EMPTY]), _ms(bound_ms), verdict(times[OURS] <= bound_ms)
+    judged = _ms(times[EMPTY]), _ms(bound_ms), yes_or_no(times[OURS] <= bound_ms)
     return [*_first_cells(score), *judged, _share(score, peaks)]
 
 
@@ -91,7 +91,7 @@ def _print_means(scores: Sequence[Score]) -> None:
         ("the fastest rival", [s.against_fastest for s in scores], _MEAN_TARGET_AGAINST_FASTEST),
     ):
         mean = geometric_mean(ratios)
-        met = verdict(mean <= target)
+        met = yes_or_no(mean <= target)
         print(f"- Geometric mean against {rival}: {mean:.2f}x. Target: {target}x. Met: {met}.")
     ran = sum(OPENVINO in score.p50_ms for score in scores)
     print(f"- OpenVINO ran {ran} of these {len(scores)} models.")

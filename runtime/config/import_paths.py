@@ -12,6 +12,6 @@ def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
 
 
-def names_code(source: str) -> bool:
+def refers_to_code(source: str) -> bool:
     """Whether an installed model is code. A file of that very name comes first."""
     return is_reference(source) and not os.path.exists(source)

@@ -21,8 +21,8 @@ KIB, MIB = 2**10, 2**20
 Level: TypeAlias = Literal["low", "mid", "high"]
 
 
-def _number(description: str, least: int = 1, most: int = 2**31) -> Meta:
-    return Meta(ge=least, le=most, description=description)
+def _number(description: str, ge: int = 1, le: int = 2**31) -> Meta:
+    return Meta(ge=ge, le=le, description=description)
 
 
 def _text(description: str, metavar: str) -> Meta:
@@ -84,7 +84,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_clients: Annotated[int, _number("connected clients")] = 512
     max_requests: Annotated[int, _number("open requests of each priority, in total")] = 16384
     max_client_requests: Annotated[
-        int, _number("open requests of each priority, per client", most=16384)
+        int, _number("open requests of each priority, per client", le=16384)
     ] = 1024
     max_client_memory_mb: Annotated[int, _number("MiB of shared memory per client")] = 4096
     max_client_buffers: Annotated[int, _number("segments of shared memory per client")] = 1024
@@ -92,13 +92,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_client_models_mb: Annotated[int, _number("MiB of loaded models per client")] = 8192
     max_model_mb: Annotated[int, _number("MiB of one model, with its external data")] = 4096
     max_model_nesting: Annotated[
-        int, _number("depth of graphs within a model's graph", least=0, most=30)
+        int, _number("depth of graphs within a model's graph", ge=0, le=30)
     ] = 16
-    max_tensors: Annotated[int, _number("inputs of a model, and its outputs", most=MAX_TENSORS)] = (
-        256
-    )
+    max_tensors: Annotated[int, _number("inputs of a model, and its outputs", le=MAX_TENSORS)] = 256
     max_message_kb: Annotated[
-        int, _number("KiB of one message from a client", most=MAX_MESSAGE_BYTES // KIB)
+        int, _number("KiB of one message from a client", le=MAX_MESSAGE_BYTES // KIB)
     ] = MAX_MESSAGE_BYTES // KIB
 
     def __post_init__(self) -> None:
@@ -114,7 +112,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 raise ValueError(f"a backend is given as module:Class, got {reference!r}")
 
 
-def respelt(given: Mapping[str, object]) -> dict[str, object]:
+def normalise_keys(given: Mapping[str, object]) -> dict[str, object]:
     """A setting that takes several may be spelt in the plural."""
     return validation.respell(given, {"models": "model", "backends": "backend"})
 
@@ -133,7 +131,7 @@ def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]
 
 def parse_settings(given: Mapping[str, object]) -> Settings:
     return validation.convert(
-        {k: _plain(k, value) for k, value in respelt(given).items()}, Settings
+        {k: _plain(k, value) for k, value in normalise_keys(given).items()}, Settings
     )
 
 

@@ -26,8 +26,8 @@ CLOSING_OFFSET = 40
 NOTE_OFFSET = 64
 
 
-def runs_in(panel: Fd) -> int:
+def runs_in(block: Fd) -> int:
     try:
-        return int.from_bytes(os.pread(panel.number, 8, 0), "little")
+        return int.from_bytes(os.pread(block.number, 8, 0), "little")
     except OSError:
         return 0

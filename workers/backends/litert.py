@@ -40,7 +40,9 @@ class LiteRtBackend(Backend):
         from trilane.workers.compute.importers.from_tflite.file import parse
 
         signature = common_signature(source)
-        reasons = {node.name: why for node in source.nodes() if (why := _objection(node.operator))}
+        reasons = {
+            node.name: why for node in source.nodes() if (why := _why_unsupported(node.operator))
+        }
         if reasons:
             causes = "; ".join(dict.fromkeys(reasons.values()))
             raise UnsupportedNodesError(f"LiteRT cannot run it: {causes}.", reasons)
@@ -57,7 +59,7 @@ class LiteRtBackend(Backend):
         return _Interpreter(image, threads)
 
 
-def _objection(operator: str) -> str | None:
+def _why_unsupported(operator: str) -> str | None:
     if operator in _STATEFUL:
         return f"{operator} keeps state between runs, which apps and workers cannot share"
     if operator.startswith("custom") and not any(f"'{name}'" in operator for name in _BUILT_IN):

@@ -28,18 +28,18 @@ def graph_of(image: memoryview) -> bytes:
 
 def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO) -> None:
     """No tensor is left with a location that the model's author chose, for the engine to open."""
-    apart = []
+    external = []
     for tensor in model.graph.initializer:
         data = _take_bytes(tensor, sidecars)
         may_be_sizes = len(tensor.dims) == 1 and tensor.data_type in (tensor.INT32, tensor.INT64)
         if len(data) >= _LARGE_BYTES and not may_be_sizes:  # shape inference reads only inline data
-            apart.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
+            external.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
         elif data:
             tensor.raw_data = bytes(data)
     for tensor in _tensors_within(model):
         if tensor.data_location == tensor.EXTERNAL:
             tensor.raw_data = bytes(_take_bytes(tensor, sidecars))
-    for tensor, offset, length in apart:
+    for tensor, offset, length in external:
         tensor.data_location = tensor.EXTERNAL
         for key, value in (("location", WEIGHTS), ("offset", offset), ("length", length)):
             tensor.external_data.add(key=key, value=str(value))

@@ -53,10 +53,10 @@ class MissingSidecarsError(Exception):
 
 def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
     try:
-        view, parts = shm.map_frozen(snapshot.fd), snapshot.sidecars
+        view, files = shm.map_frozen(snapshot.fd), snapshot.sidecars
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"the model's file cannot be mapped: {error}") from None
-    if any(part.offset + part.size > len(view) for part in parts):
+    if any(file.offset + file.size > len(view) for file in files):
         raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
-    sidecars = {part.name: view[part.offset : part.offset + part.size] for part in parts}
+    sidecars = {file.name: view[file.offset : file.offset + file.size] for file in files}
     return ModelSource(view[: snapshot.size], sidecars, max_nesting)

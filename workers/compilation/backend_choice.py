@@ -26,7 +26,7 @@ _NUMPY_TIME = Performance(2, 2, 2)
 """What the core is taken to need for a model that leaves much to its numpy kernels."""
 
 
-def on_best_device(
+def on_best_backend(
     registry: Registry,
     device: str,
     source: ModelSource,
@@ -92,7 +92,7 @@ def _why_unready(backend: Backend, error: Exception) -> str:
     return f"its engine fails to start: {type(error).__name__}: {error}"
 
 
-def survey(registry: Registry, device: str, source: ModelSource) -> list[Verdict]:
+def support_by_node(registry: Registry, device: str, source: ModelSource) -> list[Verdict]:
     """A refusal that blames no node holds for all of them."""
 
     def attempt(backend: Backend, _: str) -> None:
@@ -104,7 +104,7 @@ def survey(registry: Registry, device: str, source: ModelSource) -> list[Verdict
         registry.find(device)
     nodes, reasons = source.nodes(), {}
     try:
-        on_best_device(registry, device, source, attempt, partial(is_mostly_native, source))
+        on_best_backend(registry, device, source, attempt, partial(is_mostly_native, source))
     except NotSupportedError as error:
         reasons = error.reasons if isinstance(error, UnsupportedNodesError) else {}
         if reasons.keys().isdisjoint(node.name for node in nodes):

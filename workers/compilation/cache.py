@@ -30,7 +30,7 @@ log = logging.getLogger("trilane")
 MAX_ENTRIES = 1024
 
 _TRAILER = struct.Struct("<Q32s")
-_OURS = re.compile(r"[0-9a-f]{64}\.image(\.\w+)?")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.image(\.\w+)?")
 _SIGNATURES = msgspec.msgpack.Decoder(tuple[list[Spec], list[Spec]])
 
 
@@ -72,7 +72,7 @@ class Cache:
         signature = signature_from_wire(*_SIGNATURES.decode(view[size : -_TRAILER.size]))
         return Image(file, 0, size, signature)
 
-    def keep(self, key: bytes, image: Image) -> None:
+    def store(self, key: bytes, image: Image) -> None:
         described = msgspec.msgpack.encode([list(map(to_wire, side)) for side in image.signature])
         parts = shm.map_frozen(image.file), described, image.size.to_bytes(8, "little")
         size = image.size + len(described) + _TRAILER.size
@@ -81,9 +81,9 @@ class Cache:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._check_folder()
-            self._make_room(size)
+            self._evict(size)
             self._write(self._path(key), [*parts, digest(*parts, key=key)])
-            self._make_room(0)  # other compilers may have added theirs meanwhile
+            self._evict(0)  # other compilers may have added theirs meanwhile
         except OSError as error:
             log.warning("trilane: cannot cache a model in %s: %s", self._folder, error.strerror)
 
@@ -105,12 +105,12 @@ class Cache:
         finally:
             Path(partial).unlink(missing_ok=True)
 
-    def _make_room(self, size: int) -> None:
+    def _evict(self, size: int) -> None:
         """What a killed compiler has left half written ages like any entry."""
         entries = []
         for path in self._folder.iterdir():
             with contextlib.suppress(FileNotFoundError):
-                if _OURS.fullmatch(path.name):
+                if _ENTRY_NAME.fullmatch(path.name):
                     entries.append((path.lstat(), path))
         entries.sort(key=lambda entry: entry[0].st_mtime_ns, reverse=True)
         for count, (found, path) in enumerate(entries, 2 if size else 1):

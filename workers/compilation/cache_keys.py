@@ -11,14 +11,14 @@ from blake3 import blake3
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.native.target import processor_flags
 
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 _BYTES_PER_THREAD = 2**22
 
 
 def digest(*parts: bytes | memoryview, key: bytes = bytes(32)) -> bytes:
     """Cryptographic, or one app could make its model pass for another's."""
     wanted = 1 + sum(map(len, parts)) // _BYTES_PER_THREAD
-    hasher = blake3(key=key, max_threads=min(wanted, _MOST_THREADS, len(os.sched_getaffinity(0))))
+    hasher = blake3(key=key, max_threads=min(wanted, _MAX_THREADS, len(os.sched_getaffinity(0))))
     for part in parts:
         hasher.update(part)
     return hasher.digest()

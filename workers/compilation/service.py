@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from trilane.runtime import model_files
-from trilane.runtime.config.import_paths import names_code
+from trilane.runtime.config.import_paths import refers_to_code
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import (
     InvalidArgumentError,
@@ -67,7 +67,7 @@ class Compiler:
         task, fd = self._broker.receive()
         assert not isinstance(task, Proceed)
         try:
-            finding, fd = self._do(task, fd)
+            result, fd = self._do(task, fd)
         except _BrokerGoneError:
             return
         except MissingSidecarsError as missing:
@@ -75,11 +75,11 @@ class Compiler:
                 f"its weights are in other files, such as {missing.names[0]!r}. "
                 "Load it by its path, with those files beside it."
             )
-            finding, fd = NotCompiled(Failure.of(error), missing.names), None
+            result, fd = NotCompiled(Failure.of(error), missing.names), None
         except Exception as error:
-            finding, fd = NotCompiled(failure_of(error)), None
+            result, fd = NotCompiled(failure_of(error)), None
         try:
-            packet = encode(finding)
+            packet = encode(result)
         except TrilaneError as error:
             packet, fd = encode(NotCompiled(Failure.of(error))), None
         self._broker.send_packet(packet, fd)
@@ -94,16 +94,16 @@ class Compiler:
             case QuerySupport():
                 assert fd is not None
                 source = self._open(model_files.Snapshot(fd, task.size, task.sidecars))
-                return _inform(
-                    task.model, backend_choice.survey(self._registry, task.device, source)
+                return _query_result(
+                    task.model, backend_choice.support_by_node(self._registry, task.device, source)
                 )
             case QueryDevices():
-                return _inform(task.model, backend_choice.describe_all(self._registry))
+                return _query_result(task.model, backend_choice.describe_all(self._registry))
             case CheckPlugins():
                 for reference in self._settings.backend:
                     if cause := self._registry.broken.get(reference):
                         raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
-                return _inform(0, None)
+                return _query_result(0, None)
 
     def _open(self, snapshot: model_files.Snapshot) -> ModelSource:
         _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
@@ -113,7 +113,7 @@ class Compiler:
 
     def _install(self, given: str) -> tuple[Compiled, Fd]:
         load = Load(0, "", "auto", (), 0, ())
-        if names_code(given):
+        if refers_to_code(given):
             signature, reference = function.PythonModel(given).signature, given.encode()
             _check_types(signature)
             image = Image(shm.frozen_copy("image", reference), 0, len(reference), signature)
@@ -131,7 +131,7 @@ class Compiler:
         content = cache_keys.content_key(source)
         attempt = partial(self._load_on, source, content, load)
         suits_core = partial(self._suits_core, source, content, load)
-        return backend_choice.on_best_device(
+        return backend_choice.on_best_backend(
             self._registry, load.device, source, attempt, suits_core
         )
 
@@ -140,9 +140,9 @@ class Compiler:
         key = cache_keys.key_of(content, "is mostly native", self._registry.find("core").version())
         if found := self._cache.find(key):
             return bool(shm.map_frozen(found.file)[0])
-        _refuse_unless_sealed(load)
+        _refuse_if_lookup(load)
         answer = core.is_mostly_native(source)
-        self._cache.keep(
+        self._cache.store(
             key, Image(shm.frozen_copy("answer", bytes([answer])), 0, 1, Signature((), ()))
         )
         return answer
@@ -155,8 +155,12 @@ class Compiler:
         backend: Backend,
         version: str,
     ) -> tuple[Compiled, Fd]:
-        ours = self._registry.find("core").version()  # the core reads every device's signatures
-        image_key = cache_keys.key_of(content, backend.name, version, ours, cache_keys.processor())
+        core_version = self._registry.find(
+            "core"
+        ).version()  # the core reads every device's signatures
+        image_key = cache_keys.key_of(
+            content, backend.name, version, core_version, cache_keys.processor()
+        )
         key = cache_keys.key_of(image_key, load.input_conversions, load.output_conversions)
         try:
             self._broker.send(Offer(key, backend.name))
@@ -165,42 +169,42 @@ class Compiler:
             raise _BrokerGoneError from None
         image = self._cache.find(image_key) if backend.caches else None
         if image is None:
-            _refuse_unless_sealed(load)
+            _refuse_if_lookup(load)
             image = _compile(backend, source)
             if backend.caches:
-                self._cache.keep(image_key, image)
+                self._cache.store(image_key, image)
         return self._describe(key, backend.name, image, load)
 
     def _describe(self, key: bytes, device: str, image: Image, load: Load) -> tuple[Compiled, Fd]:
-        signature, most = image.signature, self._settings.max_tensors
+        signature, limit = image.signature, self._settings.max_tensors
         for side, specs in zip(signature._fields, signature, strict=True):
-            if len(specs) > most:
+            if len(specs) > limit:
                 raise ResourceExhaustedError(
-                    f"it has {len(specs)} {side}, over the daemon's max_tensors of {most}."
+                    f"it has {len(specs)} {side}, over the daemon's max_tensors of {limit}."
                 )
-        granted = (
+        converted = (
             *apply_conversions("input", signature.inputs, load.input_conversions),
             *apply_conversions("output", signature.outputs, load.output_conversions),
         )
-        inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in granted)
+        inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in converted)
         own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)
         return Compiled(key, device, image.offset, image.size, inputs, outputs, own), image.file
 
 
-def _refuse_unless_sealed(load: Load) -> None:
+def _refuse_if_lookup(load: Load) -> None:
     """The file of a load that only looks a model up may have changed since it was hashed."""
     if load.if_known:
         raise InvalidArgumentError("the daemon does not know this model.")
 
 
 def _limit(kind: int, amount: int) -> None:
-    present, most = resource.getrlimit(kind)
+    present, limit = resource.getrlimit(kind)
     if present == resource.RLIM_INFINITY or present > amount:
-        resource.setrlimit(kind, (amount, most))
+        resource.setrlimit(kind, (amount, limit))
 
 
-def _inform(question: int, answer: object) -> tuple[QueryResult, Fd]:
-    return QueryResult(question), shm.frozen_copy("answer", msgspec.msgpack.encode(answer))
+def _query_result(model_id: int, answer: object) -> tuple[QueryResult, Fd]:
+    return QueryResult(model_id), shm.frozen_copy("answer", msgspec.msgpack.encode(answer))
 
 
 def _compile(backend: Backend, source: ModelSource) -> Image:

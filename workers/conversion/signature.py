@@ -24,23 +24,23 @@ class _RefusedError(Exception):
 
 
 def apply_conversions(
-    side: str, specs: Sequence[TensorSpec], wishes: Sequence[ConversionSpec]
+    side: str, specs: Sequence[TensorSpec], conversions: Sequence[ConversionSpec]
 ) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
     """The caller's specs, and the model's with any layouts that the caller told."""
-    names, own, granted = [spec.name for spec in specs], list(specs), list(specs)
-    for wish in wishes:
-        places = [i for i, name in enumerate(names) if wish.tensor in (None, i, name)]
-        if wish.tensor is not None and not places:
+    names, own, converted = [spec.name for spec in specs], list(specs), list(specs)
+    for wanted in conversions:
+        indices = [i for i, name in enumerate(names) if wanted.tensor in (None, i, name)]
+        if wanted.tensor is not None and not indices:
             raise InvalidArgumentError(
-                f"{side}_info has an entry for {wish.tensor!r}, but the {side}s are {names}."
+                f"{side}_info has an entry for {wanted.tensor!r}, but the {side}s are {names}."
             )
-        for place in places:
+        for index in indices:
             try:
-                own[place] = _with_told_layout(specs[place], wish)
-                granted[place] = _with_layout(_with_type(own[place], wish), wish.layout)
+                own[index] = _with_model_layout(specs[index], wanted)
+                converted[index] = _with_layout(_with_type(own[index], wanted), wanted.layout)
             except _RefusedError as error:
-                raise InvalidArgumentError(f"{side}_info for {names[place]!r}: {error}") from None
-    return tuple(granted), tuple(own)
+                raise InvalidArgumentError(f"{side}_info for {names[index]!r}: {error}") from None
+    return tuple(converted), tuple(own)
 
 
 def channels_of(image: TensorSpec) -> int | None:
@@ -48,12 +48,12 @@ def channels_of(image: TensorSpec) -> int | None:
     return image.shape[image.layout.index("C")]
 
 
-def _with_told_layout(spec: TensorSpec, wish: ConversionSpec) -> TensorSpec:
-    if wish.model_layout is None:
+def _with_model_layout(spec: TensorSpec, wanted: ConversionSpec) -> TensorSpec:
+    if wanted.model_layout is None:
         return spec
-    if spec.layout not in (None, wish.model_layout):
-        raise _RefusedError(f"the model has it as {spec.layout}, not {wish.model_layout}.")
-    return replace(spec, layout=wish.model_layout)
+    if spec.layout not in (None, wanted.model_layout):
+        raise _RefusedError(f"the model has it as {spec.layout}, not {wanted.model_layout}.")
+    return replace(spec, layout=wanted.model_layout)
 
 
 def _with_layout(spec: TensorSpec, layout: str | None) -> TensorSpec:
@@ -79,22 +79,22 @@ def _with_layout(spec: TensorSpec, layout: str | None) -> TensorSpec:
     return replace(spec, layout=layout, shape=shape)
 
 
-def _with_type(spec: TensorSpec, wish: ConversionSpec) -> TensorSpec:
-    name = _STORED_AS.get(wish.dtype or "", wish.dtype)
+def _with_type(spec: TensorSpec, wanted: ConversionSpec) -> TensorSpec:
+    name = _STORED_AS.get(wanted.dtype or "", wanted.dtype)
     if name is not None and name not in DTYPES:
         raise _RefusedError(f"there is no type {name!r}.")
     dtype = spec.dtype if name is None else DTYPES[name]
-    quant = Quant(*wish.quant) if wish.quant else _implied_quant(spec, wish, dtype)
+    quant = Quant(*wanted.quant) if wanted.quant else _implied_quant(spec, wanted, dtype)
     if dtype.kind == "b" and spec.dtype != dtype:
         raise _RefusedError(f"{spec.dtype} is not converted to bool.")
     if spec.dtype.kind == "b" and (dtype != spec.dtype or quant):
         raise _RefusedError(f"bool is not converted to {dtype}.")
     if quant:
-        _check_quant(spec, wish, dtype, quant)
+        _check_quant(spec, wanted, dtype, quant)
     return replace(spec, dtype=dtype, quant=quant)
 
 
-def _check_quant(spec: TensorSpec, wish: ConversionSpec, dtype: np.dtype, quant: Quant) -> None:
+def _check_quant(spec: TensorSpec, wanted: ConversionSpec, dtype: np.dtype, quant: Quant) -> None:
     if dtype.kind not in "iu":
         raise _RefusedError(f"quant needs an integer dtype, got {dtype}.")
     if not 0 < quant.scale < math.inf:
@@ -103,18 +103,18 @@ def _check_quant(spec: TensorSpec, wish: ConversionSpec, dtype: np.dtype, quant:
         raise _RefusedError(f"the zero point {quant.zero_point} does not fit {dtype}.")
     if spec.dtype.kind != "f" and not spec.quant and not quant.scale.is_integer():
         raise _RefusedError(f"the model has plain {spec.dtype}, which holds no fractions.")
-    if quant.zero_point and wish.dtype == "qsymm16":
+    if quant.zero_point and wanted.dtype == "qsymm16":
         raise _RefusedError(f"qsymm16 has no zero point, got {quant.zero_point}.")
 
 
-def _implied_quant(spec: TensorSpec, wish: ConversionSpec, dtype: np.dtype) -> Quant | None:
+def _implied_quant(spec: TensorSpec, wanted: ConversionSpec, dtype: np.dtype) -> Quant | None:
     """A quantised type takes the model's scale. A plain integer type could mean either thing."""
-    if wish.dtype == "qsymm16" and spec.quant:
+    if wanted.dtype == "qsymm16" and spec.quant:
         return Quant(spec.quant.scale, 0)
-    if wish.dtype == "qasymm8" and spec.quant and spec.dtype.itemsize == 1:
+    if wanted.dtype == "qasymm8" and spec.quant and spec.dtype.itemsize == 1:
         return Quant(spec.quant.scale, spec.quant.zero_point - np.iinfo(spec.dtype).min)
-    if wish.dtype in _STORED_AS:
-        raise _RefusedError(f"{wish.dtype} needs quant=(scale, zero_point) for {spec.dtype}.")
+    if wanted.dtype in _STORED_AS:
+        raise _RefusedError(f"{wanted.dtype} needs quant=(scale, zero_point) for {spec.dtype}.")
     if dtype == spec.dtype:
         return spec.quant
     if spec.quant and dtype.kind in "iu":

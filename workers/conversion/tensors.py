@@ -17,7 +17,7 @@ class Conversion:
         self._outputs = list(zip(model.outputs, caller.outputs, strict=True))
 
     @np.errstate(all="ignore")
-    def inward(self, inputs: Sequence[Array]) -> Sequence[Array]:
+    def convert_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:
         given = []
         for array, (source, target) in zip(inputs, self._inputs, strict=True):
             array = np.asarray(_retype(_arrange(array, source, target), source, target), order="C")
@@ -26,7 +26,7 @@ class Conversion:
         return given
 
     @np.errstate(all="ignore")
-    def outward(self, outputs: Sequence[Array]) -> Sequence[Array]:
+    def convert_outputs(self, outputs: Sequence[Array]) -> Sequence[Array]:
         results = zip(outputs, self._outputs, strict=True)
         return [_arrange(_retype(array, *specs), *specs) for array, specs in results]
 

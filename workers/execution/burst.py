@@ -21,57 +21,66 @@ from trilane.workers.execution.segments import Imported, Segment
 class Burst:
     def __init__(self, channel: BurstChannel, segments: Mapping[int, Segment]) -> None:
         self._ring, self._done = (
-            _doorbell(segments[bell]) for bell in (channel.ring, channel.done)
+            _eventfd(segments[number]) for number in (channel.ring, channel.done)
         )
         self._polls = channel.polls
-        self._panel = segments[channel.control].mapping
-        if isinstance(segments[channel.control], Imported) or len(self._panel) < control_block.SIZE:
+        self._block = segments[channel.control].mapping
+        if isinstance(segments[channel.control], Imported) or len(self._block) < control_block.SIZE:
             raise InvalidArgumentError(f"a burst's panel is a memfd of {control_block.SIZE} bytes.")
-        self._notes = self._note_bytes = 0
+        self._outcome_number = self._outcome_bytes = 0
 
     def serve(
-        self, run: Callable[[], Delivery], mail_fd: int, read_mail: Callable[[], None]
+        self, run: Callable[[], Delivery], command_fd: int, handle_commands: Callable[[], None]
     ) -> None:
-        """Until the owner closes it, or ``read_mail`` raises."""
-        ring, done, memory = self._ring, self._done, self._panel
+        """Until the owner closes it, or ``handle_commands`` raises."""
+        ring, done, block = self._ring, self._done, self._block
         poller, wait_ms = select.poll(), 0 if self._polls else None
-        for fd in (ring, mail_fd):
+        for fd in (ring, command_fd):
             poller.register(fd, select.POLLIN)
-        runs, noted = 0, None
-        self._note(Outcome(0, RequestStatus.RUNNING))
-        control_block.REPORT.pack_into(memory, 0, runs, 0, 0, self._notes, self._note_bytes, 0)
+        runs, written = 0, None
+        self._write_outcome(Outcome(0, RequestStatus.RUNNING))
+        control_block.REPORT.pack_into(
+            block, 0, runs, 0, 0, self._outcome_number, self._outcome_bytes, 0
+        )
         os.eventfd_write(done, 1)
         while True:
             while not (ready := poller.poll(wait_ms)):
                 linux.yield_core()
-            if len(ready) > 1 or ready[0][0] == mail_fd:
-                read_mail()
+            if len(ready) > 1 or ready[0][0] == command_fd:
+                handle_commands()
                 continue
             os.eventfd_read(ring)
-            if memory[control_block.CLOSING_OFFSET]:
+            if block[control_block.CLOSING_OFFSET]:
                 return
             started = time.monotonic()
-            control_block.BUSY_SINCE.pack_into(memory, control_block.BUSY_OFFSET, started)
+            control_block.BUSY_SINCE.pack_into(block, control_block.BUSY_OFFSET, started)
             try:
                 result: tuple[Output, ...] | Failure = run()[0]
             except Exception as error:
                 result = failure_of(error)
-            if result is not noted:
-                noted = result
-                self._note(_outcome(result))
+            if result is not written:
+                written = result
+                self._write_outcome(_outcome(result))
             runs += 1
             control_block.REPORT.pack_into(
-                memory, 0, runs, started, time.monotonic(), self._notes, self._note_bytes, 0
+                block,
+                0,
+                runs,
+                started,
+                time.monotonic(),
+                self._outcome_number,
+                self._outcome_bytes,
+                0,
             )
             os.eventfd_write(done, 1)
 
-    def _note(self, outcome: Outcome) -> None:
-        note = encode(outcome)
-        self._panel[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + len(note)] = note
-        self._notes, self._note_bytes = (self._notes + 1) % 2**32, len(note)
+    def _write_outcome(self, outcome: Outcome) -> None:
+        packet = encode(outcome)
+        self._block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + len(packet)] = packet
+        self._outcome_number, self._outcome_bytes = (self._outcome_number + 1) % 2**32, len(packet)
 
 
-def _doorbell(segment: Segment) -> int:
+def _eventfd(segment: Segment) -> int:
     if not isinstance(segment, Imported) or segment.kind != "anon_inode:[eventfd]":
         raise InvalidArgumentError("a burst's doorbells are eventfds.")
     return segment.fd.number

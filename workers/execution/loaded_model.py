@@ -48,7 +48,7 @@ class OpenModel:
         return partial(self._profile, runs)
 
     def _profile(self, runs: int, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
-        given = self._conversion.inward(inputs) if self._conversion else inputs
+        given = self._conversion.convert_inputs(inputs) if self._conversion else inputs
         self.executable.run(given, checkpoint)
         timings = self.executable.profile(given, checkpoint, runs)
         profile = summarise(self._compiled.device, self._compiled.size, timings)
@@ -58,4 +58,4 @@ class OpenModel:
 def _converting(
     conversion: Conversion, executable: Executable, inputs: Sequence[Array], checkpoint: Checkpoint
 ) -> Sequence[Array]:
-    return conversion.outward(executable.run(conversion.inward(inputs), checkpoint))
+    return conversion.convert_outputs(executable.run(conversion.convert_inputs(inputs), checkpoint))

@@ -6,7 +6,7 @@ import argparse
 import os
 from pathlib import Path
 
-from trilane.cli.files import replacing
+from trilane.cli.files import write_atomically
 from trilane.cli.model_file import opened
 from trilane.cli.render.text import note
 from trilane.runtime.errors import InvalidArgumentError
@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
         if target.exists() and (target.samefile(file.path) or not target.is_file()):
             raise InvalidArgumentError(f"{arguments.output!r} is the model itself, or is no file.")
         _, image = file.compile()
-    with replacing(arguments.output) as output:
+    with write_atomically(arguments.output) as output:
         output.writelines([compiled_file.front(image, name_of(file.path)), image])
     note(f"Wrote {arguments.output}, {format_size(target.stat().st_size)}.")
     return 0

@@ -23,7 +23,7 @@ from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
 from trilane.scheduler.host.cpus import choose_cores
 
-_MOST_CORES = 4
+_MAX_CORES = 4
 _ROUNDS = 4
 _MEAN_GAP_S = 0.025
 _LONGEST_WAIT_MS = 4000
@@ -52,7 +52,7 @@ class _Case:
 def main(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.seconds <= 3600:
         raise InvalidArgumentError(f"--seconds must be up to 3600, got {arguments.seconds:g}.")
-    cores = min(len(choose_cores(Settings())), _MOST_CORES)
+    cores = min(len(choose_cores(Settings())), _MAX_CORES)
     # One background request a core leaves the queue empty, so an urgent request of the same
     # priority is first in line: the best that a server with only a priority queue can do.
     cases = [

@@ -32,14 +32,14 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.max_body_mb * MIB,
     )
     # The server passes the signal on once it has drained, and that is no failure.
-    signal.signal(signal.SIGTERM, _leave)
+    signal.signal(signal.SIGTERM, _exit_cleanly)
     asyncio.run(
         server.serve(arguments.address, (arguments.host, arguments.port), models, terms, _announce)
     )
     return 0
 
 
-def _leave(*_: object) -> None:
+def _exit_cleanly(*_: object) -> None:
     raise SystemExit(0)
 
 

@@ -34,7 +34,7 @@ from trilane.runtime.text import plain
 ASSERTION_FAILED = 3
 _WARMING_S = 30.0
 _PLOTTED_S, _TRACED_S = 1.0, 10.0
-_LOOK_EVERY_S, _LINE_EVERY_S = 0.2, 2.0
+_POLL_EVERY_S, _LINE_EVERY_S = 0.2, 2.0
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
     with (
         connect_or_embed(arguments) as client,
         ThreadPoolExecutor(1) as thread,
-        streams.loaded(client.address, plan) as running,
+        streams.start_processes(client.address, plan) as running,
         contextlib.ExitStack() as if_interrupted,
     ):
         _wait_until_warm(client)
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
         recording, interrupted = None, threading.Event()
         if_interrupted.callback(interrupted.set)
         for _ in _progress(running, plan, start):
-            if recorded_s and not recording and time.monotonic() >= middle - _LOOK_EVERY_S:
+            if recorded_s and not recording and time.monotonic() >= middle - _POLL_EVERY_S:
                 recording = thread.submit(
                     record, Address(Path(client.address)), recorded_s, interrupted
                 )
@@ -99,7 +99,7 @@ def _progress(running: streams.Streams, plan: Plan, start: float) -> Iterator[No
     ) as bar:
         task = bar.add_task("", total=plan.seconds)
         yield
-        while not running.have_ended(_LOOK_EVERY_S):
+        while not running.have_ended(_POLL_EVERY_S):
             now = time.monotonic()
             counts = ", ".join(
                 f"{s.name} {n:,}" for s, n in zip(plan.streams, running.counts, strict=True)
@@ -172,5 +172,5 @@ def _print_report(report: dict[str, Any]) -> None:
         if stream["first_error"]:
             print(plain(f"{name}, first error: {stream['first_error']}"))
     for check in report["assertions"]:
-        verdict = "holds" if check["holds"] else "FAILS"
-        print(plain(f"{check['assertion']} {verdict}: {_shown(check['value'])}"))
+        word = "holds" if check["holds"] else "FAILS"
+        print(plain(f"{check['assertion']} {word}: {_shown(check['value'])}"))

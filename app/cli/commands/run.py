@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trilane.cli.connecting import one_request
-from trilane.cli.files import replacing
+from trilane.cli.files import write_atomically
 from trilane.cli.render.tables import print_json, print_table
 from trilane.clients.result import Result
 from trilane.runtime.tensors import Array
@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _save(result: Result, path: str) -> None:
     """Not ``numpy.savez``, which changes the file's name and cannot save an output named "file"."""
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in result.as_dict().items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array)

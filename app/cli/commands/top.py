@@ -26,7 +26,7 @@ from trilane.runtime.errors import InvalidArgumentError, UnavailableError
 from trilane.runtime.text import plain
 
 WINDOW_S = 5.0
-_FIRST_LOOK_S = 0.3
+_FIRST_INTERVAL_S = 0.3
 _PAGE = 100, 1000
 
 
@@ -61,8 +61,11 @@ def main(arguments: argparse.Namespace) -> int:
         console.print(watch.read(console.width, _PAGE[1]))
         return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
-    with Live(console=console, screen=True, auto_refresh=False) as live, _keys() as wants_to_quit:
-        pause_s = min(_FIRST_LOOK_S, arguments.interval)
+    with (
+        Live(console=console, screen=True, auto_refresh=False) as live,
+        _quit_key() as wants_to_quit,
+    ):
+        pause_s = min(_FIRST_INTERVAL_S, arguments.interval)
         while True:
             try:
                 live.update(watch.read(*console.size), refresh=True)
@@ -74,7 +77,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _keys() -> Iterator[Callable[[float], bool]]:
+def _quit_key() -> Iterator[Callable[[float], bool]]:
     """Gives what waits up to so many seconds, and says whether q was pressed."""
     keyboard = [0] if os.isatty(0) else []
 

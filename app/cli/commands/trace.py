@@ -13,12 +13,12 @@ from trilane.runtime.config.address import candidates
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.text import plain
 
-_MOST_SECONDS = 3600
+_MAX_SECONDS = 3600
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if not 0 < arguments.seconds <= _MOST_SECONDS:
-        raise InvalidArgumentError(f"--seconds must be above 0 and up to {_MOST_SECONDS}.")
+    if not 0 < arguments.seconds <= _MAX_SECONDS:
+        raise InvalidArgumentError(f"--seconds must be above 0 and up to {_MAX_SECONDS}.")
     check_writable(arguments.output)
     address = dialing.find(candidates(arguments.address))
     note(f"Recording for {arguments.seconds:g} s.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from trilane.cli.files import replacing
+from trilane.cli.files import write_atomically
 from trilane.runtime.text import plain
 
 
@@ -29,7 +29,7 @@ class Trace:
         self._add("X", name, self.track(track), facts, ts=start_ms * 1000, dur=time_ms * 1000)
 
     def save(self, path: str) -> None:
-        with replacing(path) as file:
+        with write_atomically(path) as file:
             file.write(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}).encode())
 
     def _add(

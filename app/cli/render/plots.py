@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from trilane.cli.files import replacing
+from trilane.cli.files import write_atomically
 from trilane.clients.loadgen.driver import Tally
 from trilane.clients.monitor.recording import Recording
 from trilane.runtime.errors import InvalidArgumentError
@@ -52,7 +52,7 @@ def plot_load(
         ncols=4,
         frameon=False,
     )
-    with replacing(path) as file:
+    with write_atomically(path) as file:
         figure.savefig(file, format=format_of(path), dpi=90)
 
 

@@ -16,16 +16,16 @@ from trilane.runtime.text import plain
 _STYLES = {"high": "bold magenta", "mid": "cyan", "low": "green"}
 _ALARM = "bold red"
 _BAR_CELLS = 16
-_CULPRITS_SHARE, _LITTLE_SHARE = 0.4, 0.05
+_DOMINANT_SHARE, _LITTLE_SHARE = 0.4, 0.05
 _NOTICEABLE_MS = 5
 
 
 def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
     apps, cores = activity.apps(), _cores(stats)
     title = f"trilane {stats['version']}: {stats['status']}, over the last {activity.seconds:.0f} s"
-    levels = [
+    priorities = [
         [
-            _level(row.priority),
+            _priority(row.priority),
             row.queued,
             _ms(row.p99_ms),
             _ms(row.p50_ms),
@@ -34,16 +34,16 @@ def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
         ]
         for row in activity.levels()
     ]
-    spare = max(height - len(levels) - 9, 2)  # the two lines on top, the headers, and the gaps
+    spare = max(height - len(priorities) - 9, 2)  # the two lines on top, the headers, and the gaps
     app_rows = min(len(apps), max(spare - len(cores), spare // 2))
     app_headers = ["app", "level", "CPU", "open", "wait ms", "preempts", "lost", "done/s", ""]
     return Group(
         _line(title, _ALARM if stats["status"] == "error" else "bold"),
-        _verdict(apps),
+        _headline(apps),
         "",
         _table(app_headers, map(_app, apps[:app_rows]), 2, width),
         "",
-        _table(["level", "queued", "p99 ms", "p50 ms", "done/s", "lost"], levels, 1, width),
+        _table(["level", "queued", "p99 ms", "p50 ms", "done/s", "lost"], priorities, 1, width),
         "",
         _table(["core", "running", "suspended"], cores[: spare - app_rows], 3, width),
     )
@@ -53,22 +53,22 @@ def _line(text: str, style: str = "") -> Text:
     return Text(plain(text), style, no_wrap=True, overflow="ellipsis")
 
 
-def _verdict(apps: Sequence[AppActivity]) -> Text:
+def _headline(apps: Sequence[AppActivity]) -> Text:
     """An app holds up those of its own level and below."""
     if not apps:
         return _line("No requests.")
     top, ranks = apps[0], list(_STYLES)
     text = f"{top.name} takes {top.share:.0%} of the CPU, at {top.priority.upper()}"
-    victims = [
+    delayed = [
         app.name
         for app in apps[1:]
         if ranks.index(app.priority) >= ranks.index(top.priority)
         and app.name != top.name
         and _waits(app)
     ]
-    if top.share < _CULPRITS_SHARE or not victims:
+    if top.share < _DOMINANT_SHARE or not delayed:
         return _line(f"{text}.")
-    return _line(f"{text}, and holds up {', '.join(dict.fromkeys(victims))}.", _ALARM)
+    return _line(f"{text}, and holds up {', '.join(dict.fromkeys(delayed))}.", _ALARM)
 
 
 def _waits(app: AppActivity) -> bool:
@@ -86,7 +86,7 @@ def _app(app: AppActivity) -> list[object]:
         _losses(app.losses),
         app.per_second,
     )
-    return [app.name, _level(app.priority), f"{app.share:.0%}", *figures, bar]
+    return [app.name, _priority(app.priority), f"{app.share:.0%}", *figures, bar]
 
 
 def _cores(stats: Stats) -> list[list[object]]:
@@ -116,7 +116,7 @@ def _cores(stats: Stats) -> list[list[object]]:
     ]
 
 
-def _level(priority: str) -> Text:
+def _priority(priority: str) -> Text:
     return Text(priority.upper(), _STYLES[priority])
 
 

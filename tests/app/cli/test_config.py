@@ -43,9 +43,9 @@ def test_a_file_as_people_save_it(settings, content):
 def test_flags_win(settings):
     flags = "--cpus", "0", "--low-yields", "--user-priority", "7=low"
     changes = {"cores": None, "cpus": "0", "low_yields": True}
-    levels = {"root": "high", "7": "low"}
+    priorities = {"root": "high", "7": "low"}
     assert settings(CLEAN, *flags) == msgspec.structs.replace(
-        EXPECTED, **changes, user_priority=levels
+        EXPECTED, **changes, user_priority=priorities
     )
 
 

@@ -67,8 +67,8 @@ def test_the_map_stops_growing_as_apps_and_models_come_and_go(serve, tmp_path):
         (path := tmp_path / f"{number:03}").write_bytes(models.add())
         with daemon.connect(name=path.name) as visitor:
             model = visitor.load(path, device="core")
-            for level in ("low", "mid", "high"):
-                model.run(X, priority=level, timeout_ms=None)
+            for priority in ("low", "mid", "high"):
+                model.run(X, priority=priority, timeout_ms=None)
         if number in (89, 99):
             stats = daemon.settled()
             lists = (*stats.values(), *stats["latency"].values())
