@@ -196,3 +196,8 @@ def _check_cast(model: str, spec: TensorSpec, array: Array, value: Any) -> None:
             raise InvalidDataError(
                 f"{needs}, got {array.dtype} values from {low} to {high}, which do not fit."
             )
+
+
+def check_array(model: str, spec: TensorSpec, array: Array) -> None:
+    """Raise what a request would raise for this array as that input."""
+    check_shape(model, spec, _as_array(model, spec, array).shape)
