@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trilane.clients.requests.arguments import bind_inputs
+from trilane.clients.requests.arguments import check_array
 from trilane.clients.sync.client import Model
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.tensors import Array, TensorSpec
@@ -72,8 +72,8 @@ def given_or_random(model: Model, given: Mapping[str, str | Sequence[int]]) -> l
             inputs.append(_read(spec.name, source))
         else:
             inputs.append(random_inputs([TensorSpec(spec.name, source, spec.dtype)])[spec.name])
-    if model.outputs:
-        bind_inputs(model._registration.endpoint, model.name, specs, inputs)
+    for spec, array in zip(model.inputs, inputs, strict=False):  # A model may declare none.
+        check_array(model.name, spec, array)
     return inputs
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import tflite
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.support.rivals import is_tflite
@@ -66,9 +67,11 @@ def _of_tflite(source: bytes) -> Iterator[Arithmetic]:
     interpreter = Interpreter(model_content=source)
     tensors = {tensor["index"]: tensor for tensor in interpreter.get_tensor_details()}
     sizes = {index: math.prod(tensor["shape"].tolist()) for index, tensor in tensors.items()}
-    for operator in interpreter._get_ops_details():
-        operands, result = operator["inputs"], operator["outputs"][0]
-        match operator["op_name"]:
+    model = tflite.Model.GetRootAs(source)
+    graph = model.Subgraphs(0)
+    for operator in map(graph.Operators, range(graph.OperatorsLength())):
+        operands, result = operator.InputsAsNumpy().tolist(), operator.Outputs(0)
+        match tflite.opcode2name(model.OperatorCodes(operator.OpcodeIndex()).BuiltinCode()):
             case "CONV_2D" | "DEPTHWISE_CONV_2D" | "FULLY_CONNECTED":
                 weights = operands[1:2]
             case "UNIDIRECTIONAL_SEQUENCE_LSTM":
