@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, SupportsBytes, TypeAlias
@@ -52,7 +52,7 @@ def name_of(path: Path | None) -> str:
 
 
 def snapshot(source: Source, path: Path | None, max_bytes: int) -> Snapshot:
-    with _frozen_file() as (fd, copy):
+    with shm.frozen_file("model") as (fd, copy):
         if path is not None:
             _append(copy, path, "the file", max_bytes)
         else:
@@ -91,7 +91,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: int) -> Snapshot:
     files = []
-    with _frozen_file() as (fd, copy):
+    with shm.frozen_file("model") as (fd, copy):
         copy.write(shm.map_frozen(model.fd)[: model.size])
         for name in names:
             offset = copy.seek(shm.aligned(copy.tell()))
@@ -99,14 +99,6 @@ def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: 
             files.append(ExternalFile(name, offset, copy.tell() - offset))
         copy.truncate()
     return replace(model, fd=fd, sidecars=tuple(files))
-
-
-@contextlib.contextmanager
-def _frozen_file() -> Iterator[tuple[Fd, BinaryIO]]:
-    fd = shm.create("model")
-    with shm.writer(fd) as file:
-        yield fd, file
-    shm.freeze(fd)
 
 
 def _locate(model: Path, name: str) -> Path:
@@ -140,10 +132,8 @@ def _append(copy: BinaryIO, path: Path, what: str, max_bytes: int) -> None:
         raise InvalidModelError(f"{what} does not exist.") from None
     except OSError as error:
         raise InvalidModelError(f"{what} cannot be read: {error.strerror}.") from None
-    except ValueError as error:
-        raise (
-            error if isinstance(error, InvalidModelError) else InvalidModelError(error)
-        ) from None
+    except ValueError as error:  # One of ours from above, or a path with a null byte.
+        raise InvalidModelError(str(error)) from None
 
 
 def _check_size(size: int, max_bytes: int) -> None:

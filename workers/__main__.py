@@ -19,10 +19,9 @@ def main(broker_fd: str, settings_json: str, role: Role) -> None:
     # A service manager signals every process, but the broker decides when we end.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.pthread_sigmask(
-        signal.SIG_BLOCK, [INTERRUPT_SIGNAL]
-    )  # for every thread that will ever be
-    from trilane.workers.forkserver import serve_forks  # slow, so after the lines above
+    # Every later thread and child inherits this, so only the interrupter ever takes the signal.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [INTERRUPT_SIGNAL])
+    from trilane.workers.forkserver import serve_forks  # This is slow, so it comes last.
 
     settings = msgspec.json.decode(settings_json, type=Settings)
     serve_forks(socket.socket(fileno=int(broker_fd)), settings, role)

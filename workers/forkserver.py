@@ -19,6 +19,7 @@ from trilane.runtime.protocol.worker import COMMANDS, FORKS, TASKS, Exited, Fork
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
 from trilane.workers import os_priority
+from trilane.workers.backends.core import preload_compiler
 from trilane.workers.backends.registry import Registry
 from trilane.workers.execution.worker import Worker
 
@@ -49,7 +50,7 @@ def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
         ).serve()
     from trilane.workers.compilation import service
 
-    service.preload()
+    preload_compiler()
     return lambda sock: service.Compiler(
         _report_ready(Channel(sock, TASKS)), settings, registry
     ).serve()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from trilane.cli.files import read_toml, relative_to_file
+from trilane.cli.files import blaming, read_toml, relative_to_file
 from trilane.runtime.config.import_paths import is_reference
 from trilane.runtime.config.settings import normalise_keys, parse_settings
 from trilane.runtime.errors import InvalidArgumentError
@@ -13,7 +13,7 @@ from trilane.runtime.errors import InvalidArgumentError
 
 def read_config(path: str) -> dict[str, Any]:
     """The checked settings that a TOML file gives, with their paths starting at its folder."""
-    try:
+    with blaming(path):
         given = normalise_keys(read_toml(path, 'cores = 2 or group = "video"'))
         settings = parse_settings(given)
         found = {key: getattr(settings, key) for key in given}
@@ -21,8 +21,6 @@ def read_config(path: str) -> dict[str, Any]:
             found[key] = found[key] and relative_to_file(path, found[key])
         if settings.model:
             found["model"] = {k: _locate(path, k, source) for k, source in settings.model.items()}
-    except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"{path}: {error}") from None
     folders = [*settings.import_path, *([""] if settings.model or settings.backend else [])]
     return found | (
         {"import_path": [relative_to_file(path, f) for f in folders]} if folders else {}

@@ -10,7 +10,16 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from trilane.runtime.config.settings import MIB
-from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.errors import InvalidArgumentError, TrilaneError
+
+
+@contextlib.contextmanager
+def blaming(*subjects: str | None) -> Iterator[None]:
+    """Put the subjects, such as a file's name, in front of any of our errors from the block."""
+    try:
+        yield
+    except TrilaneError as error:
+        raise type(error)(": ".join([*filter(None, subjects), str(error)])) from None
 
 
 @contextlib.contextmanager

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trilane.cli.files import read_toml, relative_to_file
+from trilane.cli.files import blaming, read_toml, relative_to_file
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Mix, Stream
 from trilane.clients.loadgen.summary import Check, parse_check
 from trilane.runtime.config import validation
-from trilane.runtime.errors import InvalidArgumentError, TrilaneError
+from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.model_files import name_of
 
 
@@ -25,14 +23,6 @@ class Plan(NamedTuple):
     checks: list[Check]
     file: str | None
     input_flags: list[str]
-
-
-@contextlib.contextmanager
-def blaming(*subjects: str | None) -> Iterator[None]:
-    try:
-        yield
-    except TrilaneError as error:
-        raise type(error)(": ".join([*filter(None, subjects), str(error)])) from None
 
 
 def plan_from(arguments: argparse.Namespace) -> Plan:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from trilane.runtime import model_files
 from trilane.runtime.config.settings import MIB, Settings
-from trilane.runtime.errors import TrilaneError
 from trilane.runtime.system import shm
 from trilane.runtime.tensors import Signature
 from trilane.workers.backends.core import write_portable
@@ -37,11 +34,3 @@ class ModelFile:
         except MissingSidecarsError as missing:
             whole = model_files.with_sidecars(self._snapshot, self.path, missing.names, _MAX_BYTES)
         return write_portable(unpack(whole, Settings().max_model_nesting), image), image.getbuffer()
-
-
-@contextlib.contextmanager
-def opened(verb: str, path: str) -> Iterator[ModelFile]:
-    try:
-        yield ModelFile(path)
-    except TrilaneError as error:
-        raise type(error)(f"cannot {verb} {path!r}: {error}") from None

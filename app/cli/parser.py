@@ -68,9 +68,7 @@ def _demo(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "background", nargs="?", metavar="BACKGROUND_MODEL", help="default: a ResNet-50"
     )
-    parser.add_argument(
-        "--seconds", type=float, default=15.0, metavar="S", help="time to measure for (default: 15)"
-    )
+    _add_option(parser, "--seconds", "S", 15.0, "how long to measure")
     _add_json(parser)
 
 
@@ -81,16 +79,8 @@ def _run(parser: argparse.ArgumentParser) -> None:
 
 def _profile(parser: argparse.ArgumentParser) -> None:
     _add_request(parser)
-    parser.add_argument(
-        "--runs", type=int, default=9, metavar="N", help="of which the median is shown (default: 9)"
-    )
-    parser.add_argument(
-        "--top",
-        type=int,
-        default=20,
-        metavar="N",
-        help="rows of each table; 0 for all (default: 20)",
-    )
+    _add_option(parser, "--runs", "N", 9, "how many runs to time; the median one is shown")
+    _add_option(parser, "--top", "N", 20, "how many rows each table has; 0 for all")
     parser.add_argument("--trace", metavar="FILE.json", help="write a trace, for Perfetto")
 
 
@@ -106,54 +96,55 @@ def _add_request(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=FILE.npy",
-        help="once for each input; a model's only input needs no NAME=. With none: random inputs",
+        help="give this once for each input; a model's only input needs no NAME= (default: random)",
     )
-    parser.add_argument("--priority", default="mid", help="low, mid or high (default: mid)")
+    _add_option(parser, "--priority", "PRIORITY", "mid", "low, mid or high")
     parser.add_argument("--timeout-ms", type=float, metavar="MS", help="default: no limit")
-    parser.add_argument("--device", default="auto", help="default: auto")
+    _add_option(parser, "--device", "DEVICE", "auto", "what to run on; see `trilane devices`")
     _add_address(parser)
     _add_json(parser)
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
+    parser.add_argument("model", metavar="MODEL", help="a model file")
     parser.add_argument("--graph", action="store_true", help="list the nodes too")
     _add_json(parser)
 
 
 def _compile(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL")
-    parser.add_argument("-o", "--output", metavar="FILE", required=True)
+    parser.add_argument("model", metavar="MODEL", help="a model file")
+    parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the file to write")
 
 
 def _stats(parser: argparse.ArgumentParser) -> None:
     _add_address(parser)
     form = parser.add_mutually_exclusive_group()
-    _add_json(form)
-    form.add_argument("--prometheus", action="store_true", help="print it as Prometheus metrics")
+    form.add_argument("--json", action="store_true", help="print the stats as JSON")
+    form.add_argument("--prometheus", action="store_true", help="print them as Prometheus metrics")
     form.add_argument(
-        "--listen", type=int, metavar="PORT", help="serve those at 127.0.0.1:PORT/metrics"
+        "--listen", type=int, metavar="PORT", help="serve the metrics at 127.0.0.1:PORT/metrics"
     )
 
 
 def _top(parser: argparse.ArgumentParser) -> None:
     _add_address(parser)
-    parser.add_argument("--interval", type=float, default=1.0, metavar="S", help="default: 1")
+    _add_option(parser, "--interval", "S", 1.0, "seconds between screens")
     parser.add_argument("--once", action="store_true", help="print one screen, after one interval")
 
 
 def _trace(parser: argparse.ArgumentParser) -> None:
     _add_address(parser)
-    parser.add_argument("-o", "--output", metavar="FILE.json", required=True)
-    parser.add_argument("--seconds", type=float, default=5.0, metavar="S", help="default: 5")
+    parser.add_argument("-o", "--output", metavar="FILE.json", required=True, help="where to write")
+    _add_option(parser, "--seconds", "S", 5.0, "how long to record")
 
 
 def _loadgen(parser: argparse.ArgumentParser) -> None:
+    """Most flags have no default here, so that those which were given can be told apart."""
     parser.add_argument(
-        "model", metavar="MODEL|MIX.toml", help="a file, an installed model, or a mix"
+        "model", metavar="MODEL|MIX.toml", help="a model file, an installed model, or a mix file"
     )
-    parser.add_argument("--seconds", type=float, metavar="S", help="default: 10")
-    parser.add_argument("--seed", type=int, metavar="N", help="of Poisson arrivals (default: 0)")
+    parser.add_argument("--seconds", type=float, metavar="S", help="how long to run (default: 10)")
+    parser.add_argument("--seed", type=int, metavar="N", help="seeds Poisson arrivals (default: 0)")
     parser.add_argument(
         "--assert",
         dest="checks",
@@ -163,57 +154,59 @@ def _loadgen(parser: argparse.ArgumentParser) -> None:
         help="exit with 3 unless it holds; a request that did not finish counts as too slow",
     )
     parser.add_argument(
-        "--plot", metavar="FILE.png", help="the latencies, and a second of the cores"
+        "--plot", metavar="FILE.png", help="plot the latencies, and a second of the cores' work"
     )
     parser.add_argument(
-        "--trace", metavar="FILE.json", help="up to 10 s of the cores, for Perfetto"
+        "--trace", metavar="FILE.json", help="write up to 10 s of the cores' work, for Perfetto"
     )
     _add_address(parser)
     _add_json(parser)
     one = parser.add_argument_group("for one model")
     one.add_argument("--rate", type=float, metavar="N", help="requests a second")
-    one.add_argument("--arrivals", help="fixed or poisson at that rate; without one, closed")
-    one.add_argument("--concurrency", type=int, metavar="N", help="of a closed loop (default: 1)")
+    one.add_argument("--arrivals", help="fixed or poisson with --rate; without it, closed")
+    one.add_argument(
+        "--concurrency", type=int, metavar="N", help="open requests in a closed loop (default: 1)"
+    )
     one.add_argument("--priority", help="low, mid or high (default: mid)")
     one.add_argument("--timeout-ms", type=float, metavar="MS", help="inf for none (default: 3000)")
     one.add_argument("--notimode", help="interrupt or polling (default: interrupt)")
-    one.add_argument("--device", help="default: auto")
-    one.add_argument("--name", help="of the stream and its app (default: the model's)")
+    one.add_argument("--device", help="what to run on (default: auto)")
+    one.add_argument("--name", help="names the stream and its app (default: the model's name)")
     one.add_argument(
         "--input", action="append", metavar="NAME=FILE.npy|NAME=1,128", help="default: random"
     )
 
 
 def _gateway(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--port", type=int, default=8000, metavar="N", help="0 for any (default: 8000)"
-    )
-    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    _add_option(parser, "--port", "N", 8000, "the port to listen on; 0 for any free one")
+    _add_option(parser, "--host", "HOST", "127.0.0.1", "the address to listen on")
     parser.add_argument(
         "--model",
         action="append",
         default=[],
         metavar="NAME=FILE",
-        help="beside the installed ones; may be repeated",
+        help="serve this model beside the installed ones; may be repeated",
     )
     parser.add_argument(
-        "--token", help="that callers must bear (default: $TRILANE_TOKEN, which `ps` does not show)"
+        "--token", help="the bearer token to demand (default: $TRILANE_TOKEN, hidden from `ps`)"
     )
-    parser.add_argument("--max-priority", default="high", metavar="LEVEL", help="default: high")
-    parser.add_argument(
-        "--timeout-ms",
-        type=float,
-        default=3000.0,
-        metavar="MS",
-        help="of requests that give none (default: 3000)",
-    )
-    parser.add_argument("--max-body-mb", type=int, default=64, metavar="N", help="default: 64")
+    _add_option(parser, "--max-priority", "PRIORITY", "high", "the highest that callers may use")
+    _add_option(parser, "--timeout-ms", "MS", 3000.0, "the timeout of requests that give none")
+    _add_option(parser, "--max-body-mb", "N", 64, "the largest request body, in MiB")
     _add_address(parser)
+
+
+def _add_option(
+    parser: argparse.ArgumentParser, flag: str, metavar: str, default: float | str, meaning: str
+) -> None:
+    """Add a flag that takes a value of its default's type, and whose help shows that default."""
+    text = f"{meaning} (default: {str(default).removesuffix('.0')})"
+    parser.add_argument(flag, type=type(default), default=default, metavar=metavar, help=text)
 
 
 def _add_address(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--address", metavar="DIR", help="directory of the daemon's sockets")
 
 
-def _add_json(parser: argparse._ActionsContainer) -> None:
+def _add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")

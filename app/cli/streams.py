@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from trilane.cli.connecting import find_model
-from trilane.cli.files import relative_to_file
+from trilane.cli.files import blaming, relative_to_file
 from trilane.cli.inputs import given_or_random, parse_inputs
-from trilane.cli.mix_file import Plan, blaming
+from trilane.cli.mix_file import Plan
 from trilane.clients.loadgen.driver import Driver, Tally
 from trilane.clients.loadgen.mix import Stream
 from trilane.clients.sync.client import Client, Model, connect

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import mmap
 import os
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from trilane.runtime.errors import InvalidArgumentError
@@ -50,21 +52,19 @@ def allocate(purpose: str, size: int) -> Fd:
     return fd
 
 
-def frozen_copy(purpose: str, data: bytes) -> Fd:
+@contextlib.contextmanager
+def frozen_file(purpose: str) -> Iterator[tuple[Fd, BinaryIO]]:
+    """Give a new memfd and a file that writes to it. After the block, nobody can change it."""
     fd = create(purpose)
-    with writer(fd) as file:
-        file.write(data)
-    freeze(fd)
-    return fd
-
-
-def writer(fd: Fd) -> BinaryIO:
-    return open(fd.number, "r+b", closefd=False)
-
-
-def freeze(fd: Fd) -> None:
-    """Forbid every further change, by anyone."""
+    with open(fd.number, "r+b", closefd=False) as file:
+        yield fd, file
     fcntl.fcntl(fd.number, _F_ADD_SEALS, _FROZEN)
+
+
+def frozen_copy(purpose: str, data: bytes) -> Fd:
+    with frozen_file(purpose) as (fd, file):
+        file.write(data)
+    return fd
 
 
 def sealed_size(fd: Fd | None, *, frozen: bool = False) -> int:

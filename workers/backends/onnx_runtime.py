@@ -110,8 +110,8 @@ class OnnxRuntimeBackend(Backend):
         model = parse(source.data, source.max_nesting)
         _fix_initialisers(model)
         _forget_shapes(model)
-        plain, optimised = shm.create("plain"), shm.create("optimised")
-        with shm.writer(plain) as file:
+        optimised = shm.create("optimised")
+        with shm.frozen_file("plain") as (plain, file):
             onnx_image.write(model, source.sidecars, file)
         weights, options = shm.map_frozen(plain), _options()
         if saves := len(weights) <= _LARGEST_OPTIMISED_BYTES:

@@ -96,8 +96,7 @@ def support_by_node(registry: Registry, device: str, source: ModelSource) -> lis
     """A refusal that blames no node holds for all of them."""
 
     def attempt(backend: Backend, _: str) -> None:
-        scratch = shm.create("image")
-        with shm.writer(scratch) as image:
+        with shm.frozen_file("image") as (_fd, image):
             backend.compile(source, image)
 
     if device != "auto":

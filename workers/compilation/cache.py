@@ -38,7 +38,6 @@ class Image(NamedTuple):
     """A compiled model, within a file."""
 
     file: Fd
-    offset: int
     size: int
     signature: Signature
 
@@ -70,7 +69,7 @@ class Cache:
         with contextlib.suppress(OSError):
             os.utime(file.number)  # the least recently used go first
         signature = signature_from_wire(*_SIGNATURES.decode(view[size : -_TRAILER.size]))
-        return Image(file, 0, size, signature)
+        return Image(file, size, signature)
 
     def store(self, key: bytes, image: Image) -> None:
         described = msgspec.msgpack.encode([list(map(to_wire, side)) for side in image.signature])

@@ -52,10 +52,6 @@ class _BrokerGoneError(Exception):
     """Apart from the ``EOFError`` or ``ConnectionError`` that a backend may raise."""
 
 
-def preload() -> None:
-    core.preload_compiler()
-
-
 class Compiler:
     def __init__(
         self, broker: Channel[Task | Proceed], settings: Settings, registry: Registry
@@ -116,7 +112,7 @@ class Compiler:
         if refers_to_code(given):
             signature, reference = function.PythonModel(given).signature, given.encode()
             _check_types(signature)
-            image = Image(shm.frozen_copy("image", reference), 0, len(reference), signature)
+            image = Image(shm.frozen_copy("image", reference), len(reference), signature)
             return self._describe(cache_keys.key_of(given), function.DEVICE, image, load)
         path, max_bytes = Path(os.path.expanduser(given)), self._settings.max_model_mb * MIB
         snapshot = model_files.snapshot(path, path, max_bytes)
@@ -143,17 +139,12 @@ class Compiler:
         _refuse_if_lookup(load)
         answer = core.is_mostly_native(source)
         self._cache.store(
-            key, Image(shm.frozen_copy("answer", bytes([answer])), 0, 1, Signature((), ()))
+            key, Image(shm.frozen_copy("answer", bytes([answer])), 1, Signature((), ()))
         )
         return answer
 
     def _load_on(
-        self,
-        source: ModelSource,
-        content: bytes,
-        load: Load,
-        backend: Backend,
-        version: str,
+        self, source: ModelSource, content: bytes, load: Load, backend: Backend, version: str
     ) -> tuple[Compiled, Fd]:
         core_version = self._registry.find(
             "core"
@@ -188,7 +179,7 @@ class Compiler:
         )
         inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in converted)
         own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)
-        return Compiled(key, device, image.offset, image.size, inputs, outputs, own), image.file
+        return Compiled(key, device, 0, image.size, inputs, outputs, own), image.file
 
 
 def _refuse_if_lookup(load: Load) -> None:
@@ -208,12 +199,10 @@ def _query_result(model_id: int, answer: object) -> tuple[QueryResult, Fd]:
 
 
 def _compile(backend: Backend, source: ModelSource) -> Image:
-    fd = shm.create("image")
-    with shm.writer(fd) as file:
+    with shm.frozen_file("image") as (fd, file):
         signature = backend.compile(source, file)
-    shm.freeze(fd)
     _check_types(signature)
-    return Image(fd, 0, shm.sealed_size(fd), signature)
+    return Image(fd, shm.sealed_size(fd), signature)
 
 
 def _check_types(signature: Signature) -> None:

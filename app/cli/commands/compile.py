@@ -6,8 +6,8 @@ import argparse
 import os
 from pathlib import Path
 
-from trilane.cli.files import write_atomically
-from trilane.cli.model_file import opened
+from trilane.cli.files import blaming, write_atomically
+from trilane.cli.model_file import ModelFile
 from trilane.cli.render.text import note
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.model_files import name_of
@@ -17,7 +17,8 @@ from trilane.workers.compute.formats import compiled_file
 
 def main(arguments: argparse.Namespace) -> int:
     target = Path(os.path.realpath(os.path.expanduser(arguments.output)))
-    with opened("compile", arguments.model) as file:
+    with blaming(f"cannot compile {arguments.model!r}"):
+        file = ModelFile(arguments.model)
         if target.exists() and (target.samefile(file.path) or not target.is_file()):
             raise InvalidArgumentError(f"{arguments.output!r} is the model itself, or is no file.")
         _, image = file.compile()

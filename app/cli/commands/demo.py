@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from trilane.cli.flood import Flood
 from trilane.cli.inputs import random_inputs
-from trilane.cli.render.tables import print_json, print_table
+from trilane.cli.render.tables import print_json, print_section, progress_bar
 from trilane.cli.render.text import note
 from trilane.clients.sync.client import Client, Model, embedded
 from trilane.runtime.config.settings import Settings
@@ -90,18 +89,11 @@ def _measure(
     window_s = seconds / _ROUNDS / len(cases)
     background_inputs = random_inputs(background.inputs)
     end = time.monotonic() + seconds
-    console = Console(stderr=True)
     columns = SpinnerColumn(), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    ) as progress:
+    with progress_bar(*columns) as progress:
         task = progress.add_task("", total=_ROUNDS * len(cases))
         for turn in range(1, _ROUNDS + 1):
-            if not console.is_terminal:
+            if progress.disable:
                 note(f"Measuring, round {turn} of {_ROUNDS}.")
             for case in cases:
                 progress.update(task, description=case.title, refresh=True)
@@ -140,8 +132,8 @@ def _report(cases: list[_Case], preemptions: int) -> None:
         ]
         for case, summary in zip(cases, summaries, strict=True)
     ]
-    print()
-    print_table(["An urgent request, in ms", "p50", "p90", "max", "vs alone", "runs"], rows)
+    headers = ["An urgent request, in ms", "p50", "p90", "max", "vs alone", "runs"]
+    print_section(headers, rows, labels=1)
     print(f"\nBackground work was suspended {preemptions} times to make way for it.")
     if timeouts := sum(case.timeouts for case in cases):
         print(f"{timeouts} requests were given up at {_LONGEST_WAIT_MS} ms, and count as that.")

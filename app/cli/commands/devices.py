@@ -8,20 +8,10 @@ from msgspec.structs import asdict, astuple
 
 from trilane.cli.connecting import connect_or_embed
 from trilane.cli.render.tables import print_json, print_table
-from trilane.runtime.reports import Device
+from trilane.runtime.reports import Device, Performance
 from trilane.runtime.text import plain
 
-_HEADERS = [
-    "device",
-    "status",
-    "type",
-    "version",
-    "reads",
-    "boot ms",
-    "float16",
-    "float32",
-    "quant8",
-]
+_LABELS = "device", "status", "type", "version", "reads"
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -30,7 +20,8 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(devices)
         return 0
-    print_table(_HEADERS, map(_row, devices), labels=5)
+    headers = [*_LABELS, "boot ms", *Performance.__struct_fields__]
+    print_table(headers, map(_row, devices), labels=len(_LABELS))
     print("\nThe last three are the times that each declares, where the core takes 1.")
     for device in devices:
         if device.gflops:

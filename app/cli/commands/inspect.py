@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from trilane.cli.model_file import ModelFile, opened
-from trilane.cli.render.tables import print_json, print_table
+from trilane.cli.files import blaming
+from trilane.cli.model_file import ModelFile
+from trilane.cli.render.tables import print_json, print_section
 from trilane.runtime import npubin
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import NotSupportedError
@@ -22,8 +23,8 @@ _SPEC_KEYS = ["name", "dtype", "shape", "layout", "quant"]
 
 
 def main(arguments: argparse.Namespace) -> int:
-    with opened("inspect", arguments.model) as file:
-        report = _describe(file, with_nodes=arguments.graph)
+    with blaming(f"cannot inspect {arguments.model!r}"):
+        report = _describe(ModelFile(arguments.model), with_nodes=arguments.graph)
     if arguments.json:
         print_json(report)
     else:
@@ -59,10 +60,10 @@ def _print_report(report: dict[str, Any]) -> None:
     )
     for side in ("input", "output"):
         rows = [[spec[key] for key in _SPEC_KEYS] for spec in report.get(f"{side}s", ())]
-        _section([side, *_SPEC_KEYS[1:]], rows)
-    _section(["operator", "count"], list(report["operators"].items()))
+        print_section([side, *_SPEC_KEYS[1:]], rows)
+    print_section(["operator", "count"], list(report["operators"].items()))
     header = report.get("header", {})
-    _section(["header field", "value"], [(key, _in_use(header, key)) for key in header])
+    print_section(["header field", "value"], [(key, _in_use(header, key)) for key in header])
     if profile := report.get("profile"):
         counts = ", ".join(f"{len(table)} {name}" for name, table in profile.items())
         print(f"\nIts profile tables have {counts}; --graph lists them.")
@@ -70,7 +71,7 @@ def _print_report(report: dict[str, Any]) -> None:
         [node["name"], node["operator"], ", ".join(node["inputs"]), ", ".join(node["outputs"])]
         for node in report.get("nodes", ())
     ]
-    _section(["node", "operator", "inputs", "outputs"], nodes)
+    print_section(["node", "operator", "inputs", "outputs"], nodes)
 
 
 def _in_use(header: dict[str, Any], key: str) -> object:
@@ -79,9 +80,3 @@ def _in_use(header: dict[str, Any], key: str) -> object:
         return header[key]
     (count,) = (name for name in header if name.endswith("_num") and key.startswith(name[:-3]))
     return header[key][: header[count]]
-
-
-def _section(headers: list[str], rows: list[Any]) -> None:
-    if rows:
-        print()
-        print_table(headers, rows, labels=len(headers))

@@ -12,8 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, TextColumn
 
 from trilane.cli import streams
 from trilane.cli.commands.trace import save_trace
@@ -21,7 +20,7 @@ from trilane.cli.connecting import connect_or_embed
 from trilane.cli.extras import import_extra
 from trilane.cli.files import check_writable
 from trilane.cli.mix_file import Plan, plan_from
-from trilane.cli.render.tables import print_json, print_table
+from trilane.cli.render.tables import print_json, print_table, progress_bar
 from trilane.cli.render.text import note
 from trilane.clients.loadgen import summary
 from trilane.clients.loadgen.driver import Tally
@@ -88,15 +87,8 @@ def _wait_until_warm(client: Client) -> None:
 
 def _progress(running: streams.Streams, plan: Plan, start: float) -> Iterator[None]:
     """A bar on a terminal, and otherwise a line now and then. It yields at each look."""
-    console, said_at = Console(stderr=True), start
-    columns = BarColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns,
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    ) as bar:
+    said_at = start
+    with progress_bar(BarColumn(), TextColumn("{task.description}", markup=False)) as bar:
         task = bar.add_task("", total=plan.seconds)
         yield
         while not running.have_ended(_POLL_EVERY_S):
@@ -106,7 +98,7 @@ def _progress(running: streams.Streams, plan: Plan, start: float) -> Iterator[No
             )
             text = plain(f"{now - start:.0f} of {plan.seconds:g} s: {counts}")
             bar.update(task, completed=now - start, description=text, refresh=True)
-            if not console.is_terminal and now >= said_at + _LINE_EVERY_S:
+            if bar.disable and now >= said_at + _LINE_EVERY_S:
                 said_at = now
                 note(text)
             yield

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from trilane.cli.connecting import one_request
 from trilane.cli.render.perfetto import Trace
-from trilane.cli.render.tables import print_json, print_table
+from trilane.cli.render.tables import print_json, print_section
 from trilane.cli.render.text import note
 from trilane.runtime.reports import NodeTiming, Profile, Timing
 from trilane.runtime.system.shm import format_size
@@ -73,8 +73,6 @@ def _figures(parts: Sequence[Timing | NodeTiming]) -> list[str | None]:
 
 
 def _section(headers: list[str], rows: Sequence[Sequence[object]], top: int | None) -> None:
-    if rows:
-        print()
-        print_table(headers + _FIGURES, rows[:top], labels=len(headers) - 1)
+    print_section(headers + _FIGURES, rows[:top], labels=len(headers) - 1)
     if top and len(rows) > top:
         print(f"and {len(rows) - top} more; --top 0 shows all")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from trilane.cli.render.tables import print_json, print_table
+from trilane.cli.render.tables import print_json, print_section
 from trilane.clients.monitor.activity import Activity, Stats, percentile
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import candidates
@@ -87,7 +87,5 @@ def _print_report(stats: Stats) -> None:
 
 
 def _section(rows: list[dict[str, Any]], labels: list[str], figures: list[str]) -> None:
-    if rows:
-        keys = labels + figures
-        print()
-        print_table(keys, ([row[key] for key in keys] for row in rows), labels=len(labels))
+    keys = labels + figures
+    print_section(keys, [[row[key] for key in keys] for row in rows], labels=len(labels))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 from rich.console import Console
+from rich.progress import Progress, ProgressColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -32,3 +33,19 @@ def print_table(
         table.add_row(*(Text(cell_text(cell)) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def print_section(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], *, labels: int | None = None
+) -> None:
+    """Print a table after a blank line, unless it has no rows. By default all are labels."""
+    if rows:
+        print()
+        print_table(headers, rows, labels=len(headers) if labels is None else labels)
+
+
+def progress_bar(*columns: ProgressColumn) -> Progress:
+    """A bar on stderr, which is drawn only when told to, and is disabled off a terminal."""
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=hidden)
