@@ -58,19 +58,19 @@ def cpu_us(pid: int) -> float:
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1000
 
 
-def fill_queue(daemon: Daemon, clients: Helper, depth: int) -> None:
-    clients.ask(depth)
+def fill_queue(daemon: Daemon, others: Helper, depth: int) -> None:
+    others.ask(depth)
     until(lambda: daemon.stats()["queues"]["low"] == depth)
 
 
 def main() -> None:
     arguments = options(__doc__, clients=200, rounds=8, windows=30, samples=40)
-    with Daemon() as daemon, Helper(crowd, daemon.address, arguments.clients) as clients:
-        clients.ask(0)
+    with Daemon() as daemon, Helper(crowd, daemon.address, arguments.clients) as others:
+        others.ask(0)
         client = daemon.connect(name="urgent", priority="high")
-        costs = measure_costs(daemon, client, clients, arguments.rounds)
+        costs = measure_costs(daemon, client, others, arguments.rounds)
         latencies, waits = measure_stats(
-            daemon, client, clients, arguments.windows, arguments.samples
+            daemon, client, others, arguments.windows, arguments.samples
         )
     print_report(
         ["Median µs", *(f"{depth:,} queued" for depth in DEPTHS), "Ratio"],
@@ -91,7 +91,7 @@ def main() -> None:
 
 
 def measure_costs(
-    daemon: Daemon, client: trilane.Client, clients: Helper, rounds: int
+    daemon: Daemon, client: trilane.Client, others: Helper, rounds: int
 ) -> dict[str, list[list[float]]]:
     """The queue builds up behind endless MID requests, and drains when they are cancelled."""
     work = client.load(models.work(), device="core", priority="mid", timeout_ms=None)
@@ -101,13 +101,13 @@ def measure_costs(
         for side, depth in enumerate(DEPTHS):
             blockers = [daemon.start_endless(work) for _ in os.sched_getaffinity(0)]
             started = cpu_us(daemon.process.pid)
-            fill_queue(daemon, clients, depth)
+            fill_queue(daemon, others, depth)
             spent = cpu_us(daemon.process.pid) - started
             trips = [timed_ms(tiny) * 1000 for _ in range(300)]
             started = cpu_us(daemon.process.pid)
             for blocker in blockers:
                 blocker.cancel()
-            clients.ask(0)
+            others.ask(0)
             spent += cpu_us(daemon.process.pid) - started
             costs["the broker's CPU for each of them, in and out"][side].append(spent / depth)
             costs["round trip of a tiny HIGH request past them"][side] += trips
@@ -115,7 +115,7 @@ def measure_costs(
 
 
 def measure_stats(
-    daemon: Daemon, client: trilane.Client, clients: Helper, windows: int, samples: int
+    daemon: Daemon, client: trilane.Client, others: Helper, windows: int, samples: int
 ) -> tuple[dict[str, list[float]], list[float]]:
     """A MID flood fills every core, and keeps the LOW queue standing."""
     model = client.load(architectures.resnet18(size=URGENT_SIZE), device="core")
@@ -134,7 +134,7 @@ def measure_stats(
         Flooder(daemon.address) as flood,
         flood.at("mid"),
     ):
-        fill_queue(daemon, clients, DEPTHS[-1])
+        fill_queue(daemon, others, DEPTHS[-1])
         for _ in range(windows):
             latencies["none"] += window()
             reader.ask(None)

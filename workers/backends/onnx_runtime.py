@@ -34,11 +34,10 @@ _LARGEST_OPTIMISED_BYTES = 2**30  # the engine saves a graph as one protobuf, of
 _OPTIMISED = b"\1"
 _TYPES = {"float": "float32", "double": "float64"}
 _PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ (.*?\) (const )?)?")
-_IDENTITY = (
-    bytes.fromhex(  # the ONNX model y = x, for a process that has no package to make it with
-        "08083a370a100a017812017922084964656e746974791201745a0f0a0178120a0a08"
-        "080112040a020801620f0a0179120a0a08080112040a02080142040a00100d"
-    )
+# This is the ONNX model y = x. A worker cannot build it, since it does not import onnx.
+_IDENTITY = bytes.fromhex(
+    "08083a370a100a017812017922084964656e746974791201745a0f0a0178120a0a08"
+    "080112040a020801620f0a0179120a0a08080112040a02080142040a00100d"
 )
 
 

@@ -24,10 +24,8 @@ class Registry:
         built_in = CoreBackend(), OnnxRuntimeBackend(), LiteRtBackend()
         self.backends: dict[str, Backend] = {backend.name: backend for backend in built_in}
         self.broken: dict[str, str] = {}
-        found = entry_points(group=ENTRY_POINT_GROUP)
-        for reference in dict.fromkeys(
-            [*references, *sorted(f"{e.module}:{e.attr}" for e in found)]
-        ):
+        found = sorted(f"{e.module}:{e.attr}" for e in entry_points(group=ENTRY_POINT_GROUP))
+        for reference in dict.fromkeys([*references, *found]):
             try:
                 self._add(pkgutil.resolve_name(reference))
             except (Exception, SystemExit) as error:

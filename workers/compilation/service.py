@@ -90,9 +90,8 @@ class Compiler:
             case QuerySupport():
                 assert fd is not None
                 source = self._open(model_files.Snapshot(fd, task.size, task.sidecars))
-                return _query_result(
-                    task.model, backend_choice.support_by_node(self._registry, task.device, source)
-                )
+                verdicts = backend_choice.support_by_node(self._registry, task.device, source)
+                return _query_result(task.model, verdicts)
             case QueryDevices():
                 return _query_result(task.model, backend_choice.describe_all(self._registry))
             case CheckPlugins():
@@ -138,9 +137,8 @@ class Compiler:
             return bool(shm.map_frozen(found.file)[0])
         _refuse_if_lookup(load)
         answer = core.is_mostly_native(source)
-        self._cache.store(
-            key, Image(shm.frozen_copy("answer", bytes([answer])), 1, Signature((), ()))
-        )
+        file = shm.frozen_copy("answer", bytes([answer]))
+        self._cache.store(key, Image(file, 1, Signature((), ())))
         return answer
 
     def _load_on(

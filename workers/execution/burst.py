@@ -20,14 +20,12 @@ from trilane.workers.execution.segments import Imported, Segment
 
 class Burst:
     def __init__(self, channel: BurstChannel, segments: Mapping[int, Segment]) -> None:
-        self._ring, self._done = (
-            _eventfd(segments[number]) for number in (channel.ring, channel.done)
-        )
+        self._ring, self._done = _eventfd(segments[channel.ring]), _eventfd(segments[channel.done])
         self._polls = channel.polls
         self._block = segments[channel.control].mapping
         if isinstance(segments[channel.control], Imported) or len(self._block) < control_block.SIZE:
             raise InvalidArgumentError(f"a burst's panel is a memfd of {control_block.SIZE} bytes.")
-        self._outcome_number = self._outcome_bytes = 0
+        self._serial = self._length = 0
 
     def serve(
         self, run: Callable[[], Delivery], command_fd: int, handle_commands: Callable[[], None]
@@ -39,9 +37,7 @@ class Burst:
             poller.register(fd, select.POLLIN)
         runs, written = 0, None
         self._write_outcome(Outcome(0, RequestStatus.RUNNING))
-        control_block.REPORT.pack_into(
-            block, 0, runs, 0, 0, self._outcome_number, self._outcome_bytes, 0
-        )
+        control_block.REPORT.pack_into(block, 0, runs, 0, 0, self._serial, self._length, 0)
         os.eventfd_write(done, 1)
         while True:
             while not (ready := poller.poll(wait_ms)):
@@ -63,21 +59,14 @@ class Burst:
                 self._write_outcome(_outcome(result))
             runs += 1
             control_block.REPORT.pack_into(
-                block,
-                0,
-                runs,
-                started,
-                time.monotonic(),
-                self._outcome_number,
-                self._outcome_bytes,
-                0,
+                block, 0, runs, started, time.monotonic(), self._serial, self._length, 0
             )
             os.eventfd_write(done, 1)
 
     def _write_outcome(self, outcome: Outcome) -> None:
         packet = encode(outcome)
         self._block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + len(packet)] = packet
-        self._outcome_number, self._outcome_bytes = (self._outcome_number + 1) % 2**32, len(packet)
+        self._serial, self._length = (self._serial + 1) % 2**32, len(packet)
 
 
 def _eventfd(segment: Segment) -> int:

@@ -14,7 +14,8 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 
 from trilane.cli.flood import Flood
 from trilane.cli.inputs import random_inputs
-from trilane.cli.render.tables import print_json, print_section, progress_bar
+from trilane.cli.render.progress import progress_bar
+from trilane.cli.render.tables import print_json, print_section
 from trilane.cli.render.text import note
 from trilane.clients.sync.client import Client, Model, embedded
 from trilane.runtime.config.settings import Settings

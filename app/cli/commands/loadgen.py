@@ -20,7 +20,8 @@ from trilane.cli.connecting import connect_or_embed
 from trilane.cli.extras import import_extra
 from trilane.cli.files import check_writable
 from trilane.cli.mix_file import Plan, plan_from
-from trilane.cli.render.tables import print_json, print_table, progress_bar
+from trilane.cli.render.progress import progress_bar
+from trilane.cli.render.tables import print_json, print_table
 from trilane.cli.render.text import note
 from trilane.clients.loadgen import summary
 from trilane.clients.loadgen.driver import Tally
@@ -61,9 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
                     record, Address(Path(client.address)), recorded_s, interrupted
                 )
         if_interrupted.pop_all()
-        tallies = dict(
-            zip((stream.name for stream in plan.streams), running.tallies(), strict=True)
-        )
+        tallies = {s.name: tally for s, tally in zip(plan.streams, running.tallies(), strict=True)}
     report = _report(plan, running.devices, tallies)
     (print_json if arguments.json else _print_report)(report)
     for name, stream in report["streams"].items():

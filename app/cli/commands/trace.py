@@ -34,10 +34,8 @@ def save_trace(recording: Recording, path: str) -> None:
         facts = {
             key: plain(getattr(span, key)) for key in ("request", "app", "model", "began", "ended")
         }
-        start_ms, time_ms = (
-            (span.start_s - recording.start_s) * 1000,
-            (span.end_s - span.start_s) * 1000,
-        )
+        start_ms = (span.start_s - recording.start_s) * 1000
+        time_ms = (span.end_s - span.start_s) * 1000
         name = f"{span.app}: {span.model}, {span.priority.upper()}"
         if start_ms + time_ms > 0:  # another recorder may have been there before us
             trace.span(

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 from rich.console import Console
-from rich.progress import Progress, ProgressColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -42,10 +41,3 @@ def print_section(
     if rows:
         print()
         print_table(headers, rows, labels=len(headers) if labels is None else labels)
-
-
-def progress_bar(*columns: ProgressColumn) -> Progress:
-    """A bar on stderr, which is drawn only when told to, and is disabled off a terminal."""
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    return Progress(*columns, console=console, transient=True, auto_refresh=False, disable=hidden)
