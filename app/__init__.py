@@ -3,6 +3,9 @@
 >>> with trilane.connect() as client:
 ...     model = client.load("detector.onnx", priority="high", timeout_ms=100)
 ...     boxes, scores = model.run(frame)
+
+This package holds only the public names and the command line. It may import every other part of
+Trilane, and loads most names on first use.
 """
 
 from __future__ import annotations

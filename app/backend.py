@@ -1,7 +1,8 @@
-"""For what the daemon's operator installs: devices, custom operators, and models in Python.
+"""The interface for what an operator installs: devices, custom operators and models in Python.
 
-A device is a ``Backend``, and an operator for the core a ``CustomOperator``. Either is found by an
-entry point in the group ``trilane.backends``, or by ``trilane serve --backend module:Class``.
+A device is a ``Backend``, and an operator for the compute core is a ``CustomOperator``. Either is
+found by an entry point in the group ``trilane.backends``, or by ``trilane serve --backend
+module:Class``.
 """
 
 from trilane.runtime.reports import Performance, Timing

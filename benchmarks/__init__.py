@@ -1,1 +1,4 @@
-"""Run each from the checkout's root, as ``python -m benchmarks.NAME``. See docs/performance.md."""
+"""The benchmarks behind docs/performance.md. They may import Trilane and ``tests.support``.
+
+Run each from the checkout's root, as ``python -m benchmarks.NAME``.
+"""

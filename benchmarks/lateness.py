@@ -1,4 +1,4 @@
-"""How late a timeout or a cancellation is heard, and how many workers it costs."""
+"""How late a caller learns of a timeout or a cancellation, and how many workers get killed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ LARGE_PRODUCTS = models.job_of(2048)
 
 
 class Scene:
-    """Puts a request in a given state. The flood is at MID."""
+    """Submits a request so that it is queued, running or suspended. ``Row`` names the flood."""
 
     def __init__(self, work: trilane.Model, cores: int) -> None:
         self._work = work
@@ -42,7 +42,7 @@ class Scene:
 
     @contextlib.contextmanager
     def suspended(self, timeout_ms: float | None) -> Iterator[trilane.Job]:
-        """Needs a flood at LOW, for a MID request to start at once."""
+        """Start a MID request and suspend it. It starts at once only if the flood is LOW."""
         job = self._work.submit(*LARGE_PRODUCTS, priority="mid", timeout_ms=timeout_ms)
         reaches(job, RequestStatus.RUNNING)
         time.sleep(0.02)
@@ -84,6 +84,8 @@ class Tally:
 
 @dataclass
 class Row:
+    """One row of the report: a situation, and the timeouts and cancellations measured in it."""
+
     name: str
     lane: str
     flood: str | None
@@ -112,7 +114,7 @@ class Row:
         return [f"{p99(self.overrun_ms):.1f}", *self.timeouts.cells(), *self.cancels.cells()]
 
     def _workers(self, daemon: Daemon) -> set[int]:
-        """Those of its lane. Without a flood, wait until a lost worker's replacement is warm."""
+        """Return the pids in this row's lane. Without a flood, first wait for any replacement."""
         stats = daemon.stats() if self.flood else daemon.settled()
         return {worker["pid"] for worker in stats["workers"] if worker["priority"] == self.lane}
 
@@ -129,7 +131,7 @@ def flooded_rows(client: trilane.Client) -> list[Row]:
 
 
 def real_model_rows(client: trilane.Client) -> list[Row]:
-    """The timeouts are spread over the run, so that they fall in all kinds of layers."""
+    """Make rows whose timeouts are spread over a run, so that they fall in all kinds of layers."""
     source, lanes = architectures.resnet50(batch=BATCH), ["high", "low"]
     model = client.load(source, device="core", timeout_ms=None, warm=lanes)
     images = client.buffer(model.inputs[0])  # so that no copy counts towards the timeout

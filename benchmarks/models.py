@@ -28,7 +28,10 @@ def measure(
     device: str,
     seconds: int,
 ) -> Score | None:
-    """A small model needs the second daemon, since a burst is never given a daemon's last core."""
+    """Time one model against its rivals.
+
+    A small model needs the second daemon, since a burst is never given a daemon's last core.
+    """
     source = case.read()
     with (
         one_core.load(source, device=device, timeout_ms=None) as model,

@@ -55,7 +55,7 @@ def _rate(target: Target, dot: Dot | None) -> float:
 
 
 def measure_peaks() -> dict[str, float]:
-    """In float32, and in exact products of bytes, with the instruction set that the core uses."""
+    """Measure the peak in float32 and in exact products of bytes, with the host's instructions."""
     target, obstacle = host()
     if target is None:
         raise SystemExit(f"There is no peak to measure, since {obstacle}.")

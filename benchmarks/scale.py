@@ -27,7 +27,10 @@ DEPTHS = 1_000, 10_000
 
 
 def crowd(address: str, count: int, pipe: Connection) -> None:
-    """Clients that between them queue as many LOW requests as they are told, or at 0 await them."""
+    """Run ``count`` clients, which between them queue as many LOW requests as the pipe says.
+
+    When it says 0, they wait for those requests to finish.
+    """
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     clients = [trilane.connect(address, name=f"app {i}", priority="low") for i in range(count)]
     tiny = [client.load(models.add(), device="core", timeout_ms=3_600_000) for client in clients]
@@ -41,7 +44,7 @@ def crowd(address: str, count: int, pipe: Connection) -> None:
 
 
 def stats_reader(address: str, pipe: Connection) -> None:
-    """Between two messages it asks again as soon as it is answered, and then tells the waits."""
+    """Read the stats without pause from one message to the next, then send how long each took."""
     with zmq.Context() as context, context.socket(zmq.REQ) as sock:
         sock.connect(f"ipc://{address}/stats")
         while True:
@@ -93,7 +96,10 @@ def main() -> None:
 def measure_costs(
     daemon: Daemon, client: trilane.Client, others: Helper, rounds: int
 ) -> dict[str, list[list[float]]]:
-    """The queue builds up behind endless MID requests, and drains when they are cancelled."""
+    """Measure the broker's CPU time for each queued request, and a round trip past the queue.
+
+    The queue builds up behind endless MID requests, and drains when they are cancelled.
+    """
     work = client.load(models.work(), device="core", priority="mid", timeout_ms=None)
     tiny = partial(client.load(models.add(), device="core").run, models.X)
     costs: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in DEPTHS])
@@ -117,7 +123,10 @@ def measure_costs(
 def measure_stats(
     daemon: Daemon, client: trilane.Client, others: Helper, windows: int, samples: int
 ) -> tuple[dict[str, list[float]], list[float]]:
-    """A MID flood fills every core, and keeps the LOW queue standing."""
+    """Time HIGH requests with and without a reader of the stats.
+
+    A MID flood fills every core, and keeps the LOW queue standing.
+    """
     model = client.load(architectures.resnet18(size=URGENT_SIZE), device="core")
     call = partial(model.run, random_inputs(model.inputs))
 

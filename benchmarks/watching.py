@@ -14,7 +14,7 @@ PERIOD_S = 0.1
 
 
 def read_when_told(address: str, pipe: Connection) -> None:
-    """Answers with how many readings it has made."""
+    """Read the stats at 10 Hz while told to. Answer each message with the readings so far."""
     with trilane.connect(address, name="reader") as client:
         readings, reading = 0, False
         while True:

@@ -1,4 +1,4 @@
-"""Priority, timeout and notification mode, and the states of a request."""
+"""A request's constraints (priority, timeout and notification mode), and its statuses."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from trilane.runtime.errors import InvalidArgumentError
 
 
 class Priority(enum.IntEnum):
-    """A request suspends running requests of any lower priority."""
+    """How urgent a request is. It may suspend running requests of any lower priority."""
 
     LOW = 0
     MID = 1
@@ -27,7 +27,10 @@ class NotiMode(enum.IntEnum):
 
 
 class DropMode(enum.IntEnum):
-    """What a stream does with a frame while one is in the daemon and another waits."""
+    """What a stream does with a new frame while one is in the daemon and another waits.
+
+    ``DROP_OLD`` drops the waiting frame, ``DROP_NEW`` drops the new one, and ``WAIT`` blocks.
+    """
 
     DROP_OLD = 0
     WAIT = 1
@@ -35,7 +38,7 @@ class DropMode(enum.IntEnum):
 
 
 class RequestStatus(enum.IntEnum):
-    """Where a request is. The last five are outcomes, and final."""
+    """How far a request has come. ``PAUSED`` means suspended; the last five are final outcomes."""
 
     PENDING = 0
     RUNNING = 1
@@ -55,7 +58,7 @@ _Member = TypeVar("_Member", bound=enum.IntEnum)
 
 
 def parse_member(kind: type[_Member], option: str, value: object) -> _Member:
-    """Take a member, or its name in any letter case.
+    """Return the enum's member, given the member itself or its name in any letter case.
 
     Numbers are refused, because other servers count priorities from the other end.
     """
@@ -68,7 +71,7 @@ def parse_member(kind: type[_Member], option: str, value: object) -> _Member:
 
 
 def parse_timeout(option: str, value: object) -> float | None:
-    """Take a positive number of milliseconds, or no limit."""
+    """Check a timeout in milliseconds. Return ``None`` for no limit, which infinity also means."""
     if value is None or value == math.inf:
         return None
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:
@@ -79,7 +82,7 @@ def parse_timeout(option: str, value: object) -> float | None:
 
 
 def parse_wait(wait_ms: object) -> float:
-    """In seconds."""
+    """Check a wait in milliseconds and return it in seconds. ``None`` becomes infinity."""
     if wait_ms is None:
         return math.inf
     if isinstance(wait_ms, numbers.Real) and float(wait_ms) >= 0:
@@ -97,13 +100,14 @@ class Overrides(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True)
 class Constraints:
-    """The terms on which a request is served."""
+    """How a request is to be served: its priority, its timeout and how its caller waits."""
 
     priority: Priority = Priority.MID
     timeout_ms: float | None = 3000.0
     notimode: NotiMode = NotiMode.INTERRUPT
 
     def override(self, **given: Unpack[Overrides]) -> Constraints:
+        """Return these constraints with the given ones checked and put in their place."""
         if not given:
             return self
         if unknown := given.keys() - Overrides.__optional_keys__:

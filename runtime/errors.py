@@ -6,7 +6,7 @@ from typing import ClassVar
 
 
 class TrilaneError(Exception):
-    """The base of every error that Trilane raises."""
+    """The base of every error that Trilane raises. ``code`` is the error's name on the wire."""
 
     code: ClassVar[str] = "operation_failed"
 
@@ -60,13 +60,13 @@ class RequestTimeoutError(TrilaneError, TimeoutError):
 
 
 class UnavailableError(TrilaneError, ConnectionError):
-    """There is no daemon to talk to."""
+    """The daemon cannot be reached, or it went away before it answered."""
 
     code = "unavailable"
 
 
 class PermissionDeniedError(TrilaneError, PermissionError):
-    """This user may not do that."""
+    """This user may not use the daemon, a priority or a file."""
 
     code = "permission_denied"
 

@@ -1,4 +1,7 @@
-"""A model's bytes in a memfd, which is how the daemon gets them: it opens no client's path."""
+"""Copying a model file, and its external files, into one frozen memfd.
+
+That is how the daemon gets a model: it never opens a path that a client names.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,10 @@ _LARGE_BYTES = 8 * 2**20
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A frozen copy of a model, from which it is registered again after a daemon's restart."""
+    """A frozen copy of a model, from which it can be loaded again after the daemon restarts.
+
+    The model takes the first ``size`` bytes, and ``sidecars`` says where its external files follow.
+    """
 
     fd: Fd
     size: int
@@ -37,6 +43,7 @@ class Snapshot:
 
 
 def path_of(source: Source) -> Path | None:
+    """Return the path of a model that was given as one, or ``None`` for bytes or a ``Graph``."""
     if isinstance(source, str | os.PathLike):
         return Path(os.path.expanduser(source))
     if isinstance(source, bytes | bytearray | memoryview | SupportsBytes):
@@ -47,11 +54,12 @@ def path_of(source: Source) -> Path | None:
 
 
 def name_of(path: Path | None) -> str:
-    """Hubs call nearly every file "model", but it is still the name that the user typed."""
+    """Return a model's display name: the stem of its file, or "model" if it has none."""
     return encodable(path.stem)[:MAX_NAME_CHARS] if path and path.stem else "model"
 
 
 def snapshot(source: Source, path: Path | None, max_bytes: int) -> Snapshot:
+    """Copy a model without its external files. ``path`` is what ``path_of`` gave."""
     with shm.frozen_file("model") as (fd, copy):
         if path is not None:
             _append(copy, path, "the file", max_bytes)
@@ -63,7 +71,7 @@ def snapshot(source: Source, path: Path | None, max_bytes: int) -> Snapshot:
 
 
 class Original:
-    """A large model's own file, which the daemon can look up while we are still copying it."""
+    """A large model's own file, which the daemon can look up while the client still copies it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -73,12 +81,14 @@ class Original:
 
     @classmethod
     def of(cls, path: Path | None) -> Original | None:
-        with contextlib.suppress(OSError, ValueError):  # then making the snapshot says why
+        """Open the file, or return ``None`` if it is small or cannot be opened."""
+        with contextlib.suppress(OSError, ValueError):  # Making the snapshot will say why.
             if path is not None and path.stat().st_size >= _LARGE_BYTES:
                 return cls(path)
         return None
 
     def is_unchanged(self) -> bool:
+        """Whether the path still names the same file, with the same size and time of change."""
         with contextlib.suppress(OSError):
             return _stamp(self._path) == self._stamp
         return False
@@ -90,6 +100,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: int) -> Snapshot:
+    """Return a new snapshot that also holds the named external files from beside ``path``."""
     files = []
     with shm.frozen_file("model") as (fd, copy):
         copy.write(shm.map_frozen(model.fd)[: model.size])
@@ -102,9 +113,10 @@ def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: 
 
 
 def _locate(model: Path, name: str) -> Path:
-    """A model from a stranger must not be able to read this user's other files.
+    """Find an external file, which must lie within the model's folder.
 
-    The folder of the file behind a link counts as the model's too, as a hub's cache needs.
+    Otherwise a stranger's model could read this user's other files. If the model is a link, the
+    folder of its target counts too, as a hub's cache needs.
     """
     folders = [Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent]
     if "\0" not in name:
@@ -115,6 +127,7 @@ def _locate(model: Path, name: str) -> Path:
 
 
 def _append(copy: BinaryIO, path: Path, what: str, max_bytes: int) -> None:
+    """Copy a regular file to the end of ``copy``. Errors call the file ``what``."""
     try:
         found = path.stat()
         if stat.S_ISDIR(found.st_mode):

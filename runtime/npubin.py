@@ -25,6 +25,7 @@ _ENTRY = struct.Struct("<2I")
 
 
 def _each(prefix: str, *names: str, kind: str = "<u4") -> list[tuple[Any, ...]]:
+    """Return header fields that have an entry for each tensor."""
     shapes = {"dims": (MAX_TENSORS, MAX_RANK)}
     return [(f"{prefix}_{name}", kind, shapes.get(name, MAX_TENSORS)) for name in names]
 
@@ -74,8 +75,10 @@ class Profile(NamedTuple):
 
 @dataclass(frozen=True)
 class Npubin:
+    """A file that has been read and checked. Its views refer to the file's bytes."""
+
     fields: dict[str, Any]
-    """The header's, under their names in the format."""
+    """The header's fields, under their names in the format."""
     compiler_data: memoryview
     extended: memoryview
     profile: Profile | None
@@ -84,7 +87,7 @@ class Npubin:
 
     @property
     def versions(self) -> dict[str, int]:
-        """What is packed into ``magiccode`` and ``npu_version``."""
+        """The version numbers that are packed into ``magiccode`` and ``npu_version``."""
         version, extended_byte = self.fields["magiccode"].to_bytes(8, "little")[:2]
         major, minor, extra, tops = self.fields["npu_version"].to_bytes(8, "little")[:4]
         npu = {"npu_major": major, "npu_minor": minor, "npu_extra": extra, "npu_tops": tops & 15}
@@ -96,6 +99,7 @@ def is_npubin(data: memoryview) -> bool:
 
 
 def read(data: memoryview) -> Npubin:
+    """Split a file into its parts, and refuse it if it is truncated or inconsistent."""
     if len(data) < HEADER_BYTES:
         raise _refusal(f"is truncated: it has {len(data):,} bytes, and its header {HEADER_BYTES:,}")
     if data[0] not in _HEADERS:
@@ -120,9 +124,10 @@ def read(data: memoryview) -> Npubin:
 def front(
     fields: Mapping[str, Any], compiler_data: bytes, profile: Profile, alignment: int
 ) -> bytes:
-    """All of a version 3 file before its program, which then starts at a multiple of ``alignment``.
+    """Return all of a version 3 file that comes before its program.
 
-    The lists in ``fields`` may be shorter than the header's. The magic and the sizes are filled in.
+    The program then starts at a multiple of ``alignment``. The lists in ``fields`` may be shorter
+    than the header's. The magic and the sizes are filled in.
     """
     extended = _profile_bytes(profile)
     extended += bytes(-len(extended) % alignment)
@@ -165,7 +170,7 @@ def _check_tensors(fields: Mapping[str, Any]) -> None:
 
 
 def _read_profile(extended: memoryview) -> Profile | None:
-    """Nothing marks the tables, so they are there if their sizes add up."""
+    """Read the profile tables, if any. Nothing marks them, but their sizes must add up."""
     if len(extended) < _PROFILE.size:
         return None
     total, node_bytes, visa_bytes, node_count, visa_count = _PROFILE.unpack_from(extended)
@@ -185,7 +190,7 @@ def _read_profile(extended: memoryview) -> Profile | None:
 def _entries(
     kind: str, table: memoryview, count: int, item_bytes: int
 ) -> Iterator[tuple[int, memoryview]]:
-    """Each is a number, a length, and that many items."""
+    """Yield each entry's number and items. It is stored as the number, a count and the items."""
     start = 0
     while count and start + _ENTRY.size <= len(table):
         number, length = _ENTRY.unpack_from(table, start)

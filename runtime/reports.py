@@ -1,4 +1,4 @@
-"""What a daemon tells about its devices, and about a model on one of them."""
+"""The reports that a daemon gives: its devices, a model's support and profile, and traces."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from msgspec import Struct
 
 
 class Performance(Struct, frozen=True):
-    """A figure for each type of model. A model has the type of most of its weights."""
+    """A figure for each numeric type of model. A model has the type of most of its weights."""
 
     float16: float
     float32: float
@@ -18,8 +18,9 @@ class Performance(Struct, frozen=True):
 class Device(Struct, frozen=True, kw_only=True):
     """One entry of ``client.devices()``.
 
-    ``relative_time`` is what the device declares that it takes where the core takes 1. ``gflops``
-    is the core's measured rate. ``detail`` says why a device is not ready, and what would help.
+    ``relative_time`` is the time that the device declares it needs for work that takes the compute
+    core 1. ``gflops`` is the compute core's measured rate. ``detail`` says why a device is not
+    ready or is slow, and what would help.
     """
 
     name: str
@@ -36,7 +37,7 @@ class Device(Struct, frozen=True, kw_only=True):
 
 
 class Verdict(Struct, frozen=True):
-    """Whether a device can run one node of a model, and if not why."""
+    """Whether a device can run one node of a model, and if not, why."""
 
     node: str
     operator: str
@@ -79,7 +80,7 @@ class NodeTiming(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True):
-    """From ``model.profile``: of so many ``runs``, the one that took the median time."""
+    """What ``model.profile`` returns: the steps of the median run, out of so many ``runs``."""
 
     device: str
     runs: int
@@ -90,10 +91,10 @@ class Profile(Struct, frozen=True):
 
 
 class Span(Struct, gc=False):
-    """One stretch of a request on a core, on CLOCK_MONOTONIC.
+    """One unbroken stretch of a request on a core. Its times are on CLOCK_MONOTONIC.
 
-    It ``began`` as "started", "resumed" or already "running", and ``ended`` as "suspended", with an
-    outcome, or still "running".
+    ``began`` is "started" or "resumed", or "running" if it was under way when the trace began.
+    ``ended`` is "suspended" or the name of an outcome, or "running" if it has not ended.
     """
 
     core: int

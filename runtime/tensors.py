@@ -17,7 +17,7 @@ from trilane.runtime.protocol.client import Spec
 
 Array: TypeAlias = NDArray[Any]
 
-# Every type that can cross shared memory. None of them holds a pointer.
+# These types can cross shared memory, since none of them holds a pointer.
 DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(name)
     for name in (
@@ -25,7 +25,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
         *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     )
 }
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # dtype.name takes microseconds
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # Faster than dtype.name.
 
 
 class Quant(NamedTuple):
@@ -84,12 +84,12 @@ def signature_from_wire(inputs: Iterable[Spec], outputs: Iterable[Spec]) -> Sign
 
 
 def undeclared(side: str, index: int, dtype: np.dtype[Any]) -> TensorSpec:
-    """The spec that one request gives a tensor of a model that declares none."""
+    """Make up a spec for one request's tensor, for a model that declares none."""
     return TensorSpec(f"{side}_{index}", None, dtype)
 
 
 def static_size(spec: TensorSpec) -> int | None:
-    """The tensor's size in bytes, unless it depends on the request."""
+    """Return the tensor's size in bytes, or ``None`` if that depends on the request."""
     if spec.shape is None or None in spec.shape:
         return None
     return math.prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
@@ -97,6 +97,7 @@ def static_size(spec: TensorSpec) -> int | None:
 
 @lru_cache(maxsize=256)
 def fits(wanted: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> bool:
+    """Whether a shape matches a declared one, in which ``None`` matches anything."""
     return wanted is None or (
         len(wanted) == len(shape)
         and all(size is None or size == got for size, got in zip(wanted, shape, strict=True))

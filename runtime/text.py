@@ -1,11 +1,11 @@
-"""Names come from apps and from model files, and must stay text wherever they are written."""
+"""Making names from clients and model files safe to send and to print."""
 
 
 def encodable(text: str) -> str:
-    """Text for a message, even if it came from a file name that is not UTF-8."""
+    """Escape whatever UTF-8 cannot encode, such as the stray bytes of a file's name."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def plain(text: object) -> str:
-    """One line that can neither drive a terminal nor forge an entry of a log."""
+    """Escape what is not printable, so the text cannot drive a terminal or forge a log entry."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -1,4 +1,4 @@
-"""A template process, started by the broker with its socket, the settings as JSON, and its role."""
+"""A fork server's entry point. The broker passes it a socket, the settings as JSON, and a role."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from trilane.runtime.system import linux
 
 def main(broker_fd: str, settings_json: str, role: Role) -> None:
     linux.die_with_parent()
-    # A service manager signals every process, but the broker decides when we end.
+    # A service manager signals every process, but the broker decides when this one ends.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # Every later thread and child inherits this, so only the interrupter ever takes the signal.

@@ -11,6 +11,7 @@ log = logging.getLogger("trilane")
 
 
 def failure_of(error: Exception) -> Failure:
+    """Describe an error for the client. One that is not ours is logged with its traceback."""
     if isinstance(error, TrilaneError):
         return Failure.of(error)
     if isinstance(error, MemoryError):

@@ -1,4 +1,4 @@
-"""The preloaded process from which workers and compilers fork."""
+"""The fork server: a process that imports everything once, and forks workers or compilers."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def serve_forks(sock: socket.socket, settings: Settings, role: Role) -> None:
     if role == "yielding-workers":
         os_priority.make_session_yield()
     linux.trim_heap()
-    gc.freeze()  # or each child's first collection would copy every shared page
+    gc.freeze()  # Otherwise each child's first collection would copy every shared page.
     server = _ForkServer(sock, role, work)
     with contextlib.suppress(EOFError, ConnectionError):
         server.serve()
@@ -41,7 +41,7 @@ def serve_forks(sock: socket.socket, settings: Settings, role: Role) -> None:
 
 
 def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
-    """Import all that a child needs, and give what it is to do with its socket."""
+    """Import all that a child needs, and return the function that it runs on its socket."""
     sys.path += [os.path.expanduser(folder) for folder in settings.import_path]
     registry = Registry(settings.backend)
     if role != "compilers":
@@ -57,18 +57,21 @@ def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
 
 
 def _report_ready(broker: Channel[Incoming]) -> Channel[Incoming]:
+    """Send the broker this child's pid and pidfd, and return the same channel."""
     broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
     return broker
 
 
 class _ForkServer:
+    """Forks a child for each ``Fork`` message, and sends ``Exited`` when one ends."""
+
     def __init__(
         self, sock: socket.socket, role: Role, work: Callable[[socket.socket], None]
     ) -> None:
         self._work = work
         self._broker = Channel(sock, FORKS)
         self._role = role
-        self._children: dict[int, tuple[int, int]] = {}  # pidfd: the broker's id, and the pid
+        self._children: dict[int, tuple[int, int]] = {}  # by pidfd: the broker's id and the pid
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
 
@@ -108,12 +111,13 @@ class _ForkServer:
         self._poll.register(pidfd, select.POLLIN)
 
     def _become_child(self, fork: Fork, far_end: Fd, parent: int) -> NoReturn:
+        """Drop the server's descriptors, do the child's work, and exit without any clean-up."""
         try:
             linux.die_with_parent()
             self._broker.socket.close()
             for pidfd in self._children:
                 os.close(pidfd)
-            if os.getppid() == parent:
+            if os.getppid() == parent:  # Otherwise it died before die_with_parent took effect.
                 linux.set_process_name(f"trilane-{fork.label}")
                 linux.accept_fences()
                 os_priority.configure_child(self._role)

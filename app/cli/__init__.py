@@ -1,4 +1,7 @@
-"""The command line."""
+"""The ``trilane`` command: its parser, its commands, and the helpers that they share.
+
+It may import the clients, the scheduler, the workers and ``runtime``. None of them imports it.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +16,10 @@ from trilane.runtime.text import plain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. Our own errors become one line on stderr."""
     arguments = build_parser().parse_args(argv)
     try:
-        # Imported only now, so that `serve` loads neither numpy nor a terminal library.
+        # A command is imported only when it runs, so `serve` loads neither numpy nor rich.
         command = importlib.import_module(f"trilane.cli.commands.{arguments.command}")
         status: int = command.main(arguments)
         sys.stdout.flush()

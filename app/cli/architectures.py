@@ -21,16 +21,21 @@ _CLASSES = 1000
 def resnet18(
     *, batch: int = 1, size: int = 224, weights: Mapping[str, Array] | None = None
 ) -> bytes:
-    """From "image" (batch, 3, size, size) to "logits". ``weights`` has torchvision's names."""
+    """Return a ResNet-18 from "image", of shape (batch, 3, size, size), to "logits".
+
+    ``weights`` replaces the noise with real weights, which go by torchvision's names.
+    """
     return _ResNet(weights).build("resnet18", _ResNet.basic_block, (2, 2, 2, 2), batch, size)
 
 
 def resnet50(*, batch: int = 1, size: int = 224) -> bytes:
-    """From "image" (batch, 3, size, size) to "logits"."""
+    """Return a ResNet-50 from "image", of shape (batch, 3, size, size), to "logits"."""
     return _ResNet(None).build("resnet50", _ResNet.bottleneck, (3, 4, 6, 3), batch, size)
 
 
 class _ResNet:
+    """Builds one network. Its methods add nodes, and pass tensors around by name."""
+
     def __init__(self, weights: Mapping[str, Array] | None) -> None:
         self._weights = weights
         self._random = np.random.default_rng(0)
@@ -69,6 +74,7 @@ class _ResNet:
         return self._conv_norm(x, f"{prefix}.conv3", f"{prefix}.bn3", 4 * width, 1, gain=0.3)
 
     def _join(self, branch: str, shortcut: str, prefix: str, stride: int) -> str:
+        """Add a block's shortcut to its branch, projecting the shortcut if their shapes differ."""
         channels = self._channels[branch]
         if stride > 1 or channels != self._channels[shortcut]:
             names = f"{prefix}.downsample.0", f"{prefix}.downsample.1"

@@ -12,7 +12,11 @@ from trilane.runtime.errors import InvalidArgumentError
 
 
 def read_config(path: str) -> dict[str, Any]:
-    """The checked settings that a TOML file gives, with their paths starting at its folder."""
+    """Return the checked settings that a TOML file gives.
+
+    Relative paths start at the file's folder. If it names a model or a backend, that folder joins
+    ``import_path``.
+    """
     with blaming(path):
         given = normalise_keys(read_toml(path, 'cores = 2 or group = "video"'))
         settings = parse_settings(given)
@@ -28,6 +32,7 @@ def read_config(path: str) -> dict[str, Any]:
 
 
 def _locate(config: str, name: str, source: str) -> str:
+    """Return an installed model's path, or its reference if it is code."""
     if os.path.exists(path := relative_to_file(config, source)):
         return path
     if is_reference(source):

@@ -18,7 +18,10 @@ from trilane.runtime.tensors import Array
 
 
 def connect_or_embed(arguments: argparse.Namespace, **settings: Any) -> Client:
-    """A daemon that was asked for by its address is never replaced by another."""
+    """Connect to the daemon, or if none is up start an embedded one with these settings.
+
+    A daemon that was asked for by ``--address`` is never replaced in this way.
+    """
     name = f"trilane {arguments.command}"
     try:
         return connect(arguments.address, name=name)
@@ -30,7 +33,7 @@ def connect_or_embed(arguments: argparse.Namespace, **settings: Any) -> Client:
 
 
 def find_model(client: Client, given: str, device: str, **constraints: Unpack[Overrides]) -> Model:
-    """A file, or if there is none of that name a model that is installed."""
+    """Load a file, or the installed model of that name if there is no such file."""
     if not os.path.lexists(os.path.expanduser(given)) and given in client.stats()["installed"]:
         return client.model(given, **constraints)
     return client.load(given, device=device, **constraints)
@@ -38,6 +41,7 @@ def find_model(client: Client, given: str, device: str, **constraints: Unpack[Ov
 
 @contextlib.contextmanager
 def one_request(arguments: argparse.Namespace) -> Iterator[tuple[Model, list[Array]]]:
+    """Give the model and the inputs that the flags of ``run`` and ``profile`` describe."""
     with connect_or_embed(arguments, cores=1) as client:
         constraints = Overrides(priority=arguments.priority, timeout_ms=arguments.timeout_ms)
         model = find_model(client, arguments.model, arguments.device, **constraints)
@@ -45,5 +49,5 @@ def one_request(arguments: argparse.Namespace) -> Iterator[tuple[Model, list[Arr
         if not given:
             note("No --input was given, so the inputs are random.")
         elif model.outputs:
-            in_order(model.name, model.inputs, given)  # to leave one out is more likely a slip
+            in_order(model.name, model.inputs, given)  # This refuses a missing input.
         yield model, given_or_random(model, given)

@@ -9,6 +9,7 @@ from trilane.runtime.errors import NotSupportedError
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a module, or say which extra would install the package that it lacks."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

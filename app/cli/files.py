@@ -24,7 +24,10 @@ def blaming(*subjects: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def write_atomically(path: str) -> Iterator[BinaryIO]:
-    """A reader gets the old file or the whole new one. A pipe or a device is simply written to."""
+    """Give a file to write, which replaces ``path`` only once it is whole.
+
+    A pipe or a device is simply written to.
+    """
     target = Path(os.path.realpath(os.path.expanduser(path)))
     partial = target.with_name(f".trilane-{os.urandom(8).hex()}")
     try:
@@ -45,7 +48,7 @@ def write_atomically(path: str) -> Iterator[BinaryIO]:
 
 
 def check_writable(path: str) -> None:
-    """Before the work whose result would be lost."""
+    """Refuse a path that cannot be written, before the work whose result would be lost."""
     target = Path(os.path.realpath(os.path.expanduser(path)))
     is_special = os.path.exists(path) and not os.path.isfile(path)
     if target.is_dir() or not (is_special or os.access(target.parent, os.W_OK)):
@@ -55,6 +58,7 @@ def check_writable(path: str) -> None:
 
 
 def read_toml(path: str, example: str) -> dict[str, Any]:
+    """Read a TOML file. Errors lack a subject, for ``blaming``, and show the ``example`` line."""
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             text = file.read(MIB + 1)
@@ -70,6 +74,6 @@ def read_toml(path: str, example: str) -> dict[str, Any]:
 
 
 def relative_to_file(file: str, path: str) -> str:
-    """A path that a file gives, which if relative starts at that file's folder."""
+    """Resolve a path that a file gives. If it is relative, it starts at that file's folder."""
     folder = os.path.dirname(os.path.abspath(os.path.expanduser(file)))
     return os.path.join(folder, os.path.expanduser(path))

@@ -13,7 +13,7 @@ from trilane.runtime.tensors import Array
 
 
 class Flood:
-    """Within the ``with`` block, each request that finishes is replaced by another."""
+    """Keeps ``depth`` requests open within a ``with`` block, and cancels them at its end."""
 
     def __init__(
         self, model: Model, inputs: Mapping[str, Array], priority: Priority, depth: int

@@ -1,4 +1,4 @@
-"""Inputs for a model: from files, or made up."""
+"""A model's inputs for a command, which are read from files or made up."""
 
 from __future__ import annotations
 
@@ -19,7 +19,11 @@ _MAX_ELEMENTS = 2**28
 
 
 def parse_inputs(model: Model, texts: Sequence[str]) -> dict[str, str | list[int]]:
-    """Each is NAME=FILE or NAME=1,3,224,224. Names and paths may both contain "="."""
+    """Parse the ``--input`` flags into a path or a shape for each input's name.
+
+    Each reads NAME=FILE or NAME=1,3,224,224, and names and paths may both contain "=". NAME= may be
+    left out if the model has one input, or declares none.
+    """
     names = (
         [spec.name for spec in model.inputs]
         if model.outputs
@@ -61,7 +65,10 @@ def _read(name: str, path: str) -> Array:
 
 
 def given_or_random(model: Model, given: Mapping[str, str | Sequence[int]]) -> list[Array]:
-    """From files and shapes by name, checked and in order. The rest are random."""
+    """Return a model's inputs, checked and in order.
+
+    ``given`` has a file to read, or a shape to fill at random, by name. The rest are random too.
+    """
     specs = model.inputs if model.outputs else [TensorSpec(name, None, "float32") for name in given]
     names, inputs = [spec.name for spec in specs], []
     for name in sorted(given.keys() - set(names)):
@@ -78,9 +85,10 @@ def given_or_random(model: Model, given: Mapping[str, str | Sequence[int]]) -> l
 
 
 def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
-    """Seeded. A dynamic first axis gets 1 and other dynamic axes ``DYNAMIC_SIZE``.
+    """Make up inputs, the same each time.
 
-    Integers are all 1, which is a valid token, mask and index alike; only bytes are random.
+    A dynamic first axis gets the size 1, and other dynamic axes ``DYNAMIC_SIZE``. Floats and bytes
+    are random. Wider integers are all 1, which is a valid token, mask and index alike.
     """
     generator = np.random.default_rng(0)
     inputs: dict[str, Array] = {}

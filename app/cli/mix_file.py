@@ -15,7 +15,7 @@ from trilane.runtime.model_files import name_of
 
 
 class Plan(NamedTuple):
-    """``file`` is the mix file, if there is one."""
+    """A checked load. ``file`` is the mix file, if any, and ``input_flags`` each ``--input``."""
 
     streams: list[Stream]
     seconds: float
@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 def plan_from(arguments: argparse.Namespace) -> Plan:
-    """The flags for the whole run win over the file."""
+    """Read the mix file, or make one stream of the flags. ``--seconds`` and ``--seed`` win."""
     flags = {key: value for key, value in vars(arguments).items() if value is not None}
     own = {key: flags[key] for key in flags.keys() & {*Stream.__struct_fields__, "input"}}
     file = arguments.model if arguments.model.lower().endswith(".toml") else None
@@ -60,6 +60,7 @@ def plan_from(arguments: argparse.Namespace) -> Plan:
 
 
 def _stream(fields: dict[str, Any], number: int, file: str | None, seconds: float) -> Stream:
+    """Check one stream, give it a name, and resolve the paths of its inputs."""
     with blaming(file and f"stream {fields.get('name', number)!r}"):
         fields = validation.respell(fields, {"input": "inputs"})
         stream = validation.convert(fields, Stream)

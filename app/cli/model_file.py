@@ -1,4 +1,4 @@
-"""A model file for the commands that work on it in their own process."""
+"""A model file for ``inspect`` and ``compile``, which work on it without a daemon."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_BYTES = Settings().max_model_mb * MIB
 
 
 class ModelFile:
-    """It is read as ``load`` would read it, within a daemon's default limits."""
+    """A file that is read as ``load`` would read it, within a daemon's default limits."""
 
     def __init__(self, path: str) -> None:
         self.path = Path(os.path.expanduser(path))
@@ -26,8 +26,8 @@ class ModelFile:
         self.data = shm.map_frozen(self._snapshot.fd)
 
     def compile(self) -> tuple[Signature, memoryview]:
-        """The signature and the portable image."""
-        Registry(())  # It adds the installed operators to the core.
+        """Return the model's signature and its portable image."""
+        Registry(())  # This registers the installed custom operators.
         image = io.BytesIO()
         try:
             return write_portable(ModelSource(self.data), image), image.getbuffer()

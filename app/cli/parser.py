@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The commands and their flags. It imports no command, so that every command starts quickly."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from trilane.runtime.text import plain
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are one line, without the usage."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {plain(message)}. See `{self.prog} --help`.\n")
 
@@ -47,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
-    """Each setting is a flag. One that is not given is left out, and so keeps its default."""
+    """Add a flag for each setting. One that is not given is absent from the parsed arguments."""
     parser.add_argument("--config", metavar="FILE.toml", help="any of the options; flags win")
     for field in msgspec.structs.fields(Settings):
         kind, meta = typing.get_args(field.type)
@@ -90,6 +92,7 @@ def _devices(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_request(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that describe one request, which ``connecting.one_request`` reads."""
     parser.add_argument("model", metavar="MODEL", help="a file, or the name of an installed model")
     parser.add_argument(
         "--input",

@@ -1,4 +1,4 @@
-"""A process for each stream of a load, so that none waits for another's Python."""
+"""Running each stream of a load in its own process, so that none waits for another's GIL."""
 
 from __future__ import annotations
 
@@ -29,13 +29,14 @@ _SLICE_S = 0.0001
 
 
 class Streams:
-    """``counts`` has how many requests of each have ended."""
+    """The streams' processes. ``counts`` shows how many requests of each stream have ended."""
 
     def __init__(self, pipes: Sequence[Connection], counts: Sequence[int]) -> None:
         self._pipes, self.counts = pipes, counts
         self.devices: list[str] = self._receive_all()
 
     def start(self) -> float:
+        """Tell every stream to start at the same moment, and return that moment."""
         start = time.monotonic() + _HEAD_START_S
         for pipe in self._pipes:
             pipe.send(start)
@@ -48,6 +49,7 @@ class Streams:
         return self._receive_all()
 
     def _receive_all(self) -> list[Any]:
+        """Return the next message of each process, or raise the error that one sent instead."""
         answers = []
         for pipe in self._pipes:
             try:
@@ -61,7 +63,7 @@ class Streams:
 
 @contextlib.contextmanager
 def start_processes(address: str, plan: Plan) -> Iterator[Streams]:
-    """Once each has its model ready."""
+    """Start a process for each stream, and enter the block once each has loaded its model."""
     counts, pipes = _SPAWN.RawArray("q", len(plan.streams)), []
     with contextlib.ExitStack() as stack:
         for number in range(len(plan.streams)):
@@ -78,6 +80,7 @@ def start_processes(address: str, plan: Plan) -> Iterator[Streams]:
 def _serve(
     address: str, plan: Plan, number: int, counts: MutableSequence[int], pipe: Connection
 ) -> None:
+    """Run one stream, in its own process, and send back its tally or its error."""
     linux.die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     linux.request_slice(_SLICE_S)
@@ -101,6 +104,7 @@ def _serve(
 
 
 def _await_start(pipe: Connection, device: str) -> float:
+    """Report the device on which the model is ready, and wait for the time to start at."""
     pipe.send(device)
     return float(pipe.recv())
 

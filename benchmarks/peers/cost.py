@@ -27,7 +27,7 @@ _WINDOW_S = 0.3
 
 
 def _identities(sides: Sequence[Side], x: Array) -> dict[str, Callable[[], object]]:
-    """Not those that batch, which make a lone request wait."""
+    """Return a call of each identity model, except those that batch and so delay a lone call."""
     contenders: dict[str, Callable[[], object]] = {}
     for side in sides:
         for route in side.identities[:2]:
@@ -46,7 +46,7 @@ def _request(client: trilane.Client, name: str, x: Array, size: int) -> trilane.
 
 
 def tiny(sides: Sequence[Side], ours: Trilane, one_core: Trilane, rounds: int) -> Times:
-    """A burst holds a core, so it is open only in its own windows."""
+    """Time the round trip of 16 bytes. A burst holds a core, so it is open only in its turn."""
     model, apart = (side.client().model("identity") for side in (ours, one_core))
     buffers = [[ours.client().buffer(4, np.float32)] for _ in range(2)]
     times: Times = defaultdict(list)
@@ -82,7 +82,7 @@ def picture(sides: Sequence[Side], ours: Trilane, rounds: int) -> Times:
 
 
 def outside_the_model(ours: Trilane, rounds: int) -> Times:
-    """A request's time less its `run_ms`, with the tensors in buffers."""
+    """Measure a request's time less its ``run_ms``, with the tensors in buffers."""
     huge, client = np.ones(HUGE, np.float32), ours.client()
     requests = {
         "identity 16 B": _request(client, "identity", TINY, 4),
@@ -100,7 +100,7 @@ def outside_the_model(ours: Trilane, rounds: int) -> Times:
 
 
 def most_per_second(sides: Sequence[Side], rounds: int) -> dict[str, float]:
-    """Blocking clients in processes of their own. Each side's best median, over their numbers."""
+    """Return each side's best median rate, over several numbers of blocking client processes."""
     rates = defaultdict(list)
     with contextlib.ExitStack() as stack:
         helpers = [stack.enter_context(Helper(_hammer)) for _ in range(max(CLIENT_COUNTS))]

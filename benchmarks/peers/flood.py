@@ -1,4 +1,4 @@
-"""A 7 ms urgent request, 20 a second, while another app keeps two of 100 ms open for each core."""
+"""A 7 ms urgent request, 20 a second, while another client keeps two of 100 ms open per core."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ _PLOTTED = {name: name for name in ("Triton", "mosec", "Trilane")} | {
 
 
 def best(times: Times) -> Times:
-    """Of a contender's configurations, the one with the lowest median."""
+    """Return each contender's times in its configuration with the lowest median."""
     ranked = sorted(times.items(), key=lambda item: -p50(item[1]))
     return dict(
         sorted(

@@ -98,7 +98,7 @@ def _free_port() -> int:
 
 @contextlib.contextmanager
 def _serving(command: Sequence[str | Path], env: Mapping[str, str], side: Side) -> Iterator[None]:
-    """In a session of its own, as Trilane's daemon is."""
+    """Run a server in a session of its own, as Trilane's daemon is run."""
     with tempfile.TemporaryFile("w+") as log:
         environment = {**os.environ, **env, "OPENBLAS_NUM_THREADS": "1"}
         process = subprocess.Popen(

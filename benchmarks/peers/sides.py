@@ -95,7 +95,7 @@ class Triton(Side):
 
     @contextlib.contextmanager
     def in_shared_memory(self, route: str, x: Array) -> Iterator[Callable[[], object]]:
-        """The tensors are in place already, and stay there."""
+        """Give a call whose tensors are in Triton's shared memory already, and stay there."""
         import tritonclient.http as triton
         from tritonclient.utils import shared_memory
 

@@ -16,13 +16,13 @@ def identity() -> Function:
 
 
 def identity_rows() -> Function:
-    """With the batch axis that Triton's has."""
+    """Make an identity model with the batch axis that Triton's has."""
     rows = TensorSpec("x", [1, None], "float32"), TensorSpec("y", [1, None], "float32")
     return Function(lambda x: x, rows[:1], rows[1:])
 
 
 def first() -> Function:
-    """It does the same little however large its input is."""
+    """Make a model that returns the first four elements, however large its input is."""
     return Function(lambda x: x[:4], [_FLOATS], [_FLOATS])
 
 

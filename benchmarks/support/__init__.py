@@ -1,0 +1,1 @@
+"""What the benchmarks share: timing in alternating windows, rival engines, and reports."""

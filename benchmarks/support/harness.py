@@ -1,4 +1,4 @@
-"""What the benchmarks share: alternating windows, a flooding app, and the report."""
+"""What the benchmarks share: alternating windows, a flooding client, and the report."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ SPAWN = multiprocessing.get_context("spawn")
 
 
 def options(description: str | None, **defaults: int | str) -> argparse.Namespace:
+    """Parse the command line, which has a flag for each of these defaults."""
     parser = argparse.ArgumentParser(description=description)
     for name, default in defaults.items():
         parser.add_argument(
@@ -36,7 +37,7 @@ def options(description: str | None, **defaults: int | str) -> argparse.Namespac
 def alternate(
     contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int
 ) -> dict[str, list[float]]:
-    """Milliseconds for each call. Contenders take turns, and a window's first call is not timed."""
+    """Return each call's milliseconds. Contenders take turns; a turn's first call is not timed."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
@@ -70,7 +71,7 @@ def machine() -> str:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """In Markdown."""
+    """Format a table in Markdown."""
     lines = (" | ".join(map(str, row)) for row in (headers, ["---"] * len(headers), *rows))
     return "\n".join(f"| {line} |" for line in lines)
 
@@ -84,7 +85,7 @@ def print_report(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> No
 
 
 class Helper:
-    """Another app, in a process and a session of its own: ``serve(*arguments, pipe)``."""
+    """Runs ``serve(*arguments, pipe)`` in a process and a session of its own, as another client."""
 
     def __init__(self, serve: Callable[..., None], *arguments: object) -> None:
         self._pipe, far = SPAWN.Pipe()
@@ -118,7 +119,7 @@ def _serve_apart(serve: Callable[..., None], *arguments: object) -> None:
 
 @contextlib.contextmanager
 def bare_echo() -> Iterator[Callable[[], object]]:
-    """The yardstick: 16 bytes to another process and back, with pyzmq over ipc."""
+    """Give a baseline call, which sends 16 bytes to another process and back with pyzmq."""
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
         Helper(_echo, f"ipc://{folder}/echo"),

@@ -80,7 +80,10 @@ def _first_cells(score: Score) -> list[str]:
 
 
 def _share(score: Score, peaks: Mapping[str, float]) -> str:
-    """The time includes the round trip. Winograd's saving can take the share above 100%."""
+    """Format the share of the core's peak rate that a model reaches.
+
+    The time includes the round trip. Winograd's saving can take the share above 100%.
+    """
     count, kind = score.arithmetic
     return f"{count / (score.p50_ms[OURS] / 1000) / peaks[kind]:.0%} of {kind}"
 

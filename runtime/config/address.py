@@ -1,4 +1,4 @@
-"""Where a daemon's sockets are."""
+"""A daemon's address, which is the directory that holds its sockets."""
 
 from __future__ import annotations
 
@@ -51,14 +51,20 @@ class Address:
 
 
 def runtime_directory() -> Path:
-    """Not TMPDIR, which differs between programs and is often too long for a socket."""
+    """Return the parent of a user's own sockets: ``XDG_RUNTIME_DIR``, or else /tmp.
+
+    TMPDIR is not used, since it differs between programs and is often too long for a socket.
+    """
     given = Path(os.environ.get("XDG_RUNTIME_DIR") or "/tmp")
     # After `su`, the variable may still name the first user's directory.
     return given if os.path.isdir(given) and given.stat().st_uid == os.geteuid() else Path("/tmp")
 
 
 def candidates(address: PathLike | None) -> list[Address]:
-    """The addresses that a client tries. A daemon takes the first, or if shared the last."""
+    """Return the addresses that a client tries, in order.
+
+    A private daemon serves at the first, and one that is shared with a group at the last.
+    """
     given = address if address is not None else os.environ.get("TRILANE_ADDRESS") or None
     if given is None:
         own = runtime_directory() / f"trilane-{os.geteuid()}"

@@ -1,4 +1,4 @@
-"""How the operator names Python code: ``package.module:attribute``."""
+"""References to Python code in the settings, which read ``package.module:attribute``."""
 
 from __future__ import annotations
 
@@ -13,5 +13,5 @@ def is_reference(text: str) -> bool:
 
 
 def refers_to_code(source: str) -> bool:
-    """Whether an installed model is code. A file of that very name comes first."""
+    """Whether an installed model is a reference to code. A file of that name takes precedence."""
     return is_reference(source) and not os.path.exists(source)

@@ -30,7 +30,9 @@ def _text(description: str, metavar: str) -> Meta:
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    address: Annotated[str | None, _text("directory of the sockets", "DIR")] = None
+    """Every option of a daemon. Each field becomes a flag, with its description as the help."""
+
+    address: Annotated[str | None, _text("the directory of the sockets", "DIR")] = None
     cores: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="how many cores to use (default: all that affinity and quota allow)"),
@@ -41,7 +43,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cores_per_worker: Annotated[int, _number("cores, and threads, that one request gets")] = 1
     policy: Annotated[
         Literal["fifo", "deadline", "fair"],
-        _text("the order within a priority: fifo, deadline, or fair between apps", "ORDER"),
+        _text("the order within a priority: fifo, deadline, or fair between clients", "ORDER"),
     ] = "fifo"
     power: Annotated[
         Literal["save", "balanced", "boost"],
@@ -64,10 +66,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         tuple[str, ...], _text("add a device or a custom operator; may be repeated", "MODULE:CLASS")
     ] = ()
     import_path: Annotated[
-        tuple[str, ...], _text("a further folder to import those from; may be repeated", "DIR")
+        tuple[str, ...], _text("a further folder to import code from; may be repeated", "DIR")
     ] = ()
     cache_dir: Annotated[
-        str | None, _text("of compiled models (default: ~/.cache/trilane)", "DIR")
+        str | None, _text("where compiled models go (default: ~/.cache/trilane)", "DIR")
     ] = None
     cache_mb: Annotated[int, _number("MiB of compiled models on disk; 0 for none", 0)] = 2048
 
@@ -75,28 +77,34 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str | int | None, _text("share the daemon with this Unix group's users", "GROUP")
     ] = None
     max_priority: Annotated[
-        Level, _text("highest priority of users who have none of their own", "LEVEL")
+        Level, _text("the highest priority of users who have none of their own", "PRIORITY")
     ] = "high"
     user_priority: Annotated[
-        dict[str, Level], _text("highest priority of one user; may be repeated", "USER=LEVEL")
+        dict[str, Level], _text("one user's highest priority; may be repeated", "USER=PRIORITY")
     ] = {}
 
-    max_clients: Annotated[int, _number("connected clients")] = 512
-    max_requests: Annotated[int, _number("open requests of each priority, in total")] = 16384
+    max_clients: Annotated[int, _number("limit on connected clients")] = 512
+    max_requests: Annotated[int, _number("limit on all open requests of each priority")] = 16384
     max_client_requests: Annotated[
-        int, _number("open requests of each priority, per client", le=16384)
+        int, _number("limit on a client's open requests of each priority", le=16384)
     ] = 1024
-    max_client_memory_mb: Annotated[int, _number("MiB of shared memory per client")] = 4096
-    max_client_buffers: Annotated[int, _number("segments of shared memory per client")] = 1024
-    max_client_models: Annotated[int, _number("loaded models per client")] = 128
-    max_client_models_mb: Annotated[int, _number("MiB of loaded models per client")] = 8192
-    max_model_mb: Annotated[int, _number("MiB of one model, with its external data")] = 4096
+    max_client_memory_mb: Annotated[int, _number("limit on a client's shared memory, in MiB")] = (
+        4096
+    )
+    max_client_buffers: Annotated[int, _number("limit on a client's memory segments")] = 1024
+    max_client_models: Annotated[int, _number("limit on a client's loaded models")] = 128
+    max_client_models_mb: Annotated[int, _number("limit on a client's loaded models, in MiB")] = (
+        8192
+    )
+    max_model_mb: Annotated[int, _number("limit on a model with its external files, in MiB")] = 4096
     max_model_nesting: Annotated[
-        int, _number("depth of graphs within a model's graph", ge=0, le=30)
+        int, _number("limit on the depth of graphs within a model's graph", ge=0, le=30)
     ] = 16
-    max_tensors: Annotated[int, _number("inputs of a model, and its outputs", le=MAX_TENSORS)] = 256
+    max_tensors: Annotated[
+        int, _number("limit on a model's inputs, and on its outputs", le=MAX_TENSORS)
+    ] = 256
     max_message_kb: Annotated[
-        int, _number("KiB of one message from a client", le=MAX_MESSAGE_BYTES // KIB)
+        int, _number("limit on a client's message, in KiB", le=MAX_MESSAGE_BYTES // KIB)
     ] = MAX_MESSAGE_BYTES // KIB
 
     def __post_init__(self) -> None:
@@ -113,12 +121,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def normalise_keys(given: Mapping[str, object]) -> dict[str, object]:
-    """A setting that takes several may be spelt in the plural."""
+    """Return the settings by their fields' names. Hyphens, "models" and "backends" are taken."""
     return validation.respell(given, {"models": "model", "backends": "backend"})
 
 
 def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]:
-    """The values of a repeated flag, each of which reads NAME=VALUE."""
+    """Parse the values of a repeated flag, each of which reads NAME=VALUE."""
     pairs: dict[str, str] = {}
     for text in texts:
         name, _, value = str(text).partition("=")
@@ -130,13 +138,14 @@ def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]
 
 
 def parse_settings(given: Mapping[str, object]) -> Settings:
+    """Check settings from a file, from flags or from Python, and fill in the defaults."""
     return validation.convert(
         {k: _plain(k, value) for k, value in normalise_keys(given).items()}, Settings
     )
 
 
 def _plain(key: str, value: object) -> object:
-    """Paths and code may be objects."""
+    """Turn a value from Python, which may hold paths, classes or functions, into what TOML has."""
     if key in ("backend", "import_path"):
         return [_text_of(item) for item in (value if isinstance(value, list | tuple) else [value])]
     if key == "model" and isinstance(value, str | list | tuple):
@@ -147,6 +156,7 @@ def _plain(key: str, value: object) -> object:
 
 
 def _text_of(value: object) -> object:
+    """Turn a path into a string, and a class or a function into its reference."""
     if not isinstance(value, type | FunctionType):
         return os.fspath(value) if isinstance(value, os.PathLike) else value
     reference = f"{value.__module__}:{value.__qualname__}"

@@ -16,7 +16,7 @@ _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
 def respell(given: Mapping[str, object], synonyms: Mapping[str, str]) -> dict[str, object]:
-    """A key may be spelt as its flag is, with hyphens."""
+    """Replace each key's hyphens by underscores, and each synonym by the real name."""
     options: dict[str, object] = {}
     for key, value in given.items():
         name = synonyms.get(key, key.replace("-", "_"))
@@ -27,7 +27,10 @@ def respell(given: Mapping[str, object], synonyms: Mapping[str, str]) -> dict[st
 
 
 def convert(given: Mapping[str, object], kind: type[_Options]) -> _Options:
-    """A word that is one of a few choices is taken in any letter case, or as an enum's member."""
+    """Build a struct from options, or raise an error that names the bad key.
+
+    A value that is one of a few words may be in any letter case, or be an enum's member.
+    """
     choices = {field.encode_name: _choices(field.type) for field in msgspec.structs.fields(kind)}
     for key in sorted(given.keys() - choices.keys()):
         close = difflib.get_close_matches(key.lower(), choices, n=1)
@@ -54,12 +57,14 @@ def convert(given: Mapping[str, object], kind: type[_Options]) -> _Options:
 
 
 def _choices(kind: object) -> list[str]:
+    """Return the words of every ``Literal`` within a type."""
     if typing.get_origin(kind) is Literal:
         return list(typing.get_args(kind))
     return [choice for inner in typing.get_args(kind) for choice in _choices(inner)]
 
 
 def _word(value: object) -> object:
+    """Lower the case of a word, of an enum member's name, or of each value in a table."""
     if isinstance(value, Mapping):
         return {str(key): _word(inner) for key, inner in value.items()}
     word = value.name if isinstance(value, enum.Enum) else value

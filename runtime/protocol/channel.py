@@ -12,8 +12,8 @@ import msgspec
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
 from trilane.runtime.system.shm import Fd
 
-MAX_MESSAGE_BYTES = 120 * 1024  # from 128 KiB, malloc would map memory for every receive
-# The broker passes on what it is sent with a few fields more, which must never make it too long.
+MAX_MESSAGE_BYTES = 120 * 1024  # From 128 KiB, malloc would map memory for every receive.
+# The broker adds a few fields to what it passes on, and that must never make a message too long.
 MAX_RELAYED_BYTES = MAX_MESSAGE_BYTES + 1024
 DONT_WAIT = int(socket.MSG_DONTWAIT)
 
@@ -29,6 +29,7 @@ Incoming = TypeVar("Incoming")
 
 
 def encode(message: msgspec.Struct, limit: int = MAX_MESSAGE_BYTES) -> bytes:
+    """Encode a message, or raise ``ResourceExhaustedError`` if it takes over ``limit`` bytes."""
     packet = _encode(message)
     if len(packet) > limit:
         raise ResourceExhaustedError(
@@ -54,7 +55,10 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Channel(Generic[Incoming]):
-    """One end of a connection. Packets are atomic, so any number of threads may send."""
+    """One end of a connection. Packets are atomic, so any number of threads may send.
+
+    ``adopt`` wraps each descriptor that arrives, and ``limit`` is the longest packet to accept.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,7 @@ class Channel(Generic[Incoming]):
         adopt: Callable[[int], Fd] = Fd,
         limit: int = MAX_RELAYED_BYTES,
     ) -> None:
-        sock.setblocking(True)  # whatever the app gave to socket.setdefaulttimeout
+        sock.setblocking(True)  # The program may have called socket.setdefaulttimeout.
         self.socket = sock
         self._decoder = decoder
         self._adopt = adopt
@@ -80,15 +84,16 @@ class Channel(Generic[Incoming]):
             self.socket.sendmsg([packet], [rights], flags | _NO_SIGNAL)
 
     def receive(self, flags: int = 0) -> tuple[Incoming, Fd | None]:
-        """The next message. Raises ``EOFError`` once the peer is gone and all it sent is read.
+        """Return the next message and its descriptor.
 
-        The descriptor is ``None`` if there was none, or if this process had no room for it.
+        The descriptor is ``None`` if there was none, or if this process has too many open.
+        ``EOFError`` is raised once the peer is gone and all that it sent has been read.
         """
         try:
             packet, control, status, _ = self.socket.recvmsg(
                 self._limit, _FD_SPACE, flags | _CLOSE_ON_EXEC
             )
-        except ConnectionResetError:  # reported once, ahead of the peer's last messages
+        except ConnectionResetError:  # This comes once, ahead of the peer's last messages.
             return self.receive(flags)
         fd = self._adopt_all(control) if control else None
         if not packet:
@@ -100,6 +105,6 @@ class Channel(Generic[Incoming]):
         return decode(self._decoder, packet), fd
 
     def _adopt_all(self, control: list[tuple[int, int, bytes]]) -> Fd | None:
-        """Those after the first are closed."""
+        """Take every descriptor that came, and return the first. The others close at once."""
         fds = [self._adopt(n) for _, _, data in control for (n,) in _FD.iter_unpack(data)]
         return fds[0] if fds else None

@@ -1,7 +1,8 @@
 """The messages between a client and the broker. docs/protocol.md says when each is sent.
 
-A message is a msgpack array: its name, then its fields in order. Later versions only append
-fields, and a reader ignores those that it does not know.
+A message is a msgpack array: its name, then its fields in order. Later versions only append fields,
+and a reader ignores those that it does not know. A message that "carries" a file has that file's
+descriptor sent with it.
 """
 
 from __future__ import annotations
@@ -42,6 +43,8 @@ class Message(Record, tag=str.lower):
 
 
 class Failure(Record):
+    """An error on the wire. ``code`` chooses its class."""
+
     code: str
     message: str
 
@@ -73,7 +76,7 @@ class Input(Record):
 
 
 class OutputSlot(Record):
-    """Where an output should go. One that does not fit is spilled, or if ``strict`` refused."""
+    """Where an output should go. One that does not fit is spilled, or if ``strict`` is an error."""
 
     segment: Count
     offset: Count
@@ -82,7 +85,7 @@ class OutputSlot(Record):
 
 
 class Output(Record):
-    """An output: in its room, or at ``spill_offset`` in the memfd that comes with the message."""
+    """An output. It is in its slot, or at ``spill_offset`` in the memfd that comes with it."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -90,14 +93,18 @@ class Output(Record):
 
 
 class FileRange(Record):
-    """The part of an imported file that is a segment. A doorbell's is empty."""
+    """The part of an imported file that makes a segment. For an eventfd it is empty."""
 
     offset: Count
     size: Count
 
 
 class BurstChannel(Record):
-    """The segments that make a request a burst: two eventfds, and its panel."""
+    """The segments that make a request a burst: two eventfds and the control block.
+
+    The client writes to ``ring`` to ask for a run, and the worker to ``done`` after it. With
+    ``polls``, the worker stays awake between runs.
+    """
 
     ring: Count
     done: Count
@@ -106,7 +113,7 @@ class BurstChannel(Record):
 
 
 class ExternalFile(Record):
-    """One file within a model's memfd."""
+    """Where one of a model's external files lies in the model's memfd."""
 
     name: str
     offset: Count
@@ -114,7 +121,10 @@ class ExternalFile(Record):
 
 
 class ConversionSpec(Record):
-    """The caller's side of a tensor, which is given by name or place, or is ``None`` for all."""
+    """The layout and type in which the caller wants a tensor. ``None`` keeps the model's.
+
+    ``tensor`` is the tensor's name or its index, or ``None`` for every tensor.
+    """
 
     tensor: str | Count | None
     layout: Literal["NHWC", "NCHW", "TRIV", "TRIV2", "RAW"] | None
@@ -130,7 +140,7 @@ ConversionSpecs: TypeAlias = Annotated[tuple[ConversionSpec, ...], Meta(max_leng
 
 
 class Hello(Message):
-    """Makes the connection a client's lifeline. Carries the status board."""
+    """Make this connection a client's lifeline. Carries the status table."""
 
     version: int
     token: Token
@@ -138,7 +148,7 @@ class Hello(Message):
 
 
 class Join(Message):
-    """Makes the connection a further line on which that client can be answered."""
+    """Make this a direct connection of the client with that token. ``line`` is its number."""
 
     token: Token
     line: Annotated[int, Meta(gt=0)]
@@ -148,20 +158,23 @@ class Join(Message):
 
 
 class Attach(Message):
-    """Carries a segment of shared memory: a fixed memfd, or with a ``window`` any descriptor."""
+    """Share a segment. Carries a memfd of fixed size, or with a ``window`` any descriptor."""
 
     segment: Count
     window: FileRange | None = None
 
 
 class Detach(Message):
+    """Release a segment, once no open request uses it."""
+
     segment: Count
 
 
 class Load(Message):
-    """Carries a frozen memfd: ``size`` bytes of model, then the sidecars.
+    """Load a model. Carries a frozen memfd: ``size`` bytes of model, then its external files.
 
-    With ``if_known`` it may carry any file, and loads only what the daemon has compiled already.
+    ``warm`` lists the priorities whose workers load it ahead of its requests. With ``if_known`` it
+    may carry any file, and loads only what the daemon has compiled already.
     """
 
     model: Count
@@ -176,7 +189,7 @@ class Load(Message):
 
 
 class Use(Message):
-    """As ``Load``, for a model that the operator installed."""
+    """Load a model that the operator installed, by its name."""
 
     model: Count
     name: Name
@@ -184,15 +197,19 @@ class Use(Message):
 
 
 class Unload(Message):
+    """Release a model, once no open request uses it."""
+
     model: Count
 
 
 class Trim(Message):
+    """Have the workers release the temporary memory that they keep for a model."""
+
     model: Count
 
 
 class QuerySupport(Message, tag="survey"):
-    """Asks which nodes a device supports. Carries a model, as ``Load`` does."""
+    """Ask which nodes of a model a device supports. Carries the model, as ``Load`` does."""
 
     model: Count
     device: Name
@@ -201,22 +218,24 @@ class QuerySupport(Message, tag="survey"):
 
 
 class QueryDevices(Message, tag="devices"):
-    """Asks what devices there are. The query takes up a model id until it is answered."""
+    """Ask what devices there are. Like ``QuerySupport``, it takes up an unused model id."""
 
     model: Count
 
 
-# From the client: through ZeroMQ, each in one frame behind the client's token, or on a line.
+# From the client, on a direct connection, or through ZeroMQ in one frame behind its token.
 
 
 class Submit(Message):
+    """Start a request, which gets exactly one ``Outcome``."""
+
     request: Count
     model: Count
     priority: Priority
     submitted_at: Seconds  # on CLOCK_MONOTONIC
     timeout_s: Seconds | None
-    line: Count  # where to answer; 0 is the lifeline
-    slot: Annotated[int, Meta(ge=0, lt=STATUS_SLOTS)] | None
+    line: Count  # the direct connection to answer on, or 0 for the lifeline
+    slot: Annotated[int, Meta(ge=0, lt=STATUS_SLOTS)] | None  # its byte in the status table
     inputs: Annotated[tuple[Input, ...], Meta(max_length=MAX_TENSORS)]
     outputs: Annotated[tuple[OutputSlot, ...], Meta(max_length=MAX_TENSORS)]
     profile_runs: Annotated[int, Meta(ge=0, le=MAX_PROFILE_RUNS)] = 0
@@ -224,6 +243,8 @@ class Submit(Message):
 
 
 class Cancel(Message):
+    """Cancel a request. The only answer is that request's ``Outcome``."""
+
     request: Count
 
 
@@ -231,6 +252,8 @@ class Cancel(Message):
 
 
 class Welcome(Message):
+    """The answer to ``Hello``, with the limits that apply to this client."""
+
     version: int
     cores: int
     max_memory_bytes: int
@@ -240,17 +263,17 @@ class Welcome(Message):
 
 
 class Disconnect(Message, tag="farewell"):
-    """Why the broker is about to close this connection."""
+    """The broker is about to close this connection, for this reason."""
 
     failure: Failure
 
 
 class Started(Message):
-    """From an embedded daemon to its owner, which otherwise gets ``Disconnect``."""
+    """An embedded daemon tells its owner that it is ready. If it fails, it sends ``Disconnect``."""
 
 
 class Loaded(Message):
-    """A model without ``outputs`` declares nothing: it takes and gives any tensors."""
+    """A model is ready. One without ``outputs`` declares nothing, and takes any tensors."""
 
     model: int
     device: str
@@ -259,7 +282,7 @@ class Loaded(Message):
 
 
 class NotLoaded(Message):
-    """``missing`` names the sidecars with which another ``Load`` may succeed."""
+    """A load or a query failed. Another try may succeed with the ``missing`` external files."""
 
     model: int
     failure: Failure
@@ -267,13 +290,13 @@ class NotLoaded(Message):
 
 
 class QueryResult(Message, tag="informed"):
-    """Carries a memfd with the answer to ``QuerySupport`` or ``QueryDevices``, in msgpack."""
+    """The answer to ``QuerySupport`` or ``QueryDevices``. Carries it as msgpack in a memfd."""
 
     model: int
 
 
 class Outcome(Message):
-    """The end of a request. ``overloaded`` says that the same request may be accepted later."""
+    """A request has ended. ``overloaded`` says that the same request may be accepted later."""
 
     request: int
     status: RequestStatus

@@ -42,6 +42,7 @@ def memfd_create(name: str) -> int:
 
 
 def protect(address: int, size: int, protection: int) -> None:
+    """Set whether a range of pages can be read, written or executed."""
     _checked(_libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), protection))
 
 
@@ -56,6 +57,7 @@ def send_signal(pidfd: int, number: signal.Signals) -> None:
 
 
 def threads_of(pid: int) -> list[int]:
+    """Return the ids of a process's threads, or only ``pid`` if they cannot be listed."""
     try:
         return list(map(int, os.listdir(f"/proc/{pid}/task")))
     except OSError:
@@ -63,9 +65,13 @@ def threads_of(pid: int) -> list[int]:
 
 
 def signal_threads(pid: int, pidfd: int, number: signal.Signals) -> None:
-    """Signal each thread. A signal for the process waits for whichever thread it was given to."""
+    """Signal a process and each of its threads.
+
+    A signal for the process alone would wait until the one thread that it was given to runs.
+    """
     threads = threads_of(pid)
-    if _libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0) == 0:  # so the pid was its
+    # Success shows that the process is still there, so the listed threads were not another's.
+    if _libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0) == 0:
         for thread in threads:
             _libc.syscall(_TGKILL, pid, thread, int(number))
 
@@ -77,6 +83,7 @@ def trim_heap() -> None:
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when the thread that started it ends."""
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0))
 
 

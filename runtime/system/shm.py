@@ -28,7 +28,7 @@ class Fd:
         self.number = number
 
     def __del__(self, _close: object = os.close) -> None:
-        _close(self.number)  # type: ignore[operator]  # bound early: `os` may be gone at exit
+        _close(self.number)  # type: ignore[operator]  # At exit, `os` may be gone already.
 
 
 def aligned(size: int) -> int:
@@ -40,12 +40,12 @@ def format_size(size: float) -> str:
 
 
 def create(purpose: str) -> Fd:
-    """An empty file in memory."""
+    """Create an empty file in memory. ``purpose`` goes into the name that /proc shows."""
     return Fd(linux.memfd_create(f"trilane-{purpose}"))
 
 
 def allocate(purpose: str, size: int) -> Fd:
-    """Zeroed memory whose size can never change. Pages cost nothing until they are touched."""
+    """Create zeroed memory whose size can never change. Pages cost nothing until touched."""
     fd = create(purpose)
     os.ftruncate(fd.number, size)
     fcntl.fcntl(fd.number, _F_ADD_SEALS, _FIXED_SIZE)
@@ -68,7 +68,10 @@ def frozen_copy(purpose: str, data: bytes) -> Fd:
 
 
 def sealed_size(fd: Fd | None, *, frozen: bool = False) -> int:
-    """The size of another process's memfd, once it is certain that it cannot change."""
+    """Return the size of another process's memfd, or raise unless seals fix that size.
+
+    With ``frozen``, its content must be sealed too.
+    """
     needed = _FROZEN if frozen else _FIXED_SIZE
     try:
         if fd is not None and fcntl.fcntl(fd.number, _F_GET_SEALS) & needed == needed:
@@ -84,7 +87,7 @@ def map_writable(fd: Fd) -> mmap.mmap:
 
 
 def map_window(fd: Fd, offset: int, size: int) -> mmap.mmap:
-    """Part of any file, which is read-only if the file is. ``offset`` is a multiple of a page."""
+    """Map part of any file, read-only if the file is. ``offset`` is a multiple of a page."""
     try:
         return mmap.mmap(fd.number, size, offset=offset)
     except PermissionError:
@@ -92,7 +95,7 @@ def map_window(fd: Fd, offset: int, size: int) -> mmap.mmap:
 
 
 def map_frozen(fd: Fd) -> memoryview:
-    """Map a frozen file. Privately, since before Linux 6.7 its seal forbids any shared mapping."""
+    """Map a frozen file privately, since before Linux 6.7 its seal forbids a shared mapping."""
     if os.fstat(fd.number).st_size == 0:
         return memoryview(b"")
     return memoryview(mmap.mmap(fd.number, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))

@@ -1,3 +1,5 @@
+"""The programs and files in examples/ work as they stand."""
+
 import importlib.util
 import os
 import re

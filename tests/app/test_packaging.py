@@ -1,3 +1,5 @@
+"""The package ships all of its source, and CI runs the README's test command."""
+
 import importlib.resources
 import re
 import tomllib

@@ -1,4 +1,4 @@
-"""The interface between Trilane's processes and a device.
+"""The interface between Trilane's processes and a backend.
 
 A model is compiled once, in a process of its own, into an *image*: read-only bytes that every
 worker maps. A backend reports what is the caller's fault by raising a ``TrilaneError``; any other
@@ -26,15 +26,15 @@ from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.workspace import check_memory
 
 Checkpoint: TypeAlias = Callable[[], None]
-"""Raises if the work should stop; costs about a microsecond.
+"""A function that raises if the run has been interrupted. A call costs about a microsecond.
 
-Calling it every few milliseconds lets a cancelled request end without costing the worker its life.
+Call it every few milliseconds, so that a cancelled request can end without its worker being killed.
 What it raises derives from ``BaseException`` and must be let through.
 """
 
 
 _WARM_SIZE = 8
-"""Of a dynamic dimension in the trial run, other than the first."""
+"""The size of a dynamic dimension in the trial run. A dynamic first dimension gets 1."""
 
 
 def _zeros(spec: TensorSpec) -> Array:
@@ -45,9 +45,9 @@ def _zeros(spec: TensorSpec) -> Array:
 
 
 class Executable(ABC):
-    """A compiled model, opened in one worker. But for ``interrupt``, calls never overlap.
+    """A compiled model, opened in one worker. Calls never overlap, except for ``interrupt``.
 
-    Apps share it, so a run must leave nothing behind that a later run's outputs depend on.
+    Clients share it, so a run must leave nothing behind that a later run's outputs depend on.
     """
 
     @abstractmethod
@@ -60,17 +60,20 @@ class Executable(ABC):
         """
 
     def warm(self, signature: Signature, checkpoint: Checkpoint) -> None:
-        """Do ahead of time whatever would make the first ``run`` slow. By default: run on zeros."""
+        """Do ahead of time whatever would make the first ``run`` slow. The default runs zeros."""
         with contextlib.suppress(InvalidDataError, ResourceExhaustedError):
             self.run([_zeros(spec) for spec in signature.inputs], checkpoint)
 
     def interrupt(self) -> None:  # noqa: B027
-        """From another thread: make ``run`` reach a checkpoint soon. It may be a false alarm."""
+        """Make ``run`` reach a checkpoint soon.
+
+        It is called from another thread, and possibly when no run needs to end.
+        """
 
     def profile(
         self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int
     ) -> Sequence[Sequence[Timing]]:
-        """The steps of each of so many runs. By default a whole run is one step."""
+        """Run so many times, and return each run's steps. By default a run is one step."""
         timings = []
         for _ in range(runs):
             checkpoint()
@@ -87,14 +90,17 @@ class Executable(ABC):
 
 
 class Backend(ABC):
-    """A device. Its module is imported before processes fork, so import the engine in methods."""
+    """A device that compiles models and opens their images.
+
+    Its module is imported before processes fork, so import the engine inside the methods.
+    """
 
     name: ClassVar[str]
     type: ClassVar[str] = "cpu"
     formats: ClassVar[tuple[str, ...] | None] = None
-    """Which of "onnx", "tflite", "graph" and "npubin" it reads. ``None`` offers it every file."""
+    """Which of "onnx", "tflite", "graph" and "npubin" it reads. With ``None`` it gets any file."""
     relative_time: ClassVar[Performance] = Performance(1, 1, 1)
-    """What it takes where the core takes 1. ``device="auto"`` tries the lowest first."""
+    """Its time, where the compute core's is 1. ``device="auto"`` tries the lowest first."""
     caches: ClassVar[bool] = True
     """Whether an image may be kept on disk, for as long as ``version`` stays the same."""
     remedy: ClassVar[str] = ""
@@ -102,7 +108,7 @@ class Backend(ABC):
 
     @abstractmethod
     def version(self) -> str:
-        """Import the engine, and give its version. ``ImportError`` means that it is missing."""
+        """Import the engine and return its version. ``ImportError`` means that it is missing."""
 
     @abstractmethod
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
@@ -113,4 +119,7 @@ class Backend(ABC):
 
     @abstractmethod
     def open(self, image: memoryview, threads: int) -> Executable:
-        """Make an image runnable on so many threads. It is aligned to 64 bytes; use it in place."""
+        """Make an image runnable on so many threads.
+
+        The image is aligned to 64 bytes. Use it in place, since all workers share its memory.
+        """

@@ -1,4 +1,4 @@
-"""Trilane's own device: the compute core."""
+"""The backend "core", which runs models on Trilane's own compute core."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _selections: WeakKeyDictionary[ModelSource, Selection] = WeakKeyDictionary()
 
 
 class CoreExecutable(Runner, Executable):
-    """The core's runner already has most methods of an executable."""
+    """A model on the compute core. ``Runner`` already has most methods of an executable."""
 
     def profile(
         self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int
@@ -45,6 +45,8 @@ class CoreExecutable(Runner, Executable):
 
 
 class CoreBackend(Backend):
+    """Compiles to machine code, or to a portable image where the host can have none."""
+
     name = "core"
     formats = "onnx", "tflite", "graph", "npubin"
 
@@ -68,9 +70,9 @@ class CoreBackend(Backend):
 
 
 def preload_compiler() -> None:
-    """Do once, in the template, what every compilation would.
+    """Do once, in the fork server, the imports and checks that every compilation needs.
 
-    LLVM is left to the compilers that need it, since the template would keep its memory for good.
+    LLVM is left to the compilers that need it, since the fork server would keep its memory.
     """
     from trilane.workers.compute.importers import from_image, listing, reading  # noqa: F401
     from trilane.workers.compute.native.lowering import coverage  # noqa: F401
@@ -89,7 +91,7 @@ def write_portable(source: ModelSource, image: BinaryIO) -> Signature:
 
 
 def is_mostly_native(source: ModelSource) -> bool:
-    """Whether the core can run a model, with nearly all of its arithmetic as native code."""
+    """Whether the compute core can run a model with nearly all its arithmetic as native code."""
     from trilane.workers.compute.native.lowering.coverage import native_share
 
     try:
@@ -116,9 +118,9 @@ def _optimised(source: ModelSource) -> IrGraph:
 
 
 def common_signature(source: ModelSource) -> Signature | None:
-    """What the core would make of a model's tensors, unless it lacks some operator.
+    """Return the signature that the compute core gives a model, or ``None`` if it cannot run it.
 
-    Other devices adopt it and its errors, so that a model looks the same wherever it lands.
+    Other backends adopt it and its errors, so that a model looks the same wherever it lands.
     """
     from trilane.workers.compute import passes
     from trilane.workers.compute.ir.lower import signature_of
@@ -139,7 +141,7 @@ def _read(source: ModelSource) -> IrGraph:
 
 @cache
 def _fingerprint() -> str:
-    """Of the code that writes and reads images, which a version number does not pin down."""
+    """Hash the code that writes and reads images, which a version number does not pin down."""
     import blake3
 
     files = sorted(Path(workers.__path__[0]).rglob("*.py"))

@@ -1,4 +1,7 @@
-"""Models that are Python code. Only the operator can install one; its image is its reference."""
+"""Models that are Python code, which only the operator can install.
+
+The image of such a model is the reference to its factory, ``package.module:factory``.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,10 @@ DEVICE = "python"
 
 
 class Function:
-    """A callable on arrays, with the tensors that it takes and gives, for a factory to return.
+    """What a model's factory returns: a callable on arrays, with its inputs and outputs.
 
-    It gives an array, a tuple or list of them, or a mapping by name. A factory may return a bare
-    callable too, whose inputs then go unchecked and which is not warmed.
+    The callable returns an array, a tuple or list of them, or a mapping by name. A factory may also
+    return a bare callable, whose inputs then go unchecked and which gets no trial run.
     """
 
     def __init__(
@@ -32,6 +35,8 @@ class Function:
 
 
 class PythonModel(Executable):
+    """Imports a factory, calls it once, and runs what it returned."""
+
     def __init__(self, reference: str) -> None:
         try:
             factory = pkgutil.resolve_name(reference)
@@ -79,6 +84,7 @@ def _as_tensor(value: object) -> Array:
 
 
 def _as_declared(value: object, spec: TensorSpec) -> Array:
+    """Check an output against its spec. One float type is converted to another."""
     if type(value) is np.ndarray and value.dtype is spec.dtype and value.shape == spec.shape:
         return value
     array = _as_tensor(value)

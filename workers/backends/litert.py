@@ -1,6 +1,6 @@
-"""The device "litert", with its default kernels.
+"""The backend "litert", which runs TFLite files on LiteRT with its default kernels.
 
-The image is the TFLite file, and a byte that says whether it has variables.
+The image is the TFLite file, then a byte that says whether it has variables.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class LiteRtBackend(Backend):
 
 def _why_unsupported(operator: str) -> str | None:
     if operator in _STATEFUL:
-        return f"{operator} keeps state between runs, which apps and workers cannot share"
+        return f"{operator} keeps state between runs, which clients and workers cannot share"
     if operator.startswith("custom") and not any(f"'{name}'" in operator for name in _BUILT_IN):
         return f"it lacks the {operator}"
     return None
@@ -78,7 +78,7 @@ def _interpreter(model: memoryview, threads: int) -> Any:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The engine announces its delegate on stderr, and has no setting against that."""
+    """Discard stderr for a while, since LiteRT announces its delegate there whatever is set."""
     with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:
@@ -95,6 +95,8 @@ def _spec(details: dict[str, Any]) -> TensorSpec:
 
 
 class _Interpreter(Executable):
+    """A model on LiteRT. It has no checkpoints, so only killing the worker ends a run early."""
+
     def __init__(self, image: memoryview, threads: int) -> None:
         self._model, self._has_state, self._threads = image[:-1], image[-1], threads
         self._start()
@@ -111,12 +113,12 @@ class _Interpreter(Executable):
             if [array.shape for array in inputs] != self._shapes:
                 self._resize(inputs)
             if self._has_state:
-                interpreter.reset_all_variables()  # a sequence's state starts from zeros
+                interpreter.reset_all_variables()  # Each sequence's state starts from zeros.
             for index, array in zip(self._inputs, inputs):  # noqa: B905
                 interpreter.set_tensor(index, array)
             interpreter.invoke()
         except (ValueError, RuntimeError) as error:
-            self._start()  # it would repeat this error's text in the next, to another app
+            self._start()  # The old interpreter would repeat this error's text to another client.
             cause = " ".join(str(error).split())
             raise InvalidDataError(f"LiteRT cannot run these inputs: {cause}") from None
         return list(map(self._output, self._outputs))
@@ -130,7 +132,7 @@ class _Interpreter(Executable):
     def _output(self, index: int) -> Array:
         try:
             return np.asarray(self._interpreter.get_tensor(index))
-        except ValueError:  # which is its answer for an empty one
+        except ValueError:  # LiteRT raises this for an empty tensor.
             details = self._interpreter.get_output_details()[self._outputs.index(index)]
             if 0 not in details["shape"]:
                 raise

@@ -22,17 +22,21 @@ _LARGE_BYTES = 1024
 
 
 def graph_of(image: memoryview) -> bytes:
+    """Return the serialised model that an image holds after its weights."""
     end = len(image) - _LENGTH.size
     return bytes(image[end - _LENGTH.unpack_from(image, end)[0] : end])
 
 
 def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO) -> None:
-    """No tensor is left with a location that the model's author chose, for the engine to open."""
+    """Write a model's image, moving its large weights out of ``model``.
+
+    No tensor keeps a location that the model's author chose, since the engine would open it.
+    """
     external = []
     for tensor in model.graph.initializer:
         data = _take_bytes(tensor, sidecars)
         may_be_sizes = len(tensor.dims) == 1 and tensor.data_type in (tensor.INT32, tensor.INT64)
-        if len(data) >= _LARGE_BYTES and not may_be_sizes:  # shape inference reads only inline data
+        if len(data) >= _LARGE_BYTES and not may_be_sizes:  # Shape inference needs sizes inline.
             external.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
         elif data:
             tensor.raw_data = bytes(data)
@@ -48,6 +52,7 @@ def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO
 
 
 def _take_bytes(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> bytes | memoryview:
+    """Remove a tensor's raw or external data from it, and return that data."""
     from trilane.workers.compute.importers.from_onnx.tensors import external_bytes
     from trilane.workers.compute.shapes import OperandError
 
@@ -62,7 +67,10 @@ def _take_bytes(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> byte
 
 
 def _tensors_within(message: Any) -> Iterator[TensorProto]:
-    """By reflection, so that none is missed in a function, an attribute or a later addition."""
+    """Yield every tensor in a protobuf message.
+
+    Reflection misses none in a function, in an attribute, or in a field that ONNX adds later.
+    """
     if message.DESCRIPTOR.name == "TensorProto":
         yield message
         return

@@ -1,4 +1,7 @@
-"""The device "onnxruntime". The compiler optimises the graph; workers use its weights in place."""
+"""The backend "onnxruntime". The compiler optimises the graph; workers use its weights in place.
+
+The image is that of ``onnx_image``, then a byte that says whether the graph is optimised.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ from trilane.workers.compute.limits import MAX_RUN_BYTES
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-_LARGEST_OPTIMISED_BYTES = 2**30  # the engine saves a graph as one protobuf, of 2 GiB at most
+_LARGEST_OPTIMISED_BYTES = 2**30  # The engine saves a graph as one protobuf, of 2 GiB at most.
 _OPTIMISED = b"\1"
 _TYPES = {"float": "float32", "double": "float64"}
 _PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ (.*?\) (const )?)?")
@@ -43,7 +46,7 @@ _IDENTITY = bytes.fromhex(
 
 @cache
 def _engine() -> Any:
-    """With one bounded arena, which all the models of this process share."""
+    """Import onnxruntime, and give it one bounded arena for all the models of this process."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime as ort
 
@@ -77,7 +80,11 @@ def _session(graph: bytes, options: Any, weights: memoryview | None = None) -> A
 
 @cache
 def _shrinker() -> Callable[[], object]:
-    """The arena shrinks only at the end of a run, and never gives up the first run's region."""
+    """Return a function that frees the arena's unused memory, by running a tiny model.
+
+    The arena shrinks only at the end of a run. It never gives up the first run's region, so the
+    tiny model runs once here, before any other.
+    """
     options = _engine().RunOptions()
     options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     shrink = partial(_session(_IDENTITY, _options()).run, None, {"x": [0.0]}, options)
@@ -86,6 +93,7 @@ def _shrinker() -> Callable[[], object]:
 
 
 def _cause(error: Exception) -> str:
+    """Return the engine's message on one line, without its status code and source location."""
     return " ".join(_PREAMBLE.sub("", str(error)).split())
 
 
@@ -135,7 +143,10 @@ class OnnxRuntimeBackend(Backend):
 
 
 def _fix_initialisers(model: ModelProto) -> None:
-    """Old files list them as inputs, which those that are optimised away would then become."""
+    """Remove the initialisers from the graph's inputs, where old files list them.
+
+    One that is optimised away would otherwise become a real input.
+    """
     stored, inputs = {tensor.name for tensor in model.graph.initializer}, model.graph.input
     for index in reversed(range(len(inputs))):
         if inputs[index].name in stored:
@@ -144,7 +155,10 @@ def _fix_initialisers(model: ModelProto) -> None:
 
 
 def _forget_shapes(model: ModelProto) -> None:
-    """Those declared for anything but inputs are often stale, and the engine would fold them."""
+    """Remove every declared shape but the inputs'.
+
+    They are often stale, and the engine would fold them into constants.
+    """
     from trilane.workers.compute.importers.from_onnx.order import all_graphs
 
     for _, graph in all_graphs(model.graph):
@@ -164,7 +178,7 @@ def _signature(session: Any, model: ModelProto) -> Signature:
         shape = tuple(
             size if isinstance(size, int) and size >= 0 else None for size in argument.shape
         )
-        known = shape or argument.name in ranked  # it gives () for an unknown rank too
+        known = shape or argument.name in ranked  # The engine gives () for an unknown rank too.
         return TensorSpec(argument.name, shape if known else None, dtype)
 
     return Signature(
@@ -180,7 +194,10 @@ def _refusal(model: ModelProto, error: Exception) -> TrilaneError:
 
 
 def _refused_nodes(model: ModelProto) -> Iterator[tuple[str, str]]:
-    """The engine names only the first node that it lacks, so each is tried alone."""
+    """Yield the name of each node that the engine lacks, with the reason.
+
+    The engine names only the first such node, so each is tried alone.
+    """
     from onnx import TensorProto, helper, shape_inference
 
     graph = shape_inference.infer_shapes(model).graph
@@ -209,6 +226,8 @@ def _refused_nodes(model: ModelProto) -> Iterator[tuple[str, str]]:
 
 
 class _Session(Executable):
+    """A model on onnxruntime."""
+
     def __init__(self, image: memoryview, threads: int, *, optimised: bool) -> None:
         self._shrink = _shrinker()
         self._image, self._threads, self._optimised = image, threads, optimised
@@ -229,6 +248,7 @@ class _Session(Executable):
         return self._run(self._session, inputs, checkpoint)
 
     def _run(self, session: Any, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
+        """Run the model. After an ``interrupt`` that was not meant for this run, start again."""
         feed, options = dict(zip(self._inputs, inputs, strict=True)), self._run_options
         while True:
             checkpoint()
@@ -264,7 +284,7 @@ class _Session(Executable):
 
 
 def _timings(events: Sequence[dict[str, Any]]) -> Iterator[list[Timing]]:
-    """A run's event follows those of its nodes. Times are in microseconds."""
+    """Split the engine's trace into runs. A run's event follows those of its nodes."""
     nodes: list[dict[str, Any]] = []
     for event in events:
         if event["name"].endswith("_kernel_time"):
@@ -275,6 +295,7 @@ def _timings(events: Sequence[dict[str, Any]]) -> Iterator[list[Timing]]:
 
 
 def _timing(event: dict[str, Any], origin: int) -> Timing:
+    """Convert a node's event, whose times are in microseconds."""
     facts, name = event["args"], event["name"].removesuffix("_kernel_time")
     weights, written = int(facts["parameter_size"]), int(facts["output_size"])
     times_ms = (event["ts"] - origin) / 1000, event["dur"] / 1000

@@ -1,4 +1,4 @@
-"""The devices by name, and the plug-ins that add devices and operators."""
+"""The backends by name, and the plug-ins that add backends and operators."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ ENTRY_POINT_GROUP = "trilane.backends"
 
 
 class Registry:
-    """A plug-in that cannot be loaded is in ``broken``, with the cause, and harms no other."""
+    """The built-in backends, and the plug-ins from the settings and from entry points.
+
+    A plug-in that cannot be loaded harms no other. It is listed in ``broken``, with the cause.
+    """
 
     def __init__(self, references: Sequence[str]) -> None:
         built_in = CoreBackend(), OnnxRuntimeBackend(), LiteRtBackend()

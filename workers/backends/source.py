@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class ModelSource:
-    """A model file, and the files beside it that it refers to, by the names that it uses.
+    """A model file's bytes, with its external files as ``sidecars``, by the names that it uses.
 
-    A model whose graphs lie within each other deeper than ``max_nesting`` must be refused.
+    A backend must refuse a model whose graphs are nested deeper than ``max_nesting``.
     """
 
     data: memoryview
@@ -30,21 +30,27 @@ class ModelSource:
 
     @cached_property
     def format(self) -> str | None:
-        """One of ``Backend.formats``. Whatever is not known to be something else is "onnx"."""
+        """The file's format, as in ``Backend.formats``, or ``None`` if it is plainly no model.
+
+        A file that is not known to be something else counts as "onnx".
+        """
         try:
             return "npubin" if npubin.is_npubin(self.data) else formats.identify(self.data)
         except InvalidModelError:
             return None
 
     def nodes(self) -> Sequence[ListedNode]:
-        """The ``name``, ``operator``, ``inputs`` and ``outputs`` of each node in the file."""
-        from trilane.workers.compute.importers import listing  # and with it the parsers
+        """List the file's nodes, each with ``name``, ``operator``, ``inputs`` and ``outputs``."""
+        from trilane.workers.compute.importers import listing  # This loads the parsers.
 
         return listing.list_nodes(self.data, self.max_nesting)[1]
 
 
 class MissingSidecarsError(Exception):
-    """The model refers to other files. The client opens them, and the compilation starts again."""
+    """Raise this if the model refers to external files that ``sidecars`` lacks.
+
+    The client then sends the files with these ``names``, and the compilation starts again.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__(", ".join(names))
@@ -52,11 +58,12 @@ class MissingSidecarsError(Exception):
 
 
 def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
+    """Map a snapshot, and split it into the model and its external files."""
     try:
         view, files = shm.map_frozen(snapshot.fd), snapshot.sidecars
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"the model's file cannot be mapped: {error}") from None
     if any(file.offset + file.size > len(view) for file in files):
-        raise InvalidArgumentError("a sidecar lies outside the model's memfd.")
+        raise InvalidArgumentError("an external file lies outside the model's memfd.")
     sidecars = {file.name: view[file.offset : file.offset + file.size] for file in files}
     return ModelSource(view[: snapshot.size], sidecars, max_nesting)

@@ -1,4 +1,4 @@
-"""What the daemon's devices are, which of them gets a model, and which nodes each can run."""
+"""Choosing the backend that gets a model, and reporting on the backends and what they support."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 
 _T = TypeVar("_T")
 _NUMPY_TIME = Performance(2, 2, 2)
-"""What the core is taken to need for a model that leaves much to its numpy kernels."""
+"""The compute core's relative time for a model that leaves much to its numpy kernels."""
 
 
 def on_best_backend(
@@ -33,7 +33,11 @@ def on_best_backend(
     attempt: Callable[[Backend, str], _T],
     suits_core: Callable[[], bool],
 ) -> _T:
-    """Call ``attempt`` with each suitable backend and its version, until one does not refuse."""
+    """Call ``attempt`` with each suitable backend and its version, until one does not refuse.
+
+    ``suits_core`` says whether the compute core would run the model mostly as native code. It is
+    called only if there is a choice. If every backend refuses, the error gives all their reasons.
+    """
     refusals: list[NotSupportedError] = []
     malformed: InvalidModelError | None = None
     for backend in _candidates(registry, device, source, suits_core):
@@ -41,13 +45,14 @@ def on_best_backend(
             return attempt(backend, _version(backend))
         except NotSupportedError as error:
             refusals.append(error)
-        except InvalidModelError as error:  # which a device that is offered every file says often
+        except InvalidModelError as error:
+            # A backend that is offered every file says this of all that are not its own.
             if backend.formats is not None or device != "auto":
                 malformed = error
     if malformed is not None:
         raise malformed
     if not refusals and source.format is None:
-        formats.identify(source.data)  # which says what the file is
+        formats.identify(source.data)  # This raises an error that says what the file is.
     if not refusals:
         raise NotSupportedError(f"the device {device!r} does not read {source.format} models.")
     reasons: dict[str, str] = {}
@@ -59,7 +64,10 @@ def on_best_backend(
 def _candidates(
     registry: Registry, device: str, source: ModelSource, suits_core: Callable[[], bool]
 ) -> list[Backend]:
-    """The fastest first. Among equals the core leads, and plug-ins follow in a fixed order."""
+    """Return the backends that read this format, the fastest first.
+
+    Among equals the compute core leads, and plug-ins follow in a fixed order.
+    """
     chosen = list(registry.backends.values()) if device == "auto" else [registry.find(device)]
     readers = [b for b in chosen if b.formats is None or source.format in b.formats]
     times = {backend.name: backend.relative_time for backend in readers}
@@ -71,8 +79,8 @@ def _candidates(
         for kind in ("float16", "float32", "quant8")
     }
     if orders["float16"] == orders["float32"] == orders["quant8"]:
-        return orders["float32"]  # and the file need not be parsed
-    with contextlib.suppress(InvalidModelError):  # it may be in a plug-in's own format
+        return orders["float32"]  # The file then need not be parsed.
+    with contextlib.suppress(InvalidModelError):  # It may be in a plug-in's own format.
         return orders[listing.weight_type(source.data, source.format, source.max_nesting)]
     return orders["float32"]
 
@@ -93,7 +101,10 @@ def _why_unready(backend: Backend, error: Exception) -> str:
 
 
 def support_by_node(registry: Registry, device: str, source: ModelSource) -> list[Verdict]:
-    """A refusal that blames no node holds for all of them."""
+    """Compile a model, and say of each node whether it is supported.
+
+    A refusal that blames no node holds for all of them.
+    """
 
     def attempt(backend: Backend, _: str) -> None:
         with shm.frozen_file("image") as (_fd, image):
@@ -112,6 +123,7 @@ def support_by_node(registry: Registry, device: str, source: ModelSource) -> lis
 
 
 def describe_all(registry: Registry) -> list[Device]:
+    """Describe each backend, and then each plug-in that could not be loaded."""
     broken = registry.broken.items()
     return [
         *map(_describe, registry.backends.values()),
@@ -143,5 +155,6 @@ def _describe(backend: Backend) -> Device:
 
 
 def _why_slow() -> str | None:
+    """Say why the compute core has no native code on this host, if it has none."""
     obstacle = host().obstacle
     return obstacle and f"it runs its numpy kernels, which are far slower, since {obstacle}."

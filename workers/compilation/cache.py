@@ -35,7 +35,7 @@ _SIGNATURES = msgspec.msgpack.Decoder(tuple[list[Spec], list[Spec]])
 
 
 class Image(NamedTuple):
-    """A compiled model, within a file."""
+    """A compiled model: the first ``size`` bytes of a file, and the model's signature."""
 
     file: Fd
     size: int
@@ -43,17 +43,20 @@ class Image(NamedTuple):
 
 
 def cache_folder(settings: Settings) -> Path:
-    """systemd gives a service ``CACHE_DIRECTORY``."""
+    """Return the folder in the settings, or systemd's ``CACHE_DIRECTORY``, or the user's own."""
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     chosen = settings.cache_dir or os.environ.get("CACHE_DIRECTORY") or f"{home}/trilane"
     return Path(os.path.expanduser(chosen))
 
 
 class Cache:
+    """The cache folder, which any number of compilers may use at once."""
+
     def __init__(self, settings: Settings) -> None:
         self._folder, self._max_bytes = cache_folder(settings), settings.cache_mb * MIB
 
     def find(self, key: bytes) -> Image | None:
+        """Return the entry with this key, unless it is absent or damaged."""
         if not self._max_bytes:
             return None
         try:
@@ -67,11 +70,12 @@ class Cache:
             log.warning("trilane: %s is damaged, and will be made again", self._path(key))
             return None
         with contextlib.suppress(OSError):
-            os.utime(file.number)  # the least recently used go first
+            os.utime(file.number)  # Eviction goes by this time.
         signature = signature_from_wire(*_SIGNATURES.decode(view[size : -_TRAILER.size]))
         return Image(file, size, signature)
 
     def store(self, key: bytes, image: Image) -> None:
+        """Add an entry, unless it is larger than the whole cache. A failure is only logged."""
         described = msgspec.msgpack.encode([list(map(to_wire, side)) for side in image.signature])
         parts = shm.map_frozen(image.file), described, image.size.to_bytes(8, "little")
         size = image.size + len(described) + _TRAILER.size
@@ -82,7 +86,7 @@ class Cache:
             self._check_folder()
             self._evict(size)
             self._write(self._path(key), [*parts, digest(*parts, key=key)])
-            self._evict(0)  # other compilers may have added theirs meanwhile
+            self._evict(0)  # Other compilers may have added entries meanwhile.
         except OSError as error:
             log.warning("trilane: cannot cache a model in %s: %s", self._folder, error.strerror)
 
@@ -90,12 +94,13 @@ class Cache:
         return self._folder / f"{key.hex()}.image"
 
     def _check_folder(self) -> None:
+        """Refuse a folder that others may write to, since images hold machine code."""
         found = self._folder.stat()
         if found.st_uid != os.geteuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise PermissionError(0, "other users may write to it")
 
     def _write(self, path: Path, parts: list[bytes | memoryview]) -> None:
-        """Without fsync, since the checksum finds what a power cut leaves."""
+        """Write a file and rename it into place. The checksum makes an fsync needless."""
         fd, partial = tempfile.mkstemp(prefix=f"{path.name}.", dir=self._folder)
         try:
             with open(fd, "wb") as file:
@@ -105,7 +110,10 @@ class Cache:
             Path(partial).unlink(missing_ok=True)
 
     def _evict(self, size: int) -> None:
-        """What a killed compiler has left half written ages like any entry."""
+        """Delete the least recently used entries, until a new one of ``size`` bytes fits.
+
+        A file that a killed compiler left half written ages like any entry.
+        """
         entries = []
         for path in self._folder.iterdir():
             with contextlib.suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""When two models are the same, for the cache and for sharing."""
+"""The keys that tell when two models are the same, for the cache and for sharing."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BYTES_PER_THREAD = 2**22
 
 
 def digest(*parts: bytes | memoryview, key: bytes = bytes(32)) -> bytes:
-    """Cryptographic, or one app could make its model pass for another's."""
+    """Hash with BLAKE3. A weaker hash would let one client's model pass for another's."""
     wanted = 1 + sum(map(len, parts)) // _BYTES_PER_THREAD
     hasher = blake3(key=key, max_threads=min(wanted, _MAX_THREADS, len(os.sched_getaffinity(0))))
     for part in parts:
@@ -29,10 +29,11 @@ def key_of(*facts: object) -> bytes:
 
 
 def content_key(source: ModelSource) -> bytes:
+    """Return the key of a model's bytes, its external files and its limit on nesting."""
     sidecars = {name: digest(data) for name, data in sorted(source.sidecars.items())}
     return key_of(digest(source.data), sidecars, source.max_nesting)
 
 
 def processor() -> str:
-    """Compilers make code for the processor at hand, and machines may share a home folder."""
+    """Describe this processor, since code is compiled for it and machines may share a cache."""
     return " ".join([os.uname().machine, str(mmap.PAGESIZE), *processor_flags()])

@@ -1,4 +1,4 @@
-"""A compiler process. It does one task: mostly, one model file in and one image out."""
+"""A compiler process. It does one task and exits; most tasks turn a model file into an image."""
 
 from __future__ import annotations
 
@@ -43,16 +43,18 @@ from trilane.workers.compilation.cache import Cache, Image
 from trilane.workers.conversion.signature import apply_conversions
 from trilane.workers.errors import failure_of
 
-# Whatever a parser makes of a damaged file, it ends.
+# These limits end a parser that a damaged file makes loop or allocate without end.
 MAX_CPU_SECONDS = 600
 BASE_BYTES, BYTES_PER_MODEL_BYTE = 4 * 2**30, 16
 
 
 class _BrokerGoneError(Exception):
-    """Apart from the ``EOFError`` or ``ConnectionError`` that a backend may raise."""
+    """The broker hung up. A backend's own ``EOFError`` or ``ConnectionError`` is not this."""
 
 
 class Compiler:
+    """Does one task for the broker: a load, an installation, a query or a check of plug-ins."""
+
     def __init__(
         self, broker: Channel[Task | Proceed], settings: Settings, registry: Registry
     ) -> None:
@@ -60,6 +62,7 @@ class Compiler:
         self._cache = Cache(settings)
 
     def serve(self) -> None:
+        """Receive one task, and send its result or its failure."""
         task, fd = self._broker.receive()
         assert not isinstance(task, Proceed)
         try:
@@ -101,12 +104,14 @@ class Compiler:
                 return _query_result(0, None)
 
     def _open(self, snapshot: model_files.Snapshot) -> ModelSource:
+        """Limit this process's time and memory by the model's size, and map the model."""
         _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
         size = os.fstat(snapshot.fd.number).st_size
         _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * size)
         return unpack(snapshot, self._settings.max_model_nesting)
 
     def _install(self, given: str) -> tuple[Compiled, Fd]:
+        """Compile a model from the settings, which is a path or a reference to a factory."""
         load = Load(0, "", "auto", (), 0, ())
         if refers_to_code(given):
             signature, reference = function.PythonModel(given).signature, given.encode()
@@ -131,7 +136,10 @@ class Compiler:
         )
 
     def _suits_core(self, source: ModelSource, content: bytes, load: Load) -> bool:
-        """The answer is kept in the cache, so that a cached model is loaded without being read."""
+        """Whether the compute core would run the model mostly as native code.
+
+        The answer is cached as an image of one byte, so that a cached model is never parsed.
+        """
         key = cache_keys.key_of(content, "is mostly native", self._registry.find("core").version())
         if found := self._cache.find(key):
             return bool(shm.map_frozen(found.file)[0])
@@ -144,9 +152,12 @@ class Compiler:
     def _load_on(
         self, source: ModelSource, content: bytes, load: Load, backend: Backend, version: str
     ) -> tuple[Compiled, Fd]:
-        core_version = self._registry.find(
-            "core"
-        ).version()  # the core reads every device's signatures
+        """Get the model's image for one backend, from the cache or by compiling it.
+
+        The broker is offered the key first. If it has that model already, it kills this process.
+        """
+        # Every backend takes its signatures from the compute core, so that version counts too.
+        core_version = self._registry.find("core").version()
         image_key = cache_keys.key_of(
             content, backend.name, version, core_version, cache_keys.processor()
         )
@@ -165,6 +176,7 @@ class Compiler:
         return self._describe(key, backend.name, image, load)
 
     def _describe(self, key: bytes, device: str, image: Image, load: Load) -> tuple[Compiled, Fd]:
+        """Check the model's signature, apply the caller's conversions, and make the answer."""
         signature, limit = image.signature, self._settings.max_tensors
         for side, specs in zip(signature._fields, signature, strict=True):
             if len(specs) > limit:
@@ -181,12 +193,13 @@ class Compiler:
 
 
 def _refuse_if_lookup(load: Load) -> None:
-    """The file of a load that only looks a model up may have changed since it was hashed."""
+    """Refuse to parse for an ``if_known`` load, whose file may have changed since its hashing."""
     if load.if_known:
         raise InvalidArgumentError("the daemon does not know this model.")
 
 
 def _limit(kind: int, amount: int) -> None:
+    """Lower a soft resource limit, unless it is lower already."""
     present, limit = resource.getrlimit(kind)
     if present == resource.RLIM_INFINITY or present > amount:
         resource.setrlimit(kind, (amount, limit))

@@ -14,19 +14,22 @@ from trilane.runtime.tensors import DTYPES, Quant, TensorSpec
 
 GRANULE = 64
 TILED = ("TRIV", "TRIV2")
-"""Both are (batch, channels / GRANULE, height, width, GRANULE), padded with the zero point."""
+"""Both have shape (N, C / GRANULE, H, W, GRANULE), with C padded by the zero point."""
 
 _STORED_AS = {"qasymm8": "uint8", "qsymm16": "int16"}
 
 
 class _RefusedError(Exception):
-    pass
+    """A conversion is impossible. ``apply_conversions`` adds which tensor it was."""
 
 
 def apply_conversions(
     side: str, specs: Sequence[TensorSpec], conversions: Sequence[ConversionSpec]
 ) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    """The caller's specs, and the model's with any layouts that the caller told."""
+    """Return the specs that the caller will see, and the model's own.
+
+    The model's own gain any ``model_layout`` that the caller gave. ``side`` is "input" or "output".
+    """
     names, own, converted = [spec.name for spec in specs], list(specs), list(specs)
     for wanted in conversions:
         indices = [i for i, name in enumerate(names) if wanted.tensor in (None, i, name)]
@@ -49,6 +52,7 @@ def channels_of(image: TensorSpec) -> int | None:
 
 
 def _with_model_layout(spec: TensorSpec, wanted: ConversionSpec) -> TensorSpec:
+    """Add the layout that the caller says the model has, unless the model shows another."""
     if wanted.model_layout is None:
         return spec
     if spec.layout not in (None, wanted.model_layout):
@@ -108,7 +112,11 @@ def _check_quant(spec: TensorSpec, wanted: ConversionSpec, dtype: np.dtype, quan
 
 
 def _implied_quant(spec: TensorSpec, wanted: ConversionSpec, dtype: np.dtype) -> Quant | None:
-    """A quantised type takes the model's scale. A plain integer type could mean either thing."""
+    """Choose the quantisation where the caller gave none.
+
+    A quantised type takes the model's scale. Another plain integer type is refused for a quantised
+    tensor, since it could mean the real values or the stored ones.
+    """
     if wanted.dtype == "qsymm16" and spec.quant:
         return Quant(spec.quant.scale, 0)
     if wanted.dtype == "qasymm8" and spec.quant and spec.dtype.itemsize == 1:

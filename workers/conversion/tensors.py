@@ -1,4 +1,4 @@
-"""Tensors between the caller's layout and type and the model's."""
+"""Converting a request's arrays between the caller's layout and type and the model's."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from trilane.workers.conversion.signature import GRANULE, TILED, channels_of
 
 
 class Conversion:
+    """Converts inputs from the caller's signature to the model's, and outputs back."""
+
     def __init__(self, caller: Signature, model: Signature) -> None:
         self._inputs = list(zip(caller.inputs, model.inputs, strict=True))
         self._outputs = list(zip(model.outputs, caller.outputs, strict=True))
@@ -32,7 +34,10 @@ class Conversion:
 
 
 def _retype(array: Array, source: TensorSpec, target: TensorSpec) -> Array:
-    """Keep the real values. Quantising saturates; for a plain integer type they have to fit."""
+    """Change an array's type and keep its real values.
+
+    Quantising saturates, whereas values must fit a plain integer type.
+    """
     if (source.dtype, source.quant) == (target.dtype, target.quant):
         return array
     wide = np.result_type(np.float32, source.dtype, target.dtype)
@@ -56,7 +61,7 @@ def _retype(array: Array, source: TensorSpec, target: TensorSpec) -> Array:
 
 
 def _arrange(array: Array, source: TensorSpec, target: TensorSpec) -> Array:
-    """By way of channels last."""
+    """Change an array's layout, going by way of NHWC."""
     if source.layout == target.layout:
         return array
     if "RAW" in (source.layout, target.layout):

@@ -1,4 +1,4 @@
-"""A burst in its worker: one long request, which runs the model each time that a doorbell rings."""
+"""A burst in its worker: one long request, which runs the model whenever its client asks."""
 
 from __future__ import annotations
 
@@ -19,18 +19,26 @@ from trilane.workers.execution.segments import Imported, Segment
 
 
 class Burst:
+    """The worker's end of a burst. It checks the segments, which come from the client."""
+
     def __init__(self, channel: BurstChannel, segments: Mapping[int, Segment]) -> None:
         self._ring, self._done = _eventfd(segments[channel.ring]), _eventfd(segments[channel.done])
         self._polls = channel.polls
         self._block = segments[channel.control].mapping
         if isinstance(segments[channel.control], Imported) or len(self._block) < control_block.SIZE:
-            raise InvalidArgumentError(f"a burst's panel is a memfd of {control_block.SIZE} bytes.")
+            raise InvalidArgumentError(
+                f"a burst's control block must be a memfd of {control_block.SIZE} bytes."
+            )
         self._serial = self._length = 0
 
     def serve(
         self, run: Callable[[], Delivery], command_fd: int, handle_commands: Callable[[], None]
     ) -> None:
-        """Until the owner closes it, or ``handle_commands`` raises."""
+        """Call ``run`` each time that the client writes to its eventfd, and report the result.
+
+        ``handle_commands`` is called whenever ``command_fd`` is readable. This goes on until the
+        client closes the burst, or ``handle_commands`` raises.
+        """
         ring, done, block = self._ring, self._done, self._block
         poller, wait_ms = select.poll(), 0 if self._polls else None
         for fd in (ring, command_fd):
@@ -64,6 +72,7 @@ class Burst:
             os.eventfd_write(done, 1)
 
     def _write_outcome(self, outcome: Outcome) -> None:
+        """Write an outcome to the control block, under a new serial number."""
         packet = encode(outcome)
         self._block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + len(packet)] = packet
         self._serial, self._length = (self._serial + 1) % 2**32, len(packet)
@@ -71,7 +80,7 @@ class Burst:
 
 def _eventfd(segment: Segment) -> int:
     if not isinstance(segment, Imported) or segment.kind != "anon_inode:[eventfd]":
-        raise InvalidArgumentError("a burst's doorbells are eventfds.")
+        raise InvalidArgumentError("a burst's ring and done segments must be eventfds.")
     return segment.fd.number
 
 

@@ -1,4 +1,4 @@
-"""Reaching a backend whose run is one native call."""
+"""Interrupting a backend whose run is one long native call, with no checkpoint in it."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ _SLICE_S = 0.0001
 
 
 class Interrupter:
-    """A thread that sleeps until the broker's signal, and so costs a run nothing."""
+    """A thread that calls ``interrupt`` on the broker's signal. It sleeps, so runs cost no more."""
 
     def __init__(self, interrupt: Callable[[], None]) -> None:
         self._interrupt = interrupt
         self._thread: threading.Thread | None = None
 
     def keep(self, wanted: bool) -> None:
+        """Start or end the thread, so that it exists only while it is wanted."""
         if wanted and self._thread is None:
             self._thread = threading.Thread(target=self._listen, daemon=True)
             self._thread.start()
@@ -30,6 +31,6 @@ class Interrupter:
             thread.join()
 
     def _listen(self) -> None:
-        linux.request_slice(_SLICE_S)  # to get a turn on the busy main thread's core
+        linux.request_slice(_SLICE_S)  # A short slice gets it a turn on the busy core.
         while signal.sigwait([INTERRUPT_SIGNAL]) and self._thread is not None:
             self._interrupt()

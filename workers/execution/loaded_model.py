@@ -1,4 +1,4 @@
-"""A model as one worker has it open."""
+"""A model that one worker has loaded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ Compute: TypeAlias = Callable[[Sequence[Array], Checkpoint], Sequence[Array]]
 
 
 class OpenModel:
-    """``signature`` is the caller's, which a conversion may set apart from the model's own."""
+    """An executable with its conversions. ``run`` and ``signature`` are as the caller sees them."""
 
     def __init__(self, registry: Registry, compiled: Compiled, file: Fd, threads: int) -> None:
         image = shm.map_frozen(file)[compiled.offset : compiled.offset + compiled.size]
@@ -39,12 +39,15 @@ class OpenModel:
             self.run = partial(_converting, self._conversion, self.executable)
 
     def warm(self, checkpoint: Checkpoint) -> None:
-        """A trial run that fails has made its point; a real one will report what is wrong."""
+        """Do a trial run. Its errors are ignored, since a real request will report them."""
         with contextlib.suppress(Exception):
             self.executable.warm(self._own, checkpoint)
 
     def profiler(self, runs: int) -> Compute:
-        """Its only output is a ``Profile`` in msgpack. One run that does not count comes first."""
+        """Return a stand-in for ``run`` whose only output is a ``Profile`` in msgpack.
+
+        It does one run that does not count, and then the ``runs`` that do.
+        """
         return partial(self._profile, runs)
 
     def _profile(self, runs: int, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:

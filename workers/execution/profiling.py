@@ -1,4 +1,4 @@
-"""A device's timings of its steps, as a profile by step and by node."""
+"""Turning a backend's timings of its steps into a profile by step and by node."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from trilane.runtime.reports import NodeTiming, Profile, Timing
 
 
 def summarise(device: str, image_bytes: int, runs: Sequence[Sequence[Timing]]) -> Profile:
+    """Make the profile of the run that took the median time."""
     median = sorted(runs, key=_time_ms)[len(runs) // 2]
     total_ms = _time_ms(median)
     steps = tuple(replace(step, share=step.time_ms / (total_ms or 1)) for step in median)
@@ -27,6 +28,7 @@ def _time_ms(steps: Iterable[Timing]) -> float:
 
 
 def _node(name: str, steps: Sequence[Timing]) -> NodeTiming:
+    """Add up the steps in which a node comes first. If there are none, it is fused into another."""
     led = [step for step in steps if step.nodes[0] == name]
     if not led:
         return NodeTiming(name, len(steps), None, None, None, None, steps[0].nodes[0])

@@ -20,7 +20,10 @@ _SYNC_START, _SYNC_END = struct.pack("Q", 3), struct.pack("Q", 7)  # for reading
 
 
 class Segment:
-    """A fixed memfd, mapped on first use."""
+    """A client's memfd of fixed size, which is mapped on first use.
+
+    ``fd`` is ``None`` if the worker had too many descriptors open to receive it.
+    """
 
     def __init__(self, fd: Fd | None) -> None:
         self._fd = fd
@@ -42,6 +45,7 @@ class Segment:
         return self._mapping
 
     def view(self, spec: TensorSpec, shape: tuple[int, ...], offset: int) -> Array:
+        """Return an array over the segment, or raise if it would reach outside."""
         mapping = self.mapping
         try:
             return np.ndarray(shape, spec.dtype, mapping, offset)
@@ -54,7 +58,10 @@ class Segment:
 
 
 class Imported(Segment):
-    """Part of a file or a dma-buf. If a file shrinks during a run, SIGBUS fails that one."""
+    """Part of a file or of a dma-buf, or a burst's eventfd.
+
+    If a file shrinks during a run, SIGBUS kills the worker, which fails that request.
+    """
 
     def __init__(self, fd: Fd | None, window: FileRange) -> None:
         super().__init__(fd)
@@ -63,6 +70,7 @@ class Imported(Segment):
         self._is_dma_buf = self.kind.startswith(("/dmabuf:", "anon_inode:dmabuf"))
 
     def begin_access(self) -> None:
+        """Check before a run that the file has not shrunk, and synchronise a dma-buf."""
         self._check_size()
         self._sync(_SYNC_START)
 

@@ -1,4 +1,4 @@
-"""``trilane compile``."""
+"""``trilane compile``: compile a model ahead of time, to an npubin file that suits any machine."""
 
 from __future__ import annotations
 

@@ -31,6 +31,8 @@ _LONGEST_WAIT_MS = 4000
 
 @dataclass
 class _Case:
+    """One scene to measure: the urgent request's priority, and the background work's if any."""
+
     key: str
     title: str
     urgent: Priority
@@ -86,7 +88,7 @@ def _load_models(client: Client, urgent: str | None, background: str | None) -> 
 def _measure(
     cases: list[_Case], urgent: Model, background: Model, cores: int, seconds: float
 ) -> None:
-    """The cases take turns, so that the machine's changing mood touches them all alike."""
+    """Measure the cases in turns, so that changes in the machine's speed affect them all alike."""
     window_s = seconds / _ROUNDS / len(cases)
     background_inputs = random_inputs(background.inputs)
     end = time.monotonic() + seconds
@@ -109,6 +111,7 @@ def _measure(
 
 
 def _sample(case: _Case, urgent: Model, window_s: float) -> None:
+    """Time urgent requests at random intervals, for ``window_s`` seconds and at least once."""
     inputs, end = random_inputs(urgent.inputs), time.monotonic() + window_s
     while True:
         time.sleep(random.uniform(0.5, 1.5) * _MEAN_GAP_S)

@@ -1,4 +1,4 @@
-"""``trilane devices``."""
+"""``trilane devices``: list what the daemon can run models on."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
         return 0
     headers = [*_LABELS, "boot ms", *Performance.__struct_fields__]
     print_table(headers, map(_row, devices), labels=len(_LABELS))
-    print("\nThe last three are the times that each declares, where the core takes 1.")
+    print("\nThe last three columns are each device's declared time, where the core takes 1.")
     for device in devices:
         if device.gflops:
             rates = ", ".join(

@@ -1,4 +1,4 @@
-"""``trilane gateway``."""
+"""``trilane gateway``: serve the daemon's models over HTTP."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
         parse_timeout("--timeout-ms", arguments.timeout_ms),
         arguments.max_body_mb * MIB,
     )
-    # The server passes the signal on once it has drained, and that is no failure.
+    # The server raises the signal again once it has drained, and that is no failure.
     signal.signal(signal.SIGTERM, _exit_cleanly)
     asyncio.run(
         server.serve(arguments.address, (arguments.host, arguments.port), models, terms, _announce)

@@ -1,4 +1,4 @@
-"""``trilane inspect``."""
+"""``trilane inspect``: show a model file's tensors and operators, and whether it can run."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _in_use(header: dict[str, Any], key: str) -> object:
-    """A list has room for the most that the format allows, and a field says how much is used."""
+    """Return a field of an npubin header. A list is cut to the length that its count gives."""
     if not isinstance(header[key], list):
         return header[key]
     (count,) = (name for name in header if name.endswith("_num") and key.startswith(name[:-3]))

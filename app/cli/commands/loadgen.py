@@ -1,4 +1,4 @@
-"""``trilane loadgen``."""
+"""``trilane loadgen``: send streams of requests, and report their latencies and outcomes."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _wait_until_warm(client: Client) -> None:
-    """Where several models are loaded at once, a `load` can return before its turn to warm."""
+    """Wait for the workers' warm-ups, which can outlast ``load`` when several loads overlap."""
     give_up_at = time.monotonic() + _WARMING_S
     while time.monotonic() < give_up_at and any(
         w["state"] == "warming" for w in client.stats()["workers"]
@@ -85,7 +85,10 @@ def _wait_until_warm(client: Client) -> None:
 
 
 def _progress(running: streams.Streams, plan: Plan, start: float) -> Iterator[None]:
-    """A bar on a terminal, and otherwise a line now and then. It yields at each look."""
+    """Show progress until the streams end, and yield at each poll.
+
+    It is a bar on a terminal, and otherwise a line now and then.
+    """
     said_at = start
     with progress_bar(BarColumn(), TextColumn("{task.description}", markup=False)) as bar:
         task = bar.add_task("", total=plan.seconds)
@@ -134,6 +137,7 @@ def _describe(stream: Stream, device: str, tally: Tally) -> dict[str, Any]:
 
 
 def _finite(value: float) -> float | None:
+    """Replace infinity, which stands for requests that never finished and which JSON lacks."""
     return value if value < math.inf else None
 
 

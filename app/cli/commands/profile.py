@@ -1,4 +1,4 @@
-"""``trilane profile``."""
+"""``trilane profile``: time a model by operator, by step and by node."""
 
 from __future__ import annotations
 
@@ -59,10 +59,13 @@ def _print_report(name: str, profile: Profile, top: int | None) -> None:
 
 
 def _span(nodes: Sequence[str]) -> str | None:
+    """Name a step's nodes by the first and the last."""
     return f"{nodes[0]} … {nodes[-1]}" if len(nodes) > 1 else next(iter(nodes), None)
 
 
 def _figures(parts: Sequence[Timing | NodeTiming]) -> list[str | None]:
+    """Return the cells of ``_FIGURES``, added up over some steps or nodes."""
+
     def total(field: str) -> float | None:
         values = [getattr(part, field) for part in parts]
         return None if None in values else sum(values)

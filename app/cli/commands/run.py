@@ -1,4 +1,4 @@
-"""``trilane run``."""
+"""``trilane run``: run a model once, and summarise or save its outputs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _save(result: Result, path: str) -> None:
-    """Not ``numpy.savez``, which changes the file's name and cannot save an output named "file"."""
+    """Write the outputs as an .npz file.
+
+    ``numpy.savez`` would change the file's name, and cannot save an output named "file".
+    """
     with write_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in result.as_dict().items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

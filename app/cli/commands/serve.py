@@ -1,4 +1,4 @@
-"""``trilane serve``."""
+"""``trilane serve``: run the daemon."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
-    """Flags win over the config file, and add to its lists and tables."""
+    """Combine the config file with the flags, which win over it and add to its lists and tables."""
     flags = {
         key: value for key, value in vars(arguments).items() if key in Settings.__struct_fields__
     }
@@ -30,7 +30,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
         stored |= {"cores": None, "cpus": None}
     if "model" in flags or "backend" in flags:
         flags["import_path"] = [*flags.get("import_path", ()), os.getcwd()]
-    for key, form in (("user_priority", "USER=LEVEL"), ("model", "NAME=FILE")):
+    for key, form in (("user_priority", "USER=PRIORITY"), ("model", "NAME=FILE")):
         if key in flags:
             pairs = parse_pairs(f"--{key.replace('_', '-')}", form, flags[key])
             flags[key] = stored.get(key, {}) | pairs

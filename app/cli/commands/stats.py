@@ -1,4 +1,4 @@
-"""``trilane stats``."""
+"""``trilane stats``: show the daemon's stats as tables, as JSON or as Prometheus metrics."""
 
 from __future__ import annotations
 

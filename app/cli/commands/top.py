@@ -1,4 +1,4 @@
-"""``trilane top``."""
+"""``trilane top``: watch the daemon's cores, queues and apps live."""
 
 from __future__ import annotations
 
@@ -27,17 +27,18 @@ from trilane.runtime.text import plain
 
 WINDOW_S = 5.0
 _FIRST_INTERVAL_S = 0.3
-_PAGE = 100, 1000
+_PAGE = 100, 1000  # the width and height of a screen that is printed once
 
 
 class _Watch:
-    """The readings of the last few seconds, from one run of the daemon."""
+    """Keeps the stats of the last few seconds, and forgets them if the daemon restarts."""
 
     def __init__(self, addresses: Sequence[Address]) -> None:
         self._addresses = addresses
         self._readings: deque[Stats] = deque()
 
     def read(self, width: int, height: int) -> RenderableType:
+        """Fetch the stats, and return a screen of what changed within the window."""
         now, readings = dialing.fetch_stats(dialing.find(self._addresses)), self._readings
         if readings and (
             readings[-1]["pid"] != now["pid"] or readings[-1]["uptime_s"] > now["uptime_s"]
@@ -78,7 +79,10 @@ def main(arguments: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _quit_key() -> Iterator[Callable[[float], bool]]:
-    """Gives what waits up to so many seconds, and says whether q was pressed."""
+    """Give a function that waits up to so many seconds, and says whether q was pressed.
+
+    Within the block, the terminal passes keys on without waiting for Enter.
+    """
     keyboard = [0] if os.isatty(0) else []
 
     def wants_to_quit(seconds: float) -> bool:

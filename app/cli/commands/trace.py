@@ -1,4 +1,4 @@
-"""``trilane trace``."""
+"""``trilane trace``: record what runs on each core, as a file for Perfetto."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def save_trace(recording: Recording, path: str) -> None:
         start_ms = (span.start_s - recording.start_s) * 1000
         time_ms = (span.end_s - span.start_s) * 1000
         name = f"{span.app}: {span.model}, {span.priority.upper()}"
-        if start_ms + time_ms > 0:  # another recorder may have been there before us
+        if start_ms + time_ms > 0:  # Another recorder may have started the trace earlier.
             trace.span(
                 f"core {span.core}", name, max(start_ms, 0), time_ms + min(start_ms, 0), facts
             )

@@ -10,7 +10,7 @@ from trilane.runtime.text import plain
 
 
 class Trace:
-    """Named tracks of one process. Times are in milliseconds."""
+    """A trace of one process with named tracks. Its methods take times in milliseconds."""
 
     def __init__(self, title: str) -> None:
         self._tracks: dict[str, int] = {}
@@ -18,6 +18,7 @@ class Trace:
         self._add("M", "process_name", 0, {"name": plain(title)})
 
     def track(self, name: str) -> int:
+        """Return a track's number, and add the track if it is new."""
         if name not in self._tracks:
             self._tracks[name] = len(self._tracks) + 1
             self._add("M", "thread_name", self._tracks[name], {"name": plain(name)})

@@ -25,6 +25,7 @@ _OTHERS = "0.75"
 
 
 def format_of(path: str) -> str:
+    """Return the image format that a path's suffix names, or refuse the path."""
     if (kind := Path(path).suffix[1:].lower()) not in _FORMATS:
         raise InvalidArgumentError(f"a plot's name must end in .png, .svg or .pdf, got {path!r}.")
     return kind
@@ -34,6 +35,7 @@ def format_of(path: str) -> str:
 def plot_load(
     tallies: Mapping[str, Tally], recording: Recording, seconds: float, path: str
 ) -> None:
+    """Save a plot of the latencies, above the middle ``seconds`` of the recording."""
     colours = {name: f"C{number}" for number, name in enumerate(tallies)}
     heights = 3.4, 0.8 + 0.3 * len(recording.cores)
     figure = Figure(figsize=(10, sum(heights) + 0.6), layout="constrained")
@@ -62,7 +64,10 @@ def _label(name: str, tally: Tally) -> str:
 
 
 def _latencies(axes: Axes, tallies: Mapping[str, Tally], colours: Mapping[str, str]) -> None:
-    """A line that stops short of the bottom has requests that never finished."""
+    """Plot the share of requests that take longer than each latency.
+
+    A line that stops short of the bottom has requests that never finished.
+    """
     axes.set(
         xscale="log", yscale="log", xlabel="latency, ms", ylabel="% of requests that take longer"
     )
@@ -79,6 +84,7 @@ def _latencies(axes: Axes, tallies: Mapping[str, Tally], colours: Mapping[str, s
 
 
 def _timeline(axes: Axes, recording: Recording, seconds: float, colours: Mapping[str, str]) -> None:
+    """Plot a row for each core, with a bar for each span and a mark for each suspension."""
     bars, suspensions = defaultdict(list), []
     origin = max((recording.start_s + recording.end_s - seconds) / 2, recording.start_s)
     for span in recording.spans:

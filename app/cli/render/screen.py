@@ -54,7 +54,7 @@ def _line(text: str, style: str = "") -> Text:
 
 
 def _headline(apps: Sequence[AppActivity]) -> Text:
-    """An app holds up those of its own level and below."""
+    """Name the busiest app, and any that it holds up: those at its priority or below that wait."""
     if not apps:
         return _line("No requests.")
     top, ranks = apps[0], list(_STYLES)
@@ -72,6 +72,7 @@ def _headline(apps: Sequence[AppActivity]) -> Text:
 
 
 def _waits(app: AppActivity) -> bool:
+    """Whether an app's requests are noticeably delayed."""
     if app.wait_ms is None:  # none of its requests has ended
         return app.open > 0 and app.share < _LITTLE_SHARE
     return app.wait_ms > _NOTICEABLE_MS
@@ -90,6 +91,7 @@ def _app(app: AppActivity) -> list[object]:
 
 
 def _cores(stats: Stats) -> list[list[object]]:
+    """Return a row for each core, with what runs on it and what was suspended on it."""
     apps = {app["id"]: app["name"] for app in stats["apps"]}
 
     def describe(workers: Iterable[dict[str, Any]]) -> Text:
@@ -131,6 +133,7 @@ def _losses(count: int) -> Text:
 def _table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], labels: int, width: int
 ) -> Table:
+    """Make a table of the columns that fit. The first ``labels`` are names, which may be cut."""
     cells = [[c if isinstance(c, Text) else Text(cell_text(c)) for c in row] for row in rows]
     table, left = Table(box=None, header_style="reverse", pad_edge=False), width + 2
     widest = max(width // 2 - 4, 4)

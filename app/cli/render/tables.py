@@ -24,7 +24,7 @@ def cell_text(cell: object) -> str:
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[object]], *, labels: int = 1
 ) -> None:
-    """The first ``labels`` columns are names, and the rest figures."""
+    """Print a table. The first ``labels`` columns are names, and the rest are figures."""
     table = Table(box=None, header_style="bold", pad_edge=False)
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < labels else "right", overflow="fold")
@@ -37,7 +37,10 @@ def print_table(
 def print_section(
     headers: Sequence[str], rows: Sequence[Sequence[object]], *, labels: int | None = None
 ) -> None:
-    """Print a table after a blank line, unless it has no rows. By default all are labels."""
+    """Print a table after a blank line, unless it has no rows.
+
+    By default every column is a label.
+    """
     if rows:
         print()
         print_table(headers, rows, labels=len(headers) if labels is None else labels)

@@ -8,5 +8,5 @@ from trilane.runtime.text import plain
 
 
 def note(text: str) -> None:
-    """Say something that is no part of the report."""
+    """Print a line on stderr, so that it stays out of the report on stdout."""
     print(plain(text), file=sys.stderr, flush=True)

@@ -1,3 +1,5 @@
+"""The command line as a user runs it: its reports, its errors and its exit statuses."""
+
 import json
 import os
 import subprocess

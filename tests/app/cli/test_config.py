@@ -1,3 +1,5 @@
+"""The config file of ``trilane serve``, and how flags combine with it."""
+
 import re
 from pathlib import Path
 

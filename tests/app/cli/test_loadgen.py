@@ -1,3 +1,5 @@
+"""``trilane loadgen`` and its mix files."""
+
 import json
 import signal
 import subprocess

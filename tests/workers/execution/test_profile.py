@@ -1,3 +1,5 @@
+"""Profiling a model, from Python and with ``trilane profile``."""
+
 import json
 import subprocess
 
