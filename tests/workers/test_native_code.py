@@ -35,7 +35,7 @@ if "trilane.workers" in sys.orig_argv:
 
 REFUSE_TO_PROTECT = """
 import errno
-from trilane.runtime import linux
+from trilane.runtime.system import linux
 
 def protect(*_):
     raise PermissionError(errno.EACCES, "Permission denied")
