@@ -88,14 +88,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_client_requests: Annotated[
         int, _number("limit on a client's open requests of each priority", le=16384)
     ] = 1024
-    max_client_memory_mb: Annotated[int, _number("limit on a client's shared memory, in MiB")] = (
-        4096
-    )
-    max_client_buffers: Annotated[int, _number("limit on a client's memory segments")] = 1024
+    max_client_memory_mb: Annotated[int, _number("limit on a client's MiB of segments")] = 4096
+    max_client_buffers: Annotated[int, _number("limit on a client's shared segments")] = 1024
     max_client_models: Annotated[int, _number("limit on a client's loaded models")] = 128
-    max_client_models_mb: Annotated[int, _number("limit on a client's loaded models, in MiB")] = (
-        8192
-    )
+    max_client_models_mb: Annotated[int, _number("limit on a client's MiB of models")] = 8192
     max_model_mb: Annotated[int, _number("limit on a model with its external files, in MiB")] = 4096
     max_model_nesting: Annotated[
         int, _number("limit on the depth of graphs within a model's graph", ge=0, le=30)
@@ -121,7 +117,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def normalise_keys(given: Mapping[str, object]) -> dict[str, object]:
-    """Return the settings by their fields' names. Hyphens, "models" and "backends" are taken."""
+    """Return the settings by field name. Keys may have hyphens, or be "models" or "backends"."""
     return validation.respell(given, {"models": "model", "backends": "backend"})
 
 
