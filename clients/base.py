@@ -9,8 +9,8 @@ from trilane.clients.buffer import Buffer
 from trilane.clients.memory.placement import Placement
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.arguments import Buffers
-from trilane.clients.requests.burst import Ringer, Steps
-from trilane.clients.requests.call import BoundCall, place_in_buffers
+from trilane.clients.requests.burst import BurstDriver, Steps
+from trilane.clients.requests.prepared import BoundRequest, place_in_buffers
 from trilane.clients.result import Result
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.constraints import NotiMode, Overrides, Priority, parse_timeout, parse_wait
@@ -84,43 +84,43 @@ class RequestHandle:
         self._defaults = model.defaults.override(**constraints)
         self._placement: Placement | None = place_in_buffers(model, inputs, outputs)
 
-    def _call(self, constraints: Overrides) -> BoundCall:
+    def _call(self, constraints: Overrides) -> BoundRequest:
         if self._placement is None:
             raise InvalidArgumentError("the request is closed.")
-        return BoundCall(self._model, self._placement, self._defaults.override(**constraints))
+        return BoundRequest(self._model, self._placement, self._defaults.override(**constraints))
 
 
 class BurstHandle:
     _CLOSING_S = 0.1  # for the worker to leave by itself, before it is cancelled
 
-    def __init__(self, ringer: Ringer) -> None:
-        self._ringer = ringer
+    def __init__(self, driver: BurstDriver) -> None:
+        self._driver = driver
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
-        return tuple(self._ringer.inputs)
+        return tuple(self._driver.inputs)
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
-        return tuple(self._ringer.outputs)
+        return tuple(self._driver.outputs)
 
     @property
     def ring_fd(self) -> int:
         """An eventfd. Any process that writes to it starts a run on what is in ``inputs``."""
-        return self._ringer.ring
+        return self._driver.ring
 
     @property
     def free_fd(self) -> int:
         """An eventfd, readable once ``inputs`` may be filled: at first, after ``wait``."""
-        return self._ringer.free.number
+        return self._driver.free.number
 
     def _opening(self, timeout_ms: float | None) -> Steps[None]:
         limit_ms = parse_timeout("open_timeout_ms", timeout_ms) or math.inf
-        if not (yield from self._ringer.opening(time.monotonic() + limit_ms / 1000)):
-            yield from self._ringer.stopping()
+        if not (yield from self._driver.opening(time.monotonic() + limit_ms / 1000)):
+            yield from self._driver.stopping()
             raise RequestTimeoutError(
                 f"the burst got no core in its open_timeout_ms of {limit_ms:g}."
             )
 
     def _awaiting(self, wait_ms: float | None) -> Steps[Result | None]:
-        return self._ringer.awaiting(time.monotonic() + parse_wait(wait_ms))
+        return self._driver.awaiting(time.monotonic() + parse_wait(wait_ms))

@@ -97,13 +97,15 @@ class Buffer:
 
 
 def new_buffer(endpoint: Endpoint, shape: ShapeLike, dtype: DTypeLike | None) -> Buffer:
-    sizes, kind = parse_form(shape, dtype)
+    sizes, kind = parse_shape_and_dtype(shape, dtype)
     return Buffer(
         endpoint, endpoint.allocate(max(math.prod(sizes) * kind.itemsize, 1)), 0, sizes, kind
     )
 
 
-def parse_form(shape: ShapeLike, dtype: DTypeLike | None) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def parse_shape_and_dtype(
+    shape: ShapeLike, dtype: DTypeLike | None
+) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if isinstance(shape, TensorSpec):
         return _whole_shape(shape), _parse_dtype(shape.dtype if dtype is None else dtype)
     return _parse_shape(shape), _parse_dtype(dtype)

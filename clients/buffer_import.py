@@ -10,7 +10,7 @@ from typing import Protocol, TypeAlias
 
 from numpy.typing import DTypeLike
 
-from trilane.clients.buffer import Buffer, ShapeLike, parse_form
+from trilane.clients.buffer import Buffer, ShapeLike, parse_shape_and_dtype
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.config.address import PathLike
 from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
@@ -30,7 +30,7 @@ def import_buffer(
     endpoint: Endpoint, file: File, shape: ShapeLike, dtype: DTypeLike | None, offset: int
 ) -> Buffer:
     endpoint.check_usable()
-    sizes, kind = parse_form(shape, dtype)
+    sizes, kind = parse_shape_and_dtype(shape, dtype)
     if not hasattr(offset, "__index__") or offset < 0 or offset % kind.itemsize:
         raise InvalidArgumentError(
             f"offset must be a multiple of the {kind.itemsize} bytes of {kind}, got {offset!r}."

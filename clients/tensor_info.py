@@ -35,9 +35,9 @@ class TensorInfo:
     model_layout: str | None = None
 
     def __post_init__(self) -> None:
-        self._wish(None)
+        self._conversion(None)
 
-    def _wish(self, tensor: str | int | None) -> ConversionSpec:
+    def _conversion(self, tensor: str | int | None) -> ConversionSpec:
         own = {name: name for name in ("NHWC", "NCHW")}
         return ConversionSpec(
             tensor,
@@ -63,7 +63,7 @@ def parse_infos(option: str, given: Infos) -> tuple[ConversionSpec, ...]:
             f"{option} must be a trilane.TensorInfo, or a list or a mapping by name of them, "
             f"got {given!r:.200}."
         )
-    return tuple(info._wish(tensor) for tensor, info in entries if info is not None)
+    return tuple(info._conversion(tensor) for tensor, info in entries if info is not None)
 
 
 def _layout(option: str, given: object, known: Mapping[str, str]) -> Any:

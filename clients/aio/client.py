@@ -19,10 +19,10 @@ from trilane.clients.buffer_import import File, import_buffer
 from trilane.clients.models import queries
 from trilane.clients.models.registration import Installed, Registration, Upload, Warm
 from trilane.clients.requests.arguments import Buffers, Out
-from trilane.clients.requests.burst import Ringer
-from trilane.clients.requests.call import Call, ProfileCall
+from trilane.clients.requests.burst import BurstDriver
 from trilane.clients.requests.map_window import MapWindow
-from trilane.clients.requests.stream import Frames
+from trilane.clients.requests.prepared import PreparedRequest, ProfileRequest
+from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.result import Result
 from trilane.clients.tensor_info import Infos
 from trilane.clients.transport import endpoint
@@ -132,7 +132,9 @@ class Model(ModelHandle):
 
     async def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         model = self._registration
-        return await async_job.run(Call(model, inputs, out, model.defaults.override(**constraints)))
+        return await async_job.run(
+            PreparedRequest(model, inputs, out, model.defaults.override(**constraints))
+        )
 
     def submit(
         self,
@@ -147,8 +149,8 @@ class Model(ModelHandle):
         Plain arrays are copied before this returns; for large ones prefer ``run`` or a buffer.
         """
         model = self._registration
-        call = Call(model, inputs, out, model.defaults.override(**constraints))
-        return async_job.submit(call, tag, callback)
+        prepared = PreparedRequest(model, inputs, out, model.defaults.override(**constraints))
+        return async_job.submit(prepared, tag, callback)
 
     @overload
     def map(
@@ -191,7 +193,7 @@ class Model(ModelHandle):
         callback: Callable[[Job], object] | None = None,
         **constraints: Unpack[Overrides],
     ) -> Stream:
-        return Stream(Frames(self._registration, mode, **constraints), callback)
+        return Stream(FrameQueue(self._registration, mode, **constraints), callback)
 
     def burst(
         self,
@@ -201,13 +203,15 @@ class Model(ModelHandle):
         open_timeout_ms: float | None = 30_000,
         **constraints: Unpack[Overrides],
     ) -> Burst:
-        return Burst(Ringer(self._registration, inputs, outputs, **constraints), open_timeout_ms)
+        return Burst(
+            BurstDriver(self._registration, inputs, outputs, **constraints), open_timeout_ms
+        )
 
     async def profile(
         self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]
     ) -> Profile:
-        return ProfileCall.read(
-            await async_job.run(ProfileCall(self._registration, inputs, runs, **constraints))
+        return ProfileRequest.read(
+            await async_job.run(ProfileRequest(self._registration, inputs, runs, **constraints))
         )
 
     async def trim(self) -> None:
@@ -269,6 +273,6 @@ async def _fill(window: MapWindow, items: AsyncGenerator[Any, None]) -> bool:
         except Exception as error:
             window.end(error)
         else:
-            if call := window.check(item):
-                await async_job.copying(call, window.add)
+            if prepared := window.check(item):
+                await async_job.copying(prepared, window.add)
     return len(window) > 0

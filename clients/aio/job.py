@@ -8,10 +8,10 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from trilane.clients.requests import job as jobs
-from trilane.clients.requests.call import Call
+from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.result import Result
 from trilane.clients.transport import polling
-from trilane.clients.transport.connection import VERDICT_WAIT_S
+from trilane.clients.transport.connection import OUTCOME_WAIT_S
 from trilane.runtime.constraints import NotiMode, RequestStatus
 
 _LONG_COPY_BYTES = 2**20
@@ -44,7 +44,7 @@ async def stop(open_jobs: Sequence[jobs.Job]) -> None:
     for job in open_jobs:
         job._ask_to_cancel()
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(VERDICT_WAIT_S):
+        async with asyncio.timeout(OUTCOME_WAIT_S):
             for job in open_jobs:
                 await settled(job)
 
@@ -108,34 +108,36 @@ class Job:
         return self._job
 
 
-def submit(call: Call, tag: Any, callback: Callable[[Job], object] | None) -> Job:
+def submit(prepared: PreparedRequest, tag: Any, callback: Callable[[Job], object] | None) -> Job:
     jobs.check_callback(callback)
-    job = Job(jobs.submit(call, tag))
+    job = Job(jobs.submit(prepared, tag))
     if callback is not None:
         job.add_done_callback(callback)
     return job
 
 
-async def run(call: Call) -> Result:
-    job = jobs.Job(call)
-    await sending(job, call, job._start)
+async def run(prepared: PreparedRequest) -> Result:
+    job = jobs.Job(prepared)
+    await sending(job, prepared, job._start)
     return await Job(job)
 
 
-async def sending(job: jobs.Job, call: Call, send: Callable[[Call], None]) -> None:
+async def sending(
+    job: jobs.Job, prepared: PreparedRequest, send: Callable[[PreparedRequest], None]
+) -> None:
     try:
-        await copying(call, send)
+        await copying(prepared, send)
     except asyncio.CancelledError:
         await stop([job])
         raise
 
 
-async def copying(call: Call, send: Callable[[Call], None]) -> None:
+async def copying(prepared: PreparedRequest, send: Callable[[PreparedRequest], None]) -> None:
     """Even if the task is cancelled the call is sent first, so that there is a request to stop."""
-    if call.bytes_to_copy < _LONG_COPY_BYTES:
-        send(call)
+    if prepared.bytes_to_copy < _LONG_COPY_BYTES:
+        send(prepared)
         return
-    sent = asyncio.get_running_loop().run_in_executor(None, send, call)
+    sent = asyncio.get_running_loop().run_in_executor(None, send, prepared)
     try:
         await asyncio.shield(sent)
     except asyncio.CancelledError:

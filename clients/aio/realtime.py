@@ -14,8 +14,8 @@ from trilane.clients.aio import job as async_job
 from trilane.clients.aio.job import Job, settled, stop
 from trilane.clients.base import BurstHandle, RequestHandle
 from trilane.clients.requests import job as jobs
-from trilane.clients.requests.burst import Ringer, Steps
-from trilane.clients.requests.stream import Frames
+from trilane.clients.requests.burst import BurstDriver, Steps
+from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.result import Result
 from trilane.runtime.constraints import Overrides
 
@@ -50,20 +50,20 @@ class Request(RequestHandle):
 class Stream:
     """As ``trilane.Stream``. ``await push(...)`` gives a job, which is awaited in its turn."""
 
-    def __init__(self, frames: Frames, callback: Callable[[Job], object] | None) -> None:
+    def __init__(self, frames: FrameQueue, callback: Callable[[Job], object] | None) -> None:
         self._frames, self._callback = frames, jobs.check_callback(callback)
         self._pushing = asyncio.Lock()
         self.mode = frames.mode
 
     async def push(self, *inputs: Any, tag: Any = None) -> Job:
         async with self._pushing:
-            call = self._frames.check(inputs)
+            prepared = self._frames.check(inputs)
             while ahead := self._frames.make_room():
                 await settled(ahead)
-            job = Job(jobs.Job(call, tag))
+            job = Job(jobs.Job(prepared, tag))
             if self._callback is not None:
                 job.add_done_callback(self._callback)
-            await async_job.sending(job._job, call, partial(self._frames.take, job._job))
+            await async_job.sending(job._job, prepared, partial(self._frames.take, job._job))
         return job
 
     async def close(self) -> None:
@@ -82,8 +82,8 @@ class Stream:
 class Burst(BurstHandle):
     """As ``trilane.Burst``. It opens with ``async with`` or ``await``; only its worker polls."""
 
-    def __init__(self, ringer: Ringer, open_timeout_ms: float | None) -> None:
-        super().__init__(ringer)
+    def __init__(self, driver: BurstDriver, open_timeout_ms: float | None) -> None:
+        super().__init__(driver)
         self._lock = asyncio.Lock()
         self._open_timeout_ms = open_timeout_ms
 
@@ -91,13 +91,13 @@ class Burst(BurstHandle):
         return self.__aenter__().__await__()
 
     async def run(self, *inputs: Any) -> Result:
-        return await self._drive(self._ringer.running(inputs))
+        return await self._drive(self._driver.running(inputs))
 
     async def wait(self, wait_ms: float | None = None) -> Result | None:
         return await self._drive(self._awaiting(wait_ms))
 
     async def close(self) -> None:
-        if job := self._ringer.close():
+        if job := self._driver.close():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(settled(job), self._CLOSING_S)
             await stop([job])
@@ -118,18 +118,18 @@ class Burst(BurstHandle):
             except StopIteration as end:
                 return end.value  # type: ignore[no-any-return]
             except asyncio.CancelledError:
-                await stop([job] if (job := self._ringer.abandon()) else [])
+                await stop([job] if (job := self._driver.abandon()) else [])
                 raise
 
     async def _sleep(self, until: float) -> bool:
         loop, rung = asyncio.get_running_loop(), asyncio.Event()
-        for fd in self._ringer.descriptors:
+        for fd in self._driver.descriptors:
             loop.add_reader(fd, rung.set)
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None if until == math.inf else until - time.monotonic()):
                     await rung.wait()
         finally:
-            for fd in self._ringer.descriptors:
+            for fd in self._driver.descriptors:
                 loop.remove_reader(fd)
         return rung.is_set()

@@ -22,7 +22,7 @@ from trilane.runtime.constraints import Constraints, Overrides, Priority
 from trilane.runtime.errors import InvalidArgumentError, UnavailableError
 from trilane.runtime.system import shm
 
-_ROSTER_S = 1.0
+_WORKER_LIST_S = 1.0
 _REQUESTS_PER_CORE = 4
 
 
@@ -53,18 +53,18 @@ class Client:
         self._lock = threading.Lock()
         self._open: Counter[str] = Counter()
         self._workers: list[str] = []
-        self._listed_at = -_ROSTER_S
+        self._listed_at = -_WORKER_LIST_S
 
     def load(self, source: model_files.Source, **options: Any) -> Model:
         """Load a model of one file on every machine. The options are those of ``load``."""
         snapshot = model_files.snapshot(
             source, model_files.path_of(source), Settings().max_model_mb * MIB
         )
-        return self._spread(bytes(shm.map_frozen(snapshot.fd)), options)
+        return self._load_everywhere(bytes(shm.map_frozen(snapshot.fd)), options)
 
     def model(self, name: str, **options: Any) -> Model:
         """A model that is installed in every daemon."""
-        return self._spread(str(name), options)
+        return self._load_everywhere(str(name), options)
 
     def close(self) -> None:
         for model in self._models:
@@ -76,7 +76,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _spread(self, source: bytes | str, options: dict[str, Any]) -> Model:
+    def _load_everywhere(self, source: bytes | str, options: dict[str, Any]) -> Model:
         options.setdefault("priority", self._defaults.priority)
         given = {key: options[key] for key in options.keys() & Overrides.__optional_keys__}
         defaults, name = self._defaults.override(**given), f"trilane-{uuid.uuid4().hex}"
@@ -90,7 +90,7 @@ class Client:
 
     def _submit(self, priority: Priority, *arguments: Any) -> distributed.Future[Result]:
         """To the worker with the fewest of ours: Dask counts no task that has left its pool."""
-        if time.monotonic() > self._listed_at + _ROSTER_S:
+        if time.monotonic() > self._listed_at + _WORKER_LIST_S:
             self._workers, self._listed_at = list(self._dask.nthreads()), time.monotonic()
         with self._lock:
             worker = min(self._workers, key=self._open.__getitem__, default="")
@@ -120,7 +120,7 @@ class Model:
 
     def submit(self, *inputs: Any, **constraints: Unpack[Overrides]) -> distributed.Future[Result]:
         """Gives a Dask future, whose ``cancel`` stops the request. Inputs may be futures too."""
-        return self._submit(inputs, self._defaults.override(**constraints), patient=False)
+        return self._submit(inputs, self._defaults.override(**constraints), retry_overload=False)
 
     def run(self, *inputs: Any, **constraints: Unpack[Overrides]) -> Result:
         future = self.submit(*inputs, **constraints)
@@ -143,9 +143,10 @@ class Model:
         if not isinstance(size, int) or size < 1:
             raise InvalidArgumentError(f"max_in_flight must be 1 or more, got {size!r}.")
         constraints.setdefault("timeout_ms", None)
-        terms = self._defaults.override(**constraints)
+        chosen = self._defaults.override(**constraints)
         futures = (
-            self._submit(x if isinstance(x, tuple) else (x,), terms, patient=True) for x in items
+            self._submit(x if isinstance(x, tuple) else (x,), chosen, retry_overload=True)
+            for x in items
         )
         return _in_order(futures, size, return_exceptions)
 
@@ -161,15 +162,15 @@ class Model:
         self.close()
 
     def _submit(
-        self, inputs: Iterable[Any], terms: Constraints, *, patient: bool
+        self, inputs: Iterable[Any], chosen: Constraints, *, retry_overload: bool
     ) -> distributed.Future[Result]:
         if self._closed:
             raise InvalidArgumentError("the model is closed.")
         constraints = Overrides(
-            priority=terms.priority, timeout_ms=terms.timeout_ms, notimode=terms.notimode
+            priority=chosen.priority, timeout_ms=chosen.timeout_ms, notimode=chosen.notimode
         )
         return self._client._submit(
-            terms.priority, self._name, constraints, patient, *map(_copy, inputs)
+            chosen.priority, self._name, constraints, retry_overload, *map(_copy, inputs)
         )
 
 

@@ -22,7 +22,7 @@ from trilane.runtime.tensors import Signature
 
 Addresses = PathLike | Mapping[Any, PathLike] | Callable[[Worker], PathLike] | None
 
-_RIVAL_START_MS = 30_000
+_OTHER_START_MS = 30_000
 _OVERLOAD_PAUSE_S = 0.01
 
 
@@ -81,7 +81,7 @@ class Plugin(WorkerPlugin):
             return blocking.embedded(name="dask", address=own, **self._settings), True  # type: ignore[arg-type]
         except UnavailableError as error:
             with contextlib.suppress(UnavailableError):  # another worker may have been quicker
-                return blocking.connect(own, name="dask", wait_ms=_RIVAL_START_MS), False
+                return blocking.connect(own, name="dask", wait_ms=_OTHER_START_MS), False
             raise error
 
     def wait(self, key: Hashable, submit: Callable[[], Job]) -> Job:
@@ -142,7 +142,7 @@ async def prepare(name: str, dask_worker: Worker) -> tuple[Signature, int]:
     return Signature(model.inputs, model.outputs), model._registration.endpoint.limits.cores
 
 
-def infer(name: str, constraints: Overrides, patient: bool, *inputs: Any) -> Result:
+def infer(name: str, constraints: Overrides, retry_overload: bool, *inputs: Any) -> Result:
     """The task. It leaves Dask's pool at once, so that no request waits for another's thread."""
     worker = get_worker()
     key, plugin = worker.get_current_task(), _plugin(worker)
@@ -150,7 +150,7 @@ def infer(name: str, constraints: Overrides, patient: bool, *inputs: Any) -> Res
     model, may_restart = _model(worker, name), True
     while True:
         job = plugin.wait(key, lambda: model.submit(*inputs, **constraints))
-        if job._overloaded and patient:
+        if job._overloaded and retry_overload:
             time.sleep(_OVERLOAD_PAUSE_S)
         elif may_restart and not job.cancelled() and isinstance(job.exception(), UnavailableError):
             may_restart = False

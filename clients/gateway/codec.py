@@ -101,8 +101,8 @@ def decode(body: bytes, length: int) -> Inference:
     if rest:
         raise InvalidArgumentError(f"the body has {len(rest):,} bytes more than its inputs.")
     binary = header.parameters.binary_data_output
-    wishes = ((output.name, output.parameters.binary_data) for output in header.outputs)
-    outputs = {name: binary if wish is None else wish for name, wish in wishes}
+    asked = ((output.name, output.parameters.binary_data) for output in header.outputs)
+    outputs = {name: binary if flag is None else flag for name, flag in asked}
     return Inference(header.id, inputs, _constraints(header.parameters), outputs, binary)
 
 
@@ -158,8 +158,10 @@ def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
     flat = (
         np.array(data, object).reshape(-1).tolist() if data and isinstance(data[0], list) else data
     )
-    if strangers := set(map(type, flat)) - _ELEMENTS[dtype.kind]:
-        raise ValueError(f"it has a {min(kind.__name__ for kind in strangers)} among its elements")
+    if wrong_types := set(map(type, flat)) - _ELEMENTS[dtype.kind]:
+        raise ValueError(
+            f"it has a {min(kind.__name__ for kind in wrong_types)} among its elements"
+        )
     if len(flat) != count:
         raise ValueError(f"it has {len(flat):,} elements")
     with np.errstate(over="raise"):

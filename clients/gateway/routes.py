@@ -38,7 +38,7 @@ _STATUSES = {
 
 
 @dataclass(frozen=True)
-class Terms:
+class GatewayOptions:
     token: str | None
     max_priority: Priority
     timeout_ms: float | None
@@ -48,14 +48,14 @@ class Terms:
 class Gateway:
     """A model that it was given hides an installed one of the same name."""
 
-    def __init__(self, client: Client, terms: Terms) -> None:
-        self._client, self._terms = client, terms
+    def __init__(self, client: Client, options: GatewayOptions) -> None:
+        self._client, self._options = client, options
         self._given: dict[str, Model] = {}
         self._installed: dict[str, Model] = {}
-        self._session: object = None
-        self._warm = [level for level in Priority if level <= terms.max_priority]
+        self._connection: object = None
+        self._warm = [priority for priority in Priority if priority <= options.max_priority]
         self._defaults = Overrides(
-            priority=min(Priority.MID, terms.max_priority), timeout_ms=terms.timeout_ms
+            priority=min(Priority.MID, options.max_priority), timeout_ms=options.timeout_ms
         )
 
     async def load(self, name: str, path: str) -> None:
@@ -87,7 +87,7 @@ class Gateway:
     def _guarded(
         self, endpoint: Callable[[Request], Awaitable[Response]]
     ) -> Callable[[Request], Awaitable[Response]]:
-        if (token := self._terms.token) is None:
+        if (token := self._options.token) is None:
             return endpoint
 
         async def guarded(request: Request) -> Response:
@@ -107,8 +107,8 @@ class Gateway:
             raise HTTPException(404, f"models have only the version 1, got {version!r}.")
         if model := self._given.get(name):
             return model
-        if (session := self._client._endpoint.connection().session) is not self._session:
-            self._session, self._installed = session, {}  # a new daemon may have other models
+        if (connection := self._client._endpoint.connection()) is not self._connection:
+            self._connection, self._installed = connection, {}  # a new daemon may have other models
         if model := self._installed.get(name):
             return model
         if name not in (names := await self._names()):
@@ -164,14 +164,14 @@ class Gateway:
             raise UnavailableError("the gateway is shutting down.") from None
 
     async def _answer(self, request: Request, model: Model) -> Response:
-        body = await read_body(request, self._terms.max_body_bytes)
+        body = await read_body(request, self._options.max_body_bytes)
         length = codec.json_length(body, request.headers.get(_HEADER_LENGTH))
         inference = await _convert(length, codec.decode, body, length)
         priority = inference.constraints.get("priority", model.priority)
-        if isinstance(priority, Priority) and priority > self._terms.max_priority:
+        if isinstance(priority, Priority) and priority > self._options.max_priority:
             raise PermissionDeniedError(
-                f"this gateway allows priorities from {3 - self._terms.max_priority} "
-                f"({self._terms.max_priority.name}) down, and was asked for {3 - priority}."
+                f"this gateway allows priorities from {3 - self._options.max_priority} "
+                f"({self._options.max_priority.name}) down, and was asked for {3 - priority}."
             )
         if model.outputs:
             codec.check_outputs(inference, [spec.name for spec in model.outputs])

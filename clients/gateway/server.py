@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import uvicorn
 
 from trilane.clients.aio.client import connect
-from trilane.clients.gateway.routes import Gateway, Terms
+from trilane.clients.gateway.routes import Gateway, GatewayOptions
 from trilane.runtime.errors import InvalidArgumentError
 
 MAX_CONNECTIONS = 1024
@@ -20,12 +20,12 @@ async def serve(
     address: str | None,
     place: tuple[str, int],
     models: Mapping[str, str],
-    terms: Terms,
+    options: GatewayOptions,
     on_ready: Callable[[str], None],
 ) -> None:
     """``on_ready`` gets the URL."""
     async with connect(address, name="gateway") as client:
-        gateway = Gateway(client, terms)
+        gateway = Gateway(client, options)
         for name, path in models.items():
             await gateway.load(name, path)
         config = uvicorn.Config(

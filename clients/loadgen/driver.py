@@ -99,7 +99,7 @@ class Driver:
             last._on_done(partial(self._on_done, due))
 
     def _on_done(self, due: float, job: Job) -> None:
-        self._note(due, job)
+        self._record(due, job)
         self._count_open(-1)
 
     def _keep_open(self, concurrency: int, end: float) -> None:
@@ -114,11 +114,11 @@ class Driver:
             except UnavailableError:  # the client was closed, to end the run
                 break
             job._wait(None)
-            if self._note(began, job) != "finished":
+            if self._record(began, job) != "finished":
                 time.sleep(_AFTER_A_FAILURE_S)
         self._count_open(-1)
 
-    def _note(self, since: float, job: Job) -> str:
+    def _record(self, since: float, job: Job) -> str:
         now, tally = time.monotonic(), self._tally
         outcome = STATUS_NAMES[job.status] if job._slot is not None else "unsent"
         with self._changed:

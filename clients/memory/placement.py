@@ -49,7 +49,7 @@ class Placement:
         self._block, self._next = block, offset
         self._segments = {block.id: block} if block else {}
         self.inputs = tuple(map(self._input, range(len(inputs)), layout.specs, inputs))
-        self.rooms = tuple(map(self._room, out, layout.output_sizes))
+        self.output_slots = tuple(map(self._output_slot, out, layout.output_sizes))
         self.segments = list(self._segments.values())
         self._outputs: tuple[Output, ...] | None = None
         self._views: list[Array | None] = []
@@ -71,7 +71,7 @@ class Placement:
             )
         return Input(segment.id, offset, DTYPE_NAMES[spec.dtype], tensor.shape)
 
-    def _room(self, shared: Shared | None, size: int) -> OutputSlot:
+    def _output_slot(self, shared: Shared | None, size: int) -> OutputSlot:
         segment, offset = self._take(size) if shared is None else self._adopt(shared)
         return OutputSlot(
             segment.id, offset, size if shared is None else shared.nbytes, shared is not None
@@ -89,6 +89,6 @@ class Placement:
     def _view(self, index: int, output: Output) -> Array | None:
         if output.spill_offset is not None:
             return None
-        room = self.rooms[index]
-        mapping = self._segments[room.segment].mapping
-        return np.ndarray(output.shape, DTYPES[output.dtype], mapping, room.offset)
+        slot = self.output_slots[index]
+        mapping = self._segments[slot.segment].mapping
+        return np.ndarray(output.shape, DTYPES[output.dtype], mapping, slot.offset)

@@ -75,8 +75,8 @@ class Pool:
             slab.free.append(offset)
             slab.in_use -= 1
             if not slab.in_use:
-                self._rest(slab)
-                while self._idle_bytes > _LITTLE_BYTES and self._hoards():
+                self._mark_idle(slab)
+                while self._idle_bytes > _LITTLE_BYTES and self._has_too_many_idle():
                     self._drop(next(iter(self._idle)))
 
     def trim(self) -> None:
@@ -84,7 +84,7 @@ class Pool:
             while self._idle:
                 self._drop(next(iter(self._idle)))
 
-    def _hoards(self) -> bool:
+    def _has_too_many_idle(self) -> bool:
         """Many idle slabs mean sizes that keep changing, for which keeping them does little."""
         return len(self._idle) > (1 if self._idle_bytes > MAX_IDLE_BYTES else _FEW_SLABS)
 
@@ -108,22 +108,24 @@ class Pool:
         slab = Slab(self._segments.create("request", size), priority, block_size, offsets)
         self._slabs[priority, block_size].append(slab)
         self._held[priority] += size
-        self._rest(slab)
+        self._mark_idle(slab)
         return slab
 
-    def _room(self) -> int:
+    def _budget(self) -> int:
         return self._segments.max_bytes - self._segments.used_bytes + sum(self._held)
 
     def _allows(self, priority: Priority, size: int) -> bool:
-        within_share = priority is Priority.HIGH or self._held[priority] + size <= self._room() // 3
+        within_share = (
+            priority is Priority.HIGH or self._held[priority] + size <= self._budget() // 3
+        )
         return within_share and self._segments.fits(size)
 
     def _must_wait(self, priority: Priority, size: int) -> bool:
-        if size > self._room():
+        if size > self._budget():
             return False  # no wait would help, and creating the segment will say why
         return bool(self._held[priority] or (any(self._held) and not self._segments.fits(size)))
 
-    def _rest(self, slab: Slab) -> None:
+    def _mark_idle(self, slab: Slab) -> None:
         self._idle[slab] = None
         self._idle_bytes += slab.segment.size
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from trilane.clients.transport.connection import Reply, Session
+from trilane.clients.transport.connection import Connection, Reply
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.errors import (
@@ -33,19 +33,19 @@ from trilane.runtime.text import encodable
 _T = TypeVar("_T")
 
 
-class Lease:
+class ModelLease:
     """A model in one session. It is unloaded with the last reference, which a request may hold.
 
     So the message can overtake no request, and the next ``load`` finds its room free.
     """
 
-    def __init__(self, session: Session, question: ModelQuery, source: Fd | None) -> None:
-        self.session = session
-        self.model = question.model
-        self.reply = session.ask(question, source)
+    def __init__(self, connection: Connection, query: ModelQuery, source: Fd | None) -> None:
+        self.connection = connection
+        self.model = query.model
+        self.reply = connection.ask(query, source)
 
     def __del__(self) -> None:
-        self.session.unload(self.model)
+        self.connection.unload(self.model)
 
 
 def parse_name(option: str, name: object, example: str) -> str:
@@ -57,7 +57,7 @@ def parse_name(option: str, name: object, example: str) -> str:
 
 
 @contextlib.contextmanager
-def naming(verb: str, subject: str | Path | None) -> Iterator[None]:
+def naming_errors(verb: str, subject: str | Path | None) -> Iterator[None]:
     """Errors say what they are about, unless it is the daemon."""
     try:
         yield
@@ -96,15 +96,15 @@ def supported_operations(
     name = parse_name("device", device, "core")
 
     def ask(snapshot: model_files.Snapshot) -> Reply:
-        survey = QuerySupport(next(endpoint.model_ids), name, snapshot.size, snapshot.sidecars)
-        return _wait_for(endpoint, survey, snapshot.fd)
+        query = QuerySupport(next(endpoint.model_ids), name, snapshot.size, snapshot.sidecars)
+        return _wait_for(endpoint, query, snapshot.fd)
 
-    with naming("examine", model_files.path_of(source)):
+    with naming_errors("examine", model_files.path_of(source)):
         return _read(offer_file(endpoint, source, ask), list[Verdict])
 
 
-def _wait_for(endpoint: Endpoint, question: ModelQuery, source: Fd | None) -> Reply:
-    lease = Lease(endpoint.connection().session, question, source)
+def _wait_for(endpoint: Endpoint, query: ModelQuery, source: Fd | None) -> Reply:
+    lease = ModelLease(endpoint.connection(), query, source)
     return lease.reply.result()
 
 

@@ -12,9 +12,9 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from trilane.clients.memory.placement import Layout
-from trilane.clients.models.queries import Lease, naming, offer_file, parse_name
+from trilane.clients.models.queries import ModelLease, naming_errors, offer_file, parse_name
 from trilane.clients.tensor_info import Infos, parse_infos
-from trilane.clients.transport.connection import Reply, Session
+from trilane.clients.transport.connection import Connection, Reply
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
@@ -46,7 +46,7 @@ class Registration(ABC):
         self.endpoint = endpoint
         self._lock = threading.RLock()
         self._closed: Future[None] = Future()
-        self._lease: Lease | None = None
+        self._lease: ModelLease | None = None
         self._request: tuple[Load | Use, Fd | None] | None = None
         endpoint.check_usable()
         self.defaults = endpoint.defaults.override(**constraints)
@@ -65,17 +65,17 @@ class Registration(ABC):
             self.endpoint.check_usable()
             raise InvalidArgumentError(f"the model {self.name!r} is closed.")
 
-    def register(self, session: Session) -> Lease:
+    def register(self, connection: Connection) -> ModelLease:
         """Requests may follow at once: the broker holds them while the model compiles."""
-        if (lease := self._lease) and lease.session is session:
+        if (lease := self._lease) and lease.connection is connection:
             return lease
         with self._lock:
             self.check_open()
-            if self._lease is None or self._lease.session is not session:
+            if self._lease is None or self._lease.connection is not connection:
                 assert self._request is not None
                 message, source = self._request
                 message = replace(message, model=next(self.endpoint.model_ids))
-                self._lease = Lease(session, message, source)
+                self._lease = ModelLease(connection, message, source)
             return self._lease
 
     def retry_if_refused(self) -> None:
@@ -103,10 +103,10 @@ class Registration(ABC):
 
     def trim(self) -> None:
         self.check_open()
-        session, pool = self.endpoint.connection()
+        connection, pool = self.endpoint.connection_and_pool()
         pool.trim()
-        if (lease := self._lease) and lease.session is session:
-            session.trim(lease.model)
+        if (lease := self._lease) and lease.connection is connection:
+            connection.trim(lease.model)
 
     def close(self) -> None:
         """The daemon keeps the model until its open requests have ended."""
@@ -117,11 +117,13 @@ class Registration(ABC):
             if not self._closed.done():
                 self._closed.set_result(None)
 
-    def _offer(self, message: Load | Use, source: Fd | None, lease: Lease | None = None) -> Reply:
+    def _offer(
+        self, message: Load | Use, source: Fd | None, lease: ModelLease | None = None
+    ) -> Reply:
         with self._lock:
             if not self._closed.done():
                 self._request, self._lease = (message, source), lease
-            reply = self.register(self.endpoint.connection().session).reply
+            reply = self.register(self.endpoint.connection()).reply
         left_s = None
         if self._timeout_ms is not None:
             left_s = self._started_at + self._timeout_ms / 1000 - time.monotonic()
@@ -163,12 +165,15 @@ class Upload(Registration):
         self._source, self._path = source, model_files.path_of(source)
         self.name = model_files.name_of(self._path)
         self.device = parse_name("device", device, "core")
-        self._wishes = parse_infos("input_info", infos[0]), parse_infos("output_info", infos[1])
+        self._conversions = (
+            parse_infos("input_info", infos[0]),
+            parse_infos("output_info", infos[1]),
+        )
 
     def load(self) -> None:
         source, self._source = self._source, b""
         try:
-            with naming("load", self._path):
+            with naming_errors("load", self._path):
                 self._lookup = self._look_up()
                 self._adopt(offer_file(self.endpoint, source, self._offer_snapshot))
         finally:
@@ -186,15 +191,15 @@ class Upload(Registration):
         self._lookup = None
         return self._offer(load, snapshot.fd)
 
-    def _look_up(self) -> tuple[model_files.Original, Lease] | None:
+    def _look_up(self) -> tuple[model_files.Original, ModelLease] | None:
         if (original := model_files.Original.of(self._path)) is None:
             return None
         load = self._message(original.size, ())
         load.model, load.if_known = next(self.endpoint.model_ids), True
-        return original, Lease(self.endpoint.connection().session, load, original.fd)
+        return original, ModelLease(self.endpoint.connection(), load, original.fd)
 
     def _message(self, size: int, sidecars: tuple[ExternalFile, ...]) -> Load:
-        return Load(0, self.name, self.device, self._warm, size, sidecars, *self._wishes)
+        return Load(0, self.name, self.device, self._warm, size, sidecars, *self._conversions)
 
 
 class Installed(Registration):
@@ -210,10 +215,10 @@ class Installed(Registration):
         self.name = parse_name("name", name, "detector")
 
     def load(self) -> None:
-        with naming("use", self.name):
+        with naming_errors("use", self.name):
             self._adopt(self._offer(Use(0, self.name, self._warm), None))
 
 
 def _parse_warm(warm: object) -> tuple[Priority, ...]:
     given = warm if isinstance(warm, Iterable) and not isinstance(warm, str) else [warm]
-    return tuple({parse_member(Priority, "warm", level) for level in given})
+    return tuple({parse_member(Priority, "warm", priority) for priority in given})

@@ -38,7 +38,7 @@ class AppActivity(NamedTuple):
     preemptions_caused: int
 
 
-class LevelActivity(NamedTuple):
+class PriorityActivity(NamedTuple):
     priority: str
     queued: int
     per_second: float
@@ -73,7 +73,7 @@ class Activity:
         waiting = Counter[_Key]()
         for app in self._now["apps"]:
             waiting.update(
-                {(app["uid"], app["name"], level): n for level, n in app["open"].items()}
+                {(app["uid"], app["name"], priority): n for priority, n in app["open"].items()}
             )
         capacity_ms = 1000 * self.seconds * self._now["cores"] / self._now["cores_per_worker"]
         rows = []
@@ -95,22 +95,22 @@ class Activity:
             )
         return sorted(rows, key=lambda row: (-row.share, -row.open, row.name))
 
-    def levels(self) -> list[LevelActivity]:
+    def priorities(self) -> list[PriorityActivity]:
         """The highest first."""
-        return [self._level(level) for level in reversed(PRIORITY_NAMES)]
+        return [self._priority(priority) for priority in reversed(PRIORITY_NAMES)]
 
-    def _level(self, level: str) -> LevelActivity:
+    def _priority(self, priority: str) -> PriorityActivity:
         latency = self._now["latency"]
-        counts = latency["priorities"][level]["counts"]
+        counts = latency["priorities"][priority]["counts"]
         if self._before:
-            past = self._before["latency"]["priorities"][level]["counts"]
+            past = self._before["latency"]["priorities"][priority]["counts"]
             counts = [new - old for new, old in zip(counts, past, strict=True)]
         p50, p99 = (percentile(latency["bounds_ms"], counts, percent) for percent in (50, 99))
         losses = sum(
-            used[o] for key, used in self._used.items() if key[2] == level for o in _LOSSES
+            used[o] for key, used in self._used.items() if key[2] == priority for o in _LOSSES
         )
-        return LevelActivity(
-            level, self._now["queues"][level], sum(counts) / self.seconds, p50, p99, losses
+        return PriorityActivity(
+            priority, self._now["queues"][priority], sum(counts) / self.seconds, p50, p99, losses
         )
 
 

@@ -109,7 +109,7 @@ def _of_apps(usage: list[dict[str, Any]]) -> Iterator[Metric]:
 
 def _of_latency(latency: dict[str, Any]) -> Iterator[Metric]:
     by_model = {(plain(row["model"]), row["priority"]): row for row in latency["models"]}
-    by_priority = {(level,): row for level, row in latency["priorities"].items()}
+    by_priority = {(priority,): row for priority, row in latency["priorities"].items()}
     bounds = [f"{ms / 1000:g}" for ms in latency["bounds_ms"][::_BUCKETS_MERGED]]
     for name, labels, rows in (
         ("latency_seconds", ["priority"], by_priority.items()),

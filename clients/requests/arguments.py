@@ -80,7 +80,7 @@ def bind_out(
     for spec, buffer in zip(specs, out, strict=True):
         shared = None if buffer is None else _share(endpoint, model, "output", spec, buffer)
         if shared is not None:
-            _check_room(model, spec, shared, taken)
+            _check_output(model, spec, shared, taken)
             taken.append(shared)
         bound.append(shared)
     return bound
@@ -147,7 +147,7 @@ def _share(endpoint: Endpoint, model: str, side: str, spec: TensorSpec, buffer: 
     return buffer._lend(endpoint)
 
 
-def _check_room(model: str, spec: TensorSpec, shared: Shared, taken: list[Shared]) -> None:
+def _check_output(model: str, spec: TensorSpec, shared: Shared, taken: list[Shared]) -> None:
     if any(map(shared.overlaps, taken)):
         raise InvalidDataError(
             f"the buffer for output {spec.name!r} of {model!r} overlaps an input or another "

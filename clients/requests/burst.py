@@ -19,13 +19,14 @@ import numpy as np
 
 from trilane.clients.buffer import Buffer, new_buffer
 from trilane.clients.memory.placement import Placement
+from trilane.clients.memory.pool import Pool
 from trilane.clients.memory.segments import Segment, Shared
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests import job as jobs
 from trilane.clients.requests.arguments import as_buffers, bind_inputs
-from trilane.clients.requests.call import BoundCall, place_in_buffers
+from trilane.clients.requests.prepared import BoundRequest, place_in_buffers
 from trilane.clients.result import Result
-from trilane.clients.transport.endpoint import Connection
+from trilane.clients.transport.connection import Connection
 from trilane.runtime.constraints import Constraints, NotiMode, Overrides, Priority
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError, UnavailableError
 from trilane.runtime.protocol import control_block
@@ -40,23 +41,23 @@ Steps: TypeAlias = Generator[float, bool, _T]
 _LEAST_NAP_S = 0.01
 
 
-class _BurstCall(BoundCall):
+class _BurstRequest(BoundRequest):
     def __init__(
         self, model: Registration, placement: Placement, segments: Sequence[Segment], polls: bool
     ) -> None:
         super().__init__(model, placement, Constraints(Priority.HIGH, None))
         self._segments, self._polls = segments, polls
 
-    def stage(self, connection: Connection) -> Submit:
+    def stage(self, connection: Connection, pool: Pool) -> Submit:
         for segment in self._segments:
-            connection.session.attach(segment)
-        submit = super().stage(connection)
-        ring, done, board = self._segments
-        submit.burst = BurstChannel(ring.id, done.id, board.id, self._polls)
+            connection.attach(segment)
+        submit = super().stage(connection, pool)
+        ring, done, control = self._segments
+        submit.burst = BurstChannel(ring.id, done.id, control.id, self._polls)
         return submit
 
 
-class Ringer:
+class BurstDriver:
     """Whatever ends the daemon's side, the next run opens it again."""
 
     def __init__(
@@ -65,11 +66,11 @@ class Ringer:
         self._job: jobs.Job | None = None
         model.check_open()
         constraints.setdefault("priority", Priority.HIGH)
-        terms = model.defaults.override(**constraints)
-        if terms.priority is not Priority.HIGH:
-            raise InvalidArgumentError(f"a burst is always HIGH, got {terms.priority.name}.")
-        self.polls = terms.notimode is NotiMode.POLLING
-        self._model, self._timeout_s = model, (terms.timeout_ms or math.inf) / 1000
+        chosen = model.defaults.override(**constraints)
+        if chosen.priority is not Priority.HIGH:
+            raise InvalidArgumentError(f"a burst is always HIGH, got {chosen.priority.name}.")
+        self.polls = chosen.notimode is NotiMode.POLLING
+        self._model, self._timeout_s = model, (chosen.timeout_ms or math.inf) / 1000
         self.inputs = _buffers(model, "inputs", model.inputs, inputs)
         self.outputs = _buffers(model, "outputs", model.outputs, outputs)
         self._placement = place_in_buffers(model, self.inputs, self.outputs)
@@ -81,17 +82,17 @@ class Ringer:
         self._names = model.output_names or tuple(f"output_{i}" for i in range(len(self.outputs)))
         endpoint = model.endpoint
         self._segments = [
-            endpoint.doorbell(),
-            endpoint.doorbell(),
+            endpoint.eventfd(),
+            endpoint.eventfd(),
             endpoint.allocate(control_block.SIZE),
         ]
         self.ring, self._done = (segment.fd.number for segment in self._segments[:2])
         os.set_blocking(self._done, False)
-        self._panel = self._segments[2].mapping
+        self._control_block = self._segments[2].mapping
         self.free, self._ended = Fd(os.eventfd(0)), Fd(os.eventfd(0))
         self.descriptors = self._done, self._ended.number
         self._live = self._doomed = self._closed = False
-        self._note: tuple[int, Outcome | None] = 0, None
+        self._record: tuple[int, Outcome | None] = 0, None
 
     def __del__(self) -> None:
         if self._job is not None and not self._model.endpoint.forked:
@@ -138,7 +139,9 @@ class Ringer:
         while True:
             now, (busy_since,) = (
                 time.monotonic(),
-                control_block.BUSY_SINCE.unpack_from(self._panel, control_block.BUSY_OFFSET),
+                control_block.BUSY_SINCE.unpack_from(
+                    self._control_block, control_block.BUSY_OFFSET
+                ),
             )
             if busy_since and now >= busy_since + self._timeout_s:
                 yield from self.stopping()
@@ -173,13 +176,15 @@ class Ringer:
         """Any thread may call this. It gives the job to wait for, and if that takes long cancel."""
         if self._closed or self._model.endpoint.forked:
             return None
-        self._closed, self._live, self._panel[control_block.CLOSING_OFFSET] = True, False, 1
+        self._closed, self._live, self._control_block[control_block.CLOSING_OFFSET] = True, False, 1
         os.eventfd_write(self.ring, 1)
         return self._job
 
     def _is_ready(self) -> bool:
         job = self._job
-        return self._live and job is not None and job._session is not None and self._model.is_open()
+        return (
+            self._live and job is not None and job._connection is not None and self._model.is_open()
+        )
 
     def _check_open(self) -> None:
         self._model.check_open()
@@ -189,10 +194,10 @@ class Ringer:
     def _submit(self) -> None:
         for fd in (self.ring, self._done):  # what the last worker left unanswered is not run again
             _drain(fd)
-        self._panel[: control_block.CLOSING_OFFSET] = bytes(control_block.CLOSING_OFFSET)
-        self._note = 0, None
+        self._control_block[: control_block.CLOSING_OFFSET] = bytes(control_block.CLOSING_OFFSET)
+        self._record = 0, None
         self._job = jobs.submit(
-            _BurstCall(self._model, self._placement, self._segments, self.polls)
+            _BurstRequest(self._model, self._placement, self._segments, self.polls)
         )
         self._job._on_done(partial(_ring, self._ended))
 
@@ -216,20 +221,20 @@ class Ringer:
             raise error or UnavailableError(
                 "the daemon is shutting down, and ended the burst."
             ) from None
-        return control_block.REPORT.unpack_from(self._panel)
+        return control_block.REPORT.unpack_from(self._control_block)
 
     def _collect(
         self, report: tuple[Any, ...], called_at: float | None, keep: Callable[[Any], Array]
     ) -> Result:
         _, started, ended, number, length, _ = report
-        noted, outcome = self._note
+        noted, outcome = self._record
         if number != noted or outcome is None:
             note = decode(
                 RESPONSES,
-                self._panel[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + length],
+                self._control_block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + length],
             )
             assert isinstance(note, Outcome)
-            self._note, outcome = (number, note), note
+            self._record, outcome = (number, note), note
         if outcome.failure is not None:
             raise outcome.failure.to_error()
         arrays = tuple(map(keep, self._placement.views(outcome.outputs)))
@@ -274,12 +279,12 @@ def _as_array(tensor: Array | Shared, spec: TensorSpec) -> Array:
     return tensor
 
 
-def _ring(doorbell: Fd, _: object) -> None:
-    os.eventfd_write(doorbell.number, 1)
+def _ring(eventfd: Fd, _: object) -> None:
+    os.eventfd_write(eventfd.number, 1)
 
 
-def _drain(doorbell: int) -> bool:
+def _drain(eventfd: int) -> bool:
     """Whether it had been rung."""
     poller = select.poll()
-    poller.register(doorbell, select.POLLIN)
-    return bool(poller.poll(0) and os.eventfd_read(doorbell))
+    poller.register(eventfd, select.POLLIN)
+    return bool(poller.poll(0) and os.eventfd_read(eventfd))

@@ -11,10 +11,10 @@ from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any, TypeVar
 
-from trilane.clients.requests.call import Call
+from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.result import Result
 from trilane.clients.transport import polling
-from trilane.clients.transport.connection import VERDICT_WAIT_S, Session
+from trilane.clients.transport.connection import OUTCOME_WAIT_S, Connection
 from trilane.runtime.constraints import RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError
 from trilane.runtime.protocol.client import Outcome, Submit
@@ -26,13 +26,13 @@ _Callback = TypeVar("_Callback")
 class Job(Future[Result]):
     """A submitted request. ``tag`` is whatever the caller gave to ``submit``."""
 
-    def __init__(self, call: Call, tag: Any = None) -> None:
+    def __init__(self, prepared: PreparedRequest, tag: Any = None) -> None:
         super().__init__()
-        self.id = call.id
+        self.id = prepared.id
         self.tag = tag
-        self._endpoint = call.model.endpoint
-        self._constraints = call.constraints
-        self._session: Session | None = None
+        self._endpoint = prepared.model.endpoint
+        self._constraints = prepared.constraints
+        self._connection: Connection | None = None
         self._slot: int | None = None
         self._outcome = RequestStatus.PENDING
         self._overloaded = False
@@ -41,8 +41,12 @@ class Job(Future[Result]):
     @property
     def status(self) -> RequestStatus:
         self._check_process()
-        session, slot = self._session, self._slot
-        shown = RequestStatus.PENDING if session is None or slot is None else session.board[slot]
+        connection, slot = self._connection, self._slot
+        shown = (
+            RequestStatus.PENDING
+            if connection is None or slot is None
+            else connection.status_table[slot]
+        )
         return self._outcome if self.done() else shown
 
     def running(self) -> bool:
@@ -100,38 +104,38 @@ class Job(Future[Result]):
     def _ask_to_cancel(self) -> None:
         if withdraw := self._withdraw:
             withdraw()
-        if (session := self._session) and not self.done():
-            session.cancel(self.id)
+        if (connection := self._connection) and not self.done():
+            connection.cancel(self.id)
 
-    def _start(self, call: Call) -> None:
-        if send := self._stage(call):
+    def _start(self, prepared: PreparedRequest) -> None:
+        if send := self._stage(prepared):
             send()
 
-    def _stage(self, call: Call) -> Callable[[], None] | None:
+    def _stage(self, prepared: PreparedRequest) -> Callable[[], None] | None:
         """Copy the inputs, and give what sends the request; unless that has ended it."""
         try:
-            connection = self._endpoint.connection()
-            return partial(self._send, call, connection.session, call.stage(connection))
+            connection, pool = self._endpoint.connection_and_pool()
+            return partial(self._send, prepared, connection, prepared.stage(connection, pool))
         except TrilaneError as error:
-            self._settle(call, call.refusal(error), None)
+            self._settle(prepared, prepared.refusal(error), None)
             return None
 
-    def _send(self, call: Call, session: Session, submit: Submit) -> None:
+    def _send(self, prepared: PreparedRequest, connection: Connection, submit: Submit) -> None:
         try:
-            self._session = session
-            submit.slot = self._slot = session.board.take_slot()
-            session.submit(submit, partial(self._settle, call))
+            self._connection = connection
+            submit.slot = self._slot = connection.status_table.take_slot()
+            connection.submit(submit, partial(self._settle, prepared))
         except TrilaneError as error:
-            self._settle(call, call.refusal(error), None)
+            self._settle(prepared, prepared.refusal(error), None)
 
-    def _settle(self, call: Call, outcome: Outcome, spill: Fd | None) -> None:
+    def _settle(self, prepared: PreparedRequest, outcome: Outcome, spill: Fd | None) -> None:
         self._outcome, self._overloaded = outcome.status, outcome.overloaded
         self._withdraw = None
         try:
             try:
-                result = call.conclude(outcome, spill)
+                result = prepared.conclude(outcome, spill)
             finally:
-                call.release()
+                prepared.release()
         except CancelledError:
             super().cancel()
             self.set_running_or_notify_cancel()  # which is what wakes concurrent.futures.wait
@@ -141,9 +145,9 @@ class Job(Future[Result]):
             self.set_exception(error.with_traceback(None))
         else:
             self.set_result(result)
-        session, self._session = self._session, None
-        if session is not None and self._slot is not None:
-            session.board.give_back(self._slot)
+        connection, self._connection = self._connection, None
+        if connection is not None and self._slot is not None:
+            connection.status_table.give_back(self._slot)
 
 
 def check_callback(callback: _Callback) -> _Callback:
@@ -154,36 +158,38 @@ def check_callback(callback: _Callback) -> _Callback:
     return callback
 
 
-def submit(call: Call, tag: Any = None, callback: Callable[[Job], object] | None = None) -> Job:
-    job = Job(call, tag)
+def submit(
+    prepared: PreparedRequest, tag: Any = None, callback: Callable[[Job], object] | None = None
+) -> Job:
+    job = Job(prepared, tag)
     if callback is not None:
         job._call_back(callback)
-    job._start(call)
+    job._start(prepared)
     return job
 
 
-def run(call: Call) -> Result:
+def run(prepared: PreparedRequest) -> Result:
     """Wait on a line of our own, or if none is left as a job."""
-    connection = call.model.endpoint.connection()
-    line = connection.session.lines.take()
-    if line is None:
-        return _run_as_job(call)
+    connection, pool = prepared.model.endpoint.connection_and_pool()
+    direct = connection.direct_connections.take()
+    if direct is None:
+        return _run_as_job(prepared)
     try:
         try:
-            message = call.stage(connection)
+            message = prepared.stage(connection, pool)
         except BaseException:
-            connection.session.lines.give_back(line)
+            connection.direct_connections.give_back(direct)
             raise
-        return call.conclude(*connection.session.exchange(line, message, call.constraints))
+        return prepared.conclude(*connection.exchange(direct, message, prepared.constraints))
     finally:
-        call.release()
+        prepared.release()
 
 
-def _run_as_job(call: Call) -> Result:
-    job = submit(call)
+def _run_as_job(prepared: PreparedRequest) -> Result:
+    job = submit(prepared)
     try:
         return job.result()
     except BaseException:
         job._ask_to_cancel()
-        job._wait(VERDICT_WAIT_S)
+        job._wait(OUTCOME_WAIT_S)
         raise

@@ -12,8 +12,8 @@ import numpy as np
 from trilane.clients.memory.segments import Shared
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests import job as jobs
-from trilane.clients.requests.call import Call
 from trilane.clients.requests.job import Job
+from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.result import Result
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
@@ -27,7 +27,7 @@ class _Entry:
     """An item that was bad has an ``error``; any other has a ``job``, and the call to repeat."""
 
     error: Exception | None = None
-    call: Call | None = None
+    prepared: PreparedRequest | None = None
     job: Job | None = None
 
     @property
@@ -72,10 +72,10 @@ class MapWindow:
         """The job to wait for before ``pause_s`` and ``pop``."""
         return self._entries[0].job
 
-    def check(self, item: Any) -> Call | None:
+    def check(self, item: Any) -> PreparedRequest | None:
         """The item as a call for ``add``. A bad item takes its place in the order instead."""
         try:
-            return Call(
+            return PreparedRequest(
                 self._model, item if isinstance(item, tuple) else (item,), None, self._constraints
             )
         except InvalidDataError as error:
@@ -83,10 +83,10 @@ class MapWindow:
             self._ended = not self._return_exceptions
             return None
 
-    def add(self, call: Call) -> None:
+    def add(self, prepared: PreparedRequest) -> None:
         # The source may reuse its array for the next item, while this one may be sent again.
-        call.inputs = [t if isinstance(t, Shared) else t.copy() for t in call.inputs]
-        self._entries.append(_Entry(None, call, jobs.submit(copy.copy(call))))
+        prepared.inputs = [t if isinstance(t, Shared) else t.copy() for t in prepared.inputs]
+        self._entries.append(_Entry(None, prepared, jobs.submit(copy.copy(prepared))))
 
     def end(self, error: Exception | None = None) -> None:
         """There are no more items. An error from their source comes after the results so far."""
@@ -102,8 +102,8 @@ class MapWindow:
 
     def retry(self, most: int) -> None:
         for entry in self._entries:
-            if most and entry.overloaded and entry.call is not None:
-                entry.job = jobs.submit(copy.copy(entry.call))
+            if most and entry.overloaded and entry.prepared is not None:
+                entry.job = jobs.submit(copy.copy(entry.prepared))
                 most -= 1
 
     def pop(self) -> Result | Exception:

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 from trilane.clients.models.registration import Registration
-from trilane.clients.requests.call import Call
 from trilane.clients.requests.job import Job
+from trilane.clients.requests.prepared import PreparedRequest
 from trilane.runtime.constraints import DropMode, Overrides, RequestStatus, parse_member
 from trilane.runtime.errors import DroppedError, InvalidArgumentError
 from trilane.runtime.protocol.client import Outcome
@@ -19,11 +19,11 @@ class Frame(NamedTuple):
     """A job whose inputs are in shared memory already, and how to send it."""
 
     job: Job
-    call: Call
+    prepared: PreparedRequest
     send: Callable[[], None]
 
 
-class Frames:
+class FrameQueue:
     """One caller at a time may ``check``, ``make_room`` and ``take``."""
 
     def __init__(
@@ -38,10 +38,10 @@ class Frames:
         self._waiting: Frame | None = None
         self._closed = False
 
-    def check(self, inputs: Sequence[Any]) -> Call:
+    def check(self, inputs: Sequence[Any]) -> PreparedRequest:
         if self._closed:
             raise InvalidArgumentError("the stream is closed.")
-        return Call(self._model, inputs, None, self._constraints)
+        return PreparedRequest(self._model, inputs, None, self._constraints)
 
     def make_room(self) -> Job | None:
         """Before ``take``. In WAIT mode it may give a job to wait for before trying again."""
@@ -52,15 +52,15 @@ class Frames:
             if self._waiting is None or self.mode is DropMode.DROP_NEW:
                 return None
             loser, self._waiting = self._waiting, None
-        _drop(loser.job, loser.call)
+        _drop(loser.job, loser.prepared)
         return None
 
-    def take(self, job: Job, call: Call) -> None:
+    def take(self, job: Job, prepared: PreparedRequest) -> None:
         """Copy the frame's inputs and give it its place, unless there is none."""
         if self._waiting:
-            _drop(job, call)
-        elif send := job._stage(call):
-            frame = Frame(job, call, send)
+            _drop(job, prepared)
+        elif send := job._stage(prepared):
+            frame = Frame(job, prepared, send)
             with self._lock:
                 self._waiting, job._withdraw = frame, partial(self._withdraw, frame)
                 self._advance()
@@ -84,11 +84,11 @@ class Frames:
             if self._waiting is not frame:
                 return
             self._waiting = None
-        frame.job._settle(frame.call, Outcome(frame.job.id, RequestStatus.CANCELLED), None)
+        frame.job._settle(frame.prepared, Outcome(frame.job.id, RequestStatus.CANCELLED), None)
 
 
-def _drop(job: Job, call: Call) -> None:
+def _drop(job: Job, prepared: PreparedRequest) -> None:
     error = DroppedError(
-        f"the stream dropped frame {job.id}, since {call.model.name!r} was behind."
+        f"the stream dropped frame {job.id}, since {prepared.model.name!r} was behind."
     )
-    job._settle(call, call.refusal(error), None)
+    job._settle(prepared, prepared.refusal(error), None)

@@ -15,16 +15,16 @@ from trilane.clients.models import queries
 from trilane.clients.models.registration import Installed, Registration, Upload, Warm
 from trilane.clients.requests import job
 from trilane.clients.requests.arguments import Buffers, Out
-from trilane.clients.requests.burst import Ringer
-from trilane.clients.requests.call import Call, ProfileCall
+from trilane.clients.requests.burst import BurstDriver
 from trilane.clients.requests.job import Job
 from trilane.clients.requests.map_window import MapWindow
-from trilane.clients.requests.stream import Frames
+from trilane.clients.requests.prepared import PreparedRequest, ProfileRequest
+from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.result import Result
 from trilane.clients.sync.realtime import Burst, Request, Stream
 from trilane.clients.tensor_info import Infos
 from trilane.clients.transport import endpoint
-from trilane.clients.transport.connection import VERDICT_WAIT_S
+from trilane.clients.transport.connection import OUTCOME_WAIT_S
 from trilane.runtime.config.address import PathLike
 from trilane.runtime.constraints import DropMode, Overrides, Priority
 from trilane.runtime.model_files import Source
@@ -138,8 +138,8 @@ class Model(ModelHandle):
     def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         """Run the model and wait for the result."""
         model = self._registration
-        terms = model.defaults.override(**constraints) if constraints else model.defaults
-        return job.run(Call(model, inputs, out, terms))
+        chosen = model.defaults.override(**constraints) if constraints else model.defaults
+        return job.run(PreparedRequest(model, inputs, out, chosen))
 
     def submit(
         self,
@@ -155,8 +155,8 @@ class Model(ModelHandle):
         once, whatever the outcome, on the client's callback thread.
         """
         model = self._registration
-        call = Call(model, inputs, out, model.defaults.override(**constraints))
-        return job.submit(call, tag, job.check_callback(callback))
+        prepared = PreparedRequest(model, inputs, out, model.defaults.override(**constraints))
+        return job.submit(prepared, tag, job.check_callback(callback))
 
     @overload
     def map(
@@ -210,7 +210,7 @@ class Model(ModelHandle):
         A third replaces the waiting one (DROP_OLD), is dropped (DROP_NEW), or blocks (WAIT).
         ``callback(job)`` runs for every frame, dropped ones included.
         """
-        return Stream(Frames(self._registration, mode, **constraints), callback)
+        return Stream(FrameQueue(self._registration, mode, **constraints), callback)
 
     def burst(
         self,
@@ -225,12 +225,14 @@ class Model(ModelHandle):
         It makes its own buffers for tensors of a fixed size. ``timeout_ms`` is for each run, and
         with POLLING the worker stays awake as well as the caller.
         """
-        return Burst(Ringer(self._registration, inputs, outputs, **constraints), open_timeout_ms)
+        return Burst(
+            BurstDriver(self._registration, inputs, outputs, **constraints), open_timeout_ms
+        )
 
     def profile(self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]) -> Profile:
         """Time each step of the model, as one request that has no timeout unless given one."""
-        return ProfileCall.read(
-            job.run(ProfileCall(self._registration, inputs, runs, **constraints))
+        return ProfileRequest.read(
+            job.run(ProfileRequest(self._registration, inputs, runs, **constraints))
         )
 
     def trim(self) -> None:
@@ -269,7 +271,7 @@ def _drive(window: MapWindow, items: Iterator[Any]) -> Generator[Result | Except
                 yield window.pop()
         window.finish()
     finally:
-        give_up_at = time.monotonic() + VERDICT_WAIT_S
+        give_up_at = time.monotonic() + OUTCOME_WAIT_S
         for open_job in window.abandon():
             open_job._wait(give_up_at - time.monotonic())
 
@@ -283,6 +285,6 @@ def _fill(window: MapWindow, items: Iterator[Any]) -> bool:
         except Exception as error:
             window.end(error)
         else:
-            if call := window.check(item):
-                window.add(call)
+            if prepared := window.check(item):
+                window.add(prepared)
     return len(window) > 0

@@ -10,11 +10,11 @@ from typing import Any, Self, TypeVar, Unpack
 
 from trilane.clients.base import BurstHandle, RequestHandle
 from trilane.clients.requests import job as jobs
-from trilane.clients.requests.burst import Ringer, Steps
+from trilane.clients.requests.burst import BurstDriver, Steps
 from trilane.clients.requests.job import Job
-from trilane.clients.requests.stream import Frames
+from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.result import Result
-from trilane.clients.transport.connection import VERDICT_WAIT_S
+from trilane.clients.transport.connection import OUTCOME_WAIT_S
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.system import linux
@@ -53,7 +53,7 @@ class Request(RequestHandle):
 class Stream:
     """Frames for a model that may be slower than they come, from ``model.stream``."""
 
-    def __init__(self, frames: Frames, callback: Callable[[Job], object] | None) -> None:
+    def __init__(self, frames: FrameQueue, callback: Callable[[Job], object] | None) -> None:
         self._frames, self._callback = frames, jobs.check_callback(callback)
         self._pushing = threading.Lock()
         self.mode = frames.mode
@@ -61,13 +61,13 @@ class Stream:
     def push(self, *inputs: Any, tag: Any = None) -> Job:
         """Give a frame, whose plain arrays have been copied when this returns."""
         with self._pushing:
-            call = self._frames.check(inputs)
+            prepared = self._frames.check(inputs)
             while ahead := self._frames.make_room():
                 ahead._wait(None)
-            job = Job(call, tag)
+            job = Job(prepared, tag)
             if self._callback is not None:
                 job._call_back(self._callback)
-            self._frames.take(job, call)
+            self._frames.take(job, prepared)
         return job
 
     def close(self) -> None:
@@ -89,17 +89,17 @@ class Stream:
 class Burst(BurstHandle):
     """A core and a worker of one's own, rung directly. From ``model.burst``."""
 
-    def __init__(self, ringer: Ringer, open_timeout_ms: float | None) -> None:
-        super().__init__(ringer)
+    def __init__(self, driver: BurstDriver, open_timeout_ms: float | None) -> None:
+        super().__init__(driver)
         self._lock = threading.Lock()
         self._poller = select.poll()
-        for fd in ringer.descriptors:
+        for fd in driver.descriptors:
             self._poller.register(fd, select.POLLIN)
         self._drive(self._opening(open_timeout_ms))
 
     def run(self, *inputs: Any) -> Result:
         """Copy the inputs in, or with none take ``inputs`` as they are; ring, and wait."""
-        return self._drive(self._ringer.running(inputs))
+        return self._drive(self._driver.running(inputs))
 
     def wait(self, wait_ms: float | None = None) -> Result | None:
         """The result of a run that ``ring_fd`` was rung for. ``None`` if none came in that time."""
@@ -107,7 +107,7 @@ class Burst(BurstHandle):
 
     def close(self) -> None:
         """Give the core back."""
-        if job := self._ringer.close():
+        if job := self._driver.close():
             job._wait(self._CLOSING_S)
             job.cancel()
 
@@ -128,12 +128,12 @@ class Burst(BurstHandle):
             except TrilaneError:
                 raise
             except BaseException:  # such as Ctrl-C, which may leave a run going
-                if job := self._ringer.abandon():
-                    job._wait(VERDICT_WAIT_S)
+                if job := self._driver.abandon():
+                    job._wait(OUTCOME_WAIT_S)
                 raise
 
     def _sleep_or_poll(self, until: float) -> bool:
-        poll, polls = self._poller.poll, self._ringer.polls
+        poll, polls = self._poller.poll, self._driver.polls
         while not poll(0 if polls else _ms_until(until)):
             if time.monotonic() >= until:
                 return False

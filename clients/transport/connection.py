@@ -15,8 +15,8 @@ import zmq
 
 from trilane.clients.memory.segments import Segment
 from trilane.clients.transport import dialing, polling
-from trilane.clients.transport.direct import Line, Lines
-from trilane.clients.transport.status_table import Board
+from trilane.clients.transport.direct import DirectConnection, DirectConnections
+from trilane.clients.transport.status_table import StatusTable
 from trilane.clients.transport.watchdog import Watchdog
 from trilane.runtime.config.address import Address
 from trilane.runtime.constraints import Constraints, RequestStatus
@@ -52,11 +52,11 @@ from trilane.runtime.system.shm import Fd
 Reply: TypeAlias = tuple[Loaded | NotLoaded | QueryResult, Fd | None]
 OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 
-VERDICT_WAIT_S = 2.0
+OUTCOME_WAIT_S = 2.0
 _SLICE_S = 0.0001
 
 
-class Session:
+class Connection:
     """Nothing here waits for the daemon unless it says so, and any thread may call it.
 
     Sending never fails: if the daemon is gone, whatever waits for an answer is told instead.
@@ -71,23 +71,23 @@ class Session:
         self._closing = False
         self._reason: Failure | None = None
         self._requests: dict[int, OnOutcome] = {}
-        self._questions: dict[int, Future[Reply]] = {}
+        self._queries: dict[int, Future[Reply]] = {}
         self._attached: set[int] = set()
         self._watchdog = Watchdog()
         self._max_message_bytes = MAX_MESSAGE_BYTES
-        self.lines = Lines(address, self._token)
+        self.direct_connections = DirectConnections(address, self._token)
         with contextlib.ExitStack() as undo:
             self._lifeline = Channel(undo.enter_context(dialing.dial(address)), RESPONSES)
             dialing.set_timeout(self._lifeline.socket, socket.SO_RCVTIMEO)
-            board = shm.allocate("board", STATUS_SLOTS)
-            self.board = Board(board)
+            table_fd = shm.allocate("board", STATUS_SLOTS)
+            self.status_table = StatusTable(table_fd)
             self._context = zmq.Context()
             undo.callback(self._context.destroy)
-            self._orders = self._context.socket(zmq.PUSH)
-            self._orders.setsockopt(zmq.LINGER, 0)
-            self._orders.setsockopt(zmq.SNDHWM, 0)
-            self._orders.connect(f"ipc://{address.requests}")
-            self._send_upkeep(Hello(PROTOCOL_VERSION, self._token, name), board)
+            self._request_socket = self._context.socket(zmq.PUSH)
+            self._request_socket.setsockopt(zmq.LINGER, 0)
+            self._request_socket.setsockopt(zmq.SNDHWM, 0)
+            self._request_socket.connect(f"ipc://{address.requests}")
+            self._send_control(Hello(PROTOCOL_VERSION, self._token, name), table_fd)
             self._reader = threading.Thread(target=self._read, name="trilane-reader", daemon=True)
             self._reader.start()
             undo.pop_all()
@@ -96,30 +96,30 @@ class Session:
         if segment.id not in self._attached:
             with self._lock:
                 if segment.id not in self._attached:
-                    self._send_upkeep(Attach(segment.id, segment.window), segment.fd)
+                    self._send_control(Attach(segment.id, segment.window), segment.fd)
                     self._attached.add(segment.id)
 
     def detach(self, segment: int) -> None:
         if segment in self._attached:
             self._attached.discard(segment)
-            self._send_upkeep(Detach(segment))
+            self._send_control(Detach(segment))
 
-    def ask(self, question: ModelQuery, source: Fd | None) -> Future[Reply]:
+    def ask(self, query: ModelQuery, source: Fd | None) -> Future[Reply]:
         reply: Future[Reply] = Future()
         with self._lock:
             if self.ended.is_set():
-                reply.set_result((NotLoaded(question.model, self._why_ended()), None))
+                reply.set_result((NotLoaded(query.model, self._why_ended()), None))
             else:
-                self._questions[question.model] = reply
-                self._send_upkeep(question, source)
+                self._queries[query.model] = reply
+                self._send_control(query, source)
         return reply
 
     def trim(self, model: int) -> None:
-        self._send_upkeep(Trim(model))
+        self._send_control(Trim(model))
 
     def unload(self, model: int) -> None:
-        self._questions.pop(model, None)
-        self._send_upkeep(Unload(model))
+        self._queries.pop(model, None)
+        self._send_control(Unload(model))
 
     def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
         """``on_outcome`` is called exactly once, usually on the reader's thread."""
@@ -128,48 +128,48 @@ class Session:
             if not self.ended.is_set():
                 self._requests[submit.request] = on_outcome
                 self._watchdog.expect(submit)
-                self._orders.send(packet)
+                self._request_socket.send(packet)
                 return
-        on_outcome(self._last_word(submit.request), None)
+        on_outcome(self._final_outcome(submit.request), None)
 
     def cancel(self, request: int) -> None:
         self._watchdog.expect_now(request)
-        self._send_order(self._pack(Cancel(request)))
+        self._send_request(self._pack(Cancel(request)))
 
     def exchange(
-        self, line: Line, submit: Submit, constraints: Constraints
+        self, direct: DirectConnection, submit: Submit, constraints: Constraints
     ) -> tuple[Outcome, Fd | None]:
         """Submit, wait for the outcome, and give the line back. Ctrl-C cancels the request."""
-        submit.line = line.number
+        submit.line = direct.number
         try:
             packet = encode(submit, self._max_message_bytes)
         except TrilaneError:
-            self.lines.give_back(line)
+            self.direct_connections.give_back(direct)
             raise
         try:
             self._watchdog.expect(submit)
             if self._requests:  # which it must not overtake
-                self._send_order(self._token + packet)
+                self._send_request(self._token + packet)
             else:
-                line.channel.send_packet(packet)
+                direct.channel.send_packet(packet)
             if constraints.notimode:
-                polling.poll(partial(line.poller.poll, 0), constraints)
-            answer, spill = line.channel.receive()
+                polling.poll(partial(direct.poller.poll, 0), constraints)
+            answer, spill = direct.channel.receive()
         except (EOFError, ConnectionError):
             answer, spill = None, None
         except BaseException:
             self.cancel(submit.request)
-            line.poller.poll(VERDICT_WAIT_S * 1000)
-            self.lines.drop(line)
+            direct.poller.poll(OUTCOME_WAIT_S * 1000)
+            self.direct_connections.drop(direct)
             raise
         finally:
             self._watchdog.forget(submit.request)
         if isinstance(answer, Outcome):
-            self.lines.give_back(line)
+            self.direct_connections.give_back(direct)
             return answer, spill
-        self.lines.drop(line)
+        self.direct_connections.drop(direct)
         self.close(cancelling=False)  # a line ends only with its session
-        return self._last_word(submit.request), None
+        return self._final_outcome(submit.request), None
 
     def close(self, *, cancelling: bool = True) -> None:
         """The broker hangs up once it has stopped our requests, so we wait for that."""
@@ -181,7 +181,7 @@ class Session:
                 self._lifeline.socket.shutdown(how)
             if threading.current_thread() is self._reader:
                 return
-            self._reader.join(VERDICT_WAIT_S)  # which ends by settling what is open
+            self._reader.join(OUTCOME_WAIT_S)  # which ends by settling what is open
             if self.ended.is_set():
                 return
 
@@ -190,18 +190,18 @@ class Session:
         self.ended = threading.Event()
         self.ended.set()
         self._lifeline.socket.close()
-        self.lines.disown()
+        self.direct_connections.disown()
 
-    def _pack(self, order: RequestMessage) -> bytes:
-        return self._token + encode(order, self._max_message_bytes)
+    def _pack(self, message: RequestMessage) -> bytes:
+        return self._token + encode(message, self._max_message_bytes)
 
-    def _send_order(self, packet: bytes) -> None:
+    def _send_request(self, packet: bytes) -> None:
         if not self.ended.is_set():  # checked twice: at exit, the lock may never come free
             with self._lock:
                 if not self.ended.is_set():
-                    self._orders.send(packet)
+                    self._request_socket.send(packet)
 
-    def _send_upkeep(self, message: Hello | ControlMessage, fd: Fd | None = None) -> None:
+    def _send_control(self, message: Hello | ControlMessage, fd: Fd | None = None) -> None:
         packet = encode(message, self._max_message_bytes)
         if self.ended.is_set():
             return
@@ -227,7 +227,7 @@ class Session:
                 try:
                     self._deliver(*self._lifeline.receive())
                 except BlockingIOError:  # the daemon has been silent for a while
-                    if self._watchdog.barks():
+                    if self._watchdog.is_overdue():
                         raise dialing.unresponsive(self._address) from None
         except EOFError:
             pass
@@ -242,7 +242,7 @@ class Session:
             if on_outcome := self._requests.pop(answer.request, None):
                 on_outcome(answer, fd)
         elif isinstance(answer, Loaded | NotLoaded | QueryResult):
-            if reply := self._questions.pop(answer.model, None):
+            if reply := self._queries.pop(answer.model, None):
                 reply.set_result((answer, fd))
         elif isinstance(answer, Disconnect):
             self._reason = answer.failure
@@ -255,13 +255,13 @@ class Session:
             self.ended.set()
             self._context.destroy()
             self._lifeline.socket.close()
-        self.lines.close()
+        self.direct_connections.close()
         if not self.welcome.done():
             self.welcome.set_result(self._why_ended())
-        for model in list(self._questions):
+        for model in list(self._queries):
             self._deliver(NotLoaded(model, self._why_ended()), None)
         for request in list(self._requests):
-            self._deliver(self._last_word(request), None)
+            self._deliver(self._final_outcome(request), None)
 
     def _why_ended(self) -> Failure:
         if self._closing:
@@ -271,7 +271,7 @@ class Session:
         )
         return self._reason or Failure.of(lost)
 
-    def _last_word(self, request: int) -> Outcome:
+    def _final_outcome(self, request: int) -> Outcome:
         if self._closing:
             return Outcome(request, RequestStatus.CANCELLED)
         return Outcome(request, RequestStatus.FAILED, self._why_ended())

@@ -55,11 +55,11 @@ def _explain(address: Address, error: OSError) -> UnavailableError | PermissionD
             "Its operator can share it with `trilane serve --group`."
         )
     if isinstance(error, FileNotFoundError | ConnectionRefusedError | NotADirectoryError):
-        return _nobody_at([address])
+        return _no_daemon_at([address])
     return UnavailableError(f"cannot reach the daemon at {address}: {error.strerror}.")
 
 
-def _nobody_at(addresses: Sequence[Address]) -> UnavailableError:
+def _no_daemon_at(addresses: Sequence[Address]) -> UnavailableError:
     return UnavailableError(
         f"no daemon is serving at {' or '.join(map(str, addresses))}. "
         "Start one with `trilane serve`, or use trilane.embedded()."
@@ -70,7 +70,7 @@ def find(addresses: Sequence[Address], wait_s: float = 0) -> Address:
     """The first of the addresses at which a daemon listens."""
     give_up_at = time.monotonic() + wait_s
     while True:
-        reason: OSError = _nobody_at(addresses)
+        reason: OSError = _no_daemon_at(addresses)
         for address in addresses:
             try:
                 dial(address).close()
@@ -89,13 +89,13 @@ def fetch_stats(address: Address) -> dict[str, Any]:
     return msgspec.msgpack.decode(ask(address, b"stats"), type=dict[str, Any])
 
 
-def ask(address: Address, question: bytes) -> bytes:
+def ask(address: Address, query: bytes) -> bytes:
     """On the stats socket."""
     dial(address).close()  # ZeroMQ would wait for a daemon to appear
     with zmq.Context() as context, context.socket(zmq.REQ) as sock:
         sock.setsockopt(zmq.LINGER, 0)
         sock.connect(f"ipc://{address.stats}")
-        sock.send(question)
+        sock.send(query)
         for _ in range(PATIENCE_S * 10):
             if sock.poll(100):
                 return bytes(sock.recv())

@@ -13,10 +13,10 @@ from trilane.runtime.config.address import Address
 from trilane.runtime.protocol.channel import Channel
 from trilane.runtime.protocol.client import MAX_DIRECT_CONNECTIONS, RESPONSES, Join
 
-_MOST = MAX_DIRECT_CONNECTIONS // 2  # the broker may be slow to notice those that were closed
+_MAX_OPEN = MAX_DIRECT_CONNECTIONS // 2  # the broker may be slow to notice those that were closed
 
 
-class Line:
+class DirectConnection:
     def __init__(self, number: int, sock: socket.socket) -> None:
         self.number = number
         self.channel = Channel(sock, RESPONSES)
@@ -24,45 +24,45 @@ class Line:
         self.poller.register(sock, select.POLLIN)
 
 
-class Lines:
+class DirectConnections:
     """The lines of one session, opened as threads need them."""
 
     def __init__(self, address: Address, token: bytes) -> None:
         self._address = address
         self._token = token
         self._lock = threading.RLock()
-        self._all: set[Line] = set()
-        self._idle: list[Line] = []
+        self._all: set[DirectConnection] = set()
+        self._idle: list[DirectConnection] = []
         self._numbers = itertools.count(1)
         self._closed = False
 
-    def take(self) -> Line | None:
+    def take(self) -> DirectConnection | None:
         """None if too many callers are blocked already, or no new line can be had."""
         with self._lock:
             if self._idle:
                 return self._idle.pop()
-            if self._closed or len(self._all) >= _MOST:
+            if self._closed or len(self._all) >= _MAX_OPEN:
                 return None
             try:
-                line = Line(next(self._numbers), dialing.dial(self._address))
+                direct = DirectConnection(next(self._numbers), dialing.dial(self._address))
             except OSError:
                 return None
-            self._all.add(line)
+            self._all.add(direct)
             with contextlib.suppress(OSError):  # then reading from it says what happened
-                line.channel.send(Join(self._token, line.number))
-            return line
+                direct.channel.send(Join(self._token, direct.number))
+            return direct
 
-    def give_back(self, line: Line) -> None:
+    def give_back(self, direct: DirectConnection) -> None:
         with self._lock:
             if self._closed:
-                self.drop(line)
+                self.drop(direct)
             else:
-                self._idle.append(line)
+                self._idle.append(direct)
 
-    def drop(self, line: Line) -> None:
+    def drop(self, direct: DirectConnection) -> None:
         with self._lock:
-            self._all.discard(line)
-            line.channel.socket.close()
+            self._all.discard(direct)
+            direct.channel.socket.close()
 
     def close(self) -> None:
         """A line in use is only shut down, which wakes its caller, who then drops it."""
@@ -70,9 +70,9 @@ class Lines:
             self._closed = True
             while self._idle:
                 self.drop(self._idle.pop())
-            for line in self._all:
-                line.channel.socket.shutdown(socket.SHUT_RDWR)
+            for direct in self._all:
+                direct.channel.socket.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
-        for line in self._all:
-            line.channel.socket.close()
+        for direct in self._all:
+            direct.channel.socket.close()

@@ -20,7 +20,9 @@ from trilane.runtime.protocol.client import Disconnect, Started
 
 _START_WAIT_S = 120
 _EXIT_WAIT_S = 10
-_NEWS: msgspec.msgpack.Decoder[Started | Disconnect] = msgspec.msgpack.Decoder(Started | Disconnect)
+_START_MESSAGES: msgspec.msgpack.Decoder[Started | Disconnect] = msgspec.msgpack.Decoder(
+    Started | Disconnect
+)
 
 
 class EmbeddedDaemon:
@@ -38,7 +40,7 @@ class EmbeddedDaemon:
         if settings.model or settings.backend:
             settings = replace(settings, import_path=import_path)
         near, far = socket_pair()
-        self._channel = Channel(near, _NEWS)
+        self._channel = Channel(near, _START_MESSAGES)
         arguments = [str(far.fileno()), msgspec.json.encode(settings).decode(), *self._temporary]
         with far:
             self._process = subprocess.Popen(
@@ -56,13 +58,13 @@ class EmbeddedDaemon:
     def _wait_until_ready(self) -> None:
         self._channel.socket.settimeout(_START_WAIT_S)
         try:
-            news, _ = self._channel.receive()
+            message, _ = self._channel.receive()
         except (EOFError, TimeoutError):
             raise UnavailableError(
                 "the embedded daemon did not start; its errors are on stderr."
             ) from None
-        if isinstance(news, Disconnect):
-            raise news.failure.to_error()
+        if isinstance(message, Disconnect):
+            raise message.failure.to_error()
 
     def stop(self) -> None:
         self._channel.socket.close()

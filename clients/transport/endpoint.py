@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import zmq
 
@@ -21,7 +21,7 @@ from trilane.clients.memory.pool import Pool
 from trilane.clients.memory.segments import Segment, Segments
 from trilane.clients.transport import dialing
 from trilane.clients.transport.callbacks import Callbacks
-from trilane.clients.transport.connection import Session
+from trilane.clients.transport.connection import Connection
 from trilane.clients.transport.embedded import EmbeddedDaemon
 from trilane.runtime.config.address import Address, PathLike, candidates
 from trilane.runtime.constraints import Constraints, Priority, parse_wait
@@ -34,13 +34,6 @@ from trilane.runtime.errors import (
 from trilane.runtime.protocol.client import MAX_NAME_CHARS, Failure, FileRange, Welcome
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.text import encodable
-
-
-class Connection(NamedTuple):
-    """Blocks die with their session, since a dead daemon's workers may be slow to follow it."""
-
-    session: Session
-    pool: Pool
 
 
 class Endpoint:
@@ -58,7 +51,7 @@ class Endpoint:
         self._segments = Segments(partial(_detach, weakref.ref(self)))
         self._daemon = daemon
         self._lock = threading.RLock()
-        self._connection: Connection | None = None
+        self._current: tuple[Connection, Pool] | None = None
         _endpoints.add(self)
         try:
             self.limits = self._handshake()
@@ -78,32 +71,39 @@ class Endpoint:
         if not self.usable:
             raise UnavailableError("this client is closed.")
 
-    def connection(self) -> Connection:
-        """The present connection, or without waiting a new one if the daemon has come back."""
-        connection = self._connection
-        if connection is not None and not connection.session.ended.is_set():
-            return connection
+    def connection_and_pool(self) -> tuple[Connection, Pool]:
+        """Give the open connection and its memory pool, or make both anew if it has ended.
+
+        This does not wait for a daemon to come back. A pool is never used again with the next
+        connection, since a dead daemon's workers may still write to it.
+        """
+        current = self._current
+        if current is not None and not current[0].ended.is_set():
+            return current
         self.check_usable()
         with self._lock:
             self.check_usable()
-            if self._connection is None or self._connection.session.ended.is_set():
-                self._connection = Connection(self._open_session(), Pool(self._segments))
-            return self._connection
+            if self._current is None or self._current[0].ended.is_set():
+                self._current = self._open_connection(), Pool(self._segments)
+            return self._current
+
+    def connection(self) -> Connection:
+        return self.connection_and_pool()[0]
 
     def allocate(self, size: int) -> Segment:
-        session, pool = self.connection()
+        connection, pool = self.connection_and_pool()
         if not self._segments.fits(size):
             pool.trim()
         segment = self._segments.create("buffer", size)
-        session.attach(segment)
+        connection.attach(segment)
         return segment
 
     def adopt(self, fd: Fd, window: FileRange, mapping: mmap.mmap | None) -> Segment:
         if not self._segments.fits(0):
-            self.connection().pool.trim()
+            self.connection_and_pool()[1].trim()
         return self._segments.adopt(fd, window, mapping)
 
-    def doorbell(self) -> Segment:
+    def eventfd(self) -> Segment:
         return self.adopt(Fd(os.eventfd(0)), FileRange(0, 0), None)
 
     def stats(self) -> dict[str, Any]:
@@ -114,26 +114,26 @@ class Endpoint:
         if not self.usable:
             return
         with self._lock:
-            self.usable, connection, self._connection = False, self._connection, None
-        if connection is not None:
-            connection.session.close()
+            self.usable, current, self._current = False, self._current, None
+        if current is not None:
+            current[0].close()
         self.callbacks.close()
         if self._daemon is not None:
             self._daemon.stop()
 
-    def _open_session(self) -> Session:
+    def _open_connection(self) -> Connection:
         try:
-            session = Session(self.address, self.name)
+            connection = Connection(self.address, self.name)
         except TrilaneError:
             raise
         except (OSError, zmq.ZMQError) as error:
             raise ResourceExhaustedError(f"cannot connect: {error.strerror}.") from None
-        session.welcome.add_done_callback(partial(_adopt_limits, weakref.ref(self)))
-        return session
+        connection.welcome.add_done_callback(partial(_adopt_limits, weakref.ref(self)))
+        return connection
 
     def _handshake(self) -> Welcome:
         try:
-            welcome = self.connection().session.welcome.result(dialing.PATIENCE_S)
+            welcome = self.connection().welcome.result(dialing.PATIENCE_S)
         except TimeoutError:
             raise dialing.unresponsive(self.address) from None
         if isinstance(welcome, Failure):
@@ -148,16 +148,16 @@ class Endpoint:
 
     def _disown(self) -> None:
         self.forked, self.usable = True, False
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            connection.session.disown()
+        current, self._current = self._current, None
+        if current is not None:
+            current[0].disown()
         if self._daemon is not None:
             self._daemon.disown()
 
 
 def _detach(reference: weakref.ref[Endpoint], segment: int) -> None:
-    if (endpoint := reference()) and (connection := endpoint._connection):
-        connection.session.detach(segment)
+    if (endpoint := reference()) and (current := endpoint._current):
+        current[0].detach(segment)
 
 
 def _adopt_limits(reference: weakref.ref[Endpoint], answer: Future[Welcome | Failure]) -> None:

@@ -8,7 +8,7 @@ from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 
 
-class Board:
+class StatusTable:
     """Reading it needs no message, so starting or suspending a request wakes no client."""
 
     def __init__(self, fd: Fd) -> None:

@@ -25,7 +25,7 @@ class Watchdog:
     def forget(self, request: int) -> None:
         self._due.pop(request, None)
 
-    def barks(self) -> bool:
+    def is_overdue(self) -> bool:
         """Whether a request was overdue at the last check, and still is.
 
         One check would not do: this process may itself have just been woken from a freeze.

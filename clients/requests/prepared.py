@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from trilane.clients.memory.placement import Layout, Placement
 from trilane.clients.memory.pool import Pool, PoolBusyError, Slab
 from trilane.clients.memory.segments import Shared
-from trilane.clients.models.queries import Lease
+from trilane.clients.models.queries import ModelLease
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.arguments import (
     Out,
@@ -27,8 +27,7 @@ from trilane.clients.requests.arguments import (
     describe_out,
 )
 from trilane.clients.result import Result
-from trilane.clients.transport.connection import Session
-from trilane.clients.transport.endpoint import Connection
+from trilane.clients.transport.connection import Connection
 from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, Failure, Outcome, Output, Submit
@@ -42,11 +41,11 @@ _REMEMBERED_BLOCKS = 32
 """Of each slab, whose placements are kept. Blocks are used again last in, first out."""
 
 
-class Call:
+class PreparedRequest:
     """Made from checked arguments, then staged once and concluded once."""
 
     _block: tuple[Pool, Slab, int] | None = None
-    _lease: Lease | None = None
+    _lease: ModelLease | None = None
     _placement: Placement | None = None
     _out: Sequence[Shared | None] | None = None
     _input_bytes = 0
@@ -70,12 +69,11 @@ class Call:
     def bytes_to_copy(self) -> int:
         return sum(tensor.nbytes for tensor in self.inputs if not isinstance(tensor, Shared))
 
-    def stage(self, connection: Connection) -> Submit:
+    def stage(self, connection: Connection, pool: Pool) -> Submit:
         """Copy the plain arrays into one block, which also has room for the outputs.
 
         From here on the call holds the buffers, and none of the caller's arrays.
         """
-        session, pool = connection
         given, model = self.inputs, self.model
         sizes = model.static_sizes or self._guess_sizes()
         layout, plain = model.last_layout, self._out is None and Shared not in map(type, given)
@@ -92,40 +90,40 @@ class Call:
         self._block = pool, slab, offset
         placement = slab.placements.get(offset)
         if placement is None or placement.layout is not layout:
-            placement = self._place(session, layout, slab, offset)
+            placement = self._place(connection, layout, slab, offset)
             if plain and offset < _REMEMBERED_BLOCKS * slab.block_size:
                 slab.placements[offset] = placement
         for index, target in placement.targets:
             target[...] = given[index]
         self.inputs = []
-        return self._order(session, placement)
+        return self._message(connection, placement)
 
     def _guess_sizes(self) -> Sequence[int]:
         self._input_bytes = sum(map(_nbytes, self.inputs)) or 1
         sizes = self.model.guess_sizes(self._input_bytes)
         return sizes + [0] * (len(self._out or ()) - len(sizes))
 
-    def _place(self, session: Session, layout: Layout, slab: Slab, offset: int) -> Placement:
+    def _place(self, connection: Connection, layout: Layout, slab: Slab, offset: int) -> Placement:
         out = self._out or [None] * len(layout.output_sizes)
         placement = Placement(layout, self.inputs, out, slab.segment, offset)
         for segment in placement.segments:
-            session.attach(segment)
+            connection.attach(segment)
         return placement
 
-    def _order(self, session: Session, placement: Placement) -> Submit:
-        lease = self._lease = self.model.register(session)
-        self._placement, terms = placement, self.constraints
-        timeout_s = terms.timeout_ms and terms.timeout_ms / 1000
+    def _message(self, connection: Connection, placement: Placement) -> Submit:
+        lease = self._lease = self.model.register(connection)
+        self._placement, constraints = placement, self.constraints
+        timeout_s = constraints.timeout_ms and constraints.timeout_ms / 1000
         return Submit(
             self.id,
             lease.model,
-            terms.priority,
+            constraints.priority,
             self.submitted_at,
             timeout_s,
             0,
             None,
             placement.inputs,
-            placement.rooms,
+            placement.output_slots,
         )
 
     def refusal(self, error: TrilaneError) -> Outcome:
@@ -142,12 +140,12 @@ class Call:
             self.model.retry_if_refused()
             raise outcome.failure.to_error()
         assert self._placement is not None
-        arrays, rooms = [], self._placement.rooms
+        arrays, output_slots = [], self._placement.output_slots
         for index, view in enumerate(self._placement.views(outcome.outputs)):
             if view is None:
                 arrays.append(_read_spilled(outcome.outputs[index], spill))
             else:
-                arrays.append(view.view() if rooms[index].strict else view.copy())
+                arrays.append(view.view() if output_slots[index].strict else view.copy())
         if self._input_bytes:
             self.model.remember_sizes(self._input_bytes, arrays)
         return Result(
@@ -171,7 +169,7 @@ class Call:
             block[0].give_back(block[1], block[2])
 
 
-class BoundCall(Call):
+class BoundRequest(PreparedRequest):
     """A call whose tensors are all in buffers, and were checked when they were placed."""
 
     def __init__(self, model: Registration, placement: Placement, constraints: Constraints) -> None:
@@ -181,11 +179,11 @@ class BoundCall(Call):
         self.inputs = []
         self.id = next(model.endpoint.request_ids)
 
-    def stage(self, connection: Connection) -> Submit:
+    def stage(self, connection: Connection, pool: Pool) -> Submit:
         assert self._placement is not None
         for segment in self._placement.segments:
-            connection.session.attach(segment)
-        return self._order(connection.session, self._placement)
+            connection.attach(segment)
+        return self._message(connection, self._placement)
 
 
 def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Placement:
@@ -195,11 +193,15 @@ def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Pl
     out = as_buffers("outputs", model.name, model.outputs, outputs)
     specs = model.inputs if model.outputs else describe_inputs(model.name, given)
     shared = bind_inputs(model.endpoint, model.name, specs, given)
-    rooms = bind_out(model.endpoint, model.name, model.outputs or describe_out(out), out, shared)
-    return Placement(Layout(specs, shared, rooms, [0] * len(rooms)), shared, rooms, None, 0)
+    output_slots = bind_out(
+        model.endpoint, model.name, model.outputs or describe_out(out), out, shared
+    )
+    return Placement(
+        Layout(specs, shared, output_slots, [0] * len(output_slots)), shared, output_slots, None, 0
+    )
 
 
-class ProfileCall(Call):
+class ProfileRequest(PreparedRequest):
     """Its result's only array is a ``Profile`` in msgpack."""
 
     def __init__(
@@ -215,8 +217,11 @@ class ProfileCall(Call):
         super().__init__(model, inputs, None, model.defaults.override(**constraints))
         self._runs = runs
 
-    def stage(self, connection: Connection) -> Submit:
-        submit, self._input_bytes = super().stage(connection), 0  # its size says nothing of theirs
+    def stage(self, connection: Connection, pool: Pool) -> Submit:
+        submit, self._input_bytes = (
+            super().stage(connection, pool),
+            0,
+        )  # its size says nothing of theirs
         return replace(submit, outputs=(), profile_runs=self._runs)
 
     @staticmethod
