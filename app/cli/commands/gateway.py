@@ -25,7 +25,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise InvalidArgumentError(f"--max-body-mb must be 1 or more, got {arguments.max_body_mb}.")
     if any("/" in name for name in models):
         raise InvalidArgumentError("a model's name is part of a URL's path, so it can have no '/'.")
-    terms = server.Terms(
+    terms = server.GatewayOptions(
         token and token.strip(),
         parse_member(Priority, "--max-priority", arguments.max_priority),
         parse_timeout("--timeout-ms", arguments.timeout_ms),

@@ -32,7 +32,7 @@ def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
             row.per_second,
             _losses(row.losses),
         ]
-        for row in activity.levels()
+        for row in activity.priorities()
     ]
     spare = max(height - len(priorities) - 9, 2)  # the two lines on top, the headers, and the gaps
     app_rows = min(len(apps), max(spare - len(cores), spare // 2))
