@@ -34,8 +34,7 @@ if TYPE_CHECKING:
     from trilane.clients.buffer import Buffer
     from trilane.clients.requests.job import Job
     from trilane.clients.result import Result
-    from trilane.clients.sync.client import Client, Model, connect, embedded
-    from trilane.clients.sync.realtime import Burst, Request, Stream
+    from trilane.clients.sync.client import Burst, Client, Model, Request, Stream, connect, embedded
     from trilane.clients.tensor_info import TensorInfo
     from trilane.runtime.reports import Device, Profile, Verdict
     from trilane.runtime.tensors import TensorSpec
@@ -84,7 +83,7 @@ __all__ = [
 # The daemon's processes import this package too, and the broker has no use for numpy.
 _HOMES = {
     "Buffer": "trilane.clients.buffer",
-    "Burst": "trilane.clients.sync.realtime",
+    "Burst": "trilane.clients.sync.client",
     "Client": "trilane.clients.sync.client",
     "Device": "trilane.runtime.reports",
     "Graph": "trilane.workers.compute.builder.graph",
@@ -92,9 +91,9 @@ _HOMES = {
     "Model": "trilane.clients.sync.client",
     "Op": "trilane.workers.compute.builder.graph",
     "Profile": "trilane.runtime.reports",
-    "Request": "trilane.clients.sync.realtime",
+    "Request": "trilane.clients.sync.client",
     "Result": "trilane.clients.result",
-    "Stream": "trilane.clients.sync.realtime",
+    "Stream": "trilane.clients.sync.client",
     "Tensor": "trilane.workers.compute.builder.tensor",
     "TensorInfo": "trilane.clients.tensor_info",
     "TensorSpec": "trilane.runtime.tensors",

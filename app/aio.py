@@ -5,8 +5,7 @@
 ...     boxes, scores = await model.run(frame)
 """
 
-from trilane.clients.aio.client import Client, Model, connect, embedded
-from trilane.clients.aio.job import Job
-from trilane.clients.aio.realtime import Burst, Request, Stream
+from trilane.clients.aio.client import Burst, Client, Model, Request, Stream, connect, embedded
+from trilane.clients.aio.waiter import Job
 
 __all__ = ["Burst", "Client", "Job", "Model", "Request", "Stream", "connect", "embedded"]

@@ -1,24 +1,41 @@
-"""What the blocking and the asyncio interface have in common: all that does not wait."""
+"""What the public classes of the blocking and the asyncio client have in common."""
 
 from __future__ import annotations
 
-import math
-import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, Unpack
 
-from trilane.clients.buffer import Buffer
+from numpy.typing import DTypeLike
+
+from trilane.clients.buffer import Buffer, File, ShapeLike, import_buffer, new_buffer
 from trilane.clients.memory.placement import Placement
-from trilane.clients.models.registration import Registration
-from trilane.clients.requests.arguments import Buffers
-from trilane.clients.requests.burst import BurstDriver, Steps
-from trilane.clients.requests.prepared import BoundRequest, place_in_buffers
-from trilane.clients.result import Result
+from trilane.clients.models import queries
+from trilane.clients.models.registration import Registration, Warm
+from trilane.clients.monitor.stats_socket import fetch_stats
+from trilane.clients.requests.arguments import Buffers, Out
+from trilane.clients.requests.burst import BurstDriver
+from trilane.clients.requests.prepared import BoundRequest, PreparedRequest, place_in_buffers
+from trilane.clients.requests.stream import FrameQueue
+from trilane.clients.requests.waiter import Waiter
+from trilane.clients.tensor_info import Infos
 from trilane.clients.transport.endpoint import Endpoint
-from trilane.runtime.constraints import NotiMode, Overrides, Priority, parse_timeout, parse_wait
-from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
+from trilane.runtime.constraints import DropMode, NotiMode, Overrides, Priority
+from trilane.runtime.errors import InvalidArgumentError
+from trilane.runtime.model_files import Source
+from trilane.runtime.reports import Device, Verdict
 from trilane.runtime.tensors import TensorSpec
+
+# Each client puts its own classes in. These have the same names, since help() shows them.
+Model = TypeVar("Model")
+Job = TypeVar("Job")
+Request = TypeVar("Request")
+Stream = TypeVar("Stream")
+Burst = TypeVar("Burst")
 
 
 class ClientHandle:
+    """The members of a client that never wait."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
 
@@ -40,7 +57,82 @@ class ClientHandle:
         return f"<Client {self.name!r} at {self.address}>"
 
 
-class ModelHandle:
+class BlockingCalls(ClientHandle, Generic[Model]):
+    """The methods of a client that block. The asyncio client runs these same ones on a thread."""
+
+    def __init__(self, endpoint: Endpoint, model_type: Callable[[Registration], Model]) -> None:
+        super().__init__(endpoint)
+        self._model_type = model_type
+
+    def load(
+        self,
+        source: Source,
+        *,
+        device: str = "auto",
+        warm: Warm = None,
+        load_timeout_ms: float | None = None,
+        input_info: Infos = None,
+        output_info: Infos = None,
+        **constraints: Unpack[Overrides],
+    ) -> Model:
+        """Compile a model from a path, bytes or a ``Graph``.
+
+        ``priority``, ``timeout_ms`` and ``notimode`` become its requests' defaults. ``warm`` lists
+        the priorities whose workers prepare it ahead, by default its own. ``input_info`` and
+        ``output_info`` take a ``TensorInfo`` for all tensors, or a list or a mapping by name.
+        """
+        model = Registration(self._endpoint, warm, load_timeout_ms, constraints)
+        model.upload(source, device, input_info, output_info)
+        return self._model_type(model)
+
+    def model(
+        self,
+        name: str,
+        *,
+        warm: Warm = None,
+        load_timeout_ms: float | None = None,
+        **constraints: Unpack[Overrides],
+    ) -> Model:
+        """A model that the operator installed. The options are those of ``load``."""
+        model = Registration(self._endpoint, warm, load_timeout_ms, constraints)
+        model.use(name)
+        return self._model_type(model)
+
+    def buffer(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Buffer:
+        """A zeroed array in shared memory, which requests use without a copy.
+
+        A ``TensorSpec`` gives both the shape and the type.
+        """
+        return new_buffer(self._endpoint, shape, dtype)
+
+    def import_buffer(
+        self, fd_or_path: File, shape: ShapeLike, dtype: DTypeLike | None = None, *, offset: int = 0
+    ) -> Buffer:
+        """A buffer over a file, a memfd or a mappable dma-buf, from ``offset`` bytes on."""
+        return import_buffer(self._endpoint, fd_or_path, shape, dtype, offset)
+
+    def devices(self) -> list[Device]:
+        """What the daemon can run models on, and what it could if an engine were installed."""
+        return queries.devices(self._endpoint)
+
+    def supported_operations(self, source: Source, device: str = "auto") -> list[Verdict]:
+        """For each node of a model, whether the device can run it, and if not why."""
+        return queries.supported_operations(self._endpoint, source, device)
+
+    def stats(self) -> dict[str, Any]:
+        """What the daemon's stats socket says."""
+        self._endpoint.check_usable()
+        return fetch_stats(self._endpoint.address)
+
+
+class ModelHandle(Generic[Job, Request, Stream, Burst]):
+    """The members of a model that are the same in both clients."""
+
+    _waiter: Waiter[Job]
+    _request_type: Callable[[Registration, Buffers, Buffers, Overrides], Request]
+    _stream_type: Callable[[FrameQueue[Job]], Stream]
+    _burst_type: Callable[[BurstDriver, float | None], Burst]
+
     def __init__(self, registration: Registration) -> None:
         self._registration = registration
 
@@ -72,11 +164,69 @@ class ModelHandle:
     def notimode(self) -> NotiMode:
         return self._registration.defaults.notimode
 
+    def submit(
+        self,
+        *inputs: Any,
+        callback: Callable[[Job], object] | None = None,
+        tag: Any = None,
+        out: Out = None,
+        **constraints: Unpack[Overrides],
+    ) -> Job:
+        """Start a request. Plain arrays have been copied when this returns.
+
+        Bad arguments raise here; anything else arrives through the job. ``callback(job)`` runs
+        once, whatever the outcome, on the client's callback thread.
+        """
+        model = self._registration
+        chosen = model.defaults.override(**constraints) if constraints else model.defaults
+        return self._waiter.submit(PreparedRequest(model, inputs, out, chosen), tag, callback)
+
+    def request(
+        self, inputs: Buffers, outputs: Buffers, **constraints: Unpack[Overrides]
+    ) -> Request:
+        """A request on these buffers, which is checked once and can be run again and again."""
+        return self._request_type(self._registration, inputs, outputs, constraints)
+
+    def stream(
+        self,
+        *,
+        mode: DropMode | str = DropMode.DROP_OLD,
+        callback: Callable[[Job], object] | None = None,
+        **constraints: Unpack[Overrides],
+    ) -> Stream:
+        """A stream of frames, of which one is in the daemon and one waits.
+
+        A third replaces the waiting one (DROP_OLD), is dropped (DROP_NEW), or blocks (WAIT).
+        ``callback(job)`` runs for every frame, dropped ones included.
+        """
+        frames = FrameQueue(self._registration, self._waiter, mode, callback, constraints)
+        return self._stream_type(frames)
+
+    def burst(
+        self,
+        inputs: Buffers | None = None,
+        outputs: Buffers | None = None,
+        *,
+        open_timeout_ms: float | None = 30_000,
+        **constraints: Unpack[Overrides],
+    ) -> Burst:
+        """Hold a core, at HIGH, for runs that go past the broker. The last core is never given.
+
+        It makes its own buffers for tensors of a fixed size. ``timeout_ms`` is for each run, and
+        with POLLING the worker stays awake as well as the caller.
+        """
+        driver = BurstDriver(self._registration, self._waiter, inputs, outputs, constraints)
+        return self._burst_type(driver, open_timeout_ms)
+
     def __repr__(self) -> str:
         return f"<Model {self.name!r} on {self.device}, {self.priority.name}>"
 
 
-class RequestHandle:
+class RequestHandle(Generic[Job]):
+    """The members of a bound request that are the same in both clients."""
+
+    _waiter: Waiter[Job]
+
     def __init__(
         self, model: Registration, inputs: Buffers, outputs: Buffers, constraints: Overrides
     ) -> None:
@@ -84,17 +234,26 @@ class RequestHandle:
         self._defaults = model.defaults.override(**constraints)
         self._placement: Placement | None = place_in_buffers(model, inputs, outputs)
 
-    def _call(self, constraints: Overrides) -> BoundRequest:
+    def submit(
+        self,
+        *,
+        callback: Callable[[Job], object] | None = None,
+        tag: Any = None,
+        **constraints: Unpack[Overrides],
+    ) -> Job:
+        """Start a run on what the buffers hold. The options are those of ``Model.submit``."""
+        return self._waiter.submit(self._prepare(constraints), tag, callback)
+
+    def _prepare(self, constraints: Overrides) -> BoundRequest:
         if self._placement is None:
             raise InvalidArgumentError("the request is closed.")
         return BoundRequest(self._model, self._placement, self._defaults.override(**constraints))
 
 
 class BurstHandle:
-    _CLOSING_S = 0.1  # for the worker to leave by itself, before it is cancelled
+    """The members of a burst that never wait."""
 
-    def __init__(self, driver: BurstDriver) -> None:
-        self._driver = driver
+    _driver: BurstDriver
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
@@ -113,14 +272,3 @@ class BurstHandle:
     def free_fd(self) -> int:
         """An eventfd, readable once ``inputs`` may be filled: at first, after ``wait``."""
         return self._driver.free.number
-
-    def _opening(self, timeout_ms: float | None) -> Steps[None]:
-        limit_ms = parse_timeout("open_timeout_ms", timeout_ms) or math.inf
-        if not (yield from self._driver.opening(time.monotonic() + limit_ms / 1000)):
-            yield from self._driver.stopping()
-            raise RequestTimeoutError(
-                f"the burst got no core in its open_timeout_ms of {limit_ms:g}."
-            )
-
-    def _awaiting(self, wait_ms: float | None) -> Steps[Result | None]:
-        return self._driver.awaiting(time.monotonic() + parse_wait(wait_ms))

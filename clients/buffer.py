@@ -6,22 +6,33 @@ import math
 import mmap
 import operator
 import os
+import stat
 from collections.abc import Iterable
-from typing import Any, Self, SupportsIndex, TypeAlias
+from typing import Any, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from trilane.clients.closing import Closing
 from trilane.clients.memory.segments import Segment, Shared
 from trilane.clients.transport.endpoint import Endpoint
-from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol.client import MAX_RANK
+from trilane.runtime.config.address import PathLike
+from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
+from trilane.runtime.protocol.client import MAX_RANK, FileRange
+from trilane.runtime.system import shm
+from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
 
+
+class _HasFileno(Protocol):
+    def fileno(self) -> int: ...
+
+
+File: TypeAlias = int | PathLike | _HasFileno
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex] | TensorSpec
 
 
-class Buffer:
+class Buffer(Closing):
     """An array in shared memory, from ``client.buffer`` or ``client.import_buffer``.
 
     As an input, or in ``out=``, it is not copied; leave it alone until that request has ended.
@@ -38,7 +49,7 @@ class Buffer:
         self._endpoint, self._shape, self._dtype = endpoint, shape, dtype
         found, offset = os.fstat(segment.fd.number), start % mmap.PAGESIZE
         file = found.st_dev, found.st_ino
-        self._shared: Shared | None = Shared(segment, offset, shape, self.nbytes, file, start)
+        endpoint.buffers[self] = Shared(segment, offset, shape, self.nbytes, file, start)
         self._writable = not memoryview(segment.mapping).readonly
 
     @property
@@ -61,49 +72,47 @@ class Buffer:
     @property
     def array(self) -> Array:
         """A view of the memory, which stays valid after ``close``."""
-        if self._endpoint.forked:
-            self._endpoint.check_usable()
-        shared = self._lend(self._endpoint)
+        self._endpoint.check_not_forked()
+        shared = memory_of(self, self._endpoint)
         return np.ndarray(self._shape, self._dtype, shared.segment.mapping, shared.offset)
 
     def fileno(self) -> int:
         """Its descriptor, for another process to map. It stays the buffer's."""
-        return self._lend(self._endpoint).segment.fd.number
+        return memory_of(self, self._endpoint).segment.fd.number
 
     def close(self) -> None:
         """Give the memory up. It is freed once no request and no view uses it."""
-        self._shared = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self._endpoint.buffers[self] = None
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.array, dtype=dtype, copy=copy)
 
     def __repr__(self) -> str:
-        return f"<Buffer {self._dtype}{list(self._shape)}{'' if self._shared else ', closed'}>"
+        state = "" if self._endpoint.buffers[self] else ", closed"
+        return f"<Buffer {self._dtype}{list(self._shape)}{state}>"
 
-    def _lend(self, endpoint: Endpoint) -> Shared:
-        if endpoint is not self._endpoint:
-            raise InvalidArgumentError(
-                f"{self!r} belongs to another client. Pass its .array to have it copied."
-            )
-        if self._shared is None:
-            raise InvalidArgumentError("the buffer is closed.")
-        return self._shared
+
+def memory_of(buffer: Buffer, endpoint: Endpoint) -> Shared:
+    """Return the memory of a buffer, which must be open and belong to that client."""
+    try:
+        shared = endpoint.buffers[buffer]
+    except KeyError:
+        raise InvalidArgumentError(
+            f"{buffer!r} belongs to another client. Pass its .array to have it copied."
+        ) from None
+    if shared is None:
+        raise InvalidArgumentError("the buffer is closed.")
+    return shared
 
 
 def new_buffer(endpoint: Endpoint, shape: ShapeLike, dtype: DTypeLike | None) -> Buffer:
-    sizes, kind = parse_shape_and_dtype(shape, dtype)
+    sizes, kind = _parse_shape_and_dtype(shape, dtype)
     return Buffer(
         endpoint, endpoint.allocate(max(math.prod(sizes) * kind.itemsize, 1)), 0, sizes, kind
     )
 
 
-def parse_shape_and_dtype(
+def _parse_shape_and_dtype(
     shape: ShapeLike, dtype: DTypeLike | None
 ) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if isinstance(shape, TensorSpec):
@@ -139,3 +148,53 @@ def _parse_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
         raise InvalidArgumentError(
             f"a buffer's dtype must be one of {', '.join(DTYPES)}, got {dtype!r}."
         ) from None
+
+
+def import_buffer(
+    endpoint: Endpoint, file: File, shape: ShapeLike, dtype: DTypeLike | None, offset: int
+) -> Buffer:
+    endpoint.check_usable()
+    sizes, kind = _parse_shape_and_dtype(shape, dtype)
+    if not hasattr(offset, "__index__") or offset < 0 or offset % kind.itemsize:
+        raise InvalidArgumentError(
+            f"offset must be a multiple of the {kind.itemsize} bytes of {kind}, got {offset!r}."
+        )
+    start, size = int(offset), math.prod(sizes) * kind.itemsize
+    window = FileRange(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + max(size, 1))
+    subject = f"cannot import {os.fspath(file) if isinstance(file, os.PathLike) else file!r:.200}"
+    try:
+        fd = _open(file)
+        _check_file(subject, os.fstat(fd.number), window.offset + window.size)
+        mapping = shm.map_window(fd, window.offset, window.size)
+    except PermissionError:
+        raise PermissionDeniedError(f"{subject}: it may not be read.") from None
+    except OSError as error:
+        raise InvalidArgumentError(f"{subject}: {error.strerror}.") from None
+    except InvalidArgumentError:
+        raise
+    except (ValueError, OverflowError) as error:
+        raise InvalidArgumentError(f"{subject}: {error}.") from None
+    return Buffer(endpoint, endpoint.adopt(fd, window, mapping), start, sizes, kind)
+
+
+def _open(file: File) -> Fd:
+    """The caller keeps its own descriptor. A path is opened for writing too, where it may be."""
+    if isinstance(file, str | os.PathLike):
+        path = os.path.expanduser(file)
+        return Fd(
+            os.open(path, (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY) | os.O_NONBLOCK)
+        )
+    if isinstance(file, int) or hasattr(file, "fileno"):
+        return Fd(os.dup(file if isinstance(file, int) else file.fileno()))
+    raise InvalidArgumentError(
+        f"a buffer is imported from a descriptor or a path, got a {type(file).__name__}."
+    )
+
+
+def _check_file(subject: str, found: os.stat_result, needed: int) -> None:
+    if stat.S_IFMT(found.st_mode) not in (stat.S_IFREG, 0):  # a dma-buf has no type
+        raise InvalidArgumentError(f"{subject}: it is no file, memfd or dma-buf.")
+    if found.st_size < needed:
+        raise InvalidArgumentError(
+            f"{subject}: it has {found.st_size:,} bytes, and that shape and offset need {needed:,}."
+        )

@@ -17,6 +17,7 @@ from trilane.runtime.text import encodable
 
 _LAYOUTS = {name: name for name in ("NHWC", "NCHW", "TRIV", "TRIV2", "RAW")}
 _LAYOUTS |= {"SRNPU": "TRIV"}
+_MODEL_LAYOUTS = {name: name for name in ("NHWC", "NCHW")}
 _QUANTISED = {"qasymm8": "qasymm8", "srnpu": "qasymm8", "qsymm16": "qsymm16"}
 
 
@@ -35,17 +36,7 @@ class TensorInfo:
     model_layout: str | None = None
 
     def __post_init__(self) -> None:
-        self._conversion(None)
-
-    def _conversion(self, tensor: str | int | None) -> ConversionSpec:
-        own = {name: name for name in ("NHWC", "NCHW")}
-        return ConversionSpec(
-            tensor,
-            _layout("layout", self.layout, _LAYOUTS),
-            _dtype(self.dtype),
-            _quant(self.quant),
-            _layout("model_layout", self.model_layout, own),
-        )
+        _conversion(self, None)  # which checks the fields
 
 
 Infos: TypeAlias = TensorInfo | Sequence[TensorInfo | None] | Mapping[str, TensorInfo] | None
@@ -63,7 +54,17 @@ def parse_infos(option: str, given: Infos) -> tuple[ConversionSpec, ...]:
             f"{option} must be a trilane.TensorInfo, or a list or a mapping by name of them, "
             f"got {given!r:.200}."
         )
-    return tuple(info._conversion(tensor) for tensor, info in entries if info is not None)
+    return tuple(_conversion(info, tensor) for tensor, info in entries if info is not None)
+
+
+def _conversion(info: TensorInfo, tensor: str | int | None) -> ConversionSpec:
+    return ConversionSpec(
+        tensor,
+        _layout("layout", info.layout, _LAYOUTS),
+        _dtype(info.dtype),
+        _quant(info.quant),
+        _layout("model_layout", info.model_layout, _MODEL_LAYOUTS),
+    )
 
 
 def _layout(option: str, given: object, known: Mapping[str, str]) -> Any:

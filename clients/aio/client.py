@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
-from functools import partial
-from typing import Any, Literal, Self, TypeVar, Unpack, overload
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Generator, Iterable
+from functools import partial, wraps
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
-from numpy.typing import DTypeLike
-
-from trilane.clients.aio import job as async_job
-from trilane.clients.aio.job import Job, settled, stop
-from trilane.clients.aio.realtime import Burst, Request, Stream
-from trilane.clients.base import ClientHandle, ModelHandle
-from trilane.clients.buffer import Buffer, ShapeLike, new_buffer
-from trilane.clients.buffer_import import File, import_buffer
-from trilane.clients.models import queries
-from trilane.clients.models.registration import Installed, Registration, Upload, Warm
-from trilane.clients.requests.arguments import Buffers, Out
+from trilane.clients.aio.waiter import WAITER, Job, in_thread, run
+from trilane.clients.base import (
+    BlockingCalls,
+    BurstHandle,
+    ClientHandle,
+    ModelHandle,
+    RequestHandle,
+)
+from trilane.clients.closing import AsyncClosing
+from trilane.clients.requests.arguments import Out
 from trilane.clients.requests.burst import BurstDriver
 from trilane.clients.requests.map_window import MapWindow
 from trilane.clients.requests.prepared import PreparedRequest, ProfileRequest
 from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.result import Result
-from trilane.clients.tensor_info import Infos
 from trilane.clients.transport import endpoint
 from trilane.runtime.config.address import PathLike
-from trilane.runtime.constraints import DropMode, Overrides, Priority
-from trilane.runtime.model_files import Source
-from trilane.runtime.reports import Device, Profile, Verdict
+from trilane.runtime.constraints import Overrides, Priority
+from trilane.runtime.reports import Profile
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
@@ -69,88 +66,106 @@ def embedded(
     return Connecting(partial(endpoint.embed, name, priority, settings))
 
 
-class Client(ClientHandle):
-    """As ``trilane.Client``, with every method awaited."""
+class Request(RequestHandle[Job], AsyncClosing):
+    """The asyncio form of ``trilane.Request``."""
 
-    async def load(
-        self,
-        source: Source,
-        *,
-        device: str = "auto",
-        warm: Warm = None,
-        load_timeout_ms: float | None = None,
-        input_info: Infos = None,
-        output_info: Infos = None,
-        **constraints: Unpack[Overrides],
-    ) -> Model:
-        infos = input_info, output_info
-        return await _loaded(
-            Upload(self._endpoint, source, device, warm, load_timeout_ms, infos, **constraints)
-        )
+    _waiter = WAITER
 
-    async def model(
-        self,
-        name: str,
-        *,
-        warm: Warm = None,
-        load_timeout_ms: float | None = None,
-        **constraints: Unpack[Overrides],
-    ) -> Model:
-        return await _loaded(Installed(self._endpoint, name, warm, load_timeout_ms, **constraints))
+    async def run(self, **constraints: Unpack[Overrides]) -> Result:
+        return await run(self._prepare(constraints))
 
-    async def buffer(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Buffer:
-        return await asyncio.to_thread(new_buffer, self._endpoint, shape, dtype)
+    async def close(self) -> None:
+        self._placement = None
 
-    async def import_buffer(
-        self, fd_or_path: File, shape: ShapeLike, dtype: DTypeLike | None = None, *, offset: int = 0
-    ) -> Buffer:
-        return await asyncio.to_thread(
-            import_buffer, self._endpoint, fd_or_path, shape, dtype, offset
-        )
 
-    async def devices(self) -> list[Device]:
-        return await asyncio.to_thread(queries.devices, self._endpoint)
+class Stream(AsyncClosing):
+    """The asyncio form of ``trilane.Stream``. ``await push(...)`` gives a job to await in turn."""
 
-    async def supported_operations(self, source: Source, device: str = "auto") -> list[Verdict]:
-        return await asyncio.to_thread(queries.supported_operations, self._endpoint, source, device)
+    def __init__(self, frames: FrameQueue[Job]) -> None:
+        self._frames, self._pushing = frames, asyncio.Lock()
+        self.mode = frames.mode
 
-    async def stats(self) -> dict[str, Any]:
-        return await asyncio.to_thread(self._endpoint.stats)
+    async def push(self, *inputs: Any, tag: Any = None) -> Job:
+        async with self._pushing:
+            return await self._frames.push(inputs, tag)
+
+    async def close(self) -> None:
+        async with self._pushing:
+            requests = self._frames.close()
+        for request in requests:
+            await WAITER.wait(request)
+
+    async def __aexit__(self, *error: object) -> None:
+        await (WAITER.cancel(self._frames.close()) if error[0] else self.close())
+
+
+class Burst(BurstHandle, AsyncClosing):
+    """The asyncio form of ``trilane.Burst``, which opens with ``async with`` or ``await``.
+
+    With POLLING only its worker stays awake, and not the event loop.
+    """
+
+    def __init__(self, driver: BurstDriver, open_timeout_ms: float | None) -> None:
+        self._driver, self._lock = driver, asyncio.Lock()
+        self._open_timeout_ms = open_timeout_ms
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def run(self, *inputs: Any) -> Result:
+        async with self._lock:
+            return await self._driver.run(inputs)
+
+    async def wait(self, wait_ms: float | None = None) -> Result | None:
+        async with self._lock:
+            return await self._driver.wait(wait_ms)
+
+    async def close(self) -> None:
+        await self._driver.close()
+
+    async def __aenter__(self) -> Self:
+        async with self._lock:
+            await self._driver.open(self._open_timeout_ms)
+        return self
+
+
+def _threaded(
+    method: Callable[Concatenate[BlockingCalls[Model], _P], _T],
+) -> Callable[Concatenate[Client, _P], Coroutine[Any, Any, _T]]:
+    """Make an awaitable method out of a blocking one, with its signature and docstring."""
+
+    @wraps(method)
+    async def threaded(self: Client, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        calls = BlockingCalls(self._endpoint, Model)
+        return await in_thread(partial(method, calls, *args, **kwargs))
+
+    return threaded
+
+
+class Client(ClientHandle, AsyncClosing):
+    """The asyncio form of ``trilane.Client``, whose every method is awaited."""
+
+    load = _threaded(BlockingCalls["Model"].load)
+    model = _threaded(BlockingCalls["Model"].model)
+    buffer = _threaded(BlockingCalls["Model"].buffer)
+    import_buffer = _threaded(BlockingCalls["Model"].import_buffer)
+    devices = _threaded(BlockingCalls["Model"].devices)
+    supported_operations = _threaded(BlockingCalls["Model"].supported_operations)
+    stats = _threaded(BlockingCalls["Model"].stats)
 
     async def close(self) -> None:
         await asyncio.to_thread(self._endpoint.close)
 
-    async def __aenter__(self) -> Self:
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-
-class Model(ModelHandle):
+class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
     """As ``trilane.Model``. Cancelling a task cancels the request that it awaits."""
+
+    _waiter, _request_type, _stream_type, _burst_type = WAITER, Request, Stream, Burst
 
     async def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         model = self._registration
-        return await async_job.run(
-            PreparedRequest(model, inputs, out, model.defaults.override(**constraints))
-        )
-
-    def submit(
-        self,
-        *inputs: Any,
-        callback: Callable[[Job], object] | None = None,
-        tag: Any = None,
-        out: Out = None,
-        **constraints: Unpack[Overrides],
-    ) -> Job:
-        """Give an awaitable job at once. ``callback(job)`` runs on the event loop.
-
-        Plain arrays are copied before this returns; for large ones prefer ``run`` or a buffer.
-        """
-        model = self._registration
-        prepared = PreparedRequest(model, inputs, out, model.defaults.override(**constraints))
-        return async_job.submit(prepared, tag, callback)
+        chosen = model.defaults.override(**constraints)
+        return await run(PreparedRequest(model, inputs, out, chosen))
 
     @overload
     def map(
@@ -178,41 +193,16 @@ class Model(ModelHandle):
         return_exceptions: bool = False,
         **constraints: Unpack[Overrides],
     ) -> AsyncGenerator[Result | Exception, None]:
-        window = MapWindow(self._registration, max_in_flight, return_exceptions, **constraints)
-        return _drive(window, _each(items))
-
-    def request(
-        self, inputs: Buffers, outputs: Buffers, **constraints: Unpack[Overrides]
-    ) -> Request:
-        return Request(self._registration, inputs, outputs, constraints)
-
-    def stream(
-        self,
-        *,
-        mode: DropMode | str = DropMode.DROP_OLD,
-        callback: Callable[[Job], object] | None = None,
-        **constraints: Unpack[Overrides],
-    ) -> Stream:
-        return Stream(FrameQueue(self._registration, mode, **constraints), callback)
-
-    def burst(
-        self,
-        inputs: Buffers | None = None,
-        outputs: Buffers | None = None,
-        *,
-        open_timeout_ms: float | None = 30_000,
-        **constraints: Unpack[Overrides],
-    ) -> Burst:
-        return Burst(
-            BurstDriver(self._registration, inputs, outputs, **constraints), open_timeout_ms
+        window = MapWindow(
+            self._registration, WAITER, max_in_flight, return_exceptions, constraints
         )
+        return _results(window, items)
 
     async def profile(
         self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]
     ) -> Profile:
-        return ProfileRequest.read(
-            await async_job.run(ProfileRequest(self._registration, inputs, runs, **constraints))
-        )
+        request = ProfileRequest(self._registration, inputs, runs, constraints)
+        return ProfileRequest.read(await run(request))
 
     async def trim(self) -> None:
         await asyncio.to_thread(self._registration.trim)
@@ -220,59 +210,15 @@ class Model(ModelHandle):
     async def close(self) -> None:
         self._registration.close()
 
-    async def __aenter__(self) -> Self:
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-
-async def _loaded(model: Registration) -> Model:
-    try:
-        await asyncio.to_thread(model.load)
-    except BaseException:
-        model.close()
-        raise
-    return Model(model)
-
-
-async def _each(items: Iterable[_T] | AsyncIterable[_T]) -> AsyncGenerator[_T, None]:
-    if isinstance(items, AsyncIterable):
-        async for item in items:
-            yield item
-    else:
-        for item in items:
-            yield item
-
-
-async def _drive(
-    window: MapWindow, items: AsyncGenerator[Any, None]
+async def _results(
+    window: MapWindow, source: Iterable[Any] | AsyncIterable[Any]
 ) -> AsyncGenerator[Result | Exception, None]:
+    items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
+    is_async = isinstance(source, AsyncIterable)
     try:
-        async with contextlib.aclosing(items):
-            while await _fill(window, items):
-                if oldest := window.oldest:
-                    await settled(oldest)
-                if pause_s := window.pause_s():
-                    await asyncio.sleep(pause_s)
-                    window.retry(1)
-                else:
-                    yield window.pop()
-        window.finish()
+        while (result := await window.next(items, is_async)) is not None:
+            yield result
+            await asyncio.sleep(0)  # results that are always ready must not starve other tasks
     finally:
-        await stop(window.abandon())
-
-
-async def _fill(window: MapWindow, items: AsyncGenerator[Any, None]) -> bool:
-    await asyncio.sleep(0)  # results that are always ready must not keep other tasks waiting
-    while window.wants_item:
-        try:
-            item = await anext(items)
-        except StopAsyncIteration:
-            window.end()
-        except Exception as error:
-            window.end(error)
-        else:
-            if prepared := window.check(item):
-                await async_job.copying(prepared, window.add)
-    return len(window) > 0
+        await window.cancel()

@@ -9,12 +9,14 @@ import uuid
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Mapping
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 import distributed
 import numpy as np
 
+from trilane.clients.closing import Closing
 from trilane.clients.cluster.plugins import Addresses, ModelPlugin, Plugin, infer, prepare
+from trilane.clients.requests.map_window import window_size
 from trilane.clients.result import Result
 from trilane.runtime import model_files
 from trilane.runtime.config.settings import MIB, Settings
@@ -23,7 +25,6 @@ from trilane.runtime.errors import InvalidArgumentError, UnavailableError
 from trilane.runtime.system import shm
 
 _WORKER_LIST_S = 1.0
-_REQUESTS_PER_CORE = 4
 
 
 def connect(
@@ -44,16 +45,13 @@ def connect(
     return Client(dask, defaults)
 
 
-class Client:
+class Client(Closing):
     """Closing it closes its models. The daemons stay, as long as their workers."""
 
     def __init__(self, dask: distributed.Client, defaults: Constraints) -> None:
         self._dask, self._defaults = dask, defaults
+        self._dispatcher = _Dispatcher(dask)
         self._models: list[Model] = []
-        self._lock = threading.Lock()
-        self._open: Counter[str] = Counter()
-        self._workers: list[str] = []
-        self._listed_at = -_WORKER_LIST_S
 
     def load(self, source: model_files.Source, **options: Any) -> Model:
         """Load a model of one file on every machine. The options are those of ``load``."""
@@ -70,33 +68,38 @@ class Client:
         for model in self._models:
             model.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _load_everywhere(self, source: bytes | str, options: dict[str, Any]) -> Model:
         options.setdefault("priority", self._defaults.priority)
         given = {key: options[key] for key in options.keys() & Overrides.__optional_keys__}
         defaults, name = self._defaults.override(**given), f"trilane-{uuid.uuid4().hex}"
         self._dask.register_plugin(ModelPlugin(name, source, options))
         try:
-            self._models.append(Model(self, name, defaults))
+            self._models.append(Model(self._dispatcher, name, defaults))
         except BaseException:
             self._dask.unregister_worker_plugin(name)
             raise
         return self._models[-1]
 
-    def _submit(self, priority: Priority, *arguments: Any) -> distributed.Future[Result]:
+
+class _Dispatcher:
+    """Spreads a client's tasks over the Dask workers."""
+
+    def __init__(self, dask: distributed.Client) -> None:
+        self.dask = dask
+        self._lock = threading.Lock()
+        self._open: Counter[str] = Counter()
+        self._workers: list[str] = []
+        self._listed_at = -_WORKER_LIST_S
+
+    def submit(self, priority: Priority, *arguments: Any) -> distributed.Future[Result]:
         """To the worker with the fewest of ours: Dask counts no task that has left its pool."""
         if time.monotonic() > self._listed_at + _WORKER_LIST_S:
-            self._workers, self._listed_at = list(self._dask.nthreads()), time.monotonic()
+            self._workers, self._listed_at = list(self.dask.nthreads()), time.monotonic()
         with self._lock:
             worker = min(self._workers, key=self._open.__getitem__, default="")
             self._open[worker] += 1
         place = {"workers": [worker], "allow_other_workers": True} if worker else {}
-        future: distributed.Future[Result] = self._dask.submit(
+        future: distributed.Future[Result] = self.dask.submit(
             infer, *arguments, key=f"trilane-{uuid.uuid4().hex}", priority=int(priority), **place
         )
         future.add_done_callback(partial(self._on_done, worker))
@@ -107,12 +110,12 @@ class Client:
             self._open -= Counter([worker])
 
 
-class Model:
+class Model(Closing):
     """A model on every machine. A timeout counts from the request's arrival at its machine."""
 
-    def __init__(self, client: Client, name: str, defaults: Constraints) -> None:
-        self._client, self._name, self._defaults = client, name, defaults
-        if not (prepared := list(client._dask.run(prepare, name).values())):
+    def __init__(self, dispatcher: _Dispatcher, name: str, defaults: Constraints) -> None:
+        self._dispatcher, self._name, self._defaults = dispatcher, name, defaults
+        if not (prepared := list(dispatcher.dask.run(prepare, name).values())):
             raise UnavailableError("the Dask cluster has no workers. Wait for one, and load again.")
         self.inputs, self.outputs = prepared[0][0]
         self._cores = sum(cores for _, cores in prepared)
@@ -139,9 +142,7 @@ class Model:
         **constraints: Unpack[Overrides],
     ) -> Generator[Result | Exception, None, None]:
         """As ``trilane.Model.map``, over all the machines."""
-        size = _REQUESTS_PER_CORE * self._cores if max_in_flight is None else max_in_flight
-        if not isinstance(size, int) or size < 1:
-            raise InvalidArgumentError(f"max_in_flight must be 1 or more, got {size!r}.")
+        size = window_size(max_in_flight, self._cores)
         constraints.setdefault("timeout_ms", None)
         chosen = self._defaults.override(**constraints)
         futures = (
@@ -151,15 +152,9 @@ class Model:
         return _in_order(futures, size, return_exceptions)
 
     def close(self) -> None:
-        if not self._closed and self._client._dask.status == "running":
-            self._client._dask.unregister_worker_plugin(self._name)
+        if not self._closed and self._dispatcher.dask.status == "running":
+            self._dispatcher.dask.unregister_worker_plugin(self._name)
         self._closed = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _submit(
         self, inputs: Iterable[Any], chosen: Constraints, *, retry_overload: bool
@@ -169,7 +164,7 @@ class Model:
         constraints = Overrides(
             priority=chosen.priority, timeout_ms=chosen.timeout_ms, notimode=chosen.notimode
         )
-        return self._client._submit(
+        return self._dispatcher.submit(
             chosen.priority, self._name, constraints, retry_overload, *map(_copy, inputs)
         )
 

@@ -7,16 +7,18 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import CancelledError
 from typing import Any
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
 
 from trilane.clients.requests.job import Job
 from trilane.clients.result import Result
-from trilane.clients.sync import client as blocking
+from trilane.clients.sync.client import Client, InternalModel, Model
+from trilane.clients.transport.endpoint import Endpoint, connect, embed
 from trilane.runtime.config.address import PathLike, candidates
 from trilane.runtime.config.settings import parse_settings
-from trilane.runtime.constraints import Overrides
+from trilane.runtime.constraints import Overrides, Priority
 from trilane.runtime.errors import InvalidArgumentError, UnavailableError
 from trilane.runtime.tensors import Signature
 
@@ -42,7 +44,7 @@ class Plugin(WorkerPlugin):
 
     async def setup(self, worker: Worker) -> None:
         self._lock = threading.Lock()
-        self._clients: list[blocking.Client] = []
+        self._clients: list[Client] = []
         self._jobs: dict[Hashable, Job | None] = {}
         address = self._addresses
         if isinstance(address, Mapping):
@@ -59,29 +61,29 @@ class Plugin(WorkerPlugin):
     def transition(self, key: Hashable, start: str, finish: str, **_: Any) -> None:
         """Dask cannot stop a task's thread, but it says when the task is no longer wanted."""
         if finish == "released" and (job := self._jobs.pop(key, None)):
-            job._ask_to_cancel()
+            threading.Thread(target=job.cancel, daemon=True).start()  # since that waits
 
-    def client(self, *, reconnect: bool = False) -> blocking.Client:
+    def client(self, *, reconnect: bool = False) -> Client:
         """The first stays in use, since a client works with whichever daemon has its address."""
         with self._lock:
             if reconnect:
-                client, is_owner = self._join_or_start()
+                endpoint, is_owner = self._join_or_start()
                 if is_owner or not self._clients:
-                    self._clients.append(client)
+                    self._clients.append(Client(endpoint, InternalModel))
                 else:
-                    client.close()
+                    endpoint.close()
             return self._clients[0]
 
-    def _join_or_start(self) -> tuple[blocking.Client, bool]:
+    def _join_or_start(self) -> tuple[Endpoint, bool]:
         address = self._clients[0].address if self._clients else self._address
         with contextlib.suppress(UnavailableError):
-            return blocking.connect(address, name="dask"), False
+            return connect(address, "dask"), False
         own = str(candidates(address)[0])
         try:
-            return blocking.embedded(name="dask", address=own, **self._settings), True  # type: ignore[arg-type]
+            return embed("dask", Priority.MID, {**self._settings, "address": own}), True
         except UnavailableError as error:
             with contextlib.suppress(UnavailableError):  # another worker may have been quicker
-                return blocking.connect(own, name="dask", wait_ms=_OTHER_START_MS), False
+                return connect(own, "dask", wait_ms=_OTHER_START_MS), False
             raise error
 
     def wait(self, key: Hashable, submit: Callable[[], Job]) -> Job:
@@ -93,7 +95,8 @@ class Plugin(WorkerPlugin):
                 self._jobs[key] = job
             if key not in self._jobs or get_worker().state.tasks[key].state == "cancelled":  # type: ignore[index]
                 job.cancel()
-            job._wait(None)
+            with contextlib.suppress(CancelledError):
+                job.exception()
             return job
         finally:
             self._jobs.pop(key, None)
@@ -107,13 +110,13 @@ class ModelPlugin(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         self._worker, self._lock = worker, threading.Lock()
-        self._model: blocking.Model | None = None
+        self._model: Model | None = None
 
     def teardown(self, worker: Worker) -> None:
         if self._model is not None:
             self._model.close()
 
-    def model(self) -> blocking.Model:
+    def model(self) -> Model:
         with self._lock:
             if self._model is None:
                 client, source = _plugin(self._worker).client(reconnect=True), self._source
@@ -130,16 +133,18 @@ def _plugin(worker: Worker) -> Plugin:
     return plugin
 
 
-def _model(worker: Worker, name: str) -> blocking.Model:
+def _model(worker: Worker, name: str) -> InternalModel:
     if not isinstance(plugin := worker.plugins.get(name), ModelPlugin):
         raise InvalidArgumentError("the model is closed.")
-    return plugin.model()
+    model = plugin.model()
+    assert isinstance(model, InternalModel)
+    return model
 
 
 async def prepare(name: str, dask_worker: Worker) -> tuple[Signature, int]:
     """Load the model. Gives its signature, and how many requests the daemon runs at once."""
     model = await asyncio.to_thread(_model, dask_worker, name)
-    return Signature(model.inputs, model.outputs), model._registration.endpoint.limits.cores
+    return Signature(model.inputs, model.outputs), model.cores
 
 
 def infer(name: str, constraints: Overrides, retry_overload: bool, *inputs: Any) -> Result:
@@ -149,8 +154,9 @@ def infer(name: str, constraints: Overrides, retry_overload: bool, *inputs: Any)
     secede()
     model, may_restart = _model(worker, name), True
     while True:
-        job = plugin.wait(key, lambda: model.submit(*inputs, **constraints))
-        if job._overloaded and retry_overload:
+        request = model.prepare(*inputs, **constraints)
+        job = plugin.wait(key, request.start)
+        if request.overloaded and retry_overload:
             time.sleep(_OVERLOAD_PAUSE_S)
         elif may_restart and not job.cancelled() and isinstance(job.exception(), UnavailableError):
             may_restart = False

@@ -20,6 +20,7 @@ from trilane.clients.aio.client import Client, Model
 from trilane.clients.gateway import codec
 from trilane.clients.gateway.bodies import read_body
 from trilane.clients.result import Result
+from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import VERSION
 from trilane.runtime.constraints import Overrides, Priority
 from trilane.runtime.errors import PermissionDeniedError, TrilaneError, UnavailableError
@@ -48,8 +49,8 @@ class GatewayOptions:
 class Gateway:
     """A model that it was given hides an installed one of the same name."""
 
-    def __init__(self, client: Client, options: GatewayOptions) -> None:
-        self._client, self._options = client, options
+    def __init__(self, endpoint: Endpoint, options: GatewayOptions) -> None:
+        self._endpoint, self._client, self._options = endpoint, Client(endpoint), options
         self._given: dict[str, Model] = {}
         self._installed: dict[str, Model] = {}
         self._connection: object = None
@@ -107,7 +108,7 @@ class Gateway:
             raise HTTPException(404, f"models have only the version 1, got {version!r}.")
         if model := self._given.get(name):
             return model
-        if (connection := self._client._endpoint.connection()) is not self._connection:
+        if (connection := self._endpoint.connection()) is not self._connection:
             self._connection, self._installed = connection, {}  # a new daemon may have other models
         if model := self._installed.get(name):
             return model

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import uvicorn
 
-from trilane.clients.aio.client import connect
+from trilane.clients.aio.client import Client
+from trilane.clients.aio.waiter import in_thread
 from trilane.clients.gateway.routes import Gateway, GatewayOptions
+from trilane.clients.transport.endpoint import connect
 from trilane.runtime.errors import InvalidArgumentError
 
 MAX_CONNECTIONS = 1024
@@ -24,8 +27,9 @@ async def serve(
     on_ready: Callable[[str], None],
 ) -> None:
     """``on_ready`` gets the URL."""
-    async with connect(address, name="gateway") as client:
-        gateway = Gateway(client, options)
+    endpoint = await in_thread(partial(connect, address, "gateway"))
+    async with Client(endpoint):
+        gateway = Gateway(endpoint, options)
         for name, path in models.items():
             await gateway.load(name, path)
         config = uvicorn.Config(

@@ -14,8 +14,9 @@ from functools import partial
 import numpy as np
 
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Stream
-from trilane.clients.requests.job import Job
-from trilane.clients.sync.client import Model
+from trilane.clients.requests.job import Job, Progress
+from trilane.clients.requests.pending import PendingRequest
+from trilane.clients.sync.client import InternalModel
 from trilane.runtime.constraints import STATUS_NAMES
 from trilane.runtime.errors import UnavailableError
 from trilane.runtime.tensors import Array
@@ -50,7 +51,7 @@ class Driver:
     """``on_count`` hears how many requests have ended."""
 
     def __init__(
-        self, model: Model, inputs: Sequence[Array], on_count: Callable[[int], None]
+        self, model: InternalModel, inputs: Sequence[Array], on_count: Callable[[int], None]
     ) -> None:
         self._model, self._inputs, self._on_count = model, inputs, on_count
         self._tally = Tally()
@@ -84,22 +85,23 @@ class Driver:
 
     def _follow(self, times: Array, start: float, end: float) -> None:
         """Latency counts from when a request was due, however late it was sent."""
-        last: Job | None = None
+        last: PendingRequest | None = None
         for number, due in enumerate(start + float(offset) for offset in times):
             if last is not None and self._model.notimode:
-                last._wait(due - time.monotonic())
+                last.wait(due - time.monotonic())
             if (early_s := due - time.monotonic()) > 0:
                 time.sleep(early_s)
             elif due - early_s > end + _CATCH_UP_S:
                 self._give_up(len(times) - number)
                 return
             self._tally.lags_ms.append((time.monotonic() - due) * 1000)
-            last = self._model.submit(*self._inputs)
+            last = self._model.prepare(*self._inputs)
+            last.start()
             self._count_open(+1)
-            last._on_done(partial(self._on_done, due))
+            last.on_done(partial(self._on_done, due, last.progress))
 
-    def _on_done(self, due: float, job: Job) -> None:
-        self._record(due, job)
+    def _on_done(self, due: float, progress: Progress, job: Job) -> None:
+        self._record(due, progress, job)
         self._count_open(-1)
 
     def _keep_open(self, concurrency: int, end: float) -> None:
@@ -110,17 +112,18 @@ class Driver:
     def _loop(self, end: float) -> None:
         while (began := time.monotonic()) < end and len(self._tally.latencies_ms) < MAX_ARRIVALS:
             try:
-                job = self._model.submit(*self._inputs)
+                request = self._model.prepare(*self._inputs)
             except UnavailableError:  # the client was closed, to end the run
                 break
-            job._wait(None)
-            if self._record(began, job) != "finished":
+            request.start()
+            request.wait()
+            if self._record(began, request.progress, request.job) != "finished":
                 time.sleep(_AFTER_A_FAILURE_S)
         self._count_open(-1)
 
-    def _record(self, since: float, job: Job) -> str:
+    def _record(self, since: float, progress: Progress, job: Job) -> str:
         now, tally = time.monotonic(), self._tally
-        outcome = STATUS_NAMES[job.status] if job._slot is not None else "unsent"
+        outcome = STATUS_NAMES[progress.outcome] if progress.slot is not None else "unsent"
         with self._changed:
             self._last_end = now
             tally.latencies_ms.append((now - since) * 1000 if outcome == "finished" else math.inf)

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Unpack
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from trilane.clients.memory.placement import Layout
 from trilane.clients.models.queries import ModelLease, naming_errors, offer_file, parse_name
 from trilane.clients.tensor_info import Infos, parse_infos
+from trilane.clients.transport import abandonment
 from trilane.clients.transport.connection import Connection, Reply
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
-from trilane.runtime.protocol.client import ExternalFile, Load, Loaded, NotLoaded, Use
+from trilane.runtime.protocol.client import Load, Loaded, NotLoaded, Use
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, TensorSpec, signature_from_wire, static_size
 
 Warm = Iterable[Priority | str] | Priority | str | None
+_Lookup = tuple[model_files.Original, ModelLease]
 
 _MAX_GUESS_BYTES = 64 * 2**20
 
 
-class Registration(ABC):
+class Registration:
     """Making one only checks the options; ``load`` then does the work, and waits."""
 
     name: str
@@ -45,23 +47,40 @@ class Registration(ABC):
     ) -> None:
         self.endpoint = endpoint
         self._lock = threading.RLock()
-        self._closed: Future[None] = Future()
+        self._lookup: _Lookup | None = None
         self._lease: ModelLease | None = None
-        self._request: tuple[Load | Use, Fd | None] | None = None
+        self._message: tuple[Load | Use, Fd | None] | None = None
         endpoint.check_usable()
         self.defaults = endpoint.defaults.override(**constraints)
         self._warm = _parse_warm(self.defaults.priority if warm is None else warm)
         self._timeout_ms = parse_timeout("load_timeout_ms", load_timeout_ms)
         self._started_at = time.monotonic()
 
-    @abstractmethod
-    def load(self) -> None: ...
+    def use(self, name: str) -> None:
+        """Become a model that the operator installed, and wait until it is ready."""
+        self.name = parse_name("name", name, "detector")
+        with self._loading("use", self.name):
+            self._adopt(self._offer(Use(0, self.name, self._warm), None))
+
+    def upload(
+        self, source: model_files.Source, device: str, input_info: Infos, output_info: Infos
+    ) -> None:
+        """Send the client's own model, and wait until the daemon has compiled it."""
+        path = model_files.path_of(source)
+        self.name, device = model_files.name_of(path), parse_name("device", device, "core")
+        load = Load(0, self.name, device, self._warm, 0, ())
+        load.input_conversions = parse_infos("input_info", input_info)
+        load.output_conversions = parse_infos("output_info", output_info)
+        with self._loading("load", path):
+            self._lookup = self._look_up(load, path)
+            self._adopt(offer_file(self.endpoint, source, partial(self._offer_snapshot, load)))
+        load.device = self.device  # after a restart it goes to the device that it had
 
     def is_open(self) -> bool:
-        return self._request is not None and self.endpoint.usable
+        return self._message is not None and self.endpoint.usable
 
     def check_open(self) -> None:
-        if self._request is None or not self.endpoint.usable:
+        if self._message is None or not self.endpoint.usable:
             self.endpoint.check_usable()
             raise InvalidArgumentError(f"the model {self.name!r} is closed.")
 
@@ -72,8 +91,8 @@ class Registration(ABC):
         with self._lock:
             self.check_open()
             if self._lease is None or self._lease.connection is not connection:
-                assert self._request is not None
-                message, source = self._request
+                assert self._message is not None
+                message, source = self._message
                 message = replace(message, model=next(self.endpoint.model_ids))
                 self._lease = ModelLease(connection, message, source)
             return self._lease
@@ -109,29 +128,50 @@ class Registration(ABC):
             connection.trim(lease.model)
 
     def close(self) -> None:
-        """The daemon keeps the model until its open requests have ended."""
-        if self.endpoint.forked:
-            return
-        with self._lock:
-            self._lease = self._request = None
-            if not self._closed.done():
-                self._closed.set_result(None)
+        """Take no more requests. The daemon keeps the model until its open requests have ended."""
+        if not self.endpoint.forked:
+            with self._lock:
+                self._lease = self._message = None
 
-    def _offer(
-        self, message: Load | Use, source: Fd | None, lease: ModelLease | None = None
-    ) -> Reply:
-        with self._lock:
-            if not self._closed.done():
-                self._request, self._lease = (message, source), lease
-            reply = self.register(self.endpoint.connection()).reply
-        left_s = None
-        if self._timeout_ms is not None:
-            left_s = self._started_at + self._timeout_ms / 1000 - time.monotonic()
-        either: list[Future[object]] = [reply, self._closed]  # type: ignore[list-item]
-        wait(either, left_s and min(left_s, threading.TIMEOUT_MAX), FIRST_COMPLETED)
-        if self._closed.done():
-            raise InvalidArgumentError("the load was abandoned.")
-        if not reply.done():
+    @contextlib.contextmanager
+    def _loading(self, verb: str, subject: str | Path | None) -> Iterator[None]:
+        """Unload at once whatever a failure leaves, since its traceback keeps this object alive."""
+        try:
+            with naming_errors(verb, subject):
+                yield
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._lookup = None
+
+    def _look_up(self, load: Load, path: Path | None) -> _Lookup | None:
+        """Ask whether the daemon knows a large file already, while we are still copying it."""
+        if (original := model_files.Original.of(path)) is None:
+            return None
+        query = replace(
+            load, model=next(self.endpoint.model_ids), size=original.size, if_known=True
+        )
+        return original, ModelLease(self.endpoint.connection(), query, original.fd)
+
+    def _offer_snapshot(self, load: Load, snapshot: model_files.Snapshot) -> Reply:
+        """Take the look-up's model if the file has not changed since, and else send the copy."""
+        load.size, load.sidecars = snapshot.size, snapshot.sidecars
+        if self._lookup and self._lookup[0].is_unchanged():
+            self._lease = self._lookup[1]
+            reply = self._offer(load, snapshot.fd)
+            if isinstance(reply[0], Loaded) and self._lookup[0].is_unchanged():
+                return reply
+        self._lookup = self._lease = None
+        return self._offer(load, snapshot.fd)
+
+    def _offer(self, message: Load | Use, source: Fd | None) -> Reply:
+        """Register with this message, unless there is a lease already, and wait for the reply."""
+        abandonment.check()
+        self._message = message, source
+        reply = self.register(self.endpoint.connection()).reply
+        left_s = self._timeout_ms and self._started_at + self._timeout_ms / 1000 - time.monotonic()
+        if not abandonment.wait(reply, left_s):
             raise RequestTimeoutError(f"it took over the load_timeout_ms of {self._timeout_ms:g}.")
         return reply.result()
 
@@ -146,77 +186,6 @@ class Registration(ABC):
         self._sizes = [static_size(spec) for spec in self.outputs]
         self.static_sizes = [] if None in self._sizes else [size or 0 for size in self._sizes]
         self._last_sizes = 1, [size or 0 for size in self._sizes]
-
-
-class Upload(Registration):
-    """The client's own model. After a restart it goes to the device that it had."""
-
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        source: model_files.Source,
-        device: str,
-        warm: Warm,
-        load_timeout_ms: float | None,
-        infos: tuple[Infos, Infos],
-        **constraints: Unpack[Overrides],
-    ) -> None:
-        super().__init__(endpoint, warm, load_timeout_ms, constraints)
-        self._source, self._path = source, model_files.path_of(source)
-        self.name = model_files.name_of(self._path)
-        self.device = parse_name("device", device, "core")
-        self._conversions = (
-            parse_infos("input_info", infos[0]),
-            parse_infos("output_info", infos[1]),
-        )
-
-    def load(self) -> None:
-        source, self._source = self._source, b""
-        try:
-            with naming_errors("load", self._path):
-                self._lookup = self._look_up()
-                self._adopt(offer_file(self.endpoint, source, self._offer_snapshot))
-        finally:
-            self._lookup = None
-        with self._lock:
-            if self._request and isinstance(load := self._request[0], Load):
-                load.device = self.device
-
-    def _offer_snapshot(self, snapshot: model_files.Snapshot) -> Reply:
-        load = self._message(snapshot.size, snapshot.sidecars)
-        if self._lookup and self._lookup[0].is_unchanged():
-            reply = self._offer(load, snapshot.fd, self._lookup[1])
-            if isinstance(reply[0], Loaded) and self._lookup[0].is_unchanged():
-                return reply
-        self._lookup = None
-        return self._offer(load, snapshot.fd)
-
-    def _look_up(self) -> tuple[model_files.Original, ModelLease] | None:
-        if (original := model_files.Original.of(self._path)) is None:
-            return None
-        load = self._message(original.size, ())
-        load.model, load.if_known = next(self.endpoint.model_ids), True
-        return original, ModelLease(self.endpoint.connection(), load, original.fd)
-
-    def _message(self, size: int, sidecars: tuple[ExternalFile, ...]) -> Load:
-        return Load(0, self.name, self.device, self._warm, size, sidecars, *self._conversions)
-
-
-class Installed(Registration):
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        name: str,
-        warm: Warm,
-        load_timeout_ms: float | None,
-        **constraints: Unpack[Overrides],
-    ) -> None:
-        super().__init__(endpoint, warm, load_timeout_ms, constraints)
-        self.name = parse_name("name", name, "detector")
-
-    def load(self) -> None:
-        with naming_errors("use", self.name):
-            self._adopt(self._offer(Use(0, self.name, self._warm), None))
 
 
 def _parse_warm(warm: object) -> tuple[Priority, ...]:

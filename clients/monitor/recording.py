@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from trilane.clients.transport import dialing
+from trilane.clients.monitor.stats_socket import ask, fetch_stats
 from trilane.runtime.config.address import Address
 from trilane.runtime.errors import UnavailableError
 from trilane.runtime.reports import Span
@@ -39,7 +39,7 @@ class Recording:
 
 def record(address: Address, seconds: float, stop: threading.Event | None = None) -> Recording:
     """Ctrl-C, or the daemon's end, cuts it short."""
-    stats, page = dialing.fetch_stats(address), _read(address, "")
+    stats, page = fetch_stats(address), _read(address, "")
     recording = Recording(stats["cpus"][:: stats["cores_per_worker"]], page.now_s, page.now_s, [])
     until = page.now_s + seconds
     try:
@@ -62,4 +62,4 @@ def record(address: Address, seconds: float, stop: threading.Event | None = None
 
 
 def _read(address: Address, cursor: str) -> _Page:
-    return msgspec.msgpack.decode(dialing.ask(address, f"trace{cursor}".encode()), type=_Page)
+    return msgspec.msgpack.decode(ask(address, f"trace{cursor}".encode()), type=_Page)

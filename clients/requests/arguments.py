@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from trilane.clients.buffer import Buffer
+from trilane.clients.buffer import Buffer, memory_of
 from trilane.clients.memory.segments import Shared
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
@@ -144,7 +144,7 @@ def _share(endpoint: Endpoint, model: str, side: str, spec: TensorSpec, buffer: 
         )
     if side == "output" and not buffer.writable:
         raise InvalidDataError(f"the buffer for output {spec.name!r} of {model!r} is read-only.")
-    return buffer._lend(endpoint)
+    return memory_of(buffer, endpoint)
 
 
 def _check_output(model: str, spec: TensorSpec, shared: Shared, taken: list[Shared]) -> None:

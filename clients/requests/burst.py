@@ -1,8 +1,4 @@
-"""A burst on its owner's side, without the waiting.
-
-Each of the ``Steps`` yields the time until which to wait for one of ``descriptors``, and is sent
-whether one became readable.
-"""
+"""The client's side of a burst."""
 
 from __future__ import annotations
 
@@ -10,66 +6,87 @@ import math
 import os
 import select
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from operator import methodcaller
-from typing import Any, TypeAlias, TypeVar, Unpack
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from trilane.clients.buffer import Buffer, new_buffer
-from trilane.clients.memory.placement import Placement
-from trilane.clients.memory.pool import Pool
-from trilane.clients.memory.segments import Segment, Shared
+from trilane.clients.memory.segments import Shared
 from trilane.clients.models.registration import Registration
-from trilane.clients.requests import job as jobs
 from trilane.clients.requests.arguments import as_buffers, bind_inputs
+from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import BoundRequest, place_in_buffers
+from trilane.clients.requests.waiter import Waiter
 from trilane.clients.result import Result
-from trilane.clients.transport.connection import Connection
-from trilane.runtime.constraints import Constraints, NotiMode, Overrides, Priority
-from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError, UnavailableError
+from trilane.clients.transport.connection import OUTCOME_WAIT_S
+from trilane.runtime.constraints import (
+    Constraints,
+    NotiMode,
+    Overrides,
+    Priority,
+    parse_timeout,
+    parse_wait,
+)
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    RequestTimeoutError,
+    TrilaneError,
+    UnavailableError,
+)
 from trilane.runtime.protocol import control_block
 from trilane.runtime.protocol.channel import decode
-from trilane.runtime.protocol.client import RESPONSES, BurstChannel, Outcome, Submit
+from trilane.runtime.protocol.client import RESPONSES, BurstChannel, Outcome
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, TensorSpec, static_size
 
+_A = TypeVar("_A")
 _T = TypeVar("_T")
-Steps: TypeAlias = Generator[float, bool, _T]
+_Method: TypeAlias = Callable[["BurstDriver", _A], Coroutine[Any, Any, _T]]
 
 _LEAST_NAP_S = 0.01
+_CLOSING_S = 0.1  # for the worker to leave by itself, before it is cancelled
 
 
-class _BurstRequest(BoundRequest):
-    def __init__(
-        self, model: Registration, placement: Placement, segments: Sequence[Segment], polls: bool
-    ) -> None:
-        super().__init__(model, placement, Constraints(Priority.HIGH, None))
-        self._segments, self._polls = segments, polls
+def _cancels_if_interrupted(method: _Method[_A, _T]) -> _Method[_A, _T]:
+    """Ctrl-C or a cancelled task may leave a run going, so they end the burst in the daemon."""
 
-    def stage(self, connection: Connection, pool: Pool) -> Submit:
-        for segment in self._segments:
-            connection.attach(segment)
-        submit = super().stage(connection, pool)
-        ring, done, control = self._segments
-        submit.burst = BurstChannel(ring.id, done.id, control.id, self._polls)
-        return submit
+    async def guarded(self: BurstDriver, argument: _A) -> _T:
+        try:
+            return await method(self, argument)
+        except TrilaneError:
+            raise
+        except self._waiter.interruption:
+            await self._cancel(time.monotonic() + OUTCOME_WAIT_S)
+            raise
+
+    return guarded
 
 
 class BurstDriver:
-    """Whatever ends the daemon's side, the next run opens it again."""
+    """The client's state machine for a burst. It reopens the burst after a timeout or a death.
+
+    To the daemon a burst is one long request. A run starts with a write to the ``ring`` eventfd,
+    and the worker answers on the ``done`` eventfd, with its report in the control block. Only one
+    caller at a time may be in ``open``, ``run`` or ``wait``.
+    """
 
     def __init__(
-        self, model: Registration, inputs: object, outputs: object, **constraints: Unpack[Overrides]
+        self,
+        model: Registration,
+        waiter: Waiter[Any],
+        inputs: object,
+        outputs: object,
+        constraints: Overrides,
     ) -> None:
-        self._job: jobs.Job | None = None
+        self._request: PendingRequest | None = None
         model.check_open()
         constraints.setdefault("priority", Priority.HIGH)
         chosen = model.defaults.override(**constraints)
         if chosen.priority is not Priority.HIGH:
             raise InvalidArgumentError(f"a burst is always HIGH, got {chosen.priority.name}.")
-        self.polls = chosen.notimode is NotiMode.POLLING
         self._model, self._timeout_s = model, (chosen.timeout_ms or math.inf) / 1000
         self.inputs = _buffers(model, "inputs", model.inputs, inputs)
         self.outputs = _buffers(model, "outputs", model.outputs, outputs)
@@ -80,111 +97,118 @@ class BurstDriver:
         pairs = zip(self._placement.layout.specs, self.inputs, strict=True)
         self._specs = [TensorSpec(spec.name, buffer.shape, spec.dtype) for spec, buffer in pairs]
         self._names = model.output_names or tuple(f"output_{i}" for i in range(len(self.outputs)))
-        endpoint = model.endpoint
-        self._segments = [
-            endpoint.eventfd(),
-            endpoint.eventfd(),
-            endpoint.allocate(control_block.SIZE),
-        ]
-        self.ring, self._done = (segment.fd.number for segment in self._segments[:2])
+        ring, done = model.endpoint.eventfd(), model.endpoint.eventfd()
+        block = model.endpoint.allocate(control_block.SIZE)
+        self._placement.segments += ring, done, block  # so that they are attached with the buffers
+        polls = chosen.notimode is NotiMode.POLLING
+        self._channel = BurstChannel(ring.id, done.id, block.id, polls)
+        self.ring, self._done, self._block = ring.fd.number, done.fd.number, block.mapping
         os.set_blocking(self._done, False)
-        self._control_block = self._segments[2].mapping
         self.free, self._ended = Fd(os.eventfd(0)), Fd(os.eventfd(0))
-        self.descriptors = self._done, self._ended.number
-        self._live = self._doomed = self._closed = False
-        self._record: tuple[int, Outcome | None] = 0, None
+        self._waiter = waiter
+        self._readable = waiter.watch((self._done, self._ended.number), polls)
+        self._listening = False  # whether the worker is ready for a run
+        self._ending = False  # whether the daemon's request has been cancelled, or has ended
+        self._closed = False
+        self._last_outcome: tuple[int, Outcome | None] = 0, None  # with its number
 
     def __del__(self) -> None:
-        if self._job is not None and not self._model.endpoint.forked:
-            self._job._ask_to_cancel()
+        if self._request is not None and not self._model.endpoint.forked:
+            self._request.ask_to_cancel()
 
-    def opening(self, deadline: float) -> Steps[bool]:
-        """Whether the worker is listening by then. If not, it goes on getting ready."""
-        self._check_open()
-        over = self._job is not None and (self._doomed or self._job.done())
-        if over and not (yield from self._ending(deadline)):
-            return False
-        if self._job is None:
-            self._submit()
-        if not self._live:
-            if not (yield deadline):
-                return False
-            self._hear()
-            self._live = True
-            os.eventfd_write(self.free.number, 1)
-        return True
+    @_cancels_if_interrupted
+    async def open(self, timeout_ms: float | None) -> None:
+        """Wait until the burst has its core and its worker."""
+        limit_ms = parse_timeout("open_timeout_ms", timeout_ms) or math.inf
+        if not await self._ensure_open(time.monotonic() + limit_ms / 1000):
+            await self._cancel()
+            raise RequestTimeoutError(
+                f"the burst got no core in its open_timeout_ms of {limit_ms:g}."
+            )
 
-    def running(self, inputs: Sequence[Any]) -> Steps[Result]:
+    @_cancels_if_interrupted
+    async def run(self, inputs: Sequence[Any]) -> Result:
+        """Copy the inputs in, if there are any, start a run, and wait for its result."""
         called_at = time.monotonic()
-        deadline, model = called_at + self._timeout_s, self._model
+        deadline, model, request = called_at + self._timeout_s, self._model, self._request
         given = inputs and bind_inputs(model.endpoint, model.name, self._specs, inputs)
         if given and self._read_only:
             raise InvalidArgumentError("the burst's inputs are read-only. Call run() without any.")
-        if not self._is_ready() and not (yield from self.opening(deadline)):
+        is_ready = self._listening and request and request.progress.connection and model.is_open()
+        if not is_ready and not await self._ensure_open(deadline):
             raise self._timeout("it had no core yet")
         for index, tensor in enumerate(given):
             self._targets[index][...] = _as_array(tensor, self._specs[index])
         rung_at = time.monotonic()
         os.eventfd_write(self.ring, 1)
-        while (yield deadline):
-            if (report := self._hear())[1] >= rung_at:  # or it is of a ring that nobody waited for
+        while await self._readable(deadline):
+            report = self._read_report()
+            if report[1] >= rung_at:  # or it is that of an earlier run, which nobody waited for
                 return self._collect(report, called_at, self._keep)
-        yield from self.stopping()
+        await self._cancel()
         raise self._timeout("it was stopped")
 
-    def awaiting(self, give_up_at: float) -> Steps[Result | None]:
-        """The result of a run that another process rings for."""
-        if not (yield from self.opening(give_up_at)):
+    @_cancels_if_interrupted
+    async def wait(self, wait_ms: float | None) -> Result | None:
+        """Wait for the result of a run that another process starts, and enforce its timeout."""
+        give_up_at = time.monotonic() + parse_wait(wait_ms)
+        if not await self._ensure_open(give_up_at):
             return None
         while True:
-            now, (busy_since,) = (
-                time.monotonic(),
-                control_block.BUSY_SINCE.unpack_from(
-                    self._control_block, control_block.BUSY_OFFSET
-                ),
+            now = time.monotonic()
+            (busy_since,) = control_block.BUSY_SINCE.unpack_from(
+                self._block, control_block.BUSY_OFFSET
             )
             if busy_since and now >= busy_since + self._timeout_s:
-                yield from self.stopping()
+                await self._cancel()
                 raise self._timeout("it was stopped")
             look_at = (
                 busy_since + self._timeout_s
                 if busy_since
                 else now + max(self._timeout_s, _LEAST_NAP_S)
             )
-            if (yield min(look_at, give_up_at)):
-                try:
-                    return self._collect(self._hear(), None, np.copy)  # the next run is imminent
+            if await self._readable(min(look_at, give_up_at)):
+                try:  # with copies, since the next run is imminent
+                    return self._collect(self._read_report(), None, np.copy)
                 finally:
-                    if self._live:
+                    if self._listening:
                         os.eventfd_write(self.free.number, 1)
             if time.monotonic() >= give_up_at:
                 return None
 
-    def stopping(self) -> Steps[None]:
-        """After this no worker touches the buffers."""
-        self.abandon()
-        yield from self._ending(math.inf)
-
-    def abandon(self) -> jobs.Job | None:
-        """Cancel the daemon's side, and give the job whose end says that it is gone."""
-        if self._job is not None:
-            self._doomed, self._live = True, False
-            self._job._ask_to_cancel()
-        return self._job
-
-    def close(self) -> jobs.Job | None:
-        """Any thread may call this. It gives the job to wait for, and if that takes long cancel."""
+    async def close(self) -> None:
+        """End the burst for good. This may be called while another caller is in ``run``."""
         if self._closed or self._model.endpoint.forked:
-            return None
-        self._closed, self._live, self._control_block[control_block.CLOSING_OFFSET] = True, False, 1
+            return
+        self._closed, self._listening = True, False
+        self._block[control_block.CLOSING_OFFSET] = 1
         os.eventfd_write(self.ring, 1)
-        return self._job
+        if request := self._request:
+            await self._waiter.wait(request, _CLOSING_S)
+            await self._waiter.cancel([request])
 
-    def _is_ready(self) -> bool:
-        job = self._job
-        return (
-            self._live and job is not None and job._connection is not None and self._model.is_open()
-        )
+    async def _ensure_open(self, deadline: float) -> bool:
+        """Return whether the worker listens by the deadline. If not, it goes on getting ready."""
+        self._check_open()
+        is_over = self._request is not None and (self._ending or self._request.job.done())
+        if is_over and not await self._wait_for_end(deadline):
+            return False
+        if self._request is None:
+            self._submit()
+        if not self._listening:
+            if not await self._readable(deadline):
+                return False
+            self._read_report()
+            self._listening = True
+            os.eventfd_write(self.free.number, 1)
+        return True
+
+    async def _cancel(self, deadline: float = math.inf) -> None:
+        """Cancel the daemon's request, and wait until no worker touches the buffers."""
+        if self._request is not None:
+            self._ending, self._listening = True, False
+            self._request.ask_to_cancel()
+            await self._wait_for_end(deadline)
 
     def _check_open(self) -> None:
         self._model.check_open()
@@ -194,56 +218,61 @@ class BurstDriver:
     def _submit(self) -> None:
         for fd in (self.ring, self._done):  # what the last worker left unanswered is not run again
             _drain(fd)
-        self._control_block[: control_block.CLOSING_OFFSET] = bytes(control_block.CLOSING_OFFSET)
-        self._record = 0, None
-        self._job = jobs.submit(
-            _BurstRequest(self._model, self._placement, self._segments, self.polls)
-        )
-        self._job._on_done(partial(_ring, self._ended))
+        self._block[: control_block.CLOSING_OFFSET] = bytes(control_block.CLOSING_OFFSET)
+        self._last_outcome = 0, None
+        constraints = Constraints(Priority.HIGH, None)
+        request = PendingRequest(BoundRequest(self._model, self._placement, constraints))
+        request.on_done(partial(_signal, self._ended))
+        if submit := request.stage():
+            submit.burst = self._channel
+            request.send()
+        self._request = request
 
-    def _ending(self, deadline: float) -> Steps[bool]:
-        while self._job is not None and not _drain(self._ended.number):
+    async def _wait_for_end(self, deadline: float) -> bool:
+        """Return whether the daemon's request has ended by the deadline, and if so forget it."""
+        while self._request is not None and not _drain(self._ended.number):
             _drain(self._done)
-            if not (yield deadline):
+            if not await self._readable(deadline):
                 return False
-        self._job, self._live, self._doomed = None, False, False
+        self._request, self._listening, self._ending = None, False, False
         return True
 
-    def _hear(self) -> tuple[Any, ...]:
-        """Take the worker's ring and give its report, or raise what has ended the burst."""
+    def _read_report(self) -> tuple[Any, ...]:
+        """Return the report that the worker has signalled, or raise what has ended the burst."""
         try:
             os.eventfd_read(self._done)
         except BlockingIOError:
-            job, self._live, self._doomed = self._job, False, True
+            request, self._listening, self._ending = self._request, False, True
             self._check_open()
-            assert job is not None
-            error = None if job.cancelled() else job.exception()
+            assert request is not None
+            error = None if request.job.cancelled() else request.job.exception()
             raise error or UnavailableError(
                 "the daemon is shutting down, and ended the burst."
             ) from None
-        return control_block.REPORT.unpack_from(self._control_block)
+        return control_block.REPORT.unpack_from(self._block)
 
     def _collect(
         self, report: tuple[Any, ...], called_at: float | None, keep: Callable[[Any], Array]
     ) -> Result:
+        """Make a run's result. ``keep`` makes a copy or a view of each output."""
         _, started, ended, number, length, _ = report
-        noted, outcome = self._record
-        if number != noted or outcome is None:
-            note = decode(
+        last_number, outcome = self._last_outcome
+        if number != last_number or outcome is None:
+            decoded = decode(
                 RESPONSES,
-                self._control_block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + length],
+                self._block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + length],
             )
-            assert isinstance(note, Outcome)
-            self._record, outcome = (number, note), note
+            assert isinstance(decoded, Outcome)
+            self._last_outcome, outcome = (number, decoded), decoded
         if outcome.failure is not None:
             raise outcome.failure.to_error()
         arrays = tuple(map(keep, self._placement.views(outcome.outputs)))
-        since, job = called_at or started, self._job
-        assert job is not None
+        since, request = called_at or started, self._request
+        assert request is not None
         return Result(
             arrays,
             self._names,
-            job.id,
+            request.job.id,
             Priority.HIGH,
             (started - since) * 1000,
             (ended - started) * 1000,
@@ -279,7 +308,7 @@ def _as_array(tensor: Array | Shared, spec: TensorSpec) -> Array:
     return tensor
 
 
-def _ring(eventfd: Fd, _: object) -> None:
+def _signal(eventfd: Fd, _: object) -> None:
     os.eventfd_write(eventfd.number, 1)
 
 

@@ -7,14 +7,14 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from operator import attrgetter
-from typing import Any, Unpack
+from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from trilane.clients.memory.placement import Layout, Placement
-from trilane.clients.memory.pool import Pool, PoolBusyError, Slab
+from trilane.clients.memory.pool import Pool, Slab
 from trilane.clients.memory.segments import Shared
 from trilane.clients.models.queries import ModelLease
 from trilane.clients.models.registration import Registration
@@ -29,8 +29,8 @@ from trilane.clients.requests.arguments import (
 from trilane.clients.result import Result
 from trilane.clients.transport.connection import Connection
 from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
-from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
-from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, Failure, Outcome, Output, Submit
+from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
+from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, Outcome, Output, Submit
 from trilane.runtime.reports import Profile
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import DTYPES, Array
@@ -126,12 +126,6 @@ class PreparedRequest:
             placement.output_slots,
         )
 
-    def refusal(self, error: TrilaneError) -> Outcome:
-        """The outcome of a request that could not be sent."""
-        refused = isinstance(error, ResourceExhaustedError)
-        status = RequestStatus.REJECTED if refused else RequestStatus.FAILED
-        return Outcome(self.id, status, Failure.of(error), isinstance(error, PoolBusyError))
-
     def conclude(self, outcome: Outcome, spill: Fd | None) -> Result:
         """Give the result or raise the error. ``release`` must follow."""
         if outcome.status is not _FINISHED:
@@ -205,11 +199,7 @@ class ProfileRequest(PreparedRequest):
     """Its result's only array is a ``Profile`` in msgpack."""
 
     def __init__(
-        self,
-        model: Registration,
-        inputs: Sequence[Any],
-        runs: int,
-        **constraints: Unpack[Overrides],
+        self, model: Registration, inputs: Sequence[Any], runs: int, constraints: Overrides
     ) -> None:
         if not isinstance(runs, int) or not 1 <= runs <= MAX_PROFILE_RUNS:
             raise InvalidArgumentError(f"runs must be from 1 to {MAX_PROFILE_RUNS}, got {runs!r}.")

@@ -1,94 +1,98 @@
-"""The two frames of a stream, without the waiting: one in the daemon, and one behind it."""
+"""The two frames of a stream: one in the daemon, and one that waits behind it."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Generic
 
 from trilane.clients.models.registration import Registration
-from trilane.clients.requests.job import Job
+from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import PreparedRequest
+from trilane.clients.requests.waiter import Callback, JobT, Waiter, check_callback
 from trilane.runtime.constraints import DropMode, Overrides, RequestStatus, parse_member
 from trilane.runtime.errors import DroppedError, InvalidArgumentError
 from trilane.runtime.protocol.client import Outcome
 
 
-class Frame(NamedTuple):
-    """A job whose inputs are in shared memory already, and how to send it."""
+class FrameQueue(Generic[JobT]):
+    """Sends the waiting frame when the one before it ends, and drops frames as ``mode`` says.
 
-    job: Job
-    prepared: PreparedRequest
-    send: Callable[[], None]
-
-
-class FrameQueue:
-    """One caller at a time may ``check``, ``make_room`` and ``take``."""
+    Only one caller at a time may be in ``push``.
+    """
 
     def __init__(
-        self, model: Registration, mode: DropMode | str, **constraints: Unpack[Overrides]
+        self,
+        model: Registration,
+        waiter: Waiter[JobT],
+        mode: DropMode | str,
+        callback: Callback[JobT],
+        constraints: Overrides,
     ) -> None:
         model.check_open()
         self.mode = parse_member(DropMode, "mode", mode)
-        self._model = model
         self._constraints = model.defaults.override(**constraints)
+        check_callback(callback)
+        self._model, self._waiter, self._callback = model, waiter, callback
         self._lock = threading.RLock()
-        self._sent: Job | None = None
-        self._waiting: Frame | None = None
+        self._sent: PendingRequest | None = None
+        self._waiting: PendingRequest | None = None
         self._closed = False
 
-    def check(self, inputs: Sequence[Any]) -> PreparedRequest:
+    async def push(self, inputs: Sequence[Any], tag: Any) -> JobT:
         if self._closed:
             raise InvalidArgumentError("the stream is closed.")
-        return PreparedRequest(self._model, inputs, None, self._constraints)
+        prepared = PreparedRequest(self._model, inputs, None, self._constraints)
+        while ahead := self._make_room():
+            await self._waiter.wait(ahead)
+        request = PendingRequest(prepared, tag)
+        job = self._waiter.job_for(request, self._callback)
+        await self._waiter.copy(request, partial(self._take, request))
+        return job
 
-    def make_room(self) -> Job | None:
-        """Before ``take``. In WAIT mode it may give a job to wait for before trying again."""
+    def close(self) -> list[PendingRequest]:
+        """Take no more frames. Returns the last two, the older first, which may still be open."""
+        with self._lock:
+            self._closed = True
+            return [request for request in (self._sent, self._waiting) if request]
+
+    def _make_room(self) -> PendingRequest | None:
+        """Drop the waiting frame if the mode says so, or in WAIT mode return one to wait for."""
         with self._lock:
             self._advance()
             if self._waiting and self.mode is DropMode.WAIT:
                 return self._sent
             if self._waiting is None or self.mode is DropMode.DROP_NEW:
                 return None
-            loser, self._waiting = self._waiting, None
-        _drop(loser.job, loser.prepared)
+            dropped, self._waiting = self._waiting, None
+        self._drop(dropped)
         return None
 
-    def take(self, job: Job, prepared: PreparedRequest) -> None:
-        """Copy the frame's inputs and give it its place, unless there is none."""
+    def _take(self, request: PendingRequest) -> None:
+        """Copy the frame's inputs and queue it, or drop it if another frame is still waiting."""
         if self._waiting:
-            _drop(job, prepared)
-        elif send := job._stage(prepared):
-            frame = Frame(job, prepared, send)
+            self._drop(request)
+        elif request.stage():
             with self._lock:
-                self._waiting, job._withdraw = frame, partial(self._withdraw, frame)
+                self._waiting, request.progress.withdraw = request, partial(self._withdraw, request)
                 self._advance()
 
-    def close(self) -> list[Job]:
-        """Give the jobs that are still open."""
+    def _advance(self, _: object = None) -> None:
         with self._lock:
-            self._closed = True
-            return [job for job in (self._sent, self._waiting and self._waiting.job) if job]
+            if (request := self._waiting) and (self._sent is None or self._sent.job.done()):
+                self._sent, self._waiting = request, None
+                request.send()
+                request.progress.withdraw = None
+                request.on_done(self._advance)
 
-    def _advance(self, _: Job | None = None) -> None:
+    def _withdraw(self, request: PendingRequest) -> None:
         with self._lock:
-            if (frame := self._waiting) and (self._sent is None or self._sent.done()):
-                self._sent, self._waiting = frame.job, None
-                frame.send()
-                frame.job._withdraw = None
-                frame.job._on_done(self._advance)
-
-    def _withdraw(self, frame: Frame) -> None:
-        with self._lock:
-            if self._waiting is not frame:
+            if self._waiting is not request:
                 return
             self._waiting = None
-        frame.job._settle(frame.prepared, Outcome(frame.job.id, RequestStatus.CANCELLED), None)
+        request.settle(Outcome(request.job.id, RequestStatus.CANCELLED), None)
 
-
-def _drop(job: Job, prepared: PreparedRequest) -> None:
-    error = DroppedError(
-        f"the stream dropped frame {job.id}, since {prepared.model.name!r} was behind."
-    )
-    job._settle(prepared, prepared.refusal(error), None)
+    def _drop(self, request: PendingRequest) -> None:
+        reason = f"since {self._model.name!r} was behind"
+        request.refuse(DroppedError(f"the stream dropped frame {request.job.id}, {reason}."))

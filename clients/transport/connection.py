@@ -153,7 +153,7 @@ class Connection:
             else:
                 direct.channel.send_packet(packet)
             if constraints.notimode:
-                polling.poll(partial(direct.poller.poll, 0), constraints)
+                polling.poll(partial(direct.poller.poll, 0), constraints.priority)
             answer, spill = direct.channel.receive()
         except (EOFError, ConnectionError):
             answer, spill = None, None

@@ -7,10 +7,6 @@ import socket
 import struct
 import time
 from collections.abc import Sequence
-from typing import Any
-
-import msgspec
-import zmq
 
 from trilane.runtime.config.address import Address
 from trilane.runtime.errors import PermissionDeniedError, UnavailableError
@@ -83,24 +79,6 @@ def find(addresses: Sequence[Address], wait_s: float = 0) -> Address:
         if time.monotonic() >= give_up_at:
             raise reason
         time.sleep(_RETRY_S)
-
-
-def fetch_stats(address: Address) -> dict[str, Any]:
-    return msgspec.msgpack.decode(ask(address, b"stats"), type=dict[str, Any])
-
-
-def ask(address: Address, query: bytes) -> bytes:
-    """On the stats socket."""
-    dial(address).close()  # ZeroMQ would wait for a daemon to appear
-    with zmq.Context() as context, context.socket(zmq.REQ) as sock:
-        sock.setsockopt(zmq.LINGER, 0)
-        sock.connect(f"ipc://{address.stats}")
-        sock.send(query)
-        for _ in range(PATIENCE_S * 10):
-            if sock.poll(100):
-                return bytes(sock.recv())
-            dial(address).close()
-    raise unresponsive(address)
 
 
 def unresponsive(address: Address) -> UnavailableError:

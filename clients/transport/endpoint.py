@@ -13,12 +13,11 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import zmq
 
 from trilane.clients.memory.pool import Pool
-from trilane.clients.memory.segments import Segment, Segments
+from trilane.clients.memory.segments import Segment, Segments, Shared
 from trilane.clients.transport import dialing
 from trilane.clients.transport.callbacks import Callbacks
 from trilane.clients.transport.connection import Connection
@@ -48,13 +47,15 @@ class Endpoint:
         self.callbacks = Callbacks()
         self.request_ids = itertools.count(1)
         self.model_ids = itertools.count(1)
+        self.buffers: weakref.WeakKeyDictionary[object, Shared | None] = weakref.WeakKeyDictionary()
+        """The memory of each of the client's buffers, or ``None`` once the buffer is closed."""
         self._segments = Segments(partial(_detach, weakref.ref(self)))
         self._daemon = daemon
         self._lock = threading.RLock()
         self._current: tuple[Connection, Pool] | None = None
         _endpoints.add(self)
         try:
-            self.limits = self._handshake()
+            self._handshake()
         except BaseException:
             self.close()
             raise
@@ -62,13 +63,16 @@ class Endpoint:
     def __del__(self) -> None:
         self.close()
 
-    def check_usable(self) -> None:
+    def check_not_forked(self) -> None:
         if self.forked:
             raise UnavailableError(
                 "this client was inherited through fork, and belongs to the parent process. "
                 "Connect again in the child."
             )
+
+    def check_usable(self) -> None:
         if not self.usable:
+            self.check_not_forked()
             raise UnavailableError("this client is closed.")
 
     def connection_and_pool(self) -> tuple[Connection, Pool]:
@@ -106,9 +110,9 @@ class Endpoint:
     def eventfd(self) -> Segment:
         return self.adopt(Fd(os.eventfd(0)), FileRange(0, 0), None)
 
-    def stats(self) -> dict[str, Any]:
-        self.check_usable()
-        return dialing.fetch_stats(self.address)
+    def detach(self, segment: int) -> None:
+        if current := self._current:
+            current[0].detach(segment)
 
     def close(self) -> None:
         if not self.usable:
@@ -131,22 +135,22 @@ class Endpoint:
         connection.welcome.add_done_callback(partial(_adopt_limits, weakref.ref(self)))
         return connection
 
-    def _handshake(self) -> Welcome:
+    def _handshake(self) -> None:
         try:
             welcome = self.connection().welcome.result(dialing.PATIENCE_S)
         except TimeoutError:
             raise dialing.unresponsive(self.address) from None
         if isinstance(welcome, Failure):
             raise welcome.to_error()
-        self._set_limits(welcome)
-        return welcome
+        self.set_limits(welcome)
 
-    def _set_limits(self, welcome: Welcome) -> None:
+    def set_limits(self, welcome: Welcome) -> None:
         self.limits = welcome
         self._segments.max_bytes = welcome.max_memory_bytes
         self._segments.max_count = welcome.max_segments
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
+        """In a forked child, let go of the parent's connection and daemon without ending them."""
         self.forked, self.usable = True, False
         current, self._current = self._current, None
         if current is not None:
@@ -156,17 +160,20 @@ class Endpoint:
 
 
 def _detach(reference: weakref.ref[Endpoint], segment: int) -> None:
-    if (endpoint := reference()) and (current := endpoint._current):
-        current[0].detach(segment)
+    if endpoint := reference():
+        endpoint.detach(segment)
 
 
 def _adopt_limits(reference: weakref.ref[Endpoint], answer: Future[Welcome | Failure]) -> None:
     if (endpoint := reference()) and isinstance(welcome := answer.result(), Welcome):
-        endpoint._set_limits(welcome)
+        endpoint.set_limits(welcome)
 
 
 def connect(
-    address: PathLike | None, name: str | None, priority: Priority | str, wait_ms: float | None
+    address: PathLike | None,
+    name: str | None,
+    priority: Priority | str = Priority.MID,
+    wait_ms: float | None = 0,
 ) -> Endpoint:
     name, defaults = _app_name(name), Constraints().override(priority=priority)
     found = dialing.find(candidates(address), parse_wait(wait_ms))
@@ -201,7 +208,7 @@ def _close_all() -> None:
 
 def _disown_all() -> None:
     for endpoint in list(_endpoints):
-        endpoint._disown()
+        endpoint.disown()
 
 
 atexit.register(_close_all)

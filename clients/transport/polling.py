@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable
 
-from trilane.runtime.constraints import Constraints, NotiMode, Priority
+from trilane.runtime.constraints import Priority
 from trilane.runtime.system import linux
 
 _CONTENDED_S = 0.0005
@@ -23,8 +23,7 @@ def poll_once(priority: Priority) -> bool:
     return priority is not Priority.LOW or time.monotonic() - before < _CONTENDED_S
 
 
-def poll(ready: Callable[[], object], constraints: Constraints, until: float = math.inf) -> None:
-    """Stay awake until ``ready`` if the constraints ask for it. The caller then waits as usual."""
-    if constraints.notimode is NotiMode.POLLING:
-        while not ready() and time.monotonic() < until and poll_once(constraints.priority):
-            pass
+def poll(ready: Callable[[], object], priority: Priority, until: float = math.inf) -> None:
+    """Stay awake until ``ready`` is true. This may give up early, so the caller then waits too."""
+    while not ready() and time.monotonic() < until and poll_once(priority):
+        pass

@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import os
+import select
 
 import numpy as np
 import psutil
@@ -153,8 +154,13 @@ def test_a_dead_worker_or_a_close_wakes_the_caller(daemon, client):
         concurrent.futures.ThreadPoolExecutor(1) as thread,
         stuck_burst(client, timeout_ms=None) as burst,
     ):
+        running = thread.submit(burst.run, 2)
+        until(lambda: burst.inputs[0].array == 2)
+        worker_of(daemon).kill()
+        assert isinstance(running.exception(), trilane.OperationFailedError)
+        os.eventfd_read(burst.free_fd)
         waiting = thread.submit(burst.wait)
-        until(lambda: burst._lock.locked())
+        until(lambda: select.select([burst.free_fd], [], [], 0)[0], "wait has opened it again")
         worker_of(daemon).kill()
         assert isinstance(waiting.exception(), trilane.OperationFailedError)
         assert burst.run(0)[0] == 0
@@ -185,9 +191,10 @@ def test_a_dead_owner_or_a_forgotten_burst_gives_the_core_back(serve, files):
     daemon = serve(cores=2)
     before = at_rest(daemon)
     code = """
-        model = trilane.connect(sys.argv[1]).load(sys.argv[2])
+        client = trilane.connect(sys.argv[1])
+        model = client.load(sys.argv[2])
         model.burst()
-        while model._registration.endpoint.stats()["bursts"]: pass
+        while client.stats()["bursts"]: pass
         burst = model.burst(notimode="polling")
         print("open"), input()
     """

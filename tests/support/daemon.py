@@ -99,14 +99,16 @@ class Daemon:
         broker = psutil.Process(self.process.pid)
         return [broker, *broker.children(recursive=True)]
 
-    def worker_of(self, job, state="running"):
-        """The worker's row in the stats, once it has the job and is in that state."""
+    def worker_of(self, job, state="running", priority=None):
+        """The worker's row in the stats, once it has the job and is in that state.
+
+        Each client numbers its own requests, so with several clients give the job's priority.
+        """
 
         def find():
             assert not job.done(), job.exception()
             rows = self.stats()["workers"]
-            level = job._constraints.priority.name.lower()
-            mine = (w for w in rows if (w["request"], w["priority"]) == (job.id, level))
+            mine = (w for w in rows if w["request"] == job.id and priority in (None, w["priority"]))
             return next((w for w in mine if w["state"] == state), None)
 
         return until(find, f"a worker is {state} with {job}")
@@ -135,7 +137,8 @@ class Daemon:
     def start_endless(self, model, **constraints):
         """A request that holds a core until it is stopped, and has begun to compute."""
         job = model.submit(*ENDLESS, **{"timeout_ms": None, **constraints})
-        self.worker_of(job)
+        priority = constraints.get("priority", model.priority)
+        self.worker_of(job, priority=getattr(priority, "name", priority).lower())
         assert job.status is RequestStatus.RUNNING
         return job
 

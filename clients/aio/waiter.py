@@ -1,0 +1,177 @@
+"""Waiting on an event loop, and the job that can be awaited."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import time
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from trilane.clients.requests.pending import PendingRequest
+from trilane.clients.requests.prepared import PreparedRequest
+from trilane.clients.requests.waiter import Callback, Readable, Waiter
+from trilane.clients.result import Result
+from trilane.clients.transport import polling
+from trilane.clients.transport.abandonment import ABANDONED
+from trilane.runtime.constraints import NotiMode, RequestStatus
+
+_T = TypeVar("_T")
+
+_LONG_COPY_BYTES = 2**20
+
+
+class Job:
+    """A submitted request. Awaiting it gives its ``Result``.
+
+    If the request was cancelled but the awaiting task was not, that raises
+    ``concurrent.futures.CancelledError``, which is an ordinary exception.
+    """
+
+    def __init__(self, request: PendingRequest) -> None:
+        self._request, self._job = request, request.job
+        self.id = request.job.id
+        self.tag = request.job.tag
+
+    @property
+    def status(self) -> RequestStatus:
+        return self._job.status
+
+    def done(self) -> bool:
+        return self._job.done()
+
+    def cancelled(self) -> bool:
+        return self._job.cancelled()
+
+    def result(self) -> Result:
+        """Return the result, or raise the error, of a job that is done."""
+        return self._finished().result()
+
+    def exception(self) -> BaseException | None:
+        return self._finished().exception()
+
+    def add_done_callback(self, fn: Callable[[Job], object]) -> None:
+        """Have ``fn(job)`` run on the present event loop, once the job is done."""
+        _when_done(self._request, lambda: fn(self))
+
+    async def cancel(self) -> bool:
+        """Cancel the request, even if it is running, and wait for its outcome.
+
+        Returns true if the cancellation came before any other outcome.
+        """
+        self._request.ask_to_cancel()
+        await WAITER.wait(self._request)
+        return self.cancelled()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return WAITER.result(self._request).__await__()
+
+    def __repr__(self) -> str:
+        return repr(self._job)
+
+    def _finished(self) -> Future[Result]:
+        if not self.done():
+            raise asyncio.InvalidStateError(f"{self!r} is not done. Await it first.")
+        return self._job
+
+
+class _AsyncioWaiter(Waiter[Job]):
+    interruption = asyncio.CancelledError
+
+    def job_for(self, request: PendingRequest, callback: Callback[Job]) -> Job:
+        job = Job(request)
+        if callback is not None:
+            job.add_done_callback(callback)
+        return job
+
+    async def copy(self, request: PendingRequest, send: Callable[[], object]) -> None:
+        """Make a long copy on a thread, which cannot be stopped.
+
+        So if the task is cancelled, however often, the request is first sent and then cancelled.
+        """
+        if request.prepared.bytes_to_copy < _LONG_COPY_BYTES:
+            send()
+            return
+        sent = asyncio.get_running_loop().run_in_executor(None, send)
+        try:
+            await asyncio.shield(sent)
+        except asyncio.CancelledError:
+            await sent
+            await self.cancel([request])
+            raise
+
+    async def wait(self, request: PendingRequest, timeout_s: float | None = None) -> None:
+        if timeout_s is not None:
+            await _at_most(timeout_s, self.wait(request))
+            return
+        job, constraints = request.job, request.progress.constraints
+        request.progress.endpoint.check_not_forked()
+        if constraints.notimode is NotiMode.POLLING:
+            while not job.done() and polling.poll_once(constraints.priority):
+                await asyncio.sleep(0)
+        if not job.done():
+            done = asyncio.Event()
+            _when_done(request, done.set)
+            await done.wait()
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def watch(self, descriptors: Sequence[int], polls: bool) -> Readable:
+        return partial(_readable, descriptors)
+
+
+WAITER = _AsyncioWaiter()
+
+
+async def run(prepared: PreparedRequest) -> Result:
+    """Run a request and wait for its result."""
+    request = PendingRequest(prepared)
+    await WAITER.copy(request, request.start)
+    return await WAITER.result(request)
+
+
+async def in_thread(function: Callable[[], _T]) -> _T:
+    """Call ``function`` on a thread, and end its waits if the task is cancelled.
+
+    Whatever it returns after that is dropped, which releases a client, a model or a buffer. So
+    this function keeps no reference to the result, not even through its future.
+    """
+    abandoned, context = Future[None](), contextvars.copy_context()
+    context.run(ABANDONED.set, abandoned)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(None, context.run, function)
+    finally:
+        abandoned.set_result(None)
+
+
+def _when_done(request: PendingRequest, callback: Callable[[], object]) -> None:
+    loop = asyncio.get_running_loop()
+
+    def hand_over(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(callback)
+
+    request.on_done(hand_over)
+
+
+async def _at_most(seconds: float, wait: Awaitable[object]) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None if seconds == math.inf else seconds):
+            await wait
+
+
+async def _readable(descriptors: Sequence[int], until: float) -> bool:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    for fd in descriptors:
+        loop.add_reader(fd, readable.set)
+    try:
+        await _at_most(until - time.monotonic(), readable.wait())
+    finally:
+        for fd in descriptors:
+            loop.remove_reader(fd)
+    return readable.is_set()
