@@ -18,7 +18,8 @@ from trilane.cli.inputs import given_or_random, parse_inputs
 from trilane.cli.mix_file import Plan
 from trilane.clients.loadgen.driver import Driver, Tally
 from trilane.clients.loadgen.mix import Stream
-from trilane.clients.sync.client import Client, Model, connect
+from trilane.clients.sync.client import Client, InternalModel, Model
+from trilane.clients.transport.endpoint import connect
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import InvalidArgumentError, OperationFailedError, TrilaneError
 from trilane.runtime.system import linux
@@ -88,13 +89,14 @@ def _serve(
     try:
         with (
             blaming(plan.file, plan.file and f"stream {stream.name!r}"),
-            connect(address, name=stream.name) as client,
+            Client(connect(address, stream.name), InternalModel) as client,
         ):
             model = _load(client, stream, plan.file)
             with blaming("bad setting 'inputs'" if plan.file else None):
                 inputs = given_or_random(
                     model, stream.inputs | parse_inputs(model, plan.input_flags)
                 )
+            assert isinstance(model, InternalModel)
             driver = Driver(model, inputs, partial(counts.__setitem__, number))
             ready = partial(_await_start, pipe, model.device)
             tally = driver.run(stream, plan.seconds, (plan.seed, number), ready, client.close)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from trilane.cli.render.tables import print_json, print_section
 from trilane.clients.monitor.activity import Activity, Stats, percentile
+from trilane.clients.monitor.stats_socket import fetch_stats
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import candidates
 from trilane.runtime.constraints import OUTCOME_NAMES
@@ -21,7 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
     addresses = candidates(arguments.address)
 
     def fetch() -> Stats:
-        return dialing.fetch_stats(dialing.find(addresses))
+        return fetch_stats(dialing.find(addresses))
 
     if arguments.listen is not None:
         _serve_metrics(fetch, arguments.listen)

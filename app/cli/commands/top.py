@@ -20,6 +20,7 @@ from rich.text import Text
 
 from trilane.cli.render.screen import screen
 from trilane.clients.monitor.activity import Activity, Stats
+from trilane.clients.monitor.stats_socket import fetch_stats
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import Address, candidates
 from trilane.runtime.errors import InvalidArgumentError, UnavailableError
@@ -39,7 +40,7 @@ class _Watch:
 
     def read(self, width: int, height: int) -> RenderableType:
         """Fetch the stats, and return a screen of what changed within the window."""
-        now, readings = dialing.fetch_stats(dialing.find(self._addresses)), self._readings
+        now, readings = fetch_stats(dialing.find(self._addresses)), self._readings
         if readings and (
             readings[-1]["pid"] != now["pid"] or readings[-1]["uptime_s"] > now["uptime_s"]
         ):
