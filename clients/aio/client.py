@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, 
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
-from trilane.clients.aio.waiter import WAITER, Job, in_thread, run
+from trilane.clients.aio.waiter import WAITER, Job, finish_in_thread, in_thread, run
 from trilane.clients.base import (
     BlockingCalls,
     BurstHandle,
@@ -41,7 +41,7 @@ class Connecting:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Client:
-        self._client = Client(await asyncio.to_thread(self._make))
+        self._client = Client(await in_thread(self._make))
         return self._client
 
     async def __aexit__(self, *_: object) -> None:
@@ -53,7 +53,7 @@ def connect(
     *,
     name: str | None = None,
     priority: Priority | str = Priority.MID,
-    wait_ms: float = 0,
+    wait_ms: float | None = 0,
 ) -> Connecting:
     """As ``trilane.connect``."""
     return Connecting(partial(endpoint.connect, address, name, priority, wait_ms))
@@ -154,7 +154,7 @@ class Client(ClientHandle, AsyncClosing):
     stats = _threaded(BlockingCalls["Model"].stats)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._endpoint.close)
+        await finish_in_thread(self._endpoint.close)
 
 
 class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
@@ -205,7 +205,7 @@ class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
         return ProfileRequest.read(await run(request))
 
     async def trim(self) -> None:
-        await asyncio.to_thread(self._registration.trim)
+        await in_thread(self._registration.trim)
 
     async def close(self) -> None:
         self._registration.close()

@@ -100,7 +100,9 @@ class _AsyncioWaiter(Waiter[Job]):
         try:
             await asyncio.shield(sent)
         except asyncio.CancelledError:
-            await sent
+            while not sent.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([sent])
             await self.cancel([request])
             raise
 
@@ -147,6 +149,11 @@ async def in_thread(function: Callable[[], _T]) -> _T:
         return await asyncio.get_running_loop().run_in_executor(None, context.run, function)
     finally:
         abandoned.set_result(None)
+
+
+async def finish_in_thread(function: Callable[[], None]) -> None:
+    """Call ``function`` on a thread, even if the task is cancelled before a thread is free."""
+    await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, function))
 
 
 def _when_done(request: PendingRequest, callback: Callable[[], object]) -> None:

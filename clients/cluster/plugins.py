@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
 
+from trilane.clients.aio.waiter import finish_in_thread, in_thread
 from trilane.clients.requests.job import Job
 from trilane.clients.result import Result
 from trilane.clients.sync.client import Client, InternalModel, Model
@@ -52,11 +53,10 @@ class Plugin(WorkerPlugin):
                 raise InvalidArgumentError(f"there is no address for the worker {worker.name!r}.")
             address = address[worker.name]
         self._address = address(worker) if callable(address) else address
-        await asyncio.to_thread(self.client, reconnect=True)
+        await in_thread(partial(self.client, reconnect=True))
 
     async def teardown(self, worker: Worker) -> None:
-        for client in self._clients:
-            await asyncio.to_thread(client.close)
+        await finish_in_thread(self._close_clients)
 
     def transition(self, key: Hashable, start: str, finish: str, **_: Any) -> None:
         """Dask cannot stop a task's thread, but it says when the task is no longer wanted."""
@@ -73,6 +73,10 @@ class Plugin(WorkerPlugin):
                 else:
                     endpoint.close()
             return self._clients[0]
+
+    def _close_clients(self) -> None:
+        for client in self._clients:
+            client.close()
 
     def _join_or_start(self) -> tuple[Endpoint, bool]:
         address = self._clients[0].address if self._clients else self._address
@@ -143,7 +147,7 @@ def _model(worker: Worker, name: str) -> InternalModel:
 
 async def prepare(name: str, dask_worker: Worker) -> tuple[Signature, int]:
     """Load the model. Gives its signature, and how many requests the daemon runs at once."""
-    model = await asyncio.to_thread(_model, dask_worker, name)
+    model = await in_thread(partial(_model, dask_worker, name))
     return Signature(model.inputs, model.outputs), model.cores
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
+from trilane.clients.transport import abandonment
 from trilane.clients.transport.connection import Connection, Reply
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
@@ -105,6 +106,7 @@ def supported_operations(
 
 def _wait_for(endpoint: Endpoint, query: ModelQuery, source: Fd | None) -> Reply:
     lease = ModelLease(endpoint.connection(), query, source)
+    abandonment.wait(lease.reply)
     return lease.reply.result()
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from trilane.clients.transport import dialing
+from trilane.clients.transport import abandonment, dialing
 from trilane.runtime.config.address import Address
 
 
@@ -25,5 +25,6 @@ def ask(address: Address, query: bytes) -> bytes:
         for _ in range(dialing.PATIENCE_S * 10):
             if sock.poll(100):
                 return bytes(sock.recv())
+            abandonment.check()
             dialing.dial(address).close()
     raise dialing.unresponsive(address)

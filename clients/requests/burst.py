@@ -184,8 +184,10 @@ class BurstDriver:
         self._block[control_block.CLOSING_OFFSET] = 1
         os.eventfd_write(self.ring, 1)
         if request := self._request:
-            await self._waiter.wait(request, _CLOSING_S)
-            await self._waiter.cancel([request])
+            try:
+                await self._waiter.wait(request, _CLOSING_S)
+            finally:
+                await self._waiter.cancel([request])
 
     async def _ensure_open(self, deadline: float) -> bool:
         """Return whether the worker listens by the deadline. If not, it goes on getting ready."""

@@ -8,6 +8,7 @@ import struct
 import time
 from collections.abc import Sequence
 
+from trilane.clients.transport import abandonment
 from trilane.runtime.config.address import Address
 from trilane.runtime.errors import PermissionDeniedError, UnavailableError
 from trilane.runtime.protocol.channel import new_socket
@@ -79,6 +80,7 @@ def find(addresses: Sequence[Address], wait_s: float = 0) -> Address:
         if time.monotonic() >= give_up_at:
             raise reason
         time.sleep(_RETRY_S)
+        abandonment.check()
 
 
 def unresponsive(address: Address) -> UnavailableError:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 
 import msgspec
 from msgspec.structs import replace
 
+from trilane.clients.transport import abandonment
 from trilane.runtime.config.address import candidates, runtime_directory
 from trilane.runtime.config.settings import parse_settings
 from trilane.runtime.errors import UnavailableError
@@ -19,6 +22,7 @@ from trilane.runtime.protocol.channel import Channel, socket_pair
 from trilane.runtime.protocol.client import Disconnect, Started
 
 _START_WAIT_S = 120
+_CHECK_S = 0.05
 _EXIT_WAIT_S = 10
 _START_MESSAGES: msgspec.msgpack.Decoder[Started | Disconnect] = msgspec.msgpack.Decoder(
     Started | Disconnect
@@ -56,13 +60,15 @@ class EmbeddedDaemon:
             raise
 
     def _wait_until_ready(self) -> None:
-        self._channel.socket.settimeout(_START_WAIT_S)
-        try:
-            message, _ = self._channel.receive()
-        except (EOFError, TimeoutError):
-            raise UnavailableError(
-                "the embedded daemon did not start; its errors are on stderr."
-            ) from None
+        self._channel.socket.settimeout(_CHECK_S)
+        message, give_up_at = None, time.monotonic() + _START_WAIT_S
+        with contextlib.suppress(EOFError):
+            while message is None and time.monotonic() < give_up_at:
+                abandonment.check()
+                with contextlib.suppress(TimeoutError):
+                    message, _ = self._channel.receive()
+        if message is None:
+            raise UnavailableError("the embedded daemon did not start; its errors are on stderr.")
         if isinstance(message, Disconnect):
             raise message.failure.to_error()
 

@@ -18,7 +18,7 @@ import zmq
 
 from trilane.clients.memory.pool import Pool
 from trilane.clients.memory.segments import Segment, Segments, Shared
-from trilane.clients.transport import dialing
+from trilane.clients.transport import abandonment, dialing
 from trilane.clients.transport.callbacks import Callbacks
 from trilane.clients.transport.connection import Connection
 from trilane.clients.transport.embedded import EmbeddedDaemon
@@ -136,11 +136,10 @@ class Endpoint:
         return connection
 
     def _handshake(self) -> None:
-        try:
-            welcome = self.connection().welcome.result(dialing.PATIENCE_S)
-        except TimeoutError:
-            raise dialing.unresponsive(self.address) from None
-        if isinstance(welcome, Failure):
+        answer = self.connection().welcome
+        if not abandonment.wait(answer, dialing.PATIENCE_S):
+            raise dialing.unresponsive(self.address)
+        if isinstance(welcome := answer.result(), Failure):
             raise welcome.to_error()
         self.set_limits(welcome)
 

@@ -221,3 +221,21 @@ async def test_with_asyncio(daemon):
                 await asyncio.wait_for(burst.run(1), 0.05)
             assert (await client.stats())["bursts"] == []
             assert (await burst.run(0))[0] == 0
+
+
+async def test_a_cancelled_close_still_gives_the_core_back(daemon):
+    async with trilane.aio.connect(daemon.address) as client:
+        stuck = await client.model("stuck", timeout_ms=None)
+        burst = await stuck.burst(*[await client.buffer((), np.int64) for _ in range(2)])
+        worker = worker_of(daemon)
+        burst.inputs[0].array[...] = 1
+        until(lambda: worker.status() == psutil.STATUS_SLEEPING)
+        switches = worker.num_ctx_switches().voluntary
+        os.eventfd_write(burst.ring_fd, 1)
+        until(lambda: worker.num_ctx_switches().voluntary > switches, "the worker is in its run")
+        closing = asyncio.create_task(burst.close())
+        await asyncio.sleep(0)
+        closing.cancel()
+        await asyncio.wait([closing])
+        assert closing.cancelled()
+        until(lambda: not daemon.stats()["bursts"])
