@@ -49,7 +49,7 @@ class Buffer(Closing):
         self._endpoint, self._shape, self._dtype = endpoint, shape, dtype
         found, offset = os.fstat(segment.fd.number), start % mmap.PAGESIZE
         file = found.st_dev, found.st_ino
-        endpoint.buffers[self] = Shared(segment, offset, shape, self.nbytes, file, start)
+        endpoint.buffers[self] = Shared(segment, offset, shape, dtype, self.nbytes, file, start)
         self._writable = not memoryview(segment.mapping).readonly
 
     @property
@@ -107,9 +107,8 @@ def memory_of(buffer: Buffer, endpoint: Endpoint) -> Shared:
 
 def new_buffer(endpoint: Endpoint, shape: ShapeLike, dtype: DTypeLike | None) -> Buffer:
     sizes, kind = _parse_shape_and_dtype(shape, dtype)
-    return Buffer(
-        endpoint, endpoint.allocate(max(math.prod(sizes) * kind.itemsize, 1)), 0, sizes, kind
-    )
+    segment = endpoint.allocate(max(math.prod(sizes) * kind.itemsize, 1))
+    return Buffer(endpoint, segment, 0, sizes, kind)
 
 
 def _parse_shape_and_dtype(
@@ -181,9 +180,8 @@ def _open(file: File) -> Fd:
     """The caller keeps its own descriptor. A path is opened for writing too, where it may be."""
     if isinstance(file, str | os.PathLike):
         path = os.path.expanduser(file)
-        return Fd(
-            os.open(path, (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY) | os.O_NONBLOCK)
-        )
+        mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY
+        return Fd(os.open(path, mode | os.O_NONBLOCK))
     if isinstance(file, int) or hasattr(file, "fileno"):
         return Fd(os.dup(file if isinstance(file, int) else file.fileno()))
     raise InvalidArgumentError(

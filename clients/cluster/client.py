@@ -8,6 +8,7 @@ import time
 import uuid
 from collections import Counter, deque
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Unpack
 
@@ -55,9 +56,8 @@ class Client(Closing):
 
     def load(self, source: model_files.Source, **options: Any) -> Model:
         """Load a model of one file on every machine. The options are those of ``load``."""
-        snapshot = model_files.snapshot(
-            source, model_files.path_of(source), Settings().max_model_mb * MIB
-        )
+        max_bytes = Settings().max_model_mb * MIB
+        snapshot = model_files.snapshot(source, model_files.path_of(source), max_bytes)
         return self._load_everywhere(bytes(shm.map_frozen(snapshot.fd)), options)
 
     def model(self, name: str, **options: Any) -> Model:
@@ -161,12 +161,8 @@ class Model(Closing):
     ) -> distributed.Future[Result]:
         if self._closed:
             raise InvalidArgumentError("the model is closed.")
-        constraints = Overrides(
-            priority=chosen.priority, timeout_ms=chosen.timeout_ms, notimode=chosen.notimode
-        )
-        return self._dispatcher.submit(
-            chosen.priority, self._name, constraints, retry_overload, *map(_copy, inputs)
-        )
+        arguments = self._name, asdict(chosen), retry_overload, *map(_copy, inputs)
+        return self._dispatcher.submit(chosen.priority, *arguments)
 
 
 def _copy(value: Any) -> Any:

@@ -21,6 +21,7 @@ DATATYPES = {name.upper().replace("FLOAT", "FP"): dtype for name, dtype in DTYPE
 DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 
 _ELEMENTS: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "i": {int}, "u": {int}}
+_REPORTED = "queue_ms", "run_ms", "paused_ms", "preemptions"
 
 
 class _TensorParameters(Struct):
@@ -155,9 +156,8 @@ def _array(tensor: _Input, raw: memoryview) -> Array:
 
 def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
     """Flat or nested."""
-    flat = (
-        np.array(data, object).reshape(-1).tolist() if data and isinstance(data[0], list) else data
-    )
+    is_nested = data and isinstance(data[0], list)
+    flat = np.array(data, object).reshape(-1).tolist() if is_nested else data
     if wrong_types := set(map(type, flat)) - _ELEMENTS[dtype.kind]:
         raise ValueError(
             f"it has a {min(kind.__name__ for kind in wrong_types)} among its elements"
@@ -172,9 +172,8 @@ def encode(model: str, inference: Inference, result: Result) -> tuple[bytes, int
     """The body, and its JSON's length if tensors follow that."""
     check_outputs(inference, result.names)
     outputs, binaries = list[dict[str, Any]](), []
-    for name, binary in (
-        inference.outputs or dict.fromkeys(result.names, inference.binary)
-    ).items():
+    wanted = inference.outputs or dict.fromkeys(result.names, inference.binary)
+    for name, binary in wanted.items():
         array = result[name]
         outputs.append(
             {"name": name, "datatype": DATATYPE_NAMES[array.dtype], "shape": array.shape}
@@ -184,9 +183,7 @@ def encode(model: str, inference: Inference, result: Result) -> tuple[bytes, int
             binaries.append(array.reshape(-1).view(np.uint8).data)
         else:
             outputs[-1]["data"] = array.reshape(-1).tolist()
-    facts = {
-        key: getattr(result, key) for key in ("queue_ms", "run_ms", "paused_ms", "preemptions")
-    }
+    facts = {key: getattr(result, key) for key in _REPORTED}
     facts["priority"] = 3 - result.priority
     answer = {"model_name": model, "model_version": "1", "parameters": facts, "outputs": outputs}
     header = json.dumps(answer if inference.id is None else {"id": inference.id, **answer}).encode()
@@ -211,7 +208,5 @@ def check_outputs(inference: Inference, names: Sequence[str]) -> None:
 
 def describe(spec: TensorSpec) -> dict[str, Any]:
     """The protocol has no word for an unknown rank, so that is one dynamic axis."""
-    shape = [
-        -1 if size is None else size for size in ((None,) if spec.shape is None else spec.shape)
-    ]
+    shape = [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]
     return {"name": spec.name, "datatype": DATATYPE_NAMES[spec.dtype], "shape": shape}

@@ -130,9 +130,8 @@ class Gateway:
         return Response()
 
     async def _index(self, _: Request) -> Response:
-        return _json(
-            [{"name": name, "version": "1", "state": "READY"} for name in await self._names()]
-        )
+        names = await self._names()
+        return _json([{"name": name, "version": "1", "state": "READY"} for name in names])
 
     async def _model_ready(self, request: Request) -> Response:
         await self._model(request)
@@ -140,9 +139,8 @@ class Gateway:
 
     async def _metadata(self, request: Request) -> Response:
         model = await self._model(request)
-        inputs, outputs = (
-            list(map(codec.describe, specs)) for specs in (model.inputs, model.outputs)
-        )
+        inputs = [codec.describe(spec) for spec in model.inputs]
+        outputs = [codec.describe(spec) for spec in model.outputs]
         about = {"name": request.path_params["name"], "versions": ["1"], "platform": model.device}
         return _json({**about, "inputs": inputs, "outputs": outputs})
 
@@ -187,11 +185,9 @@ class Gateway:
 
 
 async def _convert(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
-    return (
-        function(*arguments)
-        if size < _LONG_BYTES
-        else await asyncio.to_thread(function, *arguments)
-    )
+    if size < _LONG_BYTES:
+        return function(*arguments)
+    return await asyncio.to_thread(function, *arguments)
 
 
 async def _unless_hung_up(request: Request, model: Model, inference: codec.Inference) -> Result:
@@ -220,8 +216,6 @@ async def _explain(_: Request, error: Exception) -> Response:
     if isinstance(error, TrilaneError):
         return _json({"error": str(error)}, _STATUSES.get(error.code, 500))
     if isinstance(error, ClientDisconnect | CancelledError):
-        return _json(
-            {"error": "the request was cancelled."},
-            503 if isinstance(error, CancelledError) else _HUNG_UP,
-        )
+        status = 503 if isinstance(error, CancelledError) else _HUNG_UP
+        return _json({"error": "the request was cancelled."}, status)
     return _json({"error": "the gateway failed; its log has the cause."}, 500)

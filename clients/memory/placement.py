@@ -66,16 +66,14 @@ class Placement:
             segment, offset = self._adopt(tensor)
         else:
             segment, offset = self._take(tensor.size * spec.dtype.itemsize)
-            self.targets.append(
-                (index, np.ndarray(tensor.shape, spec.dtype, segment.mapping, offset))
-            )
+            target = np.ndarray(tensor.shape, spec.dtype, segment.mapping, offset)
+            self.targets.append((index, target))
         return Input(segment.id, offset, DTYPE_NAMES[spec.dtype], tensor.shape)
 
     def _output_slot(self, shared: Shared | None, size: int) -> OutputSlot:
         segment, offset = self._take(size) if shared is None else self._adopt(shared)
-        return OutputSlot(
-            segment.id, offset, size if shared is None else shared.nbytes, shared is not None
-        )
+        capacity = size if shared is None else shared.nbytes
+        return OutputSlot(segment.id, offset, capacity, strict=shared is not None)
 
     def _adopt(self, shared: Shared) -> tuple[Segment, int]:
         self._segments[shared.segment.id] = shared.segment

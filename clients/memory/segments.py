@@ -9,7 +9,9 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.protocol.client import FileRange
@@ -37,6 +39,7 @@ class Shared(NamedTuple):
     segment: Segment
     offset: int
     shape: tuple[int, ...]
+    dtype: np.dtype[Any]
     nbytes: int
     file: tuple[int, int]
     """Its device and inode."""

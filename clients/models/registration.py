@@ -149,9 +149,8 @@ class Registration:
         """Ask whether the daemon knows a large file already, while we are still copying it."""
         if (original := model_files.Original.of(path)) is None:
             return None
-        query = replace(
-            load, model=next(self.endpoint.model_ids), size=original.size, if_known=True
-        )
+        query = replace(load, size=original.size, if_known=True)
+        query.model = next(self.endpoint.model_ids)
         return original, ModelLease(self.endpoint.connection(), query, original.fd)
 
     def _offer_snapshot(self, load: Load, snapshot: model_files.Snapshot) -> Reply:

@@ -8,21 +8,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from trilane.runtime.constraints import PRIORITY_NAMES
+from trilane.runtime.constraints import OUTCOME_NAMES, PRIORITY_NAMES
 
 Stats: TypeAlias = dict[str, Any]
 _Key: TypeAlias = tuple[int, str, str]
 
 _LOSSES = "timed_out", "failed", "rejected"
-_COUNTED = (
-    "finished",
-    "cancelled",
-    *_LOSSES,
-    "run_ms",
-    "queue_ms",
-    "paused_ms",
-    "preemptions_caused",
-)
+_COUNTED = (*OUTCOME_NAMES, "run_ms", "queue_ms", "paused_ms", "preemptions_caused")
 
 
 class AppActivity(NamedTuple):
@@ -72,16 +64,13 @@ class Activity:
         """Those that did anything, the busiest first."""
         waiting = Counter[_Key]()
         for app in self._now["apps"]:
-            waiting.update(
-                {(app["uid"], app["name"], priority): n for priority, n in app["open"].items()}
-            )
+            for priority, count in app["open"].items():
+                waiting[app["uid"], app["name"], priority] += count
         capacity_ms = 1000 * self.seconds * self._now["cores"] / self._now["cores_per_worker"]
         rows = []
         for key in {key for key, used in self._used.items() if used} | set(+waiting):
             used = self._used.get(key, Counter())
-            ended = sum(
-                used[outcome] for outcome in ("finished", "cancelled", "timed_out", "failed")
-            )
+            ended = sum(used[outcome] for outcome in OUTCOME_NAMES if outcome != "rejected")
             rows.append(
                 AppActivity(
                     *key[1:],

@@ -137,14 +137,15 @@ def in_order(
 
 
 def _share(endpoint: Endpoint, model: str, side: str, spec: TensorSpec, buffer: Buffer) -> Shared:
-    if buffer.dtype != spec.dtype:
+    shared = memory_of(buffer, endpoint)
+    if shared.dtype != spec.dtype:
         raise InvalidDataError(
             f"{side} {spec.name!r} of {model!r} needs a buffer of {spec.dtype}, "
             f"got one of {buffer.dtype}."
         )
     if side == "output" and not buffer.writable:
         raise InvalidDataError(f"the buffer for output {spec.name!r} of {model!r} is read-only.")
-    return memory_of(buffer, endpoint)
+    return shared
 
 
 def _check_output(model: str, spec: TensorSpec, shared: Shared, taken: list[Shared]) -> None:

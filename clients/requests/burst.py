@@ -138,7 +138,7 @@ class BurstDriver:
         if not is_ready and not await self._ensure_open(deadline):
             raise self._timeout("it had no core yet")
         for index, tensor in enumerate(given):
-            self._targets[index][...] = _as_array(tensor, self._specs[index])
+            self._targets[index][...] = _as_array(tensor)
         rung_at = time.monotonic()
         os.eventfd_write(self.ring, 1)
         while await self._readable(deadline):
@@ -156,17 +156,12 @@ class BurstDriver:
             return None
         while True:
             now = time.monotonic()
-            (busy_since,) = control_block.BUSY_SINCE.unpack_from(
-                self._block, control_block.BUSY_OFFSET
-            )
-            if busy_since and now >= busy_since + self._timeout_s:
+            busy_since = control_block.REPORT.unpack_from(self._block)[-1]
+            due = busy_since + self._timeout_s
+            if busy_since and now >= due:
                 await self._cancel()
                 raise self._timeout("it was stopped")
-            look_at = (
-                busy_since + self._timeout_s
-                if busy_since
-                else now + max(self._timeout_s, _LEAST_NAP_S)
-            )
+            look_at = due if busy_since else now + max(self._timeout_s, _LEAST_NAP_S)
             if await self._readable(min(look_at, give_up_at)):
                 try:  # with copies, since the next run is imminent
                     return self._collect(self._read_report(), None, np.copy)
@@ -260,10 +255,8 @@ class BurstDriver:
         _, started, ended, number, length, _ = report
         last_number, outcome = self._last_outcome
         if number != last_number or outcome is None:
-            decoded = decode(
-                RESPONSES,
-                self._block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + length],
-            )
+            start = control_block.NOTE_OFFSET
+            decoded = decode(RESPONSES, self._block[start : start + length])
             assert isinstance(decoded, Outcome)
             self._last_outcome, outcome = (number, decoded), decoded
         if outcome.failure is not None:
@@ -304,9 +297,9 @@ def _buffers(
     return [new_buffer(model.endpoint, spec, None) for spec in specs]
 
 
-def _as_array(tensor: Array | Shared, spec: TensorSpec) -> Array:
+def _as_array(tensor: Array | Shared) -> Array:
     if isinstance(tensor, Shared):
-        return np.ndarray(tensor.shape, spec.dtype, tensor.segment.mapping, tensor.offset)
+        return np.ndarray(tensor.shape, tensor.dtype, tensor.segment.mapping, tensor.offset)
     return tensor
 
 

@@ -88,11 +88,8 @@ class Job(Future[Result]):
         """Run ``fn(job)`` on the client's callback thread, or at once if the job is done."""
         endpoint = self._progress.endpoint
         endpoint.check_not_forked()
-        if self.done():
-            super().add_done_callback(fn)  # type: ignore[arg-type]
-        else:
-            callbacks = endpoint.callbacks
-            super().add_done_callback(lambda job: callbacks.post(partial(fn, job)))  # type: ignore[arg-type]
+        call: Any = fn if self.done() else partial(endpoint.callbacks.post, fn)
+        super().add_done_callback(call)
 
     def __repr__(self) -> str:
         status = "inherited" if self._progress.endpoint.forked else self.status.name

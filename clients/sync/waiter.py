@@ -5,6 +5,7 @@ from __future__ import annotations
 import select
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from trilane.clients.requests.job import Job
@@ -26,7 +27,7 @@ class _BlockingWaiter(Waiter[Job]):
 
     def job_for(self, request: PendingRequest, callback: Callback[Job]) -> Job:
         if callback is not None:
-            request.job.add_done_callback(callback)
+            request.on_done(partial(request.progress.endpoint.callbacks.post, callback))
         return request.job
 
     async def copy(self, request: PendingRequest, send: Callable[[], object]) -> None:

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 log = logging.getLogger("trilane")
 
@@ -17,13 +18,14 @@ class Callbacks:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[Callable[[], object]] = deque()
+        self._queue: deque[tuple[Callable[[Any], object], object]] = deque()
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def post(self, callback: Callable[[], object]) -> None:
+    def post(self, callback: Callable[[Any], object], job: object) -> None:
+        """Have ``callback(job)`` run on the thread, which starts when it is first needed."""
         with self._changed:
-            self._queue.append(callback)
+            self._queue.append((callback, job))
             self._changed.notify()
             if self._thread is None:
                 self._thread = threading.Thread(
@@ -49,9 +51,9 @@ class Callbacks:
             if not self._queue:
                 self._thread = None
                 return False
-            callback = self._queue.popleft()
+            callback, job = self._queue.popleft()
         try:
-            callback()
+            callback(job)
         except BaseException:  # even SystemExit must not cost the other callbacks their turn
             log.exception("a job's callback raised an exception")
         return True
