@@ -46,11 +46,12 @@ class ClientHandle:
 
     @property
     def name(self) -> str:
-        """What this app is called in the daemon's stats."""
+        """What this client is called in the daemon's stats."""
         return self._endpoint.name
 
     @property
     def priority(self) -> Priority:
+        """The priority that this client's models have by default."""
         return self._endpoint.defaults.priority
 
     def __repr__(self) -> str:
@@ -93,13 +94,13 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         load_timeout_ms: float | None = None,
         **constraints: Unpack[Overrides],
     ) -> Model:
-        """A model that the operator installed. The options are those of ``load``."""
+        """Use a model that the operator installed. The options are those of ``load``."""
         model = Registration(self._endpoint, warm, load_timeout_ms, constraints)
         model.use(name)
         return self._model_type(model)
 
     def buffer(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Buffer:
-        """A zeroed array in shared memory, which requests use without a copy.
+        """Make a zeroed array in shared memory, which requests use without a copy.
 
         A ``TensorSpec`` gives both the shape and the type.
         """
@@ -108,19 +109,19 @@ class BlockingCalls(ClientHandle, Generic[Model]):
     def import_buffer(
         self, fd_or_path: File, shape: ShapeLike, dtype: DTypeLike | None = None, *, offset: int = 0
     ) -> Buffer:
-        """A buffer over a file, a memfd or a mappable dma-buf, from ``offset`` bytes on."""
+        """Make a buffer over a file, a memfd or a mappable dma-buf, from ``offset`` bytes on."""
         return import_buffer(self._endpoint, fd_or_path, shape, dtype, offset)
 
     def devices(self) -> list[Device]:
-        """What the daemon can run models on, and what it could if an engine were installed."""
+        """List what the daemon can run models on, and what it could with an engine installed."""
         return queries.devices(self._endpoint)
 
     def supported_operations(self, source: Source, device: str = "auto") -> list[Verdict]:
-        """For each node of a model, whether the device can run it, and if not why."""
+        """Say for each node of a model whether the device can run it, and if not why."""
         return queries.supported_operations(self._endpoint, source, device)
 
     def stats(self) -> dict[str, Any]:
-        """What the daemon's stats socket says."""
+        """Fetch the daemon's stats, as its stats socket gives them."""
         self._endpoint.check_usable()
         return fetch_stats(self._endpoint.address)
 
@@ -142,6 +143,7 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
 
     @property
     def device(self) -> str:
+        """The device that runs the model. It is never ``"auto"``, but what that chose."""
         return self._registration.device
 
     @property
@@ -172,10 +174,13 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
         out: Out = None,
         **constraints: Unpack[Overrides],
     ) -> Job:
-        """Start a request. Plain arrays have been copied when this returns.
+        """Start a request and return its job. Plain arrays have been copied by then.
 
         Bad arguments raise here; anything else arrives through the job. ``callback(job)`` runs
         once, whatever the outcome, on the client's callback thread.
+
+        With asyncio this is not awaited, and the callback runs on the event loop. The copy holds
+        the loop up, so for large arrays prefer ``run`` or a buffer.
         """
         model = self._registration
         chosen = model.defaults.override(**constraints) if constraints else model.defaults
@@ -184,7 +189,7 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
     def request(
         self, inputs: Buffers, outputs: Buffers, **constraints: Unpack[Overrides]
     ) -> Request:
-        """A request on these buffers, which is checked once and can be run again and again."""
+        """Bind a request to these buffers. It is checked once, and can be run again and again."""
         return self._request_type(self._registration, inputs, outputs, constraints)
 
     def stream(
@@ -194,10 +199,10 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
         callback: Callable[[Job], object] | None = None,
         **constraints: Unpack[Overrides],
     ) -> Stream:
-        """A stream of frames, of which one is in the daemon and one waits.
+        """Open a stream of frames, of which one is in the daemon and one waits.
 
-        A third replaces the waiting one (DROP_OLD), is dropped (DROP_NEW), or blocks (WAIT).
-        ``callback(job)`` runs for every frame, dropped ones included.
+        A third replaces the waiting one (DROP_OLD), is dropped (DROP_NEW), or waits for room
+        (WAIT). ``callback(job)`` runs for every frame, dropped ones included.
         """
         frames = FrameQueue(self._registration, self._waiter, mode, callback, constraints)
         return self._stream_type(frames)
@@ -212,8 +217,8 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
     ) -> Burst:
         """Hold a core, at HIGH, for runs that go past the broker. The last core is never given.
 
-        It makes its own buffers for tensors of a fixed size. ``timeout_ms`` is for each run, and
-        with POLLING the worker stays awake as well as the caller.
+        The burst makes its own buffers for tensors of a fixed size. ``timeout_ms`` is for each run.
+        With POLLING the worker stays awake, and so does a blocking caller.
         """
         driver = BurstDriver(self._registration, self._waiter, inputs, outputs, constraints)
         return self._burst_type(driver, open_timeout_ms)
@@ -257,10 +262,12 @@ class BurstHandle:
 
     @property
     def inputs(self) -> tuple[Buffer, ...]:
+        """The buffers that each run reads."""
         return tuple(self._driver.inputs)
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
+        """The buffers that each run writes."""
         return tuple(self._driver.outputs)
 
     @property
@@ -270,5 +277,8 @@ class BurstHandle:
 
     @property
     def free_fd(self) -> int:
-        """An eventfd, readable once ``inputs`` may be filled: at first, after ``wait``."""
+        """An eventfd that is readable once ``inputs`` may be filled.
+
+        It is written to when the burst opens, and whenever ``wait`` has collected a run.
+        """
         return self._driver.free.number

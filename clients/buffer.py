@@ -66,7 +66,7 @@ class Buffer(Closing):
 
     @property
     def writable(self) -> bool:
-        """False for a file that was imported read-only."""
+        """Whether it can be written to, which a file that was imported read-only cannot."""
         return self._writable
 
     @property
@@ -77,7 +77,7 @@ class Buffer(Closing):
         return np.ndarray(self._shape, self._dtype, shared.segment.mapping, shared.offset)
 
     def fileno(self) -> int:
-        """Its descriptor, for another process to map. It stays the buffer's."""
+        """Return its descriptor, for another process to map. The buffer still owns it."""
         return memory_of(self, self._endpoint).segment.fd.number
 
     def close(self) -> None:
@@ -152,6 +152,7 @@ def _parse_dtype(dtype: DTypeLike | None) -> np.dtype[Any]:
 def import_buffer(
     endpoint: Endpoint, file: File, shape: ShapeLike, dtype: DTypeLike | None, offset: int
 ) -> Buffer:
+    """Make a buffer over memory that the client has already: a file, a memfd or a dma-buf."""
     endpoint.check_usable()
     sizes, kind = _parse_shape_and_dtype(shape, dtype)
     if not hasattr(offset, "__index__") or offset < 0 or offset % kind.itemsize:
@@ -177,7 +178,7 @@ def import_buffer(
 
 
 def _open(file: File) -> Fd:
-    """The caller keeps its own descriptor. A path is opened for writing too, where it may be."""
+    """Return a descriptor of our own. A path is opened for writing too, if that is allowed."""
     if isinstance(file, str | os.PathLike):
         path = os.path.expanduser(file)
         mode = os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY

@@ -16,10 +16,10 @@ from trilane.runtime.tensors import Array
 
 @dataclass(eq=False, repr=False, slots=True)
 class Result(Sequence[Array]):
-    """The outputs in the model's order, which can also be indexed by name.
+    """A request's outputs in the model's order, which can also be indexed by name.
 
-    ``queue_ms``, ``run_ms`` and ``paused_ms`` are the daemon's account of the request, and
-    ``total_ms`` runs from the call to the arrival of the answer.
+    ``queue_ms``, ``run_ms`` and ``paused_ms`` are how long the daemon had the request queued,
+    running and suspended. ``total_ms`` runs from the call to the arrival of the answer.
     """
 
     _arrays: tuple[Array, ...]

@@ -1,4 +1,4 @@
-"""How a caller wants a model's tensors, where that is not how the model has them."""
+"""The layout and type in which a caller holds a tensor, where they differ from the model's."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ Infos: TypeAlias = TensorInfo | Sequence[TensorInfo | None] | Mapping[str, Tenso
 
 
 def parse_infos(option: str, given: Infos) -> tuple[ConversionSpec, ...]:
-    """One for every tensor, a list in the model's order, or a mapping by name."""
+    """Parse one ``TensorInfo`` for all, a list in the model's order, or a mapping by name."""
     entries: list[tuple[Any, Any]] = [(None, given)]
     if isinstance(given, Mapping):
         entries = [(encodable(str(name)), info) for name, info in given.items()]

@@ -1,4 +1,4 @@
-"""The asyncio interface. What could hold the event loop up is done on a thread."""
+"""The public classes of the asyncio interface. Calls that block are made on a thread."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _T = TypeVar("_T")
 
 
 class Connecting:
-    """Gives a ``Client``, with ``async with`` or with ``await``."""
+    """A connection that is yet to be made. ``async with`` or ``await`` gives its ``Client``."""
 
     def __init__(self, make: Callable[[], endpoint.Endpoint]) -> None:
         self._make = make
@@ -55,14 +55,14 @@ def connect(
     priority: Priority | str = Priority.MID,
     wait_ms: float | None = 0,
 ) -> Connecting:
-    """As ``trilane.connect``."""
+    """Connect to a daemon, with ``async with`` or ``await``. See ``trilane.connect``."""
     return Connecting(partial(endpoint.connect, address, name, priority, wait_ms))
 
 
 def embedded(
     *, name: str | None = None, priority: Priority | str = Priority.MID, **settings: object
 ) -> Connecting:
-    """As ``trilane.embedded``."""
+    """Start a private daemon, with ``async with`` or ``await``. See ``trilane.embedded``."""
     return Connecting(partial(endpoint.embed, name, priority, settings))
 
 
@@ -158,7 +158,7 @@ class Client(ClientHandle, AsyncClosing):
 
 
 class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
-    """As ``trilane.Model``. Cancelling a task cancels the request that it awaits."""
+    """The asyncio form of ``trilane.Model``. Cancelling a task cancels the request it awaits."""
 
     _waiter, _request_type, _stream_type, _burst_type = WAITER, Request, Stream, Burst
 
@@ -193,6 +193,7 @@ class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
         return_exceptions: bool = False,
         **constraints: Unpack[Overrides],
     ) -> AsyncGenerator[Result | Exception, None]:
+        """Give a result for each item, as ``trilane.Model.map`` does. ``items`` may be async."""
         window = MapWindow(
             self._registration, WAITER, max_in_flight, return_exceptions, constraints
         )

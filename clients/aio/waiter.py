@@ -1,4 +1,4 @@
-"""Waiting on an event loop, and the job that can be awaited."""
+"""Waiting on an event loop: for a request, whose ``Job`` is awaitable, and for a thread."""
 
 from __future__ import annotations
 
@@ -80,6 +80,8 @@ class Job:
 
 
 class _AsyncioWaiter(Waiter[Job]):
+    """Its coroutines suspend, so that other tasks run meanwhile."""
+
     interruption = asyncio.CancelledError
 
     def job_for(self, request: PendingRequest, callback: Callback[Job]) -> Job:
@@ -157,6 +159,7 @@ async def finish_in_thread(function: Callable[[], None]) -> None:
 
 
 def _when_done(request: PendingRequest, callback: Callable[[], object]) -> None:
+    """Have the present event loop call ``callback`` once the request has an outcome."""
     loop = asyncio.get_running_loop()
 
     def hand_over(_: object) -> None:
@@ -167,6 +170,7 @@ def _when_done(request: PendingRequest, callback: Callable[[], object]) -> None:
 
 
 async def _at_most(seconds: float, wait: Awaitable[object]) -> None:
+    """Await ``wait``, but give up quietly after so many seconds."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(None if seconds == math.inf else seconds):
             await wait

@@ -1,1 +1,4 @@
-"""Trilane on the machines of a Dask cluster."""
+"""Trilane on the machines of a Dask cluster, which ``trilane.dask`` exports.
+
+It may import both interfaces, and is the only package that may import ``distributed``.
+"""

@@ -35,7 +35,7 @@ def connect(
     priority: Priority | str = Priority.MID,
     **settings: object,
 ) -> Client:
-    """Give the cluster's workers a ``Plugin``, unless they have one, and be their client."""
+    """Register a ``Plugin`` on the cluster's workers, unless they have one, and return a client."""
     defaults = Constraints().override(priority=priority)
     plugin = Plugin(address, **settings)
     try:
@@ -47,7 +47,10 @@ def connect(
 
 
 class Client(Closing):
-    """Closing it closes its models. The daemons stay, as long as their workers."""
+    """A client of a whole cluster, from ``connect``.
+
+    Closing it closes its models. The daemons stay for as long as their Dask workers do.
+    """
 
     def __init__(self, dask: distributed.Client, defaults: Constraints) -> None:
         self._dask, self._defaults = dask, defaults
@@ -55,13 +58,13 @@ class Client(Closing):
         self._models: list[Model] = []
 
     def load(self, source: model_files.Source, **options: Any) -> Model:
-        """Load a model of one file on every machine. The options are those of ``load``."""
+        """Load a single-file model on every machine. The options are ``trilane.Client.load``'s."""
         max_bytes = Settings().max_model_mb * MIB
         snapshot = model_files.snapshot(source, model_files.path_of(source), max_bytes)
         return self._load_everywhere(bytes(shm.map_frozen(snapshot.fd)), options)
 
     def model(self, name: str, **options: Any) -> Model:
-        """A model that is installed in every daemon."""
+        """Use a model that is installed in every daemon."""
         return self._load_everywhere(str(name), options)
 
     def close(self) -> None:
@@ -92,7 +95,10 @@ class _Dispatcher:
         self._listed_at = -_WORKER_LIST_S
 
     def submit(self, priority: Priority, *arguments: Any) -> distributed.Future[Result]:
-        """To the worker with the fewest of ours: Dask counts no task that has left its pool."""
+        """Give an ``infer`` task to the worker that has the fewest of ours.
+
+        Dask cannot choose, since it counts no task that has left its thread pool.
+        """
         if time.monotonic() > self._listed_at + _WORKER_LIST_S:
             self._workers, self._listed_at = list(self.dask.nthreads()), time.monotonic()
         with self._lock:
@@ -122,7 +128,7 @@ class Model(Closing):
         self._closed = False
 
     def submit(self, *inputs: Any, **constraints: Unpack[Overrides]) -> distributed.Future[Result]:
-        """Gives a Dask future, whose ``cancel`` stops the request. Inputs may be futures too."""
+        """Start a request, as a Dask future whose ``cancel`` stops it. Inputs may be futures."""
         return self._submit(inputs, self._defaults.override(**constraints), retry_overload=False)
 
     def run(self, *inputs: Any, **constraints: Unpack[Overrides]) -> Result:
@@ -141,7 +147,7 @@ class Model(Closing):
         return_exceptions: bool = False,
         **constraints: Unpack[Overrides],
     ) -> Generator[Result | Exception, None, None]:
-        """As ``trilane.Model.map``, over all the machines."""
+        """Give a result for each item, as ``trilane.Model.map`` does, using all the machines."""
         size = window_size(max_in_flight, self._cores)
         constraints.setdefault("timeout_ms", None)
         chosen = self._defaults.override(**constraints)
@@ -166,7 +172,7 @@ class Model(Closing):
 
 
 def _copy(value: Any) -> Any:
-    """Dask sends an array's memory later, by when the caller may have used it again."""
+    """Copy an input, since Dask sends it later, by when the caller may have used it again."""
     if isinstance(value, Mapping):
         return {name: _copy(inner) for name, inner in value.items()}
     return value if isinstance(value, distributed.Future | list | tuple) else np.array(value)
@@ -175,7 +181,10 @@ def _copy(value: Any) -> Any:
 def _in_order(
     futures: Iterable[distributed.Future[Result]], size: int, return_exceptions: bool
 ) -> Generator[Result | Exception, None, None]:
-    """An error from the source of the items comes after the results so far."""
+    """Give the futures' results in order, with up to ``size`` open at a time.
+
+    An error from the source of the items is raised after the results so far.
+    """
     window: deque[distributed.Future[Result]] = deque()
     source_error: Exception | None = None
     try:

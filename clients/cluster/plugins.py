@@ -1,4 +1,4 @@
-"""What runs in a Dask worker: its tie to the machine's daemon, its models, and the tasks."""
+"""What runs in a Dask worker: its client of the machine's daemon, its models, and the tasks."""
 
 from __future__ import annotations
 
@@ -30,10 +30,11 @@ _OVERLOAD_PAUSE_S = 0.01
 
 
 class Plugin(WorkerPlugin):
-    """Has each worker join its machine's daemon, or start one with these ``settings``.
+    """Has each Dask worker join its machine's daemon, or start one with these ``settings``.
 
-    ``address`` is the daemon's: for all, by the worker's name, or as a function of the worker. A
-    daemon ends with the worker that started it, and another worker then starts the next.
+    ``address`` is the daemon's: one for all workers, a mapping by a worker's name, or a function of
+    the worker. A daemon ends with the worker that started it, and another worker then starts the
+    next.
     """
 
     name = "trilane"
@@ -59,12 +60,16 @@ class Plugin(WorkerPlugin):
         await finish_in_thread(self._close_clients)
 
     def transition(self, key: Hashable, start: str, finish: str, **_: Any) -> None:
-        """Dask cannot stop a task's thread, but it says when the task is no longer wanted."""
+        """Cancel the request of a task that Dask has released. Dask cannot stop its thread."""
         if finish == "released" and (job := self._jobs.pop(key, None)):
             threading.Thread(target=job.cancel, daemon=True).start()  # since that waits
 
     def client(self, *, reconnect: bool = False) -> Client:
-        """The first stays in use, since a client works with whichever daemon has its address."""
+        """Return the worker's client. ``reconnect`` first starts a daemon if none is serving.
+
+        The first client stays in use, since it works with whichever daemon has its address. A later
+        one is kept only because it owns a daemon.
+        """
         with self._lock:
             if reconnect:
                 endpoint, is_owner = self._join_or_start()
@@ -79,6 +84,7 @@ class Plugin(WorkerPlugin):
             client.close()
 
     def _join_or_start(self) -> tuple[Endpoint, bool]:
+        """Connect to the daemon or start it. The flag says whether this worker started it."""
         address = self._clients[0].address if self._clients else self._address
         with contextlib.suppress(UnavailableError):
             return connect(address, "dask"), False
@@ -91,7 +97,7 @@ class Plugin(WorkerPlugin):
             raise error
 
     def wait(self, key: Hashable, submit: Callable[[], Job]) -> Job:
-        """Until the job has ended, which it does early if Dask gives the task up."""
+        """Submit a task's job and wait until it has ended, which is early if Dask releases it."""
         self._jobs[key] = None
         try:
             job = submit()
@@ -107,7 +113,10 @@ class Plugin(WorkerPlugin):
 
 
 class ModelPlugin(WorkerPlugin):
-    """A model's bytes, or an installed one's name. Dask hands it to workers that join later too."""
+    """Holds a model's bytes, or an installed model's name, and loads it when it is first used.
+
+    It is a plugin so that Dask hands it to workers that join later too.
+    """
 
     def __init__(self, name: str, source: bytes | str, options: Mapping[str, Any]) -> None:
         self.name, self._source, self._options = name, source, options
@@ -146,13 +155,16 @@ def _model(worker: Worker, name: str) -> InternalModel:
 
 
 async def prepare(name: str, dask_worker: Worker) -> tuple[Signature, int]:
-    """Load the model. Gives its signature, and how many requests the daemon runs at once."""
+    """Load the model. Returns its signature, and how many requests the daemon runs at once."""
     model = await in_thread(partial(_model, dask_worker, name))
     return Signature(model.inputs, model.outputs), model.cores
 
 
 def infer(name: str, constraints: Overrides, retry_overload: bool, *inputs: Any) -> Result:
-    """The task. It leaves Dask's pool at once, so that no request waits for another's thread."""
+    """Run one request, as a Dask task. If the daemon has gone, it starts one and tries once more.
+
+    It leaves Dask's thread pool at once, so that no request waits for another's thread.
+    """
     worker = get_worker()
     key, plugin = worker.get_current_task(), _plugin(worker)
     secede()

@@ -13,6 +13,7 @@ _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:
+    """Read and decompress a request's body. Raises the HTTP error that says what is wrong."""
     encoding = request.headers.get("content-encoding", "identity").strip().lower()
     if encoding != "identity" and encoding not in _WINDOW_BITS:
         raise HTTPException(415, f"the Content-Encoding must be gzip or deflate, got {encoding!r}.")

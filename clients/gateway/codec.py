@@ -61,7 +61,11 @@ class _Header(Struct):
 
 
 class Inference(NamedTuple):
-    """``outputs`` has those that were asked for, and whether each is to be binary."""
+    """A decoded inference request.
+
+    ``outputs`` names the outputs that were asked for, and says whether each is to be binary. If it
+    is empty all are given, and ``binary`` says how.
+    """
 
     id: str | None
     inputs: dict[str, Array]
@@ -71,6 +75,7 @@ class Inference(NamedTuple):
 
 
 def json_length(body: bytes, header: str | None) -> int:
+    """Return how many of the body's bytes are JSON, going by that header if there is one."""
     if header is None:
         return len(body)
     if not (header.isdecimal() and len(header) < 20 and int(header) <= len(body)):
@@ -88,6 +93,7 @@ _JSON = json.JSONDecoder(object_hook=_without_nulls)  # unlike msgspec's, it tak
 
 
 def decode(body: bytes, length: int) -> Inference:
+    """Decode a request's body, whose first ``length`` bytes are JSON."""
     try:
         header = msgspec.convert(_JSON.decode(body[:length].decode("utf-8-sig")), _Header)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -120,7 +126,7 @@ def _refuse_extensions(header: _Header) -> None:
 
 
 def _constraints(given: _Parameters) -> Overrides:
-    """1 is the highest priority, a timeout is in microseconds, and 0 leaves either as it is."""
+    """Translate the parameters. Priority 1 is HIGH, a timeout is in microseconds, 0 is unset."""
     constraints = Overrides()
     if given.priority:
         constraints["priority"] = Priority(max(3 - given.priority, 0))
@@ -155,7 +161,7 @@ def _array(tensor: _Input, raw: memoryview) -> Array:
 
 
 def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
-    """Flat or nested."""
+    """Make a flat array of ``count`` elements from a flat or nested JSON list."""
     is_nested = data and isinstance(data[0], list)
     flat = np.array(data, object).reshape(-1).tolist() if is_nested else data
     if wrong_types := set(map(type, flat)) - _ELEMENTS[dtype.kind]:
@@ -169,7 +175,7 @@ def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
 
 
 def encode(model: str, inference: Inference, result: Result) -> tuple[bytes, int | None]:
-    """The body, and its JSON's length if tensors follow that."""
+    """Return the answer's body, and the length of its JSON if binary tensors follow that."""
     check_outputs(inference, result.names)
     outputs, binaries = list[dict[str, Any]](), []
     wanted = inference.outputs or dict.fromkeys(result.names, inference.binary)
@@ -191,7 +197,7 @@ def encode(model: str, inference: Inference, result: Result) -> tuple[bytes, int
 
 
 def by_number(inputs: dict[str, Array]) -> list[Array]:
-    """For a model that declares no inputs."""
+    """Order the inputs of a model that declares none. They must be named input_0, input_1, ..."""
     names = [f"input_{number}" for number in range(len(inputs))]
     if inputs.keys() != set(names):
         raise InvalidArgumentError(f"this model declares no inputs, so call them {names}.")
@@ -207,6 +213,6 @@ def check_outputs(inference: Inference, names: Sequence[str]) -> None:
 
 
 def describe(spec: TensorSpec) -> dict[str, Any]:
-    """The protocol has no word for an unknown rank, so that is one dynamic axis."""
+    """Give a tensor's metadata. The protocol has no unknown rank, so that is one dynamic axis."""
     shape = [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]
     return {"name": spec.name, "datatype": DATATYPE_NAMES[spec.dtype], "shape": shape}

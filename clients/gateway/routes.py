@@ -28,7 +28,7 @@ from trilane.runtime.errors import PermissionDeniedError, TrilaneError, Unavaila
 _T = TypeVar("_T")
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
-_LONG_BYTES = 64 * 1024  # to convert which would hold other callers up
+_LONG_BYTES = 64 * 1024  # converting more on the event loop would hold other callers up
 _HUNG_UP = 499
 _STATUSES = {
     **dict.fromkeys(("invalid_argument", "invalid_data"), 400),
@@ -40,6 +40,8 @@ _STATUSES = {
 
 @dataclass(frozen=True)
 class GatewayOptions:
+    """What the gateway asks of its callers, and the limits that it puts on them."""
+
     token: str | None
     max_priority: Priority
     timeout_ms: float | None
@@ -47,7 +49,10 @@ class GatewayOptions:
 
 
 class Gateway:
-    """A model that it was given hides an installed one of the same name."""
+    """Serves the models that it was given and those that the daemon has installed.
+
+    One that it was given hides an installed one of the same name.
+    """
 
     def __init__(self, endpoint: Endpoint, options: GatewayOptions) -> None:
         self._endpoint, self._client, self._options = endpoint, Client(endpoint), options
@@ -88,6 +93,7 @@ class Gateway:
     def _guarded(
         self, endpoint: Callable[[Request], Awaitable[Response]]
     ) -> Callable[[Request], Awaitable[Response]]:
+        """Have a route ask for the bearer token, if the gateway has one."""
         if (token := self._options.token) is None:
             return endpoint
 
@@ -103,6 +109,7 @@ class Gateway:
         return guarded
 
     async def _model(self, request: Request) -> Model:
+        """Return the model that a request's path names, or raise a 404."""
         name, version = request.path_params["name"], request.path_params.get("version", "1")
         if version != "1":
             raise HTTPException(404, f"models have only the version 1, got {version!r}.")
@@ -185,13 +192,17 @@ class Gateway:
 
 
 async def _convert(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
+    """Decode or encode a body, on a thread if it is large."""
     if size < _LONG_BYTES:
         return function(*arguments)
     return await asyncio.to_thread(function, *arguments)
 
 
 async def _unless_hung_up(request: Request, model: Model, inference: codec.Inference) -> Result:
-    """After the body, the only thing left to receive is the caller's leaving."""
+    """Run the model, and cancel the request if the caller hangs up.
+
+    The body has been read, so hanging up is the only event that is left to receive.
+    """
     inputs = [inference.inputs] if model.outputs else codec.by_number(inference.inputs)
     running = asyncio.ensure_future(model.run(*inputs, **inference.constraints))
     leaving = asyncio.ensure_future(request.receive())
@@ -211,6 +222,7 @@ def _json(content: object, status: int = 200, headers: Mapping[str, str] | None 
 
 
 async def _explain(_: Request, error: Exception) -> Response:
+    """Turn any error into a JSON response with the status that suits it."""
     if isinstance(error, HTTPException):
         return _json({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, TrilaneError):

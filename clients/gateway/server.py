@@ -26,7 +26,7 @@ async def serve(
     options: GatewayOptions,
     on_ready: Callable[[str], None],
 ) -> None:
-    """``on_ready`` gets the URL."""
+    """Load the models and serve on ``place``, a host and a port. ``on_ready`` gets the URL."""
     endpoint = await in_thread(partial(connect, address, "gateway"))
     async with Client(endpoint):
         gateway = Gateway(endpoint, options)

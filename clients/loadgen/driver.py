@@ -29,7 +29,10 @@ _AFTER_A_FAILURE_S = 0.001
 
 @dataclass
 class Tally:
-    """A request that did not finish took for ever. A lag is how late the generator sent one."""
+    """What became of one stream's requests.
+
+    A request that did not finish has an infinite latency. A lag is how late the generator sent one.
+    """
 
     latencies_ms: array[float] = field(default_factory=lambda: array("d"))
     lags_ms: array[float] = field(default_factory=lambda: array("d"))
@@ -40,6 +43,7 @@ class Tally:
 
 
 def arrival_times(stream: Stream, seconds: float, seed: Sequence[int]) -> Array:
+    """Return when each request is due, in seconds from the start."""
     assert stream.rate
     if stream.arrivals == "fixed":
         return np.arange(math.ceil(round(seconds * stream.rate, 6))) / stream.rate
@@ -48,7 +52,7 @@ def arrival_times(stream: Stream, seconds: float, seed: Sequence[int]) -> Array:
 
 
 class Driver:
-    """``on_count`` hears how many requests have ended."""
+    """Sends one stream's requests. ``on_count`` is told how many have ended so far."""
 
     def __init__(
         self, model: InternalModel, inputs: Sequence[Array], on_count: Callable[[int], None]
@@ -67,7 +71,11 @@ class Driver:
         ready: Callable[[], float],
         cancel_all: Callable[[], None],
     ) -> Tally:
-        """``ready`` is called once nothing is left to prepare, and gives the time to start at."""
+        """Send requests for so many seconds, and return their tally.
+
+        ``ready`` is called once nothing is left to prepare, and gives the time to start at.
+        ``cancel_all`` is called if requests are still open ``GRACE_S`` after the end.
+        """
         times = None if stream.arrivals == "closed" else arrival_times(stream, seconds, seed)
         start = ready()
         time.sleep(max(start - time.monotonic(), 0))
@@ -84,7 +92,7 @@ class Driver:
         return self._tally
 
     def _follow(self, times: Array, start: float, end: float) -> None:
-        """Latency counts from when a request was due, however late it was sent."""
+        """Send each request when it is due. Its latency counts from then, however late it is."""
         last: PendingRequest | None = None
         for number, due in enumerate(start + float(offset) for offset in times):
             if last is not None and self._model.notimode:
@@ -105,6 +113,7 @@ class Driver:
         self._count_open(-1)
 
     def _keep_open(self, concurrency: int, end: float) -> None:
+        """Keep so many requests open until ``end``, each from a thread of its own."""
         self._count_open(concurrency)
         for _ in range(concurrency):
             threading.Thread(target=self._loop, args=(end,), daemon=True).start()
@@ -122,6 +131,7 @@ class Driver:
         self._count_open(-1)
 
     def _record(self, since: float, progress: Progress, job: Job) -> str:
+        """Add an ended request to the tally, and return the name of its outcome."""
         now, tally = time.monotonic(), self._tally
         outcome = STATUS_NAMES[progress.outcome] if progress.slot is not None else "unsent"
         with self._changed:
@@ -134,6 +144,7 @@ class Driver:
         return outcome
 
     def _give_up(self, count: int) -> None:
+        """Count requests as unsent, since the generator fell too far behind to send them."""
         with self._changed:
             self._tally.latencies_ms.extend([math.inf] * count)
             self._tally.outcomes["unsent"] += count

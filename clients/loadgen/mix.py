@@ -12,13 +12,16 @@ from trilane.runtime.protocol.client import MAX_NAME_CHARS, MAX_RANK
 
 MAX_STREAMS = 64
 MAX_ARRIVALS = 10_000_000
-"""Of one stream."""
+"""The most requests that one stream may send."""
 
 Shape: TypeAlias = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=MAX_RANK)]
 
 
 class Stream(msgspec.Struct, kw_only=True):
-    """One app. ``inputs`` gives a file or a shape by name; what is left out is random."""
+    """One client's share of the load.
+
+    ``inputs`` gives a file or a shape by an input's name. What is left out is random.
+    """
 
     model: Annotated[str, Meta(min_length=1)]
     name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""
@@ -42,6 +45,8 @@ class Stream(msgspec.Struct, kw_only=True):
 
 
 class Mix(msgspec.Struct, kw_only=True, rename={"checks": "assert"}):
+    """A whole mix file: its streams, how long they run, and the assertions about them."""
+
     stream: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MAX_STREAMS)]
     seconds: Annotated[float, Meta(gt=0, le=86_400)] = 10
     seed: Annotated[int, Meta(ge=0)] = 0

@@ -33,7 +33,10 @@ _LEAST_LAG_MS, _LAG_SHARE, _BUSY = 2.0, 0.25, 0.8
 
 
 def figure(tally: Tally, name: str) -> float:
-    """A percentile is that of all requests, so it is infinite once enough did not finish."""
+    """Return a count, the throughput, or a latency such as "p99", by its name.
+
+    A percentile is that of all requests, so it is infinite once enough did not finish.
+    """
     if name in COUNTS:
         return tally.outcomes[name]
     if name == "throughput":
@@ -46,7 +49,7 @@ def _percentile(values: Sequence[float], percent: float) -> float:
 
 
 def warning(tally: Tally, polls: bool) -> str | None:
-    """If the generator, and not the daemon, may have set the pace."""
+    """Say why the generator, and not the daemon, may have set the pace, if it may have."""
     lag_ms = _percentile(tally.lags_ms, 99) if tally.lags_ms else 0
     finished = [ms for ms in tally.latencies_ms if ms < math.inf]
     if lag_ms > max(_LEAST_LAG_MS, _LAG_SHARE * _percentile(finished or [0], 99)):
@@ -57,6 +60,8 @@ def warning(tally: Tally, polls: bool) -> str | None:
 
 
 class Check(NamedTuple):
+    """An assertion about one figure of one stream, such as "camera.p99<20"."""
+
     text: str
     stream: str
     figure: str
@@ -68,7 +73,7 @@ class Check(NamedTuple):
 
 
 def parse_check(text: str, streams: Sequence[str]) -> Check:
-    """The only stream need not be named."""
+    """Parse an assertion. If there is only one stream, it need not be named."""
     if not (match := _CHECK.fullmatch(text)):
         raise InvalidArgumentError(
             f"cannot read the assertion {text!r}. One reads 'camera.p99<20', with any percentile "

@@ -13,7 +13,7 @@ from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
 
 
 class Layout:
-    """The sizes of a request's tensors. Those that are not in buffers share one block."""
+    """The shapes and sizes of a request's tensors. Those not in buffers share one block."""
 
     def __init__(
         self,
@@ -34,7 +34,11 @@ class Layout:
 
 
 class Placement:
-    """A layout at ``offset`` in a block. ``targets`` are where the plain inputs are copied to."""
+    """A layout put at ``offset`` in a pool's segment, with a place for each tensor.
+
+    ``inputs`` and ``output_slots`` go into the request's message, and ``segments`` must be attached
+    before it is sent. ``targets`` are the arrays to which the plain inputs are copied, by index.
+    """
 
     def __init__(
         self,
@@ -55,7 +59,7 @@ class Placement:
         self._views: list[Array | None] = []
 
     def views(self, outputs: tuple[Output, ...]) -> list[Array | None]:
-        """Of the outputs in their rooms, with ``None`` for each that was spilled."""
+        """Return a view of each output in its slot, or ``None`` for one that was spilled."""
         if outputs != self._outputs:
             views = [self._view(index, output) for index, output in enumerate(outputs)]
             self._views, self._outputs = views, outputs

@@ -19,7 +19,7 @@ _FEW_SLABS, _LITTLE_BYTES = 8, 8 * 2**20
 
 
 class PoolBusyError(ResourceExhaustedError):
-    """There will be room once other requests of this client have ended."""
+    """The pool has no room now, but will once other requests of this client have ended."""
 
 
 @dataclass(eq=False, slots=True)
@@ -36,16 +36,17 @@ class Slab:
 
 @lru_cache(maxsize=64)
 def block_size_for(size: int) -> int:
-    """Round up by a quarter at most, so that similar requests share blocks."""
+    """Round a size up, by a quarter at most if it is large, so that similar ones share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(size.bit_length() - 3, 0))
     return max(-(-size // step), 1) * step
 
 
 class Pool:
-    """Slabs double in size, so a long queue needs few descriptors.
+    """Hands out blocks, which it cuts from slabs of one block size and one priority each.
 
-    LOW and MID each get a third of the memory that buffers leave, or else a single block, so that
-    no flood of theirs keeps a HIGH request of the same client out.
+    Slabs double in size, so a long queue needs few descriptors. LOW and MID each get a third of the
+    memory that buffers leave, or else a single block, so that no flood of theirs keeps a HIGH
+    request of the same client out.
     """
 
     def __init__(self, segments: Segments) -> None:
@@ -56,7 +57,7 @@ class Pool:
         self._idle_bytes = 0
 
     def take(self, size: int, priority: Priority) -> tuple[Slab, int]:
-        """A block, as its slab and its offset there."""
+        """Take a block of at least that size, and return its slab and its offset there."""
         block_size = block_size_for(size)
         with self._segments.lock:
             for slab in self._slabs.get((priority, block_size), ()):
@@ -80,15 +81,17 @@ class Pool:
                     self._drop(next(iter(self._idle)))
 
     def trim(self) -> None:
+        """Free every slab that has no block in use."""
         with self._segments.lock:
             while self._idle:
                 self._drop(next(iter(self._idle)))
 
     def _has_too_many_idle(self) -> bool:
-        """Many idle slabs mean sizes that keep changing, for which keeping them does little."""
+        """Whether to free an idle slab. Many of them mean that sizes keep changing anyway."""
         return len(self._idle) > (1 if self._idle_bytes > MAX_IDLE_BYTES else _FEW_SLABS)
 
     def _grow(self, priority: Priority, block_size: int) -> Slab:
+        """Add a slab as large as those of its kind together, or as large as the limits allow."""
         held = sum(slab.segment.size for slab in self._slabs.get((priority, block_size), ()))
         count = max(held, _SMALLEST_SLAB, block_size) // block_size
         if not self._allows(priority, count * block_size):
@@ -112,6 +115,7 @@ class Pool:
         return slab
 
     def _budget(self) -> int:
+        """Return how many bytes the pool may hold: the client's limit, less its other segments."""
         return self._segments.max_bytes - self._segments.used_bytes + sum(self._held)
 
     def _allows(self, priority: Priority, size: int) -> bool:
@@ -121,6 +125,7 @@ class Pool:
         return within_share and self._segments.fits(size)
 
     def _must_wait(self, priority: Priority, size: int) -> bool:
+        """Whether a block that is over the limits would fit once open requests have ended."""
         if size > self._budget():
             return False  # no wait would help, and creating the segment will say why
         return bool(self._held[priority] or (any(self._held) and not self._segments.fits(size)))

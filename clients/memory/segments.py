@@ -24,7 +24,10 @@ _NO_MAPPING = mmap.mmap(-1, 1)
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Segment:
-    """One with a ``window`` is part of a file that was imported, or a doorbell."""
+    """Shared memory that the client attaches to the daemon.
+
+    One with a ``window`` was not allocated by us: it is part of an imported file, or an eventfd.
+    """
 
     id: int
     size: int
@@ -42,9 +45,9 @@ class Shared(NamedTuple):
     dtype: np.dtype[Any]
     nbytes: int
     file: tuple[int, int]
-    """Its device and inode."""
+    """The device and inode of its file, which tell whether two buffers can overlap."""
     start: int
-    """In that file."""
+    """Where it starts in that file."""
 
     def overlaps(self, other: Shared) -> bool:
         apart = self.start + self.nbytes <= other.start or other.start + other.nbytes <= self.start
@@ -52,7 +55,11 @@ class Shared(NamedTuple):
 
 
 class Segments:
-    """A segment lives as long as its mapping: while any buffer, request or array refers to it."""
+    """Makes a client's segments, and counts them against the daemon's limits.
+
+    A segment lives as long as its mapping: while any buffer, request or array refers to it. Then
+    ``on_release`` is called with its id.
+    """
 
     def __init__(self, on_release: Callable[[int], None]) -> None:
         self.max_bytes = 0
@@ -84,7 +91,7 @@ class Segments:
         return segment
 
     def adopt(self, fd: Fd, window: FileRange, mapping: mmap.mmap | None) -> Segment:
-        """It counts as a segment, but its memory is not the daemon's to limit."""
+        """Make a segment of an existing descriptor. Its bytes count towards no limit."""
         with self.lock:
             self._check("buffer", 0)
             segment = Segment(next(self._ids), 0, fd, mapping or _NO_MAPPING, window)

@@ -1,4 +1,4 @@
-"""Asking the daemon about a model file, or about its devices."""
+"""Asking the daemon about a model file or about its devices, and what a load shares with that."""
 
 from __future__ import annotations
 
@@ -35,9 +35,10 @@ _T = TypeVar("_T")
 
 
 class ModelLease:
-    """A model in one session. It is unloaded with the last reference, which a request may hold.
+    """A model's id on one connection. Making it sends the query, and dropping it sends ``Unload``.
 
-    So the message can overtake no request, and the next ``load`` finds its room free.
+    Each open request holds a reference. So ``Unload`` can overtake no request, and yet is sent at
+    once, which frees the model's share of the limits for the next ``load``.
     """
 
     def __init__(self, connection: Connection, query: ModelQuery, source: Fd | None) -> None:
@@ -59,7 +60,7 @@ def parse_name(option: str, name: object, example: str) -> str:
 
 @contextlib.contextmanager
 def naming_errors(verb: str, subject: str | Path | None) -> Iterator[None]:
-    """Errors say what they are about, unless it is the daemon."""
+    """Put "cannot VERB SUBJECT" in front of errors, except those about the daemon's absence."""
     try:
         yield
     except UnavailableError:
@@ -72,7 +73,7 @@ def naming_errors(verb: str, subject: str | Path | None) -> Iterator[None]:
 def offer_file(
     endpoint: Endpoint, source: model_files.Source, ask: Callable[[model_files.Snapshot], Reply]
 ) -> Reply:
-    """Ask with the model, and again with its external data if that turns out to be needed."""
+    """Call ``ask`` with a copy of a model, and again with its external files if it needs them."""
     path, max_bytes = model_files.path_of(source), endpoint.limits.max_model_bytes
     try:
         snapshot = model_files.snapshot(source, path, max_bytes)
@@ -111,6 +112,7 @@ def _wait_for(endpoint: Endpoint, query: ModelQuery, source: Fd | None) -> Reply
 
 
 def _read(reply: Reply, kind: type[_T]) -> _T:
+    """Decode the memfd that came with a reply, or raise the reply's error."""
     answer, fd = reply
     if isinstance(answer, NotLoaded):
         raise answer.failure.to_error()

@@ -1,4 +1,4 @@
-"""A model's place in the daemon, made again whenever the daemon has restarted."""
+"""A model's registration with the daemon, which is made again whenever the daemon restarts."""
 
 from __future__ import annotations
 
@@ -31,7 +31,11 @@ _MAX_GUESS_BYTES = 64 * 2**20
 
 
 class Registration:
-    """Making one only checks the options; ``load`` then does the work, and waits."""
+    """What a ``Model`` is underneath: its signature, its defaults, and its lease in the daemon.
+
+    Making one only checks the options. ``upload`` or ``use`` must follow. It keeps the message that
+    loaded the model, to send it again on a new connection.
+    """
 
     name: str
     device: str
@@ -39,8 +43,9 @@ class Registration:
     outputs: tuple[TensorSpec, ...]
     output_names: tuple[str, ...]
     static_sizes: list[int]
-    """Of the outputs; empty if any depends on the request."""
+    """The outputs' sizes in bytes. It is empty if any of them depends on the request."""
     last_layout: Layout | None = None
+    """The last request's layout, which the next one uses if its shapes are the same."""
 
     def __init__(
         self, endpoint: Endpoint, warm: Warm, load_timeout_ms: float | None, constraints: Overrides
@@ -57,7 +62,7 @@ class Registration:
         self._started_at = time.monotonic()
 
     def use(self, name: str) -> None:
-        """Become a model that the operator installed, and wait until it is ready."""
+        """Register a model that the operator installed, and wait until it is ready."""
         self.name = parse_name("name", name, "detector")
         with self._loading("use", self.name):
             self._adopt(self._offer(Use(0, self.name, self._warm), None))
@@ -85,7 +90,10 @@ class Registration:
             raise InvalidArgumentError(f"the model {self.name!r} is closed.")
 
     def register(self, connection: Connection) -> ModelLease:
-        """Requests may follow at once: the broker holds them while the model compiles."""
+        """Return the model's lease on this connection, loading it there if need be.
+
+        This does not wait. Requests may follow at once, as the broker holds them while it compiles.
+        """
         if (lease := self._lease) and lease.connection is connection:
             return lease
         with self._lock:
@@ -98,14 +106,14 @@ class Registration:
             return self._lease
 
     def retry_if_refused(self) -> None:
-        """A restarted daemon may have failed to load it for a passing reason."""
+        """Drop a lease whose load failed, since a restarted daemon may succeed the next time."""
         with self._lock:
             reply = self._lease.reply if self._lease else None
             if reply and reply.done() and isinstance(reply.result()[0], NotLoaded):
                 self._lease = None
 
     def guess_sizes(self, input_bytes: int) -> list[int]:
-        """How much room to offer. A dynamic output is guessed to have grown with the inputs."""
+        """Guess the outputs' sizes in bytes. A dynamic one is taken to grow with the inputs."""
         last_input_bytes, last_sizes = self._last_sizes
         if input_bytes == last_input_bytes and max(last_sizes, default=0) <= _MAX_GUESS_BYTES:
             return last_sizes

@@ -18,7 +18,10 @@ _COUNTED = (*OUTCOME_NAMES, "run_ms", "queue_ms", "paused_ms", "preemptions_caus
 
 
 class AppActivity(NamedTuple):
-    """Of the apps of one user and name, at one priority. ``share`` is of the cores' time."""
+    """What the clients of one user and name did at one priority.
+
+    ``share`` is their part of all the cores' time. ``losses`` timed out, failed or were rejected.
+    """
 
     name: str
     priority: str
@@ -31,6 +34,8 @@ class AppActivity(NamedTuple):
 
 
 class PriorityActivity(NamedTuple):
+    """What all clients did at one priority."""
+
     priority: str
     queued: int
     per_second: float
@@ -40,7 +45,7 @@ class PriorityActivity(NamedTuple):
 
 
 def percentile(bounds_ms: Sequence[float], counts: Sequence[int], percent: float) -> float | None:
-    """From a histogram, as if each bucket were evenly filled."""
+    """Estimate a percentile from a histogram, as if each bucket were evenly filled."""
     totals = list(itertools.accumulate(counts))
     if not totals[-1]:
         return None
@@ -52,7 +57,10 @@ def percentile(bounds_ms: Sequence[float], counts: Sequence[int], percent: float
 
 
 class Activity:
-    """``before`` must be from the same run of the daemon. Without it, all since the start."""
+    """The difference between two readings of the stats, from the same run of the daemon.
+
+    Without ``before``, it covers all the time since the daemon started.
+    """
 
     def __init__(self, before: Stats | None, now: Stats) -> None:
         self.seconds = max(now["uptime_s"] - (before["uptime_s"] if before else 0), 0.001)
@@ -61,7 +69,7 @@ class Activity:
         self._used = {key: used - past.get(key, Counter()) for key, used in _used(now).items()}
 
     def apps(self) -> list[AppActivity]:
-        """Those that did anything, the busiest first."""
+        """Return a row for each user, name and priority that did anything, the busiest first."""
         waiting = Counter[_Key]()
         for app in self._now["apps"]:
             for priority, count in app["open"].items():
@@ -85,7 +93,7 @@ class Activity:
         return sorted(rows, key=lambda row: (-row.share, -row.open, row.name))
 
     def priorities(self) -> list[PriorityActivity]:
-        """The highest first."""
+        """Return a row for each priority, the highest first."""
         return [self._priority(priority) for priority in reversed(PRIORITY_NAMES)]
 
     def _priority(self, priority: str) -> PriorityActivity:
@@ -104,7 +112,10 @@ class Activity:
 
 
 def _used(stats: Stats) -> dict[_Key, Counter[str]]:
-    """With the time of the requests that are still running, which may be all that an app has."""
+    """Sum the usage by user, name and priority.
+
+    The time of requests that are still running is included, since it may be all that a client has.
+    """
     used: dict[_Key, Counter[str]] = defaultdict(Counter)
     for row in stats["usage"]:
         used[row["uid"], row["name"], row["priority"]].update({key: row[key] for key in _COUNTED})

@@ -26,13 +26,18 @@ _TIMES = {"running": "run_ms", "queued": "queue_ms", "suspended": "paused_ms"}
 
 
 def registry_of(fetch: Callable[[], Stats]) -> CollectorRegistry:
-    """Each scrape reads the stats once. While that fails, there is only ``trilane_up 0``."""
+    """Make a registry that fetches the stats once for each scrape.
+
+    While that fails, its only metric is ``trilane_up 0``.
+    """
     registry = CollectorRegistry(auto_describe=False)
     registry.register(_Collector(fetch))
     return registry
 
 
 class _Collector(Collector):
+    """Turns one reading of the stats into metrics."""
+
     def __init__(self, fetch: Callable[[], Stats]) -> None:
         self._fetch = fetch
 
@@ -52,7 +57,7 @@ class _Collector(Collector):
 
 
 def _fill(family: GaugeMetricFamily | CounterMetricFamily, rows: Iterable[Sequence[Any]]) -> Metric:
-    """A row is its labels and then its value. Rows whose labels read the same are added up."""
+    """Add rows, each its labels and then its value. Those whose labels read the same are summed."""
     sums = Counter[tuple[str, ...]]()
     for *labels, value in rows:
         sums[tuple(map(plain, labels))] += value

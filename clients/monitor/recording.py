@@ -18,6 +18,8 @@ _PERIOD_S = 0.05
 
 
 class _Page(msgspec.Struct):
+    """One answer to the stats socket's "trace" query. ``next`` is the cursor for the one after."""
+
     now_s: float
     spans: list[Span]
     running: list[Span]
@@ -28,7 +30,7 @@ class _Page(msgspec.Struct):
 
 @dataclass
 class Recording:
-    """``gap`` says why it is not whole, if it is not."""
+    """The spans that ran on each core. If some are missing, ``gap`` says why."""
 
     cores: list[int]
     start_s: float
@@ -38,7 +40,7 @@ class Recording:
 
 
 def record(address: Address, seconds: float, stop: threading.Event | None = None) -> Recording:
-    """Ctrl-C, or the daemon's end, cuts it short."""
+    """Record for so many seconds. ``stop``, Ctrl-C or the daemon's end cuts that short."""
     stats, page = fetch_stats(address), _read(address, "")
     recording = Recording(stats["cpus"][:: stats["cores_per_worker"]], page.now_s, page.now_s, [])
     until = page.now_s + seconds

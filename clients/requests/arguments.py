@@ -1,4 +1,4 @@
-"""Checking a call's tensors against the model, before anything is sent."""
+"""Checking a request's tensors against the model, before anything is sent."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ _FAMILY = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
 def bind_inputs(
     endpoint: Endpoint, model: str, specs: Sequence[TensorSpec], given: Sequence[Any]
 ) -> list[Array | Shared]:
-    """Arrays come back as they are, if they can be cast to their input's type without loss."""
+    """Check the inputs, and return an array or a buffer's memory for each, in the model's order.
+
+    An array of another type is not cast here, but when it is copied to shared memory.
+    """
     if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
         given = in_order(model, specs, given[0])
     if len(given) != len(specs):
@@ -67,6 +70,7 @@ def bind_out(
     out: Out,
     inputs: Sequence[Array | Shared],
 ) -> list[Shared | None]:
+    """Check ``out``, and return a buffer's memory, or ``None``, for each output."""
     if not isinstance(out, Sequence) or not all(isinstance(b, Buffer | None) for b in out):
         raise InvalidArgumentError(
             "out must be a list with a Buffer from client.buffer, or None, for each output."
@@ -87,6 +91,7 @@ def bind_out(
 
 
 def as_buffers(side: str, model: str, specs: Sequence[TensorSpec], given: object) -> list[Buffer]:
+    """Turn a list, a mapping by name or a single buffer into a list in the model's order."""
     if isinstance(given, Mapping):
         given = in_order(model, specs, given, side[:-1])
     buffers = [given] if isinstance(given, Buffer) else given
@@ -98,7 +103,7 @@ def as_buffers(side: str, model: str, specs: Sequence[TensorSpec], given: object
 
 
 def describe_inputs(model: str, given: Sequence[Any]) -> list[TensorSpec]:
-    """For a model that declares no tensors, and so takes each as it is."""
+    """Make up the input specs of a model that declares no tensors, and so takes each as it is."""
     if len(given) > MAX_TENSORS or any(isinstance(value, Mapping) for value in given):
         raise InvalidDataError(
             f"{model!r} declares no inputs, so pass up to {MAX_TENSORS} arrays as arguments."
@@ -114,6 +119,7 @@ def describe_inputs(model: str, given: Sequence[Any]) -> list[TensorSpec]:
 
 
 def describe_out(out: Out) -> list[TensorSpec]:
+    """Make up the output specs of a model that declares no tensors, from the buffers in ``out``."""
     buffers = out if isinstance(out, Sequence) else ()
     dtypes = (b.dtype if isinstance(b, Buffer) else DTYPES["float32"] for b in buffers)
     return [undeclared("output", *item) for item in enumerate(dtypes)]
@@ -127,6 +133,7 @@ def _count(specs: Sequence[TensorSpec], noun: str) -> str:
 def in_order(
     model: str, specs: Sequence[TensorSpec], given: Mapping[Any, Any], side: str = "input"
 ) -> list[Any]:
+    """Return a mapping's values in the model's order. Its keys must be the tensors' names."""
     names = [spec.name for spec in specs]
     if given.keys() == set(names):
         return [given[name] for name in names]
@@ -137,6 +144,7 @@ def in_order(
 
 
 def _share(endpoint: Endpoint, model: str, side: str, spec: TensorSpec, buffer: Buffer) -> Shared:
+    """Check that a buffer suits a tensor, and return its memory."""
     shared = memory_of(buffer, endpoint)
     if shared.dtype != spec.dtype:
         raise InvalidDataError(
@@ -181,6 +189,7 @@ def _as_array(model: str, spec: TensorSpec, value: Any) -> Array:
 
 
 def _check_cast(model: str, spec: TensorSpec, array: Array, value: Any) -> None:
+    """Floats may be cast to floats, and integers to integers if their values fit."""
     needs = f"input {spec.name!r} of {model!r} needs {spec.dtype}"
     family = _FAMILY.get(array.dtype.kind)
     if family is None:

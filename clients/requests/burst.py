@@ -51,7 +51,7 @@ _CLOSING_S = 0.1  # for the worker to leave by itself, before it is cancelled
 
 
 def _cancels_if_interrupted(method: _Method[_A, _T]) -> _Method[_A, _T]:
-    """Ctrl-C or a cancelled task may leave a run going, so they end the burst in the daemon."""
+    """Have a method cancel the burst on Ctrl-C or a task's cancellation, as a run may be going."""
 
     async def guarded(self: BurstDriver, argument: _A) -> _T:
         try:
@@ -213,6 +213,7 @@ class BurstDriver:
             raise InvalidArgumentError("the burst is closed.")
 
     def _submit(self) -> None:
+        """Send the daemon the request that stands for the burst. Its end signals ``_ended``."""
         for fd in (self.ring, self._done):  # what the last worker left unanswered is not run again
             _drain(fd)
         self._block[: control_block.CLOSING_OFFSET] = bytes(control_block.CLOSING_OFFSET)
@@ -287,6 +288,7 @@ class BurstDriver:
 def _buffers(
     model: Registration, side: str, specs: Sequence[TensorSpec], given: object
 ) -> list[Buffer]:
+    """Return the caller's buffers for the inputs or the outputs, or make them if there are none."""
     if given is not None:
         return as_buffers(side, model.name, specs, given)
     if not model.outputs or None in map(static_size, specs):
@@ -308,7 +310,7 @@ def _signal(eventfd: Fd, _: object) -> None:
 
 
 def _drain(eventfd: int) -> bool:
-    """Whether it had been rung."""
+    """Reset an eventfd without waiting, and return whether it had been written to."""
     poller = select.poll()
     poller.register(eventfd, select.POLLIN)
     return bool(poller.poll(0) and os.eventfd_read(eventfd))

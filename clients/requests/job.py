@@ -88,8 +88,8 @@ class Job(Future[Result]):
         """Run ``fn(job)`` on the client's callback thread, or at once if the job is done."""
         endpoint = self._progress.endpoint
         endpoint.check_not_forked()
-        call: Any = fn if self.done() else partial(endpoint.callbacks.post, fn)
-        super().add_done_callback(call)
+        callback: Any = fn if self.done() else partial(endpoint.callbacks.post, fn)
+        super().add_done_callback(callback)
 
     def __repr__(self) -> str:
         status = "inherited" if self._progress.endpoint.forked else self.status.name

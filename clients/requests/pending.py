@@ -19,7 +19,7 @@ from trilane.runtime.system.shm import Fd
 class PendingRequest:
     """The machinery behind a ``Job``: it sends the request, and completes the job with its outcome.
 
-    ``start`` is ``stage`` followed by ``send``. Whatever happens, ``settle`` is called once.
+    ``start`` is ``stage`` followed by ``send``. ``settle`` ends the request, and is called once.
     """
 
     overloaded = False

@@ -38,11 +38,15 @@ from trilane.runtime.tensors import DTYPES, Array
 _nbytes = attrgetter("nbytes")
 _FINISHED = RequestStatus.FINISHED
 _REMEMBERED_BLOCKS = 32
-"""Of each slab, whose placements are kept. Blocks are used again last in, first out."""
+"""How many of a slab's first blocks keep their placement. A caller in a loop reuses those."""
 
 
 class PreparedRequest:
-    """Made from checked arguments, then staged once and concluded once."""
+    """A request whose arguments have been checked. It neither sends nor waits.
+
+    ``stage`` puts its inputs in shared memory and gives the message to send. ``conclude`` turns the
+    outcome into a result, and ``release`` frees the memory. Each is called at most once.
+    """
 
     _block: tuple[Pool, Slab, int] | None = None
     _lease: ModelLease | None = None
@@ -72,7 +76,7 @@ class PreparedRequest:
     def stage(self, connection: Connection, pool: Pool) -> Submit:
         """Copy the plain arrays into one block, which also has room for the outputs.
 
-        From here on the call holds the buffers, and none of the caller's arrays.
+        From here on the request holds its buffers, and none of the caller's arrays.
         """
         given, model = self.inputs, self.model
         sizes = model.static_sizes or self._guess_sizes()
@@ -127,7 +131,7 @@ class PreparedRequest:
         )
 
     def conclude(self, outcome: Outcome, spill: Fd | None) -> Result:
-        """Give the result or raise the error. ``release`` must follow."""
+        """Return the outcome's result, or raise its error. ``release`` must follow."""
         if outcome.status is not _FINISHED:
             if outcome.failure is None:
                 raise CancelledError(f"request {self.id} on {self.model.name!r} was cancelled.")
@@ -155,7 +159,7 @@ class PreparedRequest:
         )
 
     def release(self) -> None:
-        """Let go of the shared memory."""
+        """Let go of the shared memory, and of the model's lease."""
         block = self._block
         self._block = self._placement = self._out = self._lease = None
         self.inputs = []
@@ -164,7 +168,7 @@ class PreparedRequest:
 
 
 class BoundRequest(PreparedRequest):
-    """A call whose tensors are all in buffers, and were checked when they were placed."""
+    """A request whose tensors are all in buffers, and were checked by ``place_in_buffers``."""
 
     def __init__(self, model: Registration, placement: Placement, constraints: Constraints) -> None:
         self.submitted_at = time.monotonic()
@@ -181,7 +185,7 @@ class BoundRequest(PreparedRequest):
 
 
 def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Placement:
-    """Each side is a list or a mapping by name, or a single buffer."""
+    """Check buffers against a model. Each side is a list, a mapping by name, or a single buffer."""
     model.check_open()
     given = as_buffers("inputs", model.name, model.inputs, inputs)
     out = as_buffers("outputs", model.name, model.outputs, outputs)
@@ -196,7 +200,7 @@ def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Pl
 
 
 class ProfileRequest(PreparedRequest):
-    """Its result's only array is a ``Profile`` in msgpack."""
+    """A request to time a model's steps. Its result's only array is a ``Profile`` in msgpack."""
 
     def __init__(
         self, model: Registration, inputs: Sequence[Any], runs: int, constraints: Overrides
@@ -208,10 +212,8 @@ class ProfileRequest(PreparedRequest):
         self._runs = runs
 
     def stage(self, connection: Connection, pool: Pool) -> Submit:
-        submit, self._input_bytes = (
-            super().stage(connection, pool),
-            0,
-        )  # its size says nothing of theirs
+        submit = super().stage(connection, pool)
+        self._input_bytes = 0  # so that a profile's size is not remembered as the outputs'
         return replace(submit, outputs=(), profile_runs=self._runs)
 
     @staticmethod
@@ -220,6 +222,7 @@ class ProfileRequest(PreparedRequest):
 
 
 def _read_spilled(output: Output, spill: Fd | None) -> Array:
+    """Read an output that did not fit its slot, from the memfd that came with the outcome."""
     if spill is None:
         raise ResourceExhaustedError("this process has no file descriptor left for the result.")
     array, offset = np.empty(output.shape, DTYPES[output.dtype]), output.spill_offset or 0

@@ -79,6 +79,7 @@ class FrameQueue(Generic[JobT]):
                 self._advance()
 
     def _advance(self, _: object = None) -> None:
+        """Send the waiting frame, if the one before it has ended."""
         with self._lock:
             if (request := self._waiting) and (self._sent is None or self._sent.job.done()):
                 self._sent, self._waiting = request, None

@@ -1,4 +1,4 @@
-"""The blocking and callback interface."""
+"""The public classes of the blocking interface. ``base`` has the members that asyncio shares."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class Client(BlockingCalls["Model"], Closing):
     """A connection to a daemon, which threads may share and which survives its restarts."""
 
     def close(self) -> None:
-        """Cancel what is open, and release all that this client holds in the daemon."""
+        """Cancel the open requests, and release all that this client holds in the daemon."""
         self._endpoint.close()
 
 
@@ -163,8 +163,9 @@ class Model(ModelHandle[Job, Request, Stream, Burst], Closing):
     ) -> Generator[Result | Exception, None, None]:
         """Lazily give a result for each item, in order, keeping every core fed.
 
-        An item is a tuple of inputs, a mapping, or one input. Overload is waited out, there is no
-        timeout unless one is given, and closing the generator cancels what is open.
+        An item is a tuple of inputs, a mapping, or one input. A request that is refused for
+        overload is sent again later. There is no timeout unless one is given, and closing the
+        generator cancels the open requests.
         """
         window = MapWindow(
             self._registration, WAITER, max_in_flight, return_exceptions, constraints

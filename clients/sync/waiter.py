@@ -1,4 +1,4 @@
-"""Waiting by blocking the caller's thread."""
+"""Waiting by blocking the caller's thread, and the fast path of a blocking ``run``."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ _CLOSE_WAIT_S = 5.0
 
 
 class Callbacks:
-    """Runs them one at a time, in order, apart from the thread that delivers results."""
+    """Runs callbacks one at a time and in order, on a thread where they delay no result."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -34,7 +34,7 @@ class Callbacks:
                 self._thread.start()
 
     def close(self) -> None:
-        """Wait a while for those that are due. Any that take longer still run."""
+        """Wait a while for the queued callbacks. Any that take longer still run."""
         with self._changed:
             self._closed, thread = True, self._thread
             self._changed.notify()

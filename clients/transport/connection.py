@@ -53,13 +53,15 @@ Reply: TypeAlias = tuple[Loaded | NotLoaded | QueryResult, Fd | None]
 OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 
 OUTCOME_WAIT_S = 2.0
+"""How long to wait for a cancelled request's outcome, before giving up on the daemon."""
 _SLICE_S = 0.0001
 
 
 class Connection:
-    """Nothing here waits for the daemon unless it says so, and any thread may call it.
+    """The lifeline, the ZeroMQ socket for requests, and the thread that reads the answers.
 
-    Sending never fails: if the daemon is gone, whatever waits for an answer is told instead.
+    Any thread may call it, and no method waits for the daemon unless it says so. A daemon that is
+    gone does not make sending fail: whatever waits for an answer is told instead.
     """
 
     def __init__(self, address: Address, name: str) -> None:
@@ -79,7 +81,7 @@ class Connection:
         with contextlib.ExitStack() as undo:
             self._lifeline = Channel(undo.enter_context(dialing.dial(address)), RESPONSES)
             dialing.set_timeout(self._lifeline.socket, socket.SO_RCVTIMEO)
-            table_fd = shm.allocate("board", STATUS_SLOTS)
+            table_fd = shm.allocate("status", STATUS_SLOTS)
             self.status_table = StatusTable(table_fd)
             self._context = zmq.Context()
             undo.callback(self._context.destroy)
@@ -93,6 +95,7 @@ class Connection:
             undo.pop_all()
 
     def attach(self, segment: Segment) -> None:
+        """Give the daemon a segment, unless it has it already."""
         if segment.id not in self._attached:
             with self._lock:
                 if segment.id not in self._attached:
@@ -105,6 +108,7 @@ class Connection:
             self._send_control(Detach(segment))
 
     def ask(self, query: ModelQuery, source: Fd | None) -> Future[Reply]:
+        """Send a query about a model, with its file if it has one. Returns the reply's future."""
         reply: Future[Reply] = Future()
         with self._lock:
             if self.ended.is_set():
@@ -122,7 +126,7 @@ class Connection:
         self._send_control(Unload(model))
 
     def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
-        """``on_outcome`` is called exactly once, usually on the reader's thread."""
+        """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread."""
         packet = self._pack(submit)
         with self._lock:
             if not self.ended.is_set():
@@ -139,7 +143,10 @@ class Connection:
     def exchange(
         self, direct: DirectConnection, submit: Submit, constraints: Constraints
     ) -> tuple[Outcome, Fd | None]:
-        """Submit, wait for the outcome, and give the line back. Ctrl-C cancels the request."""
+        """Send a request and wait for its outcome. Ctrl-C cancels the request.
+
+        The direct connection is given back or dropped, whatever happens.
+        """
         submit.line = direct.number
         try:
             packet = encode(submit, self._max_message_bytes)
@@ -148,7 +155,7 @@ class Connection:
             raise
         try:
             self._watchdog.expect(submit)
-            if self._requests:  # which it must not overtake
+            if self._requests:  # it must not overtake those that went through ZeroMQ
                 self._send_request(self._token + packet)
             else:
                 direct.channel.send_packet(packet)
@@ -168,11 +175,14 @@ class Connection:
             self.direct_connections.give_back(direct)
             return answer, spill
         self.direct_connections.drop(direct)
-        self.close(cancelling=False)  # a line ends only with its session
+        self.close(cancelling=False)  # it ends only if the lifeline does
         return self._final_outcome(submit.request), None
 
     def close(self, *, cancelling: bool = True) -> None:
-        """The broker hangs up once it has stopped our requests, so we wait for that."""
+        """Hang up, and wait a while for the broker to do so too, once it has ended our requests.
+
+        Open requests end as cancelled, or as failed if ``cancelling`` is false.
+        """
         if self.ended.is_set():
             return
         self._closing |= cancelling
@@ -186,7 +196,7 @@ class Connection:
                 return
 
     def disown(self) -> None:
-        """In a forked child: let the daemon notice when the parent dies."""
+        """In a forked child, close our copies of the sockets, so that the parent's death shows."""
         self.ended = threading.Event()
         self.ended.set()
         self._lifeline.socket.close()
@@ -216,6 +226,7 @@ class Connection:
                 self._break(UnavailableError(f"cannot send to the daemon: {error.strerror}."))
 
     def _break(self, error: TrilaneError) -> None:
+        """End the connection, with this error as the reason that its callers get."""
         self._reason = self._reason or Failure.of(error)
         with contextlib.suppress(OSError):
             self._lifeline.socket.shutdown(socket.SHUT_RDWR)
@@ -251,6 +262,7 @@ class Connection:
             self.welcome.set_result(answer)
 
     def _end(self) -> None:
+        """Close the sockets, and answer every query and request that is still open."""
         with self._lock:
             self.ended.set()
             self._context.destroy()
@@ -272,6 +284,7 @@ class Connection:
         return self._reason or Failure.of(lost)
 
     def _final_outcome(self, request: int) -> Outcome:
+        """Make up the outcome of a request that the connection's end has cut off."""
         if self._closing:
             return Outcome(request, RequestStatus.CANCELLED)
         return Outcome(request, RequestStatus.FAILED, self._why_ended())

@@ -21,12 +21,12 @@ _RETRY_S = 0.02
 
 
 def set_timeout(sock: socket.socket, option: int) -> None:
-    """In the kernel, since Python's own timeout costs a second system call each time."""
+    """Set ``PATIENCE_S`` as a timeout in the kernel. Python's own costs a system call each time."""
     sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", PATIENCE_S, 0))
 
 
 def dial(address: Address) -> socket.socket:
-    """Connect to the lifeline socket."""
+    """Connect to the lifeline socket. At a private address, the daemon must be this user's own."""
     sock = new_socket()
     try:
         sock.setblocking(True)
@@ -64,7 +64,7 @@ def _no_daemon_at(addresses: Sequence[Address]) -> UnavailableError:
 
 
 def find(addresses: Sequence[Address], wait_s: float = 0) -> Address:
-    """The first of the addresses at which a daemon listens."""
+    """Return the first of the addresses at which a daemon listens, trying for up to ``wait_s``."""
     give_up_at = time.monotonic() + wait_s
     while True:
         reason: OSError = _no_daemon_at(addresses)

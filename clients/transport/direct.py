@@ -1,4 +1,4 @@
-"""Connections on which a blocked caller reads its own answer, with no thread in between."""
+"""Direct connections, on which a blocked caller reads its own answer with no thread in between."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _MAX_OPEN = MAX_DIRECT_CONNECTIONS // 2  # the broker may be slow to notice thos
 
 
 class DirectConnection:
+    """A further socket to the broker, which carries one blocking request at a time."""
+
     def __init__(self, number: int, sock: socket.socket) -> None:
         self.number = number
         self.channel = Channel(sock, RESPONSES)
@@ -25,7 +27,7 @@ class DirectConnection:
 
 
 class DirectConnections:
-    """The lines of one session, opened as threads need them."""
+    """The direct connections beside one lifeline, which are opened as threads need them."""
 
     def __init__(self, address: Address, token: bytes) -> None:
         self._address = address
@@ -37,7 +39,7 @@ class DirectConnections:
         self._closed = False
 
     def take(self) -> DirectConnection | None:
-        """None if too many callers are blocked already, or no new line can be had."""
+        """Return an idle or a new one; or ``None`` if too many are in use or none can be opened."""
         with self._lock:
             if self._idle:
                 return self._idle.pop()
@@ -65,7 +67,7 @@ class DirectConnections:
             direct.channel.socket.close()
 
     def close(self) -> None:
-        """A line in use is only shut down, which wakes its caller, who then drops it."""
+        """Close the idle ones. One in use is only shut down, which wakes its caller to drop it."""
         with self._lock:
             self._closed = True
             while self._idle:
@@ -74,5 +76,6 @@ class DirectConnections:
                 direct.channel.socket.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
+        """In a forked child, close our copies of the sockets."""
         for direct in self._all:
             direct.channel.socket.close()

@@ -30,7 +30,11 @@ _START_MESSAGES: msgspec.msgpack.Decoder[Started | Disconnect] = msgspec.msgpack
 
 
 class EmbeddedDaemon:
-    """It watches a socket to us, since a parent-death signal would follow the starting thread."""
+    """Starts a daemon, and waits until it serves.
+
+    The daemon ends when its socket to us closes. A parent-death signal would not do, since that
+    comes as soon as the thread that started the daemon ends.
+    """
 
     def __init__(self, options: Mapping[str, object]) -> None:
         settings = parse_settings(options)
@@ -51,7 +55,7 @@ class EmbeddedDaemon:
                 [sys.executable, "-P", "-m", "trilane.scheduler", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[far.fileno()],
-                start_new_session=True,  # Ctrl-C is for the app, which may carry on
+                start_new_session=True,  # Ctrl-C is for the client, which may carry on
             )
         try:
             self._wait_until_ready()
@@ -73,6 +77,7 @@ class EmbeddedDaemon:
             raise message.failure.to_error()
 
     def stop(self) -> None:
+        """End the daemon and wait for its exit. One that takes too long is killed."""
         self._channel.socket.close()
         try:
             self._process.wait(_EXIT_WAIT_S)
@@ -83,6 +88,6 @@ class EmbeddedDaemon:
             shutil.rmtree(directory, ignore_errors=True)
 
     def disown(self) -> None:
-        """In a forked child: it is the parent's daemon."""
+        """In a forked child, let go of the parent's daemon without ending it."""
         self._channel.socket.close()
         self._process.returncode = 0

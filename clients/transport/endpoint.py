@@ -1,4 +1,4 @@
-"""What a client is underneath its interface: it outlives sessions, as daemons come and go."""
+"""What a client is underneath its interface, and the two ways to make one."""
 
 from __future__ import annotations
 
@@ -36,6 +36,11 @@ from trilane.runtime.text import encodable
 
 
 class Endpoint:
+    """A client's lasting state: its name, its defaults, its shared memory and its ids.
+
+    It outlives its connections, of which it makes a new one whenever the daemon has restarted.
+    """
+
     def __init__(
         self, address: Address, name: str, defaults: Constraints, daemon: EmbeddedDaemon | None
     ) -> None:
@@ -95,6 +100,7 @@ class Endpoint:
         return self.connection_and_pool()[0]
 
     def allocate(self, size: int) -> Segment:
+        """Make and attach a segment for a buffer, freeing the pool's idle memory if need be."""
         connection, pool = self.connection_and_pool()
         if not self._segments.fits(size):
             pool.trim()
@@ -103,11 +109,13 @@ class Endpoint:
         return segment
 
     def adopt(self, fd: Fd, window: FileRange, mapping: mmap.mmap | None) -> Segment:
+        """Make a segment of an existing descriptor, freeing the pool's idle ones if need be."""
         if not self._segments.fits(0):
             self.connection_and_pool()[1].trim()
         return self._segments.adopt(fd, window, mapping)
 
     def eventfd(self) -> Segment:
+        """Make an eventfd, as a segment, so that it can be attached for a burst."""
         return self.adopt(Fd(os.eventfd(0)), FileRange(0, 0), None)
 
     def detach(self, segment: int) -> None:
@@ -136,6 +144,7 @@ class Endpoint:
         return connection
 
     def _handshake(self) -> None:
+        """Wait for the daemon's ``Welcome``, and take its limits."""
         answer = self.connection().welcome
         if not abandonment.wait(answer, dialing.PATIENCE_S):
             raise dialing.unresponsive(self.address)
@@ -174,18 +183,21 @@ def connect(
     priority: Priority | str = Priority.MID,
     wait_ms: float | None = 0,
 ) -> Endpoint:
+    """Find a daemon and connect to it."""
     name, defaults = _app_name(name), Constraints().override(priority=priority)
     found = dialing.find(candidates(address), parse_wait(wait_ms))
     return Endpoint(found, name, defaults, None)
 
 
 def embed(name: str | None, priority: Priority | str, settings: Mapping[str, object]) -> Endpoint:
+    """Start a private daemon and connect to it."""
     name, defaults = _app_name(name), Constraints().override(priority=priority)
     daemon = EmbeddedDaemon(settings)
     return Endpoint(daemon.address, name, defaults, daemon)
 
 
 def _app_name(name: str | None) -> str:
+    """Check the client's display name, or take it from the script that is running."""
     if name is None:
         script = Path(sys.argv[0] if sys.argv else "")
         name = script.parent.name if script.name == "__main__.py" else script.stem

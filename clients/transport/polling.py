@@ -1,4 +1,4 @@
-"""The POLLING way to wait."""
+"""Waiting by staying awake and checking, for requests whose ``notimode`` is POLLING."""
 
 from __future__ import annotations
 

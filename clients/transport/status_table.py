@@ -9,7 +9,10 @@ from trilane.runtime.system.shm import Fd
 
 
 class StatusTable:
-    """Reading it needs no message, so starting or suspending a request wakes no client."""
+    """Gives each open request a slot, in which its status can be read.
+
+    Reading needs no message, so starting or suspending a request wakes no client.
+    """
 
     def __init__(self, fd: Fd) -> None:
         self._bytes = shm.map_writable(fd)
@@ -20,7 +23,7 @@ class StatusTable:
         return RequestStatus(self._bytes[slot])
 
     def take_slot(self) -> int | None:
-        """There are more slots than any daemon lets a client have requests."""
+        """Return a free slot, or ``None`` if all are taken, which is more than a daemon admits."""
         try:
             slot = self._returned.pop()
         except IndexError:

@@ -8,7 +8,7 @@ from trilane.runtime.protocol.client import Submit
 
 
 class Watchdog:
-    """Knows by when each request should have ended."""
+    """Knows by when each open request should have ended."""
 
     def __init__(self) -> None:
         self._due: dict[int, float | None] = {}
@@ -19,6 +19,7 @@ class Watchdog:
         self._due[submit.request] = None if timeout_s is None else submit.submitted_at + timeout_s
 
     def expect_now(self, request: int) -> None:
+        """Expect the outcome at once, since the request has been cancelled."""
         if request in self._due:
             self._due[request] = 0.0
 
