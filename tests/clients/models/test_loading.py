@@ -13,6 +13,7 @@ from onnx import helper
 import trilane
 from tests.support import models
 from tests.support.models import X
+from tests.support.waiting import until
 from trilane import InvalidModelError
 
 ADD = models.add()
@@ -197,3 +198,8 @@ def test_the_size_of_a_model_and_of_all_a_clients_models_is_limited(serve):
 def test_bad_options(client, source, options, error, complaint):
     with pytest.raises(error, match=complaint):
         client.load(source, **options)
+
+
+def test_a_model_that_is_dropped_is_unregistered(daemon, client):
+    client.load(models.add(), device="core").run(X)
+    until(lambda: not daemon.stats()["models"])

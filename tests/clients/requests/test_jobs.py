@@ -1,10 +1,12 @@
 """Jobs, callbacks, ``map`` and threads."""
 
 import concurrent.futures
+import gc
 import itertools
 import logging
 import queue
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -141,3 +143,16 @@ def test_map_keeps_every_core_fed(serve):
     results = work.map([QUICK, *[ENDLESS] * 10])
     next(results)
     until(lambda: [w["state"] for w in daemon.stats()["workers"]].count("running") == 2)
+
+
+def test_a_job_keeps_no_model_and_is_freed_without_the_garbage_collector(daemon, client):
+    gc.disable()
+    try:
+        job = client.load(models.add(), device="core").submit(X)
+        job.result()
+        until(lambda: not daemon.stats()["models"])
+        reference = weakref.ref(job)
+        del job
+        until(lambda: reference() is None)
+    finally:
+        gc.enable()
