@@ -160,12 +160,12 @@ def import_buffer(
             f"offset must be a multiple of the {kind.itemsize} bytes of {kind}, got {offset!r}."
         )
     start, size = int(offset), math.prod(sizes) * kind.itemsize
-    window = FileRange(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + max(size, 1))
+    file_range = FileRange(start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + max(size, 1))
     subject = f"cannot import {os.fspath(file) if isinstance(file, os.PathLike) else file!r:.200}"
     try:
         fd = _open(file)
-        _check_file(subject, os.fstat(fd.number), window.offset + window.size)
-        mapping = shm.map_window(fd, window.offset, window.size)
+        _check_file(subject, os.fstat(fd.number), file_range.offset + file_range.size)
+        mapping = shm.map_range(fd, file_range.offset, file_range.size)
     except PermissionError:
         raise PermissionDeniedError(f"{subject}: it may not be read.") from None
     except OSError as error:
@@ -174,7 +174,7 @@ def import_buffer(
         raise
     except (ValueError, OverflowError) as error:
         raise InvalidArgumentError(f"{subject}: {error}.") from None
-    return Buffer(endpoint, endpoint.adopt(fd, window, mapping), start, sizes, kind)
+    return Buffer(endpoint, endpoint.adopt(fd, file_range, mapping), start, sizes, kind)
 
 
 def _open(file: File) -> Fd:

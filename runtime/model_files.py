@@ -34,12 +34,12 @@ _LARGE_BYTES = 8 * 2**20
 class Snapshot:
     """A frozen copy of a model, from which it can be loaded again after the daemon restarts.
 
-    The model takes the first ``size`` bytes, and ``sidecars`` says where its external files follow.
+    The model takes the first ``size`` bytes, and its ``external_files`` follow.
     """
 
     fd: Fd
     size: int
-    sidecars: tuple[ExternalFile, ...] = ()
+    external_files: tuple[ExternalFile, ...] = ()
 
 
 def path_of(source: Source) -> Path | None:
@@ -99,7 +99,9 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return found.st_size, found.st_dev, found.st_ino, found.st_ctime_ns
 
 
-def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: int) -> Snapshot:
+def with_external_files(
+    model: Snapshot, path: Path, names: Sequence[str], max_bytes: int
+) -> Snapshot:
     """Return a new snapshot that also holds the named external files from beside ``path``."""
     files = []
     with shm.frozen_file("model") as (fd, copy):
@@ -109,7 +111,7 @@ def with_sidecars(model: Snapshot, path: Path, names: Sequence[str], max_bytes: 
             _append(copy, _locate(path, name), f"its external data {name!r}", max_bytes)
             files.append(ExternalFile(name, offset, copy.tell() - offset))
         copy.truncate()
-    return replace(model, fd=fd, sidecars=tuple(files))
+    return replace(model, fd=fd, external_files=tuple(files))
 
 
 def _locate(model: Path, name: str) -> Path:

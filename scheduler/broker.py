@@ -113,7 +113,7 @@ class Broker:
     def on_control(self, client: Client, message: messages.Message, fd: Fd | None) -> None:
         """Handle a message that came on the client's lifeline."""
         if isinstance(message, messages.Attach):
-            self._segments.attach(client, message.segment, message.window, fd)
+            self._segments.attach(client, message.segment, message.file_range, fd)
         elif isinstance(message, messages.Detach):
             self._segments.detach(client, message.segment)
         elif isinstance(message, messages.Unload):
@@ -179,7 +179,7 @@ class Broker:
         failed = submit.model in client.failed_loads
         status = RequestStatus.FAILED if failed else RequestStatus.REJECTED
         outcome = Outcome(submit.request, status, Failure.of(error))
-        client.direct.get(submit.line, client.lifeline).send(outcome)
+        client.direct.get(submit.direct, client.lifeline).send(outcome)
         self.counters.record(client, submit, None, status, events.Timings())
 
     def _on_core_given(self, action: events.Start | events.Resume) -> None:
@@ -219,7 +219,7 @@ class Broker:
             timings.paused_s * 1000,
             timings.preemptions,
         )
-        client.direct.get(submit.line, client.lifeline).send(outcome, request.spill)
+        client.direct.get(submit.direct, client.lifeline).send(outcome, request.spill)
         self.counters.record(client, submit, request.ref, status, timings)
         if self.tracer.on:
             self.tracer.end(request, STATUS_NAMES[status], self._now)

@@ -57,7 +57,7 @@ class Segment:
     client: Client
     fd: Fd
     size: int  # This is 0 for an imported file, whose memory is not the daemon's.
-    window: FileRange | None
+    file_range: FileRange | None
     users: int = 0
     holders: int = 1
     closed: bool = False

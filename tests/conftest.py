@@ -11,6 +11,12 @@ from tests.support.daemon import Daemon
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"serve", "shared_daemon"} & set(item.fixturenames):
+            item.add_marker("daemon")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_cache_of_the_user(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

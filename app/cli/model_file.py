@@ -32,5 +32,7 @@ class ModelFile:
         try:
             return write_portable(ModelSource(self.data), image), image.getbuffer()
         except MissingSidecarsError as missing:
-            whole = model_files.with_sidecars(self._snapshot, self.path, missing.names, _MAX_BYTES)
+            whole = model_files.with_external_files(
+                self._snapshot, self.path, missing.names, _MAX_BYTES
+            )
         return write_portable(unpack(whole, Settings().max_model_nesting), image), image.getbuffer()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from trilane.runtime.config.settings import Level
+from trilane.runtime.config.settings import PriorityName
 from trilane.runtime.protocol.client import MAX_NAME_CHARS, MAX_RANK
 
 MAX_STREAMS = 64
@@ -26,7 +26,7 @@ class Stream(msgspec.Struct, kw_only=True):
     model: Annotated[str, Meta(min_length=1)]
     name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""
     device: str = "auto"
-    priority: Level = "mid"
+    priority: PriorityName = "mid"
     timeout_ms: Annotated[float, Meta(gt=0)] = 3000
     notimode: Literal["interrupt", "polling"] = "interrupt"
     inputs: dict[str, str | Shape] = {}

@@ -26,14 +26,14 @@ _NO_MAPPING = mmap.mmap(-1, 1)
 class Segment:
     """Shared memory that the client attaches to the daemon.
 
-    One with a ``window`` was not allocated by us: it is part of an imported file, or an eventfd.
+    One with a ``file_range`` is not our own memory, but part of an imported file or an eventfd.
     """
 
     id: int
     size: int
     fd: Fd
     mapping: mmap.mmap
-    window: FileRange | None = None
+    file_range: FileRange | None = None
 
 
 class Shared(NamedTuple):
@@ -90,11 +90,11 @@ class Segments:
         weakref.finalize(segment.mapping, self._release, segment.id).atexit = False
         return segment
 
-    def adopt(self, fd: Fd, window: FileRange, mapping: mmap.mmap | None) -> Segment:
+    def adopt(self, fd: Fd, file_range: FileRange, mapping: mmap.mmap | None) -> Segment:
         """Make a segment of an existing descriptor. Its bytes count towards no limit."""
         with self.lock:
             self._check("buffer", 0)
-            segment = Segment(next(self._ids), 0, fd, mapping or _NO_MAPPING, window)
+            segment = Segment(next(self._ids), 0, fd, mapping or _NO_MAPPING, file_range)
             self._sizes[segment.id] = 0
         weakref.finalize(mapping or segment, self._release, segment.id).atexit = False
         return segment

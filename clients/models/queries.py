@@ -79,7 +79,7 @@ def offer_file(
         snapshot = model_files.snapshot(source, path, max_bytes)
         answer, fd = ask(snapshot)
         if isinstance(answer, NotLoaded) and answer.missing and path is not None:
-            return ask(model_files.with_sidecars(snapshot, path, answer.missing, max_bytes))
+            return ask(model_files.with_external_files(snapshot, path, answer.missing, max_bytes))
     except TrilaneError:
         raise
     except OSError as error:
@@ -98,7 +98,7 @@ def supported_operations(
     name = parse_name("device", device, "core")
 
     def ask(snapshot: model_files.Snapshot) -> Reply:
-        query = QuerySupport(next(endpoint.model_ids), name, snapshot.size, snapshot.sidecars)
+        query = QuerySupport(next(endpoint.model_ids), name, snapshot.size, snapshot.external_files)
         return _wait_for(endpoint, query, snapshot.fd)
 
     with naming_errors("examine", model_files.path_of(source)):

@@ -163,7 +163,7 @@ class Registration:
 
     def _offer_snapshot(self, load: Load, snapshot: model_files.Snapshot) -> Reply:
         """Take the look-up's model if the file has not changed since, and else send the copy."""
-        load.size, load.sidecars = snapshot.size, snapshot.sidecars
+        load.size, load.external_files = snapshot.size, snapshot.external_files
         if self._lookup and self._lookup[0].is_unchanged():
             self._lease = self._lookup[1]
             reply = self._offer(load, snapshot.fd)

@@ -256,7 +256,7 @@ class BurstDriver:
         _, started, ended, number, length, _ = report
         last_number, outcome = self._last_outcome
         if number != last_number or outcome is None:
-            start = control_block.NOTE_OFFSET
+            start = control_block.OUTCOME_OFFSET
             decoded = decode(RESPONSES, self._block[start : start + length])
             assert isinstance(decoded, Outcome)
             self._last_outcome, outcome = (number, decoded), decoded

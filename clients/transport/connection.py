@@ -99,7 +99,7 @@ class Connection:
         if segment.id not in self._attached:
             with self._lock:
                 if segment.id not in self._attached:
-                    self._send_control(Attach(segment.id, segment.window), segment.fd)
+                    self._send_control(Attach(segment.id, segment.file_range), segment.fd)
                     self._attached.add(segment.id)
 
     def detach(self, segment: int) -> None:
@@ -147,7 +147,7 @@ class Connection:
 
         The direct connection is given back or dropped, whatever happens.
         """
-        submit.line = direct.number
+        submit.direct = direct.number
         try:
             packet = encode(submit, self._max_message_bytes)
         except TrilaneError:

@@ -108,11 +108,11 @@ class Endpoint:
         connection.attach(segment)
         return segment
 
-    def adopt(self, fd: Fd, window: FileRange, mapping: mmap.mmap | None) -> Segment:
+    def adopt(self, fd: Fd, file_range: FileRange, mapping: mmap.mmap | None) -> Segment:
         """Make a segment of an existing descriptor, freeing the pool's idle ones if need be."""
         if not self._segments.fits(0):
             self.connection_and_pool()[1].trim()
-        return self._segments.adopt(fd, window, mapping)
+        return self._segments.adopt(fd, file_range, mapping)
 
     def eventfd(self) -> Segment:
         """Make an eventfd, as a segment, so that it can be attached for a burst."""

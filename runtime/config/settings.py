@@ -18,7 +18,7 @@ from trilane.runtime.protocol.client import MAX_NAME_CHARS, MAX_TENSORS
 
 KIB, MIB = 2**10, 2**20
 
-Level: TypeAlias = Literal["low", "mid", "high"]
+PriorityName: TypeAlias = Literal["low", "mid", "high"]
 
 
 def _number(description: str, ge: int = 1, le: int = 2**31) -> Meta:
@@ -77,10 +77,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         str | int | None, _text("share the daemon with this Unix group's users", "GROUP")
     ] = None
     max_priority: Annotated[
-        Level, _text("the highest priority of users who have none of their own", "PRIORITY")
+        PriorityName, _text("the highest priority of users who have none of their own", "PRIORITY")
     ] = "high"
     user_priority: Annotated[
-        dict[str, Level], _text("one user's highest priority; may be repeated", "USER=PRIORITY")
+        dict[str, PriorityName],
+        _text("one user's highest priority; may be repeated", "USER=PRIORITY"),
     ] = {}
 
     max_clients: Annotated[int, _number("limit on connected clients")] = 512

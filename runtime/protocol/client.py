@@ -148,20 +148,20 @@ class Hello(Message):
 
 
 class Join(Message):
-    """Make this a direct connection of the client with that token. ``line`` is its number."""
+    """Make this a direct connection of the client with that token. ``direct`` is its number."""
 
     token: Token
-    line: Annotated[int, Meta(gt=0)]
+    direct: Annotated[int, Meta(gt=0)]
 
 
 # From the client, on its lifeline.
 
 
 class Attach(Message):
-    """Share a segment. Carries a memfd of fixed size, or with a ``window`` any descriptor."""
+    """Share a segment. Carries a memfd of fixed size, or with a ``file_range`` any descriptor."""
 
     segment: Count
-    window: FileRange | None = None
+    file_range: FileRange | None = None
 
 
 class Detach(Message):
@@ -182,7 +182,7 @@ class Load(Message):
     device: Name
     warm: Priorities
     size: Count
-    sidecars: tuple[ExternalFile, ...]
+    external_files: tuple[ExternalFile, ...]
     input_conversions: ConversionSpecs = ()
     output_conversions: ConversionSpecs = ()
     if_known: bool = False
@@ -214,7 +214,7 @@ class QuerySupport(Message, tag="survey"):
     model: Count
     device: Name
     size: Count
-    sidecars: tuple[ExternalFile, ...]
+    external_files: tuple[ExternalFile, ...]
 
 
 class QueryDevices(Message, tag="devices"):
@@ -234,7 +234,7 @@ class Submit(Message):
     priority: Priority
     submitted_at: Seconds  # on CLOCK_MONOTONIC
     timeout_s: Seconds | None
-    line: Count  # the direct connection to answer on, or 0 for the lifeline
+    direct: Count  # the direct connection to answer on, or 0 for the lifeline
     slot: Annotated[int, Meta(ge=0, lt=STATUS_SLOTS)] | None  # its byte in the status table
     inputs: Annotated[tuple[Input, ...], Meta(max_length=MAX_TENSORS)]
     outputs: Annotated[tuple[OutputSlot, ...], Meta(max_length=MAX_TENSORS)]

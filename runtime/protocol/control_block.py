@@ -23,7 +23,7 @@ REPORT = struct.Struct("<QddIId")
 """The fields before offset 40, which the worker writes after each run."""
 BUSY_SINCE, BUSY_OFFSET = struct.Struct("<d"), 32
 CLOSING_OFFSET = 40
-NOTE_OFFSET = 64
+OUTCOME_OFFSET = 64
 
 
 def runs_in(block: Fd) -> int:

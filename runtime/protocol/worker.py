@@ -71,7 +71,7 @@ class Share(Message):
 
     client: int
     segment: int
-    window: wire.FileRange | None
+    file_range: wire.FileRange | None
 
 
 class Run(Message):
@@ -134,14 +134,13 @@ class Offer(Message):
 
 
 class Compiled(Message):
-    """The model is compiled. Carries a file that never changes, with the image at ``offset``.
+    """The model is compiled. Carries a file that never changes, which begins with the image.
 
     ``own`` is the model's own signature, if conversions make the caller's differ from it.
     """
 
     key: bytes
     device: str
-    offset: int
     size: int
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]

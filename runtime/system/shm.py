@@ -86,7 +86,7 @@ def map_writable(fd: Fd) -> mmap.mmap:
     return mmap.mmap(fd.number, 0)
 
 
-def map_window(fd: Fd, offset: int, size: int) -> mmap.mmap:
+def map_range(fd: Fd, offset: int, size: int) -> mmap.mmap:
     """Map part of any file, read-only if the file is. ``offset`` is a multiple of a page."""
     try:
         return mmap.mmap(fd.number, size, offset=offset)

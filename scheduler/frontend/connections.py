@@ -172,19 +172,19 @@ class ClientConnections:
         client, most = self.clients.get(join.token), messages.MAX_DIRECT_CONNECTIONS
         if client is None:
             raise UnavailableError("the daemon does not know this client.")
-        if join.line in client.direct or len(client.direct) >= most:
+        if join.direct in client.direct or len(client.direct) >= most:
             raise errors.ResourceExhaustedError(
                 f"a client may have up to {most} direct connections, each with its own number."
             )
 
         def on_end(error: TrilaneError | None) -> None:
             if error is None:
-                client.direct.pop(join.line).close()
+                client.direct.pop(join.direct).close()
             else:
                 self._on_leaving(client, error)
 
         on_request = partial(self._broker.on_request, client)
-        client.direct[join.line] = self._promote(key, on_request, on_end)
+        client.direct[join.direct] = self._promote(key, on_request, on_end)
 
     def _promote(
         self, key: int, on_message: OnMessage[Message], on_end: OnEnd
@@ -210,7 +210,7 @@ class ClientConnections:
 def _may_have_overtaken(client: Client, message: Message) -> bool:
     """Whether the message names a direct connection, or a request on one, that is not known yet."""
     if isinstance(message, messages.Submit):
-        return bool(message.line) and message.line not in client.direct
+        return bool(message.direct) and message.direct not in client.direct
     return isinstance(message, messages.Cancel) and message.request not in client.requests
 
 

@@ -19,12 +19,12 @@ class Segments:
         self._processes = processes
 
     def attach(
-        self, client: Client, segment_id: int, window: FileRange | None, fd: Fd | None
+        self, client: Client, segment_id: int, file_range: FileRange | None, fd: Fd | None
     ) -> None:
         """Add a segment. Clients know the limits and keep to them, so a refusal disconnects."""
         settings = self._settings
         # An imported file's file system could block the broker, so only workers examine it.
-        size = 0 if window and fd else shm.sealed_size(fd)
+        size = 0 if file_range and fd else shm.sealed_size(fd)
         assert fd is not None
         if segment_id in client.segments:
             raise InvalidArgumentError(f"segment {segment_id} is attached already.")
@@ -39,7 +39,7 @@ class Segments:
                 f"{format_size(total)} of shared memory is over the daemon's "
                 f"max_client_memory_mb of {settings.max_client_memory_mb}."
             )
-        client.segments[segment_id] = Segment(segment_id, client, fd, size, window)
+        client.segments[segment_id] = Segment(segment_id, client, fd, size, file_range)
         client.attached_bytes += size
         client.allocated_bytes += size
 

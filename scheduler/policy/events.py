@@ -9,7 +9,6 @@ import math
 from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
-from msgspec.structs import astuple
 
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.protocol.client import Failure
@@ -116,13 +115,6 @@ class Report(Action):
     limit: Literal["client", "total"] | None = None
     timings: Timings = field(default_factory=Timings)
     failure: Failure | None = None
-
-    def __eq__(self, other: object) -> bool:
-        """Compare the decisions, and leave out the timings and the failure that explain them."""
-        return isinstance(other, Report) and astuple(self)[:3] == astuple(other)[:3]
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
 
 
 Event: TypeAlias = Submitted | RequestEvent | ClientLeft | Ticked

@@ -42,7 +42,7 @@ class WorkerProcess(Child):
             if segment not in self._segments:
                 self._segments.add(segment)
                 segment.holders += 1
-                self.send(messages.Share(client, segment.id, segment.window), segment.fd)
+                self.send(messages.Share(client, segment.id, segment.file_range), segment.fd)
         self.send(
             messages.Run(
                 request.id,

@@ -149,7 +149,7 @@ class Stats:
             "model": request.ref.model.id,
             "core": worker.core if worker else None,
             "notimode": "polling" if channel.polls else "interrupt",
-            "runs": 0 if segment.window else control_block.runs_in(segment.fd),
+            "runs": 0 if segment.file_range else control_block.runs_in(segment.fd),
         }
 
 

@@ -27,14 +27,14 @@ def graph_of(image: memoryview) -> bytes:
     return bytes(image[end - _LENGTH.unpack_from(image, end)[0] : end])
 
 
-def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO) -> None:
+def write(model: ModelProto, external_files: Mapping[str, memoryview], image: BinaryIO) -> None:
     """Write a model's image, moving its large weights out of ``model``.
 
     No tensor keeps a location that the model's author chose, since the engine would open it.
     """
     external = []
     for tensor in model.graph.initializer:
-        data = _take_bytes(tensor, sidecars)
+        data = _take_bytes(tensor, external_files)
         may_be_sizes = len(tensor.dims) == 1 and tensor.data_type in (tensor.INT32, tensor.INT64)
         if len(data) >= _LARGE_BYTES and not may_be_sizes:  # Shape inference needs sizes inline.
             external.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
@@ -42,7 +42,7 @@ def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO
             tensor.raw_data = bytes(data)
     for tensor in _tensors_within(model):
         if tensor.data_location == tensor.EXTERNAL:
-            tensor.raw_data = bytes(_take_bytes(tensor, sidecars))
+            tensor.raw_data = bytes(_take_bytes(tensor, external_files))
     for tensor, offset, length in external:
         tensor.data_location = tensor.EXTERNAL
         for key, value in (("location", WEIGHTS), ("offset", offset), ("length", length)):
@@ -51,14 +51,16 @@ def write(model: ModelProto, sidecars: Mapping[str, memoryview], image: BinaryIO
     image.flush()
 
 
-def _take_bytes(tensor: TensorProto, sidecars: Mapping[str, memoryview]) -> bytes | memoryview:
+def _take_bytes(
+    tensor: TensorProto, external_files: Mapping[str, memoryview]
+) -> bytes | memoryview:
     """Remove a tensor's raw or external data from it, and return that data."""
     from trilane.workers.compute.importers.from_onnx.tensors import external_bytes
     from trilane.workers.compute.shapes import OperandError
 
     try:
         external = tensor.data_location == tensor.EXTERNAL
-        data = external_bytes(tensor, sidecars) if external else tensor.raw_data
+        data = external_bytes(tensor, external_files) if external else tensor.raw_data
     except OperandError as error:
         raise InvalidModelError(f"tensor {tensor.name!r} {error}") from None
     for field in ("raw_data", "data_location", "external_data"):

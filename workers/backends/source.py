@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from trilane.workers.compute.importers.listing import ListedNode
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class ModelSource:
     """A model file's bytes, with its external files as ``sidecars``, by the names that it uses.
 
@@ -60,7 +60,7 @@ class MissingSidecarsError(Exception):
 def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
     """Map a snapshot, and split it into the model and its external files."""
     try:
-        view, files = shm.map_frozen(snapshot.fd), snapshot.sidecars
+        view, files = shm.map_frozen(snapshot.fd), snapshot.external_files
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"the model's file cannot be mapped: {error}") from None
     if any(file.offset + file.size > len(view) for file in files):

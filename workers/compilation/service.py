@@ -87,12 +87,12 @@ class Compiler:
         match task:
             case Load():
                 assert fd is not None
-                return self._load(model_files.Snapshot(fd, task.size, task.sidecars), task)
+                return self._load(model_files.Snapshot(fd, task.size, task.external_files), task)
             case Install():
                 return self._install(self._settings.model[task.name])
             case QuerySupport():
                 assert fd is not None
-                source = self._open(model_files.Snapshot(fd, task.size, task.sidecars))
+                source = self._open(model_files.Snapshot(fd, task.size, task.external_files))
                 verdicts = backend_choice.support_by_node(self._registry, task.device, source)
                 return _query_result(task.model, verdicts)
             case QueryDevices():
@@ -123,7 +123,7 @@ class Compiler:
         try:
             return self._load(snapshot, load)
         except MissingSidecarsError as missing:
-            snapshot = model_files.with_sidecars(snapshot, path, missing.names, max_bytes)
+            snapshot = model_files.with_external_files(snapshot, path, missing.names, max_bytes)
         return self._load(snapshot, load)
 
     def _load(self, snapshot: model_files.Snapshot, load: Load) -> tuple[Compiled, Fd]:
@@ -189,7 +189,7 @@ class Compiler:
         )
         inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in converted)
         own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)
-        return Compiled(key, device, 0, image.size, inputs, outputs, own), image.file
+        return Compiled(key, device, image.size, inputs, outputs, own), image.file
 
 
 def _refuse_if_lookup(load: Load) -> None:

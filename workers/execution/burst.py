@@ -74,7 +74,9 @@ class Burst:
     def _write_outcome(self, outcome: Outcome) -> None:
         """Write an outcome to the control block, under a new serial number."""
         packet = encode(outcome)
-        self._block[control_block.NOTE_OFFSET : control_block.NOTE_OFFSET + len(packet)] = packet
+        self._block[control_block.OUTCOME_OFFSET : control_block.OUTCOME_OFFSET + len(packet)] = (
+            packet
+        )
         self._serial, self._length = (self._serial + 1) % 2**32, len(packet)
 
 

@@ -22,11 +22,11 @@ from trilane.workers.execution.profiling import summarise
 Compute: TypeAlias = Callable[[Sequence[Array], Checkpoint], Sequence[Array]]
 
 
-class OpenModel:
+class LoadedModel:
     """An executable with its conversions. ``run`` and ``signature`` are as the caller sees them."""
 
     def __init__(self, registry: Registry, compiled: Compiled, file: Fd, threads: int) -> None:
-        image = shm.map_frozen(file)[compiled.offset : compiled.offset + compiled.size]
+        image = shm.map_frozen(file)[: compiled.size]
         self.executable = registry.open(compiled.device, image, threads)
         self.interruptible = type(self.executable).interrupt is not Executable.interrupt
         self.signature = self._own = signature_from_wire(compiled.inputs, compiled.outputs)

@@ -63,9 +63,9 @@ class Imported(Segment):
     If a file shrinks during a run, SIGBUS kills the worker, which fails that request.
     """
 
-    def __init__(self, fd: Fd | None, window: FileRange) -> None:
+    def __init__(self, fd: Fd | None, file_range: FileRange) -> None:
         super().__init__(fd)
-        self._window = window
+        self._file_range = file_range
         self.kind = os.readlink(f"/proc/self/fd/{fd.number}") if fd else ""
         self._is_dma_buf = self.kind.startswith(("/dmabuf:", "anon_inode:dmabuf"))
 
@@ -78,7 +78,10 @@ class Imported(Segment):
         self._sync(_SYNC_END)
 
     def _check_size(self) -> None:
-        size, end = os.fstat(self.fd.number).st_size, self._window.offset + self._window.size
+        size, end = (
+            os.fstat(self.fd.number).st_size,
+            self._file_range.offset + self._file_range.size,
+        )
         if size < end:
             raise InvalidDataError(
                 f"the file of an imported buffer has shrunk to {size:,} bytes, and needs {end:,}."
@@ -91,4 +94,4 @@ class Imported(Segment):
 
     def _map(self) -> mmap.mmap:
         self._check_size()
-        return shm.map_window(self.fd, self._window.offset, self._window.size)
+        return shm.map_range(self.fd, self._file_range.offset, self._file_range.size)

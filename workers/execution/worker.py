@@ -24,7 +24,7 @@ from trilane.workers.errors import failure_of
 from trilane.workers.execution.burst import Burst
 from trilane.workers.execution.interrupter import Interrupter
 from trilane.workers.execution.io_binding import Delivery, IoBinding
-from trilane.workers.execution.loaded_model import Compute, OpenModel
+from trilane.workers.execution.loaded_model import Compute, LoadedModel
 from trilane.workers.execution.segments import Imported, Segment
 
 _MAX_BINDINGS = 64
@@ -44,7 +44,7 @@ class Worker:
         self._broker, self._registry = broker, registry
         self._threads = settings.cores_per_worker
         self._max_spill_bytes = settings.max_client_memory_mb * MIB
-        self._models: dict[int, OpenModel] = {}
+        self._models: dict[int, LoadedModel] = {}
         self._segments: dict[tuple[int, int], Segment] = {}
         self._deferred: deque[tuple[Command, Fd | None]] = deque()
         self._model_id = 0
@@ -77,7 +77,7 @@ class Worker:
                 self._unwound, ended = None, time.monotonic()
                 self._awake_until = ended + min(ended - started, self._linger_s)
             case messages.Share():
-                segment = Imported(fd, command.window) if command.window else Segment(fd)
+                segment = Imported(fd, command.file_range) if command.file_range else Segment(fd)
                 self._segments[command.client, command.segment] = segment
             case messages.LoadModel():
                 self._broker.send(self._load(command, fd))
@@ -129,7 +129,7 @@ class Worker:
             return Done(run.request, failure=failure_of(error)), None
         return Done(run.request, outputs), spill
 
-    def _bind(self, run: Run, model: OpenModel) -> IoBinding:
+    def _bind(self, run: Run, model: LoadedModel) -> IoBinding:
         if len(self._bindings) >= _MAX_BINDINGS:
             self._bindings.clear()
         binding = IoBinding(run, model.signature, self._segments, self._max_spill_bytes)
@@ -166,7 +166,7 @@ class Worker:
         try:
             if image is None:
                 raise ResourceExhaustedError("the worker is out of file descriptors.")
-            self._models[load.model] = OpenModel(
+            self._models[load.model] = LoadedModel(
                 self._registry, load.compiled, image, self._threads
             )
         except Exception as error:

@@ -63,8 +63,8 @@ def _print_report(stats: Stats) -> None:
         f"trilane {stats['version']}: {stats['status']}, pid {stats['pid']}, cores {stats['cpus']}"
     )
     print(", ".join(f"{name} {count:,}" for name, count in stats["totals"].items()))
-    levels = [level._asdict() for level in Activity(None, stats).priorities()]
-    _section(levels, ["priority"], ["queued", "p50_ms", "p99_ms"])
+    priorities = [row._asdict() for row in Activity(None, stats).priorities()]
+    _section(priorities, ["priority"], ["queued", "p50_ms", "p99_ms"])
     workers = [
         w | {"memory_mb": w["memory_bytes"] and w["memory_bytes"] / 2**20} for w in stats["workers"]
     ]

@@ -1,10 +1,11 @@
-"""The contract, clause by clause, on the pure scheduler."""
+"""The promises of docs/scheduling.md, one short history each, on the policy alone."""
 
 import collections
 import itertools
 import math
 
 import pytest
+from msgspec.structs import replace
 
 from trilane import Priority, RequestStatus
 from trilane.scheduler.cores import Cores
@@ -36,8 +37,16 @@ def submitted(id, priority, *, client=1, deadline=math.inf, at=0, held=False):
     return Submitted(Request(id, client, priority, at, deadline), held)
 
 
+class Untimed(Scheduler):
+    """Leaves the timings out of its reports, so that the tests compare only its decisions."""
+
+    def handle(self, event, now):
+        actions = super().handle(event, now)
+        return [replace(a, timings=Timings()) if isinstance(a, Report) else a for a in actions]
+
+
 def scheduler_with(*events, cores=(0,), **limits):
-    scheduler = Scheduler(Cores(cores), **limits)
+    scheduler = Untimed(Cores(cores), **limits)
     for event in events:
         scheduler.handle(event, now=0)
     return scheduler

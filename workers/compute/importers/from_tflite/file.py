@@ -133,7 +133,7 @@ def _operator_name(code: Any) -> str:
 
     That is in an old field or a new one, and the ``tflite`` package reads only one of them.
     """
-    table = code._tab  # noqa: SLF001, RUF100 (every class that FlatBuffers generates has it)
+    table = code._tab  # noqa: SLF001 (every class that FlatBuffers generates has it)
     number = max(code.DeprecatedBuiltinCode(), table.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags))
     if number == tflite.BuiltinOperator.CUSTOM:
         return f"custom operator '{_text(code.CustomCode())}'"
