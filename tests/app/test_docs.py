@@ -114,6 +114,7 @@ def without_figures(output):
     return [line.split() for line in output.splitlines()]
 
 
+@pytest.mark.daemon
 def test_the_tutorial_shows_what_its_steps_print():
     # On a busy machine a yielding LOW lane gets no CPU, by design.
     page = tutorial.PAGE.read_text().replace("trilane serve", "trilane serve --no-low-yields")

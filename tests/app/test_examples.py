@@ -16,6 +16,8 @@ from trilane.cli.parser import build_parser
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
+@pytest.mark.daemon
+@pytest.mark.download
 def test_search_finds_paragraphs_by_meaning(tmp_path):
     paragraphs = [
         "The plumber comes every October to check the heating.",
@@ -36,6 +38,7 @@ def test_search_finds_paragraphs_by_meaning(tmp_path):
 
 
 @pytest.mark.parametrize("own_model", [False, True])
+@pytest.mark.daemon
 def test_classify_sees_the_uniform(own_model):
     arguments = [shared_file("samples/grace_hopper.bmp"), "--top", "3"]
     if own_model:
@@ -46,6 +49,7 @@ def test_classify_sees_the_uniform(own_model):
     assert len(lines) == 3 and any("military uniform" in line for line in lines)
 
 
+@pytest.mark.daemon
 def test_the_camera_keeps_its_frames_beside_a_batch_job():
     command = [sys.executable, EXAMPLES / "camera.py", "--seconds", "1"]
     counts = re.findall(
@@ -57,6 +61,7 @@ def test_the_camera_keeps_its_frames_beside_a_batch_job():
     assert found["answered"] > 0
 
 
+@pytest.mark.daemon
 def test_our_side_of_the_comparison_with_other_servers_runs(tmp_path):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs 2 cores")

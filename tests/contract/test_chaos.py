@@ -1,8 +1,11 @@
 """Clauses 5 and 8 under everything at once. ``python -m benchmarks.chaos`` goes on for longer."""
 
+import pytest
+
 from tests.support.chaos import run_chaos
 
 
+@pytest.mark.daemon
 def test_chaos():
     counts = run_chaos(seed=0, phases=4)
     assert counts["outcomes"].keys() >= {"finished", "timed_out", "cancelled", "unavailable"}

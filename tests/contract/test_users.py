@@ -111,6 +111,7 @@ def test_the_default_address_is_not_trusted_if_another_user_got_there_first(
         ({"user_priority": {"no-such-user": "high"}}, "no user 'no-such-user'"),
     ],
 )
+@pytest.mark.daemon
 def test_unknown_names_stop_the_start(settings, complaint):
     with pytest.raises(trilane.InvalidArgumentError, match=complaint):
         trilane.embedded(**settings)

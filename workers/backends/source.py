@@ -28,6 +28,9 @@ class ModelSource:
     sidecars: Mapping[str, memoryview] = field(default_factory=dict)
     max_nesting: int = 16
 
+    def __hash__(self) -> int:
+        return len(self.data)
+
     @cached_property
     def format(self) -> str | None:
         """The file's format, as in ``Backend.formats``, or ``None`` if it is plainly no model.

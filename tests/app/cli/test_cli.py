@@ -86,6 +86,7 @@ def test_stats_as_json_and_as_tables_in_which_names_stay_text(daemon):
     assert r"[bold]cam\x1b[2J\nera" in table and "\x1b" not in table
 
 
+@pytest.mark.daemon
 def test_the_demo_measures_its_three_cases_on_models_that_it_builds():
     done = trilane("demo", "--seconds", 4, "--json")
     assert "seeded random weights" in done.stderr and "round 1" in done.stderr
@@ -94,6 +95,7 @@ def test_the_demo_measures_its_three_cases_on_models_that_it_builds():
     assert report["queued"]["samples"] > 0 and report["preempting"]["samples"] > 0
 
 
+@pytest.mark.daemon
 def test_the_demo_takes_the_users_models(files):
     done = trilane("demo", files / "add.onnx", files / "add.onnx", "--seconds", 1)
     assert done.returncode == 0 and "seeded" not in done.stderr

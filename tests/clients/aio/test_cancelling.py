@@ -160,6 +160,7 @@ def test_a_process_exits_after_it_gave_up_on_a_frozen_daemon(daemon, files, prep
     ],
     ids=["embedded", "dask"],
 )
+@pytest.mark.daemon
 def test_a_daemon_that_is_still_starting_ends_with_its_task(address, tmp_path, prepare, call):
     (tmp_path / "never_ready.py").write_text(NEVER_READY)
     settings = "cores=1, model={'m': 'never_ready:make'}, import_path=[file]"

@@ -127,6 +127,7 @@ async def test_closing_a_map_cancels_what_is_open(client, work):
     assert (await client.stats())["totals"]["open"] == 0
 
 
+@pytest.mark.daemon
 async def test_embedded_and_map_under_overload():
     async with trilane.aio.embedded(cores=1, max_client_requests=1) as client:
         async with await client.load(models.add(), device="core") as model:

@@ -79,12 +79,14 @@ def test_bad_options_of_connect(options, complaint):
         ({"cores": 10**5}, "may use only"),
     ],
 )
+@pytest.mark.daemon
 def test_bad_settings_of_embedded_leave_nothing_behind(private_defaults, settings, complaint):
     with pytest.raises(InvalidArgumentError, match=complaint):
         trilane.embedded(**settings)
     assert not list(private_defaults.iterdir())
 
 
+@pytest.mark.daemon
 def test_an_embedded_daemon_outlives_its_starting_thread_and_others_may_join():
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         client = thread.submit(trilane.embedded, cores=1).result()
@@ -98,6 +100,7 @@ def test_an_embedded_daemon_outlives_its_starting_thread_and_others_may_join():
 
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])
+@pytest.mark.daemon
 def test_an_embedded_daemon_ends_with_its_owner_even_if_a_forked_child_lives(files, ending):
     code = """
         client = trilane.embedded(cores=1)

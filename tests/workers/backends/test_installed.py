@@ -107,6 +107,7 @@ def test_a_config_installs_files_and_code_from_its_own_folder_and_they_survive_a
     assert plus.run(X)[0].tolist() == [1, 2, 3, 4] and twice.run(X)[0].tolist() == [0, 2, 4, 6]
 
 
+@pytest.mark.daemon
 def test_embedded_installs_what_its_owner_can_import(files):
     with trilane.embedded(
         cores=1, model={"f": python_models.add, "g": files / "add.onnx"}
@@ -139,6 +140,7 @@ def test_embedded_installs_what_its_owner_can_import(files):
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
+@pytest.mark.daemon
 def test_what_cannot_be_installed_stops_the_start_with_one_line(
     tmp_path_factory, settings, complaint
 ):

@@ -16,6 +16,7 @@ import trilane
 from tests.support import models, tflite_files
 from tests.support.daemon import TRILANE, Daemon
 from tests.support.models import X
+from trilane.backend import ModelSource
 
 PLUGIN = Path(__file__).resolve().parents[3] / "examples" / "plugin"
 
@@ -125,3 +126,8 @@ def test_a_compiled_file_needs_the_operator_too(client, environment, serve, tmp_
         trilane.NotSupportedError, match=r"'example\.SoftShrink', whose plug-in is not"
     ):
         serve().connect().load(tmp_path / "m.tvn")
+
+
+def test_sources_with_equal_bytes_are_equal():
+    first, second, other = (ModelSource(memoryview(data)) for data in (b"ab", b"ab", b"cd"))
+    assert first == second != other

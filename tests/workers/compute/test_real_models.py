@@ -45,6 +45,7 @@ def compare(model, *inputs):
     return core
 
 
+@pytest.mark.download
 def test_resnet18():
     core = compare(real_models.resnet18(), noise(1, 3, 224, 224))
     assert core.signature.inputs[0].layout == "NCHW"
@@ -79,6 +80,7 @@ def test_mnist_reads_the_digit(digit):
     ("batch", "length"),
     [(1, 1), (1, 2), (7, 3), (12, 12), (2, 32), (3, 77), (1, 128), (2, 257), (2, 512), (40, 9)],
 )
+@pytest.mark.download
 def test_minilm(minilm, minilm_session, batch, length):
     inputs = tokens(batch, length)
     assert_close(minilm.run(*inputs), run_session(minilm_session, *inputs), TOLERANCE)
@@ -112,6 +114,7 @@ def test_minilm_names_what_is_wrong_with_its_inputs(minilm):
         minilm.run(*tokens(1, 513))
 
 
+@pytest.mark.download
 def test_quantised_minilm_gives_onnxruntimes_embeddings():
     path = real_models.minilm(quantised=True)
     tokenizer = Tokenizer.from_file(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json"))
