@@ -215,7 +215,7 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
         open_timeout_ms: float | None = 30_000,
         **constraints: Unpack[Overrides],
     ) -> Burst:
-        """Hold a core, at HIGH, for runs that go past the broker. The last core is never given.
+        """Hold a core, at HIGH, for runs that bypass the broker. One core stays free of bursts.
 
         The burst makes its own buffers for tensors of a fixed size. ``timeout_ms`` is for each run.
         With POLLING the worker stays awake, and so does a blocking caller.

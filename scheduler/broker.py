@@ -89,7 +89,7 @@ class Broker:
                 for action in self.dispatcher.handle(pending[0], self._now):
                     self._handlers[type(action)](action)
                 pending.popleft()
-        except Exception as error:  # A TrilaneError would be blamed on whoever sent the event.
+        except Exception as error:  # Left as a TrilaneError, it would only disconnect a peer.
             history = self.dispatcher.describe_history()
             raise RuntimeError(f"the broker failed after these events:\n{history}") from error
 

@@ -15,6 +15,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"serve", "shared_daemon"} & set(item.fixturenames):
             item.add_marker("daemon")
+        machine = item.callspec.params.get("machine") if hasattr(item, "callspec") else None
+        if machine is not None and not machine.on_host:
+            item.add_marker("emulated")
 
 
 @pytest.fixture(scope="session", autouse=True)

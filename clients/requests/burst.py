@@ -142,8 +142,8 @@ class BurstDriver:
         rung_at = time.monotonic()
         os.eventfd_write(self.ring, 1)
         while await self._readable(deadline):
-            report = self._read_report()
-            if report[1] >= rung_at:  # or it is that of an earlier run, which nobody waited for
+            _, started_at, *_ = report = self._read_report()
+            if started_at >= rung_at:  # An earlier start is of a run that nobody waited for.
                 return self._collect(report, called_at, self._keep)
         await self._cancel()
         raise self._timeout("it was stopped")

@@ -95,6 +95,11 @@ class Job(Future[Result]):
         status = "inherited" if self._progress.endpoint.forked else self.status.name
         return f"<Job {self.id} {status}>"
 
+    def _invoke_callbacks(self) -> None:
+        """Run the callbacks and then drop them, since one that refers to the job is a cycle."""
+        super()._invoke_callbacks()  # type: ignore[misc]
+        self._done_callbacks.clear()  # type: ignore[attr-defined]
+
     def _poll(self, timeout: float | None) -> float | None:
         """Poll for the outcome if the request asks for it. Returns what is left of the timeout."""
         progress = self._progress

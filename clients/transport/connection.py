@@ -175,7 +175,7 @@ class Connection:
             self.direct_connections.give_back(direct)
             return answer, spill
         self.direct_connections.drop(direct)
-        self.close(cancelling=False)  # it ends only if the lifeline does
+        self.close(cancelling=False)  # The broker closes a direct one only with the rest.
         return self._final_outcome(submit.request), None
 
     def close(self, *, cancelling: bool = True) -> None:

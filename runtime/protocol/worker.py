@@ -90,7 +90,8 @@ class Run(Message):
 class Interrupt(Message):
     """End the present request or trial run at its next checkpoint.
 
-    If that has ended already, this does nothing: it arrives before the next one does.
+    If that has ended already, the worker reads this while it is idle and ignores it, so it cannot
+    affect a later one.
     """
 
 

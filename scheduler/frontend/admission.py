@@ -24,7 +24,7 @@ def resolve(client: Client, submit: Submit) -> tuple[ModelRef, Collection[Segmen
     try:
         return _look_up(client, submit)
     except KeyError:
-        client.lifeline.drain()  # They were sent first, but by another route.
+        client.lifeline.drain()  # The Load or Attach that it names may be unread so far.
     if failure := client.failed_loads.get(submit.model):
         raise failure.to_error()
     try:
@@ -49,6 +49,6 @@ def check_burst(submit: Submit, bursts: int, cores: int) -> None:
         raise InvalidArgumentError("a burst must be a HIGH request, and cannot be profiled.")
     if bursts + 1 >= cores:
         raise ResourceExhaustedError(
-            f"a burst holds a core, and the last is never given: the daemon has {cores}, of which "
+            f"a burst holds a core, and the last is never given to one. There are {cores}, and "
             f"bursts hold {bursts}. Close one, or use model.request."
         )

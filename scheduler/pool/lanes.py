@@ -9,7 +9,7 @@ from trilane.runtime.constraints import Priority
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy.events import Request
 from trilane.scheduler.pool.events import Output, Spawn, Terminate
-from trilane.scheduler.pool.worker import IDLE, STARTING, Worker
+from trilane.scheduler.pool.worker import IDLE, LOADING, STARTING, Worker
 
 
 class Lanes:
@@ -39,7 +39,11 @@ class Lanes:
         return max(map(len, self._lanes)) > self._cores.count
 
     def choose(self, request: Request, core: int | None, now: float) -> Worker:
-        """Return the worker of the request's lane that can run it soonest."""
+        """Return the worker of the request's lane that can run it soonest.
+
+        The best has the model and is idle. Then come one that is preparing the model, an idle one,
+        and one that is starting. Once a trial run of the model has failed, no other is waited for.
+        """
         best, best_rank = None, 0
         for worker in self._lanes[request.priority]:
             if worker.request is not None:
@@ -48,8 +52,8 @@ class Lanes:
                 if worker.pinned_to == core:
                     return worker
                 rank = 4
-            elif worker.preparing is not None:
-                rank = 3 if worker.preparing.id == request.model else 0
+            elif (model := worker.preparing) and model.id == request.model:
+                rank = 0 if model.trial_failed and worker.state is not LOADING else 3
             else:
                 rank = {IDLE: 2, STARTING: 1}.get(worker.state, 0)
             if rank > best_rank:
@@ -75,7 +79,7 @@ class Lanes:
 
     def _add_spare(self, lane: Priority, now: float) -> Worker:
         workers = self._lanes[lane]
-        if len(workers) >= 2 * self._cores.count:  # At most half of them have a request.
+        if len(workers) >= 2 * self._cores.count:  # Only one for each core can have a request.
             self.terminate(next(w for w in reversed(workers) if w.request is None), now)
         return self._add(lane)
 

@@ -16,8 +16,9 @@ TRIAL_PATIENCES = 10
 def time_limit(worker: Worker, saves_power: bool) -> float:
     """Return the time by which a worker must have left its state.
 
-    A load has no limit, or a slow one would be started again for ever. A trial run gets time in
-    proportion to what killing its worker would waste, and only its time on a core counts.
+    The load of a model that is still wanted has no limit, or a slow one would be started again
+    for ever. A trial run's limit grows with the model's load time, since killing the worker means
+    loading it again. Only its time on a core counts.
     """
     model = worker.preparing
     if model is None:

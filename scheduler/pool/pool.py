@@ -25,8 +25,9 @@ class Pool:
     A request keeps its worker from the policy's ``Start`` to its ``Report``, even once that worker
     has finished or died. So every decision finds the worker that it is about.
 
-    Work that no request waits for is left until ``Ticked``, which is due at ``alarm``. While
-    everything is warm there is none, and a request's path does not pay for it.
+    Warm-ups, time limits and spare workers are handled on ``Ticked``, which is due at ``alarm``.
+    While any of them is pending, each event sets ``alarm`` to 0, to ask for a tick. Once none is,
+    the pool is settled, and a request causes no tick.
     """
 
     def __init__(self, cores: Cores, request: Callable[[int], policy.Request], power: str) -> None:
@@ -91,7 +92,7 @@ class Pool:
             self._terminate(worker, now)
 
     def _release(self, report: policy.Report, now: float) -> None:
-        """Free the request's worker. A load that it began goes on, on borrowed cores."""
+        """Free the request's worker. One that is still loading waits for a core on loan."""
         if worker := self.assigned.pop(report.id, None):
             worker.request = None
             worker.place(None, now)
@@ -241,7 +242,7 @@ class Pool:
         self.lanes.by_id[self._cores.recall(core)].place(None, now)
 
     def _replace(self, worker: Worker, now: float) -> None:
-        """End a worker that never ran its request, if it has one, and give that to another."""
+        """Terminate a worker. If a request was waiting for it, assign that request to another."""
         self._terminate(worker, now)
         if worker.request is not None:
             self._assign(worker.request, worker.core, now)

@@ -58,7 +58,7 @@ class WarmUps:
                 worker.load(model, now)
 
     def announcements(self) -> list[Announce]:
-        """Answer each client whose model is warm, or is not getting any warmer for now."""
+        """Answer each client whose model is warm, or whose warm-up cannot go on for now."""
         due = [ref for ref, target in self._unannounced.items() if not self._progresses(target)]
         for reference in due:
             del self._unannounced[reference]

@@ -73,7 +73,7 @@ class Worker:
         self.id, self.lane, self._outputs = worker_id, lane, outputs
         self.state = STARTING
         self.since = 0.0
-        """When it entered its state, moved on by the time that it has been suspended since."""
+        """When it entered its state, plus its time suspended: ``now - since`` is time on a core."""
         self.request: Request | None = None
         self.preparing: Model | None = None
         """The model of its load or its trial run."""
@@ -108,7 +108,8 @@ class Worker:
         """Give the worker a core, or take its core away, and make the process match.
 
         A busy worker without a core is suspended. An idle one never is, since it has to unmap
-        what it is told to. So call this after a reply too, which may have crossed a ``Stop``.
+        what it is told to. So call this after each reply too: the worker may have replied just
+        before SIGSTOP arrived, and must then be continued.
         """
         self.core = core
         if core != self.pinned_to and core is not None and self.state is not STARTING:

@@ -216,7 +216,10 @@ class ForkServer:
         self._reap(self._process)
         self._connection = self._process = None
         self.backoff.failed(time.monotonic())
-        for child in [child for child in self._children.values() if child.connection]:
+        orphans = [child for child in self._children.values() if child.connection]
+        for child in orphans:  # Or the first one's death could start a request on the second.
+            child.on_disconnect()
+        for child in orphans:
             child.died("died with its fork server")
 
     def _reap(self, process: subprocess.Popen[bytes]) -> None:

@@ -61,13 +61,14 @@ class WorkerProcess(Child):
     def load(self, model: Model) -> None:
         assert model.compiled is not None
         self.send(messages.LoadModel(model.id, model.compiled), model.image)
+        self._trimmed.clear()
 
     def interrupt(self) -> None:
         self.send(messages.Interrupt())
         self.signal(messages.INTERRUPT_SIGNAL)
 
     def trim(self, model: int) -> None:
-        """Ask at most once after each request, so that a flood of these cannot pile up."""
+        """Ask at most once after each request or load, so that a flood of these cannot pile up."""
         if model not in self._trimmed:
             self._trimmed.add(model)
             self.send(messages.TrimModel(model))

@@ -123,7 +123,7 @@ class Counters:
         status: RequestStatus,
         timings: Timings,
     ) -> None:
-        """Note a request's outcome. They are counted in batches, in a third of the time."""
+        """Note a request's outcome. Counting them in batches costs a third as much."""
         log.debug("request %d of app %r: %r, %s", submit.request, client.name, status, timings)
         self._uncounted.append((client, submit, ref, status, timings))
         if len(self._uncounted) >= _BATCH:

@@ -280,3 +280,20 @@ def test_a_model_that_a_restarted_daemon_cannot_load_says_why(serve):
     for _ in range(2):
         with pytest.raises(trilane.ResourceExhaustedError, match="max_tensors"):
             model.run(X, X)
+
+
+def test_a_request_that_was_only_queued_outlives_the_fork_server(serve):
+    daemon = serve(cores=2)
+    work = daemon.connect().load(models.work(), device="core", timeout_ms=None)
+    running = [daemon.start_endless(work, priority=priority) for priority in ("high", "mid")]
+    queued = work.submit(*models.QUICK)
+    until(lambda: daemon.stats()["queues"]["mid"])
+    broker = psutil.Process(daemon.process.pid)
+    broker.suspend()  # It then hears of the fork server's end before that of any worker.
+    doomed = fork_server(daemon, "workers")
+    workers = doomed.children()
+    doomed.kill()
+    stop_being(workers)
+    broker.resume()
+    assert all(isinstance(job.exception(), OperationFailedError) for job in running)
+    assert queued.result()[0].shape == (4,)

@@ -14,6 +14,7 @@ HERE = Path(__file__)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="the other tests already run without privileges")
+@pytest.mark.daemon
 @pytest.mark.timeout(600)
 def test_the_contract_holds_for_a_user_who_is_not_root():
     clauses = ["priority", "stopping", "notimode", "overload"]

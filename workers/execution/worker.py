@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import NoReturn
+from typing import NoReturn, assert_type
 
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import ResourceExhaustedError
@@ -96,6 +96,8 @@ class Worker:
                 linux.trim_heap()
             case messages.Poll():
                 self._polls = command.on
+            case _:
+                assert_type(command, messages.Interrupt)  # Its run has ended already.
 
     def _checkpoint(self) -> None:
         """Raise if the run is interrupted or the broker is gone. Backends call it between steps."""

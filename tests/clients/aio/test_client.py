@@ -1,7 +1,9 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import gc
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import pytest
 import trilane
 from tests.support import models
 from tests.support.models import ENDLESS, QUICK, X
-from tests.support.waiting import PATIENCE_S
+from tests.support.waiting import PATIENCE_S, until
 from trilane import RequestStatus as Status
 
 
@@ -135,3 +137,18 @@ async def test_embedded_and_map_under_overload():
         address = client.address
     with pytest.raises(trilane.UnavailableError):
         trilane.connect(address)
+
+
+async def test_a_stream_and_a_callback_keep_no_result_and_no_model_alive(daemon):
+    gc.disable()
+    try:
+        async with trilane.aio.connect(daemon.address) as client:
+            model, called = await client.load(models.add(), device="core"), asyncio.Event()
+            async with model.stream(callback=lambda _: called.set()) as stream:
+                job = await stream.push(X)
+            await called.wait()
+            reference = weakref.ref(job)
+            del model, stream, job
+            await asyncio.to_thread(until, lambda: not reference() and not daemon.stats()["models"])
+    finally:
+        gc.enable()

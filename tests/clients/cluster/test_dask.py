@@ -14,7 +14,10 @@ from tests.support import models
 from tests.support.models import ENDLESS, QUICK, X
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs 2 cores")
+pytestmark = [
+    pytest.mark.daemon,
+    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs 2 cores"),
+]
 
 
 def local_cluster():
@@ -95,7 +98,6 @@ def test_work_reaches_both_and_high_preempts_low_through_dask(dask, folder):
 
 
 @pytest.mark.parametrize("daemons", [2, 1])
-@pytest.mark.daemon
 def test_a_map_finishes_with_right_results_after_a_worker_is_killed(dask, folder, daemons):
     """Where they share a daemon, it is the worker that started it."""
     dask.wait_for_workers(2)

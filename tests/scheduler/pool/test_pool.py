@@ -56,6 +56,18 @@ def test_load_returns_even_if_the_trial_run_would_never_end(world, kind, patienc
     assert [process.lane for process in world.alive if model in process.models] == [MID]
 
 
+def test_a_request_waits_out_only_one_stuck_trial_run():
+    world = World(cores=[0, 1])
+    model = world.add_model(HANGS)
+    world.warm(model, MID)
+    world.catch_up()
+    request = world.submit(model, MID)
+    world.tick()
+    world.sleep_until_the_alarm()
+    world.catch_up()
+    assert world.outcomes == {request: FINISHED} and world.now == PATIENCE_S
+
+
 def test_a_model_that_is_slow_to_load_gets_as_long_to_end_its_trial_run(world):
     model = world.add_model(HANGS)
     world.warm(model, MID)

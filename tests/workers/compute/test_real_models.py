@@ -86,6 +86,7 @@ def test_minilm(minilm, minilm_session, batch, length):
     assert_close(minilm.run(*inputs), run_session(minilm_session, *inputs), TOLERANCE)
 
 
+@pytest.mark.download
 def test_minilm_with_a_row_that_is_all_padding(minilm, minilm_session):
     ids, mask, kinds = tokens(2, 10)
     mask[1] = 0
@@ -93,6 +94,7 @@ def test_minilm_with_a_row_that_is_all_padding(minilm, minilm_session):
     assert_close(minilm.run(ids, mask, kinds), expected, TOLERANCE)
 
 
+@pytest.mark.download
 def test_minilm_is_fused_and_no_larger_than_its_file(minilm):
     assert minilm.signature.outputs[0].shape == (None, None, 384)
     assert minilm.operators().count("FusedAttention") == 6
@@ -100,10 +102,12 @@ def test_minilm_is_fused_and_no_larger_than_its_file(minilm):
     assert len(minilm.image) < 1.05 * real_models.minilm().stat().st_size
 
 
+@pytest.mark.download
 def test_minilm_takes_an_empty_batch(minilm):
     assert minilm.run(*tokens(0, 5))[0].shape == (0, 5, 384)
 
 
+@pytest.mark.download
 def test_minilm_names_what_is_wrong_with_its_inputs(minilm):
     ids, mask, kinds = tokens(2, 8)
     with pytest.raises(InvalidDataError, match=r"axis 0.*'attention_mask' of shape \(1, 8\)"):
