@@ -21,35 +21,13 @@ from trilane.clients.transport.watchdog import Watchdog
 from trilane.runtime.config.address import Address
 from trilane.runtime.constraints import Constraints, RequestStatus
 from trilane.runtime.errors import TrilaneError, UnavailableError
+from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES, Channel, encode
-from trilane.runtime.protocol.client import (
-    PROTOCOL_VERSION,
-    RESPONSES,
-    STATUS_SLOTS,
-    TOKEN_BYTES,
-    Attach,
-    Cancel,
-    ControlMessage,
-    Detach,
-    Disconnect,
-    Failure,
-    Hello,
-    Loaded,
-    ModelQuery,
-    NotLoaded,
-    Outcome,
-    QueryResult,
-    RequestMessage,
-    Response,
-    Submit,
-    Trim,
-    Unload,
-    Welcome,
-)
+from trilane.runtime.protocol.client import Failure, NotLoaded, Outcome
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 
-Reply: TypeAlias = tuple[Loaded | NotLoaded | QueryResult, Fd | None]
+Reply: TypeAlias = tuple[messages.Loaded | NotLoaded | messages.QueryResult, Fd | None]
 OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 
 OUTCOME_WAIT_S = 2.0
@@ -65,10 +43,10 @@ class Connection:
     """
 
     def __init__(self, address: Address, name: str) -> None:
-        self.welcome: Future[Welcome | Failure] = Future()
+        self.welcome: Future[messages.Welcome | Failure] = Future()
         self.ended = threading.Event()
         self._address = address
-        self._token = os.urandom(TOKEN_BYTES)
+        self._token = os.urandom(messages.TOKEN_BYTES)
         self._lock = threading.RLock()  # re-entrant, since finalisers send too
         self._closing = False
         self._reason: Failure | None = None
@@ -79,9 +57,9 @@ class Connection:
         self._max_message_bytes = MAX_MESSAGE_BYTES
         self.direct_connections = DirectConnections(address, self._token)
         with contextlib.ExitStack() as undo:
-            self._lifeline = Channel(undo.enter_context(dialing.dial(address)), RESPONSES)
+            self._lifeline = Channel(undo.enter_context(dialing.dial(address)), messages.RESPONSES)
             dialing.set_timeout(self._lifeline.socket, socket.SO_RCVTIMEO)
-            table_fd = shm.allocate("status", STATUS_SLOTS)
+            table_fd = shm.allocate("status", messages.STATUS_SLOTS)
             self.status_table = StatusTable(table_fd)
             self._context = zmq.Context()
             undo.callback(self._context.destroy)
@@ -89,7 +67,9 @@ class Connection:
             self._request_socket.setsockopt(zmq.LINGER, 0)
             self._request_socket.setsockopt(zmq.SNDHWM, 0)
             self._request_socket.connect(f"ipc://{address.requests}")
-            self._send_control(Hello(PROTOCOL_VERSION, self._token, name), table_fd)
+            self._send_control(
+                messages.Hello(messages.PROTOCOL_VERSION, self._token, name), table_fd
+            )
             self._reader = threading.Thread(target=self._read, name="trilane-reader", daemon=True)
             self._reader.start()
             undo.pop_all()
@@ -99,15 +79,15 @@ class Connection:
         if segment.id not in self._attached:
             with self._lock:
                 if segment.id not in self._attached:
-                    self._send_control(Attach(segment.id, segment.file_range), segment.fd)
+                    self._send_control(messages.Attach(segment.id, segment.file_range), segment.fd)
                     self._attached.add(segment.id)
 
     def detach(self, segment: int) -> None:
         if segment in self._attached:
             self._attached.discard(segment)
-            self._send_control(Detach(segment))
+            self._send_control(messages.Detach(segment))
 
-    def ask(self, query: ModelQuery, source: Fd | None) -> Future[Reply]:
+    def ask(self, query: messages.ModelQuery, source: Fd | None) -> Future[Reply]:
         """Send a query about a model, with its file if it has one. Returns the reply's future."""
         reply: Future[Reply] = Future()
         with self._lock:
@@ -119,13 +99,13 @@ class Connection:
         return reply
 
     def trim(self, model: int) -> None:
-        self._send_control(Trim(model))
+        self._send_control(messages.Trim(model))
 
     def unload(self, model: int) -> None:
         self._queries.pop(model, None)
-        self._send_control(Unload(model))
+        self._send_control(messages.Unload(model))
 
-    def submit(self, submit: Submit, on_outcome: OnOutcome) -> None:
+    def submit(self, submit: messages.Submit, on_outcome: OnOutcome) -> None:
         """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread."""
         packet = self._pack(submit)
         with self._lock:
@@ -138,10 +118,10 @@ class Connection:
 
     def cancel(self, request: int) -> None:
         self._watchdog.expect_now(request)
-        self._send_request(self._pack(Cancel(request)))
+        self._send_request(self._pack(messages.Cancel(request)))
 
     def exchange(
-        self, direct: DirectConnection, submit: Submit, constraints: Constraints
+        self, direct: DirectConnection, submit: messages.Submit, constraints: Constraints
     ) -> tuple[Outcome, Fd | None]:
         """Send a request and wait for its outcome. Ctrl-C cancels the request.
 
@@ -202,7 +182,7 @@ class Connection:
         self._lifeline.socket.close()
         self.direct_connections.disown()
 
-    def _pack(self, message: RequestMessage) -> bytes:
+    def _pack(self, message: messages.RequestMessage) -> bytes:
         return self._token + encode(message, self._max_message_bytes)
 
     def _send_request(self, packet: bytes) -> None:
@@ -211,7 +191,9 @@ class Connection:
                 if not self.ended.is_set():
                     self._request_socket.send(packet)
 
-    def _send_control(self, message: Hello | ControlMessage, fd: Fd | None = None) -> None:
+    def _send_control(
+        self, message: messages.Hello | messages.ControlMessage, fd: Fd | None = None
+    ) -> None:
         packet = encode(message, self._max_message_bytes)
         if self.ended.is_set():
             return
@@ -247,15 +229,15 @@ class Connection:
         finally:
             self._end()
 
-    def _deliver(self, answer: Response, fd: Fd | None) -> None:
+    def _deliver(self, answer: messages.Response, fd: Fd | None) -> None:
         if isinstance(answer, Outcome):
             self._watchdog.forget(answer.request)
             if on_outcome := self._requests.pop(answer.request, None):
                 on_outcome(answer, fd)
-        elif isinstance(answer, Loaded | NotLoaded | QueryResult):
+        elif isinstance(answer, messages.Loaded | NotLoaded | messages.QueryResult):
             if reply := self._queries.pop(answer.model, None):
                 reply.set_result((answer, fd))
-        elif isinstance(answer, Disconnect):
+        elif isinstance(answer, messages.Disconnect):
             self._reason = answer.failure
         else:
             self._max_message_bytes = answer.max_message_bytes

@@ -19,18 +19,10 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
     TrilaneError,
 )
+from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel, encode
 from trilane.runtime.protocol.client import Failure, Load, QueryDevices, QueryResult, QuerySupport
-from trilane.runtime.protocol.worker import (
-    CheckPlugins,
-    Compiled,
-    CompileResult,
-    Install,
-    NotCompiled,
-    Offer,
-    Proceed,
-    Task,
-)
+from trilane.runtime.protocol.worker import Compiled, NotCompiled
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import DTYPE_NAMES, Signature, to_wire
@@ -56,7 +48,10 @@ class Compiler:
     """Does one task for the broker: a load, an installation, a query or a check of plug-ins."""
 
     def __init__(
-        self, broker: Channel[Task | Proceed], settings: Settings, registry: Registry
+        self,
+        broker: Channel[messages.Task | messages.Proceed],
+        settings: Settings,
+        registry: Registry,
     ) -> None:
         self._broker, self._settings, self._registry = broker, settings, registry
         self._cache = Cache(settings)
@@ -64,7 +59,7 @@ class Compiler:
     def serve(self) -> None:
         """Receive one task, and send its result or its failure."""
         task, fd = self._broker.receive()
-        assert not isinstance(task, Proceed)
+        assert not isinstance(task, messages.Proceed)
         try:
             result, fd = self._do(task, fd)
         except _BrokerGoneError:
@@ -83,12 +78,12 @@ class Compiler:
             packet, fd = encode(NotCompiled(Failure.of(error))), None
         self._broker.send_packet(packet, fd)
 
-    def _do(self, task: Task, fd: Fd | None) -> tuple[CompileResult, Fd | None]:
+    def _do(self, task: messages.Task, fd: Fd | None) -> tuple[messages.CompileResult, Fd | None]:
         match task:
             case Load():
                 assert fd is not None
                 return self._load(model_files.Snapshot(fd, task.size, task.external_files), task)
-            case Install():
+            case messages.Install():
                 return self._install(self._settings.model[task.name])
             case QuerySupport():
                 assert fd is not None
@@ -97,7 +92,7 @@ class Compiler:
                 return _query_result(task.model, verdicts)
             case QueryDevices():
                 return _query_result(task.model, backend_choice.describe_all(self._registry))
-            case CheckPlugins():
+            case messages.CheckPlugins():
                 for reference in self._settings.backend:
                     if cause := self._registry.broken.get(reference):
                         raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
@@ -163,7 +158,7 @@ class Compiler:
         )
         key = cache_keys.key_of(image_key, load.input_conversions, load.output_conversions)
         try:
-            self._broker.send(Offer(key, backend.name))
+            self._broker.send(messages.Offer(key, backend.name))
             self._broker.receive()
         except (EOFError, ConnectionError):
             raise _BrokerGoneError from None

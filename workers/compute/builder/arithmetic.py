@@ -4,13 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
-from trilane.workers.compute.builder.lowering import (
-    Activation,
-    Form,
-    QuantOption,
-    stored,
-    tensor,
-)
+from trilane.workers.compute.builder import lowering
+from trilane.workers.compute.builder.lowering import Activation, Form, QuantOption, stored
 from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, IrTensor, Operand, Tensor
@@ -124,7 +119,7 @@ class ArithmeticOperators(OperatorFamily):
         quant: QuantOption = None,
     ) -> Tensor:
         """x @ weights.T + bias. Without ``keep_axes``, x is first reshaped to a matrix."""
-        lower, form, shape = self._lower, Form.like(x, quant), tensor(weights).shape
+        lower, form, shape = self._lower, Form.like(x, quant), lowering.tensor(weights).shape
         if shape is None or len(shape) != 2 or not shape[1]:
             raise OperandError(f"needs weights of shape (units, a known length), got {shape}")
         rows = x if keep_axes else lower.moved(Reshape(), x, ints([-1, shape[1]]))

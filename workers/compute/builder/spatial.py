@@ -8,15 +8,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.builder.lowering import (
-    Activation,
-    Form,
-    QuantOption,
-    Rounding,
-    make,
-    stored,
-    tensor,
-)
+from trilane.workers.compute.builder import lowering
+from trilane.workers.compute.builder.lowering import Activation, Form, QuantOption, make
 from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, Operand, Tensor
@@ -53,7 +46,7 @@ def _window(stride: Pair, padding: Padding, dilation: Pair = 1) -> dict[str, Any
 
 def _channels(image: Operand, name: str) -> int | None:
     """Check that an operand has 4 axes, and return the size of the last if it is known."""
-    shape = tensor(image).shape
+    shape = lowering.tensor(image).shape
     if shape is not None and len(shape) != 4:
         raise OperandError(f"needs {name} with 4 axes, got shape {shape}")
     return shape[3] if shape else None
@@ -72,7 +65,7 @@ class SpatialOperators(OperatorFamily):
     ) -> Tensor:
         _channels(operands[0], "x"), _channels(operands[1], "weights")
         y = self._lower.product(op, operands, order, form)
-        return self._lower.finish(y, form, activation, Rounding.twice(*operands[:2], form))
+        return self._lower.finish(y, form, activation, lowering.Rounding.twice(*operands[:2], form))
 
     @operator(2)
     def conv(
@@ -164,7 +157,7 @@ class SpatialOperators(OperatorFamily):
     ) -> Tensor:
         """The maximum of each window."""
         lower, op = self._lower, self._pool(MaxPool, size, stride, padding)
-        if tensor(x).quant:  # The largest integer stands for the largest value.
+        if lowering.tensor(x).quant:  # The largest integer stands for the largest value.
             largest = lower.moved(op, x)
             return lower.on_steps(lambda y: y, largest, Form.keeping(x, quant), activation)
         return lower.on_steps(partial(lower.emit, op), x, Form.keeping(x, quant), activation)
@@ -214,7 +207,9 @@ class SpatialOperators(OperatorFamily):
         op = _resize("linear", align_corners, "half_pixel" if half_pixel else None)
         _channels(x, "x")
         lower, form = self._lower, Form.keeping(x, quant)
-        return lower.on_steps(lambda y: lower.emit(op, y, None, None, stored(size)), x, form)
+        return lower.on_steps(
+            lambda y: lower.emit(op, y, None, None, lowering.stored(size)), x, form
+        )
 
     @operator(101)
     def resize_nearest(
@@ -223,7 +218,7 @@ class SpatialOperators(OperatorFamily):
         """x, resized to a (height, width) by repeating and dropping pixels."""
         op = _resize("nearest", align_corners, "tf_half_pixel_for_nn" if half_pixel else None)
         _channels(x, "x")
-        return self._lower.moved(op, x, None, None, stored(size))
+        return self._lower.moved(op, x, None, None, lowering.stored(size))
 
 
 def _resize(mode: str, align_corners: bool, centred: str | None) -> Resize:

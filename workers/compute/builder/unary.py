@@ -8,15 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import DTypeLike
 
-from trilane.workers.compute.builder.lowering import (
-    Activation,
-    Form,
-    QuantOption,
-    Rounding,
-    make,
-    stored,
-    tensor,
-)
+from trilane.workers.compute.builder import lowering
+from trilane.workers.compute.builder.lowering import Form, QuantOption, tensor
 from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import IrTensor, Operand, Tensor
@@ -33,7 +26,7 @@ class UnaryOperators(OperatorFamily):
     def _map(self, op: Operator, x: Operand, form: Form) -> Tensor:
         return self._lower.on_real(partial(self._lower.emit, op), x, form)
 
-    def _clamp(self, activation: Activation, x: Operand, quant: QuantOption) -> Tensor:
+    def _clamp(self, activation: lowering.Activation, x: Operand, quant: QuantOption) -> Tensor:
         return self._lower.on_steps(lambda values: values, x, Form.keeping(x, quant), activation)
 
     @operator(19)
@@ -165,7 +158,7 @@ class UnaryOperators(OperatorFamily):
     ) -> Tensor:
         """x / (bias + alpha * the sum of the squares within ``radius`` channels) ** beta"""
         size = 2 * radius + 1
-        op = make(normalisation.LRN, size=size, bias=bias, alpha=alpha * size, beta=beta)
+        op = lowering.make(normalisation.LRN, size=size, bias=bias, alpha=alpha * size, beta=beta)
         return self._map(op, x, Form.like(x, quant))
 
     @operator(23)
@@ -179,7 +172,7 @@ class UnaryOperators(OperatorFamily):
     def quantize(self, x: Operand, dtype: DTypeLike, quant: tuple[float, int]) -> Tensor:
         """The stored integers nearest to x, which is float or has another quant."""
         form = Form.quantised(np.dtype(dtype), quant)
-        rounding = Rounding.half_away(0) if tensor(x).quant else None
+        rounding = lowering.Rounding.half_away(0) if tensor(x).quant else None
         return self._lower.finish(self._lower.real(x, form.unit, form), form, None, rounding)
 
     @operator(12)
@@ -210,7 +203,7 @@ class UnaryOperators(OperatorFamily):
         self, x: Operand, dtype: DTypeLike, *, saturate: bool = True, quant: QuantOption = None
     ) -> Tensor:
         """The stored elements in another type, whatever their quant. Fractions are dropped."""
-        lower, values, wanted = self._lower, stored(x), np.dtype(dtype)
+        lower, values, wanted = self._lower, lowering.stored(x), np.dtype(dtype)
         if saturate and wanted.kind in "iu" and not np.can_cast(values.dtype, wanted):
             if values.dtype.kind == "f":
                 values = lower.cast(values, np.float64)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from trilane.runtime.tensors import Array
+from trilane.workers.compute import shapes
 from trilane.workers.compute.ops.base import (
     INDICES,
     NUMBERS,
@@ -16,15 +17,7 @@ from trilane.workers.compute.ops.base import (
     register,
     sizes,
 )
-from trilane.workers.compute.shapes import (
-    OperandError,
-    Shape,
-    TensorMeta,
-    Unknown,
-    check_same,
-    resolve_axis,
-    with_dim,
-)
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta
 from trilane.workers.compute.workspace import DType, Workspace
 
 _INT64 = np.dtype(np.int64)
@@ -42,7 +35,7 @@ class ArgExtremum(Operator):
     result_type = _INT64
 
     def shape(self, x: TensorMeta) -> Shape:
-        axis = resolve_axis(self.axis, x.rank)
+        axis = shapes.resolve_axis(self.axis, x.rank)
         if x.shape[axis] == 0:
             raise OperandError(f"cannot search the empty axis {axis} of shape {x.shape}")
         return (*x.shape[:axis], *[1] * self.keepdims, *x.shape[axis + 1 :])
@@ -78,11 +71,11 @@ class TopK(Operator):
         return [shared, _INT64]
 
     def shape(self, x: TensorMeta, k: TensorMeta) -> list[Shape]:
-        axis, count = resolve_axis(self.axis, x.rank), k.number()
+        axis, count = shapes.resolve_axis(self.axis, x.rank), k.number()
         size = x.shape[axis]
         if isinstance(count, int) and isinstance(size, int) and count > size:
             raise OperandError(f"cannot pick {count} of {size} elements")
-        return [with_dim(x.shape, axis, count)] * 2
+        return [shapes.with_dim(x.shape, axis, count)] * 2
 
     def run(self, work: Workspace, values: Array, places: Array, x: Array, k: Array) -> None:
         reverse = (
@@ -127,13 +120,13 @@ class SuppressOverlaps(Operator):
         if scores.rank != 3:
             raise OperandError(f"needs scores by image, class and box, got shape {scores.shape}")
         images, classes, count = scores.shape
-        check_same(boxes.shape, (images, count, 4), "tensor of boxes")
+        shapes.check_same(boxes.shape, (images, count, 4), "tensor of boxes")
         for threshold in filter(None, thresholds):
             threshold.number()
         each = most.number() if most else 0
         if isinstance(each, int) and isinstance(count, int):
             return [(images * classes * max(min(each, count), 0), 3), (1,)]
-        return [(Unknown(), 3), (1,)]
+        return [(shapes.Unknown(), 3), (1,)]
 
     def run(self, work: Workspace, chosen: Array, length: Array, *operands: Any) -> None:
         boxes, scores, _, overlap, floor = operands

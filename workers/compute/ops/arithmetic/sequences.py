@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import Array
+from trilane.workers.compute import shapes
 from trilane.workers.compute.ops.base import (
     INDICES,
     INTEGERS,
@@ -20,14 +21,7 @@ from trilane.workers.compute.ops.base import (
     Operator,
     register,
 )
-from trilane.workers.compute.shapes import (
-    OperandError,
-    Shape,
-    TensorMeta,
-    Unknown,
-    check_same,
-    resolve_axis,
-)
+from trilane.workers.compute.shapes import Shape, TensorMeta, resolve_axis
 from trilane.workers.compute.workspace import DType, Workspace
 
 
@@ -40,10 +34,10 @@ class Range(Operator):
 
     def shape(self, *operands: TensorMeta) -> Shape:
         start, limit, delta = numbers = [operand.number() for operand in operands]
-        if Unknown in map(type, numbers):
-            return (Unknown(),)
+        if shapes.Unknown in map(type, numbers):
+            return (shapes.Unknown(),)
         if delta == 0 or not all(map(math.isfinite, numbers)):
-            raise OperandError(f"cannot count from {start} to {limit} in steps of {delta}")
+            raise shapes.OperandError(f"cannot count from {start} to {limit} in steps of {delta}")
         count = -((start - limit) // delta) if isinstance(delta, int) else (limit - start) / delta
         return (math.ceil(min(max(count, 0), 2**62)),)
 
@@ -118,7 +112,7 @@ class LshBits(Operator):
     def shape(self, x: TensorMeta, seeds: TensorMeta, weights: TensorMeta | None) -> Shape:
         resolve_axis(0, x.rank)
         if weights:
-            check_same(weights.shape, x.shape[:1], "list of weights")
+            shapes.check_same(weights.shape, x.shape[:1], "list of weights")
         return seeds.shape
 
     def run(

@@ -8,17 +8,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from trilane.runtime.tensors import Array
+from trilane.workers.compute import shapes
 from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, register
 from trilane.workers.compute.ops.layers.windows import Axis, Padding, Windowed, WindowSize, taps_of
-from trilane.workers.compute.shapes import (
-    Dim,
-    OperandError,
-    Shape,
-    TensorMeta,
-    Unknown,
-    check_same,
-    differ,
-)
+from trilane.workers.compute.shapes import Dim, TensorMeta, Unknown
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -34,15 +27,17 @@ class ConvTranspose(Windowed, kw_only=True):
     operands = (Operand("x"), Operand("weights"), Operand("bias", optional=True))
     types = WIDE_FLOATS
 
-    def shape(self, x: TensorMeta, weights: TensorMeta, bias: TensorMeta | None) -> Shape:
+    def shape(self, x: TensorMeta, weights: TensorMeta, bias: TensorMeta | None) -> shapes.Shape:
         kernel = weights.shape[:-2]
         self.check_rank(x.shape, len(kernel), self.output_padding, self.output_shape)
-        check_same(self.kernel_shape or kernel, kernel, "declared kernel")
+        shapes.check_same(self.kernel_shape or kernel, kernel, "declared kernel")
         channels, filters = weights.shape[-2], weights.shape[-1] * self.group
-        if differ(x.shape[-1], channels) or differ(channels // self.group * self.group, channels):
-            raise OperandError(f"needs {channels} input channels in {self.group} groups")
+        if shapes.differ(x.shape[-1], channels) or shapes.differ(
+            channels // self.group * self.group, channels
+        ):
+            raise shapes.OperandError(f"needs {channels} input channels in {self.group} groups")
         if bias:
-            check_same(bias.shape, (filters,), "bias")
+            shapes.check_same(bias.shape, (filters,), "bias")
         return (x.shape[0], *self.spatial_shape(x.shape, kernel), filters)
 
     def _outputs(self, index: int, size: Dim, taps: Dim, rank: int) -> Dim:
@@ -50,7 +45,7 @@ class ConvTranspose(Windowed, kw_only=True):
             return Unknown()
         outputs = self._axis(index, size, taps, rank).outputs
         if min(size, taps, outputs) < 1:
-            raise OperandError(f"leaves nothing of an axis of size {size}")
+            raise shapes.OperandError(f"leaves nothing of an axis of size {size}")
         return outputs
 
     def _axis(self, index: int, size: int, taps: int, rank: int) -> Axis:

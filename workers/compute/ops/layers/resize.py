@@ -10,6 +10,7 @@ import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.tensors import Array
+from trilane.workers.compute import shapes
 from trilane.workers.compute.ops.base import (
     ALL_TYPES,
     FLOATS,
@@ -20,15 +21,7 @@ from trilane.workers.compute.ops.base import (
     register,
     sizes,
 )
-from trilane.workers.compute.shapes import (
-    OperandError,
-    Shape,
-    TensorMeta,
-    Unknown,
-    check_same,
-    is_static,
-    resolve_axes,
-)
+from trilane.workers.compute.shapes import OperandError, TensorMeta, Unknown
 from trilane.workers.compute.workspace import DType, Workspace
 
 
@@ -91,17 +84,19 @@ class Resize(Operator):
         return self.coordinate_transformation_mode == "tf_crop_and_resize"
 
     def resized_axes(self, rank: int) -> tuple[int, ...]:
-        return resolve_axes(self.axes or range(rank), rank)
+        return shapes.resolve_axes(self.axes or range(rank), rank)
 
     def dtype(self, shared: DType) -> DType:
         if shared.kind != "f" and (self.mode != "nearest" or self.crops):
             raise NotSupportedError(f"interpolation of {shared}")
         return shared
 
-    def shape(self, x: TensorMeta, roi: TensorMeta | None, *targets: TensorMeta | None) -> Shape:
+    def shape(
+        self, x: TensorMeta, roi: TensorMeta | None, *targets: TensorMeta | None
+    ) -> shapes.Shape:
         axes, result = self.resized_axes(x.rank), list(x.shape)
         if self.crops:
-            check_same(roi.shape if roi else (), (2 * len(axes),), "region")
+            shapes.check_same(roi.shape if roi else (), (2 * len(axes),), "region")
         for axis, (_, length, _) in zip(axes, self._stretches(x.shape, *targets), strict=True):
             if x.shape[axis] == 0 and isinstance(length, int) and length:
                 raise OperandError(f"cannot stretch the empty axis {axis} of shape {x.shape}")
@@ -109,16 +104,16 @@ class Resize(Operator):
         return tuple(result)
 
     def _stretches(
-        self, shape: Shape, scales: TensorMeta | None, wanted: TensorMeta | None
+        self, shape: shapes.Shape, scales: TensorMeta | None, wanted: TensorMeta | None
     ) -> list[Any]:
         """Return the fields of a ``_Stretch`` for each axis. Some may be unknown when compiling."""
         have: list[Any] = [shape[axis] for axis in self.resized_axes(len(shape))]
         given = [operand for operand in (scales, wanted) if operand and operand.shape != (0,)]
         if len(given) != 1:
-            if not all(is_static(operand.shape) for operand in given):
+            if not all(shapes.is_static(operand.shape) for operand in given):
                 return [(size, Unknown(), None) for size in have]
             raise OperandError("needs either scales or sizes")
-        check_same(given[0].shape, (len(have),), "list of scales or sizes")
+        shapes.check_same(given[0].shape, (len(have),), "list of scales or sizes")
         if given[0].data is None:
             return [(size, Unknown(), None) for size in have]
         numbers: list[Any] = given[0].data.tolist()
@@ -126,7 +121,7 @@ class Resize(Operator):
             return list(map(_scaled, have, numbers))
         if self.keep_aspect_ratio_policy == "stretch":
             return [(size, length, length) for size, length in zip(have, numbers, strict=True)]
-        if not is_static((*have, *numbers)):
+        if not shapes.is_static((*have, *numbers)):
             return [(size, Unknown(), None) for size in have]
         ratios: list[float] = [
             length / max(size, 1) for size, length in zip(have, numbers, strict=True)

@@ -9,15 +9,9 @@ import numpy as np
 from msgspec import Meta
 
 from trilane.runtime.tensors import Array
+from trilane.workers.compute import shapes
 from trilane.workers.compute.ops.base import INDICES, Operand, Operator, register
-from trilane.workers.compute.shapes import (
-    OperandError,
-    Shape,
-    TensorMeta,
-    UndecidedError,
-    check_same,
-    resolve_axis,
-)
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta
 from trilane.workers.compute.workspace import DType, Workspace
 
 
@@ -37,7 +31,7 @@ class Gather(Operator):
     """Whether a negative index counts from the end."""
 
     def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
-        axis = resolve_axis(self.axis, x.rank)
+        axis = shapes.resolve_axis(self.axis, x.rank)
         return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
 
     def check(self, x: Array, indices: Array) -> None:
@@ -96,7 +90,7 @@ class GatherElements(Operator):
     operands = (Operand("x"), Operand("indices", INDICES))
 
     def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
-        axis = resolve_axis(self.axis, x.rank)
+        axis = shapes.resolve_axis(self.axis, x.rank)
         beyond = (
             other != axis and isinstance(size, int) and isinstance(count, int) and count > size
             for other, (size, count) in enumerate(zip(x.shape, indices.shape, strict=False))
@@ -119,10 +113,10 @@ def _selected_shape(x: TensorMeta, indices: TensorMeta, batch: int = 0) -> Shape
     """
     depth = indices.shape[-1] if indices.rank else 0
     if not isinstance(depth, int):
-        raise UndecidedError
+        raise shapes.UndecidedError
     if batch >= indices.rank or not 1 <= depth <= x.rank - batch:
         raise OperandError(f"cannot index shape {x.shape} with shape {indices.shape}")
-    check_same(indices.shape[:batch], x.shape[:batch], "batch of indices")
+    shapes.check_same(indices.shape[:batch], x.shape[:batch], "batch of indices")
     return (*indices.shape[:-1], *x.shape[batch + depth :])
 
 
@@ -156,7 +150,7 @@ class ScatterND(Operator):
     operands = (Operand("x"), Operand("indices", INDICES), Operand("updates"))
 
     def shape(self, x: TensorMeta, indices: TensorMeta, updates: TensorMeta) -> Shape:
-        check_same(updates.shape, _selected_shape(x, indices), "tensor of updates")
+        shapes.check_same(updates.shape, _selected_shape(x, indices), "tensor of updates")
         return x.shape
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array, updates: Array) -> None:

@@ -7,20 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from trilane.runtime.tensors import Array
+from trilane.workers.compute import shapes
 from trilane.workers.compute.ops.base import Operand, Operator, register, sizes
-from trilane.workers.compute.shapes import (
-    Dim,
-    OperandError,
-    Shape,
-    TensorMeta,
-    UndecidedError,
-    Unknown,
-    differ,
-    is_static,
-    product,
-    resolve_axes,
-    resolve_axis,
-)
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, product
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -49,7 +38,7 @@ class Reshape(View):
         wanted = shape.dims()
         kept = [axis for axis, dim in enumerate(wanted) if self._keeps(x, axis, dim)]
         # A size that only a run will tell may turn out to be 0 or -1, which mean something else.
-        result = [dim if isinstance(dim, int) else Unknown() for dim in wanted]
+        result = [dim if isinstance(dim, int) else shapes.Unknown() for dim in wanted]
         for axis in kept:
             result[axis] = x.shape[axis]
         if -1 in wanted:
@@ -59,11 +48,11 @@ class Reshape(View):
             used = product(dim for axis, dim in enumerate(result) if axis not in (free, *kept))
             result[free] = have // used if used != 0 else -1
         invalid = any(isinstance(dim, int) and dim < 0 for dim in result)
-        if invalid or differ(product(result), product(x.shape)):
+        if invalid or shapes.differ(product(result), product(x.shape)):
             raise OperandError(f"cannot reshape {x.shape} to {wanted}")
         return tuple(result)
 
-    def _keeps(self, x: TensorMeta, axis: int, dim: Dim) -> bool:
+    def _keeps(self, x: TensorMeta, axis: int, dim: shapes.Dim) -> bool:
         """Whether a wanted size is known to be the one that ``x`` has on the same axis."""
         if dim == 0 and not self.allowzero:
             if axis >= x.rank:
@@ -77,7 +66,7 @@ class Flatten(View):
     axis: int = 1
 
     def shape(self, x: TensorMeta) -> Shape:
-        axis = x.rank if self.axis == x.rank else resolve_axis(self.axis, x.rank)
+        axis = x.rank if self.axis == x.rank else shapes.resolve_axis(self.axis, x.rank)
         return product(x.shape[:axis]), product(x.shape[axis:])
 
 
@@ -87,13 +76,13 @@ class Squeeze(View):
 
     def shape(self, x: TensorMeta, axes: TensorMeta | None) -> Shape:
         if axes is None:
-            if not is_static(x.shape):
-                raise UndecidedError
+            if not shapes.is_static(x.shape):
+                raise shapes.UndecidedError
             return tuple(dim for dim in x.shape if dim != 1)
-        if not axes.ints() and (1 in x.shape or not is_static(x.shape)):
+        if not axes.ints() and (1 in x.shape or not shapes.is_static(x.shape)):
             raise OperandError("has an empty list of axes, on whose meaning engines disagree")
-        dropped = resolve_axes(axes.ints(), x.rank)
-        if any(differ(x.shape[axis], 1) for axis in dropped):
+        dropped = shapes.resolve_axes(axes.ints(), x.rank)
+        if any(shapes.differ(x.shape[axis], 1) for axis in dropped):
             raise OperandError(f"needs size 1 on axes {dropped}, got shape {x.shape}")
         return tuple(dim for axis, dim in enumerate(x.shape) if axis not in dropped)
 
@@ -105,6 +94,6 @@ class Unsqueeze(View):
     def shape(self, x: TensorMeta, axes: TensorMeta) -> Shape:
         added = axes.ints()
         result = list(x.shape)
-        for axis in sorted(resolve_axes(added, x.rank + len(added))):
+        for axis in sorted(shapes.resolve_axes(added, x.rank + len(added))):
             result.insert(axis, 1)
         return tuple(result)
