@@ -27,7 +27,7 @@ from trilane.scheduler.policy.scheduler import Scheduler
 from trilane.scheduler.pool.events import Announce
 from trilane.scheduler.processes.forkserver import ForkServers
 from trilane.scheduler.processes.workers import WorkerProcesses
-from trilane.scheduler.state import Client, ModelRef, OpenRequest
+from trilane.scheduler.state import Client, OpenRequest
 from trilane.scheduler.stats.counters import Counters
 from trilane.scheduler.stats.trace import Tracer
 
@@ -173,7 +173,12 @@ class Broker:
         ref.users += 1
         for segment in segments:
             segment.users += 1
-        self.decide(_submitted(request_id, submit, client, ref))
+        sent_at, timeout_s = min(submit.submitted_at, time.monotonic()), submit.timeout_s
+        deadline = math.inf if timeout_s is None else sent_at + timeout_s
+        for_policy = events.Request(
+            request_id, client.id, submit.priority, sent_at, deadline, ref.model.id, ref.name
+        )
+        self.decide(events.Submitted(for_policy, ref.model.compiled is None))
 
     def _refuse(self, client: Client, submit: Submit, error: TrilaneError) -> None:
         failed = submit.model in client.failed_loads
@@ -246,13 +251,3 @@ class Broker:
             client.direct.popitem()[1].close()
         client.status_table.close()
         self.counters.record_departure(client)
-
-
-def _submitted(request_id: int, submit: Submit, client: Client, ref: ModelRef) -> events.Submitted:
-    """Describe a request to the policy. It is held back while its model compiles."""
-    submitted_at = min(submit.submitted_at, time.monotonic())
-    deadline = math.inf if submit.timeout_s is None else submitted_at + submit.timeout_s
-    request = events.Request(
-        request_id, client.id, submit.priority, submitted_at, deadline, ref.model.id, ref.name
-    )
-    return events.Submitted(request, ref.model.compiled is None)

@@ -12,10 +12,8 @@ from trilane.scheduler.pool import events as pool
 from trilane.scheduler.pool.pool import Pool
 
 Event: TypeAlias = policy.Event | pool.Event
-Action: TypeAlias = policy.Action | pool.Action
 
-HISTORY_LENGTH = 256
-_ENDINGS = policy.Finished, policy.Failed
+HISTORY_LENGTH = 64
 
 
 class Dispatcher:
@@ -31,35 +29,36 @@ class Dispatcher:
         self.policy = scheduler
         self.pool = Pool(cores, scheduler.request, power)
         self.history: deque[tuple[float, Event]] = deque(maxlen=HISTORY_LENGTH)
+        self._actions, self._for_policy = self.pool.actions, self.pool.for_policy
+        self._handlers = {**self.pool.handlers, policy.Ticked: self._tick}
 
     def next_alarm(self) -> float:
         """Return the time at which ``Ticked`` is due. It is in the past while there is work."""
-        return min(self.policy.next_alarm(), self.pool.alarm)
+        return min(self.policy.alarms.lowest, self.pool.alarm)
 
-    def handle(self, event: Event, now: float) -> list[Action]:
+    def handle(self, event: Event, now: float) -> list[pool.Action]:
         self.history.append((now, event))
-        actions: list[Action] = []
-        for_policy: list[policy.Event] = []
-        if isinstance(event, pool.Event) or (
-            isinstance(event, policy.Ticked) and now < self.policy.next_alarm()
-        ):
-            self._tell_pool(event, now, actions, for_policy)
+        handlers, actions, for_policy = self._handlers, self._actions, self._for_policy
+        if handler := handlers.get(type(event)):
+            handler(event, now)
         else:
-            for_policy.append(event)
-        for item in for_policy:  # The list grows as the pool answers.
-            for decision in self.policy.handle(item, now):
-                self._tell_pool(decision, now, actions, for_policy)
+            for_policy.append(event)  # type: ignore[arg-type]
+        while for_policy:
+            for decision in self.policy.handle(for_policy.popleft(), now):
+                handlers[type(decision)](decision, now)
                 actions.append(decision)
-        return actions
+        if not self.pool.settled and (actions or not isinstance(event, policy.Ticked)):
+            self.pool.alarm = 0.0
+        taken = actions.copy()
+        actions.clear()
+        return taken
 
     def describe_history(self) -> str:
         return "\n".join(f"{now!r}: {event!r}" for now, event in self.history)
 
-    def _tell_pool(
-        self, item: pool.Input, now: float, actions: list[Action], for_policy: list[policy.Event]
-    ) -> None:
-        for output in self.pool.handle(item, now):
-            if isinstance(output, _ENDINGS):
-                for_policy.append(output)
-            else:
-                actions.append(output)
+    def _tick(self, ticked: policy.Ticked, now: float) -> None:
+        """Serve the policy's alarms first. The pool's are left for the next ``Ticked``."""
+        if self.policy.alarms.lowest <= now:
+            self._for_policy.append(ticked)
+        else:
+            self.pool.tick(now)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 
 
 class IdHeap:
@@ -10,30 +11,33 @@ class IdHeap:
 
     def __init__(self) -> None:
         self._heap: list[tuple[float, int]] = []
+        """The entry on top is never one that was withdrawn."""
         self._ranks: dict[int, float] = {}
+        self.lowest = math.inf
+        """The lowest rank, or infinity while there is no member."""
 
     def __len__(self) -> int:
         return len(self._ranks)
 
+    def first(self) -> int | None:
+        """Return the member with the lowest rank."""
+        return self._heap[0][1] if self._heap else None
+
     def put(self, member: int, rank: float) -> None:
         """Add a member, or change its rank."""
+        if member in self._ranks:
+            self.discard(member)
         self._ranks[member] = rank
         heapq.heappush(self._heap, (rank, member))
-        if len(self._heap) > 2 * len(self._ranks) + 64:
-            self._heap = [(rank, member) for member, rank in self._ranks.items()]
-            heapq.heapify(self._heap)
+        self.lowest = self._heap[0][0]
 
     def discard(self, member: int) -> None:
-        self._ranks.pop(member, None)
-        if not self._ranks:
-            self._heap.clear()
-
-    def first(self) -> tuple[float, int] | None:
-        """Return the lowest rank and its member."""
-        heap = self._heap
-        while heap:
-            rank, member = heap[0]
-            if self._ranks.get(member) == rank:
-                return heap[0]
+        heap, ranks = self._heap, self._ranks
+        ranks.pop(member, None)
+        if not ranks:
+            heap.clear()
+        elif len(heap) > 2 * len(ranks) + 64:
+            heap[:] = sorted((rank, member) for member, rank in ranks.items())
+        while heap and ranks.get(heap[0][1]) != heap[0][0]:
             heapq.heappop(heap)
-        return None
+        self.lowest = heap[0][0] if heap else math.inf

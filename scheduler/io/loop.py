@@ -56,8 +56,8 @@ class Loop:
 
     def turn(self, wake_at: float = math.inf) -> None:
         """Sleep until there is something to do, or until ``wake_at``; then do it."""
-        if self._callbacks and (timer := self._timers.first()):
-            wake_at = min(wake_at, timer[0])
+        if self._callbacks:
+            wake_at = min(wake_at, self._timers.lowest)
         left_s = wake_at - time.monotonic()
         if left_s > _LONGEST_WAIT_S:
             left_s = -1 if left_s == math.inf else _LONGEST_WAIT_S
@@ -73,9 +73,9 @@ class Loop:
 
     def _fire_timers(self) -> None:
         now = time.monotonic()
-        while (timer := self._timers.first()) and timer[0] <= now:
-            self._timers.discard(timer[1])
-            self._callbacks.pop(timer[1])()
+        while self._timers.lowest <= now and (timer := self._timers.first()) is not None:
+            self._timers.discard(timer)
+            self._callbacks.pop(timer)()
 
     def close(self) -> None:
         self._handlers.clear()

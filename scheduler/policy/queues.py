@@ -27,8 +27,7 @@ class Fifo:
         self._heap.discard(request.id)
 
     def first(self) -> int | None:
-        first = self._heap.first()
-        return None if first is None else first[1]
+        return self._heap.first()
 
     def started(self, request: Request) -> None:
         """Note that a request got a core, whether or not it had to queue."""

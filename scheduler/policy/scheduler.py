@@ -76,30 +76,27 @@ class Scheduler:
         self._entries: dict[int, _Entry] = {}
         self._backlogs = [_Backlog(QUEUES[order]()) for _ in Priority]
         self._waiting = 0
-        self._alarms = IdHeap()
-        """Each request's deadline, or once it is interrupted the end of its grace."""
-        self._quiet_until = math.inf  # No alarm is earlier than this.
+        self.alarms = IdHeap()
+        """Each request's deadline, or once it is interrupted the end of its grace.
+
+        ``Ticked`` is due at the lowest of them.
+        """
         self._actions: list[Action] = []
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
+        """Apply an event, and return the decisions. An outcome beats an alarm that is due."""
         self._actions = []
-        if isinstance(event, events.RequestEvent):
-            if entry := self._entries.get(event.id):
-                self._apply(event, entry, now)
-        elif isinstance(event, events.ClientLeft):
-            self._cancel_client(event.client, now)
-        if now >= self._quiet_until:
-            self._fire_alarms(now)
-        if isinstance(event, events.Submitted):  # By now, expired requests count against no limit.
+        if isinstance(event, events.Submitted):
+            if self.alarms.lowest <= now:  # Requests that have expired count against no limit.
+                self._fire_alarms(now)
             self._admit(event.request, event.held, now)
+        else:
+            self._apply(event, now)
+            if self.alarms.lowest <= now:
+                self._fire_alarms(now)
         if self._waiting:
             self._dispatch(now)
         return self._actions
-
-    def next_alarm(self) -> float:
-        """Return the time at which ``Ticked`` is due, if nothing else happens first."""
-        alarm = self._alarms.first()
-        return math.inf if alarm is None else alarm[0]
 
     def request(self, request_id: int) -> Request:
         return self._entries[request_id].request
@@ -118,8 +115,13 @@ class Scheduler:
         view.move(entry.status, now)
         return view.status, view.timings
 
-    def _apply(self, event: events.RequestEvent, entry: _Entry, now: float) -> None:
-        if isinstance(event, events.Finished):
+    def _apply(self, event: events.Event, now: float) -> None:
+        if not isinstance(event, events.RequestEvent):
+            if isinstance(event, events.ClientLeft):
+                self._cancel_client(event.client, now)
+        elif (entry := self._entries.get(event.id)) is None:
+            return
+        elif isinstance(event, events.Finished):
             self._end(entry, FINISHED, now)
         elif isinstance(event, events.Failed):
             self._end(entry, RequestStatus.FAILED, now, event.failure)
@@ -152,7 +154,7 @@ class Scheduler:
             backlog.open += 1
             backlog.open_by_client[request.client] = own + 1
             if request.deadline < math.inf:
-                self._set_alarm(request.id, request.deadline)
+                self.alarms.put(request.id, request.deadline)
             if held:
                 return
             if self._cores.free and not self._waiting:
@@ -171,20 +173,14 @@ class Scheduler:
         entry.queued = False
         self._waiting -= 1
 
-    def _set_alarm(self, request_id: int, at: float) -> None:
-        self._alarms.put(request_id, at)
-        if at < self._quiet_until:
-            self._quiet_until = at
-
     def _fire_alarms(self, now: float) -> None:
         """Time out each request that is past its deadline, and kill each that is past its grace."""
-        while (alarm := self._alarms.first()) and alarm[0] <= now:
-            entry = self._entries[alarm[1]]
+        while self.alarms.lowest <= now and (request_id := self.alarms.first()) is not None:
+            entry = self._entries[request_id]
             if entry.pending_outcome is None:
                 self._stop(entry, RequestStatus.TIMED_OUT, now)
             else:
                 self._kill(entry, entry.pending_outcome, now)
-        self._quiet_until = self.next_alarm()
 
     def _stop(self, entry: _Entry, outcome: RequestStatus, now: float) -> None:
         """End a request early: at once, unless it is running and may yet end by itself."""
@@ -194,7 +190,7 @@ class Scheduler:
             self._kill(entry, outcome, now)
         elif entry.pending_outcome is None:
             entry.pending_outcome = outcome
-            self._set_alarm(entry.request.id, now + INTERRUPT_GRACE_S)
+            self.alarms.put(entry.request.id, now + INTERRUPT_GRACE_S)
             self._actions.append(events.Interrupt(entry.request.id))
 
     def _kill(self, entry: _Entry, outcome: RequestStatus, now: float) -> None:
@@ -211,7 +207,7 @@ class Scheduler:
             self._dequeue(entry)
         entry.move(entry.pending_outcome or status, now)
         del self._entries[request.id]
-        self._alarms.discard(request.id)
+        self.alarms.discard(request.id)
         backlog.queued.ended(request, entry.timings.run_s)
         backlog.open -= 1
         if own := backlog.open_by_client.pop(request.client) - 1:

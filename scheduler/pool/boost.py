@@ -5,13 +5,13 @@ from __future__ import annotations
 from trilane.runtime.constraints import Priority
 from trilane.runtime.protocol.worker import Poll
 from trilane.scheduler.cores import Cores
-from trilane.scheduler.pool.events import Output, Send
+from trilane.scheduler.pool.events import Action, Send
 from trilane.scheduler.pool.lanes import Lanes
 
 
-def poll_on_spare_cores(cores: Cores, lanes: Lanes, now: float) -> list[Output]:
+def poll_on_spare_cores(cores: Cores, lanes: Lanes, now: float) -> list[Action]:
     """Lend each spare core to an unused HIGH worker, which polls there. The others sleep."""
-    outputs: list[Output] = []
+    actions: list[Action] = []
     spare = set(cores.spare())
     unused = [worker for worker in lanes if worker.lane is Priority.HIGH and worker.is_unused]
     for worker in sorted(unused, key=lambda worker: worker.pinned_to not in spare):
@@ -22,5 +22,5 @@ def poll_on_spare_cores(cores: Cores, lanes: Lanes, now: float) -> list[Output]:
             worker.place(core, now)
         if worker.polls != (core is not None):
             worker.polls = not worker.polls
-            outputs.append(Send(worker.id, Poll(worker.polls)))
-    return outputs
+            actions.append(Send(worker.id, Poll(worker.polls)))
+    return actions

@@ -137,6 +137,5 @@ class Send(WorkerAction):
     command: DropModel | Poll
 
 
-Action: TypeAlias = WorkerAction | Announce
-Input: TypeAlias = Event | policy.Action | policy.Ticked
-Output: TypeAlias = Action | policy.Finished | policy.Failed
+Action: TypeAlias = WorkerAction | Announce | policy.Action
+"""The dispatcher puts the policy's decisions among the pool's actions, for the broker to see."""

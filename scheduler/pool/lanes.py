@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 
 from trilane.runtime.constraints import Priority
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy.events import Request
-from trilane.scheduler.pool.events import Output, Spawn, Terminate
+from trilane.scheduler.pool.events import Action, Spawn, Terminate
 from trilane.scheduler.pool.worker import IDLE, LOADING, STARTING, Worker
 
 
@@ -19,8 +20,8 @@ class Lanes:
     the lane grows by a spare worker, up to twice its size, for as long as the preparation lasts.
     """
 
-    def __init__(self, cores: Cores, outputs: list[Output]) -> None:
-        self._cores, self._outputs = cores, outputs
+    def __init__(self, cores: Cores, actions: list[Action]) -> None:
+        self._cores, self._actions = cores, actions
         self._lanes: list[list[Worker]] = [[] for _ in Priority]
         self._ids = itertools.count(1)
         self.by_id: dict[int, Worker] = {}
@@ -41,24 +42,15 @@ class Lanes:
     def choose(self, request: Request, core: int | None, now: float) -> Worker:
         """Return the worker of the request's lane that can run it soonest.
 
-        The best has the model and is idle. Then come one that is preparing the model, an idle one,
-        and one that is starting. Once a trial run of the model has failed, no other is waited for.
+        One that is warm and pinned to the core already needs no system call but the message.
         """
-        best, best_rank = None, 0
-        for worker in self._lanes[request.priority]:
-            if worker.request is not None:
-                continue
-            if worker.state is IDLE and request.model in worker.models:
-                if worker.pinned_to == core:
-                    return worker
-                rank = 4
-            elif (model := worker.preparing) and model.id == request.model:
-                rank = 0 if model.trial_failed and worker.state is not LOADING else 3
-            else:
-                rank = {IDLE: 2, STARTING: 1}.get(worker.state, 0)
-            if rank > best_rank:
-                best, best_rank = worker, rank
-        return best or self._add_spare(request.priority, now)
+        lane, model = self._lanes[request.priority], request.model
+        for worker in lane:
+            is_here = worker.pinned_to == core and worker.state is IDLE
+            if is_here and worker.request is None and model in worker.models:
+                return worker
+        best = max(lane, key=partial(_fitness, model), default=None)
+        return best if best and _fitness(model, best) else self._add_spare(request.priority, now)
 
     def terminate(self, worker: Worker, now: float) -> None:
         """End a worker, take back what it borrowed, and replace it if its lane is short."""
@@ -88,8 +80,19 @@ class Lanes:
             self._add(lane)
 
     def _add(self, lane: Priority) -> Worker:
-        worker = Worker(next(self._ids), lane, self._outputs)
+        worker = Worker(next(self._ids), lane, self._actions)
         self.by_id[worker.id] = worker
         self._lanes[lane].append(worker)
-        self._outputs.append(Spawn(worker.id, lane))
+        self._actions.append(Spawn(worker.id, lane))
         return worker
+
+
+def _fitness(model: int, worker: Worker) -> int:
+    """Rank a worker by how soon it could run a model. A new spare is better than one of rank 0."""
+    if worker.request is not None:
+        return 0
+    if worker.state is IDLE:
+        return 4 if model in worker.models else 2
+    if worker.preparing is not None and worker.preparing.id == model:
+        return 0 if worker.preparing.trial_failed and worker.state is not LOADING else 3
+    return 1 if worker.state is STARTING else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -22,32 +23,35 @@ from trilane.scheduler.pool.worker import IDLE, LOADING, RUNNING, TRIAL, Model, 
 class Pool:
     """Turns the policy's decisions into actions on workers, and workers' replies into endings.
 
+    ``handlers`` has a method for each event and each decision. They append to ``actions``, and put
+    the requests that have ended in ``for_policy``. The dispatcher empties both.
+
     A request keeps its worker from the policy's ``Start`` to its ``Report``, even once that worker
     has finished or died. So every decision finds the worker that it is about.
 
-    Warm-ups, time limits and spare workers are handled on ``Ticked``, which is due at ``alarm``.
-    While any of them is pending, each event sets ``alarm`` to 0, to ask for a tick. Once none is,
-    the pool is settled, and a request causes no tick.
+    Warm-ups, time limits and spare workers are handled by ``tick``, which is due at ``alarm``.
+    While any of them is pending, the pool is not ``settled``, and each event makes a tick due at
+    once. A request on a settled pool causes none.
     """
 
     def __init__(self, cores: Cores, request: Callable[[int], policy.Request], power: str) -> None:
         self._cores, self._request, self._power = cores, request, power
-        self._outputs: list[events.Output] = []
-        self.lanes = Lanes(cores, self._outputs)
+        self.actions: list[events.Action] = []
+        self.for_policy: deque[policy.Event] = deque()
+        self.lanes = Lanes(cores, self.actions)
         self.models: dict[int, Model] = {}
         self.assigned: dict[int, Worker] = {}
         """The worker of each request that has started."""
         self.alarm = 0.0
-        self._settled = False
+        self.settled = False
         self._warm_ups = WarmUps(cores, self.lanes)
-        self._handlers: dict[type, Callable[[Any, float], None]] = {
+        self.handlers: dict[type, Callable[[Any, float], None]] = {
             policy.Start: self._start,
             policy.Suspend: self._suspend,
             policy.Resume: self._resume,
             policy.Interrupt: self._interrupt,
             policy.Kill: self._kill,
             policy.Report: self._release,
-            policy.Ticked: self._tick,
             events.Done: self._on_done,
             events.Ready: self._on_ready,
             events.Loaded: self._on_loaded,
@@ -57,16 +61,6 @@ class Pool:
             events.ReferenceReleased: lambda event, _: self._warm_ups.remove(event.reference),
             events.ModelUnloaded: self._on_model_unloaded,
         }
-
-    def handle(self, item: events.Input, now: float) -> list[events.Output]:
-        if isinstance(item, events.WorkerEvent) and item.worker not in self.lanes.by_id:
-            return []
-        self._handlers[type(item)](item, now)
-        if not self._settled and not isinstance(item, policy.Ticked):
-            self.alarm = 0.0
-        outputs = self._outputs.copy()
-        self._outputs.clear()
-        return outputs
 
     # The policy's decisions.
 
@@ -84,7 +78,7 @@ class Pool:
         if worker.state is RUNNING:
             worker.order(events.Interrupt(worker.id), now)
         else:
-            self._outputs.append(policy.Finished(interrupt.id))
+            self.for_policy.append(policy.Finished(interrupt.id))
 
     def _kill(self, kill: policy.Kill, now: float) -> None:
         worker = self.assigned[kill.id]
@@ -97,30 +91,30 @@ class Pool:
             worker.request = None
             worker.place(None, now)
 
-    # What workers do.
+    # What workers do. Each event may come from one that the pool has terminated since.
 
     def _on_ready(self, ready: events.Ready, now: float) -> None:
-        worker = self.lanes.by_id[ready.worker]
-        if worker.hear(ready, now):
-            self._settled = False
+        if (worker := self.lanes.by_id.get(ready.worker)) and worker.hear(ready, now):
+            self.settled = False
             self.lanes.crash_looping.discard(worker.lane)
             if self._power == "save":  # The lane has shown that it can start workers on demand.
                 self.lanes.min_workers[worker.lane] = 0
             self._advance(worker, worker.core, now)
 
     def _on_loaded(self, loaded: events.Loaded, now: float) -> None:
-        worker = self.lanes.by_id[loaded.worker]
-        model, load_s = worker.preparing, now - worker.since
-        if model is None or not worker.hear(loaded, now):
+        worker = self.lanes.by_id.get(loaded.worker)
+        if worker is None or (model := worker.preparing) is None or worker.state is not LOADING:
             return
+        load_s = now - worker.since
+        worker.hear(loaded, now)
         worker.preparing = None
         if loaded.failure is not None:
             model.failed_loads += 1
             if worker.request is not None:
-                self._outputs.append(policy.Failed(worker.request.id, loaded.failure))
+                self.for_policy.append(policy.Failed(worker.request.id, loaded.failure))
                 return
         elif model.unloaded_at is not None:
-            self._outputs.append(events.Send(worker.id, DropModel(model.id)))
+            self.actions.append(events.Send(worker.id, DropModel(model.id)))
         else:
             worker.models.add(model.id)
             model.load_s, model.failed_loads = load_s, 0
@@ -132,25 +126,26 @@ class Pool:
         self._advance(worker, worker.core, now)
 
     def _on_done(self, done: events.Done, now: float) -> None:
-        worker = self.lanes.by_id[done.worker]
-        request = worker.request if worker.state is RUNNING else None
-        if not worker.hear(done, now):
+        worker = self.lanes.by_id.get(done.worker)
+        if worker is None or not worker.hear(done, now):
             return
-        if request is None:
+        if worker.preparing is not None or (request := worker.request) is None:
             worker.preparing = None
             self._advance(worker, worker.core, now)
         elif done.failure is None:
-            self._outputs.append(policy.Finished(request.id))
+            self.for_policy.append(policy.Finished(request.id))
         else:
-            self._outputs.append(policy.Failed(request.id, done.failure))
+            self.for_policy.append(policy.Failed(request.id, done.failure))
 
     def _on_disconnected(self, disconnected: events.Disconnected, now: float) -> None:
         """Give an idle worker no more work. A busy one takes none anyway."""
-        self.lanes.by_id[disconnected.worker].hear(disconnected, now)
+        if worker := self.lanes.by_id.get(disconnected.worker):
+            worker.hear(disconnected, now)
 
     def _on_died(self, died: events.Died, now: float) -> None:
         """Replace the worker. Its request fails if it may be the cause, and otherwise moves."""
-        worker = self.lanes.by_id[died.worker]
+        if (worker := self.lanes.by_id.get(died.worker)) is None:
+            return
         request, model = worker.request, worker.preparing
         if died.crash_looping:
             self.lanes.crash_looping.add(worker.lane)
@@ -163,14 +158,14 @@ class Pool:
         if request is not None and (worker.state in (LOADING, RUNNING) or died.crash_looping):
             self._terminate(worker, now)
             failure = _failure(f"the worker for {request.model_name!r} {died.cause}.")
-            self._outputs.append(policy.Failed(request.id, failure))
+            self.for_policy.append(policy.Failed(request.id, failure))
         else:
             self._replace(worker, now)
 
     # What clients do with models.
 
     def _on_warm_up_wanted(self, wanted: events.WarmUpWanted, now: float) -> None:
-        self._settled = False
+        self.settled = False
         self._warm_ups.add(wanted.reference, Target(self._model(wanted.model), wanted.lanes))
 
     def _on_model_unloaded(self, unloaded: events.ModelUnloaded, now: float) -> None:
@@ -182,11 +177,11 @@ class Pool:
                 worker.order(events.Interrupt(worker.id), now)
             if model.id in worker.models:
                 worker.models.remove(model.id)
-                self._outputs.append(events.Send(worker.id, DropModel(model.id)))
+                self.actions.append(events.Send(worker.id, DropModel(model.id)))
 
     # What time does.
 
-    def _tick(self, _: policy.Ticked, now: float) -> None:
+    def tick(self, now: float) -> None:
         """Enforce the time limits, shrink the lanes, and lend the free cores out afresh."""
         saves_power = self._power == "save"
         for worker in list(self.lanes):
@@ -200,11 +195,11 @@ class Pool:
             if self.lanes.by_id[borrower].preparing is None:
                 self._recall(core, now)
         self._warm_ups.borrow_cores(now)
-        self._outputs += self._warm_ups.announcements()
+        self.actions += self._warm_ups.announcements()
         if self._power == "boost":
-            self._outputs += poll_on_spare_cores(self._cores, self.lanes, now)
+            self.actions += poll_on_spare_cores(self._cores, self.lanes, now)
         unfinished = self._warm_ups.unfinished or self.lanes.has_spares
-        self._settled = self._power == "balanced" and not unfinished
+        self.settled = self._power == "balanced" and not unfinished
         self.alarm = min((time_limit(w, saves_power) for w in self.lanes), default=math.inf)
 
     # The steps that those share.
@@ -227,14 +222,14 @@ class Pool:
         if worker.state is IDLE and request.model in worker.models:
             worker.order(events.Run(worker.id, request.id), now)
             return
-        self._settled = False
+        self.settled = False
         model = self._model(request.model)
         if worker.state is TRIAL:  # The request itself will do what the trial run is for.
             worker.order(events.Interrupt(worker.id), now)
         elif (
             worker.state is IDLE and model.crashes.crash_looping and now < model.crashes.not_before
         ):
-            self._outputs.append(policy.Failed(request.id, model.last_crash))
+            self.for_policy.append(policy.Failed(request.id, model.last_crash))
         elif worker.state is IDLE:
             worker.load(model, now)
 

@@ -62,15 +62,15 @@ class Model:
 
 
 class Worker:
-    """One worker process. Its methods append the actions that they call for to ``outputs``.
+    """One worker process. Its methods append the actions that they call for to ``actions``.
 
     ``state`` says what the process is doing, ``request`` whom it is for, and ``core`` where. A
     request may be assigned in any state, but the process hears of it only in ``Run``. Until then
     the request can end, or move to another worker, without costing this one its life.
     """
 
-    def __init__(self, worker_id: int, lane: Priority, outputs: list[events.Output]) -> None:
-        self.id, self.lane, self._outputs = worker_id, lane, outputs
+    def __init__(self, worker_id: int, lane: Priority, actions: list[events.Action]) -> None:
+        self.id, self.lane, self._actions = worker_id, lane, actions
         self.state = STARTING
         self.since = 0.0
         """When it entered its state, plus its time suspended: ``now - since`` is time on a core."""
@@ -91,7 +91,7 @@ class Worker:
     def order(self, action: events.WorkerAction, now: float) -> None:
         """Move to the state that follows an action. One that the table lacks is a bug."""
         self.state, self.since = TRANSITIONS[self.state][type(action)], now
-        self._outputs.append(action)
+        self._actions.append(action)
 
     def hear(self, event: events.WorkerEvent, now: float) -> bool:
         """Move to the state that follows an event, and return whether the table has one."""
@@ -114,12 +114,12 @@ class Worker:
         self.core = core
         if core != self.pinned_to and core is not None and self.state is not STARTING:
             self.pinned_to = core
-            self._outputs.append(events.Pin(self.id, core))
+            self._actions.append(events.Pin(self.id, core))
         must_wait = core is None and self.state in _BUSY
         if must_wait and self.suspended_at is None:
             self.suspended_at = now
-            self._outputs.append(events.Stop(self.id))
+            self._actions.append(events.Stop(self.id))
         elif self.suspended_at is not None and not must_wait and self.state is not DEAD:
             self.since += now - max(self.suspended_at, self.since)
             self.suspended_at = None
-            self._outputs.append(events.Continue(self.id))
+            self._actions.append(events.Continue(self.id))

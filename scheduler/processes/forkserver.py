@@ -103,7 +103,7 @@ class Child(ABC):
             self.on_death(cause)
 
     def _on_message(self, reply: Reply, fd: Fd | None) -> None:
-        if isinstance(reply, Ready):
+        if self.pid is None and isinstance(reply, Ready):
             if fd is None:
                 self.died("could not be adopted, since the daemon is out of descriptors")
                 return

@@ -10,6 +10,8 @@ import bisect
 import logging
 from collections import deque
 from collections.abc import Callable
+from itertools import groupby
+from operator import itemgetter
 from typing import TypeVar
 
 from msgspec import Struct, field
@@ -23,6 +25,7 @@ log = logging.getLogger("trilane")
 
 _Key = TypeVar("_Key", bound=tuple[object, ...])
 _Row = TypeVar("_Row")
+_Kind = tuple[Client, ModelRef | None, int, RequestStatus]
 
 _BATCH = 16
 RECENT = 32
@@ -104,9 +107,10 @@ class Counters:
     """The totals since the daemon started, and the latest requests and clients that ended."""
 
     def __init__(self) -> None:
+        self._logs_requests = log.isEnabledFor(logging.DEBUG)
         self.submitted = 0
         self.preemptions = 0
-        self._uncounted: list[tuple[Client, Submit, ModelRef | None, RequestStatus, Timings]] = []
+        self._uncounted: list[tuple[_Kind, Submit, Timings]] = []
         self.outcomes = dict.fromkeys(OUTCOME_NAMES, 0)
         self.usage: dict[tuple[int, str, str], UsageRow] = {}
         """These rows, and those of ``model_latency``, have the least recently active first."""
@@ -124,8 +128,9 @@ class Counters:
         timings: Timings,
     ) -> None:
         """Note a request's outcome. Counting them in batches costs a third as much."""
-        log.debug("request %d of app %r: %r, %s", submit.request, client.name, status, timings)
-        self._uncounted.append((client, submit, ref, status, timings))
+        if self._logs_requests:
+            log.debug("request %d of app %r: %r, %s", submit.request, client.name, status, timings)
+        self._uncounted.append(((client, ref, submit.priority, status), submit, timings))
         if len(self._uncounted) >= _BATCH:
             self.flush()
 
@@ -136,33 +141,31 @@ class Counters:
         self.departed = [*(c for c in older if c.freed_bytes < c.allocated_bytes), *recent, client]
 
     def flush(self) -> None:
-        """Bring the counts up to date."""
-        for client, submit, ref, status, timings in self._uncounted:
-            row = describe_request(client, submit, ref.model.id if ref else None, status, timings)
-            self._count(client, row, timings.preemptions_caused)
-            if ref and row.status == "finished":
-                self._time(ref.name, row)
+        """Bring the counts up to date. A run of like requests needs one lookup of its rows."""
+        for (client, ref, priority, status), like in groupby(self._uncounted, itemgetter(0)):
+            model = ref.model.id if ref else None
+            usage_key = client.peer.uid, client.name, PRIORITY_NAMES[priority]
+            usage, times_ms = _touch(self.usage, usage_key, UsageRow, MAX_USAGE_ROWS), []
+            for _, submit, timings in like:
+                row = describe_request(client, submit, model, status, timings)
+                self.recent_requests.append(row)
+                usage.run_ms += row.run_ms
+                usage.queue_ms += row.queue_ms
+                usage.paused_ms += row.paused_ms
+                usage.preemptions_caused += timings.preemptions_caused
+                times_ms.append(row.queue_ms + row.run_ms + row.paused_ms)
+            self.outcomes[row.status] += len(times_ms)
+            setattr(usage, row.status, getattr(usage, row.status) + len(times_ms))
+            if ref and status is RequestStatus.FINISHED:
+                self._time(row.priority, ref.name, times_ms)
         self._uncounted.clear()
 
-    def _count(self, client: Client, row: RequestRow, preemptions_caused: int) -> None:
-        self.outcomes[row.status] += 1
-        self.recent_requests.append(row)
-        usage = _touch(
-            self.usage, (client.peer.uid, client.name, row.priority), UsageRow, MAX_USAGE_ROWS
-        )
-        setattr(usage, row.status, getattr(usage, row.status) + 1)
-        usage.run_ms += row.run_ms
-        usage.queue_ms += row.queue_ms
-        usage.paused_ms += row.paused_ms
-        usage.preemptions_caused += preemptions_caused
-
-    def _time(self, model: str, row: RequestRow) -> None:
-        ms = row.queue_ms + row.run_ms + row.paused_ms
-        bucket = bisect.bisect_left(BOUNDS_MS, ms)
-        own = _touch(self.model_latency, (row.priority, model), LatencyRow, MAX_LATENCY_ROWS)
-        for latency in (own, self.latency[row.priority]):
-            latency.counts[bucket] += 1
-            latency.sum_ms += ms
+    def _time(self, priority: str, model: str, times_ms: list[float]) -> None:
+        own = _touch(self.model_latency, (priority, model), LatencyRow, MAX_LATENCY_ROWS)
+        for latency in (own, self.latency[priority]):
+            latency.sum_ms += sum(times_ms)
+            for ms in times_ms:
+                latency.counts[bisect.bisect_left(BOUNDS_MS, ms)] += 1
 
 
 def _touch(rows: dict[_Key, _Row], key: _Key, make: Callable[..., _Row], most: int) -> _Row:

@@ -258,16 +258,13 @@ def let_a_trial_run_ignore_its_interruption(monkeypatch):
 
 
 def forget_a_refused_request_before_the_policy_has_heard(monkeypatch):
-    handle = pool.Pool.handle
+    class Forgetful(pool.Pool):
+        def _start(self, start, now):
+            super()._start(start, now)
+            if any(isinstance(e, events.Failed) and e.id == start.id for e in self.for_policy):
+                self.assigned.pop(start.id).request = None
 
-    def forgetful(self, item, now):
-        outputs = handle(self, item, now)
-        for output in outputs:
-            if isinstance(item, events.Start) and isinstance(output, events.Failed):
-                self.assigned.pop(output.id).request = None
-        return outputs
-
-    monkeypatch.setattr(pool.Pool, "handle", forgetful)
+    monkeypatch.setattr("trilane.scheduler.dispatcher.Pool", Forgetful)
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,7 @@ class Fifo(Scheduler):
             else seen.interrupted_at + INTERRUPT_GRACE_S
             for seen in self.open.values()
         ]
-        assert self.next_alarm() == min(times, default=math.inf)
+        assert self.alarms.lowest == min(times, default=math.inf)
 
     def a_lane_needs_one_worker_per_core(self):
         for priority in Priority:
