@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -59,8 +58,9 @@ class Broker:
             self.fork_servers, cpus, self.requests, self.registry.models, self.decide
         )
         self._segments = Segments(settings, self.processes)
-        self._events: deque[Event] = deque()
-        self._now = 0.0  # This is when the actions at hand were decided.
+        self._waiting: list[Event] = []
+        self._now = 0.0
+        """When the actions that are being carried out were decided, or 0 between events."""
         self._request_ids = itertools.count(1)
         self._handlers: dict[type, Callable[[Any], None]] = {
             **self.processes.handlers,
@@ -79,19 +79,21 @@ class Broker:
         An action can cause an event, which waits until the actions before it are done. If an
         action fails, the workers may not be as the dispatcher believes, so the daemon ends.
         """
-        pending = self._events
-        pending.append(event)
-        if len(pending) > 1:
+        if self._now:
+            self._waiting.append(event)
             return
+        self._now = time.monotonic()
         try:
-            while pending:
-                self._now = time.monotonic()
-                for action in self.dispatcher.handle(pending[0], self._now):
-                    self._handlers[type(action)](action)
-                pending.popleft()
+            for action in self.dispatcher.handle(event, self._now):
+                self._handlers[type(action)](action)
         except Exception as error:  # Left as a TrilaneError, it would only disconnect a peer.
             history = self.dispatcher.describe_history()
             raise RuntimeError(f"the broker failed after these events:\n{history}") from error
+        self._now = 0.0
+        if self._waiting:
+            waiting, self._waiting = self._waiting, []
+            for later in waiting:
+                self.decide(later)
 
     def tick(self) -> float:
         """Do what is due, timeouts included, and return the time of the next alarm."""
@@ -173,8 +175,8 @@ class Broker:
         ref.users += 1
         for segment in segments:
             segment.users += 1
-        sent_at, timeout_s = min(submit.submitted_at, time.monotonic()), submit.timeout_s
-        deadline = math.inf if timeout_s is None else sent_at + timeout_s
+        sent_at = submit.submitted_at if submit.submitted_at < (now := time.monotonic()) else now
+        deadline = math.inf if submit.timeout_s is None else sent_at + submit.timeout_s
         for_policy = events.Request(
             request_id, client.id, submit.priority, sent_at, deadline, ref.model.id, ref.name
         )

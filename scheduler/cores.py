@@ -32,8 +32,9 @@ class Cores:
 
     def take(self, request: int) -> int:
         """Give a free core to a request, sparing those on loan if there is a choice."""
-        core = ((self.loans and self.spare()) or self.free)[-1]
-        self.free.remove(core)
+        if self.loans:
+            self.free.sort(key=lambda core: core not in self.loans)
+        core = self.free.pop()
         self.holders[core] = request
         return core
 

@@ -27,14 +27,15 @@ class Dispatcher:
 
     def __init__(self, cores: Cores, scheduler: Scheduler, power: str = "balanced") -> None:
         self.policy = scheduler
-        self.pool = Pool(cores, scheduler.request, power)
+        self.pool = Pool(cores, power)
         self.history: deque[tuple[float, Event]] = deque(maxlen=HISTORY_LENGTH)
         self._actions, self._for_policy = self.pool.actions, self.pool.for_policy
         self._handlers = {**self.pool.handlers, policy.Ticked: self._tick}
 
     def next_alarm(self) -> float:
         """Return the time at which ``Ticked`` is due. It is in the past while there is work."""
-        return min(self.policy.alarms.lowest, self.pool.alarm)
+        of_policy = self.policy.alarms.lowest
+        return of_policy if of_policy < self.pool.alarm else self.pool.alarm
 
     def handle(self, event: Event, now: float) -> list[pool.Action]:
         self.history.append((now, event))

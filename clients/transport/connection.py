@@ -134,11 +134,11 @@ class Connection:
             self.direct_connections.give_back(direct)
             raise
         try:
-            self._watchdog.expect(submit)
             if self._requests:  # it must not overtake those that went through ZeroMQ
                 self._send_request(self._token + packet)
             else:
                 direct.channel.send_packet(packet)
+            self._watchdog.expect(submit)  # This is done while the daemon works.
             if constraints.notimode:
                 polling.poll(partial(direct.poller.poll, 0), constraints.priority)
             answer, spill = direct.channel.receive()

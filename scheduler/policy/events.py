@@ -90,6 +90,7 @@ class Action(Struct, gc=False):
 
 class Start(Action):
     core: int
+    request: Request
 
 
 class Suspend(Action):

@@ -98,9 +98,6 @@ class Scheduler:
             self._dispatch(now)
         return self._actions
 
-    def request(self, request_id: int) -> Request:
-        return self._entries[request_id].request
-
     def queue_length(self, priority: Priority) -> int:
         return len(self._backlogs[priority].queued)
 
@@ -215,11 +212,13 @@ class Scheduler:
         self._actions.append(Report(request.id, entry.status, None, entry.timings, failure))
 
     def _give_core(self, entry: _Entry, now: float) -> None:
-        entry.core = self._cores.take(entry.request.id)
+        request = entry.request
+        core = entry.core = self._cores.take(request.id)
         if entry.status is PENDING:
-            entry.backlog.queued.started(entry.request)
-        verb = events.Start if entry.status is PENDING else events.Resume
-        self._actions.append(verb(entry.request.id, entry.core))
+            entry.backlog.queued.started(request)
+            self._actions.append(events.Start(request.id, core, request))
+        else:
+            self._actions.append(events.Resume(request.id, core))
         entry.move(RUNNING, now)
 
     def _dispatch(self, now: float) -> None:

@@ -34,8 +34,8 @@ class Pool:
     once. A request on a settled pool causes none.
     """
 
-    def __init__(self, cores: Cores, request: Callable[[int], policy.Request], power: str) -> None:
-        self._cores, self._request, self._power = cores, request, power
+    def __init__(self, cores: Cores, power: str) -> None:
+        self._cores, self._power = cores, power
         self.actions: list[events.Action] = []
         self.for_policy: deque[policy.Event] = deque()
         self.lanes = Lanes(cores, self.actions)
@@ -65,7 +65,7 @@ class Pool:
     # The policy's decisions.
 
     def _start(self, start: policy.Start, now: float) -> None:
-        self._assign(self._request(start.id), start.core, now)
+        self._assign(start.request, start.core, now)
 
     def _suspend(self, suspend: policy.Suspend, now: float) -> None:
         self.assigned[suspend.id].place(None, now)
@@ -239,8 +239,8 @@ class Pool:
     def _replace(self, worker: Worker, now: float) -> None:
         """Terminate a worker. If a request was waiting for it, assign that request to another."""
         self._terminate(worker, now)
-        if worker.request is not None:
-            self._assign(worker.request, worker.core, now)
+        if (request := worker.request) is not None:
+            self._assign(request, worker.core, now)
 
     def _terminate(self, worker: Worker, now: float) -> None:
         if worker.preparing is not None and worker.state is not LOADING:

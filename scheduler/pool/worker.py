@@ -112,14 +112,15 @@ class Worker:
         before SIGSTOP arrived, and must then be continued.
         """
         self.core = core
-        if core != self.pinned_to and core is not None and self.state is not STARTING:
+        if core is None and self.state in _BUSY:
+            if self.suspended_at is None:
+                self.suspended_at = now
+                self._actions.append(events.Stop(self.id))
+            return
+        if core is not None and core != self.pinned_to and self.state is not STARTING:
             self.pinned_to = core
             self._actions.append(events.Pin(self.id, core))
-        must_wait = core is None and self.state in _BUSY
-        if must_wait and self.suspended_at is None:
-            self.suspended_at = now
-            self._actions.append(events.Stop(self.id))
-        elif self.suspended_at is not None and not must_wait and self.state is not DEAD:
+        if self.suspended_at is not None and self.state is not DEAD:
             self.since += now - max(self.suspended_at, self.since)
             self.suspended_at = None
             self._actions.append(events.Continue(self.id))

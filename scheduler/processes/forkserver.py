@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from signal import Signals
 
 import msgspec
@@ -40,6 +40,9 @@ class Child(ABC):
     Signals go through a pidfd, so they cannot reach another process that has been given the pid.
     """
 
+    send: Callable[..., None]
+    """Sends a message, and perhaps a descriptor. It may be called once the child is ready."""
+
     def __init__(self, fork_server: ForkServer, label: str) -> None:
         self.fork_server, self.label = fork_server, label
         self.pid: int | None = None
@@ -64,11 +67,8 @@ class Child(ABC):
         """Make the child's socket, and return its far end."""
         near, far = socket_pair()
         self.connection = Connection(loop, near, REPLIES, self._on_message, self._on_hangup)
+        self.send = self.connection.send
         return Fd(far.detach())
-
-    def send(self, message: msgspec.Struct, fd: Fd | None = None) -> None:
-        if self.connection is not None:
-            self.connection.send(message, fd)
 
     def signal(self, number: Signals) -> None:
         if self._pidfd is not None:

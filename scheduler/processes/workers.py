@@ -89,11 +89,11 @@ class WorkerProcess(Child):
 
     def on_reply(self, reply: messages.Reply, fd: Fd | None) -> None:
         if isinstance(reply, messages.Done):
-            request = self._request
-            if reply.request == (request and request.id):
-                if request is not None:
-                    request.outputs, request.spill, self._request = reply.outputs, fd, None
-                self._notify(events.Done(self._worker, reply.failure))
+            if (request := self._request) is not None:
+                if reply.request != request.id:
+                    return
+                request.outputs, request.spill, self._request = reply.outputs, fd, None
+            self._notify(events.Done(self._worker, reply.failure))
         elif isinstance(reply, messages.SegmentDropped) and self._unmapping:
             self._unmapping.popleft().drop_holder()
         elif isinstance(reply, messages.ModelLoaded):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import select
 import time
 from collections import deque
@@ -53,7 +54,7 @@ class Worker:
         self._interrupter = Interrupter(self._interrupt)
         self._unwound: TracebackType | None = None
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
-        self._polls, self._awake_until = False, 0.0
+        self._awake_until = 0.0
         self._linger_s = 0 if settings.power == "save" else _LINGER_S
         self._poller = select.poll()
         self._poller.register(broker.socket, select.POLLIN)
@@ -63,9 +64,7 @@ class Worker:
         while True:
             while self._deferred:
                 self._handle(*self._deferred.popleft())
-            while (self._polls or time.monotonic() < self._awake_until) and not self._poller.poll(
-                0
-            ):
+            while time.monotonic() < self._awake_until and not self._poller.poll(0):
                 linux.yield_core()
             self._handle(*self._broker.receive())
 
@@ -75,7 +74,8 @@ class Worker:
                 started = time.monotonic()
                 self._broker.send(*self._run(command))
                 self._unwound, ended = None, time.monotonic()
-                self._awake_until = ended + min(ended - started, self._linger_s)
+                if self._awake_until != math.inf:
+                    self._awake_until = ended + min(ended - started, self._linger_s)
             case messages.Share():
                 segment = Imported(fd, command.file_range) if command.file_range else Segment(fd)
                 self._segments[command.client, command.segment] = segment
@@ -95,7 +95,7 @@ class Worker:
                 self._models[command.model].executable.trim()
                 linux.trim_heap()
             case messages.Poll():
-                self._polls = command.on
+                self._awake_until = math.inf if command.on else 0.0
             case _:
                 assert_type(command, messages.Interrupt)  # Its run has ended already.
 

@@ -1,6 +1,7 @@
 """The promises of docs/scheduling.md, one short history each, on the policy alone."""
 
 import collections
+import functools
 import itertools
 import math
 
@@ -31,22 +32,24 @@ from trilane.scheduler.policy.scheduler import INTERRUPT_GRACE_S, Scheduler
 LOW, MID, HIGH = Priority
 FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT
 CANCELLED, REJECTED = RequestStatus.CANCELLED, RequestStatus.REJECTED
+BLANKS = {Report: {"timings": Timings()}, Start: {"request": None}}
+start = functools.partial(Start, request=None)
 
 
 def submitted(id, priority, *, client=1, deadline=math.inf, at=0, held=False):
     return Submitted(Request(id, client, priority, at, deadline), held)
 
 
-class Untimed(Scheduler):
-    """Leaves the timings out of its reports, so that the tests compare only its decisions."""
+class Bare(Scheduler):
+    """Leaves out what its decisions merely carry along, so that the tests compare the rest."""
 
     def handle(self, event, now):
         actions = super().handle(event, now)
-        return [replace(a, timings=Timings()) if isinstance(a, Report) else a for a in actions]
+        return [replace(action, **BLANKS.get(type(action), {})) for action in actions]
 
 
 def scheduler_with(*events, cores=(0,), **limits):
-    scheduler = Untimed(Cores(cores), **limits)
+    scheduler = Bare(Cores(cores), **limits)
     for event in events:
         scheduler.handle(event, now=0)
     return scheduler
@@ -54,7 +57,7 @@ def scheduler_with(*events, cores=(0,), **limits):
 
 def test_high_suspends_the_running_low():
     scheduler = scheduler_with(submitted(1, LOW))
-    assert scheduler.handle(submitted(2, HIGH), now=1) == [Suspend(1), Start(2, core=0)]
+    assert scheduler.handle(submitted(2, HIGH), now=1) == [Suspend(1), start(2, core=0)]
 
 
 def test_an_equal_priority_waits():
@@ -66,7 +69,7 @@ def test_the_victim_is_the_youngest_of_the_lowest():
     scheduler = scheduler_with(
         submitted(1, LOW), submitted(2, LOW), submitted(3, MID), cores=(2, 1, 0)
     )
-    assert scheduler.handle(submitted(4, HIGH), now=1) == [Suspend(2), Start(4, core=1)]
+    assert scheduler.handle(submitted(4, HIGH), now=1) == [Suspend(2), start(4, core=1)]
 
 
 def test_the_suspended_resumes_before_the_queued_on_whichever_core_is_free():
@@ -91,7 +94,7 @@ def test_a_running_request_is_asked_to_stop_and_then_killed():
     assert scheduler.alarms.lowest == 5
     assert scheduler.handle(Ticked(), now=5) == [Interrupt(1)]
     assert scheduler.alarms.lowest == 5 + INTERRUPT_GRACE_S
-    assert scheduler.handle(Ticked(), now=6) == [Kill(1), Report(1, TIMED_OUT), Start(2, core=0)]
+    assert scheduler.handle(Ticked(), now=6) == [Kill(1), Report(1, TIMED_OUT), start(2, core=0)]
     assert scheduler.alarms.lowest == math.inf
 
 
@@ -111,7 +114,7 @@ def test_a_suspended_request_is_killed_at_once():
 def test_a_higher_request_does_not_wait_out_the_grace():
     scheduler = scheduler_with(submitted(1, LOW), Cancelled(1))
     actions = scheduler.handle(submitted(2, HIGH), now=0)
-    assert actions == [Kill(1), Report(1, CANCELLED), Start(2, core=0)]
+    assert actions == [Kill(1), Report(1, CANCELLED), start(2, core=0)]
 
 
 def test_limits_are_per_level_and_name_themselves():
@@ -120,13 +123,13 @@ def test_limits_are_per_level_and_name_themselves():
     )
     assert scheduler.handle(submitted(3, LOW), now=0) == [Report(3, REJECTED, "client")]
     assert scheduler.handle(submitted(4, LOW, client=3), now=0) == [Report(4, REJECTED, "total")]
-    assert scheduler.handle(submitted(5, HIGH), now=0) == [Suspend(1), Start(5, core=0)]
+    assert scheduler.handle(submitted(5, HIGH), now=0) == [Suspend(1), start(5, core=0)]
 
 
 def test_a_held_request_takes_no_core_and_keeps_its_place():
     scheduler = scheduler_with(submitted(1, MID, held=True), submitted(2, MID), submitted(3, MID))
     assert scheduler.handle(Compiled(1), now=1) == []
-    assert scheduler.handle(Finished(2), now=2) == [Report(2, FINISHED), Start(1, core=0)]
+    assert scheduler.handle(Finished(2), now=2) == [Report(2, FINISHED), start(1, core=0)]
 
 
 def test_none_of_a_departed_clients_requests_starts():
