@@ -26,6 +26,7 @@ from tests.support.waiting import PATIENCE_S
 from trilane.cli.config import read_config
 from trilane.cli.mix_file import plan_from
 from trilane.cli.parser import build_parser
+from trilane.scheduler.pool.worker import TRANSITIONS
 from trilane.workers.backends.registry import ENTRY_POINT_GROUP
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -241,3 +242,14 @@ def test_the_manual_has_every_key_of_the_stats(daemon):
     rows = [stats[key][0] for key in ("workers", "apps", "usage", "requests", "models")]
     keys = {key for row in (stats, stats["totals"], stats["latency"], *rows) for key in row}
     assert keys <= set(re.findall(r"`(\w+)`", manual))
+
+
+def test_the_table_of_a_workers_states_is_the_pools():
+    page, shown = (ROOT / "docs/architecture.md").read_text(), {}
+    for state, *cells in re.findall(r"^\| `([A-Z_]+)` \|.*\|(.*)\|(.*)\|$", page, re.MULTILINE):
+        shown[state] = dict(zip(*(re.findall(r"`(\w+)`", cell) for cell in cells), strict=True))
+    assert shown.pop("DEAD") == {}
+    assert {state: exits | {"Terminate": "DEAD"} for state, exits in shown.items()} == {
+        state.name: {cause.__name__: after.name for cause, after in exits.items()}
+        for state, exits in TRANSITIONS.items()
+    }
