@@ -1,4 +1,4 @@
 """The load generator: what load to make, sending it, and the figures that come of it.
 
-It is built on ``sync``. Its processes and its output belong to the command line.
+It may import ``sync`` and ``requests``. Its processes and its output belong to the command line.
 """

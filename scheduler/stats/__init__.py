@@ -1,5 +1,5 @@
 """What the stats socket serves: counters, the report and traces.
 
-The broker feeds ``counters`` and ``trace``. ``report`` may read any of the broker's state, and
-changes none.
+The broker feeds ``counters`` and ``trace``, which may import ``state`` and the layers below it.
+``report`` may import the broker too, and reads any of its state.
 """
