@@ -26,7 +26,7 @@ class Cores:
         self.loans: dict[int, int] = {}
         """The id of the worker on each core that is on loan."""
 
-    def spare(self) -> list[int]:
+    def lendable(self) -> list[int]:
         """List the free cores that are not on loan."""
         return [core for core in self.free if core not in self.loans]
 

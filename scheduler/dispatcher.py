@@ -33,7 +33,10 @@ class Dispatcher:
         self._handlers = {**self.pool.handlers, policy.Ticked: self._tick}
 
     def next_alarm(self) -> float:
-        """Return the time at which ``Ticked`` is due. It is in the past while there is work."""
+        """Return the time at which ``Ticked`` is due. It is in the past while there is work.
+
+        Every turn of the loop calls this, and ``min`` is slower than a comparison.
+        """
         of_policy = self.policy.alarms.lowest
         return of_policy if of_policy < self.pool.alarm else self.pool.alarm
 
@@ -49,7 +52,7 @@ class Dispatcher:
                 handlers[type(decision)](decision, now)
                 actions.append(decision)
         if not self.pool.settled and (actions or not isinstance(event, policy.Ticked)):
-            self.pool.alarm = 0.0
+            self.pool.alarm = 0.0  # The pool ticks again, until a tick finds nothing to do.
         taken = actions.copy()
         actions.clear()
         return taken

@@ -9,15 +9,15 @@ from trilane.scheduler.pool.events import Action, Send
 from trilane.scheduler.pool.lanes import Lanes
 
 
-def poll_on_spare_cores(cores: Cores, lanes: Lanes, now: float) -> list[Action]:
-    """Lend each spare core to an unused HIGH worker, which polls there. The others sleep."""
+def poll_on_free_cores(cores: Cores, lanes: Lanes, now: float) -> list[Action]:
+    """Lend each core that is left to an unused HIGH worker, to poll on. The others sleep."""
     actions: list[Action] = []
-    spare = set(cores.spare())
-    unused = [worker for worker in lanes if worker.lane is Priority.HIGH and worker.is_unused]
-    for worker in sorted(unused, key=lambda worker: worker.pinned_to not in spare):
-        core = worker.pinned_to if worker.pinned_to in spare else min(spare, default=None)
+    lendable = set(cores.lendable())
+    workers = [worker for worker in lanes if worker.lane is Priority.HIGH and worker.is_unused]
+    for worker in sorted(workers, key=lambda worker: worker.pinned_to not in lendable):
+        core = worker.pinned_to if worker.pinned_to in lendable else min(lendable, default=None)
         if core is not None:
-            spare.remove(core)
+            lendable.remove(core)
             cores.lend(core, worker.id)
             worker.place(core, now)
         if worker.polls != (core is not None):

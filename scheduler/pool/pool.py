@@ -13,7 +13,7 @@ from trilane.runtime.protocol.worker import DropModel
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy import events as policy
 from trilane.scheduler.pool import events
-from trilane.scheduler.pool.boost import poll_on_spare_cores
+from trilane.scheduler.pool.boost import poll_on_free_cores
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.limits import time_limit
 from trilane.scheduler.pool.warmup import Target, WarmUps
@@ -197,7 +197,7 @@ class Pool:
         self._warm_ups.borrow_cores(now)
         self.actions += self._warm_ups.announcements()
         if self._power == "boost":
-            self.actions += poll_on_spare_cores(self._cores, self.lanes, now)
+            self.actions += poll_on_free_cores(self._cores, self.lanes, now)
         unfinished = self._warm_ups.unfinished or self.lanes.has_spares
         self.settled = self._power == "balanced" and not unfinished
         self.alarm = min((time_limit(w, saves_power) for w in self.lanes), default=math.inf)

@@ -45,16 +45,11 @@ class WarmUps:
         return any(t.model is model and lane in t.lanes for t in self._targets.values())
 
     def borrow_cores(self, now: float) -> None:
-        """Put spare cores to use: first for suspended preparations, then for new ones."""
-        for core in self._cores.spare():
-            suspended = (w for w in self._lanes if w.preparing and w.core is None and not w.request)
-            unused = ((w, model) for w, model in self._all_cold() if w.is_unused)
-            worker, model = next(((w, None) for w in suspended), None) or next(unused, (None, None))
-            if worker is None:
-                return
+        """Put free cores to use: first for suspended preparations, then for new ones."""
+        for core, (worker, model) in zip(self._cores.lendable(), self._borrowers(), strict=False):
             self._cores.lend(core, worker.id)
             worker.place(core, now)
-            if model is not None:
+            if worker.is_unused:
                 worker.load(model, now)
 
     def announcements(self) -> list[Announce]:
@@ -64,12 +59,19 @@ class WarmUps:
             del self._unannounced[reference]
         return [Announce(reference) for reference in due]
 
+    def _borrowers(self) -> Iterator[tuple[Worker, Model]]:
+        """Yield each worker that wants a core, and its model. One that has begun is passed over."""
+        for worker in self._lanes:
+            if worker.preparing and worker.core is None and not worker.request:
+                yield worker, worker.preparing
+        yield from ((worker, model) for worker, model in self._all_cold() if worker.is_unused)
+
     def _progresses(self, target: Target) -> bool:
         """Whether a warm-up has a core, or could have one as soon as a worker has started."""
-        borrowers = map(self._lanes.by_id.__getitem__, self._cores.loans.values())
-        if any(w.preparing is target.model and w.lane in target.lanes for w in borrowers):
+        on_loan = map(self._lanes.by_id.__getitem__, self._cores.loans.values())
+        if any(w.preparing is target.model and w.lane in target.lanes for w in on_loan):
             return True
-        return bool(self._cores.spare()) and any(
+        return bool(self._cores.lendable()) and any(
             worker.state is STARTING and worker.lane not in self._lanes.crash_looping
             for worker in self._cold(target)
         )

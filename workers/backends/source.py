@@ -29,6 +29,7 @@ class ModelSource:
     max_nesting: int = 16
 
     def __hash__(self) -> int:
+        """Hash only the size, so that a source can be a key without its bytes being read."""
         return len(self.data)
 
     @cached_property
