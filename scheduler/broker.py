@@ -123,6 +123,8 @@ class Broker:
         elif isinstance(message, messages.Trim):
             if ref := client.models.get(message.model):
                 self._trim(ref.model.id)
+        elif isinstance(message, messages.StreamCounts):
+            self.counters.record_stream(client, message)
         elif isinstance(message, messages.ModelQuery):
             self.registry.query(client, message, fd)
         else:

@@ -22,7 +22,7 @@ from trilane.scheduler.frontend.connections import ClientConnections
 from trilane.scheduler.host.cpus import group_cores
 from trilane.scheduler.host.logs import logging_at
 from trilane.scheduler.host.systemd import Notifier
-from trilane.scheduler.io.connection import start_closer
+from trilane.scheduler.io.closer import start_closer
 from trilane.scheduler.io.listeners import Listeners, bind
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.io.zmq_reader import ZmqReader

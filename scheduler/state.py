@@ -96,11 +96,12 @@ class ModelRef:
     name: str
     model: Model
     warm: tuple[Priority, ...] = ()
+    max_cores: int | None = None
     users: int = 0
     closed: bool = False
 
 
-class OpenRequest(Struct, eq=False):
+class OpenRequest(Struct, eq=False, gc=False):
     """What a client submitted, what that refers to, and what the worker answered.
 
     ``id`` is the broker's own. The client's id for the request is in ``submit``.

@@ -174,7 +174,8 @@ class Load(Message):
     """Load a model. Carries a frozen memfd: ``size`` bytes of model, then its external files.
 
     ``warm`` lists the priorities whose workers load it ahead of its requests. With ``if_known`` it
-    may carry any file, and loads only what the daemon has compiled already.
+    may carry any file, and loads only what the daemon has compiled already. Its requests hold at
+    most ``max_cores`` at once, and its compiler works at ``priority``.
     """
 
     model: Count
@@ -186,6 +187,8 @@ class Load(Message):
     input_conversions: ConversionSpecs = ()
     output_conversions: ConversionSpecs = ()
     if_known: bool = False
+    max_cores: Count | None = None
+    priority: Priority = Priority.MID
 
 
 class Use(Message):
@@ -194,6 +197,7 @@ class Use(Message):
     model: Count
     name: Name
     warm: Priorities
+    max_cores: Count | None = None
 
 
 class Unload(Message):
@@ -206,6 +210,10 @@ class Trim(Message):
     """Have the workers release the temporary memory that they keep for a model."""
 
     model: Count
+
+
+class StreamCounts(Message):
+    """Add to a stream's counts in the stats. Only its client knows of the frames that it drops."""
 
 
 class QuerySupport(Message, tag="survey"):
@@ -311,7 +319,7 @@ class Outcome(Message):
 
 Greeting: TypeAlias = Hello | Join
 ModelQuery: TypeAlias = Load | Use | QuerySupport | QueryDevices
-ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim
+ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim | StreamCounts
 RequestMessage: TypeAlias = Submit | Cancel
 Response: TypeAlias = Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome
 

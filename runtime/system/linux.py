@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import struct
+import time
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -24,6 +25,7 @@ _SCHED_SETATTR, _MEMBARRIER, _TGKILL = {"x86_64": (314, 324, 234), "aarch64": (2
 )
 
 _MFD_CLOEXEC_ALLOW_SEALING = 0x3
+_TFD_TIMER_ABSTIME = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _MEMBARRIER_GLOBAL_EXPEDITED = 1 << 1
@@ -64,6 +66,19 @@ def threads_of(pid: int) -> list[int]:
         return [pid]
 
 
+def tasks_of(pid: int) -> list[int]:
+    """Return the ids of the threads of a process, and of those of all its descendants."""
+    tasks = threads_of(pid)
+    for thread in tuple(tasks):
+        with (
+            contextlib.suppress(OSError),
+            open(f"/proc/{pid}/task/{thread}/children", "rb") as file,
+        ):
+            for child in file.read().split():
+                tasks += tasks_of(int(child))
+    return tasks
+
+
 def signal_threads(pid: int, pidfd: int, number: signal.Signals) -> None:
     """Signal a process and each of its threads.
 
@@ -95,6 +110,17 @@ def set_process_name(name: str) -> None:
 def yield_core() -> None:
     """Let another task run. Unlike ``os.sched_yield`` before 3.13, this releases the GIL."""
     _libc.sched_yield()
+
+
+def timer_create() -> int:
+    """Return a descriptor that is readable from the time that ``timer_set`` gave it."""
+    return _checked(_libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC))
+
+
+def timer_set(fd: int, at: float | None) -> None:
+    """Set a timer to a time on ``time.monotonic``'s clock, or stop it."""
+    expiry = (0, 0) if at is None else divmod(int(at * 1e9) + 1, 10**9)
+    _checked(_libc.timerfd_settime(fd, _TFD_TIMER_ABSTIME, struct.pack("4l", 0, 0, *expiry), None))
 
 
 def wait_readable(fd: int, seconds: float) -> None:

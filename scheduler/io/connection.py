@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import queue
 import select
 import socket
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeAlias
@@ -23,6 +20,7 @@ from trilane.runtime.protocol.channel import (
     encode,
 )
 from trilane.runtime.system.shm import Fd
+from trilane.scheduler.io.closer import SlowToCloseFd
 from trilane.scheduler.io.loop import Loop
 
 MAX_BACKLOG = 100_000
@@ -30,30 +28,6 @@ MAX_BACKLOG_FDS = 4096
 
 OnMessage: TypeAlias = Callable[[Incoming, Fd | None], None]
 OnEnd: TypeAlias = Callable[[TrilaneError | None], None]
-
-_unwanted: queue.SimpleQueue[int] = queue.SimpleQueue()
-
-
-class _SlowToCloseFd(Fd):
-    """A descriptor that is closed on another thread.
-
-    The last close of a memfd frees its pages, at some 0.1 s a GiB, which is too long for the loop.
-    """
-
-    __slots__ = ()
-
-    def __del__(self, _close: object = _unwanted.put) -> None:
-        super().__del__(_close)
-
-
-def start_closer() -> None:
-    """Start the thread that closes the descriptors that connections have received."""
-
-    def close_unwanted() -> None:
-        while True:
-            os.close(_unwanted.get())
-
-    threading.Thread(target=close_unwanted, name="trilane-closer", daemon=True).start()
 
 
 class Connection(Generic[Incoming]):
@@ -75,7 +49,7 @@ class Connection(Generic[Incoming]):
     ) -> None:
         self._loop = loop
         self._fd = sock.fileno()
-        self._channel = Channel(sock, decoder, _SlowToCloseFd, max_message_bytes)
+        self._channel = Channel(sock, decoder, SlowToCloseFd, max_message_bytes)
         self._handlers: tuple[OnMessage[Incoming], OnEnd] | None = on_message, on_end
         self._backlog: deque[tuple[bytes, Fd | None]] = deque()
         self.backlog_fds = 0

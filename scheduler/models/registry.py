@@ -74,8 +74,9 @@ class ModelRegistry:
             name = query.name if isinstance(query, Load) else ""
             ref = self._begin(client, query.model, name, query, source)
             ref.model.size = size
-        if isinstance(query, Load | Use) and self._settings.power != "save":
-            ref.warm = query.warm
+        if isinstance(query, Load | Use):
+            ref.warm = () if self._settings.power == "save" else query.warm
+            ref.max_cores = query.max_cores
         client.models[ref.id] = ref
         if ref.model.compiled:
             self._on_compiled(ref, ref.model.compiled)
@@ -136,6 +137,12 @@ class ModelRegistry:
         for priority in query.warm if isinstance(query, Load | Use) else ():
             if priority > client.max_priority:
                 raise too_high(client, priority)
+        cap = query.max_cores if isinstance(query, Load | Use) else None
+        if cap is not None and cap < settings.cores_per_worker:
+            raise InvalidArgumentError(
+                f"max_cores is {cap}, but each request takes {settings.cores_per_worker}, which "
+                "is the daemon's cores_per_worker."
+            )
         if isinstance(query, Use) and query.name not in self._installed:
             names = ", ".join(map(repr, self._installed)) or "none"
             raise InvalidArgumentError(

@@ -17,7 +17,7 @@ from typing import TypeVar
 from msgspec import Struct, field
 
 from trilane.runtime.constraints import OUTCOME_NAMES, PRIORITY_NAMES, STATUS_NAMES, RequestStatus
-from trilane.runtime.protocol.client import Submit
+from trilane.runtime.protocol.client import StreamCounts, Submit
 from trilane.scheduler.policy.events import Timings
 from trilane.scheduler.state import Client, ModelRef
 
@@ -133,6 +133,9 @@ class Counters:
         self._uncounted.append(((client, ref, submit.priority, status), submit, timings))
         if len(self._uncounted) >= _BATCH:
             self.flush()
+
+    def record_stream(self, client: Client, counts: StreamCounts) -> None:
+        raise NotImplementedError
 
     def record_departure(self, client: Client) -> None:
         """Add a client to the recent ones. Those with memory still in a worker are all kept."""
