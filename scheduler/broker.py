@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trilane.runtime.config.settings import Settings
@@ -29,6 +29,7 @@ from trilane.scheduler.processes.workers import WorkerProcesses
 from trilane.scheduler.state import Client, OpenRequest
 from trilane.scheduler.stats.counters import Counters
 from trilane.scheduler.stats.trace import Tracer
+from trilane.scheduler.survey import Survey
 
 _FINISHED, _RUNNING, _PAUSED = RequestStatus.FINISHED, RequestStatus.RUNNING, RequestStatus.PAUSED
 
@@ -53,10 +54,14 @@ class Broker:
         self.counters = Counters()
         self.tracer = Tracer(loop, self.cores, self.requests)
         self.fork_servers = ForkServers(loop, settings)
-        self.registry = ModelRegistry(settings, self.fork_servers.compilers, self.decide)
+        self.registry = ModelRegistry(loop, settings, self.fork_servers.compilers, self.decide)
         self.processes = WorkerProcesses(
             self.fork_servers, cpus, self.requests, self.registry.models, self.decide
         )
+        self._survey = Survey(
+            loop, cpus, self.cores, self.dispatcher.pool.lanes, self.processes, self.decide
+        )
+        self._loop = loop
         self._segments = Segments(settings, self.processes)
         self._waiting: list[Event] = []
         self._now = 0.0
@@ -67,6 +72,8 @@ class Broker:
             Announce: lambda action: self.registry.announce(action.reference),
             events.Start: self._on_core_given,
             events.Resume: self._on_core_given,
+            events.Move: self._on_moved,
+            events.PassOver: lambda _: None,
             events.Suspend: self._on_suspended,
             events.Interrupt: lambda _: None,  # The pool has turned these two into its own actions.
             events.Kill: lambda _: None,
@@ -96,9 +103,12 @@ class Broker:
                 self.decide(later)
 
     def tick(self) -> float:
-        """Do what is due, timeouts included, and return the time of the next alarm."""
-        while (alarm := self.dispatcher.next_alarm()) <= time.monotonic():
+        """Do some of what is due, timeouts included, and return the time of the next alarm."""
+        if (alarm := self.dispatcher.next_alarm()) <= time.monotonic():
             self.decide(events.Ticked())
+            if self.cores.loans:
+                self._survey.turn_on()
+            return self.dispatcher.next_alarm()
         return alarm
 
     def on_request(self, client: Client, message: messages.Message, _: Fd | None = None) -> None:
@@ -132,13 +142,8 @@ class Broker:
 
     def on_departure(self, client: Client) -> None:
         """Cancel a client's requests, and release all that it holds."""
-        for segment_id in list(client.segments):
-            self._segments.detach(client, segment_id)
-        for ref_id in list(client.models):
-            self.registry.unload(client, ref_id)
-        if not client.requests:
-            self._hang_up(client)
         self.decide(events.ClientLeft(client.id))
+        self._loop.spread(self._release_holdings(client))
 
     def stop_accepting(self) -> None:
         """Refuse new requests, and cancel bursts, which never end by themselves."""
@@ -149,6 +154,15 @@ class Broker:
     def close(self) -> None:
         self.processes.close()
         self.fork_servers.close()
+
+    def _release_holdings(self, client: Client) -> Iterator[None]:
+        for segment_id in list(client.segments):
+            self._segments.detach(client, segment_id)
+            yield
+        for ref_id in list(client.models):
+            self.registry.unload(client, ref_id)
+            yield
+        self._hang_up(client)
 
     def _trim(self, model: int) -> None:
         for worker in self.dispatcher.pool.lanes:
@@ -180,8 +194,18 @@ class Broker:
         sent_at = submit.submitted_at if submit.submitted_at < (now := time.monotonic()) else now
         deadline = math.inf if submit.timeout_s is None else sent_at + submit.timeout_s
         for_policy = events.Request(
-            request_id, client.id, submit.priority, sent_at, deadline, ref.model.id, ref.name
+            request_id,
+            client.id,
+            submit.priority,
+            sent_at,
+            deadline,
+            ref.model.id,
+            ref.name,
+            submit.inputs,
         )
+        if ref.max_cores:
+            cap = ref.max_cores // self.settings.cores_per_worker
+            for_policy.cap = events.Cap(client.id, ref.id, cap)
         self.decide(events.Submitted(for_policy, ref.model.compiled is None))
 
     def _refuse(self, client: Client, submit: Submit, error: TrilaneError) -> None:
@@ -194,9 +218,16 @@ class Broker:
     def _on_core_given(self, action: events.Start | events.Resume) -> None:
         request = self.requests[action.id]
         request.show(_RUNNING)
+        if self._survey.is_off:
+            self._survey.turn_on()
         if self.tracer.on:
             how = "started" if isinstance(action, events.Start) else "resumed"
             self.tracer.begin(request, action.core, how, self._now)
+
+    def _on_moved(self, move: events.Move) -> None:
+        if self.tracer.on:
+            self.tracer.end(request := self.requests[move.id], "moved", self._now)
+            self.tracer.begin(request, move.core, "moved", self._now)
 
     def _on_suspended(self, suspend: events.Suspend) -> None:
         request = self.requests[suspend.id]
@@ -245,11 +276,16 @@ class Broker:
             segment.users -= 1
             if segment.closed:
                 self._segments.release(segment)
-        if client.gone and not client.requests:
+        if client.gone:
             self._hang_up(client)
 
     def _hang_up(self, client: Client) -> None:
-        """Close a client's connections, which tells it that no worker will touch its buffers."""
+        """Close the connections of a client that has left, once it holds nothing.
+
+        That tells it that no worker will touch its buffers.
+        """
+        if client.requests or client.segments or client.models or client.status_table.closed:
+            return
         client.lifeline.close()
         while client.direct:
             client.direct.popitem()[1].close()

@@ -37,7 +37,7 @@ class Dispatcher:
 
         Every turn of the loop calls this, and ``min`` is slower than a comparison.
         """
-        of_policy = self.policy.alarms.lowest
+        of_policy = self.policy.alarm
         return of_policy if of_policy < self.pool.alarm else self.pool.alarm
 
     def handle(self, event: Event, now: float) -> list[pool.Action]:
@@ -61,8 +61,8 @@ class Dispatcher:
         return "\n".join(f"{now!r}: {event!r}" for now, event in self.history)
 
     def _tick(self, ticked: policy.Ticked, now: float) -> None:
-        """Serve the policy's alarms first. The pool's are left for the next ``Ticked``."""
-        if self.policy.alarms.lowest <= now:
-            self._for_policy.append(ticked)
-        else:
+        """Serve the pool's alarm and the policy's, so that neither can keep the other waiting."""
+        if self.pool.alarm <= now:
             self.pool.tick(now)
+        if self.policy.alarm <= now:
+            self._for_policy.append(ticked)

@@ -37,7 +37,8 @@ class IdHeap:
         if not ranks:
             heap.clear()
         elif len(heap) > 2 * len(ranks) + 64:
-            heap[:] = sorted((rank, member) for member, rank in ranks.items())
+            heap[:] = zip(ranks.values(), ranks, strict=True)
+            heapq.heapify(heap)
         while heap and ranks.get(heap[0][1]) != heap[0][0]:
             heapq.heappop(heap)
         self.lowest = heap[0][0] if heap else math.inf

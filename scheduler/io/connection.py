@@ -25,6 +25,7 @@ from trilane.scheduler.io.loop import Loop
 
 MAX_BACKLOG = 100_000
 MAX_BACKLOG_FDS = 4096
+_PACKETS_PER_TURN = 32
 
 OnMessage: TypeAlias = Callable[[Incoming, Fd | None], None]
 OnEnd: TypeAlias = Callable[[TrilaneError | None], None]
@@ -128,14 +129,16 @@ class Connection(Generic[Incoming]):
         return True
 
     def _flush(self) -> None:
-        while self._backlog:
+        for _ in range(min(len(self._backlog), _PACKETS_PER_TURN)):
             packet, fd = self._backlog[0]
             if not self._try_send(packet, fd):
                 return
-            if self._backlog:
-                self._backlog.popleft()
-                self.backlog_fds -= fd is not None
-        self._loop.watch_writes(self._fd, False)
+            if not self._writable:
+                break
+            self._backlog.popleft()
+            self.backlog_fds -= fd is not None
+        if not self._backlog:
+            self._loop.watch_writes(self._fd, False)
 
     def _give_up(self, error: TrilaneError | None) -> None:
         """Stop sending. That happens in the middle of other work, so ``on_end`` comes later."""

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from trilane.runtime.system import linux
 from trilane.scheduler.heap import IdHeap
 
-_LONGEST_WAIT_S = 86400.0  # epoll takes a 32-bit count of milliseconds.
-_SHORT_WAIT_S = 0.25
-"""A wait below this uses ppoll as well, since epoll rounds a wait up to a whole millisecond."""
+_NEVER = 2.0**32  # A later time, in seconds, would overflow the kernel's.
+_SLICE_S = 0.0002
+"""Work that is spread takes about this long in each turn."""
 
 
 class Loop:
@@ -28,6 +29,10 @@ class Loop:
         self._timers = IdHeap()
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._timer_ids = itertools.count()
+        self._clock = linux.timer_create()
+        """It ends a sleep. It is set again only for an earlier time, so most turns leave it be."""
+        self._rings_at = _NEVER
+        self.watch(self._clock, self._on_ring)
 
     def watch(self, fd: int, handler: Callable[[int], object]) -> None:
         self._epoll.register(fd, select.EPOLLIN)
@@ -54,22 +59,34 @@ class Loop:
         self._timers.discard(timer)
         self._callbacks.pop(timer, None)
 
+    def spread(self, steps: Iterator[object]) -> None:
+        """Run a generator to its end: a few steps now, and a few in each later turn."""
+        until = time.monotonic() + _SLICE_S
+        for _ in steps:
+            if time.monotonic() > until:
+                self.call_later(0, lambda: self.spread(steps))
+                return
+
     def turn(self, wake_at: float = math.inf) -> None:
-        """Sleep until there is something to do, or until ``wake_at``; then do it."""
-        if self._callbacks:
-            wake_at = min(wake_at, self._timers.lowest)
-        left_s = wake_at - time.monotonic()
-        if left_s > _LONGEST_WAIT_S:
-            left_s = -1 if left_s == math.inf else _LONGEST_WAIT_S
-        elif left_s < _SHORT_WAIT_S:
-            if left_s > 0:
-                linux.wait_readable(self._epoll.fileno(), left_s)
-            left_s = 0
-        for fd, mask in self._epoll.poll(left_s, 64):
+        """Sleep until there is something to do, or until ``wake_at`` at most; then do it."""
+        timers, timeout = self._timers, -1
+        if timers.lowest < wake_at:
+            wake_at = timers.lowest
+        if wake_at < self._rings_at:
+            if wake_at <= time.monotonic():
+                timeout = 0
+            else:
+                self._rings_at = wake_at
+                linux.timer_set(self._clock, wake_at)
+        for fd, mask in self._epoll.poll(timeout, 64):
             if handler := self._handlers.get(fd):
                 handler(mask)
-        if self._callbacks:
+        if not timeout:
             self._fire_timers()
+
+    def _on_ring(self, _: int) -> None:
+        os.read(self._clock, 8)
+        self._rings_at = _NEVER
 
     def _fire_timers(self) -> None:
         now = time.monotonic()
@@ -80,3 +97,4 @@ class Loop:
     def close(self) -> None:
         self._handlers.clear()
         self._epoll.close()
+        os.close(self._clock)

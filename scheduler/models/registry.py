@@ -15,6 +15,7 @@ from trilane.runtime.protocol.worker import Compiled, NotCompiled
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.scheduler.errors import too_high
+from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.models.compile_queue import CompileQueue
 from trilane.scheduler.policy import events as policy
 from trilane.scheduler.pool import events as pool
@@ -33,12 +34,13 @@ class ModelRegistry:
 
     def __init__(
         self,
+        loop: Loop,
         settings: Settings,
         fork_server: ForkServer,
         notify: Callable[[policy.Event | pool.Event], None],
     ) -> None:
         self.models: dict[int, Model] = {}
-        self._settings, self._notify = settings, notify
+        self._loop, self._settings, self._notify = loop, settings, notify
         self._queue = CompileQueue(fork_server, self._on_offer, self._on_result)
         self._ids = itertools.count(1)
         self._by_key: dict[bytes, Model] = {}
@@ -207,9 +209,11 @@ class ModelRegistry:
         log.info("app %r loaded %r on %s", client.name, ref.name, compiled.device)
         loaded = messages.Loaded(ref.id, compiled.device, compiled.inputs, compiled.outputs)
         self._unannounced[client.id, ref.id] = client, loaded
-        self._notify(pool.WarmUpWanted((client.id, ref.id), ref.model.id, ref.warm))
-        for request_id in _requests_on(client, ref):
-            self._notify(policy.Compiled(request_id, ref.model.id))
+        self._notify(
+            pool.WarmUpWanted((client.id, ref.id), ref.model.id, ref.warm, compiled.device)
+        )
+        released = (policy.Compiled(each, ref.model.id) for each in _requests_on(client, ref))
+        self._loop.spread(map(self._notify, released))
 
     def _on_no_model(
         self, ref: ModelRef, result: NotCompiled | messages.QueryResult, fd: Fd | None
@@ -226,8 +230,8 @@ class ModelRegistry:
         else:
             failure = Failure.of(InvalidArgumentError(f"{ref.id} is a query, and not a model."))
             client.lifeline.send(result, fd)
-        for request_id in _requests_on(client, ref):
-            self._notify(policy.Failed(request_id, failure))
+        failed = (policy.Failed(each, failure) for each in _requests_on(client, ref))
+        self._loop.spread(map(self._notify, failed))
 
     def _why_not_installed(self, name: str, failure: Failure) -> TrilaneError:
         if not name:
@@ -244,4 +248,5 @@ def _size_of(query: ModelQuery, source: Fd | None) -> int:
 
 
 def _requests_on(client: Client, ref: ModelRef) -> list[int]:
-    return [request.id for request in client.requests.values() if request.ref is ref]
+    requests = client.requests.values() if ref.users else ()
+    return [request.id for request in requests if request.ref is ref]

@@ -11,7 +11,15 @@ from typing import Literal, TypeAlias
 from msgspec import Struct, field
 
 from trilane.runtime.constraints import Priority, RequestStatus
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.client import Failure, Input
+
+
+class Cap(Struct, frozen=True, gc=False):
+    """The most cores that the requests on one reference to a model may hold at once."""
+
+    client: int
+    reference: int
+    cores: int
 
 
 class Request(Struct, gc=False):
@@ -24,6 +32,8 @@ class Request(Struct, gc=False):
     deadline: float = math.inf
     model: int = 0
     model_name: str = ""
+    inputs: tuple[Input, ...] = ()
+    cap: Cap | None = None
 
 
 class Timings(Struct, gc=False):
@@ -78,6 +88,12 @@ class ClientLeft(Struct, gc=False):
     client: int
 
 
+class Crowded(Struct, gc=False):
+    """Other programs are keeping these cores busy, and no others."""
+
+    cores: frozenset[int]
+
+
 class Ticked(Struct, gc=False):
     """Only time has passed."""
 
@@ -101,6 +117,18 @@ class Resume(Action):
     core: int
 
 
+class Move(Action):
+    """Have a running request go on on another core."""
+
+    core: int
+
+
+class PassOver(Action):
+    """Let others go first, since the request cannot finish. Those like it took ``took_s``."""
+
+    took_s: float
+
+
 class Interrupt(Action):
     """Ask the request's worker to end it. It keeps its core until it has, or until ``Kill``."""
 
@@ -118,4 +146,4 @@ class Report(Action):
     failure: Failure | None = None
 
 
-Event: TypeAlias = Submitted | RequestEvent | ClientLeft | Ticked
+Event: TypeAlias = Submitted | RequestEvent | ClientLeft | Crowded | Ticked

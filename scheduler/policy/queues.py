@@ -21,13 +21,21 @@ class Fifo:
         return len(self._heap)
 
     def put(self, request: Request) -> None:
-        self._heap.put(request.id, request.id)
+        self._heap.put(request.id, self.rank(request))
 
     def discard(self, request: Request) -> None:
         self._heap.discard(request.id)
 
     def first(self) -> int | None:
         return self._heap.first()
+
+    def rank(self, request: Request) -> float:
+        """Return what orders the request. Of equal ranks, the oldest request comes first."""
+        return request.id
+
+    def for_one_client(self) -> Fifo:
+        """Return an empty queue that has this order for the requests of a single client."""
+        return type(self)()
 
     def started(self, request: Request) -> None:
         """Note that a request got a core, whether or not it had to queue."""
@@ -42,8 +50,15 @@ class Fifo:
 class EarliestDeadline(Fifo):
     """Starts the request whose deadline is first, and among equal deadlines the oldest."""
 
-    def put(self, request: Request) -> None:
-        self._heap.put(request.id, request.deadline)
+    def rank(self, request: Request) -> float:
+        return request.deadline
+
+
+class BestChance(Fifo):
+    """Starts the request that has the most time left."""
+
+    def rank(self, request: Request) -> float:
+        return -request.deadline
 
 
 class Fair(Fifo):
@@ -64,7 +79,7 @@ class Fair(Fifo):
     def put(self, request: Request) -> None:
         if request.client not in self._queues:
             self._queues[request.client] = Fifo()
-            self._heap.put(request.client, self._catch_up(request.client))
+            self._heap.put(request.client, self._catch_up(request))
         self._queues[request.client].put(request)
 
     def discard(self, request: Request) -> None:
@@ -78,8 +93,14 @@ class Fair(Fifo):
         client = super().first()
         return None if client is None else self._queues[client].first()
 
+    def rank(self, request: Request) -> float:
+        return max(self._served_s.get(request.client, 0.0), self._floor_s)
+
+    def for_one_client(self) -> Fifo:
+        return Fifo()
+
     def started(self, request: Request) -> None:
-        self._floor_s = self._catch_up(request.client)
+        self._floor_s = self._catch_up(request)
         self.ended(request, _TURN_S)
 
     def ended(self, request: Request, run_s: float) -> None:
@@ -91,9 +112,9 @@ class Fair(Fifo):
     def forget(self, client: int) -> None:
         self._served_s.pop(client, None)
 
-    def _catch_up(self, client: int) -> float:
-        self._served_s[client] = max(self._served_s.get(client, 0.0), self._floor_s)
-        return self._served_s[client]
+    def _catch_up(self, request: Request) -> float:
+        served_s = self._served_s[request.client] = self.rank(request)
+        return served_s
 
 
 QUEUES: dict[str, Callable[[], Fifo]] = {"fifo": Fifo, "deadline": EarliestDeadline, "fair": Fair}

@@ -2,64 +2,47 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.protocol.client import Failure
 from trilane.scheduler.cores import Cores
-from trilane.scheduler.heap import IdHeap
 from trilane.scheduler.policy import events
-from trilane.scheduler.policy.events import Action, Report, Request, Timings
-from trilane.scheduler.policy.queues import QUEUES, Fifo
+from trilane.scheduler.policy.backlog import (
+    OWED,
+    PAUSED,
+    PENDING,
+    QUEUED,
+    RUNNING,
+    SUSPENDED,
+    Backlog,
+    Entry,
+)
+from trilane.scheduler.policy.events import Action, Cap, Report, Request, Timings
 
 INTERRUPT_GRACE_S = 0.015
 """How long an interrupted request may take to end before its worker is killed."""
+BATCH = 8
+"""The most queued requests that one step ends or passes over. The rest wait for the next."""
+REST_S = 0.001
+"""While a higher request runs, the next step waits this long, to leave that request the CPU."""
+SETTLE_S = 0.002
+"""A request that has had its core for less than this is not worth a swap."""
 
-PENDING, RUNNING, PAUSED = RequestStatus.PENDING, RequestStatus.RUNNING, RequestStatus.PAUSED
-FINISHED = RequestStatus.FINISHED
-
-
-class _Entry(Struct, gc=False):
-    """An open request, which has had its ``status`` from the time ``since``."""
-
-    request: Request
-    backlog: _Backlog
-    timings: Timings
-    since: float
-    status: RequestStatus = PENDING
-    queued: bool = False
-    core: int = -1
-    pending_outcome: RequestStatus | None = None  # It is decided, but the worker is still busy.
-
-    def move(self, status: RequestStatus, now: float) -> None:
-        """Change the status, and add the time spent in the old one to the timings."""
-        if self.status is RUNNING:
-            self.timings.run_s += now - self.since
-        elif self.status is PENDING:
-            self.timings.queue_s += now - self.since
-        else:
-            self.timings.paused_s += now - self.since
-        self.status, self.since = status, now
-
-
-class _Backlog:
-    """The open requests of one priority."""
-
-    def __init__(self, queued: Fifo) -> None:
-        self.suspended = Fifo()
-        self.queued = queued
-        self.open = 0
-        self.open_by_client: dict[int, int] = {}
+FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT
+CANCELLED, REJECTED = RequestStatus.CANCELLED, RequestStatus.REJECTED
+_HIGHEST_FIRST = tuple(reversed(Priority))
 
 
 class Scheduler:
     """Applies strict priorities with preemption, deadlines, cancellation and admission limits.
 
     Actions must be carried out in order. Events about a request that has ended are ignored: the
-    first event wins. At most one request per core of each priority is running or suspended.
+    first event wins. The work for one event does not grow with the number of queued requests.
     """
 
     def __init__(
@@ -73,37 +56,38 @@ class Scheduler:
         self._cores = cores
         self._max_requests = max_requests
         self._max_client_requests = max_client_requests
-        self._entries: dict[int, _Entry] = {}
-        self._backlogs = [_Backlog(QUEUES[order]()) for _ in Priority]
+        self._max_either = min(max_requests, max_client_requests)
+        self._entries: dict[int, Entry] = {}
+        self._started: dict[int, Entry] = {}
+        self._backlogs = [Backlog(order, self._entries) for _ in Priority]
         self._waiting = 0
-        self.alarms = IdHeap()
-        """Each request's deadline, or once it is interrupted the end of its grace.
-
-        ``Ticked`` is due at the lowest of them.
-        """
+        self.alarm = math.inf
+        """``Ticked`` is due at this time. It may be early, if its request has ended since."""
         self._actions: list[Action] = []
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """Apply an event, and return the decisions. An outcome beats an alarm that is due."""
         self._actions = []
         if isinstance(event, events.Submitted):
-            if self.alarms.lowest <= now:  # Requests that have expired count against no limit.
+            if self.alarm <= now:
                 self._fire_alarms(now)
             self._admit(event.request, event.held, now)
         else:
             self._apply(event, now)
-            if self.alarms.lowest <= now:
+            if self.alarm <= now:
                 self._fire_alarms(now)
+                if isinstance(event, events.Ticked | events.ClientLeft):
+                    self._end_overdue(now)
         if self._waiting:
             self._dispatch(now)
         return self._actions
 
     def queue_length(self, priority: Priority) -> int:
-        return len(self._backlogs[priority].queued)
+        return self._backlogs[priority].queued
 
     def open_of(self, client: int) -> list[int]:
         """Count a client's open requests of each priority."""
-        return [backlog.open_by_client.get(client, 0) for backlog in self._backlogs]
+        return [len(backlog.by_client.get(client, ())) for backlog in self._backlogs]
 
     def progress(self, request_id: int, now: float) -> tuple[RequestStatus, Timings]:
         """Return an open request's status, and its timings so far."""
@@ -112,10 +96,50 @@ class Scheduler:
         view.move(entry.status, now)
         return view.status, view.timings
 
+    # How requests arrive.
+
+    def _admit(self, request: Request, held: bool, now: float) -> None:
+        backlog = self._backlogs[request.priority]
+        if request.deadline <= now:
+            waited = Timings(queue_s=now - request.submitted_at)
+            self._actions.append(Report(request.id, TIMED_OUT, timings=waited))
+            return
+        if backlog.open >= self._max_either and (refusal := self._refusal(request, now)):
+            self._actions.append(refusal)
+            return
+        entry = Entry(request, backlog, Timings(), request.submitted_at)
+        self._entries[request.id] = entry
+        backlog.by_client.setdefault(request.client, {})[request.id] = entry
+        backlog.open += 1
+        if request.deadline < self.alarm:
+            self.alarm = request.deadline
+        if self._cores.free and not (self._waiting or held or request.cap):
+            self._give_core(entry, now)
+            return
+        if request.deadline < math.inf:
+            backlog.deadlines.put(request.id, request.deadline)
+        if not held:
+            backlog.add(entry)
+            self._waiting += 1
+
+    def _refusal(self, request: Request, now: float) -> Report | None:
+        """Reject a request that meets a limit, unless ending overdue ones makes room for it."""
+        backlog = self._backlogs[request.priority]
+        self._end_batch(backlog, now)
+        if len(backlog.by_client.get(request.client, ())) >= self._max_client_requests:
+            return Report(request.id, REJECTED, "client")
+        return Report(request.id, REJECTED, "total") if backlog.open >= self._max_requests else None
+
+    # How they end.
+
     def _apply(self, event: events.Event, now: float) -> None:
         if not isinstance(event, events.RequestEvent):
             if isinstance(event, events.ClientLeft):
                 self._cancel_client(event.client, now)
+            elif isinstance(event, events.Crowded):
+                self._cores.crowded = event.cores
+                self._fire_alarms(now)
+                self._move_to_better_cores(now)
         elif (entry := self._entries.get(event.id)) is None:
             return
         elif isinstance(event, events.Finished):
@@ -123,133 +147,202 @@ class Scheduler:
         elif isinstance(event, events.Failed):
             self._end(entry, RequestStatus.FAILED, now, event.failure)
         elif isinstance(event, events.Cancelled):
-            self._stop(entry, RequestStatus.CANCELLED, now)
-        elif isinstance(event, events.Compiled) and entry.status is PENDING and not entry.queued:
+            self._stop(entry, CANCELLED, now)
+        elif isinstance(event, events.Compiled) and entry.status is PENDING and entry.tier is None:
             entry.request = replace(entry.request, model=event.model)
-            self._enqueue(entry, entry.backlog.queued)
+            entry.backlog.add(entry)
+            self._waiting += 1
 
     def _cancel_client(self, client: int, now: float) -> None:
-        for entry in [e for e in self._entries.values() if e.request.client == client]:
-            self._stop(entry, RequestStatus.CANCELLED, now)
+        """Stop the client's started requests. Its others are overdue from now on."""
+        for entry in [e for e in self._started.values() if e.request.client == client]:
+            self._stop(entry, CANCELLED, now)
         for backlog in self._backlogs:
-            backlog.queued.forget(client)
-
-    def _admit(self, request: Request, held: bool, now: float) -> None:
-        backlog = self._backlogs[request.priority]
-        own = backlog.open_by_client.get(request.client, 0)
-        if request.deadline <= now:
-            waited = Timings(queue_s=now - request.submitted_at)
-            self._actions.append(Report(request.id, RequestStatus.TIMED_OUT, timings=waited))
-        elif own >= self._max_client_requests:
-            self._actions.append(Report(request.id, RequestStatus.REJECTED, "client"))
-        elif backlog.open >= self._max_requests:
-            self._actions.append(Report(request.id, RequestStatus.REJECTED, "total"))
-        else:
-            entry = self._entries[request.id] = _Entry(
-                request, backlog, Timings(), request.submitted_at
-            )
-            backlog.open += 1
-            backlog.open_by_client[request.client] = own + 1
-            if request.deadline < math.inf:
-                self.alarms.put(request.id, request.deadline)
-            if held:
-                return
-            if self._cores.free and not self._waiting:
-                self._give_core(entry, now)
-            else:
-                self._enqueue(entry, backlog.queued)
-
-    def _enqueue(self, entry: _Entry, queue: Fifo) -> None:
-        queue.put(entry.request)
-        entry.queued = True
-        self._waiting += 1
-
-    def _dequeue(self, entry: _Entry) -> None:
-        backlog = entry.backlog
-        (backlog.suspended if entry.status is PAUSED else backlog.queued).discard(entry.request)
-        entry.queued = False
-        self._waiting -= 1
+            backlog.order.forget(client)
+            if client in backlog.by_client:
+                backlog.departed.add(client)
+                self.alarm = min(self.alarm, now)
 
     def _fire_alarms(self, now: float) -> None:
-        """Time out each request that is past its deadline, and kill each that is past its grace."""
-        while self.alarms.lowest <= now and (request_id := self.alarms.first()) is not None:
-            entry = self._entries[request_id]
+        """Time out each started request that is past its deadline, or kill it after its grace."""
+        for entry in [e for e in self._started.values() if _alarm_of(e) <= now]:
             if entry.pending_outcome is None:
-                self._stop(entry, RequestStatus.TIMED_OUT, now)
+                self._stop(entry, TIMED_OUT, now)
             else:
                 self._kill(entry, entry.pending_outcome, now)
 
-    def _stop(self, entry: _Entry, outcome: RequestStatus, now: float) -> None:
+    def _end_overdue(self, now: float) -> None:
+        """End a batch of each priority's overdue requests, and work out the next alarm."""
+        for priority in _HIGHEST_FIRST:
+            self._end_batch(self._backlogs[priority], now)
+        self.alarm = min(map(_alarm_of, self._started.values()), default=math.inf)
+        for priority, backlog in zip(Priority, self._backlogs, strict=True):
+            if backlog.departed or backlog.deadlines.lowest <= now:
+                self._come_back(priority, now)
+            else:
+                self.alarm = min(self.alarm, backlog.deadlines.lowest)
+
+    def _end_batch(self, backlog: Backlog, now: float) -> None:
+        for entry in itertools.islice(backlog.overdue(now), BATCH):
+            self._end(entry, TIMED_OUT if entry.request.deadline <= now else CANCELLED, now)
+
+    def _come_back(self, priority: Priority, now: float) -> None:
+        """Set the alarm for the rest of a priority's work."""
+        rests = any(entry.request.priority > priority for entry in self._started.values())
+        self.alarm = min(self.alarm, now + REST_S * rests)
+
+    def _stop(self, entry: Entry, outcome: RequestStatus, now: float) -> None:
         """End a request early: at once, unless it is running and may yet end by itself."""
         if entry.status is PENDING:
             self._end(entry, outcome, now)
         elif entry.status is PAUSED:
             self._kill(entry, outcome, now)
         elif entry.pending_outcome is None:
-            entry.pending_outcome = outcome
-            self.alarms.put(entry.request.id, now + INTERRUPT_GRACE_S)
+            entry.pending_outcome, entry.kill_at = outcome, now + INTERRUPT_GRACE_S
+            self.alarm = min(self.alarm, entry.kill_at)
             self._actions.append(events.Interrupt(entry.request.id))
 
-    def _kill(self, entry: _Entry, outcome: RequestStatus, now: float) -> None:
+    def _kill(self, entry: Entry, outcome: RequestStatus, now: float) -> None:
         self._actions.append(events.Kill(entry.request.id))
         self._end(entry, outcome, now)
 
     def _end(
-        self, entry: _Entry, status: RequestStatus, now: float, failure: Failure | None = None
+        self, entry: Entry, status: RequestStatus, now: float, failure: Failure | None = None
     ) -> None:
-        request, backlog = entry.request, entry.backlog
+        request, backlog, timings = entry.request, entry.backlog, entry.timings
         if entry.status is RUNNING:
             self._cores.give_back(entry.core)
-        elif entry.queued:
+        elif entry.tier is not None:
             self._dequeue(entry)
         entry.move(entry.pending_outcome or status, now)
-        del self._entries[request.id]
-        self.alarms.discard(request.id)
-        backlog.queued.ended(request, entry.timings.run_s)
+        if not self._started.pop(request.id, None):
+            backlog.deadlines.discard(request.id)
+        elif entry.estimate is not None and entry.status is FINISHED:
+            entry.estimate.finished(timings.run_s + timings.paused_s, now)
+        elif entry.estimate is not None and entry.status is TIMED_OUT:
+            entry.estimate.missed(timings.run_s + timings.paused_s, timings.queue_s, now)
+        backlog.order.ended(request, timings.run_s)
         backlog.open -= 1
-        if own := backlog.open_by_client.pop(request.client) - 1:
-            backlog.open_by_client[request.client] = own
-        self._actions.append(Report(request.id, entry.status, None, entry.timings, failure))
+        own = backlog.by_client[request.client]
+        del self._entries[request.id], own[request.id]
+        if not own:
+            del backlog.by_client[request.client]
+            backlog.departed.discard(request.client)
+            if not self._entries:
+                self.alarm = math.inf
+        self._actions.append(Report(request.id, entry.status, None, timings, failure))
 
-    def _give_core(self, entry: _Entry, now: float) -> None:
+    # How they get cores.
+
+    def _dispatch(self, now: float) -> None:
+        """Give cores to waiting requests, the highest first, for as long as one can be had."""
+        skipped = 0
+        while self._waiting and (turn := self._next_turn()):
+            entry, victim = turn
+            request, backlog, estimate = entry.request, entry.backlog, entry.estimate
+            if skipped == BATCH:
+                self._come_back(request.priority, now)
+                return
+            if request.deadline <= now or request.client in backlog.departed:
+                self._stop(entry, TIMED_OUT if request.deadline <= now else CANCELLED, now)
+                skipped += 1
+            elif entry.tier in (OWED, QUEUED) and estimate and estimate.is_late(request, now):
+                backlog.pass_over(entry)
+                self._actions.append(events.PassOver(request.id, estimate.longest_s))
+                skipped += 1
+            else:
+                if victim is not None:
+                    self._preempt(victim, entry, now)
+                self._dequeue(entry)
+                backlog.deadlines.discard(request.id)
+                self._give_core(entry, now)
+
+    def _next_turn(self) -> tuple[Entry, Entry | None] | None:
+        """Return the request that gets a core next, and the one that it displaces, if any."""
+        for priority in _HIGHEST_FIRST:
+            backlog = self._backlogs[priority]
+            if not backlog.waiting:
+                continue
+            if not self._cores.free and all(e.request.priority >= priority for e in self._running):
+                return None
+            full = self._full_caps(priority) if backlog.has_caps else ()
+            if entry := backlog.first(full):
+                return entry, self._victim_for(entry.request)
+        return None
+
+    @property
+    def _running(self) -> list[Entry]:
+        return list(map(self._entries.__getitem__, self._cores.holders.values()))
+
+    def _full_caps(self, priority: Priority) -> set[Cap]:
+        """Return the caps whose cores are all held at this priority or above."""
+        caps = (e.request.cap for e in self._running if e.request.priority >= priority)
+        return {cap for cap, held in collections.Counter(caps).items() if cap and held >= cap.cores}
+
+    def _victim_for(self, request: Request) -> Entry | None:
+        """Choose the lowest running request; of those, the youngest that has the best core.
+
+        A request at its cap has to displace one that shares the cap, even if a core is free.
+        """
+        candidates = []
+        if request.cap:
+            candidates = [entry for entry in self._running if entry.request.cap == request.cap]
+        if request.cap is None or len(candidates) < request.cap.cores:
+            if self._cores.free:
+                return None
+            candidates = self._running
+        grade = self._cores.grade
+        return max(candidates, key=lambda e: (-e.request.priority, grade(e.core), e.request.id))
+
+    def _preempt(self, victim: Entry, newcomer: Entry, now: float) -> None:
+        if victim.pending_outcome is not None:
+            self._kill(victim, victim.pending_outcome, now)
+            return
+        self._cores.give_back(victim.core)
+        victim.move(PAUSED, now)
+        victim.backlog.put(victim, SUSPENDED)
+        self._waiting += 1
+        victim.timings.preemptions += 1
+        newcomer.timings.preemptions_caused += 1
+        self._actions.append(events.Suspend(victim.request.id))
+
+    def _dequeue(self, entry: Entry) -> None:
+        entry.backlog.remove(entry)
+        self._waiting -= 1
+
+    def _give_core(self, entry: Entry, now: float) -> None:
         request = entry.request
         core = entry.core = self._cores.take(request.id)
         if entry.status is PENDING:
-            entry.backlog.queued.started(request)
+            self._started[request.id] = entry
+            entry.backlog.order.started(request)
             self._actions.append(events.Start(request.id, core, request))
         else:
             self._actions.append(events.Resume(request.id, core))
         entry.move(RUNNING, now)
 
-    def _dispatch(self, now: float) -> None:
-        """Give cores to waiting requests, the highest first, for as long as one can be had."""
-        while self._waiting:
-            entry = self._next_waiting()
-            if not self._cores.free and not self._preempt_for(entry, now):
-                return
-            self._dequeue(entry)
-            self._give_core(entry, now)
+    def _move_to_better_cores(self, now: float) -> None:
+        """Let each running request, the highest and oldest first, have the best core that is left.
 
-    def _next_waiting(self) -> _Entry:
-        for backlog in reversed(self._backlogs):
-            for queue in (backlog.suspended, backlog.queued) if backlog.open else ():
-                if (first := queue.first()) is not None:
-                    return self._entries[first]
-        raise AssertionError("a waiting request is in no queue")
+        It takes a free one, or swaps with a request that comes after it.
+        """
+        cores = self._cores
+        order = sorted(self._running, key=lambda e: (-e.request.priority, e.request.id))
+        before = {entry.request.id: entry.core for entry in order}
+        for index, entry in enumerate(order):
+            if cores.grade(entry.core) == cores.best_grade:
+                continue
+            may_swap = now - entry.since >= SETTLE_S
+            later = {other.core: other for other in order[:index:-1] if may_swap}
+            best = max((entry.core, *cores.free, *later), key=cores.grade)
+            if best != entry.core:
+                cores.swap(entry.core, best)
+                if best in later:
+                    later[best].core = entry.core
+                entry.core = best
+        moved = (entry for entry in order if entry.core != before[entry.request.id])
+        self._actions += [events.Move(entry.request.id, entry.core) for entry in moved]
 
-    def _preempt_for(self, entry: _Entry, now: float) -> bool:
-        """Free the core of the lowest, youngest running request, if its priority is lower."""
-        running = map(self._entries.__getitem__, self._cores.holders.values())
-        victim = min(running, key=lambda e: (e.request.priority, -e.request.id))
-        if victim.request.priority >= entry.request.priority:
-            return False
-        if victim.pending_outcome is not None:
-            self._kill(victim, victim.pending_outcome, now)
-            return True
-        self._cores.give_back(victim.core)
-        victim.move(PAUSED, now)
-        self._enqueue(victim, victim.backlog.suspended)
-        victim.timings.preemptions += 1
-        entry.timings.preemptions_caused += 1
-        self._actions.append(events.Suspend(victim.request.id))
-        return True
+
+def _alarm_of(entry: Entry) -> float:
+    return entry.request.deadline if entry.pending_outcome is None else entry.kill_at

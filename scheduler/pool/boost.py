@@ -14,7 +14,7 @@ def poll_on_free_cores(cores: Cores, lanes: Lanes, now: float) -> list[Action]:
     actions: list[Action] = []
     lendable = set(cores.lendable())
     workers = [worker for worker in lanes if worker.lane is Priority.HIGH and worker.is_unused]
-    for worker in sorted(workers, key=lambda worker: worker.pinned_to not in lendable):
+    for worker in sorted(workers, key=lambda w: (not w.models, w.pinned_to not in lendable)):
         core = worker.pinned_to if worker.pinned_to in lendable else min(lendable, default=None)
         if core is not None:
             lendable.remove(core)

@@ -55,12 +55,22 @@ class Died(WorkerEvent):
     crash_looping: bool = False
 
 
+class Blocked(Event):
+    """These workers, and no others, have a core but are asleep, as when they wait for a lock."""
+
+    workers: frozenset[int]
+
+
 class WarmUpWanted(Event):
-    """A client wants a model kept warm in these lanes. ``Announce`` will answer."""
+    """A client wants a model kept warm in these lanes. ``Announce`` will answer.
+
+    It comes before any request on that model, even if there are no lanes.
+    """
 
     reference: Reference
     model: int
     lanes: tuple[Priority, ...]
+    device: str
 
 
 class ReferenceReleased(Event):

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from trilane.runtime.constraints import Priority
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy.events import Request
 from trilane.scheduler.pool.events import Action, Spawn, Terminate
+from trilane.scheduler.pool.models import Group, Model
 from trilane.scheduler.pool.worker import IDLE, LOADING, STARTING, Worker
 
 
 class Lanes:
-    """A lane of workers for each priority, with one worker for each core. Dead ones are replaced.
+    """A lane of workers for each priority, with at least one for each core. Dead ones are replaced.
 
-    A request never waits for a worker that is preparing another model. If its lane has no other,
-    the lane grows by a spare worker, up to twice its size, for as long as the preparation lasts.
+    A worker holds the models of one group, or is blank. A request never waits for a worker that is
+    preparing another model. If its group has no other, it takes a blank one or a new one. A group
+    thus grows to at most two workers for each core, for as long as the preparations last.
     """
 
     def __init__(self, cores: Cores, actions: list[Action]) -> None:
@@ -25,6 +28,8 @@ class Lanes:
         self._lanes: list[list[Worker]] = [[] for _ in Priority]
         self._ids = itertools.count(1)
         self.by_id: dict[int, Worker] = {}
+        self.terminated: list[Worker] = []
+        """The workers whose loss the warm-ups have yet to see to."""
         self.min_workers = [cores.count] * len(Priority)
         self.crash_looping: set[Priority] = set()
         """The lanes whose new workers keep failing to start."""
@@ -35,64 +40,85 @@ class Lanes:
         """Iterate over all workers, from the highest lane to the lowest."""
         return itertools.chain(*reversed(self._lanes))
 
-    @property
-    def has_spares(self) -> bool:
-        return max(map(len, self._lanes)) > self._cores.count
+    def members(self, lane: Priority, group: Group | None) -> list[Worker]:
+        """List a lane's workers of one group, or with ``None`` its blank ones."""
+        return [worker for worker in self._lanes[lane] if worker.group == group]
 
-    def choose(self, request: Request, core: int | None, now: float) -> Worker:
-        """Return the worker of the request's lane that can run it soonest.
+    def is_surplus(self, worker: Worker) -> bool:
+        """Whether a worker is blank, in a lane that has enough others."""
+        is_ample = len(self._lanes[worker.lane]) > self.min_workers[worker.lane]
+        return is_ample and worker.group is None
 
-        One that is warm and pinned to the core already needs no system call but the message.
-        """
-        lane, model = self._lanes[request.priority], request.model
-        for worker in lane:
+    def ready_for(self, request: Request, core: int | None) -> Worker | None:
+        """Find a worker that is warm and pinned to the core, and so needs only the message."""
+        for worker in self._lanes[request.priority]:
             is_here = worker.pinned_to == core and worker.state is IDLE
-            if is_here and worker.request is None and model in worker.models:
+            if is_here and worker.request is None and request.model in worker.models:
                 return worker
-        best = max(lane, key=partial(_fitness, model), default=None)
-        return best if best and _fitness(model, best) else self._add_spare(request.priority, now)
+        return None
 
-    def terminate(self, worker: Worker, now: float) -> None:
-        """End a worker, take back what it borrowed, and replace it if its lane is short."""
-        worker.order(Terminate(worker.id), now)
-        self._cores.end_loans(worker.id)
-        self._lanes[worker.lane].remove(worker)
-        del self.by_id[worker.id]
-        self._refill(worker.lane)
+    def choose(self, lane: Priority, model: Model, now: float) -> Worker:
+        """Return the worker of a lane that can run a model soonest."""
+        best = max(self._lanes[lane], key=partial(_fitness, model), default=None)
+        if best and _fitness(model, best):
+            return best
+        members = self.members(lane, model.group)
+        if len(members) >= 2 * self._cores.count:
+            for worker in [worker for worker in members if worker.request is None][-1:]:
+                self.terminate(worker, now)
+                return self.choose(lane, model, now)
+        return self.add(lane)
 
-    def terminate_spares(self, now: float) -> None:
-        """Shrink each lane that is preparing no model, keeping the workers with most models."""
-        for lane in self._lanes:
-            if len(lane) > self._cores.count and not any(worker.preparing for worker in lane):
-                unassigned = [worker for worker in lane if worker.request is None]
-                unassigned.sort(key=lambda worker: len(worker.models))
-                for worker in unassigned[: len(lane) - self._cores.count]:
-                    self.terminate(worker, now)
-
-    def _add_spare(self, lane: Priority, now: float) -> Worker:
-        workers = self._lanes[lane]
-        if len(workers) >= 2 * self._cores.count:  # Only one for each core can have a request.
-            self.terminate(next(w for w in reversed(workers) if w.request is None), now)
-        return self._add(lane)
-
-    def _refill(self, lane: Priority) -> None:
-        while len(self._lanes[lane]) < self.min_workers[lane]:
-            self._add(lane)
-
-    def _add(self, lane: Priority) -> Worker:
+    def add(self, lane: Priority) -> Worker:
         worker = Worker(next(self._ids), lane, self._actions)
         self.by_id[worker.id] = worker
         self._lanes[lane].append(worker)
         self._actions.append(Spawn(worker.id, lane))
         return worker
 
+    def terminate(self, worker: Worker, now: float) -> None:
+        """End a worker, take back what it borrowed, and replace it if its lane is short."""
+        worker.order(Terminate(worker.id), now)
+        self._cores.end_loans(worker.id)
+        self._lanes[worker.lane].remove(worker)
+        self.terminated.append(self.by_id.pop(worker.id))
+        self._refill(worker.lane)
 
-def _fitness(model: int, worker: Worker) -> int:
-    """Rank a worker by how soon it could run a model. A new spare is better than one of rank 0."""
+    def terminate_spares(self, size_of: Callable[[Priority, Group], int], now: float) -> bool:
+        """Shrink each group to its size, keeping the workers with most models.
+
+        A group that is preparing a model keeps its spares. Returns whether any are left.
+        """
+        groups: dict[tuple[Priority, Group], list[Worker]] = defaultdict(list)
+        for worker in self:
+            if worker.group is not None:
+                groups[worker.lane, worker.group].append(worker)
+        left = False
+        for key, members in groups.items():
+            if len(members) > self._cores.count and (spares := len(members) - size_of(*key)) > 0:
+                unassigned = [worker for worker in members if worker.request is None]
+                if any(worker.preparing for worker in members):
+                    unassigned.clear()
+                for worker in sorted(unassigned, key=lambda w: len(w.models))[:spares]:
+                    self.terminate(worker, now)
+                left |= len(unassigned) < spares
+        return left
+
+    def _refill(self, lane: Priority) -> None:
+        while len(self._lanes[lane]) < self.min_workers[lane]:
+            self.add(lane)
+
+
+def _fitness(model: Model, worker: Worker) -> int:
+    """Rank a worker by how soon it could run a model. A new one is better than one of rank 0."""
     if worker.request is not None:
         return 0
+    if worker.group is None:
+        return {IDLE: 2, STARTING: 1}.get(worker.state, 0)
+    if worker.group != model.group:
+        return 0
     if worker.state is IDLE:
-        return 4 if model in worker.models else 2
-    if worker.preparing is not None and worker.preparing.id == model:
-        return 0 if worker.preparing.trial_failed and worker.state is not LOADING else 3
-    return 1 if worker.state is STARTING else 0
+        return 5 if model.id in worker.models else 3
+    if worker.preparing is model:
+        return 0 if model.trial_failed and worker.state is not LOADING else 4
+    return 0

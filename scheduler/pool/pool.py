@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import OperationFailedError
 from trilane.runtime.protocol.client import Failure
 from trilane.runtime.protocol.worker import DropModel
@@ -16,8 +17,10 @@ from trilane.scheduler.pool import events
 from trilane.scheduler.pool.boost import poll_on_free_cores
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.limits import time_limit
+from trilane.scheduler.pool.loans import Lender
+from trilane.scheduler.pool.models import Models
 from trilane.scheduler.pool.warmup import Target, WarmUps
-from trilane.scheduler.pool.worker import IDLE, LOADING, RUNNING, TRIAL, Model, Worker
+from trilane.scheduler.pool.worker import IDLE, LOADING, RUNNING, TRIAL, Worker
 
 
 class Pool:
@@ -39,16 +42,20 @@ class Pool:
         self.actions: list[events.Action] = []
         self.for_policy: deque[policy.Event] = deque()
         self.lanes = Lanes(cores, self.actions)
-        self.models: dict[int, Model] = {}
+        self.models = Models()
         self.assigned: dict[int, Worker] = {}
         """The worker of each request that has started."""
         self.alarm = 0.0
         self.settled = False
+        self._regrouping = False
         self._warm_ups = WarmUps(cores, self.lanes)
+        self._lender = Lender(cores, self.lanes, self._warm_ups, self.assigned)
         self.handlers: dict[type, Callable[[Any, float], None]] = {
             policy.Start: self._start,
             policy.Suspend: self._suspend,
             policy.Resume: self._resume,
+            policy.Move: self._resume,
+            policy.PassOver: lambda *_: None,
             policy.Interrupt: self._interrupt,
             policy.Kill: self._kill,
             policy.Report: self._release,
@@ -57,8 +64,9 @@ class Pool:
             events.Loaded: self._on_loaded,
             events.Disconnected: self._on_disconnected,
             events.Died: self._on_died,
+            events.Blocked: self._on_blocked,
             events.WarmUpWanted: self._on_warm_up_wanted,
-            events.ReferenceReleased: lambda event, _: self._warm_ups.remove(event.reference),
+            events.ReferenceReleased: self._on_reference_released,
             events.ModelUnloaded: self._on_model_unloaded,
         }
 
@@ -70,8 +78,10 @@ class Pool:
     def _suspend(self, suspend: policy.Suspend, now: float) -> None:
         self.assigned[suspend.id].place(None, now)
 
-    def _resume(self, resume: policy.Resume, now: float) -> None:
-        self._advance(self.assigned[resume.id], resume.core, now)
+    def _resume(self, resume: policy.Resume | policy.Move, now: float) -> None:
+        worker = self.assigned[resume.id]
+        self._cores.end_loans(worker.id)
+        self._advance(worker, resume.core, now)
 
     def _interrupt(self, interrupt: policy.Interrupt, now: float) -> None:
         worker = self.assigned[interrupt.id]
@@ -90,6 +100,8 @@ class Pool:
         if worker := self.assigned.pop(report.id, None):
             worker.request = None
             worker.place(None, now)
+            if self._cores.loans:
+                self._cores.end_loans(worker.id)
 
     # What workers do. Each event may come from one that the pool has terminated since.
 
@@ -116,10 +128,13 @@ class Pool:
         elif model.unloaded_at is not None:
             self.actions.append(events.Send(worker.id, DropModel(model.id)))
         else:
-            worker.models.add(model.id)
+            worker.models[model.id] = model
+            self._regrouping |= model.group != worker.group
+            if model.failed_loads:
+                self._warm_ups.check(Target(model, lane) for lane in Priority)
             model.load_s, model.failed_loads = load_s, 0
             model.crashes.succeeded()
-            wanted = worker.request is None and self._warm_ups.wants(model, worker.lane)
+            wanted = worker.request is None and self._warm_ups.wants(Target(model, worker.lane))
             if wanted and not model.trial_failed:
                 worker.preparing = model
                 worker.order(events.Trial(worker.id, model.id), now)
@@ -129,9 +144,11 @@ class Pool:
         worker = self.lanes.by_id.get(done.worker)
         if worker is None or not worker.hear(done, now):
             return
-        if worker.preparing is not None or (request := worker.request) is None:
-            worker.preparing = None
+        if worker.preparing is not None:
+            worker.preparing.trial_ended, worker.preparing = True, None
             self._advance(worker, worker.core, now)
+        elif (request := worker.request) is None:
+            return
         elif done.failure is None:
             self.for_policy.append(policy.Finished(request.id))
         else:
@@ -162,50 +179,64 @@ class Pool:
         else:
             self._replace(worker, now)
 
+    def _on_blocked(self, blocked: events.Blocked, now: float) -> None:
+        self.settled = False
+        self._lender.relieve(blocked.workers, now)
+
     # What clients do with models.
 
     def _on_warm_up_wanted(self, wanted: events.WarmUpWanted, now: float) -> None:
         self.settled = False
-        self._warm_ups.add(wanted.reference, Target(self._model(wanted.model), wanted.lanes))
+        model = self.models.of(wanted.model, wanted.device)
+        self._warm_ups.add(wanted.reference, model, wanted.lanes)
+
+    def _on_reference_released(self, released: events.ReferenceReleased, now: float) -> None:
+        self.settled = False
+        self._warm_ups.remove(released.reference)
 
     def _on_model_unloaded(self, unloaded: events.ModelUnloaded, now: float) -> None:
         if (model := self.models.pop(unloaded.model, None)) is None:
             return
-        model.unloaded_at = now
+        model.unloaded_at, self.settled = now, False
         for worker in self.lanes:
             if worker.state is TRIAL and worker.preparing is model:
                 worker.order(events.Interrupt(worker.id), now)
             if model.id in worker.models:
-                worker.models.remove(model.id)
-                self.actions.append(events.Send(worker.id, DropModel(model.id)))
+                worker.drop(model, now)
 
     # What time does.
 
     def tick(self, now: float) -> None:
         """Enforce the time limits, shrink the lanes, and lend the free cores out afresh."""
-        saves_power = self._power == "save"
         for worker in list(self.lanes):
-            if worker.id in self.lanes.by_id and time_limit(worker, saves_power) <= now:
+            if worker.id in self.lanes.by_id and self._time_limit(worker) <= now:
                 if worker.state is TRIAL:
                     worker.order(events.Interrupt(worker.id), now)
                 else:
                     self._replace(worker, now)
-        self.lanes.terminate_spares(now)
-        for core, borrower in list(self._cores.loans.items()):
-            if self.lanes.by_id[borrower].preparing is None:
-                self._recall(core, now)
-        self._warm_ups.borrow_cores(now)
+        if self._regrouping:
+            done = [worker.regroup(now) for worker in self.lanes]
+            self._regrouping = not all(done)
+        has_spares = self.lanes.terminate_spares(self._warm_ups.size_of, now)
+        self._warm_ups.refresh()
+        self._lender.lend(now)
         self.actions += self._warm_ups.announcements()
         if self._power == "boost":
             self.actions += poll_on_free_cores(self._cores, self.lanes, now)
-        unfinished = self._warm_ups.unfinished or self.lanes.has_spares
-        self.settled = self._power == "balanced" and not unfinished
-        self.alarm = min((time_limit(w, saves_power) for w in self.lanes), default=math.inf)
+        unfinished = has_spares or self._regrouping or self._warm_ups.cold or self._cores.loans
+        preparing = any(worker.preparing for worker in self.lanes)
+        self.settled = self._power == "balanced" and not (unfinished or preparing)
+        self.alarm = min(map(self._time_limit, self.lanes), default=math.inf)
+
+    def _time_limit(self, worker: Worker) -> float:
+        return time_limit(worker, self._power == "save" or self.lanes.is_surplus(worker))
 
     # The steps that those share.
 
     def _assign(self, request: policy.Request, core: int | None, now: float) -> None:
-        worker = self.assigned[request.id] = self.lanes.choose(request, core, now)
+        worker = self.assigned[request.id] = self.lanes.ready_for(
+            request, core
+        ) or self.lanes.choose(request.priority, self.models.of(request.model), now)
         worker.request = request
         if self._cores.loans:
             self._cores.end_loans(worker.id)
@@ -214,8 +245,8 @@ class Pool:
     def _advance(self, worker: Worker, core: int | None, now: float) -> None:
         """Place a worker, and take its request one step closer to running if it has a core."""
         request = worker.request
-        if request is not None and core in self._cores.loans:
-            self._recall(core, now)
+        if core in self._cores.loans and self._cores.loans[core] != worker.id:
+            self._lender.recall(core, now)
         worker.place(core, now)
         if request is None or core is None or now >= request.deadline:
             return
@@ -223,7 +254,7 @@ class Pool:
             worker.order(events.Run(worker.id, request.id), now)
             return
         self.settled = False
-        model = self._model(request.model)
+        model = self.models.of(request.model)
         if worker.state is TRIAL:  # The request itself will do what the trial run is for.
             worker.order(events.Interrupt(worker.id), now)
         elif (
@@ -233,22 +264,26 @@ class Pool:
         elif worker.state is IDLE:
             worker.load(model, now)
 
-    def _recall(self, core: int, now: float) -> None:
-        self.lanes.by_id[self._cores.recall(core)].place(None, now)
-
     def _replace(self, worker: Worker, now: float) -> None:
         """Terminate a worker. If a request was waiting for it, assign that request to another."""
+        core = None if worker.id in self._cores.loans.values() else worker.core
         self._terminate(worker, now)
         if (request := worker.request) is not None:
-            self._assign(request, worker.core, now)
+            self._assign(request, core, now)
 
     def _terminate(self, worker: Worker, now: float) -> None:
-        if worker.preparing is not None and worker.state is not LOADING:
-            worker.preparing.trial_failed = True
+        """End a worker. The model that it was busy with is kept apart from others after that."""
+        culprit = worker.preparing
+        if worker.request is not None and worker.state is RUNNING:
+            culprit = self.models.of(worker.request.model)
+        elif culprit is not None and worker.state is not LOADING:
+            culprit.trial_failed = True
+        if culprit is not None and culprit.unloaded_at is None:
+            self.models.set_apart(culprit)
+            self._warm_ups.check(Target(culprit, lane) for lane in Priority)
+            self._regrouping = True
+        self.settled = False
         self.lanes.terminate(worker, now)
-
-    def _model(self, model_id: int) -> Model:
-        return self.models.setdefault(model_id, Model(model_id))
 
 
 def _failure(message: str) -> Failure:

@@ -1,89 +1,135 @@
-"""Warm-ups: preparing models ahead of their requests, on cores that no request wants."""
+"""Warm-ups: which models are prepared ahead of their requests, in which workers, and when."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from trilane.runtime.constraints import Priority
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.pool.events import Announce, Reference
 from trilane.scheduler.pool.lanes import Lanes
-from trilane.scheduler.pool.worker import STARTING, Model, Worker
+from trilane.scheduler.pool.models import Group, Model
+from trilane.scheduler.pool.worker import STARTING, Worker
 
 MAX_FAILED_LOADS = 3
 """After so many in a row, only a request makes a worker load that model."""
 
 
 class Target(NamedTuple):
-    """A model, and the lanes in which a client wants it warm."""
+    """A model, and a lane in which a client wants it warm."""
 
     model: Model
-    lanes: tuple[Priority, ...]
+    lane: Priority
 
 
 class WarmUps:
-    """Keeps each model loaded in every worker of the lanes that want it, replacements included."""
+    """Keeps each model loaded in a worker for each core, in the lanes that want it.
+
+    Workers that hold other models are warmed one at a time, so that those stay available.
+    """
 
     def __init__(self, cores: Cores, lanes: Lanes) -> None:
         self._cores, self._lanes = cores, lanes
-        self._targets: dict[Reference, Target] = {}
-        self._unannounced: dict[Reference, Target] = {}
+        self._at_once = 1 + cores.count // 8
+        self._references: dict[Reference, list[Target]] = {}
+        self._unannounced: set[Reference] = set()
+        self._wanted: Counter[Target] = Counter()
+        self.cold: dict[Target, bool] = {}
+        """The targets that may lack a warm worker, the newest last, and whether each lost one."""
 
-    @property
-    def unfinished(self) -> bool:
-        return any(worker.preparing for worker in self._lanes) or any(self._all_cold())
-
-    def add(self, reference: Reference, target: Target) -> None:
-        self._targets[reference] = self._unannounced[reference] = target
+    def add(self, reference: Reference, model: Model, lanes: Iterable[Priority]) -> None:
+        targets = self._references[reference] = [Target(model, lane) for lane in sorted(set(lanes))]
+        self._unannounced.add(reference)
+        for target in targets:
+            if self._cores.count == 1:  # The group may be about to get its second worker.
+                self.check(self._wanted_of(target.lane, model.group))
+            self._wanted[target] += 1
+            self.cold[target] = self.cold.pop(target, False)
 
     def remove(self, reference: Reference) -> None:
-        self._targets.pop(reference, None)
-        self._unannounced.pop(reference, None)
+        self._unannounced.discard(reference)
+        for target in self._references.pop(reference, ()):
+            self._wanted[target] -= 1
+            if not self._wanted[target]:
+                del self._wanted[target]
+                self.cold.pop(target, None)
 
-    def wants(self, model: Model, lane: Priority) -> bool:
-        return any(t.model is model and lane in t.lanes for t in self._targets.values())
+    def check(self, targets: Iterable[Target], lost: bool = False) -> None:
+        """Note that these may have become cold, and whether that is since a worker was ``lost``."""
+        for target in filter(self.wants, targets):
+            self.cold[target] = lost or self.cold.get(target, False)
 
-    def borrow_cores(self, now: float) -> None:
-        """Put free cores to use: first for suspended preparations, then for new ones."""
-        for core, (worker, model) in zip(self._cores.lendable(), self._borrowers(), strict=False):
-            self._cores.lend(core, worker.id)
-            worker.place(core, now)
-            if worker.is_unused:
-                worker.load(model, now)
+    def wants(self, target: Target) -> bool:
+        return target in self._wanted
+
+    def size_of(self, lane: Priority, group: Group) -> int:
+        """Return how many workers a group keeps. Several models need two, to take turns."""
+        if self._cores.count > 1:
+            return self._cores.count
+        return 2 if len(self._wanted_of(lane, group)) > 1 else 1
+
+    def refresh(self) -> None:
+        """Bring ``cold`` up to date: add what dead workers held, and remove what is warm."""
+        while self._lanes.terminated:
+            worker = self._lanes.terminated.pop()
+            self.check((Target(model, worker.lane) for model in worker.models.values()), lost=True)
+        for target in list(self.cold):
+            members = self._lanes.members(target.lane, target.model.group)
+            warm = sum(
+                target.model.id in w.models and w.preparing is not target.model for w in members
+            )
+            is_hopeless = target.model.failed_loads >= MAX_FAILED_LOADS
+            if is_hopeless or warm >= self.size_of(target.lane, target.model.group):
+                del self.cold[target]
+
+    def next_load(self, targets: Iterable[Target]) -> tuple[Worker, Model] | None:
+        """Choose a worker, and one of these targets for it. A group that is short gets a new one.
+
+        The worker with the fewest models goes first, since the fewest requests can miss it.
+        """
+        by_group = defaultdict(list)
+        for target in targets:
+            by_group[target.lane, target.model.group].append(target)
+        for alike in by_group.values():
+            if choices := [(w, target.model) for target in alike for w in self._able(target)]:
+                return min(choices, key=lambda choice: (len(choice[0].models), -choice[0].id))
+        return None
 
     def announcements(self) -> list[Announce]:
         """Answer each client whose model is warm, or whose warm-up cannot go on for now."""
-        due = [ref for ref, target in self._unannounced.items() if not self._progresses(target)]
-        for reference in due:
-            del self._unannounced[reference]
-        return [Announce(reference) for reference in due]
+        due = [r for r in self._unannounced if not any(map(self._progresses, self._references[r]))]
+        self._unannounced.difference_update(due)
+        return [Announce(reference) for reference in sorted(due)]
 
-    def _borrowers(self) -> Iterator[tuple[Worker, Model]]:
-        """Yield each worker that wants a core, and its model. One that has begun is passed over."""
-        for worker in self._lanes:
-            if worker.preparing and worker.core is None and not worker.request:
-                yield worker, worker.preparing
-        yield from ((worker, model) for worker, model in self._all_cold() if worker.is_unused)
+    def _able(self, target: Target) -> list[Worker]:
+        """List the workers that may begin to load a target now."""
+        model, lane = target
+        members = self._lanes.members(lane, model.group)
+        size = self.size_of(lane, model.group)
+        if sum(model.id in w.models or w.preparing is model for w in members) >= size:
+            return []
+        is_shared = any(worker.models.keys() - {model.id} for worker in members)
+        if is_shared and sum(bool(worker.preparing) for worker in members) >= self._at_once:
+            return []
+        if len(members) < size:
+            missing, members = size - len(members), self._lanes.members(lane, None)
+            for _ in range(missing - len(members)):
+                self._lanes.add(lane)
+        return [worker for worker in members if worker.is_unused and model.id not in worker.models]
 
     def _progresses(self, target: Target) -> bool:
-        """Whether a warm-up has a core, or could have one as soon as a worker has started."""
-        on_loan = map(self._lanes.by_id.__getitem__, self._cores.loans.values())
-        if any(w.preparing is target.model and w.lane in target.lanes for w in on_loan):
-            return True
-        return bool(self._cores.lendable()) and any(
-            worker.state is STARTING and worker.lane not in self._lanes.crash_looping
-            for worker in self._cold(target)
-        )
+        """Whether a warm-up is under way, or waits only for what is known to be brief."""
+        model, lane = target
+        if target not in self.cold:
+            return False
+        for worker in map(self._lanes.by_id.__getitem__, self._cores.loans.values()):
+            other = worker.preparing if worker.lane is lane else None
+            if other is model or (other and other.trial_ended and other.group == model.group):
+                return True
+        starting = any(worker.state is STARTING for worker in self._lanes.members(lane, None))
+        return starting and lane not in self._lanes.crash_looping and bool(self._cores.lendable())
 
-    def _all_cold(self) -> Iterator[tuple[Worker, Model]]:
-        """Yield the warm-ups that are wanted, the newest first, since its client may be waiting."""
-        for target in reversed(self._targets.values()):
-            for worker in self._cold(target):
-                yield worker, target.model
-
-    def _cold(self, target: Target) -> Iterator[Worker]:
-        if target.model.failed_loads < MAX_FAILED_LOADS:
-            for worker in self._lanes:
-                if worker.lane in target.lanes and target.model.id not in worker.models:
-                    yield worker
+    def _wanted_of(self, lane: Priority, group: Group) -> list[Target]:
+        return [t for t in self._wanted if t.lane is lane and t.model.group == group]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
 
 from trilane.runtime.constraints import Priority
-from trilane.runtime.protocol.client import Failure
-from trilane.scheduler.backoff import Backoff
+from trilane.runtime.protocol.worker import DropModel
 from trilane.scheduler.policy.events import Request
 from trilane.scheduler.pool import events
 from trilane.scheduler.pool.events import Disconnected, Done, Interrupt, Load, Loaded, Ready, Run
+from trilane.scheduler.pool.models import Group, Model
 
 
 class State(enum.StrEnum):
@@ -44,23 +43,6 @@ for _exits in TRANSITIONS.values():
 _BUSY = frozenset({LOADING, TRIAL, ENDING_TRIAL, RUNNING})
 
 
-@dataclass(eq=False, slots=True)
-class Model:
-    """What the pool has learnt about a model from the workers that loaded it."""
-
-    id: int
-    load_s: float = 0.0
-    """How long the last load took."""
-    failed_loads: int = 0
-    """How many have failed since the last that succeeded."""
-    crashes: Backoff = field(default_factory=Backoff)
-    """Counts the workers that died while they loaded it."""
-    last_crash: Failure | None = None
-    trial_failed: bool = False
-    """Whether a trial run has cost a worker. If so, there are no more of them."""
-    unloaded_at: float | None = None
-
-
 class Worker:
     """One worker process. Its methods append the actions that they call for to ``actions``.
 
@@ -77,7 +59,8 @@ class Worker:
         self.request: Request | None = None
         self.preparing: Model | None = None
         """The model of its load or its trial run."""
-        self.models: set[int] = set()
+        self.models: dict[int, Model] = {}
+        self._group: Group | None = None
         self.core: int | None = None
         """The core that its request holds, or that it has on loan."""
         self.pinned_to: int | None = None
@@ -87,6 +70,15 @@ class Worker:
     @property
     def is_unused(self) -> bool:
         return self.request is None and self.state is IDLE
+
+    @property
+    def is_busy(self) -> bool:
+        return self.state in _BUSY
+
+    @property
+    def group(self) -> Group | None:
+        """The group of the models that it takes. It is *blank* while it has none."""
+        return self._group if self.models or self.preparing else None
 
     def order(self, action: events.WorkerAction, now: float) -> None:
         """Move to the state that follows an action. One that the table lacks is a bug."""
@@ -101,8 +93,31 @@ class Worker:
         return state is not None
 
     def load(self, model: Model, now: float) -> None:
+        if self.group is None:
+            self._group = model.group
         self.preparing = model
         self.order(Load(self.id, model.id), now)
+
+    def drop(self, model: Model, now: float) -> None:
+        del self.models[model.id]
+        self._actions.append(events.Send(self.id, DropModel(model.id)))
+        if self.state is IDLE:
+            self.since = now
+
+    def regroup(self, now: float) -> bool:
+        """Follow a lone model to its new group, or drop those that have left this one.
+
+        Returns whether that is done. A model that is about to be run or prepared has to wait.
+        """
+        held = {*self.models.values(), *filter(None, [self.preparing])}
+        if len(held) == 1:
+            self._group = held.pop().group
+        needed = self.request.model if self.request and self.state is not RUNNING else None
+        strangers = [model for model in held if model.group != self._group]
+        movable = [m for m in strangers if m is not self.preparing and m.id != needed]
+        for model in movable:
+            self.drop(model, now)
+        return movable == strangers
 
     def place(self, core: int | None, now: float) -> None:
         """Give the worker a core, or take its core away, and make the process match.

@@ -36,6 +36,10 @@ class WorkerProcess(Child):
         self._unmapping: deque[Segment] = deque()
         self._trimmed: set[int] = set()
 
+    @property
+    def is_in_burst(self) -> bool:
+        return self._request is not None and self._request.submit.burst is not None
+
     def run(self, request: OpenRequest) -> None:
         client, submit, ref = request.client.id, request.submit, request.ref
         for segment in request.segments:

@@ -13,17 +13,20 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from msgspec.structs import replace
 
 from tests.scheduler.simulation import contract
 from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
 from trilane import Priority
-from trilane.scheduler.policy import events
+from trilane.scheduler.policy import events, scheduler
 from trilane.scheduler.pool import pool, worker
 
 SETTINGS = settings(
     max_examples=500, stateful_step_count=50, derandomize=True, deadline=None, database=None
 )
-CLIENTS = st.integers(1, 3)
+CLIENTS = st.integers(0, 2)
+CAPS = st.sampled_from([None, None, 1, 2])
+DEVICES = st.sampled_from(["core", "core", "onnxruntime", "python"])
 PICK = st.integers(0, 1000)
 KIND = st.sampled_from([GOOD, *KINDS])
 MOSTLY = st.sampled_from([True, True, True, False])
@@ -43,12 +46,14 @@ class Daemon(RuleBasedStateMachine):
         cores=st.sampled_from([[0], [3, 5], [0, 1, 2]]),
         order=st.sampled_from([contract.Fifo, contract.ByDeadline, contract.Fair]),
         power=st.sampled_from(["balanced", "balanced", "save", "boost"]),
-        kinds=st.lists(KIND, min_size=1, max_size=2),
+        kinds=st.lists(st.tuples(KIND, DEVICES), min_size=1, max_size=2),
+        speeds=st.sampled_from([None, {0: 1, 3: 1}]),
         warm=MOSTLY,
     )
-    def start(self, cores, order, power, kinds, warm):
-        self.world = World(cores, order, power)
-        good, *_ = [self.world.add_model(kind) for kind in (GOOD, *kinds)]
+    def start(self, cores, order, power, kinds, speeds, warm):
+        self.world = World(cores, order, power, speeds)
+        self.clients = [1, 2, 3]
+        good, *_ = [self.world.add_model(*kind) for kind in [(GOOD, "core"), *kinds]]
         if warm:
             self.world.warm(good, *Priority)
             self.world.catch_up()
@@ -73,7 +78,7 @@ class Daemon(RuleBasedStateMachine):
 
     @rule(
         burst=st.lists(
-            st.tuples(PICK, st.sampled_from(Priority), TIMEOUTS_S, CLIENTS, MOSTLY),
+            st.tuples(PICK, st.sampled_from(Priority), TIMEOUTS_S, CLIENTS, MOSTLY, CAPS),
             min_size=1,
             max_size=4,
         ),
@@ -81,9 +86,9 @@ class Daemon(RuleBasedStateMachine):
         then_tick=MOSTLY,
     )
     def submit(self, burst, in_transit_s, then_tick):
-        for pick, priority, timeout_s, client, compiled in burst:
-            model = choose(self.world.models, pick)
-            self.world.submit(model, priority, timeout_s, client, not compiled, in_transit_s)
+        for pick, priority, timeout_s, client, compiled, cap in burst:
+            model, client = choose(self.world.models, pick), self.clients[client]
+            self.world.submit(model, priority, timeout_s, client, not compiled, in_transit_s, cap)
         self.end_turn(then_tick)
 
     @rule(
@@ -96,15 +101,31 @@ class Daemon(RuleBasedStateMachine):
         """This is how a model that kills its workers gets into a crash loop."""
         for pause_s in pauses_s:
             self.world.wait(pause_s)
-            self.world.submit(choose(self.world.models, pick), priority, timeout_s)
+            self.world.submit(choose(self.world.models, pick), priority, timeout_s, self.clients[0])
             self.world.check()
             self.world.catch_up()
+
+    @rule(
+        priority=st.sampled_from(Priority),
+        arrivals=st.lists(
+            st.tuples(CLIENTS, st.sampled_from([0.012, 0.03])), min_size=6, max_size=12
+        ),
+        cap=CAPS,
+    )
+    def overload(self, priority, arrivals, cap):
+        """Requests arrive faster than they finish, so that some are late when their turn comes."""
+        model = next(iter(self.world.models))
+        for index, (client, timeout_s) in enumerate(arrivals):
+            self.world.submit(model, priority, timeout_s, self.clients[client], cap=cap)
+            self.world.wait(0.003)
+            if index % 3 == 2:
+                self.deliver_all(self.step_all())
 
     @rule(priority=st.sampled_from(Priority))
     def give_up_on_each_model(self, priority):
         """This leaves loads behind, around which the lane has to grow."""
         for model in list(self.world.models):
-            request = self.world.submit(model, priority)
+            request = self.world.submit(model, priority, client=self.clients[0])
             for process in filter(self.world.can_step, self.world.alive):
                 if not process.started:
                     self.world.step(process)
@@ -119,9 +140,7 @@ class Daemon(RuleBasedStateMachine):
         request = choose(self.world.contract.having("held"), pick).request
         if ok:
             model = choose(self.world.models, model)
-            self.world.requests[request.id] = events.Request(
-                request.id, request.client, request.priority, 0, request.deadline, model
-            )
+            self.world.requests[request.id] = replace(request, model=model)
             self.world.send(events.Compiled(request.id, model))
         else:
             self.world.troubled.add(request.id)
@@ -135,7 +154,8 @@ class Daemon(RuleBasedStateMachine):
 
     @rule(client=CLIENTS)
     def client_leaves(self, client):
-        self.world.send(events.ClientLeft(client))
+        self.world.send(events.ClientLeft(self.clients[client]))
+        self.clients[client] = max(self.clients) + 1
 
     @rule(pick=PICK, lanes=st.sets(st.sampled_from(Priority)), then_tick=MOSTLY, loads=MOSTLY)
     def want_warm_up(self, pick, lanes, then_tick, loads):
@@ -149,12 +169,12 @@ class Daemon(RuleBasedStateMachine):
     def release(self, pick):
         self.world.release(choose(self.world.references, pick))
 
-    @rule(pick=PICK, kind=KIND)
-    def swap_an_unused_model(self, pick, kind):
+    @rule(pick=PICK, kind=KIND, device=DEVICES)
+    def swap_an_unused_model(self, pick, kind, device):
         world = self.world
         if unused := world.models.keys() - {world.requests[i].model for i in world.contract.open}:
             world.unload(choose(sorted(unused), pick))
-            world.add_model(kind)
+            world.add_model(kind, device)
 
     # Workers.
 
@@ -173,7 +193,7 @@ class Daemon(RuleBasedStateMachine):
     @rule(pick=PICK, timeout_s=TIMEOUTS_S)
     def replies_cross_urgent_requests(self, pick, timeout_s):
         replying = self.step_all()
-        for client in range(1, self.world.cores.count + 1):
+        for client in self.clients[: self.world.cores.count]:
             self.world.submit(choose(self.world.models, pick), Priority.HIGH, timeout_s, client)
         self.deliver_all(replying)
 
@@ -212,6 +232,27 @@ class Daemon(RuleBasedStateMachine):
         self.world.tick()
         assert self.world.send(kind(choose(self.world.outcomes, pick))) == []
 
+    # The machine.
+
+    @rule(picks=st.sets(PICK, max_size=2), then_tick=MOSTLY)
+    def other_programs_take_cores(self, picks, then_tick):
+        crowded = frozenset(choose(self.world.contract.cores, pick) for pick in picks)
+        self.world.send(events.Crowded(crowded))
+        self.end_turn(then_tick)
+
+    @precondition(lambda self: any(process.computes for process in self.world.alive))
+    @rule(picks=st.sets(PICK, max_size=2), then_tick=MOSTLY)
+    def workers_block(self, picks, then_tick):
+        """A blocked request's core goes to a suspended worker, if there is one."""
+        world = self.world
+        blocked = [choose([p for p in world.alive if p.computes], pick) for pick in picks]
+        holding = [world.pool.assigned[request].id for request in world.cores.holders.values()]
+        suspended = [process for process in world.alive if process.stopped]
+        world.survey(*blocked)
+        if suspended and any(process.id in holding for process in blocked):
+            assert not all(process.stopped for process in suspended)
+        self.end_turn(then_tick)
+
     # Time.
 
     @rule(seconds=st.sampled_from([0.004, 0.02, 0.3, 2.5]), then_tick=st.booleans())
@@ -234,14 +275,26 @@ class Daemon(RuleBasedStateMachine):
             return
         for seen in world.contract.having("held"):
             world.send(events.Cancelled(seen.request.id))
+        world.survey()
         world.settle()
         world.check()
         assert not world.contract.open and not world.unannounced
-        assert len(world.alive) == (0 if world.power == "save" else 3 * world.cores.count)
-        for process in world.alive:
-            wanted = {model for model, lanes in world.references.values() if process.lane in lanes}
-            assert process.task is None
-            assert wanted - world.troubled <= process.models <= world.models.keys()
+        assert all(p.task is None and p.models <= world.models.keys() for p in world.alive)
+        width = 0 if world.power == "save" else world.cores.count
+        for lane in Priority:
+            workers = [process for process in world.alive if process.lane is lane]
+            wanted = {model for model, lanes in world.references.values() if lane in lanes}
+            for model in wanted - world.troubled:
+                assert sum(model in process.models for process in workers) >= width
+            assert len(workers) == width or all(process.models for process in workers)
+            for model in world.models:
+                assert sum(model in process.models for process in workers) <= max(width, 2)
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    """These histories have few requests, so a batch must be small for some to be left over."""
+    monkeypatch.setattr(scheduler, "BATCH", 2)
 
 
 def test_no_history_breaks_a_promise():

@@ -91,11 +91,11 @@ def test_a_request_that_expires_as_the_core_comes_free_never_starts():
 
 def test_a_running_request_is_asked_to_stop_and_then_killed():
     scheduler = scheduler_with(submitted(1, MID, deadline=5), submitted(2, MID))
-    assert scheduler.alarms.lowest == 5
+    assert scheduler.alarm == 5
     assert scheduler.handle(Ticked(), now=5) == [Interrupt(1)]
-    assert scheduler.alarms.lowest == 5 + INTERRUPT_GRACE_S
+    assert scheduler.alarm == 5 + INTERRUPT_GRACE_S
     assert scheduler.handle(Ticked(), now=6) == [Kill(1), Report(1, TIMED_OUT), start(2, core=0)]
-    assert scheduler.alarms.lowest == math.inf
+    assert scheduler.alarm == math.inf
 
 
 @pytest.mark.parametrize("answer", [Finished, Failed])

@@ -183,6 +183,6 @@ def test_the_history_replays_to_the_same_state(world):
         again.handle(event, now)
 
     def state(dispatcher):
-        return [(w.id, w.state, w.models, w.since) for w in dispatcher.pool.lanes]
+        return [(w.id, w.state, set(w.models), w.since) for w in dispatcher.pool.lanes]
 
     assert state(again) == state(world.dispatcher)

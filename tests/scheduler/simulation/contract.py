@@ -2,13 +2,14 @@
 
 import collections
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
+from msgspec.structs import replace
 
 from trilane import Priority, RequestStatus
-from trilane.scheduler.policy import events
-from trilane.scheduler.policy.scheduler import INTERRUPT_GRACE_S, Scheduler
+from trilane.scheduler.policy import events, scheduler
+from trilane.scheduler.policy.scheduler import INTERRUPT_GRACE_S, REST_S, Scheduler
 
 MAX_REQUESTS, MAX_CLIENT_REQUESTS = 5, 3
 OUTCOMES = {
@@ -27,6 +28,17 @@ class Seen:
     interrupted_at: float | None = None
     on_worker: bool = False
     suspensions: int = 0
+    causes: set = field(default_factory=set)  # every reason that it has had to end
+    passed_over: bool = False
+    is_owed: bool = False  # it may go first, since a request of its kind was passed over
+
+    def decide(self, outcome):
+        self.outcome = self.outcome or outcome
+        self.causes.add(outcome)
+
+    @property
+    def kind(self):
+        return self.request.client, self.request.model, self.priority
 
     @property
     def priority(self):
@@ -44,10 +56,25 @@ class Fifo(Scheduler):
         self.allocator, self.cores = cores, sorted(cores.free)
         self.open, self.ended = {}, {}
         self.now, self.left = 0.0, False
+        self.got_core_at, self.is_behind = {}, False
+        self.debts = set()  # the kinds that have lost a turn
+        self.longest_s = collections.defaultdict(float)  # how long each model has needed
         self.before_each_event = lambda: None
 
     def having(self, *states):
         return [seen for seen in self.open.values() if seen.state in states]
+
+    def waiting(self):
+        """The requests that could use a core: those at their cap do not count."""
+        return [s for s in self.having("queued", "suspended") if not (s.outcome or self.at_cap(s))]
+
+    def sharing_the_cap_of(self, seen):
+        cap = seen.request.cap
+        return [other for other in self.having("running") if cap and other.request.cap == cap]
+
+    def at_cap(self, seen):
+        held = sum(other.priority >= seen.priority for other in self.sharing_the_cap_of(seen))
+        return seen.request.cap and held >= seen.request.cap.cores
 
     def handle(self, event, now):
         self.before_each_event()
@@ -55,49 +82,60 @@ class Fifo(Scheduler):
         newcomer = self.note(event)
         for seen in self.open.values():
             if seen.request.deadline <= now:
-                seen.outcome = seen.outcome or RequestStatus.TIMED_OUT
-        limit = newcomer and self.limit_met_by(newcomer)
-        if limit and not newcomer.outcome:
-            newcomer.outcome = RequestStatus.REJECTED
-        actions = super().handle(event, now)
+                seen.decide(RequestStatus.TIMED_OUT)
+        unstarted = {seen.request.id for seen in self.having("held", "queued")}
+        alarm, actions = self.alarm, super().handle(event, now)
+        skips = [a for a in actions if a.id in unstarted and not isinstance(a, events.Start)]
+        assert len(skips) <= (len(Priority) + 1) * scheduler.BATCH + 1, "its work has no bound"
+        self.is_behind = len(skips) >= scheduler.BATCH and self.alarm <= now + REST_S
         for action in actions:
-            getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open[action.id])
             if isinstance(action, events.Report) and action.status is RequestStatus.REJECTED:
-                assert action.limit == limit
+                self.check_refusal(action, newcomer, len(skips) > scheduler.BATCH)
+            getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open[action.id])
+        if newcomer and newcomer.request.id in self.open:
+            assert not self.limit_met_by(newcomer, self.open.values())
+        if isinstance(event, events.Crowded):
+            self.check_placement()
         if isinstance(event, events.Finished | events.Failed):
             assert event.id in self.ended
         if isinstance(event, events.Ticked):
-            assert actions, "it asked to be woken for nothing"
+            assert actions or self.alarm > max(alarm, now), "it would be woken for ever"
         self.check()
         return actions
 
     def note(self, event):
         """Update the picture, and return the request that the event brings, if it brings one."""
         if isinstance(event, events.Submitted):
-            self.open[event.request.id] = Seen(event.request, "held" if event.held else "queued")
-            return self.open[event.request.id]
+            seen = self.open[event.request.id] = Seen(event.request, "held")
+            if not event.held:
+                self.note_queued(seen)
+            return seen
         if isinstance(event, events.ClientLeft):
             self.left = True
             for seen in self.open.values():
                 if seen.request.client == event.client:
-                    seen.outcome = seen.outcome or RequestStatus.CANCELLED
+                    seen.decide(RequestStatus.CANCELLED)
         elif isinstance(event, events.RequestEvent) and (seen := self.open.get(event.id)):
             if isinstance(event, events.Compiled):
-                seen.state = "queued"
+                seen.request = replace(seen.request, model=event.model)
+                self.note_queued(seen)
             else:
-                seen.outcome = seen.outcome or OUTCOMES[type(event)]
+                seen.decide(OUTCOMES[type(event)])
                 seen.on_worker &= isinstance(event, events.Cancelled)
         return None
 
-    def limit_met_by(self, newcomer):
-        """Promise 7. Only requests that still hold a place count."""
-        rivals = [
-            seen
-            for seen in self.open.values()
-            if seen is not newcomer
-            and seen.priority is newcomer.priority
-            and self.outlasts_now(seen)
-        ]
+    def note_queued(self, seen):
+        seen.state = "queued"
+        seen.is_owed = seen.kind in self.debts and seen.request.deadline < math.inf
+
+    def check_refusal(self, report, newcomer, ended_a_batch):
+        """Promise 7. Only requests that still hold a place count, unless very many are overdue."""
+        holding = [s for s in self.open.values() if ended_a_batch or self.outlasts_now(s)]
+        assert report.limit and report.limit == self.limit_met_by(newcomer, holding)
+        newcomer.decide(RequestStatus.REJECTED)
+
+    def limit_met_by(self, newcomer, others):
+        rivals = [s for s in others if s is not newcomer and s.priority is newcomer.priority]
         if sum(s.request.client == newcomer.request.client for s in rivals) >= MAX_CLIENT_REQUESTS:
             return "client"
         return "total" if len(rivals) >= MAX_REQUESTS else None
@@ -109,7 +147,7 @@ class Fifo(Scheduler):
 
     def on_start(self, action, seen):
         assert seen.state == "queued", "a request starts once"
-        assert not [s for s in self.having("suspended") if s.priority is seen.priority]
+        assert not [s for s in self.peers_of(seen) if s.state == "suspended"]
         self.take_core(action, seen)
 
     def on_resume(self, action, seen):
@@ -120,13 +158,45 @@ class Fifo(Scheduler):
         assert seen.outcome is None, "an expired, cancelled or refused request got a core"
         assert action.core in self.cores
         assert action.core not in [other.core for other in self.having("running")]
-        assert max(other.priority for other in self.having("queued", "suspended")) is seen.priority
-        peers = [other for other in self.having(seen.state) if other.priority is seen.priority]
-        if seen.state == "queued":
-            self.check_turn(seen, peers)
-        else:
+        assert max(other.priority for other in self.waiting()) is seen.priority
+        free = set(self.cores) - {other.core for other in self.having("running")}
+        assert action.core not in self.allocator.crowded or free <= self.allocator.crowded
+        peers = [other for other in self.peers_of(seen) if other.state == seen.state]
+        on_time = [other for other in peers if not other.passed_over]
+        if seen.state == "suspended":
             assert min(other.request.id for other in peers) == seen.request.id
+        elif seen.passed_over:
+            assert not on_time, "a late request took a core from one that could finish"
+            assert seen.request.deadline == max(other.request.deadline for other in peers)
+        elif not seen.is_owed:
+            self.check_turn(seen, on_time)
         seen.state, seen.core, seen.on_worker = "running", action.core, True
+        self.got_core_at[seen.request.id] = self.now
+
+    def peers_of(self, seen):
+        return [other for other in self.waiting() if other.priority is seen.priority]
+
+    def on_passover(self, action, seen):
+        """Only a request that has too little time left, by some run of its model, loses its turn."""
+        assert seen.state == "queued" and not seen.passed_over and not seen.outcome
+        assert seen.request.deadline - self.now < 1.5 * action.took_s
+        assert action.took_s <= self.longest_s[seen.request.model] + 1e-9
+        seen.passed_over = True
+        self.debts.add(seen.kind)
+
+    def on_move(self, action, seen):
+        assert seen.state == "running" and action.core != seen.core
+        seen.core = action.core
+
+    def check_placement(self):
+        """No request is on a worse core than one that is free, or that a lower one has settled on."""
+        grade = self.allocator.grade
+        for seen in self.having("running"):
+            better = [c for c in self.cores if grade(c) > grade(seen.core)]
+            assert not set(better) & set(self.allocator.free)
+            if self.now - self.got_core_at[seen.request.id] >= scheduler.SETTLE_S:
+                holders = [other for other in self.having("running") if other.core in better]
+                assert all(other.priority >= seen.priority for other in holders)
 
     def check_turn(self, seen, peers):
         assert min(other.request.id for other in peers) == seen.request.id, "first in, first out"
@@ -140,10 +210,16 @@ class Fifo(Scheduler):
     def check_victim(self, seen):
         """Promise 2."""
         running = self.having("running")
-        assert len(running) == len(self.cores), "a core was free"
-        assert any(other.priority > seen.priority for other in self.having("queued", "suspended"))
+        higher = [other for other in self.waiting() if other.priority > seen.priority]
+        assert higher
+        sharing = self.sharing_the_cap_of(seen)
+        cap_is_full = sharing and len(sharing) == seen.request.cap.cores
+        if cap_is_full and any(other.request.cap == seen.request.cap for other in higher):
+            running = sharing
+        else:
+            assert len(running) == len(self.cores), "a core was free"
         lowest = [other for other in running if other.priority is min(s.priority for s in running)]
-        assert seen is max(lowest, key=lambda other: other.request.id)
+        assert seen is max(lowest, key=lambda s: (self.allocator.grade(s.core), s.request.id))
 
     def on_interrupt(self, action, seen):
         assert seen.state == "running" and seen.outcome and seen.interrupted_at is None
@@ -157,52 +233,68 @@ class Fifo(Scheduler):
 
     def on_report(self, action, seen):
         """Promise 5. A second report would find nothing open."""
-        assert action.status is seen.outcome
+        started = seen.state in ("running", "suspended")
+        assert action.status is seen.outcome if started else action.status in seen.causes
         assert not seen.on_worker, "the caller heard while a worker could touch its buffers"
         timings = action.timings
         assert timings.preemptions == seen.suspensions
         if action.status is not RequestStatus.REJECTED:
             lifetime = self.now - seen.request.submitted_at
             assert timings.queue_s + timings.run_s + timings.paused_s == pytest.approx(lifetime)
+        if started:
+            needed_s = timings.run_s + timings.paused_s
+            needed_s += timings.queue_s / 2 if action.status is RequestStatus.TIMED_OUT else 0
+            model = seen.request.model
+            self.longest_s[model] = max(self.longest_s[model], needed_s)
         self.ended[action.id] = self.open.pop(action.id)
 
     def check(self):
-        self.no_request_runs_while_a_higher_one_waits()
-        self.no_core_idles_while_a_request_could_run()
+        busy = [seen.core for seen in self.having("running")]
+        assert sorted(busy + self.allocator.free) == self.cores
+        if not self.is_behind:
+            self.no_request_runs_while_a_higher_one_waits()
+            self.no_core_idles_while_a_request_could_run()
+        self.no_cap_is_exceeded()
         self.a_decided_request_ends_within_the_grace()
         self.the_alarm_is_set_for_the_next_deadline()
         self.a_lane_needs_one_worker_per_core()
 
     def no_request_runs_while_a_higher_one_waits(self):
-        for waiting in self.having("queued", "suspended"):
+        for waiting in self.waiting():
             assert all(seen.priority >= waiting.priority for seen in self.having("running"))
 
     def no_core_idles_while_a_request_could_run(self):
-        busy = [seen.core for seen in self.having("running")]
-        assert sorted(busy + self.allocator.free) == self.cores
-        assert not (self.allocator.free and self.having("queued", "suspended"))
+        assert not (self.allocator.free and self.waiting())
+
+    def no_cap_is_exceeded(self):
+        for seen in self.having("running"):
+            if seen.request.cap:
+                assert len(self.sharing_the_cap_of(seen)) <= seen.request.cap.cores
 
     def a_decided_request_ends_within_the_grace(self):
         """Promises 3 and 4."""
         for seen in self.open.values():
-            if seen.outcome is not None:
+            if seen.outcome is not None and seen.state in ("held", "queued"):
+                assert self.alarm <= self.now + REST_S
+            elif seen.outcome is not None:
                 assert seen.state == "running"
                 assert self.now < seen.interrupted_at + INTERRUPT_GRACE_S
 
     def the_alarm_is_set_for_the_next_deadline(self):
         times = [
-            seen.request.deadline
+            seen.request.deadline + REST_S * (seen.state in ("held", "queued"))
             if seen.outcome is None
             else seen.interrupted_at + INTERRUPT_GRACE_S
             for seen in self.open.values()
+            if seen.outcome is None or seen.state == "running"
         ]
-        assert self.alarms.lowest == min(times, default=math.inf)
+        assert self.alarm <= min(times, default=math.inf)
+        assert self.open or self.alarm == math.inf, "an idle daemon would be woken"
 
     def a_lane_needs_one_worker_per_core(self):
-        for priority in Priority:
-            assert sum(s.on_worker for s in self.open.values() if s.priority is priority) <= len(
-                self.cores
-            )
+        """Others may pass a suspended request that is at its cap, so each cap needs its own."""
+        started = [(s.priority, s.request.cap) for s in self.open.values() if s.on_worker]
+        assert max(collections.Counter(started).values(), default=0) <= len(self.cores)
 
 
 class ByDeadline(Fifo):

@@ -48,8 +48,8 @@ class Process:
 
 
 class World:
-    def __init__(self, cores=(0,), contract=Fifo, power="balanced"):
-        self.cores, self.power = Cores(cores), power
+    def __init__(self, cores=(0,), contract=Fifo, power="balanced", speeds=None):
+        self.cores, self.power = Cores(cores, speeds), power
         self.contract = contract(self.cores)
         self.dispatcher = Dispatcher(self.cores, self.contract, power)
         self.pool = self.dispatcher.pool
@@ -57,6 +57,9 @@ class World:
         self.now = 0.0
         self.processes = {}
         self.models = {}  # the kind of each
+        self.devices = {}
+        self.costly = set()  # the models that have cost a worker
+        self.blocked = frozenset()
         self.load_s = collections.defaultdict(float)
         self.references, self.unannounced = {}, set()
         self.requests, self.outcomes = {}, {}
@@ -71,14 +74,17 @@ class World:
 
     # What clients do.
 
-    def add_model(self, kind=GOOD):
+    def add_model(self, kind=GOOD, device="core"):
         self.models[model := next(self.ids)] = kind
+        self.devices[model] = device
+        self.warm(model)
         return model
 
     def warm(self, model, *lanes):
+        lanes = () if self.power == "save" else lanes
         self.references[reference := (1, next(self.ids))] = model, lanes
         self.unannounced.add(reference)
-        self.send(pool.WarmUpWanted(reference, model, lanes))
+        self.send(pool.WarmUpWanted(reference, model, lanes, self.devices[model]))
 
     def release(self, reference):
         del self.references[reference]
@@ -91,9 +97,12 @@ class World:
         del self.models[model]
         self.send(pool.ModelUnloaded(model))
 
-    def submit(self, model, priority, timeout_s=math.inf, client=1, held=False, in_transit_s=0):
+    def submit(
+        self, model, priority, timeout_s=math.inf, client=1, held=False, in_transit_s=0, cap=None
+    ):
         sent = self.now - in_transit_s
         request = policy.Request(next(self.ids), client, priority, sent, sent + timeout_s, model)
+        request.cap = cap and policy.Cap(client, cap, cap)
         self.requests[request.id] = request
         self.send(policy.Submitted(request, held))
         return request.id
@@ -149,6 +158,10 @@ class World:
         self.send(reply)
         if isinstance(task, pool.Run) and not isinstance(reply, pool.Disconnected):
             assert task.request in self.outcomes
+
+    def survey(self, *blocked):
+        self.blocked = frozenset(process.id for process in blocked)
+        self.send(pool.Blocked(self.blocked))
 
     def wait(self, seconds):
         self.now += seconds
@@ -211,6 +224,8 @@ class World:
 
     def on_terminate(self, _, process):
         process.terminated = True
+        if isinstance(process.task, pool.Run):
+            self.costly.add(self.requests[process.task.request].model)
 
     def on_pin(self, pin, process):
         process.pinned_to = pin.core
@@ -225,6 +240,8 @@ class World:
 
     def on_load(self, load, process):
         assert load.model in self.models and load.model not in process.models
+        for other in process.models:
+            assert self.devices[other] == self.devices[load.model] != "python", "strangers share"
         self.begin(load, process)
 
     def on_trial(self, trial, process):
@@ -275,14 +292,25 @@ class World:
     def no_core_is_lost_or_given_twice(self):
         cores = self.cores
         assert sorted([*cores.free, *cores.holders]) == self.contract.cores
-        assert cores.loans.keys() <= set(cores.free)
-        users = {core: self.pool.assigned[request].id for core, request in cores.holders.items()}
-        users |= cores.loans
-        assert len(set(users.values())) == len(users), "a worker has two cores"
-        assert not any(self.processes[worker].terminated for worker in users.values())
+        holders = {core: self.pool.assigned[request].id for core, request in cores.holders.items()}
+        users = [*holders.items(), *cores.loans.items()]
+        assert len({worker for _, worker in users}) == len(users), "a worker has two cores"
+        assert not any(self.processes[worker].terminated for _, worker in users)
         for process in self.alive:
             if process.computes:
-                assert users.get(process.pinned_to) == process.id, "it runs on another's core"
+                assert (process.pinned_to, process.id) in users, "it runs on another's core"
+        if self.pool.alarm > self.now:
+            shared = [c for c in cores.loans if c in holders and holders[c] not in self.blocked]
+            for core in shared:
+                guest = self.processes[cores.loans[core]]
+                assert guest.lane > self.processes[holders[core]].lane == Priority.LOW
+                assert isinstance(guest.task, pool.Load | pool.Trial)
+
+    def a_model_that_has_cost_a_worker_is_kept_apart(self):
+        for process in self.alive:
+            is_at_rest = self.pool.alarm > self.now and self.pool.lanes.by_id[process.id].is_unused
+            if is_at_rest and process.models & self.costly:
+                assert len(process.models) == 1
 
     def no_worker_is_stuck(self):
         """Each is idle, is going to reply, waits for a core, or has an alarm that will free it."""
@@ -303,7 +331,9 @@ class World:
             polling = [p for p in self.alive if p.polls and not p.task and not p.dead]
             assert all(self.cores.loans.get(p.pinned_to) == p.id for p in polling)
             if len(self.cores.free) > len(self.cores.loans) - len(polling):
-                assert not any(p.stopped for p in self.alive), "a core idles beside a warm-up"
+                unassigned = [w.id for w in self.pool.lanes if not w.request]
+                stopped = [p for p in self.alive if p.stopped and p.id in unassigned]
+                assert not stopped, "a core idles beside a warm-up"
 
     def each_request_has_one_outcome(self):
         assert self.outcomes.keys() == self.contract.ended.keys()
@@ -311,14 +341,17 @@ class World:
 
     def no_lane_is_short_or_overgrown(self):
         for lane in Priority:
-            size, width = sum(p.lane is lane for p in self.alive), self.cores.count
-            assert (0 if self.power == "save" else width) <= size <= 2 * width
+            workers, width = [w for w in self.pool.lanes if w.lane is lane], self.cores.count
+            assert len(workers) >= (0 if self.power == "save" else width)
+            groups = collections.Counter(w.group for w in workers if w.group and not w.request)
+            assert max(groups.values(), default=0) <= 2 * width + 1
 
     def check(self):
         try:
             self.each_started_request_has_a_worker()
             self.no_core_is_lost_or_given_twice()
             self.no_worker_is_stuck()
+            self.a_model_that_has_cost_a_worker_is_kept_apart()
             self.each_request_has_one_outcome()
             self.no_lane_is_short_or_overgrown()
         except AssertionError as error:

@@ -1,0 +1,144 @@
+"""The open requests of one priority, and whose turn it is among those that wait."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Iterator
+
+from msgspec import Struct
+
+from trilane.runtime.constraints import RequestStatus
+from trilane.scheduler.heap import IdHeap
+from trilane.scheduler.policy.estimates import Estimate, Estimates
+from trilane.scheduler.policy.events import Cap, Request, Timings
+from trilane.scheduler.policy.queues import QUEUES, BestChance, Fifo
+
+PENDING, RUNNING, PAUSED = RequestStatus.PENDING, RequestStatus.RUNNING, RequestStatus.PAUSED
+
+SUSPENDED, OWED, QUEUED, PASSED = range(4)
+"""Where a request can wait, in the order in which they get cores.
+
+One that is too late to finish when its turn comes is PASSED, and starts only if nothing else waits.
+The next request of its kind to arrive is OWED that turn, so that overload shuts no kind out.
+"""
+
+
+class Entry(Struct, gc=False):
+    """An open request, which has had its ``status`` from the time ``since``."""
+
+    request: Request
+    backlog: Backlog
+    timings: Timings
+    since: float
+    status: RequestStatus = PENDING
+    tier: int | None = None  # It has one while it waits for a core.
+    core: int = -1
+    pending_outcome: RequestStatus | None = None  # It is decided, but the worker is still busy.
+    kill_at: float = math.inf
+    estimate: Estimate | None = None  # It has one if it has a deadline, and had to queue.
+
+    def move(self, status: RequestStatus, now: float) -> None:
+        """Change the status, and add the time spent in the old one to the timings."""
+        if self.status is RUNNING:
+            self.timings.run_s += now - self.since
+        elif self.status is PENDING:
+            self.timings.queue_s += now - self.since
+        else:
+            self.timings.paused_s += now - self.since
+        self.status, self.since = status, now
+
+
+class Backlog:
+    """Holds a queue for each tier. Requests with a cap have their own, so that others pass them."""
+
+    def __init__(self, order: str, entries: dict[int, Entry]) -> None:
+        self._entries = entries
+        self.order = QUEUES[order]()
+        self._queues: dict[Cap | None, list[Fifo]] = {None: _queues_around(self.order)}
+        self._estimates = Estimates()
+        self._owed: set[Estimate] = set()
+        self.open = self.waiting = 0
+        self.by_client: dict[int, dict[int, Entry]] = {}
+        self.departed: set[int] = set()
+        """The clients that have left, and whose requests are not all cancelled yet."""
+        self.deadlines = IdHeap()
+        """The deadlines of the requests that have not started."""
+
+    @property
+    def queued(self) -> int:
+        return self.waiting - sum(len(queues[SUSPENDED]) for queues in self._queues.values())
+
+    @property
+    def has_caps(self) -> bool:
+        return len(self._queues) > 1
+
+    def add(self, entry: Entry) -> None:
+        """Queue a request that has not started."""
+        tier = QUEUED
+        if entry.request.deadline < math.inf:
+            entry.estimate = self._estimates.of(entry.request)
+            if entry.estimate in self._owed:
+                self._owed.remove(entry.estimate)
+                tier = OWED
+        self.put(entry, tier)
+
+    def put(self, entry: Entry, tier: int) -> None:
+        request = entry.request
+        if request.cap not in self._queues:
+            self._queues[request.cap] = _queues_around(self.order.for_one_client())
+        self._queues[request.cap][tier].put(request)
+        entry.tier = tier
+        self.waiting += 1
+
+    def remove(self, entry: Entry) -> None:
+        assert entry.tier is not None
+        cap = entry.request.cap
+        self._queues[cap][entry.tier].discard(entry.request)
+        entry.tier = None
+        self.waiting -= 1
+        if cap is not None and not any(self._queues[cap]):
+            del self._queues[cap]
+        if self._owed and not self.waiting:
+            self._owed.clear()
+
+    def pass_over(self, entry: Entry) -> None:
+        """Put a late request behind all others. A turn that was owed is not owed again."""
+        assert entry.estimate is not None and entry.tier is not None
+        queues = self._queues[entry.request.cap]
+        queues[entry.tier].discard(entry.request)
+        queues[PASSED].put(entry.request)
+        if entry.tier == QUEUED:
+            self._owed.add(entry.estimate)
+        entry.tier = PASSED
+
+    def first(self, full: Container[Cap | None]) -> Entry | None:
+        """Return the request whose turn it is, leaving out those whose cap is ``full``."""
+        if not self.has_caps:
+            return self._first_of(self._queues[None])
+        allowed = (queues for cap, queues in self._queues.items() if cap not in full)
+        return min(filter(None, map(self._first_of, allowed)), key=self._rank, default=None)
+
+    def overdue(self, now: float) -> Iterator[Entry]:
+        """Yield the requests that are to end without starting. End each before taking the next."""
+        while self.deadlines.lowest <= now and (expired := self.deadlines.first()) is not None:
+            yield self._entries[expired]
+        while self.departed:
+            own = self.by_client.get(client := next(iter(self.departed)), {})
+            if pending := next((e for e in own.values() if e.status is PENDING), None):
+                yield pending
+            else:
+                self.departed.remove(client)
+
+    def _first_of(self, queues: list[Fifo]) -> Entry | None:
+        for queue in queues:
+            if (first := queue.first()) is not None:
+                return self._entries[first]
+        return None
+
+    def _rank(self, entry: Entry) -> tuple[int, float, int]:
+        assert entry.tier is not None
+        return entry.tier, self._queues[None][entry.tier].rank(entry.request), entry.request.id
+
+
+def _queues_around(queued: Fifo) -> list[Fifo]:
+    return [Fifo(), Fifo(), queued, BestChance()]

@@ -1,0 +1,59 @@
+"""What the pool knows of each model, and which models may share a worker.
+
+Whatever makes a worker unavailable, be it a slow load or a kill, delays every model in it. So only
+models of one group share workers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from trilane.runtime.protocol.client import Failure
+from trilane.scheduler.backoff import Backoff
+
+Group: TypeAlias = str | int
+"""The name of a device whose models share workers, or the id of a model that has its own."""
+
+SHARING_DEVICES = ("core", "onnxruntime")
+"""These can end a run early, so a timeout or a cancellation seldom costs them a worker."""
+MAX_APART = 32
+"""At most so many models have workers of their own. Any more that should have are one group."""
+_OVERFLOW = "overflow"
+
+
+@dataclass(eq=False, slots=True)
+class Model:
+    """What the pool has learnt about a model from the workers that loaded it."""
+
+    id: int
+    group: Group = SHARING_DEVICES[0]
+    load_s: float = 0.0
+    """How long the last load took."""
+    failed_loads: int = 0
+    """How many have failed since the last that succeeded."""
+    crashes: Backoff = field(default_factory=Backoff)
+    """Counts the workers that died while they loaded it."""
+    last_crash: Failure | None = None
+    trial_ended: bool = False
+    trial_failed: bool = False
+    """Whether a trial run has cost a worker. If so, there are no more of them."""
+    unloaded_at: float | None = None
+
+
+class Models(dict[int, Model]):
+    """The models that clients have loaded, by id."""
+
+    def of(self, model_id: int, device: str = SHARING_DEVICES[0]) -> Model:
+        """Return a model. One that is new joins the group that its device calls for."""
+        if (model := self.get(model_id)) is None:
+            model = self[model_id] = Model(model_id, device)
+            if device not in SHARING_DEVICES:
+                self.set_apart(model)
+        return model
+
+    def set_apart(self, model: Model) -> None:
+        """Give a model a group of its own, since it may cost its worker, or has done so."""
+        if model.group not in (model.id, _OVERFLOW):
+            apart = sum(other.group == other.id for other in self.values())
+            model.group = model.id if apart < MAX_APART else _OVERFLOW
