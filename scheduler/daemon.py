@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import logging
 import math
+import os
 import resource
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
 
 from trilane.runtime.config.address import Address, candidates
 from trilane.runtime.config.settings import KIB, Settings
@@ -19,6 +23,7 @@ from trilane.runtime.system import linux
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.frontend.access import PriorityLimits, group_id
 from trilane.scheduler.frontend.connections import ClientConnections
+from trilane.scheduler.host.claims import Claims
 from trilane.scheduler.host.cpus import group_cores
 from trilane.scheduler.host.logs import logging_at
 from trilane.scheduler.host.systemd import Notifier
@@ -46,18 +51,23 @@ def serve(
 
     This takes over the process: its signals, its limits, its log and its main thread.
     """
-    cores, gid, limits = group_cores(settings), group_id(settings), PriorityLimits(settings)
+    gid, limits = group_id(settings), PriorityLimits(settings)
     address = candidates(settings.address)[0 if gid is None else -1]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    linux.request_slice(_SLICE_S)  # ZeroMQ's thread, which starts later, inherits it.
-    start_closer()
     with (
         logging_at(settings.log_level),
         contextlib.closing(Loop()) as loop,
+        contextlib.closing(Claims()) as claims,
         _signals() as signals,
-        bind(address, gid, settings.max_message_kb * KIB) as sockets,
+        contextlib.ExitStack() as stack,
     ):
+        _schedule_as_broker()
+        start_closer()
+        cores = group_cores(settings, claims)
+        # The fork servers learn from the settings which CPUs were chosen.
+        settings = replace(settings, cores=None, cpus=tuple(itertools.chain(*cores.values())))
+        sockets = stack.enter_context(bind(address, gid, settings.max_message_kb * KIB))
         broker = Broker(loop, settings, cores)
         connections = ClientConnections(loop, sockets.lifeline, broker, limits)
         with contextlib.closing(
@@ -72,6 +82,24 @@ def serve(
                 daemon.run()
 
 
+def _schedule_as_broker() -> None:
+    """Take the ordinary scheduling policy and a short slice, which later threads inherit.
+
+    Under an inherited real-time policy, a worker would keep the broker from its core.
+    """
+    try:
+        for thread in linux.threads_of(os.getpid()):
+            with contextlib.suppress(ProcessLookupError):
+                linux.set_policy(thread, os.SCHED_OTHER)
+    except OSError as error:
+        log.warning(
+            "cannot leave the scheduling policy that the daemon inherited: %s. "
+            "Urgent requests may be late; start it from an ordinary thread.",
+            error.strerror,
+        )
+    linux.request_slice(_SLICE_S)
+
+
 @contextlib.contextmanager
 def _signals() -> Iterator[socket.socket]:
     """Yield a socket on which SIGTERM and SIGINT arrive as bytes, and do nothing else."""
@@ -81,6 +109,7 @@ def _signals() -> Iterator[socket.socket]:
         signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])  # The mask is inherited too.
         try:
             yield reader
         finally:
@@ -116,6 +145,7 @@ class _Daemon:
     def start(self) -> bool:
         """Wait for the workers and the installed models. Return false if told to stop first."""
         broker, workers = self._broker, self._broker.dispatcher.pool.lanes
+        self._notifier.extend_start(self._loop, broker.registry.has_installed)
         while broker.accepting:
             if broker.registry.has_installed() and all(w.state is not STARTING for w in workers):
                 break

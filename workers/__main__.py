@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import signal
+import os
 import socket
 import sys
 from typing import cast
@@ -10,21 +10,21 @@ from typing import cast
 import msgspec
 
 from trilane.runtime.config.settings import Settings
-from trilane.runtime.protocol.worker import INTERRUPT_SIGNAL, Role
+from trilane.runtime.protocol.worker import Role
 from trilane.runtime.system import linux
+from trilane.workers import signals
 
 
 def main(broker_fd: str, settings_json: str, role: Role) -> None:
     linux.die_with_parent()
-    # A service manager signals every process, but the broker decides when this one ends.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Every later thread and child inherits this, so only the interrupter ever takes the signal.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [INTERRUPT_SIGNAL])
+    signals.leave_to_broker()
+    settings = msgspec.json.decode(settings_json, type=Settings)
+    assert isinstance(settings.cpus, tuple), "the daemon has chosen its CPUs by now"
+    # Libraries count the CPUs as they are imported, and the inherited mask may lack the daemon's.
+    linux.set_affinity([0], {*os.sched_getaffinity(0), *settings.cpus})
     from trilane.workers.forkserver import serve_forks  # This is slow, so it comes last.
 
-    settings = msgspec.json.decode(settings_json, type=Settings)
-    serve_forks(socket.socket(fileno=int(broker_fd)), settings, role)
+    serve_forks(socket.socket(fileno=int(broker_fd)), settings, role, settings.cpus)
 
 
 if __name__ == "__main__":

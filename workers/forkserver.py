@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from trilane.runtime.config.settings import Settings
@@ -18,7 +18,7 @@ from trilane.runtime.protocol.channel import Channel, Incoming
 from trilane.runtime.protocol.worker import COMMANDS, FORKS, TASKS, Exited, Fork, Ready, Role
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
-from trilane.workers import os_priority
+from trilane.workers import os_priority, signals
 from trilane.workers.backends.core import preload_compiler
 from trilane.workers.backends.registry import Registry
 from trilane.workers.execution.worker import Worker
@@ -26,15 +26,15 @@ from trilane.workers.execution.worker import Worker
 _COULD_NOT_FORK = 71  # EX_OSERR
 
 
-def serve_forks(sock: socket.socket, settings: Settings, role: Role) -> None:
-    """Fork when asked and report each exit, until the broker hangs up."""
+def serve_forks(sock: socket.socket, settings: Settings, role: Role, cpus: Sequence[int]) -> None:
+    """Fork when asked and report each exit, on ``cpus``, until the broker hangs up."""
     linux.set_process_name("trilane-tmpl")
     work = _preload(settings, role)
-    if role == "yielding-workers":
-        os_priority.make_session_yield()
+    linux.set_affinity(linux.threads_of(os.getpid()), cpus)
+    os_priority.configure_fork_server(role)
     linux.trim_heap()
     gc.freeze()  # Otherwise each child's first collection would copy every shared page.
-    server = _ForkServer(sock, role, work)
+    server = _ForkServer(sock, settings, role, work)
     with contextlib.suppress(EOFError, ConnectionError):
         server.serve()
     server.end_children()
@@ -66,11 +66,15 @@ class _ForkServer:
     """Forks a child for each ``Fork`` message, and sends ``Exited`` when one ends."""
 
     def __init__(
-        self, sock: socket.socket, role: Role, work: Callable[[socket.socket], None]
+        self,
+        sock: socket.socket,
+        settings: Settings,
+        role: Role,
+        work: Callable[[socket.socket], None],
     ) -> None:
         self._work = work
         self._broker = Channel(sock, FORKS)
-        self._role = role
+        self._settings, self._role = settings, role
         self._children: dict[int, tuple[int, int]] = {}  # by pidfd: the broker's id and the pid
         self._poll = select.poll()
         self._poll.register(sock, select.POLLIN)
@@ -119,8 +123,10 @@ class _ForkServer:
                 os.close(pidfd)
             if os.getppid() == parent:  # Otherwise it died before die_with_parent took effect.
                 linux.set_process_name(f"trilane-{fork.label}")
+                os_priority.configure_child(self._role, fork.priority, self._settings)
+                linux.kill_group_at_exit()
+                signals.restore_in_forks()
                 linux.accept_fences()
-                os_priority.configure_child(self._role)
                 self._work(socket.socket(fileno=far_end.number))
         except (EOFError, ConnectionError):
             pass

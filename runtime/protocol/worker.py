@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from trilane.runtime.constraints import Priority
 from trilane.runtime.protocol import client as wire
 from trilane.runtime.protocol.client import Failure, Message, Spec
 
@@ -24,6 +25,7 @@ class Fork(Message):
 
     child: int
     label: str
+    priority: Priority
 
 
 class Exited(Message):

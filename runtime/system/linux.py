@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
+import fcntl
+import functools
 import os
 import select
 import signal
 import socket
 import struct
 import time
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -26,10 +30,15 @@ _SCHED_SETATTR, _MEMBARRIER, _TGKILL = {"x86_64": (314, 324, 234), "aarch64": (2
 
 _MFD_CLOEXEC_ALLOW_SEALING = 0x3
 _TFD_TIMER_ABSTIME = 1
+_PIDFD_SIGNAL_PROCESS_GROUP = 1 << 2
+_SCHED_FLAG_RESET_ON_FORK = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _MEMBARRIER_GLOBAL_EXPEDITED = 1 << 1
 _MEMBARRIER_REGISTER_GLOBAL_EXPEDITED = 1 << 2
+
+_BACKGROUND_SLICE_S = 0.015
+"""This is longer than any worker's slice, so that a worker that wakes takes the core at once."""
 
 
 def _checked(result: int) -> int:
@@ -58,6 +67,22 @@ def send_signal(pidfd: int, number: signal.Signals) -> None:
         _checked(_libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0))
 
 
+def signal_group(pid: int, pidfd: int, number: signal.Signals) -> bool:
+    """Signal the process group that a process leads, and return whether it was still there."""
+    if _signals_groups():
+        flags = _PIDFD_SIGNAL_PROCESS_GROUP
+        return not _libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, flags)
+    # While the leader is there, the id of its group cannot have gone to another.
+    return not (_libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, 0, None, 0) or _libc.killpg(pid, number))
+
+
+@functools.cache
+def _signals_groups() -> bool:
+    """Whether a pidfd can stand for a group, as from Linux 6.9. Flags are checked before it is."""
+    _libc.syscall(_PIDFD_SEND_SIGNAL, -1, 0, None, _PIDFD_SIGNAL_PROCESS_GROUP)
+    return ctypes.get_errno() == errno.EBADF
+
+
 def threads_of(pid: int) -> list[int]:
     """Return the ids of a process's threads, or only ``pid`` if they cannot be listed."""
     try:
@@ -80,13 +105,13 @@ def tasks_of(pid: int) -> list[int]:
 
 
 def signal_threads(pid: int, pidfd: int, number: signal.Signals) -> None:
-    """Signal a process and each of its threads.
+    """Signal the group that a process leads, and each thread of that process.
 
     A signal for the process alone would wait until the one thread that it was given to runs.
     """
     threads = threads_of(pid)
-    # Success shows that the process is still there, so the listed threads were not another's.
-    if _libc.syscall(_PIDFD_SEND_SIGNAL, pidfd, int(number), None, 0) == 0:
+    # Success shows that the pid is still in use, so the listed threads were not another's.
+    if signal_group(pid, pidfd, number):
         for thread in threads:
             _libc.syscall(_TGKILL, pid, thread, int(number))
 
@@ -100,6 +125,25 @@ def trim_heap() -> None:
 def die_with_parent() -> None:
     """Have the kernel kill this process when the thread that started it ends."""
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0))
+
+
+def kill_group_at_exit() -> None:
+    """Have the kernel kill the group that this process leads when it ends, however it ends.
+
+    The process keeps both ends of a pipe. Whichever is closed first, the other then signals its
+    owner, which is the group. A forked child gives up its copies, or they would keep it open.
+    """
+    ends = list(os.pipe())
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close_copies() -> None:
+        while ends:
+            os.close(ends.pop())
+
+    os.register_at_fork(after_in_child=close_copies)
 
 
 def set_process_name(name: str) -> None:
@@ -130,15 +174,40 @@ def wait_readable(fd: int, seconds: float) -> None:
     _libc.ppoll(watched, ctypes.c_ulong(1), timeout, None)
 
 
-def request_slice(seconds: float) -> None:
-    """Ask for a time slice for this thread and those that it starts.
+def set_affinity(threads: Iterable[int], cpus: Collection[int]) -> None:
+    for thread in threads:
+        with contextlib.suppress(OSError):  # It has just ended, or the CPUs went offline.
+            os.sched_setaffinity(thread, cpus)
+
+
+def set_policy(thread: int, policy: int) -> None:
+    """Give a thread a scheduling policy that is not real-time. Only root may leave SCHED_IDLE."""
+    present = os.sched_getscheduler(thread)
+    kept = present & os.SCHED_RESET_ON_FORK  # Only root may clear this flag.
+    if present != policy | kept:
+        os.sched_setscheduler(thread, policy | kept, os.sched_param(0))
+
+
+def request_slice(seconds: float, thread: int = 0) -> None:
+    """Ask for a time slice for a thread, by default this one, and for those that it starts.
 
     From Linux 6.12, a waking task with a shorter slice preempts one with a longer slice, while
     their shares of the CPU stay equal. Elsewhere the request has no effect.
     """
-    policy, nice = os.sched_getscheduler(0), os.getpriority(os.PRIO_PROCESS, 0)
-    sched_attr = struct.pack("IIQiIQQQ", 48, policy, 0, nice, 0, int(seconds * 1e9), 0, 0)
-    _libc.syscall(_SCHED_SETATTR, 0, sched_attr, 0)
+    policy, nice = os.sched_getscheduler(thread), os.getpriority(os.PRIO_PROCESS, thread)
+    flags = _SCHED_FLAG_RESET_ON_FORK if policy & os.SCHED_RESET_ON_FORK else 0
+    policy &= ~os.SCHED_RESET_ON_FORK
+    sched_attr = struct.pack("IIQiIQQQ", 48, policy, flags, nice, 0, int(seconds * 1e9), 0, 0)
+    _libc.syscall(_SCHED_SETATTR, thread, sched_attr, 0)
+
+
+def move_to_background(thread: int, niceness: int = 0) -> None:
+    """Add to a thread's niceness, and let workers preempt it while it preempts nobody."""
+    with contextlib.suppress(OSError):  # It has just ended, or a sandbox forbids this.
+        os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + niceness)
+        if os.sched_getscheduler(thread) != os.SCHED_IDLE:
+            set_policy(thread, os.SCHED_BATCH)
+        request_slice(_BACKGROUND_SLICE_S, thread)
 
 
 def accept_fences() -> None:

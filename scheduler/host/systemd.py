@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trilane.scheduler.io.loop import Loop
 
 log = logging.getLogger("trilane")
+
+_EXTENSION_S = 30
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,13 @@ class Notifier:
         """Read systemd's variables, and remove them so that no child speaks for the service."""
         path, period = os.environ.pop("NOTIFY_SOCKET", ""), os.environ.pop("WATCHDOG_USEC", "")
         return cls(path or None, int(period) / 1e6 if period.isdecimal() else None)
+
+    def extend_start(self, loop: Loop, is_done: Callable[[], bool]) -> None:
+        """Keep putting off systemd's start timeout until ``is_done``, while the loop turns."""
+        if self.path is not None and not is_done():
+            self._send(f"EXTEND_TIMEOUT_USEC={_EXTENSION_S * 10**6}")
+            period_s = min(_EXTENSION_S, self.watchdog_s or _EXTENSION_S) / 3
+            loop.call_later(period_s, lambda: self.extend_start(loop, is_done))
 
     def ready(self, loop: Loop) -> None:
         self._send("READY=1")

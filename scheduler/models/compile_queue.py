@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import OperationFailedError
 from trilane.runtime.protocol import worker as messages
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.client import Failure, Load
 from trilane.runtime.protocol.worker import CompileResult, Reply, Task
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.processes.forkserver import Child, ForkServer
@@ -20,6 +21,7 @@ _AT_ONCE = 4
 class _Compilation:
     model: Model
     owner: Client | Model
+    priority: Priority
     task: Task
     source: Fd | None
     compiler: Child | None = None
@@ -27,6 +29,8 @@ class _Compilation:
 
 class CompileQueue:
     """Runs a few compilations at a time, and one for each client, so that none hogs the queue.
+
+    Those of a lower priority do not count towards either limit, so they never hold up a higher one.
 
     Before it compiles, a compiler offers the model's key. If ``on_offer`` says that the daemon has
     that model already, the compilation ends there. Otherwise ``on_result`` gets its result.
@@ -42,7 +46,10 @@ class CompileQueue:
         self._compilations: dict[Model, _Compilation] = {}
 
     def add(self, model: Model, client: Client | None, task: Task, source: Fd | None) -> None:
-        self._compilations[model] = _Compilation(model, client or model, task, source)
+        priority = task.priority if isinstance(task, Load) else Priority.MID
+        if client is not None:
+            priority = min(priority, client.max_priority)
+        self._compilations[model] = _Compilation(model, client or model, priority, task, source)
         self._start_more()
 
     def remove(self, model: Model) -> None:
@@ -54,16 +61,20 @@ class CompileQueue:
             self._start_more()
 
     def _start_more(self) -> None:
-        busy = {each.owner for each in self._compilations.values() if each.compiler is not None}
-        for compilation in self._compilations.values():
-            if len(busy) < _AT_ONCE and compilation.owner not in busy:
-                busy.add(compilation.owner)
-                compilation.compiler = _Compiler(self, compilation)
+        busy: list[Client | Model] = []
+        # Highest first, and within a priority those that have begun, and then the oldest.
+        for each in sorted(
+            self._compilations.values(), key=lambda each: (-each.priority, each.compiler is None)
+        ):
+            if each.compiler is None and len(busy) < _AT_ONCE and each.owner not in busy:
+                each.compiler = _Compiler(self, each)
+            if each.compiler is not None:
+                busy.append(each.owner)
 
 
 class _Compiler(Child):
     def __init__(self, queue: CompileQueue, compilation: _Compilation) -> None:
-        super().__init__(queue.fork_server, "compile")
+        super().__init__(queue.fork_server, "compile", compilation.priority)
         self._queue, self._compilation = queue, compilation
         self._hint = ""
 

@@ -20,7 +20,16 @@ from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.protocol.channel import socket_pair
-from trilane.runtime.protocol.worker import EXITS, REPLIES, Exited, Fork, Ready, Reply, Role
+from trilane.runtime.protocol.worker import (
+    EXITS,
+    INTERRUPT_SIGNAL,
+    REPLIES,
+    Exited,
+    Fork,
+    Ready,
+    Reply,
+    Role,
+)
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.backoff import Backoff
@@ -29,6 +38,7 @@ from trilane.scheduler.io.loop import Loop
 
 log = logging.getLogger("trilane")
 
+_DYING_NICENESS = 10
 _THREAD_LIMITS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 _SHORT_SPINS = {"OPENBLAS_THREAD_TIMEOUT": "18", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "0"}
 """These keep a worker's idle threads from spinning on cores that have gone to another request."""
@@ -37,14 +47,17 @@ _SHORT_SPINS = {"OPENBLAS_THREAD_TIMEOUT": "18", "GOMP_SPINCOUNT": "10000", "KMP
 class Child(ABC):
     """A worker or a compiler, from the moment that its fork server is asked for it.
 
+    It leads a process group, so that what it spawns is suspended, resumed and killed with it.
     Signals go through a pidfd, so they cannot reach another process that has been given the pid.
     """
 
     send: Callable[..., None]
     """Sends a message, and perhaps a descriptor. It may be called once the child is ready."""
 
-    def __init__(self, fork_server: ForkServer, label: str) -> None:
-        self.fork_server, self.label = fork_server, label
+    def __init__(
+        self, fork_server: ForkServer, label: str, priority: Priority = Priority.MID
+    ) -> None:
+        self.fork_server, self.label, self.priority = fork_server, label, priority
         self.pid: int | None = None
         self.killed = False
         self.connection: Connection[Reply] | None = None
@@ -71,14 +84,18 @@ class Child(ABC):
         return Fd(far.detach())
 
     def signal(self, number: Signals) -> None:
-        if self._pidfd is not None:
+        """Signal the process and what it has spawned. An interrupt goes to the process alone."""
+        if self.pid is None or self._pidfd is None:
+            return
+        if number == INTERRUPT_SIGNAL:
             linux.send_signal(self._pidfd.number, number)
+        else:
+            linux.signal_group(self.pid, self._pidfd.number, number)
 
     def pin(self, cpus: Sequence[int]) -> None:
         self._has_several_cpus = len(cpus) > 1
-        for thread in linux.threads_of(self.pid) if self.pid and self._pidfd else ():
-            with contextlib.suppress(OSError):  # It has just ended, or the core went offline.
-                os.sched_setaffinity(thread, cpus)
+        if self.pid and self._pidfd:
+            linux.set_affinity(linux.tasks_of(self.pid), cpus)
 
     def suspend(self) -> None:
         """Send SIGSTOP: to each thread, if they can be running on several CPUs."""
@@ -89,8 +106,8 @@ class Child(ABC):
 
     def kill(self) -> None:
         """End the process. One that is not ready yet exits when it finds its socket closed."""
-        self.signal(signal.SIGKILL)
-        self.killed, self._pidfd = True, None
+        self._kill_family()
+        self.killed = True
         self.fork_server.remove(self)
         if self.connection is not None:
             self.connection.close()
@@ -102,6 +119,30 @@ class Child(ABC):
             self.kill()
             self.on_death(cause)
 
+    def _kill_family(self) -> None:
+        """Kill the process, its group, and its descendants that have left the group.
+
+        A dying process frees its own memory, which takes long if it has gigabytes. So each is first
+        moved to the background, and may use any of the daemon's CPUs.
+        """
+        pid, pidfd, self._pidfd = self.pid, self._pidfd, None
+        # Once stopped, the group neither starts processes nor frees their ids for others.
+        if (
+            pid is None
+            or pidfd is None
+            or not linux.signal_group(pid, pidfd.number, signal.SIGSTOP)
+        ):
+            return
+        tasks = linux.tasks_of(pid)
+        for task in tasks:
+            linux.move_to_background(task, _DYING_NICENESS)
+        linux.set_affinity(tasks, self.fork_server.cpus)
+        for task in tasks:
+            with contextlib.suppress(OSError):
+                if os.getpgid(task) != pid:
+                    os.kill(task, signal.SIGKILL)
+        linux.signal_group(pid, pidfd.number, signal.SIGKILL)
+
     def _on_message(self, reply: Reply, fd: Fd | None) -> None:
         if self.pid is None and isinstance(reply, Ready):
             if fd is None:
@@ -112,7 +153,7 @@ class Child(ABC):
         self.on_reply(reply, fd)
 
     def _on_hangup(self, error: TrilaneError | None) -> None:
-        self.signal(signal.SIGKILL)
+        self._kill_family()
         if error is None:
             self.on_disconnect()
         else:
@@ -128,6 +169,8 @@ class ForkServer:
 
     def __init__(self, loop: Loop, settings: Settings, role: Role) -> None:
         self._loop, self._settings, self._role = loop, settings, role
+        assert isinstance(settings.cpus, tuple), "the daemon has chosen its CPUs by now"
+        self.cpus = settings.cpus
         self._has_forked = False
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection[Exited] | None = None
@@ -197,7 +240,8 @@ class ForkServer:
         if child.killed:
             return
         try:
-            self.start().send(Fork(child.id, child.label), child.connect(self._loop))
+            fork = Fork(child.id, child.label, child.priority)
+            self.start().send(fork, child.connect(self._loop))
         except OSError as error:
             self.backoff.failed(time.monotonic())
             child.died(f"could not be started: {error.strerror}")

@@ -17,12 +17,12 @@ HERE = Path(__file__)
 @pytest.mark.daemon
 @pytest.mark.timeout(600)
 def test_the_contract_holds_for_a_user_who_is_not_root():
-    clauses = ["priority", "stopping", "notimode", "overload"]
+    clauses = ["priority", "stopping", "notimode", "overload", "host", "subprocesses"]
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chmod(home, 0o777)
         command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
         # The other devices add time, and need no privilege that the core does not.
-        command += ["-k", "not (onnxruntime or litert or python)"]
+        command += ["-k", "not (onnxruntime or litert or python or killpg)"]
         done = subprocess.run(
             [*as_user(54321), *command, *(HERE.with_name(f"test_{c}.py") for c in clauses)],
             cwd=home,

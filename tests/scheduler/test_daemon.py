@@ -5,13 +5,14 @@ import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 import trilane
-from tests.support import models
+from tests.support import models, spawning_models
 from tests.support.daemon import TRILANE, stop_being
 from tests.support.models import FINITE, QUICK, X
 from tests.support.scripts import next_line, script
@@ -131,6 +132,22 @@ def test_systemd_hears_of_readiness_life_and_the_end(serve, tmp_path, monkeypatc
         assert all("NOTIFY_SOCKET" not in p.environ() for p in daemon.processes()[1:])
         daemon.process.terminate()
         until(lambda: systemd.recv(99) == b"STOPPING=1")
+
+
+def test_systemd_is_asked_for_more_time_while_a_model_is_installed(serve, tmp_path):
+    name, gate = f"@trilane-test-{os.getpid()}", tmp_path / "gate"
+    env = {"NOTIFY_SOCKET": name, "WATCHDOG_USEC": "300000", "GATE": str(gate)}
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, ThreadPoolExecutor() as pool:
+        systemd.settimeout(PATIENCE_S)
+        systemd.bind(name.replace("@", "\0"))
+        starting = pool.submit(serve, env=env, **spawning_models.installing("gated_factory"))
+        try:
+            assert [systemd.recv(99) for _ in range(3)] == [b"EXTEND_TIMEOUT_USEC=30000000"] * 3
+        finally:
+            gate.touch()
+        until(lambda: systemd.recv(99) == b"READY=1")
+        assert [systemd.recv(99) for _ in range(3)] == [b"WATCHDOG=1"] * 3
+        starting.result()
 
 
 def test_the_log_follows_its_level_and_keeps_names_on_one_line(serve):
