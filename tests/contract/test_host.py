@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,7 @@ needs_two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="needs 2 cores")
 
 def skip_unless_allowed(*prefix):
     try:
-        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+        subprocess.run([*prefix, sys.executable, "-c", ""], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
         pytest.skip(f"cannot run {' '.join(prefix)} here")
 
