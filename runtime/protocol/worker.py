@@ -105,6 +105,8 @@ class DropSegment(Message):
 
 
 class DropModel(Message):
+    """Close a model. ``ModelDropped`` answers."""
+
     model: int
 
 
@@ -163,6 +165,10 @@ class SegmentDropped(Message):
     """The worker has unmapped the segment of the oldest ``DropSegment`` that was unanswered."""
 
 
+class ModelDropped(Message):
+    """The worker has closed a model. Carries its image, for the broker to free."""
+
+
 class Done(Message):
     """A request has ended, or with no ``request`` a trial run. Carries any spilled outputs."""
 
@@ -176,7 +182,9 @@ CompileResult: TypeAlias = Compiled | NotCompiled | wire.QueryResult
 Command: TypeAlias = (
     LoadModel | Trial | Share | Run | Interrupt | DropSegment | DropModel | TrimModel | Poll
 )
-Reply: TypeAlias = Ready | Offer | CompileResult | ModelLoaded | SegmentDropped | Done
+Reply: TypeAlias = (
+    Ready | Offer | CompileResult | ModelLoaded | SegmentDropped | ModelDropped | Done
+)
 
 FORKS = msgspec.msgpack.Decoder(Fork)
 EXITS = msgspec.msgpack.Decoder(Exited)

@@ -1,1 +1,1 @@
-"""Thin wrappers over Linux: system calls and shared memory. It imports only ``runtime.errors``."""
+"""Thin wrappers over Linux: system calls and memory. It imports only ``runtime.errors``."""

@@ -94,8 +94,16 @@ def map_range(fd: Fd, offset: int, size: int) -> mmap.mmap:
         return mmap.mmap(fd.number, size, offset=offset, prot=mmap.PROT_READ)
 
 
+class FrozenMapping(mmap.mmap):
+    """The mapping of a whole frozen file, which also keeps the file."""
+
+    file: Fd
+
+
 def map_frozen(fd: Fd) -> memoryview:
     """Map a frozen file privately, since before Linux 6.7 its seal forbids a shared mapping."""
     if os.fstat(fd.number).st_size == 0:
         return memoryview(b"")
-    return memoryview(mmap.mmap(fd.number, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))
+    mapping = FrozenMapping(fd.number, 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    mapping.file = fd
+    return memoryview(mapping)

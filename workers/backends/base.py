@@ -14,7 +14,7 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, ClassVar, TypeAlias
 
 import numpy as np
@@ -83,10 +83,23 @@ class Executable(ABC):
         return timings
 
     def trim(self) -> None:  # noqa: B027
-        """Release the temporary memory that is kept between runs."""
+        """Release the temporary memory that is kept between runs.
+
+        The worker calls it by itself some seconds after a run that left much memory behind.
+        """
+
+    def trim_in_steps(self) -> Iterator[None]:
+        """Do as ``trim``, but yield every fraction of a millisecond, so that runs come between."""
+        self.trim()
+        yield
 
     def close(self) -> None:  # noqa: B027
         """Drop every reference to the image, and the memory that only this model needed."""
+
+    def close_in_steps(self) -> Iterator[None]:
+        """Do as ``close``, but yield as ``trim_in_steps`` does."""
+        self.close()
+        yield
 
 
 class Backend(ABC):

@@ -62,7 +62,8 @@ class CoreBackend(Backend):
         if target is None:
             return write_portable(source, image)
         program = _selection(source).compile(target)
-        write_image(program, image)
+        del _selections[source]
+        write_image(program, image, consume=True)
         return program.signature
 
     def open(self, image: memoryview, threads: int) -> Executable:

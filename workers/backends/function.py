@@ -5,6 +5,7 @@ The image of such a model is the reference to its factory, ``package.module:fact
 
 from __future__ import annotations
 
+import gc
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -71,6 +72,10 @@ class PythonModel(Executable):
     def warm(self, signature: Signature, checkpoint: Checkpoint) -> None:
         if signature.outputs:
             super().warm(signature, checkpoint)
+
+    def trim(self) -> None:
+        """Free the arrays that runs have left in reference cycles."""
+        gc.collect()
 
 
 def _as_tensor(value: object) -> Array:

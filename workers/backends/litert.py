@@ -6,14 +6,16 @@ The image is the TFLite file, then a byte that says whether it has variables.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from trilane.runtime.errors import InvalidDataError, NotSupportedError
+from trilane.runtime.errors import InvalidDataError, NotSupportedError, ResourceExhaustedError
 from trilane.runtime.reports import Performance
+from trilane.runtime.system import pages, shm
 from trilane.runtime.tensors import Array, Quant, Signature, TensorSpec
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.core import common_signature
@@ -47,12 +49,13 @@ class LiteRtBackend(Backend):
             causes = "; ".join(dict.fromkeys(reasons.values()))
             raise UnsupportedNodesError(f"LiteRT cannot run it: {causes}.", reasons)
         try:
-            interpreter = _interpreter(source.data, threads=1)
+            interpreter = _interpreter(bytes(source.data), threads=1)
         except (ValueError, RuntimeError) as error:
             raise NotSupportedError(f"LiteRT refuses it: {' '.join(str(error).split())}") from None
+        sides = interpreter.get_input_details(), interpreter.get_output_details()
+        del interpreter  # It holds a repacked copy of the weights.
         image.write(source.data)
         image.write(bytes([any(tensor.is_variable for tensor in parse(source.data).tensors)]))
-        sides = interpreter.get_input_details(), interpreter.get_output_details()
         return signature or Signature(*(tuple(map(_spec, details)) for details in sides))
 
     def open(self, image: memoryview, threads: int) -> Executable:
@@ -67,11 +70,15 @@ def _why_unsupported(operator: str) -> str | None:
     return None
 
 
-def _interpreter(model: memoryview, threads: int) -> Any:
+def _interpreter(model: bytes | shm.Fd, threads: int) -> Any:
+    """Make an interpreter for a model's bytes, or for a file that starts with them."""
     from ai_edge_litert.interpreter import Interpreter
 
     with _quiet():
-        interpreter = Interpreter(model_content=bytes(model), num_threads=threads)
+        if isinstance(model, bytes):
+            interpreter = Interpreter(model_content=model, num_threads=threads)
+        else:
+            interpreter = Interpreter(f"/proc/self/fd/{model.number}", num_threads=threads)
         interpreter.allocate_tensors()
     return interpreter
 
@@ -98,30 +105,45 @@ class _Interpreter(Executable):
     """A model on LiteRT. It has no checkpoints, so only killing the worker ends a run early."""
 
     def __init__(self, image: memoryview, threads: int) -> None:
-        self._model, self._has_state, self._threads = image[:-1], image[-1], threads
+        self._has_state, self._threads = image[-1], threads
+        self._errno = pages.c_errno()
+        mapping = image.obj  # LiteRT copies nothing only if it maps the file itself.
+        self._model = mapping.file if isinstance(mapping, shm.FrozenMapping) else bytes(image[:-1])
         self._start()
 
     def _start(self) -> None:
+        self._interpreter: Any = None  # There may be no room for two.
         interpreter = self._interpreter = _interpreter(self._model, self._threads)
         inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
         self._inputs, self._outputs = ([x["index"] for x in side] for side in (inputs, outputs))
         self._shapes = [tuple(details["shape"].tolist()) for details in inputs]
 
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
-        interpreter = self._interpreter
+        if self._interpreter is None:
+            self._start()
+        self._errno.value = 0
         try:
             if [array.shape for array in inputs] != self._shapes:
                 self._resize(inputs)
             if self._has_state:
-                interpreter.reset_all_variables()  # Each sequence's state starts from zeros.
+                self._interpreter.reset_all_variables()  # Each sequence's state starts from zeros.
             for index, array in zip(self._inputs, inputs):  # noqa: B905
-                interpreter.set_tensor(index, array)
-            interpreter.invoke()
-        except (ValueError, RuntimeError) as error:
-            self._start()  # The old interpreter would repeat this error's text to another client.
+                self._interpreter.set_tensor(index, array)
+            self._interpreter.invoke()
+        except (ValueError, RuntimeError, MemoryError) as error:
+            # XNNPACK words a refused allocation as it does a wrong shape.
+            lacks_memory = self._errno.value == errno.ENOMEM or pages.is_shortage(error)
+            self._interpreter = None  # It would repeat this error's text to another client.
             cause = " ".join(str(error).split())
+            if lacks_memory:  # The trim that follows makes a new interpreter.
+                raise ResourceExhaustedError(f"LiteRT ran out of memory: {cause}") from None
+            self._start()
             raise InvalidDataError(f"LiteRT cannot run these inputs: {cause}") from None
         return list(map(self._output, self._outputs))
+
+    def trim(self) -> None:
+        """Make a new interpreter, since one never shrinks its arenas."""
+        self._start()
 
     def _resize(self, inputs: Sequence[Array]) -> None:
         for index, array in zip(self._inputs, inputs, strict=True):

@@ -1,6 +1,6 @@
 """The backend "onnxruntime". The compiler optimises the graph; workers use its weights in place.
 
-The image is that of ``onnx_image``, then a byte that says whether the graph is optimised.
+The image is that of ``onnx_image``, then a byte of the flags ``_OPTIMISED`` and ``_UNPACKED``.
 """
 
 from __future__ import annotations
@@ -9,10 +9,12 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
 
 from trilane.runtime.errors import (
     InvalidDataError,
@@ -21,7 +23,7 @@ from trilane.runtime.errors import (
     TrilaneError,
 )
 from trilane.runtime.reports import Performance, Timing
-from trilane.runtime.system import shm
+from trilane.runtime.system import pages, shm
 from trilane.runtime.tensors import DTYPES, Array, Signature, TensorSpec
 from trilane.workers.backends import onnx_image
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
@@ -34,7 +36,10 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 _LARGEST_OPTIMISED_BYTES = 2**30  # The engine saves a graph as one protobuf, of 2 GiB at most.
-_OPTIMISED = b"\1"
+_OPTIMISED, _UNPACKED = 1, 2
+_CHECKED = "trilane-checked-weights"
+"""The name of the weights that the engine has seen, among the model's own external files."""
+_BLOCK_BYTES = 4 * 2**20
 _TYPES = {"float": "float32", "double": "float64"}
 _PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ (.*?\) (const )?)?")
 # This is the ONNX model y = x. A worker cannot build it, since it does not import onnx.
@@ -42,6 +47,9 @@ _IDENTITY = bytes.fromhex(
     "08083a370a100a017812017922084964656e746974791201745a0f0a0178120a0a08"
     "080112040a020801620f0a0179120a0a08080112040a02080142040a00100d"
 )
+
+_blocks: list[Any] = []
+"""The blocks of the arena that ``_shrink_in_steps`` holds."""
 
 
 @cache
@@ -51,11 +59,13 @@ def _engine() -> Any:
     import onnxruntime as ort
 
     ort.set_default_logger_severity(4)
-    cpu = ort.OrtMemoryInfo(
-        "Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT
-    )
-    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": MAX_RUN_BYTES}))
+    ort.create_and_register_allocator(_arena(ort), ort.OrtArenaCfg({"max_mem": MAX_RUN_BYTES}))
     return ort
+
+
+def _arena(ort: Any) -> Any:
+    kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    return ort.OrtMemoryInfo("Cpu", kind, 0, ort.OrtMemType.DEFAULT)
 
 
 def _options(threads: int = 1) -> Any:
@@ -71,9 +81,11 @@ def _options(threads: int = 1) -> Any:
     return options
 
 
-def _session(graph: bytes, options: Any, weights: memoryview | None = None) -> Any:
+def _session(
+    graph: bytes, options: Any, weights: memoryview | None = None, name: str = onnx_image.WEIGHTS
+) -> Any:
     if weights is not None:
-        files = [onnx_image.WEIGHTS], [weights], [len(weights)]
+        files = [name], [weights], [len(weights)]
         options.add_external_initializers_from_files_in_memory(*files)
     return _engine().InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
 
@@ -92,13 +104,33 @@ def _shrinker() -> Callable[[], object]:
     return shrink
 
 
+def _shrink_in_steps() -> Iterator[None]:
+    """Free the arena's unused memory, a little for each item.
+
+    The engine frees it all in one long call. So its free space is first taken from it, block by
+    block, and the pages of each block are given back. That leaves the call little to do.
+    """
+    ort, meter = _engine(), pages.Meter()
+    take = partial(ort.OrtValue.ortvalue_from_shape_and_type, [_BLOCK_BYTES], np.uint8)
+    while True:
+        mapped = meter.read().mapped
+        try:
+            _blocks.append(take(memory_info=_arena(ort)))
+        except Exception:  # The arena is full, or this version of the engine lends none of it.
+            break
+        if meter.read().mapped >= mapped + _BLOCK_BYTES:  # It has grown, so it had no more space.
+            break
+        pages.discard(_blocks[-1].data_ptr(), _BLOCK_BYTES)
+        yield
+    while _blocks:
+        _blocks.pop()
+        yield
+    _shrinker()()
+
+
 def _cause(error: Exception) -> str:
     """Return the engine's message on one line, without its status code and source location."""
     return " ".join(_PREAMBLE.sub("", str(error)).split())
-
-
-def _lacks_memory(error: Exception) -> bool:
-    return re.search("bad_alloc|Failed to allocate|Available memory of", str(error)) is not None
 
 
 class OnnxRuntimeBackend(Backend):
@@ -111,35 +143,54 @@ class OnnxRuntimeBackend(Backend):
         return str(_engine().__version__)
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
+        from trilane.workers.compute.importers.from_onnx import in_place
         from trilane.workers.compute.importers.from_onnx.model import parse
 
         signature = common_signature(source)
         model = parse(source.data, source.max_nesting)
+        files = in_place.with_itself(source.data, source.sidecars)
         _fix_initialisers(model)
         _forget_shapes(model)
-        optimised = shm.create("optimised")
-        with shm.frozen_file("plain") as (plain, file):
-            onnx_image.write(model, source.sidecars, file)
-        weights, options = shm.map_frozen(plain), _options()
-        if saves := len(weights) <= _LARGEST_OPTIMISED_BYTES:
-            options.optimized_model_filepath = f"/proc/self/fd/{optimised.number}"
-            options.add_session_config_entry("session.save_model_format", "ONNX")
-        try:
-            own = _signature(_session(onnx_image.graph_of(weights), options, weights), model)
-        except TrilaneError:
-            raise
-        except Exception as error:
-            raise _refusal(model, error) from None
-        if saves:
-            model.ParseFromString(shm.map_frozen(optimised))  # type: ignore[arg-type, unused-ignore]
-            onnx_image.write(model, {}, image)
-        else:
-            image.write(weights)
-        image.write(_OPTIMISED if saves else b"\0")
-        return signature or own
+        hidden = onnx_image.hide_large_matrices(model)
+        (inputs, outputs), data, optimised = _optimise(model, files)
+        model.graph.initializer.extend(hidden)
+        _fix_initialisers(model)
+        onnx_image.write(model, {**files, _CHECKED: data}, image)
+        image.write(bytes([optimised * _OPTIMISED | bool(hidden) * _UNPACKED]))
+        return signature or Signature(inputs[: len(inputs) - len(hidden)], outputs)
 
     def open(self, image: memoryview, threads: int) -> Executable:
-        return _Session(image[:-1], threads, optimised=image[-1:] == _OPTIMISED)
+        return _Session(image[:-1], threads, flags=image[-1])
+
+
+def _optimise(
+    model: ModelProto, files: Mapping[str, memoryview]
+) -> tuple[Signature, memoryview, bool]:
+    """Have the engine check a model, and replace it by the optimised one unless it is too large.
+
+    Returns its signature, the bytes that then hold its weights, and whether it is optimised.
+    """
+    from trilane.workers.compute.importers.from_onnx.in_place import without_weights
+
+    with shm.frozen_file("plain") as (plain, file):
+        onnx_image.write(model, files, file, _CHECKED)
+    weights, options, optimised = shm.map_frozen(plain), _options(), shm.create("optimised")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    if saves := len(weights) <= _LARGEST_OPTIMISED_BYTES:
+        options.optimized_model_filepath = f"/proc/self/fd/{optimised.number}"
+        options.add_session_config_entry("session.save_model_format", "ONNX")
+    try:
+        signature = _signature(
+            _session(onnx_image.graph_of(weights), options, weights, _CHECKED), model
+        )
+    except TrilaneError:
+        raise
+    except Exception as error:
+        raise _refusal(model, error) from None
+    if saves:
+        weights = shm.map_frozen(optimised)
+        model.ParseFromString(without_weights(weights, _CHECKED))  # type: ignore[arg-type, unused-ignore]
+    return signature, weights, saves
 
 
 def _fix_initialisers(model: ModelProto) -> None:
@@ -187,7 +238,7 @@ def _signature(session: Any, model: ModelProto) -> Signature:
 
 
 def _refusal(model: ModelProto, error: Exception) -> TrilaneError:
-    if _lacks_memory(error):
+    if pages.is_shortage(error):
         return ResourceExhaustedError(f"onnxruntime ran out of memory: {_cause(error)}")
     message = f"onnxruntime refuses it: {_cause(error).rstrip('.')}."
     return UnsupportedNodesError(message, dict(_refused_nodes(model)))
@@ -228,9 +279,9 @@ def _refused_nodes(model: ModelProto) -> Iterator[tuple[str, str]]:
 class _Session(Executable):
     """A model on onnxruntime."""
 
-    def __init__(self, image: memoryview, threads: int, *, optimised: bool) -> None:
-        self._shrink = _shrinker()
-        self._image, self._threads, self._optimised = image, threads, optimised
+    def __init__(self, image: memoryview, threads: int, *, flags: int) -> None:
+        _shrinker()
+        self._image, self._threads, self._flags = image, threads, flags
         self._session = self._open(_options(threads))
         self._inputs = [argument.name for argument in self._session.get_inputs()]
         self._outputs = [argument.name for argument in self._session.get_outputs()]
@@ -240,7 +291,9 @@ class _Session(Executable):
         options.add_session_config_entry(
             "session.use_external_initializer_file_buffers_directly", "1"
         )
-        if self._optimised:
+        if self._flags & _UNPACKED:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        if self._flags & _OPTIMISED:
             options.graph_optimization_level = _engine().GraphOptimizationLevel.ORT_DISABLE_ALL
         return _session(onnx_image.graph_of(self._image), options, self._image)
 
@@ -248,17 +301,22 @@ class _Session(Executable):
         return self._run(self._session, inputs, checkpoint)
 
     def _run(self, session: Any, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
-        """Run the model. After an ``interrupt`` that was not meant for this run, start again."""
+        """Run the model.
+
+        It starts again after an ``interrupt`` that was not meant for it, or if it lacks the memory
+        that a trim is holding.
+        """
         feed, options = dict(zip(self._inputs, inputs, strict=True)), self._run_options
         while True:
             checkpoint()
             try:
                 return session.run(self._outputs, feed, options)  # type: ignore[no-any-return]
             except Exception as error:
-                if not options.terminate:
-                    kind = ResourceExhaustedError if _lacks_memory(error) else InvalidDataError
+                if not options.terminate and not (_blocks and pages.is_shortage(error)):
+                    kind = ResourceExhaustedError if pages.is_shortage(error) else InvalidDataError
                     raise kind(f"onnxruntime cannot run these inputs: {_cause(error)}") from None
                 options.terminate = False
+                _blocks.clear()
 
     def interrupt(self) -> None:
         self._run_options.terminate = True
@@ -275,12 +333,18 @@ class _Session(Executable):
             events = json.loads(Path(session.end_profiling()).read_bytes())
         return list(_timings(events))[-runs:]
 
+    def trim_in_steps(self) -> Iterator[None]:
+        return _shrink_in_steps()
+
+    def close_in_steps(self) -> Iterator[None]:
+        del self._session, self._image
+        yield from _shrink_in_steps()
+
     def trim(self) -> None:
-        self._shrink()
+        list(self.trim_in_steps())
 
     def close(self) -> None:
-        del self._session, self._image
-        self.trim()
+        list(self.close_in_steps())
 
 
 def _timings(events: Sequence[dict[str, Any]]) -> Iterator[list[Timing]]:

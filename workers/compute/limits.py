@@ -15,6 +15,9 @@ MAX_RUN_BYTES = 4096 * MIB
 """The limit on a run's live tensors, and separately on one step's scratch space."""
 KEPT_BYTES = 32 * MIB
 """The most memory that an arena keeps between runs."""
+SMALL_PLAN_BYTES = 8 * MIB
+"""Trimming spares a model's latest plans of up to this size, and the memory that they use."""
+SPARED_PLANS = 4
 MAX_PLANS = 48
 """How many plans are cached for each stage of a model."""
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from trilane.runtime.errors import ResourceExhaustedError
+from trilane.runtime.system import pages
 from trilane.runtime.system.shm import ALIGNMENT
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_RUN_BYTES, MIB
@@ -62,11 +63,9 @@ class Arena:
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
 
-    def trim(self, keep: int) -> None:
-        """Give back the pages past the first ``keep`` bytes."""
-        start = -(-keep // mmap.PAGESIZE) * mmap.PAGESIZE
-        if start < KEPT_BYTES:
-            self._memory.madvise(mmap.MADV_DONTNEED, start)
+    def trim_in_steps(self, keep: int) -> Iterator[None]:
+        """Give back the pages past the first ``keep`` bytes. Runs may come between the items."""
+        return pages.release_in_steps(self._memory, keep)
 
 
 def never_interrupt() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import time
@@ -12,10 +13,11 @@ from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import control_block
 from trilane.runtime.protocol.channel import encode
 from trilane.runtime.protocol.client import BurstChannel, Failure, Outcome, Output
-from trilane.runtime.system import linux
 from trilane.workers.errors import failure_of
+from trilane.workers.execution.housekeeper import Housekeeper
 from trilane.workers.execution.io_binding import Delivery
 from trilane.workers.execution.segments import Imported, Segment
+from trilane.workers.execution.surplus import LONG_RUN_S
 
 
 class Burst:
@@ -32,31 +34,36 @@ class Burst:
         self._serial = self._length = 0
 
     def serve(
-        self, run: Callable[[], Delivery], command_fd: int, handle_commands: Callable[[], None]
+        self,
+        run: Callable[[], Delivery],
+        command_fd: int,
+        handle_commands: Callable[[], None],
+        housekeeper: Housekeeper,
+        after_run: Callable[[float], None],
     ) -> None:
         """Call ``run`` each time that the client writes to its eventfd, and report the result.
 
         ``handle_commands`` is called whenever ``command_fd`` is readable. This goes on until the
-        client closes the burst, or ``handle_commands`` raises.
+        client closes the burst, or ``handle_commands`` raises. ``after_run`` gets the CPU
+        seconds of each run that is long.
         """
         ring, done, block = self._ring, self._done, self._block
-        poller, wait_ms = select.poll(), 0 if self._polls else None
+        poller = select.poll()
         for fd in (ring, command_fd):
             poller.register(fd, select.POLLIN)
-        runs, written = 0, None
+        runs, written, awake_until = 0, None, math.inf if self._polls else 0.0
         self._write_outcome(Outcome(0, RequestStatus.RUNNING))
         control_block.REPORT.pack_into(block, 0, runs, 0, 0, self._serial, self._length, 0)
         os.eventfd_write(done, 1)
         while True:
-            while not (ready := poller.poll(wait_ms)):
-                linux.yield_core()
+            ready = housekeeper.wait(poller, awake_until)
             if len(ready) > 1 or ready[0][0] == command_fd:
                 handle_commands()
                 continue
             os.eventfd_read(ring)
             if block[control_block.CLOSING_OFFSET]:
                 return
-            started = time.monotonic()
+            started, started_cpu_s = time.monotonic(), time.thread_time()
             control_block.BUSY_SINCE.pack_into(block, control_block.BUSY_OFFSET, started)
             try:
                 result: tuple[Output, ...] | Failure = run()[0]
@@ -65,11 +72,13 @@ class Burst:
             if result is not written:
                 written = result
                 self._write_outcome(_outcome(result))
-            runs += 1
+            runs, ended = runs + 1, time.monotonic()
             control_block.REPORT.pack_into(
-                block, 0, runs, started, time.monotonic(), self._serial, self._length, 0
+                block, 0, runs, started, ended, self._serial, self._length, 0
             )
             os.eventfd_write(done, 1)
+            if ended - started > LONG_RUN_S:
+                after_run(time.thread_time() - started_cpu_s)
 
     def _write_outcome(self, outcome: Outcome) -> None:
         """Write an outcome to the control block, under a new serial number."""

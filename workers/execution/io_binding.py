@@ -53,8 +53,8 @@ class IoBinding:
                 f"but the request has {len(run.inputs)} and {len(run.outputs)}."
             )
         self.inputs = tuple(map(self._input, inputs, run.inputs))
-        used = {segments[run.client, tensor.segment] for tensor in run.inputs + run.outputs}
-        self.imported = [segment for segment in used if isinstance(segment, Imported)]
+        self.used = {segments[run.client, tensor.segment] for tensor in run.inputs + run.outputs}
+        self.imported = [segment for segment in self.used if isinstance(segment, Imported)]
         self._forms: object = None
         self._targets: list[Array] = []
         self._outputs: tuple[Output, ...] = ()

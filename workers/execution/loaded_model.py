@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.protocol.worker import Compiled
-from trilane.runtime.system import shm
+from trilane.runtime.system import pages, shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, signature_from_wire
 from trilane.workers.backends.base import Checkpoint, Executable
@@ -26,7 +26,8 @@ class LoadedModel:
     """An executable with its conversions. ``run`` and ``signature`` are as the caller sees them."""
 
     def __init__(self, registry: Registry, compiled: Compiled, file: Fd, threads: int) -> None:
-        image = shm.map_frozen(file)[: compiled.size]
+        self.file = file
+        self._image = image = shm.map_frozen(file)[: compiled.size]
         self.executable = registry.open(compiled.device, image, threads)
         self.interruptible = type(self.executable).interrupt is not Executable.interrupt
         self.signature = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
@@ -42,6 +43,12 @@ class LoadedModel:
         """Do a trial run. Its errors are ignored, since a real request will report them."""
         with contextlib.suppress(Exception):
             self.executable.warm(self._own, checkpoint)
+
+    def close_in_steps(self) -> Iterator[None]:
+        """Close the executable and unmap the image, a little for each item."""
+        yield from self.executable.close_in_steps()
+        if isinstance(mapping := self._image.obj, shm.FrozenMapping):
+            yield from pages.release_in_steps(mapping)
 
     def profiler(self, runs: int) -> Compute:
         """Return a stand-in for ``run`` whose only output is a ``Profile`` in msgpack.

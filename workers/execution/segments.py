@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import mmap
 import os
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
 from trilane.runtime.protocol.client import FileRange
-from trilane.runtime.system import shm
-from trilane.runtime.system.shm import Fd
+from trilane.runtime.system import pages, shm
+from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.tensors import Array, TensorSpec
 
 _DMA_BUF_IOCTL_SYNC = 0x40086200
 _SYNC_START, _SYNC_END = struct.pack("Q", 3), struct.pack("Q", 7)  # for reading and writing
+_LARGE_BYTES = 16 * 2**20
+"""A segment of this size keeps its descriptor, so that it can be unmapped and mapped again."""
 
 
 class Segment:
@@ -36,11 +40,22 @@ class Segment:
         return self._fd
 
     @property
+    def size(self) -> int:
+        if self._mapping is not None:
+            return len(self._mapping)
+        return os.fstat(self._fd.number).st_size if self._fd else 0
+
+    @property
     def mapping(self) -> mmap.mmap:
         if self._mapping is None:
             try:
                 self._mapping = self._map()
             except (OSError, ValueError, OverflowError) as error:
+                if pages.is_shortage(error):
+                    raise ResourceExhaustedError(
+                        f"the system refused to map {format_size(self.size)} of shared memory in "
+                        "a worker. Send smaller tensors, or raise the daemon's `ulimit -v`."
+                    ) from None
                 raise InvalidDataError(f"a segment cannot be mapped: {error}") from None
         return self._mapping
 
@@ -52,8 +67,21 @@ class Segment:
         except (TypeError, ValueError):
             raise InvalidDataError(f"{spec.name!r} lies outside its segment.") from None
 
+    def unmap(self) -> None:
+        """Give back the address space, if the segment can be mapped again and has no views."""
+        if self._fd is not None:
+            self._mapping = None
+
+    def close_in_steps(self) -> Iterator[None]:
+        """Unmap the segment for good, a little for each item."""
+        if self._mapping is not None:
+            yield from pages.release_in_steps(self._mapping)
+        self._mapping = self._fd = None
+
     def _map(self) -> mmap.mmap:
-        mapping, self._fd = shm.map_writable(self.fd), None
+        mapping = shm.map_writable(self.fd)
+        if len(mapping) < _LARGE_BYTES:
+            self._fd = None
         return mapping
 
 
@@ -68,6 +96,10 @@ class Imported(Segment):
         self._file_range = file_range
         self.kind = os.readlink(f"/proc/self/fd/{fd.number}") if fd else ""
         self._is_dma_buf = self.kind.startswith(("/dmabuf:", "anon_inode:dmabuf"))
+
+    @property
+    def size(self) -> int:
+        return self._file_range.size
 
     def begin_access(self) -> None:
         """Check before a run that the file has not shrunk, and synchronise a dma-buf."""
@@ -88,9 +120,14 @@ class Imported(Segment):
             )
 
     def _sync(self, flags: bytes) -> None:
-        """Make the processor's caches agree with the device that shares a dma-buf."""
-        if self._is_dma_buf:
-            fcntl.ioctl(self.fd.number, _DMA_BUF_IOCTL_SYNC, flags)
+        """Make the processor's caches agree with the device that shares a dma-buf.
+
+        The kernel asks for the call to be repeated after EINTR and EAGAIN.
+        """
+        while self._is_dma_buf:
+            with contextlib.suppress(InterruptedError, BlockingIOError):
+                fcntl.ioctl(self.fd.number, _DMA_BUF_IOCTL_SYNC, flags)
+                return
 
     def _map(self) -> mmap.mmap:
         self._check_size()

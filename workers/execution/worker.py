@@ -18,20 +18,23 @@ from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel
 from trilane.runtime.protocol.client import BurstChannel
 from trilane.runtime.protocol.worker import Command, Done, Run
-from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
 from trilane.workers.backends.registry import Registry
 from trilane.workers.errors import failure_of
 from trilane.workers.execution.burst import Burst
+from trilane.workers.execution.housekeeper import Housekeeper
 from trilane.workers.execution.interrupter import Interrupter
 from trilane.workers.execution.io_binding import Delivery, IoBinding
 from trilane.workers.execution.loaded_model import Compute, LoadedModel
 from trilane.workers.execution.segments import Imported, Segment
+from trilane.workers.execution.surplus import LONG_RUN_S
 
 _MAX_BINDINGS = 64
 _LINGER_S = 0.001
 """A worker stays awake this long for its next request, since a core that has slept runs slowly.
 After a shorter request it waits only as long as that took, to leave a busy machine's cores free."""
+_UNDISTURBED_S = 0.05
+"""A run makes no way for chores until it has lasted this long."""
 
 
 class _Interrupted(BaseException):
@@ -54,6 +57,10 @@ class Worker:
         self._interrupter = Interrupter(self._interrupt)
         self._unwound: TracebackType | None = None
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
+        self._housekeeper = Housekeeper(broker, self._models)
+        self._started = 0.0
+        self._ran_short = False
+        """Whether the last request failed for want of memory."""
         self._awake_until = 0.0
         self._linger_s = 0 if settings.power == "save" else _LINGER_S
         self._poller = select.poll()
@@ -64,40 +71,62 @@ class Worker:
         while True:
             while self._deferred:
                 self._handle(*self._deferred.popleft())
-            while time.monotonic() < self._awake_until and not self._poller.poll(0):
-                linux.yield_core()
+            if self._housekeeper.due_at != math.inf or time.monotonic() < self._awake_until:
+                self._housekeeper.wait(self._poller, self._awake_until)
             self._handle(*self._broker.receive())
 
     def _handle(self, command: Command, fd: Fd | None) -> None:
         match command:
             case Run():
-                started = time.monotonic()
-                self._broker.send(*self._run(command))
-                self._unwound, ended = None, time.monotonic()
-                if self._awake_until != math.inf:
-                    self._awake_until = ended + min(ended - started, self._linger_s)
+                self._serve_request(command)
             case messages.Share():
                 segment = Imported(fd, command.file_range) if command.file_range else Segment(fd)
                 self._segments[command.client, command.segment] = segment
+                self._housekeeper.make_room(segment)
             case messages.LoadModel():
                 self._broker.send(self._load(command, fd))
+                self._housekeeper.surplus.rebase()
             case messages.Trial():
                 self._broker.send(self._trial(command.model))
+                self._housekeeper.surplus.rebase()
             case messages.DropSegment():
-                del self._segments[command.client, command.segment]
-                self._bindings.clear()
-                self._broker.send(messages.SegmentDropped())
+                self._drop_segment(self._segments.pop((command.client, command.segment)))
             case messages.DropModel():
-                self._models.pop(command.model).executable.close()
+                self._housekeeper.drop_model(command.model, self._models.pop(command.model))
                 self._update_interrupter()
-                linux.trim_heap()
             case messages.TrimModel():
-                self._models[command.model].executable.trim()
-                linux.trim_heap()
+                self._housekeeper.trim(command.model)
             case messages.Poll():
                 self._awake_until = math.inf if command.on else 0.0
             case _:
                 assert_type(command, messages.Interrupt)  # Its run has ended already.
+
+    def _serve_request(self, run: Run) -> None:
+        self._started = started = time.monotonic()
+        started_cpu_s = time.thread_time()
+        self._broker.send(*self._run(run))
+        self._unwound, ended = None, time.monotonic()
+        if self._awake_until != math.inf:
+            self._awake_until = ended + min(ended - started, self._linger_s)
+        if self._ran_short or ended - started > LONG_RUN_S:
+            self._after_run(run, time.thread_time() - started_cpu_s)
+
+    def _drop_segment(self, segment: Segment) -> None:
+        self._bindings = {key: x for key, x in self._bindings.items() if segment not in x.used}
+        self._housekeeper.drop_segment(segment)
+
+    def _after_run(self, run: Run, cpu_s: float) -> None:
+        """Account for a run's memory. If address space is short, give back what can be spared."""
+        self._housekeeper.record(run, cpu_s)
+        ran_short, self._ran_short = self._ran_short, False
+        if self._housekeeper.surplus.is_cramped(ran_short=ran_short):
+            self._bindings.clear()
+            for segment in self._segments.values():
+                segment.unmap()
+            self._housekeeper.trim(run.model)
+            self._housekeeper.finish()
+        elif ran_short:
+            self._housekeeper.trim(run.model)
 
     def _checkpoint(self) -> None:
         """Raise if the run is interrupted or the broker is gone. Backends call it between steps."""
@@ -112,6 +141,9 @@ class Worker:
                 self._handle(command, fd)
             else:
                 self._deferred.append((command, fd))
+        unmapping = self._housekeeper.unmapping
+        if unmapping.due_at != math.inf and time.monotonic() > self._started + _UNDISTURBED_S:
+            unmapping.take_turn()
 
     def _run(self, run: Run) -> tuple[Done, Fd | None]:
         self._model_id = run.model
@@ -128,7 +160,9 @@ class Worker:
             self._unwound = stop.__traceback__
             return Done(run.request), None
         except Exception as error:
-            return Done(run.request, failure=failure_of(error)), None
+            failure = failure_of(error)
+            self._ran_short = isinstance(failure.to_error(), ResourceExhaustedError)
+            return Done(run.request, failure=failure), None
         return Done(run.request, outputs), spill
 
     def _bind(self, run: Run, model: LoadedModel) -> IoBinding:
@@ -161,7 +195,14 @@ class Worker:
         segments = {
             n: self._segments[run.client, n] for n in (channel.ring, channel.done, channel.control)
         }
-        Burst(channel, segments).serve(compute, self._broker.socket.fileno(), handle_commands)
+        self._started = math.inf  # Chores are done between its runs.
+        Burst(channel, segments).serve(
+            compute,
+            self._broker.socket.fileno(),
+            handle_commands,
+            self._housekeeper,
+            partial(self._housekeeper.record, run),
+        )
         return Done(run.request), None
 
     def _load(self, load: messages.LoadModel, image: Fd | None) -> messages.ModelLoaded:

@@ -30,6 +30,12 @@ class BoundPlan(NamedTuple):
     actions: Sequence[Action]
     outputs: list[Array]
     output_slots: list[int]
+    tensor_bytes: int
+    scratch_bytes: int
+
+    def fits(self, size: int) -> bool:
+        """Whether arenas of this size hold its tensors and its scratch space."""
+        return max(self.tensor_bytes, self.scratch_bytes) <= size
 
 
 class Plan:
@@ -84,7 +90,9 @@ class Plan:
         inputs = [(slot, arrays[slot]) for slot in self._inputs]
         outputs = [slot for slot in self._stage.outputs if slot in arrays]
         schedule = Schedule(steps, library, work)
-        return BoundPlan(inputs, schedule.actions, [arrays[s] for s in outputs], outputs), schedule
+        results = [arrays[slot] for slot in outputs]
+        scratch = schedule.table.scratch_bytes if schedule.table else 0
+        return BoundPlan(inputs, schedule.actions, results, outputs, self.size, scratch), schedule
 
     def _shape(self, slot: int) -> tuple[int, ...]:
         return cast("tuple[int, ...]", self._tensors[slot].shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 from weakref import WeakSet
@@ -17,7 +17,7 @@ from trilane.workers.compute.executor.plan import BoundPlan, Plan
 from trilane.workers.compute.executor.schedule import Checkpoint, Schedule, StepError
 from trilane.workers.compute.executor.stages import Stage, split_stages
 from trilane.workers.compute.ir.program import Program, describe
-from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS
+from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, SMALL_PLAN_BYTES, SPARED_PLANS
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.shapes import TooLargeError
 from trilane.workers.compute.workspace import Workspace
@@ -39,7 +39,6 @@ class _PlannedStage:
     def __init__(self, program: Program, stage: Stage, library: Library | None) -> None:
         self.program, self.stage, self._library = program, stage, library
         self.plans: OrderedDict[Hashable, BoundPlan] = OrderedDict()
-        self.arena_bytes = 0
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
     def run(
@@ -66,14 +65,26 @@ class _PlannedStage:
     ) -> BoundPlan:
         plan = Plan(self.program, self.stage, slots, WORKSPACE)
         bound, schedule = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
-        scratch = schedule.table.scratch_bytes if schedule.table else 0
         # A larger plan is not cached, since that would keep its memory.
-        if max(plan.size, scratch) <= KEPT_BYTES:
-            self.arena_bytes = max(self.arena_bytes, plan.size)
+        if bound.fits(KEPT_BYTES):
             self.plans[key] = bound
             if len(self.plans) > MAX_PLANS:
                 self.plans.popitem(last=False)
         return bound._replace(actions=[partial(stage_runner, schedule)]) if stage_runner else bound
+
+    def drop_plans(self, spared: int) -> Iterator[None]:
+        """Drop one plan for each item, and spare this many of the latest small ones."""
+        small = [key for key, bound in self.plans.items() if bound.fits(SMALL_PLAN_BYTES)]
+        for key in self.plans.keys() - small[::-1][:spared]:
+            self.plans.pop(key, None)
+            yield
+
+
+def _trim_arenas() -> Iterator[None]:
+    """Shrink the arenas to what the cached plans of all the open models need."""
+    plans = [bound for planned in _open_stages for bound in planned.plans.values()]
+    yield from WORKSPACE.tensors.trim_in_steps(max((x.tensor_bytes for x in plans), default=0))
+    yield from WORKSPACE.temporaries.trim_in_steps(max((x.scratch_bytes for x in plans), default=0))
 
 
 class Runner:
@@ -113,27 +124,27 @@ class Runner:
                 slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
         return bound.outputs
 
-    def trim(self) -> None:
-        """Drop the cached plans, and give the arenas' pages back to the system.
-
-        The arenas hold nothing between runs, so other models only have to fault the pages in again.
-        """
+    def trim_in_steps(self) -> Iterator[None]:
+        """Drop the large plans and the old ones, and give back the pages that only they used."""
         for planned in self._stages:
-            planned.plans.clear()
-            planned.arena_bytes = 0
-        WORKSPACE.tensors.trim(keep=0)
-        WORKSPACE.temporaries.trim(keep=0)
+            yield from planned.drop_plans(SPARED_PLANS)
+        yield from _trim_arenas()
 
-    def close(self) -> None:
+    def close_in_steps(self) -> Iterator[None]:
         """End the model's threads, and shrink the arenas to what the other open models need."""
         if self._library:
             self._library.close()
+        for planned in self._stages:
+            yield from planned.drop_plans(spared=0)
         _open_stages.difference_update(self._stages)
         self._stages, self._library = [], None
-        needs = [planned.arena_bytes for planned in _open_stages]
-        WORKSPACE.tensors.trim(keep=max(needs, default=0))
-        if not needs:
-            WORKSPACE.temporaries.trim(keep=0)
+        yield from _trim_arenas()
+
+    def trim(self) -> None:
+        list(self.trim_in_steps())
+
+    def close(self) -> None:
+        list(self.close_in_steps())
 
     def _check_ties(self, inputs: Sequence[Array]) -> None:
         for axis, tied in self._ties:

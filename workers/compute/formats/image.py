@@ -17,7 +17,7 @@ import contextlib
 import mmap
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, BinaryIO, TypeAlias
 
 import msgspec
@@ -26,6 +26,7 @@ from msgspec.structs import asdict
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.protocol.client import Spec
+from trilane.runtime.system import pages
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import DTYPES, Array, signature_from_wire, to_wire
 from trilane.workers.compute.ir.program import Code, Entry, Program, Step, Tie
@@ -38,6 +39,7 @@ MAGIC, NATIVE_MAGIC = b"TRILANE\0", b"TRILANE\1"
 VERSION = 2
 
 _HEADER = struct.Struct("<8sIIQ")
+_PIECE_BYTES = 2**20
 _DAMAGE = ValueError, TypeError, LookupError, msgspec.DecodeError, OperandError, NotSupportedError
 
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
@@ -68,7 +70,12 @@ _DECODERS: dict[bytes, msgspec.msgpack.Decoder[ImageTable]] = {
 }
 
 
-def write_image(program: Program, file: BinaryIO) -> None:
+def write_image(program: Program, file: BinaryIO, *, consume: bool = False) -> None:
+    """Write a program.
+
+    With ``consume``, large constants give up their memory as they are written, so that the weights
+    are not held twice. The program, and the graph that it came from, are then unusable.
+    """
     constants, offset = [], 0
     for array in program.constants.values():
         constants.append((str(array.dtype), array.shape, offset))
@@ -86,11 +93,27 @@ def write_image(program: Program, file: BinaryIO) -> None:
         table = _NativeImageTable(**asdict(table), code_bytes=len(text), entries=list(code.entries))
     encoded, magic = msgspec.msgpack.encode(table), NATIVE_MAGIC if code else MAGIC
     header = _HEADER.pack(magic, VERSION, zlib.crc32(encoded), len(encoded)) + encoded
-    for part in (np.frombuffer(header, np.uint8), *program.constants.values()):
-        file.write(part.reshape(-1).view(np.uint8).data)
-        file.write(bytes(aligned(part.nbytes) - part.nbytes))
+    parts = [np.frombuffer(header, np.uint8), *program.constants.values()]
+    for part in parts:
+        _write_array(part, file, consume=consume and _is_large_and_alone(part, parts))
     if code:
         file.write(bytes(-(aligned(len(header)) + offset) % mmap.PAGESIZE) + text)
+
+
+def _is_large_and_alone(array: Array, arrays: Sequence[Array]) -> bool:
+    """Whether an array is large, owns its memory, and shares it with no other of ``arrays``."""
+    if array.nbytes < _PIECE_BYTES or not array.flags.owndata:
+        return False
+    return sum(np.may_share_memory(array, other) for other in arrays) == 1
+
+
+def _write_array(array: Array, file: BinaryIO, *, consume: bool) -> None:
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    for start in range(0, len(content), _PIECE_BYTES):
+        file.write((piece := content[start : start + _PIECE_BYTES]).data)
+        if consume:
+            pages.discard(piece.ctypes.data, len(piece))
+    file.write(bytes(aligned(len(content)) - len(content)))
 
 
 def table_bytes(image: memoryview) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from trilane.workers.compute.importers import formats, from_graph
 from trilane.workers.compute.importers.from_onnx import model as onnx_model
+from trilane.workers.compute.importers.from_onnx.in_place import with_itself
 from trilane.workers.compute.importers.from_tflite import model as tflite_model
 from trilane.workers.compute.ir.graph import IrGraph
 
@@ -23,4 +24,4 @@ def read_model(
     model = onnx_model.parse(data, max_nesting)
     if not external_files.keys() >= set(names := onnx_model.external_file_names(model)):
         raise NeedsFilesError(*names)
-    return onnx_model.import_model(model, external_files)
+    return onnx_model.import_model(model, with_itself(data, external_files))

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from trilane.workers.compute.ir.graph import WORKSPACE, Value, constant
-from trilane.workers.compute.limits import MAX_FOLDED_BYTES
+from trilane.workers.compute.limits import MAX_FOLDED_BYTES, MIB
 from trilane.workers.compute.ops.arithmetic.activations import Clamp, Clip
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast
 from trilane.workers.compute.ops.structure.movement import Transpose
@@ -26,6 +26,9 @@ def fold_constants(site: Site) -> Value | None:
     arrays = [value.array for value in node.inputs if value]
     if not site.op.foldable or any(array is None for array in arrays):
         return None
+    if isinstance(site.op, Transpose) and (x := arrays[0]) is not None and x.nbytes >= MIB:
+        # Weights are rearranged again when they are packed, so a copy here would be a third one.
+        return Value(result.dtype, result.shape, x.transpose(site.op.perm))
     elements = math.prod(result.shape)
     size = elements * result.dtype.itemsize
     grows = elements > sum(array.size for array in arrays if array is not None)

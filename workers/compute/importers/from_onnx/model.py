@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.workers.compute.importers.from_onnx.in_place import ITSELF, without_weights
 from trilane.workers.compute.importers.from_onnx.node import (
     SourceNode,
     supported_operators,
@@ -45,10 +46,13 @@ _PLAIN_ATTRIBUTES = {
 
 
 def parse(data: memoryview, max_nesting: int) -> ModelProto:
-    """Parse an ONNX file, and check it against the limits on size and nesting."""
+    """Parse an ONNX file, and check it against the limits on size and nesting.
+
+    Its large weights stay in ``data``, which ``with_itself`` adds to its external files.
+    """
     model = ModelProto()
     try:
-        model.ParseFromString(data)  # type: ignore[arg-type, unused-ignore]
+        model.ParseFromString(without_weights(data))  # type: ignore[arg-type, unused-ignore]
     except DecodeError:
         starts_well = (
             data[0] == 0x08 and len(data) > 1 and data[1] < 0x20
@@ -79,7 +83,7 @@ def external_file_names(model: ModelProto) -> list[str]:
     for _, graph in all_graphs(model.graph):
         tensors += [*graph.initializer, *(a.t for node in graph.node for a in node.attribute)]
     external = [tensor for tensor in tensors if tensor.data_location == onnx.TensorProto.EXTERNAL]
-    return sorted({external_entries(tensor)["location"] for tensor in external})
+    return sorted({external_entries(tensor)["location"] for tensor in external} - {ITSELF})
 
 
 @np.errstate(all="ignore")

@@ -108,12 +108,18 @@ def _panels(matrices: Array, width: int, first_rows: Array | None = None, depth:
     ``depth`` rows are interleaved. ``first_rows``, of 32-bit numbers, go before the others.
     """
     count, rows, columns = matrices.shape
-    if rows % depth or columns % width:
-        matrices = np.pad(matrices, ((0, 0), (0, -rows % depth), (0, -columns % width)))
-    blocks = matrices.reshape(count, -(-rows // depth), depth, -1, width).transpose(0, 3, 1, 4, 2)
-    start = 0 if first_rows is None else 4 * width
-    packed = np.empty((*blocks.shape[:2], start + blocks[0, 0].nbytes), np.uint8)
-    packed[..., start:].view(matrices.dtype).reshape(blocks.shape, copy=False)[...] = blocks
+    if rows % depth:
+        matrices = np.pad(matrices, ((0, 0), (0, -rows % depth), (0, 0)))
+    steps, (whole, rest) = -(-rows // depth), divmod(columns, width)
+    start, shape = 0 if first_rows is None else 4 * width, (count, whole + bool(rest))
+    packed = np.zeros((*shape, start + steps * width * depth * matrices.itemsize), np.uint8)
+    panels = (
+        packed[..., start:].view(matrices.dtype).reshape((*shape, steps, width, depth), copy=False)
+    )
+    for first, number, used in ((0, whole, width), (whole, bool(rest), rest)):
+        part = matrices[..., first * width : first * width + number * used]
+        blocks = part.reshape(count, steps, depth, int(number), used).transpose(0, 3, 1, 4, 2)
+        panels[:, first : first + number, :, :used] = blocks
     if first_rows is not None:
         packed[..., :start] = _panels(first_rows[:, None], width)
     return packed
