@@ -71,6 +71,7 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         *,
         device: str = "auto",
         warm: Warm = None,
+        max_cores: int | None = None,
         load_timeout_ms: float | None = None,
         input_info: Infos = None,
         output_info: Infos = None,
@@ -79,10 +80,11 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         """Compile a model from a path, bytes or a ``Graph``.
 
         ``priority``, ``timeout_ms`` and ``notimode`` become its requests' defaults. ``warm`` lists
-        the priorities whose workers prepare it ahead, by default its own. ``input_info`` and
-        ``output_info`` take a ``TensorInfo`` for all tensors, or a list or a mapping by name.
+        the priorities whose workers prepare it ahead, by default its own. Its requests hold at most
+        ``max_cores`` at once. ``input_info`` and ``output_info`` take a ``TensorInfo`` for all
+        tensors, or a list or a mapping by name.
         """
-        model = Registration(self._endpoint, warm, load_timeout_ms, constraints)
+        model = Registration(self._endpoint, warm, max_cores, load_timeout_ms, constraints)
         model.upload(source, device, input_info, output_info)
         return self._model_type(model)
 
@@ -91,11 +93,12 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         name: str,
         *,
         warm: Warm = None,
+        max_cores: int | None = None,
         load_timeout_ms: float | None = None,
         **constraints: Unpack[Overrides],
     ) -> Model:
         """Use a model that the operator installed. The options are those of ``load``."""
-        model = Registration(self._endpoint, warm, load_timeout_ms, constraints)
+        model = Registration(self._endpoint, warm, max_cores, load_timeout_ms, constraints)
         model.use(name)
         return self._model_type(model)
 
@@ -165,6 +168,11 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
     @property
     def notimode(self) -> NotiMode:
         return self._registration.defaults.notimode
+
+    @property
+    def max_cores(self) -> int | None:
+        """The most cores that this model's requests hold at once, or ``None`` for no limit."""
+        return self._registration.max_cores
 
     def submit(
         self,

@@ -32,11 +32,17 @@ def connect_or_embed(arguments: argparse.Namespace, **settings: Any) -> Client:
     return embedded(name=name, **settings)
 
 
-def find_model(client: Client, given: str, device: str, **constraints: Unpack[Overrides]) -> Model:
+def find_model(
+    client: Client,
+    given: str,
+    device: str,
+    max_cores: int | None = None,
+    **constraints: Unpack[Overrides],
+) -> Model:
     """Load a file, or the installed model of that name if there is no such file."""
     if not os.path.lexists(os.path.expanduser(given)) and given in client.stats()["installed"]:
-        return client.model(given, **constraints)
-    return client.load(given, device=device, **constraints)
+        return client.model(given, max_cores=max_cores, **constraints)
+    return client.load(given, device=device, max_cores=max_cores, **constraints)
 
 
 @contextlib.contextmanager

@@ -174,6 +174,9 @@ def _loadgen(parser: argparse.ArgumentParser) -> None:
     one.add_argument("--timeout-ms", type=float, metavar="MS", help="inf for none (default: 3000)")
     one.add_argument("--notimode", help="interrupt or polling (default: interrupt)")
     one.add_argument("--device", help="what to run on (default: auto)")
+    one.add_argument(
+        "--max-cores", type=int, metavar="N", help="the most cores that its requests hold at once"
+    )
     one.add_argument("--name", help="names the stream and its app (default: the model's name)")
     one.add_argument(
         "--input", action="append", metavar="NAME=FILE.npy|NAME=1,128", help="default: random"

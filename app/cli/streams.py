@@ -118,9 +118,9 @@ def _load(client: Client, stream: Stream, file: str | None) -> Model:
     path = relative_to_file(file, stream.model) if file else stream.model
     if file and not os.path.lexists(path):
         if stream.model in client.stats()["installed"]:
-            return client.model(stream.model, **constraints)
+            return client.model(stream.model, max_cores=stream.max_cores, **constraints)
         raise InvalidArgumentError(
             f"bad setting 'model': {path!r} does not exist. Give a path from this file's folder, "
             "or the name of a model that the daemon has installed."
         )
-    return find_model(client, path, stream.device, **constraints)
+    return find_model(client, path, stream.device, stream.max_cores, **constraints)

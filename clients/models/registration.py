@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -20,7 +21,7 @@ from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
-from trilane.runtime.protocol.client import Load, Loaded, NotLoaded, Use
+from trilane.runtime.protocol.client import MAX_CORES, Load, Loaded, NotLoaded, Use
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, TensorSpec, signature_from_wire, static_size
 
@@ -28,6 +29,7 @@ Warm = Iterable[Priority | str] | Priority | str | None
 _Lookup = tuple[model_files.Original, ModelLease]
 
 _MAX_GUESS_BYTES = 64 * 2**20
+_MORE_CORES_THAN_ANY_MACHINE = 2**31
 
 
 class Registration:
@@ -48,7 +50,12 @@ class Registration:
     """The last request's layout, which the next one uses if its shapes are the same."""
 
     def __init__(
-        self, endpoint: Endpoint, warm: Warm, load_timeout_ms: float | None, constraints: Overrides
+        self,
+        endpoint: Endpoint,
+        warm: Warm,
+        max_cores: int | None,
+        load_timeout_ms: float | None,
+        constraints: Overrides,
     ) -> None:
         self.endpoint = endpoint
         self._lock = threading.RLock()
@@ -58,6 +65,7 @@ class Registration:
         endpoint.check_usable()
         self.defaults = endpoint.defaults.override(**constraints)
         self._warm = _parse_warm(self.defaults.priority if warm is None else warm)
+        self.max_cores = _parse_max_cores(max_cores)
         self._timeout_ms = parse_timeout("load_timeout_ms", load_timeout_ms)
         self._started_at = time.monotonic()
 
@@ -65,7 +73,7 @@ class Registration:
         """Register a model that the operator installed, and wait until it is ready."""
         self.name = parse_name("name", name, "detector")
         with self._loading("use", self.name):
-            self._adopt(self._offer(Use(0, self.name, self._warm), None))
+            self._adopt(self._offer(Use(0, self.name, self._warm, self.max_cores), None))
 
     def upload(
         self, source: model_files.Source, device: str, input_info: Infos, output_info: Infos
@@ -73,7 +81,8 @@ class Registration:
         """Send the client's own model, and wait until the daemon has compiled it."""
         path = model_files.path_of(source)
         self.name, device = model_files.name_of(path), parse_name("device", device, "core")
-        load = Load(0, self.name, device, self._warm, 0, ())
+        load = Load(0, self.name, device, self._warm, 0, (), max_cores=self.max_cores)
+        load.priority = max((self.defaults.priority, *self._warm))
         load.input_conversions = parse_infos("input_info", input_info)
         load.output_conversions = parse_infos("output_info", output_info)
         with self._loading("load", path):
@@ -92,7 +101,8 @@ class Registration:
     def register(self, connection: Connection) -> ModelLease:
         """Return the model's lease on this connection, loading it there if need be.
 
-        This does not wait. Requests may follow at once, as the broker holds them while it compiles.
+        This does not wait for the load. Requests may follow at once, as the broker holds them while
+        it compiles.
         """
         if (lease := self._lease) and lease.connection is connection:
             return lease
@@ -100,9 +110,7 @@ class Registration:
             self.check_open()
             if self._lease is None or self._lease.connection is not connection:
                 assert self._message is not None
-                message, source = self._message
-                message = replace(message, model=next(self.endpoint.model_ids))
-                self._lease = ModelLease(connection, message, source)
+                self._lease = self._send(connection, *self._message)
             return self._lease
 
     def retry_if_refused(self) -> None:
@@ -158,8 +166,13 @@ class Registration:
         if (original := model_files.Original.of(path)) is None:
             return None
         query = replace(load, size=original.size, if_known=True)
-        query.model = next(self.endpoint.model_ids)
-        return original, ModelLease(self.endpoint.connection(), query, original.fd)
+        return original, self._send(self.endpoint.connection(), query, original.fd)
+
+    def _send(self, connection: Connection, message: Load | Use, source: Fd | None) -> ModelLease:
+        """Send a message under a new id, unless this daemon would ignore one of its options."""
+        if message.max_cores is not None:
+            connection.require(MAX_CORES, "max_cores")
+        return ModelLease(connection, replace(message, model=next(self.endpoint.model_ids)), source)
 
     def _offer_snapshot(self, load: Load, snapshot: model_files.Snapshot) -> Reply:
         """Take the look-up's model if the file has not changed since, and else send the copy."""
@@ -198,3 +211,13 @@ class Registration:
 def _parse_warm(warm: object) -> tuple[Priority, ...]:
     given = warm if isinstance(warm, Iterable) and not isinstance(warm, str) else [warm]
     return tuple({parse_member(Priority, "warm", priority) for priority in given})
+
+
+def _parse_max_cores(value: object) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1:
+        return min(int(value), _MORE_CORES_THAN_ANY_MACHINE)
+    raise InvalidArgumentError(
+        f"max_cores must be a whole number from 1 up, or None for no limit, got {value!r:.200}."
+    )

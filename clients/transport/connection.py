@@ -14,13 +14,13 @@ from typing import TypeAlias
 import zmq
 
 from trilane.clients.memory.segments import Segment
-from trilane.clients.transport import dialing, polling
+from trilane.clients.transport import abandonment, dialing, polling
 from trilane.clients.transport.direct import DirectConnection, DirectConnections
 from trilane.clients.transport.status_table import StatusTable
 from trilane.clients.transport.watchdog import Watchdog
 from trilane.runtime.config.address import Address
 from trilane.runtime.constraints import Constraints, RequestStatus
-from trilane.runtime.errors import TrilaneError, UnavailableError
+from trilane.runtime.errors import NotSupportedError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES, Channel, encode
 from trilane.runtime.protocol.client import Failure, NotLoaded, Outcome
@@ -67,12 +67,27 @@ class Connection:
             self._request_socket.setsockopt(zmq.LINGER, 0)
             self._request_socket.setsockopt(zmq.SNDHWM, 0)
             self._request_socket.connect(f"ipc://{address.requests}")
-            self._send_control(
-                messages.Hello(messages.PROTOCOL_VERSION, self._token, name), table_fd
-            )
+            version, capabilities = messages.PROTOCOL_VERSION, messages.CAPABILITIES
+            self._send_control(messages.Hello(version, self._token, name, capabilities), table_fd)
             self._reader = threading.Thread(target=self._read, name="trilane-reader", daemon=True)
             self._reader.start()
             undo.pop_all()
+
+    def wait_for_welcome(self) -> messages.Welcome:
+        """Wait for the daemon's answer to our greeting, and raise if that is a refusal."""
+        if not self.welcome.done() and not abandonment.wait(self.welcome, dialing.PATIENCE_S):
+            raise dialing.unresponsive(self._address)
+        if isinstance(welcome := self.welcome.result(), Failure):
+            raise welcome.to_error()
+        return welcome
+
+    def require(self, capability: str, option: str) -> None:
+        """Wait for the daemon's welcome, and raise unless it has what a user's option needs."""
+        if capability not in self.wait_for_welcome().capabilities:
+            raise NotSupportedError(
+                f"the daemon at {self._address} is of an older release, which lacks {option}. "
+                "Restart it with this release of Trilane, or leave the option out."
+            )
 
     def attach(self, segment: Segment) -> None:
         """Give the daemon a segment, unless it has it already."""

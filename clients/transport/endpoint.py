@@ -18,7 +18,7 @@ import zmq
 
 from trilane.clients.memory.pool import Pool
 from trilane.clients.memory.segments import Segment, Segments, Shared
-from trilane.clients.transport import abandonment, dialing
+from trilane.clients.transport import dialing
 from trilane.clients.transport.callbacks import Callbacks
 from trilane.clients.transport.connection import Connection
 from trilane.clients.transport.embedded import EmbeddedDaemon
@@ -60,7 +60,7 @@ class Endpoint:
         self._current: tuple[Connection, Pool] | None = None
         _endpoints.add(self)
         try:
-            self._handshake()
+            self.set_limits(self.connection().wait_for_welcome())
         except BaseException:
             self.close()
             raise
@@ -142,15 +142,6 @@ class Endpoint:
             raise ResourceExhaustedError(f"cannot connect: {error.strerror}.") from None
         connection.welcome.add_done_callback(partial(_adopt_limits, weakref.ref(self)))
         return connection
-
-    def _handshake(self) -> None:
-        """Wait for the daemon's ``Welcome``, and take its limits."""
-        answer = self.connection().welcome
-        if not abandonment.wait(answer, dialing.PATIENCE_S):
-            raise dialing.unresponsive(self.address)
-        if isinstance(welcome := answer.result(), Failure):
-            raise welcome.to_error()
-        self.set_limits(welcome)
 
     def set_limits(self, welcome: Welcome) -> None:
         self.limits = welcome

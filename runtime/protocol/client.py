@@ -26,12 +26,17 @@ MAX_DIRECT_CONNECTIONS = 16
 MAX_PROFILE_RUNS = 1000
 _MAX_ERROR_CHARS = 8000
 
+MAX_CORES, STREAMS = "max_cores", "streams"
+CAPABILITIES = MAX_CORES, STREAMS
+"""What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
+
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
 Shape: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
 Name: TypeAlias = Annotated[str, Meta(max_length=MAX_NAME_CHARS)]
 Token: TypeAlias = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKEN_BYTES)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
 Priorities: TypeAlias = Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
+Capabilities: TypeAlias = Annotated[tuple[Name, ...], Meta(max_length=256)]
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -145,6 +150,7 @@ class Hello(Message):
     version: int
     token: Token
     name: Name
+    capabilities: Capabilities = ()
 
 
 class Join(Message):
@@ -268,6 +274,7 @@ class Welcome(Message):
     max_segments: int
     max_model_bytes: int
     max_message_bytes: int
+    capabilities: Capabilities = ()
 
 
 class Disconnect(Message, tag="farewell"):

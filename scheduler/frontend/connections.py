@@ -149,6 +149,7 @@ class ClientConnections:
                 max_segments=settings.max_client_buffers,
                 max_model_bytes=settings.max_model_mb * MIB,
                 max_message_bytes=settings.max_message_kb * KIB,
+                capabilities=messages.CAPABILITIES,
             )
         )
 
