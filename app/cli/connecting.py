@@ -56,4 +56,4 @@ def one_request(arguments: argparse.Namespace) -> Iterator[tuple[Model, list[Arr
             note("No --input was given, so the inputs are random.")
         elif model.outputs:
             in_order(model.name, model.inputs, given)  # This refuses a missing input.
-        yield model, given_or_random(model, given)
+        yield model, given_or_random(model, given, arguments.model)

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from trilane.cli.axes import complete_shapes, default_size
 from trilane.clients.requests.arguments import check_array
 from trilane.clients.sync.client import Model
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.tensors import Array, TensorSpec
 
-DYNAMIC_SIZE = 64
 _MAX_ELEMENTS = 2**28
 
 
@@ -64,37 +64,42 @@ def _read(name: str, path: str) -> Array:
         ) from None
 
 
-def given_or_random(model: Model, given: Mapping[str, str | Sequence[int]]) -> list[Array]:
+def given_or_random(
+    model: Model, given: Mapping[str, str | Sequence[int]], file: str | None
+) -> list[Array]:
     """Return a model's inputs, checked and in order.
 
-    ``given`` has a file to read, or a shape to fill at random, by name. The rest are random too.
+    ``given`` has a file to read, or a shape to fill at random, by name. The rest are random too,
+    with sizes that agree with those. ``file`` is the model's, which may name its axes.
     """
     specs = model.inputs if model.outputs else [TensorSpec(name, None, "float32") for name in given]
-    names, inputs = [spec.name for spec in specs], []
+    names, inputs = [spec.name for spec in specs], {}
     for name in sorted(given.keys() - set(names)):
         raise InvalidArgumentError(f"{model.name!r} has no input {name!r}; its inputs are {names}.")
     for spec in specs:
-        source = given.get(spec.name, spec.shape)
-        if isinstance(source, str):
-            inputs.append(_read(spec.name, source))
-        else:
-            inputs.append(random_inputs([TensorSpec(spec.name, source, spec.dtype)])[spec.name])
-    for spec, array in zip(model.inputs, inputs, strict=False):  # A model may declare none.
-        check_array(model.name, spec, array)
-    return inputs
+        if isinstance(source := given.get(spec.name), str):
+            inputs[spec.name] = _read(spec.name, source)
+        elif source is not None:
+            inputs |= random_inputs([TensorSpec(spec.name, source, spec.dtype)])
+        if source is not None and model.outputs:
+            check_array(model.name, spec, inputs[spec.name])
+    shapes = {name: array.shape for name, array in inputs.items()}
+    for spec in complete_shapes(specs, shapes, file):
+        inputs |= random_inputs([spec])
+    return [inputs[name] for name in names]
 
 
 def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """Make up inputs, the same each time.
 
-    A dynamic first axis gets the size 1, and other dynamic axes ``DYNAMIC_SIZE``. Floats and bytes
-    are random. Wider integers are all 1, which is a valid token, mask and index alike.
+    A dynamic axis gets its ``default_size``. Floats and bytes are random. Wider integers are all 1,
+    which is a valid token, mask and index alike.
     """
     generator = np.random.default_rng(0)
     inputs: dict[str, Array] = {}
     for spec in specs:
         sizes = enumerate(spec.shape or ())
-        shape = [size if size is not None else DYNAMIC_SIZE if axis else 1 for axis, size in sizes]
+        shape = [default_size(axis) if size is None else size for axis, size in sizes]
         if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
             raise InvalidArgumentError(
                 f"a random input {spec.name!r} of shape {shape} is over the limit of "

@@ -91,10 +91,11 @@ def _serve(
             blaming(plan.file, plan.file and f"stream {stream.name!r}"),
             Client(connect(address, stream.name), InternalModel) as client,
         ):
-            model = _load(client, stream, plan.file)
+            path = relative_to_file(plan.file, stream.model) if plan.file else stream.model
+            model = _load(client, stream, path, plan.file)
             with blaming("bad setting 'inputs'" if plan.file else None):
                 inputs = given_or_random(
-                    model, stream.inputs | parse_inputs(model, plan.input_flags)
+                    model, stream.inputs | parse_inputs(model, plan.input_flags), path
                 )
             assert isinstance(model, InternalModel)
             driver = Driver(model, inputs, partial(counts.__setitem__, number))
@@ -111,11 +112,10 @@ def _await_start(pipe: Connection, device: str) -> float:
     return float(pipe.recv())
 
 
-def _load(client: Client, stream: Stream, file: str | None) -> Model:
+def _load(client: Client, stream: Stream, path: str, file: str | None) -> Model:
     constraints = Overrides(
         priority=stream.priority, timeout_ms=stream.timeout_ms, notimode=stream.notimode
     )
-    path = relative_to_file(file, stream.model) if file else stream.model
     if file and not os.path.lexists(path):
         if stream.model in client.stats()["installed"]:
             return client.model(stream.model, max_cores=stream.max_cores, **constraints)

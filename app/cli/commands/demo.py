@@ -7,13 +7,13 @@ import contextlib
 import random
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from trilane.cli.flood import Flood
-from trilane.cli.inputs import random_inputs
+from trilane.cli.inputs import given_or_random
 from trilane.cli.render.progress import progress_bar
 from trilane.cli.render.tables import print_json, print_section
 from trilane.cli.render.text import note
@@ -21,12 +21,18 @@ from trilane.clients.sync.client import Client, Model, embedded
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
+from trilane.runtime.tensors import Array
 from trilane.scheduler.host.cpus import choose_cores
 
 _MAX_CORES = 4
 _ROUNDS = 4
 _MEAN_GAP_S = 0.025
 _LONGEST_WAIT_MS = 4000
+
+
+class _Work(NamedTuple):
+    model: Model
+    inputs: dict[str, Array]
 
 
 @dataclass
@@ -75,22 +81,27 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _load_models(client: Client, urgent: str | None, background: str | None) -> tuple[Model, Model]:
+def _load_models(client: Client, urgent: str | None, background: str | None) -> tuple[_Work, _Work]:
     from trilane.cli import architectures  # imports onnx, which takes a second
 
     seeded = "with seeded random weights, which cost what trained ones do"
     note(f"Urgent model: {urgent or f'ResNet-18 on a 112x112 picture, {seeded}'}.")
     first = client.load(urgent or architectures.resnet18(size=112), warm=["mid", "high"])
     note(f"Background model: {background or f'ResNet-50 on two 224x224 pictures, {seeded}'}.")
-    return first, client.load(background or architectures.resnet50(batch=2), warm=["low", "mid"])
+    second = client.load(background or architectures.resnet50(batch=2), warm=["low", "mid"])
+    return _work(first, urgent), _work(second, background)
+
+
+def _work(model: Model, file: str | None) -> _Work:
+    names = (spec.name for spec in model.inputs)
+    return _Work(model, dict(zip(names, given_or_random(model, {}, file), strict=True)))
 
 
 def _measure(
-    cases: list[_Case], urgent: Model, background: Model, cores: int, seconds: float
+    cases: list[_Case], urgent: _Work, background: _Work, cores: int, seconds: float
 ) -> None:
     """Measure the cases in turns, so that changes in the machine's speed affect them all alike."""
     window_s = seconds / _ROUNDS / len(cases)
-    background_inputs = random_inputs(background.inputs)
     end = time.monotonic() + seconds
     columns = SpinnerColumn(), BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     with progress_bar(*columns) as progress:
@@ -102,7 +113,7 @@ def _measure(
                 progress.update(task, description=case.title, refresh=True)
                 with contextlib.ExitStack() as stack:
                     if case.background is not None:
-                        flood = Flood(background, background_inputs, case.background, cores)
+                        flood = Flood(*background, case.background, cores)
                         stack.enter_context(flood)
                     _sample(case, urgent, window_s)
                 progress.advance(task)
@@ -110,13 +121,13 @@ def _measure(
                 break
 
 
-def _sample(case: _Case, urgent: Model, window_s: float) -> None:
+def _sample(case: _Case, urgent: _Work, window_s: float) -> None:
     """Time urgent requests at random intervals, for ``window_s`` seconds and at least once."""
-    inputs, end = random_inputs(urgent.inputs), time.monotonic() + window_s
+    (model, inputs), end = urgent, time.monotonic() + window_s
     while True:
         time.sleep(random.uniform(0.5, 1.5) * _MEAN_GAP_S)
         try:
-            result = urgent.run(inputs, priority=case.urgent, timeout_ms=_LONGEST_WAIT_MS)
+            result = model.run(inputs, priority=case.urgent, timeout_ms=_LONGEST_WAIT_MS)
             case.latencies_ms.append(result.total_ms)
         except RequestTimeoutError:
             case.latencies_ms.append(_LONGEST_WAIT_MS)

@@ -29,6 +29,7 @@ from trilane.clients.loadgen.mix import Stream
 from trilane.clients.monitor.recording import record
 from trilane.clients.sync.client import Client
 from trilane.runtime.config.address import Address
+from trilane.runtime.errors import OperationFailedError
 from trilane.runtime.text import plain
 
 ASSERTION_FAILED = 3
@@ -72,6 +73,10 @@ def main(arguments: argparse.Namespace) -> int:
         plots.plot_load(tallies, recording.result(), _PLOTTED_S, arguments.plot)
     if recording and arguments.trace:
         save_trace(recording.result(), arguments.trace)
+    if not any(tally.outcomes["finished"] for tally in tallies.values()):
+        errors = (tally.first_error for tally in tallies.values() if tally.first_error)
+        cause = next(errors, "the run was too short for any. Raise --seconds.")
+        raise OperationFailedError(f"no request finished: {cause}")
     return 0 if all(check["holds"] for check in report["assertions"]) else ASSERTION_FAILED
 
 

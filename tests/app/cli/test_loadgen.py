@@ -7,12 +7,14 @@ import subprocess
 import numpy as np
 import psutil
 import pytest
+from onnx import helper
 
 from tests.app.cli.test_cli import report_of, trilane
-from tests.support import devices
+from tests.support import devices, models
 from tests.support.daemon import TRILANE
 from tests.support.waiting import until
 from trilane import InvalidArgumentError
+from trilane.cli.inputs import given_or_random
 from trilane.cli.mix_file import plan_from
 from trilane.cli.parser import build_parser
 from trilane.clients.loadgen.driver import arrival_times
@@ -232,7 +234,42 @@ def test_so_does_one_that_only_the_daemon_can_tell(daemon, mix, tmp_path, old, n
 
 
 def test_flags_make_one_stream():
-    (stream,) = plan("m.onnx", "--priority=LOW").streams
+    (stream,) = plan("m.onnx", "--priority=LOW", "--max-cores=1").streams
+    assert stream.max_cores == 1
     assert (stream.name, stream.priority, stream.arrivals) == ("m", "low", "closed")
     with pytest.raises(InvalidArgumentError, match="--rate is for one model"):
         plan("mix.toml", "--rate=5")
+
+
+def with_inputs(path, **shapes):
+    """Save a model that passes on inputs of these shapes."""
+    nodes = [helper.make_node("Identity", [name], [f"{name}_out"]) for name in shapes]
+    inputs = [models.tensor(name, "f", shape) for name, shape in shapes.items()]
+    outputs = [models.tensor(f"{name}_out", "f", shape) for name, shape in shapes.items()]
+    path.write_bytes(models.build(nodes, inputs, outputs))
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    ("given", "sees_file", "expected"),
+    [
+        ({"ids": [2, 16]}, True, [(2, 16), (16, 2), (2, 64), (2, 16, 3)]),
+        ({}, True, [(64, 64), (64, 64), (64, 64), (1, 64, 3)]),
+        ({"ids": [2, 16]}, False, [(2, 16), (2, 16), (2, 16), (2, 16, 3)]),
+    ],
+)
+def test_made_up_inputs_agree_on_their_axes(client, tmp_path, given, sees_file, expected):
+    shapes = {"ids": ["n", "s"], "mask": ["s", "n"], "past": ["n", "p"], "rest": [None, "?", 3]}
+    file = with_inputs(tmp_path / "m.onnx", **shapes)
+    inputs = given_or_random(client.load(file), given, file if sees_file else None)
+    assert [array.shape for array in inputs] == expected
+
+
+def test_one_given_shape_is_enough_and_a_run_in_which_nothing_finishes_fails(daemon, tmp_path):
+    (file := tmp_path / "pair.onnx").write_bytes(models.sum_and_difference())
+    arguments = "loadgen", file, "--seconds=0.3", "--address", daemon.address, "--input=a=16"
+    outcomes = report_of(*arguments)["streams"]["pair"]["outcomes"]
+    assert outcomes["finished"] > 0 == outcomes["failed"]
+    done = trilane(*arguments, "--input=b=5")
+    assert done.returncode == 1 and "no request finished: " in done.stderr
+    assert "first error" in done.stdout
