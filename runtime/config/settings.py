@@ -85,6 +85,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = {}
 
     max_clients: Annotated[int, _number("limit on connected clients")] = 512
+    max_user_clients: Annotated[
+        Annotated[int, Meta(ge=1, le=2**31)] | None,
+        Meta(description="limit on one user's clients (default: with a group, half of all)"),
+    ] = None
     max_requests: Annotated[int, _number("limit on all open requests of each priority")] = 16384
     max_client_requests: Annotated[
         int, _number("limit on a client's open requests of each priority", le=16384)

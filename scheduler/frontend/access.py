@@ -1,4 +1,4 @@
-"""Which users may connect, and the highest priority that each may use."""
+"""Which users may connect, how many clients each may have, and its highest priority."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ def group_id(settings: Settings) -> int | None:
         return int(name) if _is_id(name) else grp.getgrnam(name).gr_gid
     except (KeyError, ValueError):
         raise InvalidArgumentError(f"bad setting 'group': there is no group {name!r}.") from None
+
+
+def max_user_clients(settings: Settings) -> int:
+    """Return how many clients one user may have. A shared daemon keeps half for the others."""
+    default = settings.max_clients if settings.group is None else max(settings.max_clients // 2, 1)
+    return settings.max_user_clients or default
 
 
 class PriorityLimits:

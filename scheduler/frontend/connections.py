@@ -5,8 +5,12 @@ from __future__ import annotations
 import itertools
 import logging
 import mmap
+import select
 import socket
+from collections import Counter
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from trilane.runtime import errors
 from trilane.runtime.config.settings import KIB, MIB
@@ -18,7 +22,7 @@ from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.broker import Broker
 from trilane.scheduler.errors import wrong_route
-from trilane.scheduler.frontend.access import PriorityLimits
+from trilane.scheduler.frontend.access import PriorityLimits, max_user_clients
 from trilane.scheduler.io.connection import Connection, OnEnd, OnMessage
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.state import Client
@@ -28,6 +32,15 @@ log = logging.getLogger("trilane")
 _GREETING_TIMEOUT_S = 10.0
 _MAX_PENDING = 256
 _ACCEPT_RETRY_S = 0.1
+
+
+class _Pending(NamedTuple):
+    """A connection that has not greeted yet. They are numbered in the order of their coming."""
+
+    number: int
+    connection: Connection[Message]
+    peer: linux.Peer
+    timer: int
 
 
 class ClientConnections:
@@ -46,7 +59,11 @@ class ClientConnections:
         self._listener = listener
         self._broker = broker
         self._limits = limits
-        self._pending: dict[int, tuple[Connection[Message], int]] = {}  # The int is its timer.
+        self._clients_by_uid = Counter[int]()
+        self._pending: dict[int, _Pending] = {}  # by descriptor
+        self._pending_by_uid: dict[int, dict[int, None]] = {}  # descriptors, the oldest first
+        self._greetings = select.epoll()
+        """Finds the pending connections that have sent something, however many are silent."""
         self._ids = itertools.count(1)
         self._client_ids = itertools.count(1)
         self._listen()
@@ -55,16 +72,14 @@ class ClientConnections:
         """Handle one ZeroMQ frame: the client's token, and then a message."""
         token = packet[:TOKEN_BYTES]
         if token not in self.clients:
-            self._catch_up()
+            self._catch_up(lambda: token in self.clients)
         client = self.clients.get(token)
         if client is None:
             return  # Its client has left, or it was meant for an earlier daemon.
         try:
             message = decode(CLIENT_MESSAGES, packet[TOKEN_BYTES:])
             if _may_have_overtaken(client, message):
-                self._catch_up()
-                for connection in list(client.direct.values()):
-                    connection.drain()
+                self._catch_up(partial(_has_arrived, client, message))
             self._broker.on_request(client, message)
         except TrilaneError as error:
             self._on_leaving(client, error)
@@ -76,17 +91,18 @@ class ClientConnections:
     def _listen(self) -> None:
         self._loop.watch(self._listener.fileno(), lambda _: self._accept())
 
-    def _catch_up(self) -> None:
-        """Accept the connections that are waiting, and read their greetings."""
+    def _catch_up(self, has_arrived: Callable[[], bool]) -> None:
+        """Read greetings, and accept the connections that are waiting, until something is here."""
+        self._read_greetings()
         for _ in range(_MAX_PENDING):
-            if not self._accept():
+            if has_arrived() or not self._accept():
                 break
-        self._read_pending()
 
-    def _read_pending(self) -> None:
+    def _read_greetings(self) -> None:
         """Read the oldest first, since a client's hello comes before its joins."""
-        for connection, _timer in list(self._pending.values()):
-            connection.drain()
+        if self._pending:
+            for pending in sorted(self._pending[fd] for fd, _ in self._greetings.poll(0)):
+                pending.connection.drain()
 
     def _accept(self) -> bool:
         try:
@@ -98,21 +114,28 @@ class ClientConnections:
                 log.error("cannot accept a client: %s", error.strerror)
                 self._loop.call_later(_ACCEPT_RETRY_S, self._listen)
             return False
-        silent = UnavailableError("the daemon got no greeting in time.")
-        if len(self._pending) >= _MAX_PENDING:
-            self._reject(next(iter(self._pending)), silent)
-        key = next(self._ids)
+        key, peer = sock.fileno(), linux.peer_of(sock)
         reject = partial(self._reject, key)
         connection = Connection(
-            self._loop, sock, CLIENT_MESSAGES, partial(self._greet, key, sock), reject
+            self._loop, sock, CLIENT_MESSAGES, partial(self._greet, key), reject
         )
+        silent = UnavailableError("the daemon got no greeting in time.")
         timer = self._loop.call_later(_GREETING_TIMEOUT_S, partial(reject, silent))
-        self._pending[key] = connection, timer
-        self._read_pending()
+        self._pending[key] = _Pending(next(self._ids), connection, peer, timer)
+        self._pending_by_uid.setdefault(peer.uid, {})[key] = None
+        self._greetings.register(key, select.EPOLLIN)
+        self._read_greetings()
+        if len(self._pending) > _MAX_PENDING:  # The user who has the most loses its oldest.
+            most = max(self._pending_by_uid.values(), key=len)
+            self._reject(next(iter(most)), silent)
         return True
 
     def _take_pending(self, key: int) -> Connection[Message]:
-        connection, timer = self._pending.pop(key)
+        _, connection, peer, timer = self._pending.pop(key)
+        del self._pending_by_uid[peer.uid][key]
+        if not self._pending_by_uid[peer.uid]:
+            del self._pending_by_uid[peer.uid]
+        self._greetings.unregister(key)
         self._loop.cancel(timer)
         return connection
 
@@ -123,9 +146,9 @@ class ClientConnections:
             connection.send(messages.Disconnect(Failure.of(error)))
         connection.close()
 
-    def _greet(self, key: int, sock: socket.socket, greeting: Message, fd: Fd | None) -> None:
+    def _greet(self, key: int, greeting: Message, fd: Fd | None) -> None:
         if isinstance(greeting, messages.Hello):
-            self._on_hello(key, greeting, linux.peer_of(sock), fd)
+            self._on_hello(key, greeting, self._pending[key].peer, fd)
         elif isinstance(greeting, messages.Join):
             self._on_join(key, greeting)
         else:
@@ -133,12 +156,13 @@ class ClientConnections:
 
     def _on_hello(self, key: int, hello: messages.Hello, peer: linux.Peer, fd: Fd | None) -> None:
         """Make a pending connection the lifeline of a new client."""
-        self._check_hello(hello)
+        self._check_hello(hello, peer.uid)
         status_table, limit = _map_status_table(fd), self._limits.of(peer.uid)
         client = Client(next(self._client_ids), hello.name, hello.token, peer, status_table, limit)
         on_control = partial(self._broker.on_control, client)
         client.lifeline = self._promote(key, on_control, partial(self._on_leaving, client))
         self.clients[client.token] = client
+        self._clients_by_uid[peer.uid] += 1
         log.info("app %r connected (pid %d, uid %d)", client.name, peer.pid, peer.uid)
         settings = self._broker.settings
         client.lifeline.send(
@@ -153,7 +177,7 @@ class ClientConnections:
             )
         )
 
-    def _check_hello(self, hello: messages.Hello) -> None:
+    def _check_hello(self, hello: messages.Hello, uid: int) -> None:
         if hello.version != messages.PROTOCOL_VERSION:
             raise errors.NotSupportedError(
                 f"the client speaks protocol version {hello.version} and the daemon "
@@ -166,6 +190,11 @@ class ClientConnections:
         if len(self.clients) >= self._broker.settings.max_clients:
             raise errors.ResourceExhaustedError(
                 f"the daemon has {len(self.clients)} clients, which is its max_clients."
+            )
+        if (count := self._clients_by_uid[uid]) >= max_user_clients(self._broker.settings):
+            raise errors.ResourceExhaustedError(
+                f"user {uid} has {count} clients, which is the daemon's max_user_clients. "
+                "Close one, or let threads share one."
             )
 
     def _on_join(self, key: int, join: messages.Join) -> None:
@@ -199,6 +228,7 @@ class ClientConnections:
             return
         client.gone, client.at_fault = True, error is not None
         del self.clients[client.token]
+        self._clients_by_uid[client.peer.uid] -= 1
         client.lifeline.stop_reading()
         if error is None:
             log.info("app %r left", client.name)
@@ -213,6 +243,13 @@ def _may_have_overtaken(client: Client, message: Message) -> bool:
     if isinstance(message, messages.Submit):
         return bool(message.direct) and message.direct not in client.direct
     return isinstance(message, messages.Cancel) and message.request not in client.requests
+
+
+def _has_arrived(client: Client, message: Message) -> bool:
+    """Read a client's direct connections, and say whether what the message names is known then."""
+    for connection in list(client.direct.values()):
+        connection.drain()
+    return not _may_have_overtaken(client, message)
 
 
 def _map_status_table(fd: Fd | None) -> mmap.mmap:

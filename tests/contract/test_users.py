@@ -1,6 +1,9 @@
 """Sharing one daemon between Unix users."""
 
+import contextlib
 import os
+import signal
+import socket
 import stat
 import subprocess
 import tempfile
@@ -12,7 +15,8 @@ import trilane
 from tests.support import models
 from tests.support.daemon import TRILANE
 from tests.support.models import X
-from tests.support.scripts import output_of
+from tests.support.raw import RawClient
+from tests.support.scripts import next_line, output_of, script
 from tests.support.users import as_user
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
@@ -115,3 +119,62 @@ def test_the_default_address_is_not_trusted_if_another_user_got_there_first(
 def test_unknown_names_stop_the_start(settings, complaint):
     with pytest.raises(trilane.InvalidArgumentError, match=complaint):
         trilane.embedded(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "count", "limit"),
+    [
+        ({}, 4, "max_clients"),
+        ({"group": os.getegid()}, 2, "max_user_clients"),
+        ({"group": os.getegid(), "max_user_clients": 3}, 3, "max_user_clients"),
+        ({"max_user_clients": 1}, 1, "max_user_clients"),
+    ],
+)
+def test_how_many_clients_one_user_may_have(serve, settings, count, limit):
+    daemon = serve(max_clients=4, **settings)
+    clients = [daemon.connect() for _ in range(count)]
+    with pytest.raises(trilane.ResourceExhaustedError, match=f"has {count} clients, .* {limit}"):
+        daemon.connect()
+    clients[0].close()
+    assert daemon.connect().load(models.add(), device="core", timeout_ms=None).run(X)[0][0] == 1
+
+
+@needs_root
+def test_a_user_with_many_clients_and_silent_connections_keeps_nobody_else_out(serve):
+    code = """
+        import socket
+        clients, silent, _ = [], [], input()
+        try:
+            while len(clients) < 4:
+                clients.append(trilane.connect(sys.argv[1]))
+        except trilane.ResourceExhaustedError:
+            pass
+        for _ in range(300):
+            silent.append(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            silent[-1].connect(sys.argv[1] + "/lifeline")
+        print(len(clients), b"no greeting" in silent[0].recv(1000))
+        input()
+    """
+    daemon = serve(group=GROUP, max_clients=4)
+    with (
+        script(code, daemon.address, prefix=as_user(INDEXER, [GROUP])) as other,
+        RawClient(daemon.address) as slow,
+    ):
+        print(file=other.stdin, flush=True)
+        assert next_line(other) == "2 True"
+        slow.hello()
+        assert slow.receive()[0] == "welcome"
+
+
+def test_a_request_finds_its_greeting_behind_silent_connections(daemon):
+    with contextlib.ExitStack() as stack:
+        daemon.process.send_signal(signal.SIGSTOP)
+        stack.callback(daemon.process.send_signal, signal.SIGCONT)
+        for _ in range(200):
+            silent = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            silent.connect(f"{daemon.address}/lifeline")
+        client = stack.enter_context(RawClient(daemon.address))
+        client.hello()
+        client.order(client.submission(1, 1, [], []))
+        daemon.process.send_signal(signal.SIGCONT)
+        assert [client.receive()[0] for _ in range(2)] == ["welcome", "outcome"]
