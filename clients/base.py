@@ -126,6 +126,7 @@ class BlockingCalls(ClientHandle, Generic[Model]):
     def stats(self) -> dict[str, Any]:
         """Fetch the daemon's stats, as its stats socket gives them."""
         self._endpoint.check_usable()
+        self._endpoint.report_streams()
         return fetch_stats(self._endpoint.address)
 
 
@@ -203,6 +204,7 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
     def stream(
         self,
         *,
+        name: str | None = None,
         mode: DropMode | str = DropMode.DROP_OLD,
         callback: Callable[[Job], object] | None = None,
         **constraints: Unpack[Overrides],
@@ -210,9 +212,10 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
         """Open a stream of frames, of which one is in the daemon and one waits.
 
         A third replaces the waiting one (DROP_OLD), is dropped (DROP_NEW), or waits for room
-        (WAIT). ``callback(job)`` runs for every frame, dropped ones included.
+        (WAIT). ``callback(job)`` runs for every frame, dropped ones included. The stats count
+        its frames under ``name``, by default the model's name and a number.
         """
-        frames = FrameQueue(self._registration, self._waiter, mode, callback, constraints)
+        frames = FrameQueue(self._registration, self._waiter, name, mode, callback, constraints)
         return self._stream_type(frames)
 
     def burst(
@@ -261,6 +264,24 @@ class RequestHandle(Generic[Job]):
         if self._placement is None:
             raise InvalidArgumentError("the request is closed.")
         return BoundRequest(self._model, self._placement, self._defaults.override(**constraints))
+
+
+class StreamHandle(Generic[Job]):
+    """The members of a stream that never wait."""
+
+    def __init__(self, frames: FrameQueue[Job]) -> None:
+        self._frames = frames
+        self.mode = frames.mode
+
+    @property
+    def name(self) -> str:
+        """What this stream is called in the daemon's stats."""
+        return self._frames.label.name
+
+    @property
+    def dropped(self) -> int:
+        """How many frames it has dropped."""
+        return self._frames.dropped
 
 
 class BurstHandle:

@@ -14,6 +14,7 @@ from trilane.clients.base import (
     ClientHandle,
     ModelHandle,
     RequestHandle,
+    StreamHandle,
 )
 from trilane.clients.closing import AsyncClosing
 from trilane.clients.requests.arguments import Out
@@ -78,12 +79,12 @@ class Request(RequestHandle[Job], AsyncClosing):
         self._placement = None
 
 
-class Stream(AsyncClosing):
+class Stream(StreamHandle[Job], AsyncClosing):
     """The asyncio form of ``trilane.Stream``. ``await push(...)`` gives a job to await in turn."""
 
     def __init__(self, frames: FrameQueue[Job]) -> None:
-        self._frames, self._pushing = frames, asyncio.Lock()
-        self.mode = frames.mode
+        super().__init__(frames)
+        self._pushing = asyncio.Lock()
 
     async def push(self, *inputs: Any, tag: Any = None) -> Job:
         async with self._pushing:

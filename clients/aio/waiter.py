@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import contextvars
 import math
+import threading
 import time
 from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -91,20 +92,30 @@ class _AsyncioWaiter(Waiter[Job]):
         return job
 
     async def copy(self, request: PendingRequest, send: Callable[[], object]) -> None:
-        """Make a long copy on a thread, which cannot be stopped.
+        """Make a long copy on a thread. If the task is cancelled, it stops at its next piece.
 
-        So if the task is cancelled, however often, the request is first sent and then cancelled.
+        If no thread has come free by then, or by the deadline, ``send`` is called here, where it
+        has at most one piece to copy.
         """
-        if request.prepared.bytes_to_copy < _LONG_COPY_BYTES:
+        prepared, claim = request.prepared, threading.Lock()
+        if prepared.bytes_to_copy < _LONG_COPY_BYTES:
             send()
             return
-        sent = asyncio.get_running_loop().run_in_executor(None, send)
+        sent = asyncio.get_running_loop().run_in_executor(
+            None, lambda: claim.acquire(blocking=False) and send()
+        )
         try:
-            await asyncio.shield(sent)
+            await _at_most(prepared.deadline - time.monotonic(), asyncio.wait([sent]))
+            if claim.acquire(blocking=False):
+                send()
+            else:
+                await asyncio.shield(sent)
         except asyncio.CancelledError:
-            while not sent.done():
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([sent])
+            prepared.cancelled = True
+            if claim.acquire(blocking=False):
+                send()
+            elif await _outlast_cancellations(sent):
+                raise  # `send` has raised, so there is no request.
             await self.cancel([request])
             raise
 
@@ -167,6 +178,14 @@ def _when_done(request: PendingRequest, callback: Callable[[], object]) -> None:
             loop.call_soon_threadsafe(callback)
 
     request.on_done(hand_over)
+
+
+async def _outlast_cancellations(future: asyncio.Future[Any]) -> BaseException | None:
+    """Wait for a future however often the task is cancelled, and return its error if any."""
+    while not future.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([future])
+    return future.exception()
 
 
 async def _at_most(seconds: float, wait: Awaitable[object]) -> None:

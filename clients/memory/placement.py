@@ -11,6 +11,9 @@ from trilane.runtime.protocol.client import Input, Output, OutputSlot
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
 
+PIECE_ELEMENTS = 2**20
+"""How many elements of a plain array are copied between two looks at the clock."""
+
 
 class Layout:
     """The shapes and sizes of a request's tensors. Those not in buffers share one block."""
@@ -29,6 +32,7 @@ class Layout:
             for spec, x in zip(specs, inputs, strict=True)
             if not isinstance(x, Shared)
         ]
+        self.is_large = sum(x.size for x in inputs if not isinstance(x, Shared)) > PIECE_ELEMENTS
         sizes += [size for shared, size in zip(out, output_sizes, strict=False) if shared is None]
         self.block_bytes = sum(map(aligned, sizes))
 

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import mmap
+import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -15,7 +20,10 @@ from trilane.runtime.system.shm import format_size
 _SMALLEST_BLOCK = 256
 _SMALLEST_SLAB = 64 * 1024
 MAX_IDLE_BYTES = 64 * 2**20
-_FEW_SLABS, _LITTLE_BYTES = 8, 8 * 2**20
+_LARGEST_SHARED_SLAB = 32 * 2**20
+_FEW_SLABS, LITTLE_BYTES = 8, 8 * 2**20
+_SWEEP_EVERY_S = 3.0
+_UNMAPPED_AT_ONCE = 8 * 2**20
 
 
 class PoolBusyError(ResourceExhaustedError):
@@ -47,13 +55,20 @@ class Pool:
     Slabs double in size, so a long queue needs few descriptors. LOW and MID each get a third of the
     memory that buffers leave, or else a single block, so that no flood of theirs keeps a HIGH
     request of the same client out.
+
+    While over ``LITTLE_BYTES`` are idle, ``call_later`` runs a sweep every few seconds, which frees
+    the slabs that have been idle since the one before.
     """
 
-    def __init__(self, segments: Segments) -> None:
-        self._segments = segments
+    def __init__(
+        self, segments: Segments, call_later: Callable[[float, Callable[[], None]], None]
+    ) -> None:
+        self._segments, self._call_later = segments, call_later
         self._slabs: defaultdict[tuple[Priority, int], list[Slab]] = defaultdict(list)
         self._held = [0] * len(Priority)
-        self._idle: dict[Slab, None] = {}  # the longest idle first
+        self._sweeps = 0
+        self._idle: dict[Slab, int] = {}
+        """The longest idle first, each with the number of sweeps before it became so."""
         self._idle_bytes = 0
 
     def take(self, size: int, priority: Priority) -> tuple[Slab, int]:
@@ -77,8 +92,10 @@ class Pool:
             slab.in_use -= 1
             if not slab.in_use:
                 self._mark_idle(slab)
-                while self._idle_bytes > _LITTLE_BYTES and self._has_too_many_idle():
-                    self._drop(next(iter(self._idle)))
+                if self._idle_bytes > LITTLE_BYTES:
+                    if self._has_too_many_idle():
+                        self._call_later(0, self._shed)
+                    self._call_later(_SWEEP_EVERY_S, self._sweep)
 
     def trim(self) -> None:
         """Free every slab that has no block in use."""
@@ -88,12 +105,52 @@ class Pool:
 
     def _has_too_many_idle(self) -> bool:
         """Whether to free an idle slab. Many of them mean that sizes keep changing anyway."""
-        return len(self._idle) > (1 if self._idle_bytes > MAX_IDLE_BYTES else _FEW_SLABS)
+        most = 1 if self._idle_bytes > MAX_IDLE_BYTES else _FEW_SLABS
+        return self._idle_bytes > LITTLE_BYTES and len(self._idle) > most
+
+    def _shed(self) -> None:
+        """Free the slabs that have been idle longest, until few enough are left."""
+        for slab in self._idle.copy():
+            if self._has_too_many_idle():
+                self._free(slab)
+
+    def _sweep(self) -> None:
+        """Free the slabs that have been idle since the last sweep, the largest first."""
+        with self._segments.lock:
+            stale = [slab for slab, since in self._idle.items() if since < self._sweeps]
+            stale.sort(key=lambda slab: -slab.segment.size)
+            self._sweeps += 1
+        for slab in stale:
+            if self._idle_bytes > LITTLE_BYTES:
+                self._free(slab)
+        if self._idle_bytes > LITTLE_BYTES:
+            self._call_later(_SWEEP_EVERY_S, self._sweep)
+
+    def _free(self, slab: Slab) -> None:
+        """Drop a slab unless a request takes it meanwhile, and never keep requests from the lock.
+
+        So its pages are first unmapped a few at a time, which loses no data, and its memfd is
+        closed afterwards, since the last close frees the pages.
+        """
+        for start in itertools.count(0, _UNMAPPED_AT_ONCE):
+            with self._segments.lock:
+                if slab not in self._idle:
+                    return
+                if start >= slab.segment.size:
+                    _closed_on_return = slab.segment.fd
+                    self._drop(slab)
+                    return
+                with contextlib.suppress(OSError):  # The program may have locked its memory.
+                    slab.segment.mapping.madvise(mmap.MADV_DONTNEED, start, _UNMAPPED_AT_ONCE)
+            time.sleep(0)  # Other threads get the GIL, which madvise keeps.
 
     def _grow(self, priority: Priority, block_size: int) -> Slab:
-        """Add a slab as large as those of its kind together, or as large as the limits allow."""
+        """Add a slab as large as those of its kind together, or as large as the limits allow.
+
+        One with several blocks stays small, since a trickle of requests would keep all of it.
+        """
         held = sum(slab.segment.size for slab in self._slabs.get((priority, block_size), ()))
-        count = max(held, _SMALLEST_SLAB, block_size) // block_size
+        count = max(min(held, _LARGEST_SHARED_SLAB), _SMALLEST_SLAB, block_size) // block_size
         if not self._allows(priority, count * block_size):
             self.trim()
         while count > 1 and not self._allows(priority, count * block_size):
@@ -131,7 +188,7 @@ class Pool:
         return bool(self._held[priority] or (any(self._held) and not self._segments.fits(size)))
 
     def _mark_idle(self, slab: Slab) -> None:
-        self._idle[slab] = None
+        self._idle[slab] = self._sweeps
         self._idle_bytes += slab.segment.size
 
     def _drop(self, slab: Slab) -> None:

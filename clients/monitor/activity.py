@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from trilane.runtime.constraints import OUTCOME_NAMES, PRIORITY_NAMES
@@ -13,14 +14,16 @@ from trilane.runtime.constraints import OUTCOME_NAMES, PRIORITY_NAMES
 Stats: TypeAlias = dict[str, Any]
 _Key: TypeAlias = tuple[int, str, str]
 
-_LOSSES = "timed_out", "failed", "rejected"
+_LOSSES = "timed_out", "failed", "rejected", "dropped"
+_STREAM_KEY = itemgetter("app_name", "name", "model", "priority", "uid")
 _COUNTED = (*OUTCOME_NAMES, "run_ms", "queue_ms", "paused_ms", "preemptions_caused")
 
 
 class AppActivity(NamedTuple):
     """What the clients of one user and name did at one priority.
 
-    ``share`` is their part of all the cores' time. ``losses`` timed out, failed or were rejected.
+    ``share`` is their part of all the cores' time. ``losses`` timed out, failed, were rejected,
+    or were dropped by a stream.
     """
 
     name: str
@@ -42,6 +45,17 @@ class PriorityActivity(NamedTuple):
     p50_ms: float | None
     p99_ms: float | None
     losses: int
+
+
+class StreamActivity(NamedTuple):
+    """How many frames were pushed to one stream, and how many it dropped."""
+
+    app_name: str
+    name: str
+    model: str
+    priority: str
+    frames: int
+    dropped: int
 
 
 def percentile(bounds_ms: Sequence[float], counts: Sequence[int], percent: float) -> float | None:
@@ -96,6 +110,17 @@ class Activity:
         """Return a row for each priority, the highest first."""
         return [self._priority(priority) for priority in reversed(PRIORITY_NAMES)]
 
+    def streams(self) -> list[StreamActivity]:
+        """Return a row for each stream that got frames, those that dropped the most first."""
+        past = {_STREAM_KEY(row): row for row in streams_in(self._before or {})}
+        rows = []
+        for row in streams_in(self._now):
+            old = past.get(_STREAM_KEY(row), {})
+            frames, dropped = (max(row[key] - old.get(key, 0), 0) for key in ("frames", "dropped"))
+            if frames or dropped:
+                rows.append(StreamActivity._make((*_STREAM_KEY(row)[:-1], frames, dropped)))
+        return sorted(rows, key=lambda row: (-row.dropped, row))
+
     def _priority(self, priority: str) -> PriorityActivity:
         latency = self._now["latency"]
         counts = latency["priorities"][priority]["counts"]
@@ -111,6 +136,11 @@ class Activity:
         )
 
 
+def streams_in(stats: Stats) -> list[dict[str, Any]]:
+    """Return the rows of the streams, of which a daemon of the first release has none."""
+    return list(stats.get("streams", ()))
+
+
 def _used(stats: Stats) -> dict[_Key, Counter[str]]:
     """Sum the usage by user, name and priority.
 
@@ -119,6 +149,8 @@ def _used(stats: Stats) -> dict[_Key, Counter[str]]:
     used: dict[_Key, Counter[str]] = defaultdict(Counter)
     for row in stats["usage"]:
         used[row["uid"], row["name"], row["priority"]].update({key: row[key] for key in _COUNTED})
+    for row in streams_in(stats):
+        used[row["uid"], row["app_name"], row["priority"]]["dropped"] += row["dropped"]
     apps = {app["id"]: app for app in stats["apps"]}
     for request in stats["requests"]:
         if request["status"] in ("running", "paused") and (app := apps.get(request["app"])):

@@ -16,7 +16,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from trilane.clients.monitor.activity import Stats
+from trilane.clients.monitor.activity import Stats, streams_in
 from trilane.runtime.constraints import OUTCOME_NAMES
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.text import plain
@@ -53,6 +53,7 @@ class _Collector(Collector):
         if stats:
             yield from _of_daemon(stats)
             yield from _of_apps(stats["usage"])
+            yield from _of_streams(streams_in(stats))
             yield from _of_latency(stats["latency"])
 
 
@@ -110,6 +111,14 @@ def _of_apps(usage: list[dict[str, Any]]) -> Iterator[Metric]:
     yield _counter("app_seconds", "The time of those requests", f"{labels} state", times)
     caused = ((*who, u["preemptions_caused"]) for who, u in rows)
     yield _counter("app_preemptions_caused", "Requests that they suspended", labels, caused)
+
+
+def _of_streams(streams: list[dict[str, Any]]) -> Iterator[Metric]:
+    rows = [((s["app_name"], s["uid"], s["name"], s["model"], s["priority"]), s) for s in streams]
+    labels = "app uid stream model priority"
+    pushed, dropped = ([(*who, s[key]) for who, s in rows] for key in ("frames", "dropped"))
+    yield _counter("stream_frames", "Frames that were pushed to a stream", labels, pushed)
+    yield _counter("stream_dropped_frames", "Those of them that it dropped", labels, dropped)
 
 
 def _of_latency(latency: dict[str, Any]) -> Iterator[Metric]:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trilane.clients.buffer import Buffer, memory_of
+from trilane.clients.memory.placement import PIECE_ELEMENTS
 from trilane.clients.memory.segments import Shared
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
@@ -35,7 +36,8 @@ def bind_inputs(
 ) -> list[Array | Shared]:
     """Check the inputs, and return an array or a buffer's memory for each, in the model's order.
 
-    An array of another type is not cast here, but when it is copied to shared memory.
+    An array of another type is not cast here, but when it is copied to shared memory. The
+    values of a large one are checked only then too, by ``copy_input``.
     """
     if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
         given = in_order(model, specs, given[0])
@@ -200,14 +202,22 @@ def _check_cast(model: str, spec: TensorSpec, array: Array, value: Any) -> None:
             f"{needs}, got {array.dtype}. Convert it with array.astype({spec.dtype.name!r}), "
             "scaled as the model expects."
         )
-    if family == "integer" and not np.can_cast(array.dtype, spec.dtype):
+    if array.size <= PIECE_ELEMENTS:
+        check_range(model, spec, array)
+
+
+def check_range(model: str, spec: TensorSpec, array: Array) -> None:
+    """Refuse integers that do not fit the input's type."""
+    if spec.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, spec.dtype):
         low, high, limits = int(array.min()), int(array.max()), np.iinfo(spec.dtype)
         if low < limits.min or high > limits.max:
             raise InvalidDataError(
-                f"{needs}, got {array.dtype} values from {low} to {high}, which do not fit."
+                f"input {spec.name!r} of {model!r} needs {spec.dtype}, "
+                f"got {array.dtype} values from {low} to {high}, which do not fit."
             )
 
 
 def check_array(model: str, spec: TensorSpec, array: Array) -> None:
     """Raise what a request would raise for this array as that input."""
     check_shape(model, spec, _as_array(model, spec, array).shape)
+    check_range(model, spec, array)

@@ -14,9 +14,11 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from trilane.clients.buffer import Buffer, new_buffer
+from trilane.clients.memory.placement import PIECE_ELEMENTS
 from trilane.clients.memory.segments import Shared
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.arguments import as_buffers, bind_inputs
+from trilane.clients.requests.copying import copy_input
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import BoundRequest, place_in_buffers
 from trilane.clients.requests.waiter import Waiter
@@ -138,7 +140,16 @@ class BurstDriver:
         if not is_ready and not await self._ensure_open(deadline):
             raise self._timeout("it had no core yet")
         for index, tensor in enumerate(given):
-            self._targets[index][...] = _as_array(tensor)
+            if (target := self._targets[index]).size <= PIECE_ELEMENTS:
+                target[...] = _as_array(tensor)
+            elif not copy_input(
+                model.name,
+                self._specs[index],
+                _as_array(tensor),
+                target,
+                lambda: time.monotonic() >= deadline,
+            ):
+                raise self._timeout("its inputs were still being copied")
         rung_at = time.monotonic()
         os.eventfd_write(self.ring, 1)
         while await self._readable(deadline):

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from trilane.clients.memory.segments import Shared
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.requests.waiter import Waiter
 from trilane.clients.result import Result
-from trilane.runtime.constraints import Overrides
+from trilane.runtime.constraints import Overrides, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 
+_TIMED_OUT = RequestStatus.TIMED_OUT
 _REQUESTS_PER_CORE = 4
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.05
 
@@ -30,10 +30,12 @@ class _Entry:
     request: PendingRequest
 
     def start(self) -> None:
-        # The source may reuse its array for the next item, while this one may be sent again.
-        inputs = self.original.inputs
-        self.original.inputs = [t if isinstance(t, Shared) else t.copy() for t in inputs]
-        self.request.start()
+        """Send the request, and keep its inputs, since the source may reuse its arrays."""
+        request, prepared = self.request, self.request.prepared
+        request.start()
+        self.original.keep_inputs(
+            lambda: prepared.cancelled or (request.job.done() and not request.overloaded)
+        )
 
 
 def window_size(max_in_flight: int | None, cores: int) -> int:
@@ -74,7 +76,7 @@ class MapWindow:
 
         An error from the iterator is raised after the results of the items before it.
         """
-        while not self._ended and len(self._entries) < self._size:
+        while not self._ended and len(self._entries) < self._size and not self._is_late():
             try:
                 item = await anext(items) if is_async else next(items)
             except (StopIteration, StopAsyncIteration):
@@ -95,17 +97,26 @@ class MapWindow:
         self._entries.clear()
         await self._waiter.cancel(requests)
 
+    def _is_late(self) -> bool:
+        """Whether the oldest request has timed out, which the caller should hear at once."""
+        oldest = self._entries[0] if self._entries else None
+        return isinstance(oldest, _Entry) and oldest.request.progress.outcome is _TIMED_OUT
+
     async def _add(self, item: Any) -> None:
-        inputs = item if isinstance(item, tuple) else (item,)
+        inputs, entry = item if isinstance(item, tuple) else (item,), None
         try:
             original = PreparedRequest(self._model, inputs, None, self._constraints)
+            entry = _Entry(original, PendingRequest(copy.copy(original)))
+            await self._waiter.copy(entry.request, entry.start)
         except InvalidDataError as error:
             self._entries.append(error)
             self._ended = not self._return_exceptions
-            return
-        entry = _Entry(original, PendingRequest(copy.copy(original)))
-        await self._waiter.copy(entry.request, entry.start)
-        self._entries.append(entry)
+        except BaseException:
+            if entry and entry.request.progress.connection:
+                self._entries.append(entry)  # so that it is cancelled with the rest
+            raise
+        else:
+            self._entries.append(entry)
 
     async def _pop(self) -> Result | Exception:
         oldest, pause_s = self._entries[0], _FIRST_PAUSE_S
@@ -115,9 +126,9 @@ class MapWindow:
                 break
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             await self._waiter.sleep(pause_s)
-            self._retry(1)
+            await self._retry(1)
         self._entries.popleft()
-        self._retry(2)  # one for the room that this has left, and one to see if there is more
+        await self._retry(2)  # one for the room that this has left, and one to see if there is more
         try:
             if isinstance(oldest, InvalidDataError):
                 raise oldest
@@ -127,10 +138,11 @@ class MapWindow:
                 return error
             raise
 
-    def _retry(self, most: int) -> None:
+    async def _retry(self, most: int) -> None:
         """Send up to ``most`` of the requests that were refused for overload again."""
         for entry in self._entries:
             if most and isinstance(entry, _Entry) and entry.request.overloaded:
-                entry.request = PendingRequest(copy.copy(entry.original))
-                entry.request.start()
+                request = PendingRequest(copy.copy(entry.original))
+                await self._waiter.copy(request, request.start)
+                entry.request = request
                 most -= 1

@@ -11,7 +11,12 @@ from trilane.clients.memory.pool import PoolBusyError
 from trilane.clients.requests.job import Job, Progress
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.runtime.constraints import RequestStatus
-from trilane.runtime.errors import ResourceExhaustedError, TrilaneError
+from trilane.runtime.errors import (
+    InvalidDataError,
+    RequestTimeoutError,
+    ResourceExhaustedError,
+    TrilaneError,
+)
 from trilane.runtime.protocol.client import Failure, Outcome, Submit
 from trilane.runtime.system.shm import Fd
 
@@ -36,14 +41,22 @@ class PendingRequest:
         return self.job
 
     def stage(self) -> Submit | None:
-        """Copy the inputs, and return the message to send. A failure ends the request instead."""
+        """Copy the inputs, and return the message to send. A failure ends the request instead.
+
+        An input whose values do not fit is a bad argument, and so is raised.
+        """
         try:
             connection, pool = self.progress.endpoint.connection_and_pool()
             self._staged = connection, self.prepared.stage(connection, pool)
-        except TrilaneError as error:
+            return self._staged[1]
+        except CancelledError:
+            self.settle(Outcome(self.job.id, RequestStatus.CANCELLED), None)
+        except BaseException as error:
+            if isinstance(error, InvalidDataError) or not isinstance(error, TrilaneError):
+                self.prepared.release()
+                raise
             self.refuse(error)
-            return None
-        return self._staged[1]
+        return None
 
     def send(self) -> None:
         connection, submit = self._staged
@@ -57,8 +70,11 @@ class PendingRequest:
 
     def refuse(self, error: TrilaneError) -> None:
         """End a request that could not be sent, with this error."""
-        rejected = isinstance(error, ResourceExhaustedError)
-        status = RequestStatus.REJECTED if rejected else RequestStatus.FAILED
+        status = RequestStatus.FAILED
+        if isinstance(error, ResourceExhaustedError):
+            status = RequestStatus.REJECTED
+        elif isinstance(error, RequestTimeoutError):
+            status = RequestStatus.TIMED_OUT
         overloaded = isinstance(error, PoolBusyError)
         self.settle(Outcome(self.job.id, status, Failure.of(error), overloaded), None)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from operator import attrgetter
 from typing import Any
@@ -13,7 +14,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from trilane.clients.memory.placement import Layout, Placement
+from trilane.clients.memory.placement import PIECE_ELEMENTS, Layout, Placement
 from trilane.clients.memory.pool import Pool, Slab
 from trilane.clients.memory.segments import Shared
 from trilane.clients.models.queries import ModelLease
@@ -26,13 +27,14 @@ from trilane.clients.requests.arguments import (
     describe_inputs,
     describe_out,
 )
+from trilane.clients.requests.copying import copy_input
 from trilane.clients.result import Result
 from trilane.clients.transport.connection import Connection
 from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
-from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
+from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError, ResourceExhaustedError
 from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, Outcome, Output, Submit
 from trilane.runtime.reports import Profile
-from trilane.runtime.system.shm import Fd
+from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.tensors import DTYPES, Array
 
 _nbytes = attrgetter("nbytes")
@@ -48,6 +50,8 @@ class PreparedRequest:
     outcome into a result, and ``release`` frees the memory. Each is called at most once.
     """
 
+    cancelled = False
+    """Setting this, from any thread, ends a long copy of the inputs."""
     _block: tuple[Pool, Slab, int] | None = None
     _lease: ModelLease | None = None
     _placement: Placement | None = None
@@ -73,10 +77,32 @@ class PreparedRequest:
     def bytes_to_copy(self) -> int:
         return sum(tensor.nbytes for tensor in self.inputs if not isinstance(tensor, Shared))
 
+    @property
+    def deadline(self) -> float:
+        return self.submitted_at + (self.constraints.timeout_ms or math.inf) / 1000
+
+    def keep_inputs(self, is_needless: Callable[[], bool]) -> None:
+        """Swap the caller's arrays for copies, unless that becomes needless or time runs out."""
+
+        def is_over() -> bool:
+            return is_needless() or self._is_over()
+
+        is_large = sum(x.size for x in self.inputs if not isinstance(x, Shared)) > PIECE_ELEMENTS
+        kept: list[Array | Shared] = []
+        for spec, tensor in zip(self._specs, self.inputs, strict=True):
+            if isinstance(tensor, Shared) or not is_large:
+                kept.append(tensor if isinstance(tensor, Shared) else tensor.copy())
+                continue
+            kept.append(target := np.empty(tensor.shape, spec.dtype))
+            if not copy_input(self.model.name, spec, tensor, target, is_over):
+                return
+        self.inputs = kept
+
     def stage(self, connection: Connection, pool: Pool) -> Submit:
         """Copy the plain arrays into one block, which also has room for the outputs.
 
-        From here on the request holds its buffers, and none of the caller's arrays.
+        From here on the request holds its buffers, and none of the caller's arrays. A long copy
+        ends with an error once the deadline has passed or the request is ``cancelled``.
         """
         given, model = self.inputs, self.model
         sizes = model.static_sizes or self._guess_sizes()
@@ -97,10 +123,34 @@ class PreparedRequest:
             placement = self._place(connection, layout, slab, offset)
             if plain and offset < _REMEMBERED_BLOCKS * slab.block_size:
                 slab.placements[offset] = placement
-        for index, target in placement.targets:
-            target[...] = given[index]
+        if not layout.is_large:
+            for index, target in placement.targets:
+                target[...] = given[index]
+        elif not self._copy_in_pieces(placement):
+            del placement  # or the error's traceback would keep the block mapped
+            raise self._why_over()
         self.inputs = []
         return self._message(connection, placement)
+
+    def _copy_in_pieces(self, placement: Placement) -> bool:
+        arrays: Sequence[Any] = self.inputs
+        return all(
+            copy_input(self.model.name, self._specs[index], arrays[index], target, self._is_over)
+            for index, target in placement.targets
+        )
+
+    def _is_over(self) -> bool:
+        return self.cancelled or time.monotonic() >= self.deadline
+
+    def _why_over(self) -> Exception:
+        if self.cancelled:
+            return CancelledError()
+        return RequestTimeoutError(
+            f"request {self.id} on {self.model.name!r} missed its timeout of "
+            f"{self.constraints.timeout_ms:g} ms while its {format_size(self.bytes_to_copy)} of "
+            "inputs were being copied. Raise timeout_ms, or fill a client.buffer, which needs no "
+            "copy."
+        )
 
     def _guess_sizes(self) -> Sequence[int]:
         self._input_bytes = sum(map(_nbytes, self.inputs)) or 1

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Generic
 
+from trilane.clients.models.queries import parse_name
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.requests.waiter import Callback, JobT, Waiter, check_callback
+from trilane.clients.transport.stream_tally import StreamLabel, StreamTally
 from trilane.runtime.constraints import DropMode, Overrides, RequestStatus, parse_member
-from trilane.runtime.errors import DroppedError, InvalidArgumentError
-from trilane.runtime.protocol.client import Outcome
+from trilane.runtime.errors import (
+    DroppedError,
+    InvalidArgumentError,
+    TrilaneError,
+    UnavailableError,
+)
+from trilane.runtime.protocol.client import MAX_NAME_CHARS, STREAMS, Outcome
+
+_NAMES = "names for streams"
 
 
 class FrameQueue(Generic[JobT]):
@@ -22,10 +32,14 @@ class FrameQueue(Generic[JobT]):
     Only one caller at a time may be in ``push``.
     """
 
+    _tally: StreamTally
+    """That of the connection on which the last frame was counted."""
+
     def __init__(
         self,
         model: Registration,
         waiter: Waiter[JobT],
+        name: str | None,
         mode: DropMode | str,
         callback: Callback[JobT],
         constraints: Overrides,
@@ -34,6 +48,9 @@ class FrameQueue(Generic[JobT]):
         self.mode = parse_member(DropMode, "mode", mode)
         self._constraints = model.defaults.override(**constraints)
         check_callback(callback)
+        self._is_named = name is not None
+        self.label = StreamLabel(_name_of(model, name), model.name, self._constraints.priority)
+        self.dropped = 0
         self._model, self._waiter, self._callback = model, waiter, callback
         self._lock = threading.RLock()
         self._sent: PendingRequest | None = None
@@ -53,6 +70,7 @@ class FrameQueue(Generic[JobT]):
 
     def close(self) -> list[PendingRequest]:
         """Take no more frames. Returns the last two, the older first, which may still be open."""
+        self._model.endpoint.report_streams()
         with self._lock:
             self._closed = True
             return [request for request in (self._sent, self._waiting) if request]
@@ -71,12 +89,25 @@ class FrameQueue(Generic[JobT]):
 
     def _take(self, request: PendingRequest) -> None:
         """Copy the frame's inputs and queue it, or drop it if another frame is still waiting."""
+        try:
+            self._count_frame()
+        except TrilaneError as error:
+            request.refuse(error)
+            return
         if self._waiting:
             self._drop(request)
         elif request.stage():
             with self._lock:
                 self._waiting, request.progress.withdraw = request, partial(self._withdraw, request)
                 self._advance()
+
+    def _count_frame(self) -> None:
+        """Count a frame, or raise if a daemon that lacks names has taken over. This never waits."""
+        connection = self._model.endpoint.connection()
+        if self._is_named and connection.welcome.done():
+            connection.require(STREAMS, _NAMES)
+        self._tally = connection.streams
+        self._tally.add(self.label, frames=1)
 
     def _advance(self, _: object = None) -> None:
         """Send the waiting frame, if the one before it has ended."""
@@ -95,5 +126,18 @@ class FrameQueue(Generic[JobT]):
         request.settle(Outcome(request.job.id, RequestStatus.CANCELLED), None)
 
     def _drop(self, request: PendingRequest) -> None:
+        self.dropped += 1
+        self._tally.add(self.label, dropped=1)
         reason = f"since {self._model.name!r} was behind"
         request.refuse(DroppedError(f"the stream dropped frame {request.job.id}, {reason}."))
+
+
+def _name_of(model: Registration, name: str | None) -> str:
+    """Check a stream's name, or make one of its model's name and a number."""
+    if name is None:
+        number = f"-{next(model.endpoint.stream_ids)}"
+        return model.name[: MAX_NAME_CHARS - len(number)] + number
+    name = parse_name("name", name, "door")
+    with contextlib.suppress(UnavailableError):  # The frames will find out, once it is back.
+        model.endpoint.connection().require(STREAMS, _NAMES)
+    return name

@@ -6,7 +6,13 @@ import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Literal, Unpack, overload
 
-from trilane.clients.base import BlockingCalls, BurstHandle, ModelHandle, RequestHandle
+from trilane.clients.base import (
+    BlockingCalls,
+    BurstHandle,
+    ModelHandle,
+    RequestHandle,
+    StreamHandle,
+)
 from trilane.clients.closing import Closing
 from trilane.clients.requests.arguments import Out
 from trilane.clients.requests.burst import BurstDriver
@@ -65,12 +71,12 @@ class Request(RequestHandle[Job], Closing):
         self._placement = None
 
 
-class Stream(Closing):
+class Stream(StreamHandle[Job], Closing):
     """Frames for a model that may be slower than they come, from ``model.stream``."""
 
     def __init__(self, frames: FrameQueue[Job]) -> None:
-        self._frames, self._pushing = frames, threading.Lock()
-        self.mode = frames.mode
+        super().__init__(frames)
+        self._pushing = threading.Lock()
 
     def push(self, *inputs: Any, tag: Any = None) -> Job:
         """Add a frame, whose plain arrays have been copied when this returns."""

@@ -15,14 +15,16 @@ import zmq
 
 from trilane.clients.memory.segments import Segment
 from trilane.clients.transport import abandonment, dialing, polling
+from trilane.clients.transport.alarms import Alarms
 from trilane.clients.transport.direct import DirectConnection, DirectConnections
 from trilane.clients.transport.status_table import StatusTable
+from trilane.clients.transport.stream_tally import StreamTally
 from trilane.clients.transport.watchdog import Watchdog
 from trilane.runtime.config.address import Address
 from trilane.runtime.constraints import Constraints, RequestStatus
 from trilane.runtime.errors import NotSupportedError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
-from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES, Channel, encode
+from trilane.runtime.protocol.channel import DONT_WAIT, MAX_MESSAGE_BYTES, Channel, encode
 from trilane.runtime.protocol.client import Failure, NotLoaded, Outcome
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
@@ -59,6 +61,8 @@ class Connection:
         with contextlib.ExitStack() as undo:
             self._lifeline = Channel(undo.enter_context(dialing.dial(address)), messages.RESPONSES)
             dialing.set_timeout(self._lifeline.socket, socket.SO_RCVTIMEO)
+            self.alarms = Alarms()
+            self.streams = StreamTally(self.alarms, partial(_offer, self._lifeline, self.welcome))
             table_fd = shm.allocate("status", messages.STATUS_SLOTS)
             self.status_table = StatusTable(table_fd)
             self._context = zmq.Context()
@@ -181,6 +185,7 @@ class Connection:
         if self.ended.is_set():
             return
         self._closing |= cancelling
+        self.streams.report()
         for how in (socket.SHUT_WR, socket.SHUT_RDWR):
             with contextlib.suppress(OSError):
                 self._lifeline.socket.shutdown(how)
@@ -260,6 +265,8 @@ class Connection:
 
     def _end(self) -> None:
         """Close the sockets, and answer every query and request that is still open."""
+        self.alarms.close()
+        self.streams.close()
         with self._lock:
             self.ended.set()
             self._context.destroy()
@@ -285,3 +292,20 @@ class Connection:
         if self._closing:
             return Outcome(request, RequestStatus.CANCELLED)
         return Outcome(request, RequestStatus.FAILED, self._why_ended())
+
+
+def _offer(
+    lifeline: Channel[messages.Response],
+    welcome: Future[messages.Welcome | Failure],
+    counts: messages.StreamCounts,
+) -> bool:
+    """Send counts if the daemon takes them. Return false if that has to wait."""
+    if not welcome.done():
+        return False
+    answer = welcome.result()
+    if isinstance(answer, messages.Welcome) and messages.STREAMS in answer.capabilities:
+        try:
+            lifeline.send_packet(encode(counts, answer.max_message_bytes), None, DONT_WAIT)
+        except (OSError, TrilaneError) as error:  # Losing counts is no reason to fail a request.
+            return not isinstance(error, BlockingIOError)
+    return True

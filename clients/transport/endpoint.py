@@ -52,6 +52,7 @@ class Endpoint:
         self.callbacks = Callbacks()
         self.request_ids = itertools.count(1)
         self.model_ids = itertools.count(1)
+        self.stream_ids = itertools.count(1)
         self.buffers: weakref.WeakKeyDictionary[object, Shared | None] = weakref.WeakKeyDictionary()
         """The memory of each of the client's buffers, or ``None`` once the buffer is closed."""
         self._segments = Segments(partial(_detach, weakref.ref(self)))
@@ -93,7 +94,8 @@ class Endpoint:
         with self._lock:
             self.check_usable()
             if self._current is None or self._current[0].ended.is_set():
-                self._current = self._open_connection(), Pool(self._segments)
+                connection = self._open_connection()
+                self._current = connection, Pool(self._segments, connection.alarms.call_later)
             return self._current
 
     def connection(self) -> Connection:
@@ -121,6 +123,11 @@ class Endpoint:
     def detach(self, segment: int) -> None:
         if current := self._current:
             current[0].detach(segment)
+
+    def report_streams(self) -> None:
+        """Bring the daemon's counts of this client's streams up to date."""
+        if current := self._current:
+            current[0].streams.report()
 
     def close(self) -> None:
         if not self.usable:

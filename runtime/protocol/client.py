@@ -218,8 +218,14 @@ class Trim(Message):
     model: Count
 
 
-class StreamCounts(Message):
+class StreamCounts(Message, tag="frames"):
     """Add to a stream's counts in the stats. Only its client knows of the frames that it drops."""
+
+    name: Name
+    model: Name
+    priority: Priority
+    frames: Count
+    dropped: Count
 
 
 class QuerySupport(Message, tag="survey"):

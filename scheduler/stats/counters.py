@@ -31,6 +31,9 @@ _BATCH = 16
 RECENT = 32
 MAX_USAGE_ROWS = 256
 MAX_LATENCY_ROWS = 64
+MAX_STREAM_ROWS = 256
+MAX_LINGERING = 512
+_MAX_COUNT = 2**62  # Clients choose what is added, and msgpack's integers end at 2**64.
 BOUNDS_MS = tuple(round(2 ** (step / 4), 5) for step in range(-16, 69))
 """The upper ends of the latency buckets, from 1/16 ms to two minutes. One more has no end."""
 
@@ -75,6 +78,16 @@ class UsageRow(Struct, gc=False):
     preemptions_caused: int = 0
 
 
+class StreamRow(Struct, gc=False):
+    uid: int
+    app_name: str
+    name: str
+    model: str
+    priority: str
+    frames: int = 0
+    dropped: int = 0
+
+
 class LatencyRow(Struct):
     """A histogram of the time from submission to answer, for finished requests."""
 
@@ -113,11 +126,14 @@ class Counters:
         self._uncounted: list[tuple[_Kind, Submit, Timings]] = []
         self.outcomes = dict.fromkeys(OUTCOME_NAMES, 0)
         self.usage: dict[tuple[int, str, str], UsageRow] = {}
-        """These rows, and those of ``model_latency``, have the least recently active first."""
+        """Here, in ``streams`` and in ``model_latency``, the least recently active row is first."""
+        self.streams: dict[tuple[int, str, str, str, str], StreamRow] = {}
         self.latency = {priority: LatencyRow(priority) for priority in PRIORITY_NAMES}
         self.model_latency: dict[tuple[str, str], LatencyRow] = {}
         self.recent_requests: deque[RequestRow] = deque(maxlen=RECENT)
-        self.departed: list[Client] = []
+        self.departed: deque[Client] = deque()
+        self.lingering: deque[Client] = deque(maxlen=MAX_LINGERING)
+        """Those that left before the recent ones, and had memory in a worker when last checked."""
 
     def record(
         self,
@@ -135,13 +151,23 @@ class Counters:
             self.flush()
 
     def record_stream(self, client: Client, counts: StreamCounts) -> None:
-        raise NotImplementedError
+        key = client.peer.uid, client.name, counts.name, counts.model
+        priority = PRIORITY_NAMES[counts.priority]
+        row = _touch(self.streams, (*key, priority), StreamRow, MAX_STREAM_ROWS)
+        row.frames = min(row.frames + counts.frames, _MAX_COUNT)
+        row.dropped = min(row.dropped + counts.dropped, _MAX_COUNT)
 
     def record_departure(self, client: Client) -> None:
-        """Add a client to the recent ones. Those with memory still in a worker are all kept."""
+        """Add a client to the recent ones. An older one stays while a worker has its memory.
+
+        Each departure checks two of those in turn, so they go faster than they can come.
+        """
         self.flush()  # After this, the counters keep none of its models alive.
-        older, recent = self.departed[: 1 - RECENT], self.departed[1 - RECENT :]
-        self.departed = [*(c for c in older if c.freed_bytes < c.allocated_bytes), *recent, client]
+        self.departed.append(client)
+        older = [self.lingering.popleft() for _ in range(min(len(self.lingering), 2))]
+        if len(self.departed) > RECENT:
+            older.append(self.departed.popleft())
+        self.lingering.extend(c for c in older if c.freed_bytes < c.allocated_bytes)
 
     def flush(self) -> None:
         """Bring the counts up to date. A run of like requests needs one lookup of its rows."""

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import psutil
@@ -25,6 +26,7 @@ MAX_OPEN_REQUESTS = 64
 MAX_MODELS = 256
 _SAMPLE_EVERY_S = 0.5
 _SAMPLES_PER_REPORT = 8  # Each one reads /proc, and requests wait meanwhile.
+_client_of, _warm_of = attrgetter("client"), attrgetter("warm")
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Stats:
         broker, counters, now = self._broker, self._broker.counters, time.monotonic()
         counters.flush()
         self._sample(now)
-        clients = *self._clients, *reversed(counters.departed)
+        clients = *self._clients, *reversed(counters.departed), *counters.lingering
         models = (model for model in broker.registry.models.values() if model.name)
         return {
             "status": self._status(),
@@ -79,6 +81,7 @@ class Stats:
             "workers": [self._describe_worker(worker) for worker in self._pool.lanes],
             "apps": [self._describe_client(client) for client in clients],
             "usage": list(reversed(counters.usage.values())),
+            "streams": list(reversed(counters.streams.values())),
             "latency": {
                 "bounds_ms": rows.BOUNDS_MS,
                 "priorities": counters.latency,
@@ -134,7 +137,7 @@ class Stats:
             "request": request.submit.request if request else None,
             "app": request.client.id if request else None,
             "model": request.ref.name if request else None,
-            "models": sorted(worker.models)[:MAX_MODELS],
+            "models": sorted(itertools.islice(worker.models, MAX_MODELS)),
             "cpu_percent": sample.cpu_percent,
             "memory_bytes": sample.memory_bytes,
         }
@@ -177,7 +180,9 @@ class _ModelRow(Struct, gc=False):
 
 def _describe_model(model: Model) -> _ModelRow:
     device = model.compiled.device if model.compiled else None
-    clients = [ref.client.id for ref in model.refs if ref.client]
-    warm = [PRIORITY_NAMES[p] for p in Priority if any(p in ref.warm for ref in model.refs)]
-    holders = clients[0] if clients else None, len(clients), model.installed
+    owners = list(map(_client_of, model.refs))  # There may be thousands, so these loops run in C.
+    first, operators = next(filter(None, owners), None), owners.count(None)
+    lanes = set[Priority]().union(*set(map(_warm_of, model.refs)))
+    warm = [PRIORITY_NAMES[p] for p in sorted(lanes)]
+    holders = first.id if first else None, len(owners) - operators, operators > 0
     return _ModelRow(model.id, model.name, device, *holders, model.size, warm)

@@ -106,3 +106,20 @@ def test_nor_is_one_that_takes_over_and_has_not_yet_answered(serve, downgrade, m
     monkeypatch.undo()
     daemon.start()
     assert capped.run(X)[0][0] == 1
+
+
+def test_a_daemon_without_streams_hears_nothing_of_them_and_takes_no_name(serve, downgrade):
+    daemon = serve(**SETTINGS)
+    client = daemon.connect()
+    add = client.model("add", timeout_ms=None)
+    named = add.stream(name="door")
+    daemon.kill()
+    until(lambda: is_down(add))
+    downgrade()
+    daemon.start()
+    with add.stream() as unnamed:
+        assert unnamed.push(X).result()[0][0] == 1
+    assert client.stats()["streams"] == []
+    assert isinstance(named.push(X).exception(), NotSupportedError)
+    with pytest.raises(NotSupportedError, match="lacks names for streams"):
+        add.stream(name="gate")

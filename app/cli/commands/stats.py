@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from trilane.cli.render.tables import print_json, print_section
-from trilane.clients.monitor.activity import Activity, Stats, percentile
+from trilane.clients.monitor.activity import Activity, Stats, percentile, streams_in
 from trilane.clients.monitor.stats_socket import fetch_stats
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import candidates
@@ -75,6 +75,7 @@ def _print_report(stats: Stats) -> None:
     )
     _section(stats["apps"], ["name", "status"], ["id", "pid", "uid", "active_requests"])
     _section(stats["usage"], ["name", "priority"], [*OUTCOME_NAMES, "run_ms"])
+    _section(streams_in(stats), ["app_name", "name", "model", "priority"], ["frames", "dropped"])
     _section(stats["models"], ["name", "device"], ["id", "references", "image_bytes"])
     bounds = stats["latency"]["bounds_ms"]
     by_model = [

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from trilane.cli.render.tables import cell_text
-from trilane.clients.monitor.activity import Activity, AppActivity, Stats
+from trilane.clients.monitor.activity import Activity, AppActivity, Stats, StreamActivity
 from trilane.runtime.text import plain
 
 _STYLES = {"high": "bold magenta", "mid": "cyan", "low": "green"}
@@ -35,6 +35,9 @@ def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
         for row in activity.priorities()
     ]
     spare = max(height - len(priorities) - 9, 2)  # the two lines on top, the headers, and the gaps
+    streams = activity.streams()[: max(spare // 2 - 2, 0)]
+    spare -= len(streams) + 2 if streams else 0
+    stream_table = _table(["stream", "app", "dropped", "frames"], map(_stream, streams), 2, width)
     app_rows = min(len(apps), max(spare - len(cores), spare // 2))
     app_headers = ["app", "level", "CPU", "open", "wait ms", "preempts", "lost", "done/s", ""]
     return Group(
@@ -43,6 +46,7 @@ def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
         "",
         _table(app_headers, map(_app, apps[:app_rows]), 2, width),
         "",
+        *((stream_table, "") if streams else ()),
         _table(["level", "queued", "p99 ms", "p50 ms", "done/s", "lost"], priorities, 1, width),
         "",
         _table(["core", "running", "suspended"], cores[: spare - app_rows], 3, width),
@@ -88,6 +92,10 @@ def _app(app: AppActivity) -> list[object]:
         app.per_second,
     )
     return [app.name, _priority(app.priority), f"{app.share:.0%}", *figures, bar]
+
+
+def _stream(stream: StreamActivity) -> list[object]:
+    return [stream.name, stream.app_name, _losses(stream.dropped), f"{stream.frames:,}"]
 
 
 def _cores(stats: Stats) -> list[list[object]]:

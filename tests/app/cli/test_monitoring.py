@@ -221,3 +221,33 @@ def test_top_in_a_terminal_survives_a_restart_and_a_resize_and_quits_on_q(serve)
     assert termios.tcgetattr(far) == modes
     os.close(terminal)
     os.close(far)
+
+
+def test_drops_show_by_stream_and_its_name_stays_text(daemon, work):
+    daemon.start_endless(work)
+    before = daemon.stats()
+    with daemon.connect(name="cameras") as client:
+        add = client.load(models.add(), device="core", warm=[], timeout_ms=None)
+        for stream, frames in ((add.stream(name=ODD), 42), (add.stream(), 27)):
+            for _ in range(frames):
+                stream.push(X)
+        now = client.stats()
+
+    def lines(before, height=24):
+        console = Console(width=100, color_system=None)
+        with console.capture() as capture:
+            console.print(screen(now, Activity(before, now), 100, height))
+        return [line.split() for line in capture.get().splitlines()]
+
+    assert [ODD_AS_TEXT, "cameras", "40", "42"] in lines(before)
+    assert ["model-1", "cameras", "25", "27"] in lines(before)
+    assert all(len(lines(before, height)) <= height for height in range(14, 24))
+    assert {app.name: app.losses for app in Activity(before, now).apps()}["cameras"] == 65
+    assert not [line for line in lines(now) if line[:1] == ["stream"]]
+    found = samples(trilane("stats", "--prometheus", "--address", daemon.address).stdout)
+    assert value(found, "trilane_stream_dropped_frames_total", stream=ODD_AS_TEXT) == 40
+    assert value(found, "trilane_stream_frames_total", app="cameras", stream="model-1") == 27
+    table = trilane("stats", "--address", daemon.address).stdout.splitlines()
+    assert ["cameras", ODD_AS_TEXT, "model", "mid", "42", "40"] in map(str.split, table)
+    del now["streams"]  # as from a daemon of the first release
+    assert lines(None)

@@ -1,6 +1,7 @@
 """The pool of shared memory behind plain arrays."""
 
 import numpy as np
+import psutil
 import pytest
 
 import trilane
@@ -8,7 +9,7 @@ from tests.support import models
 from tests.support.daemon import memfds
 from tests.support.models import QUICK, X
 from tests.support.waiting import until
-from trilane.clients.memory.pool import MAX_IDLE_BYTES, block_size_for
+from trilane.clients.memory.pool import LITTLE_BYTES, MAX_IDLE_BYTES, block_size_for
 
 
 def held_bytes(client):
@@ -44,3 +45,36 @@ def test_a_long_queue_of_large_requests_needs_few_descriptors(daemon, client, wo
 def test_a_block_is_aligned_and_wastes_little(size):
     block = block_size_for(size)
     assert block % 256 == 0 and max(size, 1) <= block <= max(size * 1.25, size + 256)
+
+
+@pytest.mark.parametrize("afterwards", ["nothing", "small requests"])
+def test_a_large_block_goes_back_by_itself(daemon, client, monkeypatch, afterwards):
+    monkeypatch.setattr("trilane.clients.memory.pool._SWEEP_EVERY_S", 0.05)
+    add = client.load(models.add(shape=[None]), device="core", timeout_ms=None)
+    assert (add.run(np.ones(2**22, np.float32))[0] == 2).all()
+
+    def is_back():
+        assert afterwards == "nothing" or add.run(X)[0][0] == 1
+        return held_bytes(client) <= LITTLE_BYTES
+
+    until(is_back)
+    blocks = [m for m in psutil.Process().memory_maps(grouped=False) if "trilane-request" in m.path]
+    assert sum(block.size for block in blocks) <= LITTLE_BYTES
+
+
+def test_a_request_may_take_a_block_that_is_being_freed(client, monkeypatch):
+    monkeypatch.setattr("trilane.clients.memory.pool._SWEEP_EVERY_S", 0)
+    monkeypatch.setattr("trilane.clients.memory.pool._UNMAPPED_AT_ONCE", 2**16)
+    add = client.load(models.add(shape=[None]), device="core", timeout_ms=None)
+    for number in range(30):
+        assert (add.run(np.full(2**21, number, np.float32))[0] == number + 1).all()
+
+
+def test_a_trickle_does_not_keep_the_memory_of_a_long_queue(daemon, client, work):
+    add = client.load(models.add(shape=[None]), device="core", timeout_ms=None)
+    add.run(frame := np.zeros(2**18, np.float32))
+    blocker = daemon.start_endless(work)
+    jobs = [add.submit(frame) for _ in range(100)]
+    blocker.cancel()
+    assert all(job.result() for job in jobs)
+    until(lambda: add.run(frame) and held_bytes(client) <= MAX_IDLE_BYTES)

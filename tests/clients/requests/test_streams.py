@@ -1,11 +1,13 @@
 import asyncio
 import concurrent.futures
+import signal
 
 import numpy as np
 import pytest
 
 import trilane
 import trilane.aio
+from tests.compatibility import wire
 from tests.support import models
 from tests.support.models import X
 from tests.support.waiting import until
@@ -103,3 +105,43 @@ async def test_with_asyncio(daemon, blocker):
             blocker.cancel()
             jobs.append(await third)
         assert list(map(fate, jobs)) == [0, "dropped", 2, 0, 1, 2] and len(heard) == 3
+
+
+def counted(daemon, app):
+    rows = daemon.stats()["streams"]
+    return {row["name"]: (row["frames"], row["dropped"]) for row in rows if row["app_name"] == app}
+
+
+def test_each_streams_drops_reach_the_stats_by_themselves_in_few_messages(daemon, blocker):
+    with wire.recording() as steps, daemon.connect(name="cameras") as client:
+        add = client.load(models.add(), device="core", timeout_ms=None)
+        door, old, new = add.stream(name="door"), add.stream(), add.stream(mode="drop_new")
+        patient = add.stream(name="patient", mode="wait")
+        for stream, frames in ((door, 500), (old, 5), (new, 7), (patient, 2)):
+            for _ in range(frames):
+                stream.push(X)
+        expected = {"door": (500, 498), "model-1": (5, 3), "model-2": (7, 5), "patient": (2, 0)}
+        until(lambda: counted(daemon, "cameras") == expected)
+        assert (old.name, old.dropped) == ("model-1", 3)
+        door.push(X)
+    assert counted(daemon, "cameras")["door"] == (501, 499)
+    assert sum(step["tag"] == "frames" for step in steps) < 100
+
+
+def test_a_frozen_daemon_blocks_no_push_and_gets_the_counts_later(serve):
+    daemon = serve()
+    add = daemon.connect(name="cameras").load(models.add(), device="core", timeout_ms=None)
+    busy = add.stream(name="busy")
+    add.run(X)
+    daemon.process.send_signal(signal.SIGSTOP)
+    for _ in range(2000):  # Each close reports the counts, which soon fills the lifeline.
+        busy.push(X)
+        add.stream().close()
+    daemon.process.send_signal(signal.SIGCONT)
+    until(lambda: counted(daemon, "cameras") == {"busy": (2000, 1998)})
+
+
+@pytest.mark.parametrize("name", [5, "n" * 129])
+def test_a_name_is_short_text(add, name):
+    with pytest.raises(trilane.InvalidArgumentError, match="name must be a name such as 'door'"):
+        add.stream(name=name)

@@ -11,7 +11,10 @@ import trilane
 from tests.support import devices, models
 from tests.support.daemon import memfds
 from tests.support.models import QUICK, X
+from tests.support.raw import RawClient
 from tests.support.waiting import until
+from trilane.runtime.system import linux
+from trilane.scheduler.state import Client
 from trilane.scheduler.stats import counters
 from trilane.scheduler.stats.report import MAX_OPEN_REQUESTS
 
@@ -102,3 +105,33 @@ def test_memory_is_counted_until_a_suspended_worker_has_unmapped_it(serve, end):
     assert (high if end == "resumes" else low).cancel()
     until(lambda: not unfreed())
     until(lambda: "trilane-buffer" not in memfds(worker))
+
+
+def test_the_rows_of_streams_are_bounded_and_so_are_their_counts(daemon):
+    with RawClient(daemon.address) as client:
+        client.hello()
+        for number in range(counters.MAX_STREAM_ROWS + 10):
+            client.send(["frames", f"stream {number}", "model", 1, 1, 0])
+        for _ in range(5):
+            client.send(["frames", "huge", "model", 1, 2**62, 2**62])
+        client.send(["devices", 1])
+        assert [client.receive()[0] for _ in range(2)] == ["welcome", "informed"]
+    rows = daemon.stats()["streams"]
+    assert len(rows) == counters.MAX_STREAM_ROWS
+    assert (rows[0]["name"], rows[0]["dropped"]) == ("huge", 2**62)
+
+
+def test_a_client_that_left_long_ago_is_forgotten_once_its_memory_is_free():
+    record, peer = counters.Counters(), linux.Peer(1, 1, 1)
+    clients = [
+        Client(number, "", b"", peer, None, trilane.Priority.LOW, allocated_bytes=1)
+        for number in range(2 * counters.MAX_LINGERING)
+    ]
+    for client in clients:
+        record.record_departure(client)
+    assert (len(record.departed), len(record.lingering)) == (32, counters.MAX_LINGERING)
+    for client in clients:
+        client.freed_bytes = 1
+    for client in clients:
+        record.record_departure(client)
+    assert not record.lingering
