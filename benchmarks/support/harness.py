@@ -34,6 +34,19 @@ def options(description: str | None, **defaults: int | str) -> argparse.Namespac
     return parser.parse_args()
 
 
+def row_options(description: str | None, rows: Sequence[str], seconds: float) -> argparse.Namespace:
+    """Parse the command line of a benchmark whose rows can be run one by one."""
+    parser = argparse.ArgumentParser(description=description)
+    names = f"any of: {', '.join(rows)}"
+    parser.add_argument("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=names)
+    parser.add_argument("--seconds", type=float, default=seconds, help=f"default: {seconds}")
+    return parser.parse_args()
+
+
+def sleep_until(moment: float) -> None:
+    time.sleep(max(moment - time.monotonic(), 0))
+
+
 def alternate(
     contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int
 ) -> dict[str, list[float]]:

@@ -1,0 +1,1 @@
+"""A camera's latency beside other apps that do ordinary, disturbing things."""
