@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import trilane
 from benchmarks.neighbours import stand_ins
 from benchmarks.neighbours.neighbour import Finding, Neighbour, outcome_of, repeatedly
-from benchmarks.support.arrivals import closed_loop, finished_between, open_loop
+from benchmarks.support.arrivals import closed_loop, finished_per_s, open_loop
 from benchmarks.support.busy_program import core_used_by, keep_busy
 from benchmarks.support.harness import p50, sleep_until
 from tests.support import models, real_models
@@ -58,19 +58,20 @@ class Overload(Neighbour):
     def set_up(self) -> None:
         model = self.client.load(architectures.resnet18(), device="core")
         self._kinds = itertools.repeat(partial(model.submit, random_inputs(model.inputs)))
+        self._shares: list[float] = []
 
     def prepare(self) -> None:
-        self._capacity = len(finished_between(closed_loop(self._kinds, 4, 0.6), 0.1, 0.6)) / 0.5
+        self._capacity = finished_per_s(closed_loop(self._kinds, 4, 0.6), 0.1, 0.6).total()
 
     def act(self, end: float) -> None:
         seconds = end - time.monotonic()
         sent = open_loop(self._kinds, 1.5 * self._capacity, seconds, self._TIMEOUT_S * 1000)
         self.counts["timeouts"] += sum(arrival.finished_at is None for arrival in sent)
-        self.counts["finished"] += len(finished_between(sent, self._STEADY_AFTER_S, seconds))
-        self.counts["possible"] += round(self._capacity * (seconds - self._STEADY_AFTER_S))
+        rate = finished_per_s(sent, self._STEADY_AFTER_S, seconds).total()
+        self._shares.append(rate / self._capacity)
 
     def finding(self) -> Finding:
-        share = self.counts["finished"] / self.counts["possible"]
+        share = sum(self._shares) / len(self._shares)
         text = f"{self.happened('timeouts'):,} timeouts; {share:.0%} of the capacity finished"
         return Finding(text, share >= 0.85)
 
@@ -127,11 +128,11 @@ class MassExpiry(_Mass):
 
     def act(self, end: float) -> None:
         self.counts.update(map(outcome_of, self._jobs))
-        self.counts["times"] += 1
+        self.counts["windows"] += 1
 
     def finding(self) -> Finding:
         expired = self.happened("RequestTimeoutError")
-        return Finding(f"{expired:,} expired, in {self.counts['times']} goes")
+        return Finding(f"{expired:,} expired, in {self.counts['windows']} windows")
 
 
 class MassDeparture(_Mass):
@@ -165,7 +166,7 @@ class MassDeparture(_Mass):
     def finding(self) -> Finding:
         self.counts["cancelled"] = self.client.stats()["totals"]["cancelled"]
         return Finding(
-            f"{self.happened('cancelled'):,} cancelled, by {self.counts['deaths']} deaths"
+            f"{self.happened('cancelled'):,} cancelled, in {self.counts['deaths']} windows"
         )
 
 

@@ -96,6 +96,7 @@ class Pages(_Visitor):
     def set_up(self) -> None:
         super().set_up()
         self._source = stand_ins.page_detector()
+        self._held = self.client.load(self._source, device="onnxruntime")  # as by another app
         self._page = np.random.default_rng(0).random(stand_ins.PAGE_SHAPE, np.float32)
 
     def visit(self, client: trilane.Client) -> None:
@@ -143,15 +144,16 @@ class HugeArray(Neighbour):
 
 class Oversized(Neighbour):
     title = "HIGH requests need more memory than the daemon's `ulimit -v` allows"
-    _LIMIT = 3 * GIB
+    _LIMIT = 2 * GIB
+    _OVERSIZED = models.job_of(16_500)  # Its first matrix fits the limit, and its second cannot.
 
     def set_up(self) -> None:
-        options = {"priority": "high", "timeout_ms": None}
+        options = {"priority": "high", "timeout_ms": 10_000}
         self._largest = self.client.load(stand_ins.largest(), device="core", **options)
-        self._work, self._good = (
-            client.load(stand_ins.long_nodes(), device="onnxruntime", **options)
-            for client in (self.client, self.connect("bystander"))
-        )
+        self._work = self.client.load(stand_ins.long_nodes(), device="onnxruntime", **options)
+        bystander = self.connect("bystander")
+        self._good = bystander.load(stand_ins.page_detector(), device="onnxruntime", **options)
+        self._page = np.zeros((1, 3, 1024, 1024), np.float32)
         self._unmappable = self.client.buffer(self._LIMIT // 4, np.float32)
         for process in (self.broker, *self.broker.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -160,13 +162,13 @@ class Oversized(Neighbour):
     def act(self, end: float) -> None:
         for _ in repeatedly(end, 0.1):
             for model, inputs in (
-                (self._work, models.job_of(30_000)),
+                (self._work, self._OVERSIZED),
                 (self._largest, [self._unmappable]),
             ):
                 outcome = outcome_of(model.submit(*inputs))
                 self.counts["failures"] += outcome != "finished"
                 self.counts["named"] += outcome == "ResourceExhaustedError"
-                good = self._good.submit(*models.job_of(128))
+                good = self._good.submit(self._page)
                 self.counts["harmed"] += outcome_of(good) != "finished"
 
     def finding(self) -> Finding:

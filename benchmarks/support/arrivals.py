@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ class Arrival:
     sent_at: float
     finished_at: float | None = None
     """When its answer came, unless it ended in an error."""
+    run_s: float = 0.0
 
 
 def closed_loop(kinds: Iterator[Submit], depth: int, seconds: float) -> list[Arrival]:
@@ -54,11 +56,23 @@ def _collect(sent: list[tuple[Arrival, trilane.Job]]) -> list[Arrival]:
         if not isinstance(
             job.exception(), trilane.RequestTimeoutError | trilane.ResourceExhaustedError
         ):
-            arrival.finished_at = arrival.sent_at + job.result().total_ms / 1000
+            result = job.result()
+            arrival.finished_at = arrival.sent_at + result.total_ms / 1000
+            arrival.run_s = (result.run_ms + result.paused_ms) / 1000
     return [arrival for arrival, _ in sent]
 
 
-def finished_between(arrivals: list[Arrival], start_s: float, end_s: float) -> list[Arrival]:
-    """Return those that finished in that span, which counts from the first one's submission."""
-    first = arrivals[0].sent_at
-    return [a for a in arrivals if a.finished_at and start_s <= a.finished_at - first < end_s]
+def finished_per_s(arrivals: list[Arrival], start_s: float, end_s: float) -> Counter[Submit]:
+    """Return the rate at which each kind finished in a span that counts from the first submission.
+
+    A request that ran across an end of the span counts by the part of its run that lies within.
+    """
+    start, end = arrivals[0].sent_at + start_s, arrivals[0].sent_at + end_s
+    rates: Counter[Submit] = Counter()
+    for arrival in arrivals:
+        if arrival.finished_at is not None:
+            within_s = min(arrival.finished_at, end) - max(
+                arrival.finished_at - arrival.run_s, start
+            )
+            rates[arrival.kind] += max(within_s, 0) / arrival.run_s / (end - start)
+    return rates

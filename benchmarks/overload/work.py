@@ -1,0 +1,38 @@
+"""Requests that take a chosen time, on the compute core and in a Python model."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+import trilane
+from benchmarks.support.arrivals import Submit
+from benchmarks.support.harness import p50
+from tests.support import busy_models, models
+from tests.support.daemon import Daemon
+
+CORES = 2
+TIMEOUT_MS = 600
+
+
+def start_daemon(policy: str = "fifo") -> Daemon:
+    return Daemon(cores=CORES, policy=policy, cache_mb=0, **busy_models.installing("computing"))
+
+
+def run_ms(submit: Submit) -> float:
+    return p50([submit(timeout_ms=None).result().run_ms for _ in range(3)])
+
+
+def core_inputs(model: trilane.Model, ms: float) -> tuple[np.ndarray, np.ndarray]:
+    """Find the inputs with which ``models.work`` takes about that long on this machine."""
+    size = 128
+    for _ in range(2):
+        ratio = ms / run_ms(partial(model.submit, *models.job_of(size)))
+        size = max(8 * round(size * ratio ** (1 / 3) / 8), 8)
+    return models.job_of(size)
+
+
+def python_inputs(ms: int, *, shape_tells: bool) -> tuple[np.ndarray]:
+    """Return the inputs of ``computing``, whose length is their time if ``shape_tells``."""
+    return (np.ones(ms) if shape_tells else np.array([float(ms)]),)
