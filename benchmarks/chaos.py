@@ -19,6 +19,7 @@ def main() -> None:
             ["seconds", f"{time.monotonic() - started:.0f}"],
             ["requests", f"{counts['outcomes'].total():,}"],
             *([f"of which {name}", f"{n:,}"] for name, n in counts["outcomes"].most_common()),
+            *([name, f"{n:,}"] for name, n in sorted(counts["acts"].items())),
             *([f"{name} killed", f"{n:,}"] for name, n in counts["kills"].most_common()),
             ["the idle daemon's PSS before and after, MB", f"{before:.0f} and {after:.0f}"],
         ],

@@ -10,5 +10,18 @@ def test_chaos():
     counts = run_chaos(seed=0, phases=4)
     assert counts["outcomes"].keys() >= {"finished", "timed_out", "cancelled", "unavailable"}
     assert counts["kills"]["brokers"] == 1 and counts["kills"]["workers and compilers"] > 10
+    assert counts["acts"].keys() == {
+        "models loaded and unloaded",
+        "large buffers freed",
+        "bursts of overload",
+        "clients that left with requests open",
+        "requests that they left open",
+        "requests that take a file lock",
+        "requests that take a file lock, and finished",
+        "requests that run a subprocess",
+        "requests that run a subprocess, and finished",
+        "subprocesses started",
+    }
+    assert all(counts["acts"].values())
     before, after = counts["pss_mb"]
     assert after < 1.5 * before

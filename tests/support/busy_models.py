@@ -15,10 +15,13 @@ import numpy as np
 import psutil
 
 _SUBPROCESS = """
-import sys, time
-while time.process_time() < float(sys.argv[2]) / 1000:
+import os, sys, time
+folder, ms, sleep_s = sys.argv[1], *map(float, sys.argv[2:])
+open(f"{folder}/{os.getpid()}", "w").close()
+while time.process_time() < ms / 1000:
     pass
-print(2 * float(sys.argv[2]))
+time.sleep(sleep_s)
+print(2 * ms)
 """
 
 
@@ -65,14 +68,15 @@ def locking():
 
 
 def spawning():
-    """Waits for a subprocess, which computes for ``ms`` and answers twice that number.
+    """Waits for a subprocess, which computes for ``ms``, sleeps, and answers twice ``ms``.
 
     The subprocess has ``folder`` on its command line, and leaves a file there named by its id.
+    Both processes write that file, since either may be stopped before it can.
     """
 
-    def run(folder, ms):
+    def run(folder, ms, sleep_s=0):
         name = os.fsdecode(folder.tobytes())
-        command = [sys.executable, "-IS", "-c", _SUBPROCESS, name, repr(float(ms))]
+        command = [sys.executable, "-IS", "-c", _SUBPROCESS, name, str(ms), str(sleep_s)]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             Path(name, str(process.pid)).touch()
             return np.array([float(process.communicate()[0])])

@@ -1,5 +1,8 @@
 """Apps that do everything at once, while the daemon's processes and other apps are killed.
 
+Beside ordinary requests they call Python models that hold a file lock or run a subprocess, and one
+of them loads and unloads models, frees large buffers, overloads the daemon and leaves in a hurry.
+
 The seed fixes what each app and the killer choose; how those interleave is up to the machine.
 Only processes that descend from this one's daemon or scripts are signalled.
 """
@@ -11,22 +14,34 @@ import random
 import threading
 import time
 from collections import Counter
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 
 import numpy as np
 import psutil
+from onnx import helper
 
 import trilane
-from tests.support import models
-from tests.support.daemon import Daemon, at_rest, memfds, stop_being
+from tests.support import busy_models, models
+from tests.support.daemon import Daemon, holdings, memfds, stop_being
 from tests.support.real_models import onnxruntime_session
 from tests.support.scripts import script
 from tests.support.waiting import PATIENCE_S, until
 
 APPS = 3
 PHASE_S = 3
+LEVELS = ["low", "mid", "high"]
+MOST_OPEN = 256
+"""The daemon's limit on a client's open requests of one priority."""
+LARGE_BUFFER = 2**25
+"""Floats, which are 128 MiB."""
+INSTALLED = "locking", "spawning"
 WORK = models.work(40)
 JOBS = [models.job_of(size, seed) for size in (4, 64, 192, 320) for seed in range(2)]
+LARGEST = models.build(
+    [helper.make_node("ReduceMax", ["x"], ["y"])],
+    [models.tensor("x", np.float32, [None])],
+    [models.tensor("y", np.float32, [1])],
+)
 OUTCOMES = {
     type(None): "finished",
     trilane.RequestTimeoutError: "timed_out",
@@ -35,9 +50,13 @@ OUTCOMES = {
     trilane.ResourceExhaustedError: "rejected",
     trilane.UnavailableError: "unavailable",
 }
+KILLED_MEANWHILE = trilane.UnavailableError, trilane.OperationFailedError
+"""What a call that is not a request raises if the broker or its compiler is killed."""
 DOOMED_APP = """
     client = trilane.connect(sys.argv[1], name="doomed", wait_ms=None)
     work, x = client.load(sys.argv[2], device="core", timeout_ms=200), client.buffer(320, "float32")
+    spawning, folder = client.model("spawning"), np.frombuffer(sys.argv[3].encode(), "uint8")
+    sleeper = spawning.submit(folder, 1.0, 120, priority="low", timeout_ms=None)
     while True:
         jobs = [work.submit(x, [320, 320], priority=level) for level in ("low", "mid", "high")]
         [job.exception() for job in jobs]
@@ -58,20 +77,28 @@ def undisturbed_answers(daemon):
 class App:
     """One client, which keeps the same objects through every restart, and a count of its own."""
 
-    def __init__(self, address, name, seed, answers):
+    def __init__(self, daemon, name, seed, answers):
         self.name, self._answers = name, answers
         self._chance = random.Random(f"{seed} {name}")
-        self.client = trilane.connect(address, name=name)
+        self.client = trilane.connect(daemon.address, name=name)
         self._work = self.client.load(WORK, device="core")
         self._amount, self._add = 1, self.client.load(models.add(1, [None]), device="core")
         self._buffers = [self.client.buffer(1000, np.float32) for _ in range(2)]
         self._open, self._heard, self._submitted = [], [], []
-        self.outcomes = Counter()
+        self._locking, self._spawning = map(self.client.model, INSTALLED)
+        self._lock_file = busy_models.path_tensor(daemon.folder / "lock")
+        self._ids = busy_models.path_tensor(_subprocess_ids(daemon))
+        self.outcomes, self.acts = Counter(), Counter()
+
+    def _acts(self, stop):
+        weights = {self._run: 10, self._submit: 10, self._burst: 0.3, self._cancel: 6}
+        weights |= {self._in_buffers: 3, self._reload: 0.2, self._lock: 2, self._spawn: 0.6}
+        while not stop.wait(self._chance.expovariate(200)):
+            yield from self._chance.choices(list(weights), weights.values())
 
     def act_until(self, stop):
-        acts = [self._run, self._submit, self._burst, self._cancel, self._in_buffers, self._reload]
-        while not stop.wait(self._chance.expovariate(200)):
-            self._chance.choices(acts, [10, 10, 0.3, 6, 3, 0.2])[0]()
+        for act in self._acts(stop):
+            act()
             self._collect([entry for entry in self._open if entry[0].done()])
         self._collect(list(self._open))
         until(lambda: len(self._heard) >= len(self._submitted), "every callback has run")
@@ -80,7 +107,7 @@ class App:
 
     def _terms(self):
         return {
-            "priority": self._chance.choice(["low", "mid", "high"]),
+            "priority": self._chance.choice(LEVELS),
             "timeout_ms": self._chance.choice([None, 3000, 3000, 100, 20, 2]),
             "notimode": self._chance.choice(["interrupt"] * 9 + ["polling"]),
         }
@@ -101,22 +128,32 @@ class App:
         except tuple(OUTCOMES)[1:] as caught:
             error = caught
         self.outcomes[OUTCOMES[type(error)]] += 1
+        return error is None
 
     def _collect(self, entries):
         for job, expected in entries:
-            self._count(lambda job=job: job.result(2 * PATIENCE_S), expected)
+            finished = self._count(lambda job=job: job.result(2 * PATIENCE_S), expected)
             assert job.done(), f"{job} hangs"
-        self._open = [entry for entry in self._open if not any(entry is e for e in entries)]
+            if finished and job.tag:
+                self.acts[f"{job.tag}, and finished"] += 1
+        collected = {job for job, _ in entries}
+        self._open = [entry for entry in self._open if entry[0] not in collected]
 
     def _run(self):
         model, inputs, expected = self._request()
         self._count(lambda: model.run(*inputs, **self._terms()), expected)
 
     def _submit(self):
-        model, inputs, expected = self._request()
-        job = model.submit(*inputs, callback=lambda j: self._heard.append(j.id), **self._terms())
+        self._send(*self._request())
+
+    def _send(self, model, inputs, expected, **terms):
+        """Submit a request, to be collected later. One with a ``tag`` is counted under that."""
+        terms = self._terms() | terms
+        job = model.submit(*inputs, callback=lambda j: self._heard.append(j.id), **terms)
         self._submitted.append(job.id)
         self._open.append((job, expected))
+        if job.tag:
+            self.acts[job.tag] += 1
 
     def _burst(self):
         for _ in range(40):
@@ -136,10 +173,92 @@ class App:
     def _reload(self):
         """The old model is closed with its requests still open."""
         amount = self._amount + 1
-        with contextlib.suppress(trilane.UnavailableError, trilane.OperationFailedError):
+        with contextlib.suppress(*KILLED_MEANWHILE):
             old, self._add = self._add, self.client.load(models.add(amount, [None]), device="core")
             self._amount = amount
             old.close()
+            self.acts["models loaded and unloaded"] += 1
+
+    def _lock(self):
+        """All apps share the lock, at all priorities, and some wait for it without a timeout."""
+        ms = self._chance.uniform(1, 10)
+        tag = "requests that take a file lock"
+        self._send(self._locking, [self._lock_file, ms], np.array([ms]), tag=tag)
+
+    def _spawn(self):
+        """Some subprocesses would outlast the test, unless they end with their request."""
+        ms, tag = self._chance.uniform(1, 20), "requests that run a subprocess"
+        sleep_s, terms = self._chance.choice(
+            [(0, {}), (0, {}), (4 * PATIENCE_S, {"timeout_ms": 200})]
+        )
+        self._send(self._spawning, [self._ids, ms, sleep_s], np.array([2 * ms]), tag=tag, **terms)
+
+
+class Neighbour(App):
+    """An app that does the large things, each of them at least once in each phase."""
+
+    def __init__(self, daemon, name, seed, answers):
+        super().__init__(daemon, name, seed, answers)
+        self._address = daemon.address
+        self._largest = self.client.load(LARGEST, device="core")
+
+    def _acts(self, stop):
+        acts = [self._load_and_unload, self._free, self._overload, self._leave]
+        while not stop.is_set():
+            for act in self._chance.sample(acts, len(acts)):
+                yield act
+                stop.wait(self._chance.uniform(0, PHASE_S / len(acts)))
+
+    def _load_and_unload(self):
+        """It is closed while it is being warmed, or has requests open."""
+        amount, device = self._chance.randrange(8), self._chance.choice(["core", "onnxruntime"])
+        warm = self._chance.sample(LEVELS, self._chance.randint(0, len(LEVELS)))
+        with (
+            contextlib.suppress(*KILLED_MEANWHILE),
+            self.client.load(models.add(amount), device=device, warm=warm) as model,
+        ):
+            for _ in range(self._chance.randrange(4)):
+                self._send(model, [models.X], models.X + amount)
+            self.acts["models loaded and unloaded"] += 1
+
+    def _free(self):
+        """The buffer is closed after its request, or while that is open."""
+        with (
+            contextlib.suppress(trilane.UnavailableError),
+            self.client.buffer(LARGE_BUFFER, np.float32) as buffer,
+        ):
+            buffer.array[:] = -1
+            buffer.array[self._chance.randrange(LARGE_BUFFER)] = largest = self._chance.random()
+            self._send(self._largest, [buffer], np.float32([largest]))
+            wait([self._open[-1][0]], self._chance.choice([0, 0.01, 1]))
+            self.acts["large buffers freed"] += 1
+
+    def _overload(self):
+        """More than the limit, of short and long requests, with timeouts that few can meet."""
+        priority = self._chance.choice(LEVELS)
+        for _ in range(MOST_OPEN * 3 // 2):
+            index = self._chance.randrange(len(JOBS))
+            terms = {"priority": priority, "timeout_ms": self._chance.choice([20, 100, 300, 300])}
+            self._send(self._work, JOBS[index], self._answers[index], notimode="interrupt", **terms)
+        self.acts["bursts of overload"] += 1
+
+    def _leave(self):
+        """Another client comes, fills the queues and leaves. Its requests are counted apart."""
+        jobs, heard = [], []
+        with (
+            contextlib.suppress(*KILLED_MEANWHILE),
+            trilane.connect(self._address, name="leaver") as client,
+        ):
+            work = client.load(WORK, device="core", timeout_ms=None)
+            for priority in LEVELS * (MOST_OPEN // 2):
+                jobs.append(work.submit(*JOBS[-1], priority=priority, callback=heard.append))
+            self.acts["clients that left with requests open"] += 1
+            self.acts["requests that they left open"] += sum(not job.done() for job in jobs)
+        until(lambda: len(heard) >= len(jobs), "every callback has run")
+        assert Counter(heard) == Counter(jobs), "each request has exactly one outcome"
+        for job in jobs:
+            with contextlib.suppress(*tuple(OUTCOMES)[1:]):
+                assert job.result(0)[0].tobytes() == self._answers[-1].tobytes()
 
 
 class Killer:
@@ -154,7 +273,8 @@ class Killer:
         moments = [self._chance.uniform(0, PHASE_S) for _ in range(10)]
         acts = [self._kill_child] * 9 + [self._kill_broker if kill_broker else self._kill_child]
         started = time.monotonic()
-        with script(DOOMED_APP, self._daemon.address, self._model_file) as doomed:
+        arguments = self._daemon.address, self._model_file, _subprocess_ids(self._daemon)
+        with script(DOOMED_APP, *arguments) as doomed:
             for moment, index in sorted(zip(moments, range(10), strict=True)):
                 time.sleep(max(started + moment - time.monotonic(), 0))
                 acts[index]()
@@ -175,6 +295,10 @@ class Killer:
         stop_being(family)
         self._daemon.start()
         self.kills["brokers"] += 1
+
+
+def _subprocess_ids(daemon):
+    return daemon.folder / "subprocesses"
 
 
 def _check_totals(totals):
@@ -200,9 +324,34 @@ def _phase(daemon, apps, killer, *, kill_broker):
             killer.rampage(kill_broker=kill_broker)
         finally:
             stop.set()
-        for future in acting:
-            future.result()
+            _wait_for(daemon, acting)
     assert kill_broker or _differences(daemon, apps) == before
+    ids = _subprocess_ids(daemon)
+    until(lambda: not busy_models.living_subprocesses(ids), "no subprocess outlives its request")
+
+
+def _wait_for(daemon, acting):
+    """An app may hang in a request without a timeout. Only the daemon's death frees its thread."""
+    if wait(acting, PATIENCE_S).not_done:
+        stats = daemon.stats()
+        daemon.kill()
+        raise AssertionError(f"requests hang: {stats['queues']}, {stats['workers']}")
+    for future in acting:
+        future.result()
+
+
+def _at_rest(daemon):
+    """The holdings of a daemon without clients, once two looks at them agree.
+
+    The images of the installed models stay, and the workers that ran them may have them mapped.
+    """
+
+    def steady():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            first = holdings(daemon)
+            return first == holdings(daemon) and first
+
+    return until(steady, "the daemon is at rest")
 
 
 def _footprint(daemon):
@@ -212,17 +361,21 @@ def _footprint(daemon):
     del client
     gc.collect()  # errors that were caught hold their frames, and so buffers
     me = psutil.Process()
-    held = at_rest(daemon), me.num_fds(), me.num_threads(), memfds(me), len(me.children())
+    held = _at_rest(daemon), me.num_fds(), me.num_threads(), memfds(me), len(me.children())
     return held, sum(process.memory_full_info().pss for process in daemon.processes()) / 1e6
 
 
 def run_chaos(seed, phases):
     """Raises if anything is amiss. Gives the counts."""
     cores = min(len(os.sched_getaffinity(0)), 2)
-    with Daemon(cores=cores, low_yields=False, max_client_requests=8) as daemon:
+    settings = {"max_client_requests": MOST_OPEN, **busy_models.installing(*INSTALLED)}
+    with Daemon(cores=cores, low_yields=False, **settings) as daemon:
+        (daemon.folder / "lock").touch()
+        (ids := _subprocess_ids(daemon)).mkdir()
         answers = undisturbed_answers(daemon)
         held, pss_before = _footprint(daemon)
-        apps = [App(daemon.address, f"app {i}", seed, answers) for i in range(APPS)]
+        apps = [App(daemon, f"app {i}", seed, answers) for i in range(APPS)]
+        apps.append(Neighbour(daemon, "neighbour", seed, answers))
         killer = Killer(daemon, seed)
         try:
             for phase in range(phases):
@@ -230,10 +383,14 @@ def run_chaos(seed, phases):
         finally:
             for app in apps:
                 app.client.close()
+            busy_models.kill_subprocesses(ids)  # of which there are none, unless a phase has failed
+        acts = sum((app.acts for app in apps), Counter())
+        acts["subprocesses started"] = busy_models.spawned_count(ids)
         outcomes = sum((app.outcomes for app in apps), Counter())
         del apps, app
         with contextlib.suppress(AssertionError):  # the comparison below says more
             until(lambda: _footprint(daemon)[0] == held)
         held_after, pss_after = _footprint(daemon)
         assert held_after == held, f"{held} became {held_after}"
-    return {"outcomes": outcomes, "kills": killer.kills, "pss_mb": (pss_before, pss_after)}
+    pss_mb = pss_before, pss_after
+    return {"outcomes": outcomes, "acts": acts, "kills": killer.kills, "pss_mb": pss_mb}
