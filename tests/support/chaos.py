@@ -340,11 +340,23 @@ def _wait_for(daemon, acting):
         future.result()
 
 
-def _at_rest(daemon):
-    """The holdings of a daemon without clients, once two looks at them agree.
+def _end_workers_of_installed_models(daemon):
+    """An installed model is never unloaded, so the workers that ran it may stay.
 
-    The images of the installed models stay, and the workers that ran them may have them mapped.
+    Check that they are few and hold no client's memory. With them gone, the daemon is as it began.
     """
+    until(lambda: set(_at_rest(daemon)["memfds"]) == {"trilane-image"}, "only images are left")
+    stats = daemon.stats()
+    installed = {model["id"] for model in stats["models"] if model["installed"]}
+    workers = [psutil.Process(w["pid"]) for w in stats["workers"] if installed & set(w["models"])]
+    assert len(workers) <= len(INSTALLED) * len(LEVELS) * stats["cores"], stats["workers"]
+    for worker in workers:
+        worker.kill()
+    stop_being(workers)
+
+
+def _at_rest(daemon):
+    """The holdings of a daemon without clients, once two looks at them agree."""
 
     def steady():
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -388,9 +400,10 @@ def run_chaos(seed, phases):
         acts["subprocesses started"] = busy_models.spawned_count(ids)
         outcomes = sum((app.outcomes for app in apps), Counter())
         del apps, app
+        _end_workers_of_installed_models(daemon)
         with contextlib.suppress(AssertionError):  # the comparison below says more
             until(lambda: _footprint(daemon)[0] == held)
         held_after, pss_after = _footprint(daemon)
-        assert held_after == held, f"{held} became {held_after}"
+        assert held_after == held, f"{held} became {held_after}: {daemon.stats()['workers']}"
     pss_mb = pss_before, pss_after
     return {"outcomes": outcomes, "acts": acts, "kills": killer.kills, "pss_mb": pss_mb}
