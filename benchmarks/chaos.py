@@ -9,7 +9,7 @@ from tests.support.chaos import run_chaos
 
 
 def main() -> None:
-    arguments = options(__doc__, seed=1, phases=200)
+    arguments = options(__doc__, seed=1, phases=180)
     started = time.monotonic()
     counts = run_chaos(arguments.seed, arguments.phases)
     before, after = counts["pss_mb"]

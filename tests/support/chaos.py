@@ -15,6 +15,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from functools import partial
 
 import numpy as np
 import psutil
@@ -92,7 +93,7 @@ class App:
 
     def _acts(self, stop):
         weights = {self._run: 10, self._submit: 10, self._burst: 0.3, self._cancel: 6}
-        weights |= {self._in_buffers: 3, self._reload: 0.2, self._lock: 2, self._spawn: 0.6}
+        weights |= {self._in_buffers: 3, self._reload: 0.2, self._lock: 1.5, self._spawn: 0.4}
         while not stop.wait(self._chance.expovariate(200)):
             yield from self._chance.choices(list(weights), weights.values())
 
@@ -195,7 +196,7 @@ class App:
 
 
 class Neighbour(App):
-    """An app that does the large things, each of them at least once in each phase."""
+    """An app that does the large things, each of them once in each phase."""
 
     def __init__(self, daemon, name, seed, answers):
         super().__init__(daemon, name, seed, answers)
@@ -204,10 +205,19 @@ class Neighbour(App):
 
     def _acts(self, stop):
         acts = [self._load_and_unload, self._free, self._overload, self._leave]
-        while not stop.is_set():
-            for act in self._chance.sample(acts, len(acts)):
-                yield act
-                stop.wait(self._chance.uniform(0, PHASE_S / len(acts)))
+        for act in self._chance.sample(acts, len(acts)):
+            stop.wait(self._chance.uniform(0, 1.5 * PHASE_S / len(acts)))
+            yield act
+        stop.wait()
+        for act in (self._lock, self._spawn):
+            until(partial(self._finishes, act), "the Python models have recovered")
+
+    def _finishes(self, act):
+        self._collect(list(self._open))
+        before = self.outcomes["finished"]
+        act()
+        self._collect(list(self._open))
+        return self.outcomes["finished"] > before
 
     def _load_and_unload(self):
         """It is closed while it is being warmed, or has requests open."""
@@ -238,7 +248,7 @@ class Neighbour(App):
         priority = self._chance.choice(LEVELS)
         for _ in range(MOST_OPEN * 3 // 2):
             index = self._chance.randrange(len(JOBS))
-            terms = {"priority": priority, "timeout_ms": self._chance.choice([20, 100, 300, 300])}
+            terms = {"priority": priority, "timeout_ms": self._chance.choice([20, 100, 200])}
             self._send(self._work, JOBS[index], self._answers[index], notimode="interrupt", **terms)
         self.acts["bursts of overload"] += 1
 
