@@ -9,9 +9,9 @@ from tests.support.chaos import run_chaos
 
 
 def main() -> None:
-    arguments = options(__doc__, seed=1, phases=180)
+    arguments = options(__doc__, seed=1, seconds=600)
     started = time.monotonic()
-    counts = run_chaos(arguments.seed, arguments.phases)
+    counts = run_chaos(arguments.seed, seconds=arguments.seconds)
     before, after = counts["pss_mb"]
     print_report(
         ["What", "Count"],

@@ -387,8 +387,8 @@ def _footprint(daemon):
     return held, sum(process.memory_full_info().pss for process in daemon.processes()) / 1e6
 
 
-def run_chaos(seed, phases):
-    """Raises if anything is amiss. Gives the counts."""
+def run_chaos(seed, phases=1, seconds=0):
+    """Go on for at least so many phases and seconds, and give the counts. Raises on any fault."""
     cores = min(len(os.sched_getaffinity(0)), 2)
     settings = {"max_client_requests": MOST_OPEN, **busy_models.installing(*INSTALLED)}
     with Daemon(cores=cores, low_yields=False, **settings) as daemon:
@@ -398,10 +398,11 @@ def run_chaos(seed, phases):
         held, pss_before = _footprint(daemon)
         apps = [App(daemon, f"app {i}", seed, answers) for i in range(APPS)]
         apps.append(Neighbour(daemon, "neighbour", seed, answers))
-        killer = Killer(daemon, seed)
+        killer, phase, end = Killer(daemon, seed), 0, time.monotonic() + seconds
         try:
-            for phase in range(phases):
+            while phase < phases or time.monotonic() < end:
                 _phase(daemon, apps, killer, kill_broker=phase % 4 == 0)
+                phase += 1
         finally:
             for app in apps:
                 app.client.close()
