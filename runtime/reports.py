@@ -93,8 +93,8 @@ class Profile(Struct, frozen=True):
 class Span(Struct, gc=False):
     """One unbroken stretch of a request on a core. Its times are on CLOCK_MONOTONIC.
 
-    ``began`` is "started" or "resumed", or "running" if it was under way when the trace began.
-    ``ended`` is "suspended" or the name of an outcome, or "running" if it has not ended.
+    ``began`` is "started", "resumed" or "moved", or "running" if it was under way when the trace began.
+    ``ended`` is "suspended", "moved" or the name of an outcome, or "running" if it has not ended.
     """
 
     core: int

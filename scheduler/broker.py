@@ -19,6 +19,7 @@ from trilane.scheduler.dispatcher import Dispatcher, Event
 from trilane.scheduler.errors import explain, wrong_route
 from trilane.scheduler.frontend.admission import check_burst, resolve
 from trilane.scheduler.frontend.segments import Segments
+from trilane.scheduler.host.topology import describe_cores
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.models.registry import ModelRegistry
 from trilane.scheduler.policy import events
@@ -43,7 +44,7 @@ class Broker:
         self.accepting = True
         self.requests: dict[int, OpenRequest] = {}
         self.bursts: dict[int, OpenRequest] = {}
-        self.cores = Cores(cpus)
+        self.cores = Cores(cpus, *describe_cores(cpus))
         policy = Scheduler(
             self.cores,
             order=settings.policy,
@@ -73,7 +74,7 @@ class Broker:
             events.Start: self._on_core_given,
             events.Resume: self._on_core_given,
             events.Move: self._on_moved,
-            events.PassOver: lambda _: None,
+            events.PassOver: self._on_passed_over,
             events.Suspend: self._on_suspended,
             events.Interrupt: lambda _: None,  # The pool has turned these two into its own actions.
             events.Kill: lambda _: None,
@@ -223,6 +224,9 @@ class Broker:
         if self.tracer.on:
             how = "started" if isinstance(action, events.Start) else "resumed"
             self.tracer.begin(request, action.core, how, self._now)
+
+    def _on_passed_over(self, pass_over: events.PassOver) -> None:
+        self.requests[pass_over.id].needed_s = pass_over.took_s
 
     def _on_moved(self, move: events.Move) -> None:
         if self.tracer.on:

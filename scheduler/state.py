@@ -114,6 +114,7 @@ class OpenRequest(Struct, eq=False, gc=False):
     segments: Collection[Segment]
     outputs: tuple[Output, ...] = ()
     spill: Fd | None = None
+    needed_s: float = 0.0  # If it was passed over, this is how long those like it had taken.
 
     def show(self, status: RequestStatus) -> None:
         """Write the status to the client's status table, which wakes nobody."""

@@ -14,8 +14,11 @@ from trilane.runtime.protocol.client import Failure, Message, Spec
 Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
 """What a fork server forks. Yielding workers give way to every other program."""
 
-INTERRUPT_SIGNAL = signal.SIGUSR1
-"""This follows each ``Interrupt``, to reach a worker whose main thread is in a native call."""
+INTERRUPT_SIGNAL = signal.SIGSTKFLT
+"""This follows each ``Interrupt``, to reach a worker whose main thread is in a native call.
+
+A model's subprocesses inherit it as blocked, so it is a signal that no program uses.
+"""
 
 # To a fork server, and back.
 

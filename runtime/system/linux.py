@@ -12,7 +12,6 @@ import errno
 import fcntl
 import functools
 import os
-import select
 import signal
 import socket
 import struct
@@ -165,13 +164,6 @@ def timer_set(fd: int, at: float | None) -> None:
     """Set a timer to a time on ``time.monotonic``'s clock, or stop it."""
     expiry = (0, 0) if at is None else divmod(int(at * 1e9) + 1, 10**9)
     _checked(_libc.timerfd_settime(fd, _TFD_TIMER_ABSTIME, struct.pack("4l", 0, 0, *expiry), None))
-
-
-def wait_readable(fd: int, seconds: float) -> None:
-    """Sleep until there is input or a signal, or for a time that is not rounded to milliseconds."""
-    timeout = struct.pack("ll", *divmod(int(seconds * 1e9), 10**9))
-    watched = ctypes.create_string_buffer(struct.pack("ihh", fd, select.POLLIN, 0))
-    _libc.ppoll(watched, ctypes.c_ulong(1), timeout, None)
 
 
 def set_affinity(threads: Iterable[int], cpus: Collection[int]) -> None:

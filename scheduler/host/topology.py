@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +66,21 @@ def read_text(path: Path) -> str:
 
 def _read_list(path: Path) -> frozenset[int]:
     return frozenset(parse_cpu_list(read_text(path)) or ())
+
+
+def describe_cores(
+    cores: Mapping[int, Sequence[int]], root: Path = SYSFS
+) -> tuple[dict[int, int], dict[int, set[int]]]:
+    """Return the speed and the siblings of each of the daemon's cores, which are groups of CPUs."""
+    core_of = {cpu: core for core, cpus in cores.items() for cpu in cpus}
+    topology = read_topology(core_of, root)
+    speeds = {core: min(topology.speed[cpu] for cpu in cpus) for core, cpus in cores.items()}
+    siblings = {
+        core: {core_of.get(other, core) for cpu in cpus for other in topology.siblings[cpu]}
+        - {core}
+        for core, cpus in cores.items()
+    }
+    return speeds, siblings
 
 
 def _classes(folders: Mapping[int, Path], file: str) -> dict[int, int]:

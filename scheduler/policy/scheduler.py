@@ -253,8 +253,10 @@ class Scheduler:
             else:
                 if victim is not None:
                     self._preempt(victim, entry, now)
+                    self._clear_a_better_core(victim.core, request.priority)
                 self._dequeue(entry)
                 backlog.deadlines.discard(request.id)
+                self.alarm = min(self.alarm, request.deadline)
                 self._give_core(entry, now)
 
     def _next_turn(self) -> tuple[Entry, Entry | None] | None:
@@ -280,7 +282,7 @@ class Scheduler:
         return {cap for cap, held in collections.Counter(caps).items() if cap and held >= cap.cores}
 
     def _victim_for(self, request: Request) -> Entry | None:
-        """Choose the lowest running request; of those, the youngest that has the best core.
+        """Choose the lowest running request, and of those the youngest.
 
         A request at its cap has to displace one that shares the cap, even if a core is free.
         """
@@ -291,8 +293,7 @@ class Scheduler:
             if self._cores.free:
                 return None
             candidates = self._running
-        grade = self._cores.grade
-        return max(candidates, key=lambda e: (-e.request.priority, grade(e.core), e.request.id))
+        return max(candidates, key=_precedence)
 
     def _preempt(self, victim: Entry, newcomer: Entry, now: float) -> None:
         if victim.pending_outcome is not None:
@@ -305,6 +306,17 @@ class Scheduler:
         victim.timings.preemptions += 1
         newcomer.timings.preemptions_caused += 1
         self._actions.append(events.Suspend(victim.request.id))
+
+    def _clear_a_better_core(self, freed: int, priority: Priority) -> None:
+        """If a lower request has a better core than the one that was freed, move it there."""
+        grade = self._cores.grade
+        if grade(freed) != self._cores.best_grade:
+            lower = [entry for entry in self._running if entry.request.priority < priority]
+            best = max(lower, key=lambda entry: grade(entry.core), default=None)
+            if best is not None and grade(best.core) > grade(freed):
+                self._cores.swap(best.core, freed)
+                best.core = freed
+                self._actions.append(events.Move(best.request.id, freed))
 
     def _dequeue(self, entry: Entry) -> None:
         entry.backlog.remove(entry)
@@ -327,7 +339,7 @@ class Scheduler:
         It takes a free one, or swaps with a request that comes after it.
         """
         cores = self._cores
-        order = sorted(self._running, key=lambda e: (-e.request.priority, e.request.id))
+        order = sorted(self._running, key=_precedence)
         before = {entry.request.id: entry.core for entry in order}
         for index, entry in enumerate(order):
             if cores.grade(entry.core) == cores.best_grade:
@@ -342,6 +354,11 @@ class Scheduler:
                 entry.core = best
         moved = (entry for entry in order if entry.core != before[entry.request.id])
         self._actions += [events.Move(entry.request.id, entry.core) for entry in moved]
+
+
+def _precedence(entry: Entry) -> tuple[int, int]:
+    """Sort the highest requests first, and within a priority the oldest."""
+    return -entry.request.priority, entry.request.id
 
 
 def _alarm_of(entry: Entry) -> float:

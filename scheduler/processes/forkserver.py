@@ -54,9 +54,7 @@ class Child(ABC):
     send: Callable[..., None]
     """Sends a message, and perhaps a descriptor. It may be called once the child is ready."""
 
-    def __init__(
-        self, fork_server: ForkServer, label: str, priority: Priority = Priority.MID
-    ) -> None:
+    def __init__(self, fork_server: ForkServer, label: str, priority: Priority) -> None:
         self.fork_server, self.label, self.priority = fork_server, label, priority
         self.pid: int | None = None
         self.killed = False

@@ -29,8 +29,8 @@ class WorkerProcess(Child):
         lane: Priority,
         notify: Callable[[events.Event], None],
     ) -> None:
-        super().__init__(fork_server, lane.name.lower())
-        self._worker, self._lane, self._notify = worker, lane, notify
+        super().__init__(fork_server, lane.name.lower(), lane)
+        self._worker, self._notify = worker, notify
         self._request: OpenRequest | None = None
         self._segments: set[Segment] = set()
         self._unmapping: deque[Segment] = deque()
@@ -109,7 +109,7 @@ class WorkerProcess(Child):
         self._notify(events.Disconnected(self._worker))
 
     def on_death(self, cause: str) -> None:
-        log.warning("a %s worker (pid %s) %s", self._lane.name, self.pid, cause)
+        log.warning("a %s worker (pid %s) %s", self.priority.name, self.pid, cause)
         self._notify(events.Died(self._worker, cause, self.fork_server.backoff.crash_looping))
 
 

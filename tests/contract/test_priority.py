@@ -119,16 +119,22 @@ def test_cores_are_used_before_anything_is_suspended_and_the_victim_can_move(ser
     work = devices.load(daemon.connect(), "work", device)
     old = daemon.start_endless(work, priority="low")
     young = daemon.start_endless(work, priority="low")
-    old_core, young_core = (daemon.worker_of(job)["core"] for job in (old, young))
-    assert sorted([old_core, young_core]) == daemon.stats()["cpus"]
+    cpus = daemon.stats()["cpus"]
+
+    def have_a_core_each(*jobs):
+        """They may swap at any moment, if another program is busy on one."""
+        pinned = [cores_of(daemon.worker_of(job)) for job in jobs]
+        return sorted(sorted(*each) for each in pinned) == [[cpu] for cpu in cpus]
+
+    until(lambda: have_a_core_each(old, young))
     assert daemon.stats()["totals"]["preemptions"] == 0
 
     high = daemon.start_endless(work, priority="high")
     assert (old.status, young.status) == (Status.RUNNING, Status.PAUSED)
-    assert os.sched_getaffinity(daemon.worker_of(high)["pid"]) == {young_core}
+    until(lambda: have_a_core_each(old, high))
 
     assert old.cancel()
-    assert cores_of(daemon.worker_of(young)) == [{old_core}]
+    until(lambda: have_a_core_each(young, high))
 
 
 @on_every_device

@@ -83,7 +83,8 @@ def test_a_request_does_not_wait_for_another_models_warm_up(daemon, client, add,
     assert [worker["pid"] for worker in until(warming)] == [before["pid"]], "a deadline killed it"
 
     slow.close()
-    assert len(daemon.settled()["workers"]) == 3
+    lanes = ["high", "low", "mid", "mid"]  # The two models that are left share two workers.
+    until(lambda: sorted(w["priority"] for w in daemon.settled()["workers"]) == lanes)
 
 
 def test_workers_map_one_image_and_drop_it_with_the_model(daemon, client):

@@ -34,7 +34,9 @@ def simulate(order, arrivals, timeout_s=0.5, cap=None):
             now, id, what = heapq.heappop(agenda)
             _, client, size, _ = arrivals[id]
             inputs = (Input(0, 0, "float32", (size,)),)
-            request = events.Request(id, client, Priority.MID, now, now + timeout_s, 1, "", inputs, cap)
+            request = events.Request(
+                id, client, Priority.MID, now, now + timeout_s, 1, "", inputs, cap
+            )
             event = events.Submitted(request) if what == "arrives" else events.Finished(id)
         for action in scheduler.handle(event, now):
             *_, work_s = arrivals[action.id]

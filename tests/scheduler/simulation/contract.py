@@ -219,7 +219,7 @@ class Fifo(Scheduler):
         else:
             assert len(running) == len(self.cores), "a core was free"
         lowest = [other for other in running if other.priority is min(s.priority for s in running)]
-        assert seen is max(lowest, key=lambda s: (self.allocator.grade(s.core), s.request.id))
+        assert seen is max(lowest, key=lambda other: other.request.id)
 
     def on_interrupt(self, action, seen):
         assert seen.state == "running" and seen.outcome and seen.interrupted_at is None
