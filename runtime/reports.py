@@ -93,7 +93,7 @@ class Profile(Struct, frozen=True):
 class Span(Struct, gc=False):
     """One unbroken stretch of a request on a core. Its times are on CLOCK_MONOTONIC.
 
-    ``began`` is "started", "resumed" or "moved", or "running" if it was under way when the trace began.
+    ``began`` is "started", "resumed" or "moved", or "running" if it is older than the trace.
     ``ended`` is "suspended", "moved" or the name of an outcome, or "running" if it has not ended.
     """
 

@@ -104,7 +104,10 @@ class WarmUps:
         return [Announce(reference) for reference in sorted(due)]
 
     def _able(self, target: Target) -> list[Worker]:
-        """List the workers that may begin to load a target now."""
+        """List the workers that may begin to load a target now.
+
+        One that alone has some model waits until the group's newest worker has that model too.
+        """
         model, lane = target
         members = self._lanes.members(lane, model.group)
         size = self.size_of(lane, model.group)
@@ -117,7 +120,16 @@ class WarmUps:
             missing, members = size - len(members), self._lanes.members(lane, None)
             for _ in range(missing - len(members)):
                 self._lanes.add(lane)
-        return [worker for worker in members if worker.is_unused and model.id not in worker.models]
+        cold = (worker for worker in members if worker.is_unused and model.id not in worker.models)
+        return [
+            worker for worker in cold if worker is members[-1] or self._is_covered(worker, members)
+        ]
+
+    def _is_covered(self, worker: Worker, members: list[Worker]) -> bool:
+        """Whether other workers have this one's models, as far as they are going to get them."""
+        others = [other for other in members if other is not worker and not other.preparing]
+        short = (m.id for m in worker.models.values() if Target(m, worker.lane) in self.cold)
+        return all(any(model in other.models for other in others) for model in short)
 
     def _progresses(self, target: Target) -> bool:
         """Whether a warm-up is under way, or waits only for what is known to be brief."""

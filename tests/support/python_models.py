@@ -1,6 +1,7 @@
 """Factories that the tests install with ``--model``."""
 
 import ctypes
+import fcntl
 import itertools
 import os
 import time
@@ -111,3 +112,30 @@ def stall():
         return x
 
     return run
+
+
+def hold_lock():
+    """Takes a file's lock, leaves a mark there, and computes until the file is emptied again.
+
+    With ``polls`` it waits for the lock as many libraries do, by trying it between sleeps.
+    """
+
+    def run(path, holds, polls):
+        with open(path.tobytes(), "ab", buffering=0) as file:
+            while True:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | (fcntl.LOCK_NB if polls else 0))
+                    break
+                except BlockingIOError:
+                    time.sleep(0.02)
+            file.write(b"x")
+            while holds and os.fstat(file.fileno()).st_size:
+                pass
+        return holds
+
+    return run
+
+
+def whoami():
+    """Answers with its worker's process id."""
+    return lambda _: np.array([os.getpid()])

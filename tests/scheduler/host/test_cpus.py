@@ -10,7 +10,7 @@ from trilane import InvalidArgumentError
 from trilane.runtime.config.settings import Settings
 from trilane.scheduler.host import cpus as host
 from trilane.scheduler.host.claims import Claims
-from trilane.scheduler.host.topology import read_topology
+from trilane.scheduler.host.topology import describe_cores, read_topology
 
 
 @pytest.fixture
@@ -173,3 +173,11 @@ def test_a_cpu_whose_idle_time_stands_still_is_busy(tmp_path, monkeypatch):
     write([100, 100, 100])
     monkeypatch.setattr(time, "sleep", lambda _: write([105, 100, 101]))
     assert host.busy_cpus(tmp_path / "stat") == {1, 2}
+
+
+def test_cores_are_described_as_groups_of_cpus(machine):
+    root = machine(range(24), HYBRID)
+    speeds, siblings = describe_cores({0: [0], 1: [1], 2: [2], 16: [16]}, root)
+    assert speeds == {0: 1, 1: 1, 2: 1, 16: 0}
+    assert siblings == {0: {1}, 1: {0}, 2: set(), 16: set()}
+    assert describe_cores({0: [0, 1], 2: [2, 16]}, root) == ({0: 1, 2: 0}, {0: set(), 2: set()})

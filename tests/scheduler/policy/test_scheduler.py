@@ -14,10 +14,12 @@ from trilane.scheduler.policy.events import (
     Cancelled,
     ClientLeft,
     Compiled,
+    Crowded,
     Failed,
     Finished,
     Interrupt,
     Kill,
+    Move,
     Report,
     Request,
     Resume,
@@ -27,7 +29,7 @@ from trilane.scheduler.policy.events import (
     Ticked,
     Timings,
 )
-from trilane.scheduler.policy.scheduler import INTERRUPT_GRACE_S, Scheduler
+from trilane.scheduler.policy.scheduler import BATCH, INTERRUPT_GRACE_S, REST_S, Scheduler
 
 LOW, MID, HIGH = Priority
 FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT
@@ -169,3 +171,37 @@ def test_fair_shares_time_not_turns_and_an_idle_app_saves_nothing_up():
         handle(Finished(running.pop()))
     assert collections.Counter(served[:110]) == pytest.approx({1: 10, 2: 100}, abs=1)
     assert collections.Counter(served[110:]) == pytest.approx({1: 10, 2: 100, 3: 100}, abs=2)
+
+
+def test_a_high_request_does_not_wait_for_a_mass_of_low_ones_to_expire():
+    scheduler = scheduler_with(
+        submitted(0, MID), *(submitted(n, LOW, deadline=5) for n in range(1, 1000))
+    )
+    assert len(scheduler.handle(Ticked(), now=5)) == BATCH
+    assert scheduler.handle(submitted(1000, HIGH, at=5), now=5) == [Suspend(0), start(1000, core=0)]
+    assert scheduler.alarm == 5 + REST_S
+
+
+def test_a_departure_cancels_the_running_request_first_and_the_rest_in_batches():
+    scheduler = scheduler_with(*(submitted(n, MID) for n in range(100)))
+    actions = scheduler.handle(ClientLeft(1), now=1)
+    assert actions[0] == Interrupt(0) and len(actions) == 1 + BATCH
+    while scheduler.alarm <= 1:
+        actions += scheduler.handle(Ticked(), now=1)
+    assert actions[1:] == [Report(n, CANCELLED) for n in range(1, 100)]
+
+
+def test_requests_take_whole_fast_cores_then_slow_ones_and_then_siblings():
+    speeds, siblings = {0: 1, 1: 1, 2: 1, 3: 1, 4: 0}, {0: [1], 1: [0], 2: [3], 3: [2]}
+    scheduler = Bare(Cores(range(5), speeds, siblings))
+    cores = [scheduler.handle(submitted(n, MID), now=0)[0].core for n in range(5)]
+    assert [{0, 1}, {2, 3}] == sorted(({c, *siblings[c]} for c in cores[:2]), key=min)
+    assert cores[2] == 4
+
+
+def test_a_request_moves_off_a_crowded_core_and_a_higher_one_takes_the_better():
+    scheduler = Bare(Cores([0, 1]))
+    assert scheduler.handle(submitted(1, LOW), now=0) == [start(1, core=1)]
+    assert scheduler.handle(Crowded(frozenset({1})), now=1) == [Move(1, core=0)]
+    assert scheduler.handle(submitted(2, LOW), now=1) == [start(2, core=1)]
+    assert scheduler.handle(submitted(3, HIGH), now=1) == [Suspend(2), Move(1, 1), start(3, core=0)]

@@ -7,6 +7,7 @@ from trilane import Priority, RequestStatus
 from trilane.scheduler.policy.events import Cancelled
 from trilane.scheduler.pool import events
 from trilane.scheduler.pool.limits import IDLE_S, PATIENCE_S, TRIAL_PATIENCES
+from trilane.scheduler.pool.models import MAX_APART
 
 LOW, MID, HIGH = Priority
 FINISHED, FAILED = RequestStatus.FINISHED, RequestStatus.FAILED
@@ -186,3 +187,40 @@ def test_the_history_replays_to_the_same_state(world):
         return [(w.id, w.state, set(w.models), w.since) for w in dispatcher.pool.lanes]
 
     assert state(again) == state(world.dispatcher)
+
+
+@pytest.mark.parametrize("cores", [[0], [0, 1], [0, 1, 2]])
+def test_a_model_keeps_a_warm_worker_while_others_are_warmed_in_its_lane(cores):
+    world = World(cores)
+    camera = world.add_model()
+    world.warm(camera, HIGH)
+    world.catch_up()
+    others = [world.add_model() for _ in range(3)]
+    for model in others:
+        world.warm(model, HIGH)
+    world.tick()
+    while able := list(filter(world.can_step, world.alive)):
+        assert any(camera in process.models and not process.task for process in world.alive)
+        world.step(able[0])
+        world.deliver(able[0])
+        world.tick()
+    warm = [process.models for process in world.alive if process.lane is HIGH]
+    assert warm == [{camera, *others}] * max(len(cores), 2)
+
+
+def test_a_blocked_warm_up_lets_a_suspended_one_go_on(world):
+    world.send(Cancelled(world.submit(world.add_model(), LOW)))
+    world.send(Cancelled(world.submit(world.add_model(), HIGH)))
+    world.tick()
+    (blocked,) = (process for process in world.alive if process.computes)
+    world.survey(blocked)
+    world.tick()
+    assert [process.lane for process in world.alive if process.computes] == [LOW]
+
+
+def test_only_so_many_models_get_workers_of_their_own(world):
+    for _ in range(MAX_APART + 10):
+        world.devices[model := world.add_model(device="python")] = "plug-in"
+        world.warm(model, MID)
+        world.catch_up()
+    assert sum(process.lane is MID for process in world.alive) == MAX_APART + 2

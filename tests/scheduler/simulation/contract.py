@@ -177,7 +177,7 @@ class Fifo(Scheduler):
         return [other for other in self.waiting() if other.priority is seen.priority]
 
     def on_passover(self, action, seen):
-        """Only a request that has too little time left, by some run of its model, loses its turn."""
+        """Only a request with too little time left, by a run of its model, loses its turn."""
         assert seen.state == "queued" and not seen.passed_over and not seen.outcome
         assert seen.request.deadline - self.now < 1.5 * action.took_s
         assert action.took_s <= self.longest_s[seen.request.model] + 1e-9
@@ -189,7 +189,7 @@ class Fifo(Scheduler):
         seen.core = action.core
 
     def check_placement(self):
-        """No request is on a worse core than one that is free, or that a lower one has settled on."""
+        """No request that has settled is on a worse core than a free one, or a lower one's."""
         grade = self.allocator.grade
         for seen in self.having("running"):
             better = [c for c in self.cores if grade(c) > grade(seen.core)]
