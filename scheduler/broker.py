@@ -213,6 +213,8 @@ class Broker:
         failed = submit.model in client.failed_loads
         status = RequestStatus.FAILED if failed else RequestStatus.REJECTED
         outcome = Outcome(submit.request, status, Failure.of(error))
+        if client.gone:
+            outcome = Outcome(submit.request, status := RequestStatus.CANCELLED)
         client.direct.get(submit.direct, client.lifeline).send(outcome)
         self.counters.record(client, submit, None, status, events.Timings())
 

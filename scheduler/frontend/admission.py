@@ -25,6 +25,8 @@ def resolve(client: Client, submit: Submit) -> tuple[ModelRef, Collection[Segmen
         return _look_up(client, submit)
     except KeyError:
         client.lifeline.drain()  # The Load or Attach that it names may be unread so far.
+    if client.gone:  # The lifeline's end was unread too.
+        raise InvalidArgumentError("this client has left.")
     if failure := client.failed_loads.get(submit.model):
         raise failure.to_error()
     try:
