@@ -86,8 +86,9 @@ class _Visitor(Neighbour):
         return total / MB
 
     def finding(self) -> Finding:
-        text = f"{self.happened('visits')} times; workers grew by {self._grown_mb:,.0f} MB"
-        return Finding(f"{text}, and kept {self._left_mb:,.0f}", self._left_mb < self._SLACK_MB)
+        grown = f"the workers' private memory grew by {self._grown_mb:,.0f} MB"
+        text = f"{self.happened('visits')} times; {grown}, of which {self._left_mb:,.0f} stayed"
+        return Finding(text, self._left_mb < self._SLACK_MB)
 
 
 class Pages(_Visitor):

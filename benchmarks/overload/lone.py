@@ -74,6 +74,8 @@ def measure(ms: float, seconds: float) -> list[list[object]]:
         client = daemon.connect(name="lone")
         model = client.load(models.work(), device="core", warm=list(sides))
         inputs = work.core_inputs(model, ms)
+        for priority in sides:  # so that each worker has planned for this shape
+            list(model.map([inputs] * 2 * work.CORES, priority=priority))
         for _ in range(math.ceil(1.2 * seconds)):
             for priority, (idle, busy) in sides.items():
                 submit = partial(model.submit, *inputs, priority=priority)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from benchmarks.overload import work
-from benchmarks.support.arrivals import Submit, closed_loop, finished_per_s, open_loop
+from benchmarks.support.arrivals import Submit, closed_loop, finished_per_s, open_loop, runs_within
 from benchmarks.support.harness import yes_or_no
 from tests.support import models
 from tests.support.daemon import Daemon
@@ -23,11 +23,13 @@ HEADERS = [
     "Policy",
     "Capacity, a second",
     *(f"At {factor}x" for factor in FACTORS),
+    "Core time that they had",
     "At least 85%, and some long ones",
 ]
 CAPTION = """\
 The share of the capacity, in work, that finishes within the timeout. For a mix, the brackets have
-the share of the long requests that finish, and of the short ones."""
+the share of the long requests that finish, and of the short ones. The share of the cores' time that
+went to requests that finished is a cross-check, which ignores drift in the machine's speed."""
 MIXES = {"equal": [50], "mixed": [25, 25, 25, 25, 150], "alike": [25, 25, 25, 25, 150]}
 """The requests' milliseconds. In "alike", short and long requests have inputs of one shape."""
 
@@ -66,6 +68,8 @@ class Tally:
 
     capacity: float = 0.0
     served: float = 0.0
+    core_s: float = 0.0
+    useful_s: float = 0.0
     sent: Counter[float] = field(default_factory=Counter)
     finished: Counter[float] = field(default_factory=Counter)
 
@@ -73,6 +77,8 @@ class Tally:
         arrivals = open_loop(traffic.kinds(), rate, _FILLING_S + seconds, work.TIMEOUT_MS)
         rates = finished_per_s(arrivals, _FILLING_S, _FILLING_S + seconds)
         self.served += traffic.in_requests(rates)
+        self.core_s += work.CORES * seconds
+        self.useful_s += sum(s for _, s in runs_within(arrivals, _FILLING_S, _FILLING_S + seconds))
         for kind, ms in traffic.cost_ms.items():
             self.sent[ms] += rate / len(traffic.cost_ms)
             self.finished[ms] += rates[kind]
@@ -116,6 +122,7 @@ def measure(device: str, mix: str, policy: str, seconds: float) -> list[list[obj
             f"`{policy}`",
             f"{sum(capacities) / len(capacities):.0f}",
             *(tally.cell() for tally in tallies.values()),
+            ", ".join(f"{tally.useful_s / tally.core_s:.0%}" for tally in tallies.values()),
             yes_or_no(all(tally.is_good() for tally in tallies.values())),
         ]
     ]

@@ -62,17 +62,22 @@ def _collect(sent: list[tuple[Arrival, trilane.Job]]) -> list[Arrival]:
     return [arrival for arrival, _ in sent]
 
 
-def finished_per_s(arrivals: list[Arrival], start_s: float, end_s: float) -> Counter[Submit]:
-    """Return the rate at which each kind finished in a span that counts from the first submission.
+def runs_within(
+    arrivals: list[Arrival], start_s: float, end_s: float
+) -> Iterator[tuple[Arrival, float]]:
+    """Yield each finished request with the seconds of its run that lie in a span.
 
-    A request that ran across an end of the span counts by the part of its run that lies within.
+    The span counts from the first submission.
     """
     start, end = arrivals[0].sent_at + start_s, arrivals[0].sent_at + end_s
-    rates: Counter[Submit] = Counter()
     for arrival in arrivals:
-        if arrival.finished_at is not None:
-            within_s = min(arrival.finished_at, end) - max(
-                arrival.finished_at - arrival.run_s, start
-            )
-            rates[arrival.kind] += max(within_s, 0) / arrival.run_s / (end - start)
+        if (finished_at := arrival.finished_at) is not None:
+            yield arrival, max(min(finished_at, end) - max(finished_at - arrival.run_s, start), 0)
+
+
+def finished_per_s(arrivals: list[Arrival], start_s: float, end_s: float) -> Counter[Submit]:
+    """Return the rate at which each kind finished in a span. One across its end counts in part."""
+    rates: Counter[Submit] = Counter()
+    for arrival, within_s in runs_within(arrivals, start_s, end_s):
+        rates[arrival.kind] += within_s / arrival.run_s / (end_s - start_s)
     return rates
