@@ -8,7 +8,6 @@ import numpy as np
 
 import trilane
 from benchmarks.support.arrivals import Submit
-from benchmarks.support.harness import p50
 from tests.support import busy_models, models
 from tests.support.daemon import Daemon
 
@@ -21,13 +20,14 @@ def start_daemon(policy: str = "fifo") -> Daemon:
 
 
 def run_ms(submit: Submit) -> float:
-    return p50([submit(timeout_ms=None).result().run_ms for _ in range(3)])
+    """Return the least of a few runs' times, since whatever disturbs a run makes it longer."""
+    return min(submit(timeout_ms=None).result().run_ms for _ in range(4))
 
 
 def core_inputs(model: trilane.Model, ms: float) -> tuple[np.ndarray, np.ndarray]:
     """Find the inputs with which ``models.work`` takes about that long on this machine."""
     size = 128
-    for _ in range(2):
+    for _ in range(3):
         ratio = ms / run_ms(partial(model.submit, *models.job_of(size)))
         size = max(8 * round(size * ratio ** (1 / 3) / 8), 8)
     return models.job_of(size)
