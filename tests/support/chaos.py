@@ -332,9 +332,12 @@ def _phase(daemon, apps, killer, *, kill_broker):
         acting = [threads.submit(app.act_until, stop) for app in apps]
         try:
             killer.rampage(kill_broker=kill_broker)
+        except BaseException:
+            daemon.kill()  # which frees the apps' threads
+            raise
         finally:
             stop.set()
-            _wait_for(daemon, acting)
+        _wait_for(daemon, acting)
     assert kill_broker or _differences(daemon, apps) == before
     ids = _subprocess_ids(daemon)
     until(lambda: not busy_models.living_subprocesses(ids), "no subprocess outlives its request")
