@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trilane.runtime.config.settings import Settings
-from trilane.runtime.constraints import STATUS_NAMES, RequestStatus
+from trilane.runtime.constraints import STATUS_NAMES, Priority, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.client import Failure, Outcome, Submit
@@ -21,6 +21,7 @@ from trilane.scheduler.frontend.admission import check_burst, resolve
 from trilane.scheduler.frontend.segments import Segments
 from trilane.scheduler.host.topology import describe_cores
 from trilane.scheduler.io.loop import Loop
+from trilane.scheduler.models.compile_pauses import CompilePauses
 from trilane.scheduler.models.registry import ModelRegistry
 from trilane.scheduler.policy import events
 from trilane.scheduler.policy.scheduler import Scheduler
@@ -62,6 +63,8 @@ class Broker:
         self._survey = Survey(
             loop, cpus, self.cores, self.dispatcher.pool.lanes, self.processes, self.decide
         )
+        self._compilers = self.fork_servers.compilers.children.values()
+        self._compile_pauses = CompilePauses(loop, self._compilers, self._compilers_are_in_the_way)
         self._loop = loop
         self._segments = Segments(settings, self.processes)
         self._waiting: list[Event] = []
@@ -98,6 +101,8 @@ class Broker:
             history = self.dispatcher.describe_history()
             raise RuntimeError(f"the broker failed after these events:\n{history}") from error
         self._now = 0.0
+        if self._compilers:
+            self._compile_pauses.update()
         if self._waiting:
             waiting, self._waiting = self._waiting, []
             for later in waiting:
@@ -155,6 +160,12 @@ class Broker:
     def close(self) -> None:
         self.processes.close()
         self.fork_servers.close()
+
+    def _compilers_are_in_the_way(self) -> bool:
+        """Whether a request above LOW runs, and the compilers have no two free cores each."""
+        running = (self.requests[request].submit for request in self.cores.holders.values())
+        is_urgent = any(submit.priority > Priority.LOW for submit in running)
+        return is_urgent and len(self.cores.free) < 2 * len(self._compilers)
 
     def _release_holdings(self, client: Client) -> Iterator[None]:
         for segment_id in list(client.segments):

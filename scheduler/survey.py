@@ -17,8 +17,10 @@ from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.worker import Worker
 from trilane.scheduler.processes.workers import WorkerProcesses
 
-_FIRST_S, _PERIOD_S = 0.001, 0.01
-"""The survey comes this soon after work begins, and then this often until it has ended."""
+_PERIOD_S = 0.01
+"""A survey comes this long after work begins, and then this often until it has ended."""
+_STALE_S, _SOON_S = 0.2, 0.001
+"""If the last survey is stale, the next comes soon. Each costs a running request up to 0.2 ms."""
 _MAX_DUTY = 0.02
 """Where a survey is slow, as with many cores, it comes less often, to take only this share."""
 _STALLED = 0.1
@@ -71,14 +73,15 @@ class Survey:
         self._windows = {core: _Window() for core in cpus}
         self._samples: dict[int, _Sample] = {}
         self._blocked: frozenset[int] = frozenset()
-        self._taken_at = self._not_before = 0.0
+        self._taken_at, self._period_s = 0.0, _PERIOD_S
         self.is_off = True
         self.turn_on()
 
     def turn_on(self) -> None:
         if self.is_off:
             self.is_off = False
-            self._loop.call_later(max(_FIRST_S, self._not_before - time.monotonic()), self._take)
+            is_stale = time.monotonic() - self._taken_at > _STALE_S
+            self._loop.call_later(_SOON_S if is_stale else self._period_s, self._take)
 
     def _take(self) -> None:
         now, cpu_time, cores = time.monotonic(), time.thread_time(), self._cores
@@ -87,7 +90,7 @@ class Survey:
         blocked = frozenset(self._look_at_workers(now)).intersection(w.id for w in busy)
         crowded = self._judge_cores(now) if cores.count > 1 else cores.crowded
         self._taken_at, self.is_off = now, True
-        self._not_before = now + max(_PERIOD_S, (time.thread_time() - cpu_time) / _MAX_DUTY)
+        self._period_s = max(_PERIOD_S, (time.thread_time() - cpu_time) / _MAX_DUTY)
         if crowded or cores.crowded or cores.differ_in_speed:
             self._notify(Crowded(crowded))
         if blocked or self._blocked:

@@ -21,7 +21,7 @@ from trilane.clients.transport.status_table import StatusTable
 from trilane.clients.transport.stream_tally import StreamTally
 from trilane.clients.transport.watchdog import Watchdog
 from trilane.runtime.config.address import Address
-from trilane.runtime.constraints import Constraints, RequestStatus
+from trilane.runtime.constraints import Constraints, Priority, RequestStatus
 from trilane.runtime.errors import NotSupportedError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import DONT_WAIT, MAX_MESSAGE_BYTES, Channel, encode
@@ -126,12 +126,15 @@ class Connection:
 
     def submit(self, submit: messages.Submit, on_outcome: OnOutcome) -> None:
         """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread."""
-        packet = self._pack(submit)
+        packet = encode(submit, self._max_message_bytes)
         with self._lock:
             if not self.ended.is_set():
+                # On a full machine, ZeroMQ's I/O thread may wait milliseconds for a CPU.
+                is_urgent = submit.priority is Priority.HIGH and not self._requests
                 self._requests[submit.request] = on_outcome
                 self._watchdog.expect(submit)
-                self._request_socket.send(packet)
+                if not (is_urgent and self.direct_connections.offer(packet)):
+                    self._request_socket.send(self._token + packet)
                 return
         on_outcome(self._final_outcome(submit.request), None)
 

@@ -10,7 +10,7 @@ import threading
 
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import Address
-from trilane.runtime.protocol.channel import Channel
+from trilane.runtime.protocol.channel import DONT_WAIT, Channel
 from trilane.runtime.protocol.client import MAX_DIRECT_CONNECTIONS, RESPONSES, Join
 
 _MAX_OPEN = MAX_DIRECT_CONNECTIONS // 2  # the broker may be slow to notice those that were closed
@@ -53,6 +53,21 @@ class DirectConnections:
             with contextlib.suppress(OSError):  # then reading from it says what happened
                 direct.channel.send(Join(self._token, direct.number))
             return direct
+
+    def offer(self, packet: bytes) -> bool:
+        """Send a request whose outcome is to come on the lifeline, if that takes no waiting.
+
+        A connection that has just been opened is left for the next time, since the broker may not
+        know it yet, and a later request could then overtake this one.
+        """
+        with self._lock:
+            if self._idle:
+                with contextlib.suppress(OSError):
+                    self._idle[-1].channel.send_packet(packet, None, DONT_WAIT)
+                    return True
+            elif direct := self.take():
+                self.give_back(direct)
+            return False
 
     def give_back(self, direct: DirectConnection) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from trilane.runtime import errors
 from trilane.runtime.config.settings import KIB, MIB
+from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import decode
@@ -80,6 +81,8 @@ class ClientConnections:
             message = decode(CLIENT_MESSAGES, packet[TOKEN_BYTES:])
             if _may_have_overtaken(client, message):
                 self._catch_up(partial(_has_arrived, client, message))
+            elif isinstance(message, messages.Submit) and message.priority is Priority.HIGH:
+                _read_direct(client)  # The request before it may have been sent there.
             self._broker.on_request(client, message)
         except TrilaneError as error:
             self._on_leaving(client, error)
@@ -245,10 +248,14 @@ def _may_have_overtaken(client: Client, message: Message) -> bool:
     return isinstance(message, messages.Cancel) and message.request not in client.requests
 
 
-def _has_arrived(client: Client, message: Message) -> bool:
-    """Read a client's direct connections, and say whether what the message names is known then."""
+def _read_direct(client: Client) -> None:
     for connection in list(client.direct.values()):
         connection.drain()
+
+
+def _has_arrived(client: Client, message: Message) -> bool:
+    """Read a client's direct connections, and say whether what the message names is known then."""
+    _read_direct(client)
     return not _may_have_overtaken(client, message)
 
 

@@ -15,6 +15,9 @@ from trilane.scheduler.heap import IdHeap
 _NEVER = 2.0**32  # A later time, in seconds, would overflow the kernel's.
 _SLICE_S = 0.0002
 """Work that is spread takes about this long in each turn."""
+_STRETCH_S, _NAP_S = 0.0007, 0.00007
+"""After such a stretch of work the loop naps, unless there is input. Nothing preempts the broker
+between the kernel's ticks, so the threads that carry requests to it could not run on its CPU."""
 
 
 class Loop:
@@ -32,6 +35,7 @@ class Loop:
         self._clock = linux.timer_create()
         """It ends a sleep. It is set again only for an earlier time, so most turns leave it be."""
         self._rings_at = _NEVER
+        self._due_since = self._was_due_at = 0.0
         self.watch(self._clock, self._on_ring)
 
     def watch(self, fd: int, handler: Callable[[int], object]) -> None:
@@ -73,16 +77,29 @@ class Loop:
         if timers.lowest < wake_at:
             wake_at = timers.lowest
         if wake_at < self._rings_at:
-            if wake_at <= time.monotonic():
-                timeout = 0
+            if wake_at > (now := time.monotonic()):
+                self._ring_at(wake_at)
+            elif self._needs_a_nap(now):
+                self._ring_at(now + _NAP_S)
             else:
-                self._rings_at = wake_at
-                linux.timer_set(self._clock, wake_at)
+                timeout = 0
         for fd, mask in self._epoll.poll(timeout, 64):
             if handler := self._handlers.get(fd):
                 handler(mask)
         if not timeout:
             self._fire_timers()
+
+    def _needs_a_nap(self, now: float) -> bool:
+        """Whether work has been due in every turn for a while. The next call starts afresh."""
+        if now > self._was_due_at + _STRETCH_S:
+            self._due_since = now
+        naps = now > self._due_since + _STRETCH_S
+        self._was_due_at = 0.0 if naps else now
+        return naps
+
+    def _ring_at(self, at: float) -> None:
+        self._rings_at = at
+        linux.timer_set(self._clock, at)
 
     def _on_ring(self, _: int) -> None:
         os.read(self._clock, 8)

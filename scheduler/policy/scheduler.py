@@ -28,8 +28,8 @@ INTERRUPT_GRACE_S = 0.015
 """How long an interrupted request may take to end before its worker is killed."""
 BATCH = 8
 """The most queued requests that one step ends or passes over. The rest wait for the next."""
-REST_S = 0.001
-"""While a higher request runs, the next step waits this long, to leave that request the CPU."""
+MASS, REST_S = 1024, 0.004
+"""With so many open and a higher request running, steps are this far apart, to leave it the CPU."""
 SETTLE_S = 0.002
 """A request that has had its core for less than this is not worth a swap."""
 
@@ -188,7 +188,8 @@ class Scheduler:
 
     def _come_back(self, priority: Priority, now: float) -> None:
         """Set the alarm for the rest of a priority's work."""
-        rests = any(entry.request.priority > priority for entry in self._started.values())
+        is_mass = self._backlogs[priority].open > MASS
+        rests = is_mass and any(entry.request.priority > priority for entry in self._running)
         self.alarm = min(self.alarm, now + REST_S * rests)
 
     def _stop(self, entry: Entry, outcome: RequestStatus, now: float) -> None:

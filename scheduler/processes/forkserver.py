@@ -60,7 +60,7 @@ class Child(ABC):
         self.killed = False
         self.connection: Connection[Reply] | None = None
         self._pidfd: Fd | None = None
-        self._has_several_cpus = False
+        self._has_several_cpus = len(fork_server.cpus) > 1
         self.id = fork_server.add(self)
 
     @abstractmethod
@@ -172,7 +172,7 @@ class ForkServer:
         self._has_forked = False
         self._process: subprocess.Popen[bytes] | None = None
         self._connection: Connection[Exited] | None = None
-        self._children: dict[int, Child] = {}
+        self.children: dict[int, Child] = {}
         self._ids = itertools.count()
         self.backoff = Backoff()
 
@@ -182,17 +182,17 @@ class ForkServer:
 
         This is false while none is wanted, since only a successful start resets the backoff.
         """
-        return self.backoff.crash_looping and bool(self._children)
+        return self.backoff.crash_looping and bool(self.children)
 
     def add(self, child: Child) -> int:
         """Fork a child once the backoff allows it, and return its id."""
         child_id = next(self._ids)
-        self._children[child_id] = child
+        self.children[child_id] = child
         self._loop.call_later(self.backoff.not_before - time.monotonic(), lambda: self._fork(child))
         return child_id
 
     def remove(self, child: Child) -> None:
-        self._children.pop(child.id, None)
+        self.children.pop(child.id, None)
 
     def succeeded(self) -> None:
         self.backoff.succeeded()
@@ -223,7 +223,7 @@ class ForkServer:
 
     def close(self) -> None:
         """Kill every child, and give the process a moment to reap them."""
-        for child in list(self._children.values()):
+        for child in list(self.children.values()):
             child.kill()
         if self._connection is not None and self._process is not None:
             self._connection.close()
@@ -245,7 +245,7 @@ class ForkServer:
             child.died(f"could not be started: {error.strerror}")
 
     def _on_exit(self, exited: Exited, _: Fd | None) -> None:
-        if child := self._children.get(exited.child):
+        if child := self.children.get(exited.child):
             if child.pid is None:
                 self.backoff.failed(time.monotonic())
             child.died(_describe_exit(exited.code))
@@ -258,7 +258,7 @@ class ForkServer:
         self._reap(self._process)
         self._connection = self._process = None
         self.backoff.failed(time.monotonic())
-        orphans = [child for child in self._children.values() if child.connection]
+        orphans = [child for child in self.children.values() if child.connection]
         for child in orphans:  # Or the first one's death could start a request on the second.
             child.on_disconnect()
         for child in orphans:

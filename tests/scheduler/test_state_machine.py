@@ -295,6 +295,7 @@ class Daemon(RuleBasedStateMachine):
 def small_batches(monkeypatch):
     """These histories have few requests, so a batch must be small for some to be left over."""
     monkeypatch.setattr(scheduler, "BATCH", 2)
+    monkeypatch.setattr(scheduler, "MASS", 1)
 
 
 def test_no_history_breaks_a_promise():

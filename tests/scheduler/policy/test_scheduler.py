@@ -175,10 +175,10 @@ def test_fair_shares_time_not_turns_and_an_idle_app_saves_nothing_up():
 
 def test_a_high_request_does_not_wait_for_a_mass_of_low_ones_to_expire():
     scheduler = scheduler_with(
-        submitted(0, MID), *(submitted(n, LOW, deadline=5) for n in range(1, 1000))
+        submitted(0, MID), *(submitted(n, LOW, deadline=5) for n in range(1, 2000))
     )
     assert len(scheduler.handle(Ticked(), now=5)) == BATCH
-    assert scheduler.handle(submitted(1000, HIGH, at=5), now=5) == [Suspend(0), start(1000, core=0)]
+    assert scheduler.handle(submitted(2000, HIGH, at=5), now=5) == [Suspend(0), start(2000, core=0)]
     assert scheduler.alarm == 5 + REST_S
 
 
