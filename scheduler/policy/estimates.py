@@ -12,8 +12,8 @@ HALF_LIFE_S = 1.0
 """The longest run is forgotten at this rate, as shorter ones finish."""
 FRESH = 0.8
 """A request with this share of its timeout left gets a try, so a wrong estimate is corrected."""
-RETRY_S = 0.5
-"""After a run has missed its deadline, there is no such try for this long, or as long as it ran."""
+RETRY_S = 0.6
+"""While runs miss their deadlines, such tries are this far apart, and one runs at a time."""
 _MAX_ESTIMATES = 4096
 
 
@@ -23,25 +23,30 @@ class Estimate:
     def __init__(self, longest_s: float) -> None:
         self.longest_s = longest_s
         self._finished_at = -math.inf
-        self._retry_at = -math.inf
+        self._retry_at: float | None = None  # It is set from a miss until a run finishes.
 
     def is_late(self, request: Request, now: float) -> bool:
         """Whether the request would probably miss its deadline if it started now."""
         left_s = request.deadline - now
         if left_s >= MARGIN * self.longest_s:
             return False
-        return now < self._retry_at or left_s < FRESH * (request.deadline - request.submitted_at)
+        is_fresh = left_s >= FRESH * (request.deadline - request.submitted_at)
+        return not is_fresh or now < (self._retry_at or 0)
+
+    def started(self, request: Request, now: float) -> None:
+        if self._retry_at is not None:
+            self._retry_at = max(now + RETRY_S, request.deadline)
 
     def finished(self, took_s: float, now: float) -> None:
         self.longest_s = max(
             took_s, self.longest_s * 0.5 ** ((now - self._finished_at) / HALF_LIFE_S)
         )
-        self._finished_at, self._retry_at = now, -math.inf
+        self._finished_at, self._retry_at = now, None
 
     def missed(self, took_s: float, waited_s: float, now: float) -> None:
         """Note a run that timed out. It needed more than it got, so the next may wait less."""
         self.longest_s = max(self.longest_s, took_s + waited_s / 2)
-        self._finished_at, self._retry_at = now, now + max(RETRY_S, took_s)
+        self._finished_at, self._retry_at = now, self._retry_at or now - took_s + RETRY_S
 
 
 class Estimates:

@@ -258,6 +258,8 @@ class Scheduler:
                 self._dequeue(entry)
                 backlog.deadlines.discard(request.id)
                 self.alarm = min(self.alarm, request.deadline)
+                if estimate and entry.status is PENDING:
+                    estimate.started(request, now)
                 self._give_core(entry, now)
 
     def _next_turn(self) -> tuple[Entry, Entry | None] | None:

@@ -3,6 +3,8 @@
 import collections
 import concurrent.futures
 import random
+import signal
+import threading
 import time
 
 import numpy as np
@@ -216,3 +218,14 @@ def test_nothing_touches_a_buffer_after_the_outcome(daemon, client, work, suspen
         daemon.settled()
         work.run(*QUICK)
         assert (view[::1024] == -1).all()
+
+
+def test_submits_that_the_broker_reads_after_their_client_has_closed_are_cancelled(serve):
+    daemon = serve()
+    with daemon.connect() as client:
+        work = client.load(models.work(), device="core", timeout_ms=None)
+        daemon.start_endless(work)
+        daemon.process.send_signal(signal.SIGSTOP)
+        jobs = [work.submit(client.buffer(4, "float32"), [4, 4]) for _ in range(30)]
+        threading.Timer(0.2, daemon.process.send_signal, [signal.SIGCONT]).start()
+    assert all(job.cancelled() for job in jobs)
