@@ -173,11 +173,15 @@ class ModelDropped(Message):
 
 
 class Done(Message):
-    """A request has ended, or with no ``request`` a trial run. Carries any spilled outputs."""
+    """A request has ended, or with no ``request`` a trial run. Carries any spilled outputs.
+
+    A worker that ``is_spent`` could not get back the memory of a failed run, and must be replaced.
+    """
 
     request: int | None
     outputs: tuple[wire.Output, ...] = ()
     failure: Failure | None = None
+    is_spent: bool = False
 
 
 Task: TypeAlias = wire.Load | Install | wire.QuerySupport | wire.QueryDevices | CheckPlugins

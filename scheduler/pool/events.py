@@ -42,6 +42,7 @@ class Done(WorkerEvent):
     """The worker has ended its request or its trial run, perhaps because it was interrupted."""
 
     failure: Failure | None = None
+    is_spent: bool = False  # The failure has left it unfit for more work.
 
 
 class Disconnected(WorkerEvent):

@@ -142,7 +142,11 @@ class Pool:
 
     def _on_done(self, done: events.Done, now: float) -> None:
         worker = self.lanes.by_id.get(done.worker)
-        if worker is None or not worker.hear(done, now):
+        if worker is None:
+            return
+        if done.is_spent:
+            self._terminate(worker, now)
+        elif not worker.hear(done, now):
             return
         if worker.preparing is not None:
             worker.preparing.trial_ended, worker.preparing = True, None

@@ -97,7 +97,7 @@ class WorkerProcess(Child):
                 if reply.request != request.id:
                     return
                 request.outputs, request.spill, self._request = reply.outputs, fd, None
-            self._notify(events.Done(self._worker, reply.failure))
+            self._notify(events.Done(self._worker, reply.failure, reply.is_spent))
         elif isinstance(reply, messages.SegmentDropped) and self._unmapping:
             self._unmapping.popleft().drop_holder()
         elif isinstance(reply, messages.ModelLoaded):

@@ -182,3 +182,12 @@ def test_a_buffer_that_cannot_be_mapped_is_a_lack_of_resources(serve):
     with pytest.raises(trilane.ResourceExhaustedError, match=r"refused to map 256\.0 MiB"):
         add.run(client.buffer([64 * MIB], np.float32))
     np.testing.assert_array_equal(add.run(X)[0], X + 1)
+
+
+def test_a_worker_that_has_leaked_its_address_space_is_replaced(serve):
+    daemon = serve(**devices.installing("leak"))
+    leak = daemon.connect().model("leak", timeout_ms=None)
+    limit_address_space(daemon, 400 * MIB)
+    with pytest.raises(trilane.ResourceExhaustedError):
+        leak.run(np.array(1))
+    assert leak.run(np.array(0))[0].shape == (1,)

@@ -136,6 +136,18 @@ def hold_lock():
     return run
 
 
+def leak():
+    """Given anything but 0, it takes address space until there is none, and keeps it."""
+    kept = []
+
+    def run(flag):
+        while flag:
+            kept.append(np.empty(2**24, np.uint8))
+        return np.empty(2**26, np.uint8)[:1]
+
+    return run
+
+
 def whoami():
     """Answers with its worker's process id."""
     return lambda _: np.array([os.getpid()])

@@ -73,11 +73,16 @@ class Surplus:
         """Charge nobody for what has changed since the last run: a load, a warm-up or a trim."""
         self._last = self._at_rest = self._meter.read()
 
+    @property
+    def room(self) -> float:
+        """The address space that ``ulimit -v`` left at the last reading."""
+        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+        return math.inf if limit == resource.RLIM_INFINITY else limit - self._last.mapped
+
     def is_cramped(self, *, ran_short: bool) -> bool:
         """Whether ``ulimit -v`` applies, and a run has lacked memory or half the room is taken."""
-        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-        taken = self._last.mapped - self._at_rest.mapped
-        return limit != resource.RLIM_INFINITY and (ran_short or taken > limit - self._last.mapped)
+        room, taken = self.room, self._last.mapped - self._at_rest.mapped
+        return room != math.inf and (ran_short or taken > room)
 
     def _update(self) -> None:
         self.due_at = min((x.expires_at for x in self._accounts.values()), default=math.inf)

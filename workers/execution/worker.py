@@ -104,11 +104,18 @@ class Worker:
     def _serve_request(self, run: Run) -> None:
         self._started = started = time.monotonic()
         started_cpu_s = time.thread_time()
-        self._broker.send(*self._run(run))
+        done, spill = self._run(run)
+        if self._ran_short:
+            room = self._housekeeper.surplus.room
+            self._after_run(run, time.thread_time() - started_cpu_s)
+            # An engine may leak what it was allocating, and every later request would then fail.
+            done.is_spent = self._housekeeper.surplus.room < room / 2
+        self._broker.send(done, spill)
+        del spill
         self._unwound, ended = None, time.monotonic()
         if self._awake_until != math.inf:
             self._awake_until = ended + min(ended - started, self._linger_s)
-        if self._ran_short or ended - started > LONG_RUN_S:
+        if ended - started > LONG_RUN_S:
             self._after_run(run, time.thread_time() - started_cpu_s)
 
     def _drop_segment(self, segment: Segment) -> None:

@@ -131,7 +131,9 @@ class World:
             process.models |= set() if failure else {task.model}
             process.replies.append(pool.Loaded(process.id, failure))
         else:
-            process.replies.append(pool.Done(process.id, failure if kind is None else None))
+            failure = failure if kind is None else None
+            is_spent = failure is not None and task.request % 2 == 0
+            process.replies.append(pool.Done(process.id, failure, is_spent))
 
     def die(self, process, crash_looping=False):
         process.dead = True
