@@ -218,7 +218,9 @@ class Broker:
         if ref.max_cores:
             cap = ref.max_cores // self.settings.cores_per_worker
             for_policy.cap = events.Cap(client.id, ref.id, cap)
-        self.decide(events.Submitted(for_policy, ref.model.compiled is None))
+        if ref.held or ref.model.compiled is None:
+            ref.held[request_id] = None
+        self.decide(events.Submitted(for_policy, request_id in ref.held))
 
     def _refuse(self, client: Client, submit: Submit, error: TrilaneError) -> None:
         failed = submit.model in client.failed_loads
@@ -286,6 +288,7 @@ class Broker:
         client, ref = request.client, request.ref
         del client.requests[request.submit.request]
         self.bursts.pop(request.id, None)
+        ref.held.pop(request.id, None)
         ref.users -= 1
         if ref.closed:
             self.registry.release(ref)

@@ -160,8 +160,10 @@ class _Daemon:
         self._notifier.ready(self._loop)
         while broker.accepting:
             turn(broker.tick())
-        while (wake_at := broker.tick()) and broker.requests and time.monotonic() < self._stop_at:
+        wake_at = broker.tick()
+        while broker.requests and time.monotonic() < self._stop_at:
             turn(min(wake_at, self._stop_at))
+            wake_at = broker.tick()
 
     def on_signal(self, number: int) -> None:
         """A first SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""

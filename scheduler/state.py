@@ -97,6 +97,8 @@ class ModelRef:
     model: Model
     warm: tuple[Priority, ...] = ()
     max_cores: int | None = None
+    held: dict[int, None] = field(default_factory=dict)
+    """The requests that wait for its compilation, or behind those, the oldest first."""
     users: int = 0
     closed: bool = False
 

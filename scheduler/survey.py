@@ -86,7 +86,8 @@ class Survey:
     def _take(self) -> None:
         now, cpu_time, cores = time.monotonic(), time.thread_time(), self._cores
         # A burst sleeps between its runs, and keeps its core all the same.
-        busy = [w for w in self._lanes if w.is_busy and not self._processes[w.id].is_in_burst]
+        working = (worker for worker in self._lanes if worker.is_busy or worker.request)
+        busy = [worker for worker in working if not self._processes[worker.id].is_in_burst]
         blocked = frozenset(self._look_at_workers(now)).intersection(w.id for w in busy)
         crowded = self._judge_cores(now) if cores.count > 1 else cores.crowded
         self._taken_at, self.is_off = now, True
@@ -119,12 +120,15 @@ class Survey:
         run_s, wait_s = times.run_s - last.times.run_s, times.wait_s - last.times.wait_s
         elapsed_s = now - self._taken_at
         stalled = worker.is_busy and worker.since == last.since and run_s < _STALLED * elapsed_s
+        is_blocked = False
         if stalled and usage.is_runnable(pid):
             wait_s = elapsed_s
+        elif stalled and not (is_blocked := usage.is_asleep(pid)):
+            run_s = elapsed_s  # Another of its threads, or a subprocess, does the work.
         if core not in self._cores.loans or core not in self._cores.holders:  # Or we crowd it.
             self._windows[core].run_s += run_s
             self._windows[core].wait_s += min(wait_s, elapsed_s)
-        return stalled and usage.is_asleep(pid)
+        return is_blocked
 
     def _judge_cores(self, now: float) -> frozenset[int]:
         crowded, idle_times = set(self._cores.crowded), usage.idle_times()

@@ -55,7 +55,7 @@ class DirectConnections:
             return direct
 
     def offer(self, packet: bytes) -> bool:
-        """Send a request whose outcome is to come on the lifeline, if that takes no waiting.
+        """Send a request whose outcome is to come on the lifeline, if an idle connection has room.
 
         A connection that has just been opened is left for the next time, since the broker may not
         know it yet, and a later request could then overtake this one.

@@ -39,6 +39,8 @@ def resolve(client: Client, submit: Submit) -> tuple[ModelRef, Collection[Segmen
 def _look_up(client: Client, submit: Submit) -> tuple[ModelRef, Collection[Segment]]:
     ref, known = client.models[submit.model], client.segments
     if ref.closed:
+        if failure := client.failed_loads.get(submit.model):
+            raise failure.to_error()
         raise InvalidArgumentError(f"this client has no model {submit.model}.")
     segments = {known[tensor.segment] for tensor in submit.inputs + submit.outputs}
     if channel := submit.burst:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
@@ -212,7 +212,7 @@ class ModelRegistry:
         self._notify(
             pool.WarmUpWanted((client.id, ref.id), ref.model.id, ref.warm, compiled.device)
         )
-        released = (policy.Compiled(each, ref.model.id) for each in _requests_on(client, ref))
+        released = (policy.Compiled(each, ref.model.id) for each in _take_held(ref))
         self._loop.spread(map(self._notify, released))
 
     def _on_no_model(
@@ -230,7 +230,7 @@ class ModelRegistry:
         else:
             failure = Failure.of(InvalidArgumentError(f"{ref.id} is a query, and not a model."))
             client.lifeline.send(result, fd)
-        failed = (policy.Failed(each, failure) for each in _requests_on(client, ref))
+        failed = (policy.Failed(each, failure) for each in _take_held(ref))
         self._loop.spread(map(self._notify, failed))
 
     def _why_not_installed(self, name: str, failure: Failure) -> TrilaneError:
@@ -247,6 +247,8 @@ def _size_of(query: ModelQuery, source: Fd | None) -> int:
     return shm.sealed_size(source, frozen=True) if has_file else 0
 
 
-def _requests_on(client: Client, ref: ModelRef) -> list[int]:
-    requests = client.requests.values() if ref.users else ()
-    return [request.id for request in requests if request.ref is ref]
+def _take_held(ref: ModelRef) -> Iterator[int]:
+    """Yield the held requests in order, including any that are held meanwhile."""
+    while ref.held:
+        del ref.held[request_id := next(iter(ref.held))]
+        yield request_id

@@ -116,7 +116,9 @@ class Backlog:
         if not self.has_caps:
             return self._first_of(self._queues[None])
         allowed = (queues for cap, queues in self._queues.items() if cap not in full)
-        return min(filter(None, map(self._first_of, allowed)), key=self._rank, default=None)
+        first = min(filter(None, map(self._first_of, allowed)), key=self._rank, default=None)
+        ahead = self.order.ahead_of(first.request) if first and first.tier == QUEUED else None
+        return first if ahead is None else self._entries[ahead]
 
     def overdue(self, now: float) -> Iterator[Entry]:
         """Yield the requests that are to end without starting. End each before taking the next."""

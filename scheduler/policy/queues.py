@@ -33,6 +33,10 @@ class Fifo:
         """Return what orders the request. Of equal ranks, the oldest request comes first."""
         return request.id
 
+    def ahead_of(self, request: Request) -> int | None:
+        """Return a request that precedes this one, which is queued elsewhere, whatever its rank."""
+        return None
+
     def for_one_client(self) -> Fifo:
         """Return an empty queue that has this order for the requests of a single client."""
         return type(self)()
@@ -95,6 +99,10 @@ class Fair(Fifo):
 
     def rank(self, request: Request) -> float:
         return max(self._served_s.get(request.client, 0.0), self._floor_s)
+
+    def ahead_of(self, request: Request) -> int | None:
+        oldest = self._queues[request.client].first() if request.client in self._queues else None
+        return oldest if oldest is not None and oldest < request.id else None
 
     def for_one_client(self) -> Fifo:
         return Fifo()

@@ -80,6 +80,6 @@ def test_closing_waits_for_the_request_and_for_views(daemon, client, add, work):
     blocker.cancel()
     assert job.result()[0].tolist() == [6] * 4
     until(lambda: len(daemon.stats()["models"]) == 1)
-    assert buffers() == 2 and view.tolist() == [5] * 4
+    assert "trilane-buffer" in memfds(daemon.processes()[0]) and view.tolist() == [5] * 4
     del view
     until(lambda: buffers() == 0)

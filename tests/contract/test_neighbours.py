@@ -93,11 +93,11 @@ def test_a_closed_models_own_workers_exit(serve):
 
 
 @pytest.mark.parametrize("polls", [NO, YES], ids=["waiting", "polling"])
-@pytest.mark.parametrize("bystanders", [0, 1])
+@pytest.mark.parametrize(("bystanders", "power"), [(0, "balanced"), (1, "balanced"), (0, "save")])
 def test_a_suspended_model_goes_on_while_a_higher_one_waits_for_its_lock(
-    serve, tmp_path, polls, bystanders
+    serve, tmp_path, polls, bystanders, power
 ):
-    daemon = serve(**SETTINGS, **INSTALLED)
+    daemon = serve(power=power, **SETTINGS, **INSTALLED)
     client, file = daemon.connect(), tmp_path / "lock"
     model, path = client.model("hold_lock", timeout_ms=None), path_tensor(file)
     low = model.submit(path, YES, NO, priority="low")

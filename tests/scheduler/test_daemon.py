@@ -25,17 +25,20 @@ def exits_cleanly(daemon, family):
     assert os.listdir(daemon.address) == ["lock"] and daemon.log == ""
 
 
-def test_sigterm_finishes_what_is_open_and_refuses_the_rest(serve):
-    daemon = serve(drain_ms=600_000)
+@pytest.mark.parametrize("power", ["balanced", "save"])
+def test_sigterm_finishes_what_is_open_and_refuses_the_rest(serve, power):
+    daemon = serve(drain_ms=600_000, power=power)
     client = daemon.connect()
     work = client.load(models.work(), device="core", timeout_ms=None)
     blocker, queued = daemon.start_endless(work), work.submit(*FINITE)
-    until(lambda: daemon.stats()["queues"]["mid"])
+    expiring = work.submit(*QUICK, timeout_ms=500)
+    until(lambda: daemon.stats()["totals"]["submitted"] == 3)
     family = daemon.processes()
     for process in family:  # as a service manager may
         process.terminate()
     refusal = until(lambda: work.submit(*QUICK, priority="high").exception())
     assert isinstance(refusal, trilane.UnavailableError) and "shutting down" in str(refusal)
+    assert isinstance(expiring.exception(), trilane.RequestTimeoutError)
     assert blocker.cancel() and queued.result()[0].shape == (384,)
     exits_cleanly(daemon, family)
 

@@ -42,6 +42,8 @@ class Chores:
         """Take this many steps at once, or else all that are left."""
         for _ in itertools.islice(iter(self._step, False), steps):
             pass
+        if not self._queue:
+            self.due_at = math.inf
 
     def _step(self) -> bool:
         """Take one step, and return whether there was one to take."""

@@ -72,7 +72,10 @@ class Housekeeper:
             self.unmapping.hurry(2 + segment.size // pages.STEP_BYTES)
 
     def drop_segment(self, segment: Segment) -> None:
+        is_brief = self.unmapping.due_at == math.inf and segment.size <= pages.STEP_BYTES
         self.unmapping.add(self._unmap(segment))
+        if is_brief:
+            self.unmapping.hurry()
         self._update()
 
     def drop_model(self, model_id: int, model: LoadedModel) -> None:

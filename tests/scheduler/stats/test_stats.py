@@ -56,9 +56,10 @@ def test_the_map_shows_who_runs_who_is_suspended_and_who_waits(serve):
     assert model["device"] == "core"
 
     client.close()
+    until(lambda: (app := daemon.stats()["apps"][0])["allocated_bytes"] == app["freed_bytes"] > 0)
     report = daemon.settled()
     (app,) = report["apps"]
-    assert app["status"] == "terminated" and app["allocated_bytes"] == app["freed_bytes"] > 0
+    assert app["status"] == "terminated"
     usage = {row["priority"]: row for row in report["usage"]}
     assert (usage["mid"]["finished"], usage["mid"]["cancelled"]) == (1, 1)
     assert usage["high"]["preemptions_caused"] == 1 and usage["low"]["paused_ms"] > 0
