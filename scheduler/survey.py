@@ -21,6 +21,8 @@ _PERIOD_S = 0.01
 """A survey comes this long after work begins, and then this often until it has ended."""
 _STALE_S, _SOON_S = 0.2, 0.001
 """If the last survey is stale, the next comes soon. Each costs a running request up to 0.2 ms."""
+_BRISK_S, _BRISK_PERIOD_S = 0.001, 0.1
+"""While all tasks are this short, nothing is holding them up, and surveys are this far apart."""
 _MAX_DUTY = 0.02
 """Where a survey is slow, as with many cores, it comes less often, to take only this share."""
 _STALLED = 0.1
@@ -85,6 +87,9 @@ class Survey:
 
     def _take(self) -> None:
         now, cpu_time, cores = time.monotonic(), time.thread_time(), self._cores
+        if now < self._taken_at + _BRISK_PERIOD_S and not self._blocked and self._is_brisk(now):
+            self._loop.call_later(self._period_s, self._take)
+            return
         # A burst sleeps between its runs, and keeps its core all the same.
         working = (worker for worker in self._lanes if worker.is_busy or worker.request)
         busy = [worker for worker in working if not self._processes[worker.id].is_in_burst]
@@ -99,6 +104,11 @@ class Survey:
             self._notify(Blocked(blocked))
         if any(worker.core is not None for worker in busy):
             self.turn_on()
+
+    def _is_brisk(self, now: float) -> bool:
+        """Whether tiny requests are following each other, and no work has lasted any longer."""
+        recent = [now - worker.since < _BRISK_S for worker in self._lanes if worker.is_busy]
+        return all(recent) and any(now - worker.since < _BRISK_S for worker in self._lanes)
 
     def _look_at_workers(self, now: float) -> list[int]:
         """Add each worker's time to its core's window, and return the ids of the blocked ones."""

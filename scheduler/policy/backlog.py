@@ -58,6 +58,8 @@ class Backlog:
         self._estimates = Estimates()
         self._owed: set[Estimate] = set()
         self.open = self.waiting = 0
+        self.caps = 0
+        """How many caps have requests waiting."""
         self.by_client: dict[int, dict[int, Entry]] = {}
         self.departed: set[int] = set()
         """The clients that have left, and whose requests are not all cancelled yet."""
@@ -67,10 +69,6 @@ class Backlog:
     @property
     def queued(self) -> int:
         return self.waiting - sum(len(queues[SUSPENDED]) for queues in self._queues.values())
-
-    @property
-    def has_caps(self) -> bool:
-        return len(self._queues) > 1
 
     def add(self, entry: Entry) -> None:
         """Queue a request that has not started."""
@@ -86,6 +84,7 @@ class Backlog:
         request = entry.request
         if request.cap not in self._queues:
             self._queues[request.cap] = _queues_around(self.order.for_one_client())
+            self.caps += 1
         self._queues[request.cap][tier].put(request)
         entry.tier = tier
         self.waiting += 1
@@ -98,6 +97,7 @@ class Backlog:
         self.waiting -= 1
         if cap is not None and not any(self._queues[cap]):
             del self._queues[cap]
+            self.caps -= 1
         if self._owed and not self.waiting:
             self._owed.clear()
 
@@ -113,7 +113,7 @@ class Backlog:
 
     def first(self, full: Container[Cap | None]) -> Entry | None:
         """Return the request whose turn it is, leaving out those whose cap is ``full``."""
-        if not self.has_caps:
+        if not self.caps:
             return self._first_of(self._queues[None])
         allowed = (queues for cap, queues in self._queues.items() if cap not in full)
         first = min(filter(None, map(self._first_of, allowed)), key=self._rank, default=None)

@@ -268,11 +268,16 @@ class Scheduler:
             backlog = self._backlogs[priority]
             if not backlog.waiting:
                 continue
-            if not self._cores.free and all(e.request.priority >= priority for e in self._running):
-                return None
-            full = self._full_caps(priority) if backlog.has_caps else ()
-            if entry := backlog.first(full):
-                return entry, self._victim_for(entry.request)
+            free = self._cores.free
+            if not free:
+                for running in self._cores.holders.values():
+                    if self._entries[running].request.priority < priority:
+                        break
+                else:
+                    return None
+            if entry := backlog.first(self._full_caps(priority) if backlog.caps else ()):
+                request = entry.request
+                return entry, None if free and not request.cap else self._victim_for(request)
         return None
 
     @property

@@ -59,6 +59,8 @@ class Worker:
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
         self._housekeeper = Housekeeper(broker, self._models)
         self._started = 0.0
+        self._cpu_s = 0.0
+        """The CPU clock after the last long run. Reading it for each would slow tiny ones."""
         self._ran_short = False
         """Whether the last request failed for want of memory."""
         self._awake_until = 0.0
@@ -103,11 +105,10 @@ class Worker:
 
     def _serve_request(self, run: Run) -> None:
         self._started = started = time.monotonic()
-        started_cpu_s = time.thread_time()
         done, spill = self._run(run)
         if self._ran_short:
             room = self._housekeeper.surplus.room
-            self._after_run(run, time.thread_time() - started_cpu_s)
+            self._after_run(run)
             # An engine may leak what it was allocating, and every later request would then fail.
             done.is_spent = self._housekeeper.surplus.room < room / 2
         self._broker.send(done, spill)
@@ -116,15 +117,17 @@ class Worker:
         if self._awake_until != math.inf:
             self._awake_until = ended + min(ended - started, self._linger_s)
         if ended - started > LONG_RUN_S:
-            self._after_run(run, time.thread_time() - started_cpu_s)
+            self._after_run(run)
 
     def _drop_segment(self, segment: Segment) -> None:
         self._bindings = {key: x for key, x in self._bindings.items() if segment not in x.used}
         self._housekeeper.drop_segment(segment)
 
-    def _after_run(self, run: Run, cpu_s: float) -> None:
+    def _after_run(self, run: Run) -> None:
         """Account for a run's memory. If address space is short, give back what can be spared."""
-        self._housekeeper.record(run, cpu_s)
+        before_s, self._cpu_s = self._cpu_s, time.thread_time()
+        took_s = min(self._cpu_s - before_s, time.monotonic() - self._started)
+        self._housekeeper.record(run, took_s)
         ran_short, self._ran_short = self._ran_short, False
         if self._housekeeper.surplus.is_cramped(ran_short=ran_short):
             self._bindings.clear()
