@@ -19,6 +19,7 @@ from trilane.scheduler.host.topology import (
     read_text,
     read_topology,
 )
+from trilane.scheduler.host.usage import idle_times
 
 _MOST_CPUS = 8192  # Linux supports no more.
 _WATCH_S = 0.05
@@ -120,17 +121,12 @@ def _permitted_cpus() -> set[int]:
     return permitted
 
 
-def busy_cpus(stat: Path = Path("/proc/stat")) -> set[int]:
+def busy_cpus(stat: str = "/proc/stat") -> set[int]:
     """Watch the CPUs for a moment, and return those that were idle for less than half of it."""
-
-    def idle_s() -> dict[int, float]:
-        rows = (line.split() for line in _words(stat, separator="\n")[1:] if line.startswith("cpu"))
-        ticks = {int(row[0][3:]): int(row[4]) + int(row[5]) for row in rows}  # idle and iowait
-        return {cpu: count / os.sysconf("SC_CLK_TCK") for cpu, count in ticks.items()}
-
-    before = idle_s()
+    before = idle_times(stat)
     time.sleep(_WATCH_S)
-    return {cpu for cpu, after in idle_s().items() if after - before.get(cpu, 0) < _WATCH_S / 2}
+    after = idle_times(stat)
+    return {cpu for cpu in after if after[cpu] - before.get(cpu, 0) < _WATCH_S / 2}
 
 
 def cpu_quota(

@@ -20,9 +20,9 @@ class Times(NamedTuple):
     wait_s: float
 
 
-def idle_times() -> dict[int, float]:
+def idle_times(stat: str = "/proc/stat") -> dict[int, float]:
     """Return how long each CPU has been idle, to a hundredth of a second."""
-    rows = (line.split() for line in _read("/proc/stat").split(b"\nintr")[0].splitlines()[1:])
+    rows = (line.split() for line in _read(stat).split(b"\nintr")[0].splitlines()[1:])
     return {
         int(row[0][3:]): (int(row[4]) + int(row[5])) * _TICK_S
         for row in rows

@@ -172,7 +172,7 @@ def test_a_cpu_whose_idle_time_stands_still_is_busy(tmp_path, monkeypatch):
 
     write([100, 100, 100])
     monkeypatch.setattr(time, "sleep", lambda _: write([105, 100, 101]))
-    assert host.busy_cpus(tmp_path / "stat") == {1, 2}
+    assert host.busy_cpus(str(tmp_path / "stat")) == {1, 2}
 
 
 def test_cores_are_described_as_groups_of_cpus(machine):
