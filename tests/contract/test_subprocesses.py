@@ -75,13 +75,19 @@ def test_subprocesses_are_suspended_and_resumed_with_their_worker(start, cores):
 def test_subprocesses_move_to_another_core_with_their_worker(serve):
     daemon = serve(cores=2, low_yields=False, **installing("spawner"))
     work = daemon.connect().load(models.work(), device="core")
-    mid = daemon.start_endless(work)
-    other_core = daemon.worker_of(mid)["core"]
-    with spawning(daemon, WAYS, "low") as (_, _, spawned):
-        assert all(other_core not in process.cpu_affinity() for process in spawned)
-        daemon.start_endless(work, priority="high")
-        assert mid.cancel()
-        until(lambda: all(process.cpu_affinity() == [other_core] for process in spawned))
+    with spawning(daemon, WAYS, "low") as (job, worker, spawned):
+        first = spawned[0].cpu_affinity()
+
+        def move():
+            """Resume the worker on the other core. Placement may swap it back, so this repeats."""
+            mid, high = daemon.start_endless(work), daemon.start_endless(work, priority="high")
+            assert mid.cancel()
+            daemon.worker_of(job, priority="low")
+            moved = all(first != each.cpu_affinity() == worker.cpu_affinity() for each in spawned)
+            assert high.cancel()
+            return moved
+
+        until(move, "the subprocesses have followed their worker")
 
 
 @pytest.mark.parametrize("end", ["cancelled", "daemon stops"])
