@@ -123,6 +123,9 @@ class Broker:
             return
         if isinstance(message, Submit):
             self._submit(client, message)
+        elif isinstance(message, messages.Submits):
+            for submit in message.submits:
+                self.on_request(client, submit)
         elif not isinstance(message, messages.Cancel):
             raise wrong_route(message)
         elif request := client.requests.get(message.request):

@@ -24,10 +24,11 @@ MAX_RANK = 32
 MAX_NAME_CHARS = 128
 MAX_DIRECT_CONNECTIONS = 16
 MAX_PROFILE_RUNS = 1000
+MAX_BUNDLE = 32
 _MAX_ERROR_CHARS = 8000
 
-MAX_CORES, STREAMS = "max_cores", "streams"
-CAPABILITIES = MAX_CORES, STREAMS
+MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
+CAPABILITIES = MAX_CORES, STREAMS, BUNDLES
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
@@ -262,6 +263,12 @@ class Submit(Message):
     burst: BurstChannel | None = None
 
 
+class Submits(Message):
+    """A bundle: several ``Submit`` in one packet, which count as if they had come one by one."""
+
+    submits: Annotated[tuple[Submit, ...], Meta(min_length=1, max_length=MAX_BUNDLE)]
+
+
 class Cancel(Message):
     """Cancel a request. The only answer is that request's ``Outcome``."""
 
@@ -317,7 +324,10 @@ class QueryResult(Message, tag="informed"):
 
 
 class Outcome(Message):
-    """A request has ended. ``overloaded`` says that the same request may be accepted later."""
+    """A request has ended. ``overloaded`` says that the same request may be accepted later.
+
+    ``cores`` is the most that it held at once. A daemon without helper threads leaves it out.
+    """
 
     request: int
     status: RequestStatus
@@ -328,13 +338,20 @@ class Outcome(Message):
     run_ms: float = 0.0
     paused_ms: float = 0.0
     preemptions: int = 0
+    cores: int = 1
+
+
+class Outcomes(Message):
+    """A bundle of outcomes that carry no file, for requests that came in bundles."""
+
+    outcomes: tuple[Outcome, ...]
 
 
 Greeting: TypeAlias = Hello | Join
 ModelQuery: TypeAlias = Load | Use | QuerySupport | QueryDevices
 ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim | StreamCounts
-RequestMessage: TypeAlias = Submit | Cancel
-Response: TypeAlias = Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome
+RequestMessage: TypeAlias = Submit | Submits | Cancel
+Response: TypeAlias = Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome | Outcomes
 
 CLIENT_MESSAGES: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     Greeting | ControlMessage | RequestMessage

@@ -79,9 +79,10 @@ class ClientConnections:
             return  # Its client has left, or it was meant for an earlier daemon.
         try:
             message = decode(CLIENT_MESSAGES, packet[TOKEN_BYTES:])
-            if _may_have_overtaken(client, message):
-                self._catch_up(partial(_has_arrived, client, message))
-            elif isinstance(message, messages.Submit) and message.priority is Priority.HIGH:
+            first = message.submits[0] if isinstance(message, messages.Submits) else message
+            if _may_have_overtaken(client, first):
+                self._catch_up(partial(_has_arrived, client, first))
+            elif isinstance(first, messages.Submit) and first.priority is Priority.HIGH:
                 _read_direct(client)  # The request before it may have been sent there.
             self._broker.on_request(client, message)
         except TrilaneError as error:
