@@ -95,6 +95,7 @@ class Span(Struct, gc=False):
 
     ``began`` is "started", "resumed" or "moved", or "running" if it is older than the trace.
     ``ended`` is "suspended", "moved" or the name of an outcome, or "running" if it has not ended.
+    A helper's stretch begins with "borrowed" and ends with "returned".
     """
 
     core: int

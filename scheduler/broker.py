@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import STATUS_NAMES, Priority, RequestStatus
-from trilane.runtime.errors import InvalidArgumentError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
-from trilane.runtime.protocol.client import Failure, Outcome, Submit
+from trilane.runtime.protocol.client import Submit
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.dispatcher import Dispatcher, Event
-from trilane.scheduler.errors import explain, wrong_route
-from trilane.scheduler.frontend.admission import check_burst, resolve
+from trilane.scheduler.errors import wrong_route
+from trilane.scheduler.frontend.requests import Requests
 from trilane.scheduler.frontend.segments import Segments
 from trilane.scheduler.host.topology import describe_cores
 from trilane.scheduler.io.loop import Loop
@@ -33,7 +30,7 @@ from trilane.scheduler.stats.counters import Counters
 from trilane.scheduler.stats.trace import Tracer
 from trilane.scheduler.survey import Survey
 
-_FINISHED, _RUNNING, _PAUSED = RequestStatus.FINISHED, RequestStatus.RUNNING, RequestStatus.PAUSED
+_RUNNING, _PAUSED = RequestStatus.RUNNING, RequestStatus.PAUSED
 
 
 class Broker:
@@ -42,9 +39,6 @@ class Broker:
     def __init__(self, loop: Loop, settings: Settings, cpus: Mapping[int, Sequence[int]]) -> None:
         self.settings = settings
         self.cpus = [cpu for group in cpus.values() for cpu in group]
-        self.accepting = True
-        self.requests: dict[int, OpenRequest] = {}
-        self.bursts: dict[int, OpenRequest] = {}
         self.cores = Cores(cpus, *describe_cores(cpus))
         policy = Scheduler(
             self.cores,
@@ -54,11 +48,15 @@ class Broker:
         )
         self.dispatcher = Dispatcher(self.cores, policy, settings.power)
         self.counters = Counters()
-        self.tracer = Tracer(loop, self.cores, self.requests)
+        self.requests = Requests(
+            loop, settings, self.cores, policy, self.counters, self.decide, self._release
+        )
+        self._open, self._outbox = self.requests.by_id, self.requests.outbox
+        self.tracer = Tracer(loop, self.cores, self._open)
         self.fork_servers = ForkServers(loop, settings)
         self.registry = ModelRegistry(loop, settings, self.fork_servers.compilers, self.decide)
         self.processes = WorkerProcesses(
-            self.fork_servers, cpus, self.requests, self.registry.models, self.decide
+            self.fork_servers, settings, cpus, self._open, self.registry.models, self.decide
         )
         self._survey = Survey(
             loop, cpus, self.cores, self.dispatcher.pool.lanes, self.processes, self.decide
@@ -70,13 +68,13 @@ class Broker:
         self._waiting: list[Event] = []
         self._now = 0.0
         """When the actions that are being carried out were decided, or 0 between events."""
-        self._request_ids = itertools.count(1)
         self._handlers: dict[type, Callable[[Any], None]] = {
             **self.processes.handlers,
             Announce: lambda action: self.registry.announce(action.reference),
             events.Start: self._on_core_given,
             events.Resume: self._on_core_given,
             events.Move: self._on_moved,
+            events.Lend: self._on_lent,
             events.PassOver: self._on_passed_over,
             events.Suspend: self._on_suspended,
             events.Interrupt: lambda _: None,  # The pool has turned these two into its own actions.
@@ -114,7 +112,9 @@ class Broker:
             self.decide(events.Ticked())
             if self.cores.loans:
                 self._survey.turn_on()
-            return self.dispatcher.next_alarm()
+            alarm = self.dispatcher.next_alarm()
+        if self._outbox:
+            self._outbox.flush()
         return alarm
 
     def on_request(self, client: Client, message: messages.Message, _: Fd | None = None) -> None:
@@ -122,14 +122,13 @@ class Broker:
         if client.gone:
             return
         if isinstance(message, Submit):
-            self._submit(client, message)
+            self.requests.submit(client, message)
         elif isinstance(message, messages.Submits):
-            for submit in message.submits:
-                self.on_request(client, submit)
-        elif not isinstance(message, messages.Cancel):
+            self.requests.submit_bundle(client, message.submits)
+        elif isinstance(message, messages.Cancel):
+            self.requests.cancel(client, message.request)
+        else:
             raise wrong_route(message)
-        elif request := client.requests.get(message.request):
-            self.decide(events.Cancelled(request.id))
 
     def on_control(self, client: Client, message: messages.Message, fd: Fd | None) -> None:
         """Handle a message that came on the client's lifeline."""
@@ -156,17 +155,18 @@ class Broker:
 
     def stop_accepting(self) -> None:
         """Refuse new requests, and cancel bursts, which never end by themselves."""
-        self.accepting = False
-        for request_id in list(self.bursts):
+        self.requests.accepting = False
+        for request_id in list(self.requests.bursts):
             self.decide(events.Cancelled(request_id))
 
     def close(self) -> None:
         self.processes.close()
+        self._outbox.flush()
         self.fork_servers.close()
 
     def _compilers_are_in_the_way(self) -> bool:
         """Whether a request above LOW runs, and the compilers have no two free cores each."""
-        running = (self.requests[request].submit for request in self.cores.holders.values())
+        running = (self._open[request].submit for request in self.cores.holders.values())
         is_urgent = any(submit.priority > Priority.LOW for submit in running)
         return is_urgent and len(self.cores.free) < 2 * len(self._compilers)
 
@@ -184,59 +184,11 @@ class Broker:
             if model in worker.models:
                 self.processes.by_id[worker.id].trim(model)
 
-    def _submit(self, client: Client, submit: Submit) -> None:
-        if submit.request in client.requests:
-            raise InvalidArgumentError(f"request {submit.request} is open already.")
-        self.counters.submitted += 1
-        client.total_requests += 1
-        try:
-            if not self.accepting:
-                raise UnavailableError("the daemon is shutting down.")
-            if submit.burst:
-                check_burst(submit, len(self.bursts), self.cores.count)
-            ref, segments = resolve(client, submit)
-        except TrilaneError as error:
-            self._refuse(client, submit, error)
-            return
-        request_id = next(self._request_ids)
-        request = OpenRequest(request_id, submit, client, ref, segments)
-        self.requests[request_id] = client.requests[submit.request] = request
-        if submit.burst:
-            self.bursts[request_id] = request
-        ref.users += 1
-        for segment in segments:
-            segment.users += 1
-        sent_at = submit.submitted_at if submit.submitted_at < (now := time.monotonic()) else now
-        deadline = math.inf if submit.timeout_s is None else sent_at + submit.timeout_s
-        for_policy = events.Request(
-            request_id,
-            client.id,
-            submit.priority,
-            sent_at,
-            deadline,
-            ref.model.id,
-            ref.name,
-            submit.inputs,
-        )
-        if ref.max_cores:
-            cap = ref.max_cores // self.settings.cores_per_worker
-            for_policy.cap = events.Cap(client.id, ref.id, cap)
-        if ref.held or ref.model.compiled is None:
-            ref.held[request_id] = None
-        self.decide(events.Submitted(for_policy, request_id in ref.held))
-
-    def _refuse(self, client: Client, submit: Submit, error: TrilaneError) -> None:
-        failed = submit.model in client.failed_loads
-        status = RequestStatus.FAILED if failed else RequestStatus.REJECTED
-        outcome = Outcome(submit.request, status, Failure.of(error))
-        if client.gone:
-            outcome = Outcome(submit.request, status := RequestStatus.CANCELLED)
-        client.direct.get(submit.direct, client.lifeline).send(outcome)
-        self.counters.record(client, submit, None, status, events.Timings())
-
     def _on_core_given(self, action: events.Start | events.Resume) -> None:
-        request = self.requests[action.id]
+        request = self._open[action.id]
         request.show(_RUNNING)
+        if request.convoy and not request.convoy.started_at:
+            self.requests.on_started(request.convoy, self._now)
         if self._survey.is_off:
             self._survey.turn_on()
         if self.tracer.on:
@@ -244,63 +196,42 @@ class Broker:
             self.tracer.begin(request, action.core, how, self._now)
 
     def _on_passed_over(self, pass_over: events.PassOver) -> None:
-        self.requests[pass_over.id].needed_s = pass_over.took_s
+        self._open[pass_over.id].needed_s = pass_over.took_s
 
     def _on_moved(self, move: events.Move) -> None:
         if self.tracer.on:
-            self.tracer.end(request := self.requests[move.id], "moved", self._now)
+            self.tracer.end(request := self._open[move.id], "moved", self._now)
             self.tracer.begin(request, move.core, "moved", self._now)
 
     def _on_suspended(self, suspend: events.Suspend) -> None:
-        request = self.requests[suspend.id]
+        request = self._open[suspend.id]
         request.show(_PAUSED)
+        if request.convoy:  # That can wait until the higher request is on its way.
+            self.requests.disband_later(request.convoy, 0)
         self.counters.preemptions += 1
         self.tracer.end(request, "suspended", self._now)
 
-    def _report(self, report: events.Report) -> None:
-        """Send the caller its outcome, and then count the request and release what it used."""
-        request = self.requests.pop(report.id)
-        client, submit, timings, status = (
-            request.client,
-            request.submit,
-            report.timings,
-            report.status,
-        )
-        failure = None
-        if status is not _FINISHED:
-            failure = explain(request, report, self.settings)
-            request.outputs, request.spill = (), None
-        outcome = Outcome(
-            submit.request,
-            status,
-            failure,
-            report.limit is not None,
-            request.outputs,
-            timings.queue_s * 1000,
-            timings.run_s * 1000,
-            timings.paused_s * 1000,
-            timings.preemptions,
-        )
-        client.direct.get(submit.direct, client.lifeline).send(outcome, request.spill)
-        self.counters.record(client, submit, request.ref, status, timings)
+    def _on_lent(self, lend: events.Lend) -> None:
+        request = self._open[lend.id]
+        self.processes.loans.change(request.worker, request.borrowed, lend.cores, self._now)
+        request.borrowed = lend.cores
         if self.tracer.on:
-            self.tracer.end(request, STATUS_NAMES[status], self._now)
-        self._release(request)
+            self.tracer.follow_helpers(request, self._now)
+
+    def _report(self, report: events.Report) -> None:
+        request = self.requests.report(report)
+        if self.tracer.on:
+            self.tracer.end(request, STATUS_NAMES[report.status], self._now)
 
     def _release(self, request: OpenRequest) -> None:
-        client, ref = request.client, request.ref
-        del client.requests[request.submit.request]
-        self.bursts.pop(request.id, None)
-        ref.held.pop(request.id, None)
-        ref.users -= 1
-        if ref.closed:
-            self.registry.release(ref)
+        """Free what has been closed, if this request was the last to use it."""
+        if request.ref.closed:
+            self.registry.release(request.ref)
         for segment in request.segments:
-            segment.users -= 1
             if segment.closed:
                 self._segments.release(segment)
-        if client.gone:
-            self._hang_up(client)
+        if request.client.gone:
+            self._hang_up(request.client)
 
     def _hang_up(self, client: Client) -> None:
         """Close the connections of a client that has left, once it holds nothing.
@@ -309,6 +240,7 @@ class Broker:
         """
         if client.requests or client.segments or client.models or client.status_table.closed:
             return
+        self._outbox.flush()
         client.lifeline.close()
         while client.direct:
             client.direct.popitem()[1].close()

@@ -6,18 +6,41 @@ CPUs, and has the number of the first.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Collection, Iterable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 Grade: TypeAlias = tuple[bool, int]
 
 
-class Cores:
-    """Each core is held by a request, or is free. A core may also be on loan to a worker.
+class Claim(enum.IntEnum):
+    """What a core is borrowed for. A stronger claim takes it from a weaker one.
 
-    The policy takes cores for requests, and the pool borrows them for work that no request waits
-    for. To the policy a free core on loan is simply free: when it takes one, the pool must
-    ``recall`` the loan before the request runs there.
+    *Work* is a request or a warm-up, of the LOW lane or of a higher one. A warm-up keeps a core
+    by its claim, but takes none from a HIGH helper, since a LOW request may be waiting for it.
+    """
+
+    NONE = enum.auto()
+    POLLING = enum.auto()
+    BURST_HELPER = enum.auto()
+    LOW_HELPER = enum.auto()
+    MID_HELPER = enum.auto()
+    LOW_WORK = enum.auto()
+    HIGH_HELPER = enum.auto()
+    HIGHER_WORK = enum.auto()
+
+
+class Helper(NamedTuple):
+    request: int
+    claim: Claim
+
+
+class Cores:
+    """Each core is held by a request, has a helper, or is free. It may also be on loan to a worker.
+
+    The policy takes cores for requests and their helpers, and the pool borrows them for work that
+    no request waits for. To a request a free core on loan is simply free: when the policy takes
+    one, the pool must ``recall`` the loan before the request runs there.
 
     ``speeds`` ranks the cores, and ``siblings`` has those that share each one's physical core.
     """
@@ -33,23 +56,37 @@ class Cores:
         self.count = len(self.free)
         self.holders: dict[int, int] = {}
         """The id of the request on each core that is not free."""
+        self.helpers: dict[int, Helper] = {}
         self.loans: dict[int, int] = {}
         """The id of the worker on each core that is on loan."""
+        self._loan_claims: dict[int, Claim] = {}
         self.crowded: frozenset[int] = frozenset()
         """The cores that other programs keep busy."""
         self._speeds = {core: (speeds or {}).get(core, 0) for core in self.free}
-        self._siblings = {core: (siblings or {}).get(core, ()) for core in self.free}
+        self.siblings = {core: (siblings or {}).get(core, ()) for core in self.free}
         self.best_grade = True, max(self._speeds.values())
         self.differ_in_speed = len(set(self._speeds.values())) > 1
-        self._differ = self.differ_in_speed or any(self._siblings.values())
+        self.share_physical_cores = any(self.siblings.values())
+        self._differ = self.differ_in_speed or self.share_physical_cores
 
     def grade(self, core: int) -> Grade:
         """Rank a core by what is worth moving running work for: to be alone on it, and speed."""
         return core not in self.crowded, self._speeds[core]
 
     def lendable(self) -> list[int]:
-        """List the free cores that are not on loan: the best first, and then the longest free."""
-        return sorted((c for c in self.free if c not in self.loans), key=self._appeal, reverse=True)
+        """List the cores that a warm-up may borrow: the free ones, then those of weak helpers."""
+        weak = [core for core, helper in self.helpers.items() if helper.claim < Claim.LOW_WORK]
+        return self.open_to(Claim.POLLING) + sorted(weak, key=lambda c: self.helpers[c].claim)
+
+    def open_to(self, claim: Claim) -> list[int]:
+        """List the free cores without as strong a loan: the best first, then the longest free."""
+        if not (self.loans or self._differ or self.crowded):
+            return self.free.copy()
+        weaker = (core for core in self.free if self.loan_claim(core) < claim)
+        return sorted(weaker, key=self._appeal, reverse=True)
+
+    def loan_claim(self, core: int) -> Claim:
+        return self._loan_claims[core] if core in self.loans else Claim.NONE
 
     def take(self, request: int) -> int:
         """Give the best free core to a request."""
@@ -73,9 +110,20 @@ class Cores:
             self.free[self.free.index(other)] = held
             self.holders[other] = self.holders.pop(held)
 
-    def lend(self, core: int, worker: int) -> None:
+    def help(self, core: int, helper: Helper) -> None:
+        self.free.remove(core)
+        self.helpers[core] = helper
+
+    def end_help(self, core: int) -> None:
+        del self.helpers[core]
+        self.free.append(core)
+
+    def lend(self, core: int, worker: int, claim: Claim) -> None:
+        """Lend a core to a worker. If a helper had it, the policy must hear of that."""
         assert core not in self.loans, f"core {core} is on loan already"
-        self.loans[core] = worker
+        if core in self.helpers:
+            self.end_help(core)
+        self.loans[core], self._loan_claims[core] = worker, claim
 
     def recall(self, core: int) -> int:
         """End the loan of a core, and return the worker that had it."""
@@ -87,5 +135,6 @@ class Cores:
 
     def _appeal(self, core: int) -> tuple[bool, bool, bool, int]:
         """Rank a free core: no other program on it, no loan, no busy sibling, and then speed."""
-        is_whole = not any(s in self.holders or s in self.crowded for s in self._siblings[core])
+        busy = self.holders, self.helpers, self.crowded
+        is_whole = not any(sibling in cores for sibling in self.siblings[core] for cores in busy)
         return core not in self.crowded, core not in self.loans, is_whole, self._speeds[core]

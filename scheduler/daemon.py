@@ -146,28 +146,28 @@ class _Daemon:
         """Wait for the workers and the installed models. Return false if told to stop first."""
         broker, workers = self._broker, self._broker.dispatcher.pool.lanes
         self._notifier.extend_start(self._loop, broker.registry.has_installed)
-        while broker.accepting:
+        while broker.requests.accepting:
             if broker.registry.has_installed() and all(w.state is not STARTING for w in workers):
                 break
             if broker.fork_servers.crash_looping:
                 raise OperationFailedError("the workers cannot start; their errors are above.")
             self._loop.turn(broker.tick())
-        return broker.accepting
+        return broker.requests.accepting
 
     def run(self) -> None:
         """Serve until told to stop, and then while requests are open and may still finish."""
         broker, turn = self._broker, self._loop.turn
         self._notifier.ready(self._loop)
-        while broker.accepting:
+        while broker.requests.accepting:
             turn(broker.tick())
         wake_at = broker.tick()
-        while broker.requests and time.monotonic() < self._stop_at:
+        while broker.requests.by_id and time.monotonic() < self._stop_at:
             turn(min(wake_at, self._stop_at))
             wake_at = broker.tick()
 
     def on_signal(self, number: int) -> None:
         """A first SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
-        drain = number == signal.SIGTERM and self._broker.accepting
+        drain = number == signal.SIGTERM and self._broker.requests.accepting
         log.info("stopping on %s", signal.Signals(number).name)
         self.stop(self._broker.settings.drain_ms / 1000 if drain else 0)
 

@@ -63,6 +63,8 @@ class Dispatcher:
     def _tick(self, ticked: policy.Ticked, now: float) -> None:
         """Serve the pool's alarm and the policy's, so that neither can keep the other waiting."""
         if self.pool.alarm <= now:
+            if self.policy.helpers.wishers:  # It must hear of this before anything else.
+                self._for_policy.append(policy.LoansChanged())
             self.pool.tick(now)
         if self.policy.alarm <= now:
             self._for_policy.append(ticked)

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.protocol.client import Failure, FileRange, Message, Output, Submit
+from trilane.runtime.protocol.tickets import Tickets
 from trilane.runtime.protocol.worker import Compiled
 from trilane.runtime.system.linux import Peer
 from trilane.runtime.system.shm import Fd
@@ -101,6 +102,26 @@ class ModelRef:
     """The requests that wait for its compilation, or behind those, the oldest first."""
     users: int = 0
     closed: bool = False
+    pace: Pace | None = None
+
+
+class Pace(Struct, gc=False):
+    """The last bundled request on a model: its inputs' types and shapes, its outputs, its time."""
+
+    forms: list[tuple[str, tuple[int, ...]]]
+    outputs: tuple[Output, ...]
+    took_s: float
+
+
+class Convoy(Struct, eq=False, gc=False):
+    """The requests that follow a leader. It has ``tickets`` once a worker has been given it."""
+
+    leader: int
+    pace: Pace
+    followers: list[OpenRequest]
+    tickets: Tickets | None = None
+    started_at: float = 0.0
+    timer: int = -1
 
 
 class OpenRequest(Struct, eq=False, gc=False):
@@ -114,9 +135,25 @@ class OpenRequest(Struct, eq=False, gc=False):
     client: Client
     ref: ModelRef
     segments: Collection[Segment]
+    sent_at: float
     outputs: tuple[Output, ...] = ()
     spill: Fd | None = None
     needed_s: float = 0.0  # If it was passed over, this is how long those like it had taken.
+    took_s: float = 0.0  # This is by the worker's clock.
+    worker: int = 0
+    borrowed: tuple[int, ...] = ()
+    is_bundled: bool = False
+    convoy: Convoy | None = None
+    ahead_s: float = 0.0  # For a convoy's last request, this is how long those before it ran,
+    later_s: float = 0.0  # and this how long after the first it was sent.
+
+    def trade_places(self, other: OpenRequest) -> None:
+        """Exchange what was submitted with another request of the same convoy."""
+        self.submit, other.submit = other.submit, self.submit
+        self.segments, other.segments = other.segments, self.segments
+        self.sent_at, other.sent_at = other.sent_at, self.sent_at
+        for request in (self, other):
+            self.client.requests[request.submit.request] = request
 
     def show(self, status: RequestStatus) -> None:
         """Write the status to the client's status table, which wakes nobody."""

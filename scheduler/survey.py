@@ -45,6 +45,7 @@ class _Window:
 
     began: float = 0.0
     idle_s: Sequence[float] = ()
+    """Each CPU's count of idle time when it began. Time lent to helpers counts as idle."""
     run_s: float = 0.0
     wait_s: float = 0.0
 
@@ -72,6 +73,7 @@ class Survey:
     ) -> None:
         self._loop, self._cpus, self._cores, self._lanes = loop, cpus, cores, lanes
         self._processes, self._notify = processes.by_id, notify
+        self._loans = processes.loans
         self._windows = {core: _Window() for core in cpus}
         self._samples: dict[int, _Sample] = {}
         self._blocked: frozenset[int] = frozenset()
@@ -143,7 +145,8 @@ class Survey:
     def _judge_cores(self, now: float) -> frozenset[int]:
         crowded, idle_times = set(self._cores.crowded), usage.idle_times()
         for core, cpus in self._cpus.items():
-            idle_s = [idle_times[cpu] for cpu in cpus if cpu in idle_times]
+            lent_s = self._loans.lent_s(core, now)
+            idle_s = [idle_times[cpu] + lent_s for cpu in cpus if cpu in idle_times]
             if (verdict := self._windows[core].is_crowded(idle_s, now)) is not None:
                 self._windows[core] = _Window(now, idle_s)
                 (crowded.add if verdict else crowded.discard)(core)

@@ -148,11 +148,17 @@ def _used(stats: Stats) -> dict[_Key, Counter[str]]:
     """
     used: dict[_Key, Counter[str]] = defaultdict(Counter)
     for row in stats["usage"]:
-        used[row["uid"], row["name"], row["priority"]].update({key: row[key] for key in _COUNTED})
+        counts = {key: row[key] for key in _COUNTED} | {"run_ms": _core_ms(row)}
+        used[row["uid"], row["name"], row["priority"]].update(counts)
     for row in streams_in(stats):
         used[row["uid"], row["app_name"], row["priority"]]["dropped"] += row["dropped"]
     apps = {app["id"]: app for app in stats["apps"]}
     for request in stats["requests"]:
         if request["status"] in ("running", "paused") and (app := apps.get(request["app"])):
-            used[app["uid"], app["name"], request["priority"]]["run_ms"] += request["run_ms"]
+            used[app["uid"], app["name"], request["priority"]]["run_ms"] += _core_ms(request)
     return used
+
+
+def _core_ms(row: dict[str, Any]) -> Any:
+    """Add the time of helpers, of which a daemon of the first release has none, to the run time."""
+    return row["run_ms"] + row.get("helper_ms", 0)

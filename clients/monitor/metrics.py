@@ -109,6 +109,8 @@ def _of_apps(usage: list[dict[str, Any]]) -> Iterator[Metric]:
     )
     times = ((*who, state, u[key] / 1000) for who, u in rows for state, key in _TIMES.items())
     yield _counter("app_seconds", "The time of those requests", f"{labels} state", times)
+    helped = ((*who, u.get("helper_ms", 0) / 1000) for who, u in rows)
+    yield _counter("app_helper_seconds", "Their time on borrowed cores", labels, helped)
     caused = ((*who, u["preemptions_caused"]) for who, u in rows)
     yield _counter("app_preemptions_caused", "Requests that they suspended", labels, caused)
 

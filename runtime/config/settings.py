@@ -40,7 +40,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cpus: Annotated[
         str | tuple[int, ...] | None, _text("which cores to use, such as 0,2-3", "LIST")
     ] = None
-    cores_per_worker: Annotated[int, _number("cores, and threads, that one request gets")] = 1
+    cores_per_worker: Annotated[int, _number("cores that one request gets, helpers aside")] = 1
+    spread: Annotated[
+        bool, Meta(description="a request borrows idle cores, and at HIGH those of LOW work")
+    ] = True
     policy: Annotated[
         Literal["fifo", "deadline", "fair"],
         _text("the order within a priority: fifo, deadline, or fair between clients", "ORDER"),

@@ -80,7 +80,7 @@ class Share(Message):
 
 
 class Run(Message):
-    """Run a request. ``Done`` answers."""
+    """Run a request. ``Done`` answers. ``wish`` is how many CPUs the broker thinks it can use."""
 
     request: int
     client: int
@@ -90,6 +90,25 @@ class Run(Message):
     outputs: tuple[wire.OutputSlot, ...]
     profile_runs: int
     burst: wire.BurstChannel | None
+    wish: int = 1
+
+
+class RunConvoy(Message):
+    """Run a request, and then its followers, which have other inputs and outputs.
+
+    Each follower needs a ticket, and the request before it must have given these ``outputs``.
+    One ``Done`` answers, for the last that ran. The first of these carries the tickets' socket.
+    """
+
+    first: Run
+    followers: list[tuple[tuple[wire.Input, ...], tuple[wire.OutputSlot, ...]]]
+    outputs: tuple[wire.Output, ...]
+
+
+class Spread(Message):
+    """Put helpers on the CPUs that are lent to this ``worker``. Carries the loan table."""
+
+    worker: int
 
 
 class Interrupt(Message):
@@ -172,6 +191,12 @@ class ModelDropped(Message):
     """The worker has closed a model. Carries its image, for the broker to free."""
 
 
+class Wish(Message):
+    """The running request could use so many CPUs, which is more than its ``Run`` said."""
+
+    cpus: int
+
+
 class Done(Message):
     """A request has ended, or with no ``request`` a trial run. Carries any spilled outputs.
 
@@ -182,15 +207,15 @@ class Done(Message):
     outputs: tuple[wire.Output, ...] = ()
     failure: Failure | None = None
     is_spent: bool = False
+    took_s: float = 0.0
 
 
 Task: TypeAlias = wire.Load | Install | wire.QuerySupport | wire.QueryDevices | CheckPlugins
 CompileResult: TypeAlias = Compiled | NotCompiled | wire.QueryResult
-Command: TypeAlias = (
-    LoadModel | Trial | Share | Run | Interrupt | DropSegment | DropModel | TrimModel | Poll
-)
+Notice: TypeAlias = Spread | Share | Interrupt | DropSegment | DropModel | TrimModel | Poll
+Command: TypeAlias = LoadModel | Trial | Run | RunConvoy | Notice
 Reply: TypeAlias = (
-    Ready | Offer | CompileResult | ModelLoaded | SegmentDropped | ModelDropped | Done
+    Ready | Offer | CompileResult | ModelLoaded | SegmentDropped | ModelDropped | Wish | Done
 )
 
 FORKS = msgspec.msgpack.Decoder(Fork)

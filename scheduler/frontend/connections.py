@@ -187,7 +187,7 @@ class ClientConnections:
                 f"the client speaks protocol version {hello.version} and the daemon "
                 f"{messages.PROTOCOL_VERSION}. Install the same release of Trilane for both."
             )
-        if not self._broker.accepting:
+        if not self._broker.requests.accepting:
             raise UnavailableError("the daemon is shutting down.")
         if hello.token in self.clients:
             raise errors.InvalidArgumentError("that token is in use.")

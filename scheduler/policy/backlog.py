@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterator
 
 from msgspec import Struct
@@ -36,6 +37,15 @@ class Entry(Struct, gc=False):
     pending_outcome: RequestStatus | None = None  # It is decided, but the worker is still busy.
     kill_at: float = math.inf
     estimate: Estimate | None = None  # It has one if it has a deadline, and had to queue.
+    wish: int = 1
+    borrowed: tuple[int, ...] = ()
+    borrowed_at: float = 0.0
+
+    def borrow(self, cores: tuple[int, ...], now: float) -> None:
+        """Change its helpers' cores, and add the time that they had the old ones to the timings."""
+        self.timings.helper_s += len(self.borrowed) * (now - self.borrowed_at)
+        self.timings.cores = max(self.timings.cores, 1 + len(cores))
+        self.borrowed, self.borrowed_at = cores, now
 
     def move(self, status: RequestStatus, now: float) -> None:
         """Change the status, and add the time spent in the old one to the timings."""
@@ -57,7 +67,8 @@ class Backlog:
         self._queues: dict[Cap | None, list[Fifo]] = {None: _queues_around(self.order)}
         self._estimates = Estimates()
         self._owed: set[Estimate] = set()
-        self.open = self.waiting = 0
+        self.open = self.waiting = self.running = 0
+        self._followers = Counter[int]()
         self.caps = 0
         """How many caps have requests waiting."""
         self.by_client: dict[int, dict[int, Entry]] = {}
@@ -68,7 +79,17 @@ class Backlog:
 
     @property
     def queued(self) -> int:
-        return self.waiting - sum(len(queues[SUSPENDED]) for queues in self._queues.values())
+        suspended = sum(len(queues[SUSPENDED]) for queues in self._queues.values())
+        return self.waiting - suspended + self._followers.total()
+
+    def open_of(self, client: int) -> int:
+        return len(self.by_client.get(client, ())) + self._followers[client]
+
+    def count_followers(self, client: int, change: int) -> None:
+        self.open += change
+        self._followers[client] += change
+        if not self._followers[client]:
+            del self._followers[client]
 
     def add(self, entry: Entry) -> None:
         """Queue a request that has not started."""

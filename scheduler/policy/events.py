@@ -34,6 +34,9 @@ class Request(Struct, gc=False):
     model_name: str = ""
     inputs: tuple[Input, ...] = ()
     cap: Cap | None = None
+    is_burst: bool = False
+    followers: int = 0
+    """How many further requests it stands for, as a convoy. They count against the limits."""
 
 
 class Timings(Struct, gc=False):
@@ -44,6 +47,8 @@ class Timings(Struct, gc=False):
     paused_s: float = 0.0
     preemptions: int = 0
     preemptions_caused: int = 0
+    helper_s: float = 0.0  # This is the sum over the cores that it borrowed.
+    cores: int = 1  # This is the most that it held at once.
 
 
 class Submitted(Struct, gc=False):
@@ -66,6 +71,16 @@ class Compiled(RequestEvent):
     """A held request's model is ready. Its id changes if the daemon had an equal one already."""
 
     model: int = 0
+
+
+class Wished(RequestEvent):
+    """A request that has started could use so many cores, its own included."""
+
+    cores: int = 1
+
+
+class Disbanded(RequestEvent):
+    """A convoy is a single request from here on. Its followers have ended, or are submitted."""
 
 
 class Finished(RequestEvent):
@@ -92,6 +107,10 @@ class Crowded(Struct, gc=False):
     """Other programs are keeping these cores busy, and no others."""
 
     cores: frozenset[int]
+
+
+class LoansChanged(Struct, gc=False):
+    """The pool may have borrowed cores, those of helpers included, or given some back."""
 
 
 class Ticked(Struct, gc=False):
@@ -123,6 +142,12 @@ class Move(Action):
     core: int
 
 
+class Lend(Action):
+    """Let a running request's helpers have these cores, and no others."""
+
+    cores: tuple[int, ...]
+
+
 class PassOver(Action):
     """Let others go first, since the request cannot finish. Those like it took ``took_s``."""
 
@@ -146,4 +171,4 @@ class Report(Action):
     failure: Failure | None = None
 
 
-Event: TypeAlias = Submitted | RequestEvent | ClientLeft | Crowded | Ticked
+Event: TypeAlias = Submitted | RequestEvent | ClientLeft | Crowded | LoansChanged | Ticked

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -23,6 +24,8 @@ from trilane.scheduler.policy.backlog import (
     Entry,
 )
 from trilane.scheduler.policy.events import Action, Cap, Report, Request, Timings
+from trilane.scheduler.policy.helpers import Helpers
+from trilane.scheduler.policy.placement import clear_a_better_core, move_to_better_cores, precedence
 
 INTERRUPT_GRACE_S = 0.015
 """How long an interrupted request may take to end before its worker is killed."""
@@ -30,12 +33,11 @@ BATCH = 8
 """The most queued requests that one step ends or passes over. The rest wait for the next."""
 MASS, REST_S = 1024, 0.004
 """With so many open and a higher request running, steps are this far apart, to leave it the CPU."""
-SETTLE_S = 0.002
-"""A request that has had its core for less than this is not worth a swap."""
 
 FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT
 CANCELLED, REJECTED = RequestStatus.CANCELLED, RequestStatus.REJECTED
 _HIGHEST_FIRST = tuple(reversed(Priority))
+_running_of = attrgetter("running")
 
 
 class Scheduler:
@@ -60,10 +62,15 @@ class Scheduler:
         self._entries: dict[int, Entry] = {}
         self._started: dict[int, Entry] = {}
         self._backlogs = [Backlog(order, self._entries) for _ in Priority]
+        self._levels = [(p, self._backlogs[p], self._backlogs[:p]) for p in _HIGHEST_FIRST]
         self._waiting = 0
         self.alarm = math.inf
         """``Ticked`` is due at this time. It may be early, if its request has ended since."""
         self._actions: list[Action] = []
+        low = self._backlogs[Priority.LOW]
+        self.helpers = Helpers(
+            cores, self._entries, low, lambda lend: self._actions.append(lend), self._preempt
+        )
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """Apply an event, and return the decisions. An outcome beats an alarm that is due."""
@@ -80,20 +87,39 @@ class Scheduler:
                     self._end_overdue(now)
         if self._waiting:
             self._dispatch(now)
+        if (helpers := self.helpers).wishers:
+            if helpers.due_at <= now or (helpers.due_at < math.inf and not self._cores.free):
+                helpers.lend(now)
+                self._dispatch(now)  # A request that was suspended for a helper may move.
+            self.alarm = min(self.alarm, helpers.due_at)
         return self._actions
+
+    def count_open(self) -> int:
+        return sum(backlog.open for backlog in self._backlogs)
+
+    def has_room(self, client: int, priority: Priority, count: int) -> bool:
+        """Whether so many more requests would be within the limits."""
+        backlog = self._backlogs[priority]
+        is_within_own = backlog.open_of(client) + count <= self._max_client_requests
+        return is_within_own and backlog.open + count <= self._max_requests
+
+    def count_waiting(self, priority: Priority) -> int:
+        """Count the requests that wait for a core, with each convoy as one."""
+        return self._backlogs[priority].waiting
 
     def queue_length(self, priority: Priority) -> int:
         return self._backlogs[priority].queued
 
     def open_of(self, client: int) -> list[int]:
         """Count a client's open requests of each priority."""
-        return [len(backlog.by_client.get(client, ())) for backlog in self._backlogs]
+        return [backlog.open_of(client) for backlog in self._backlogs]
 
     def progress(self, request_id: int, now: float) -> tuple[RequestStatus, Timings]:
         """Return an open request's status, and its timings so far."""
         entry = self._entries[request_id]
         view = replace(entry, timings=replace(entry.timings))
         view.move(entry.status, now)
+        view.borrow(entry.borrowed, now)
         return view.status, view.timings
 
     # How requests arrive.
@@ -111,9 +137,11 @@ class Scheduler:
         self._entries[request.id] = entry
         backlog.by_client.setdefault(request.client, {})[request.id] = entry
         backlog.open += 1
+        if request.followers:
+            backlog.count_followers(request.client, request.followers)
         if request.deadline < self.alarm:
             self.alarm = request.deadline
-        if self._cores.free and not (self._waiting or held or request.cap):
+        if self._cores.free and not (self._waiting or held or request.cap or self.helpers.wishers):
             self._give_core(entry, now)
             return
         if request.deadline < math.inf:
@@ -126,28 +154,35 @@ class Scheduler:
         """Reject a request that meets a limit, unless ending overdue ones makes room for it."""
         backlog = self._backlogs[request.priority]
         self._end_batch(backlog, now)
-        if len(backlog.by_client.get(request.client, ())) >= self._max_client_requests:
+        if backlog.open_of(request.client) >= self._max_client_requests:
             return Report(request.id, REJECTED, "client")
         return Report(request.id, REJECTED, "total") if backlog.open >= self._max_requests else None
 
     # How they end.
 
     def _apply(self, event: events.Event, now: float) -> None:
-        if not isinstance(event, events.RequestEvent):
-            if isinstance(event, events.ClientLeft):
-                self._cancel_client(event.client, now)
-            elif isinstance(event, events.Crowded):
-                self._cores.crowded = event.cores
-                self._fire_alarms(now)
-                self._move_to_better_cores(now)
-        elif (entry := self._entries.get(event.id)) is None:
-            return
-        elif isinstance(event, events.Finished):
+        if isinstance(event, events.RequestEvent):
+            if entry := self._entries.get(event.id):
+                self._apply_to(entry, event, now)
+        elif isinstance(event, events.ClientLeft):
+            self._cancel_client(event.client, now)
+        elif isinstance(event, events.Crowded):
+            self._on_crowded(event.cores, now)
+        elif isinstance(event, events.LoansChanged):
+            self.helpers.check(now)
+
+    def _apply_to(self, entry: Entry, event: events.RequestEvent, now: float) -> None:
+        if isinstance(event, events.Finished):
             self._end(entry, FINISHED, now)
         elif isinstance(event, events.Failed):
             self._end(entry, RequestStatus.FAILED, now, event.failure)
         elif isinstance(event, events.Cancelled):
             self._stop(entry, CANCELLED, now)
+        elif isinstance(event, events.Wished) and entry.status is not PENDING:
+            self.helpers.wish(entry, event.cores, now)
+        elif isinstance(event, events.Disbanded):
+            entry.backlog.count_followers(entry.request.client, -entry.request.followers)
+            entry.request = replace(entry.request, followers=0)
         elif isinstance(event, events.Compiled) and entry.status is PENDING and entry.tier is None:
             entry.request = replace(entry.request, model=event.model)
             entry.backlog.add(entry)
@@ -211,8 +246,11 @@ class Scheduler:
         self, entry: Entry, status: RequestStatus, now: float, failure: Failure | None = None
     ) -> None:
         request, backlog, timings = entry.request, entry.backlog, entry.timings
+        if self.helpers.wishers:
+            self.helpers.core_left(entry, True, now)
         if entry.status is RUNNING:
             self._cores.give_back(entry.core)
+            backlog.running -= 1
         elif entry.tier is not None:
             self._dequeue(entry)
         entry.move(entry.pending_outcome or status, now)
@@ -222,8 +260,10 @@ class Scheduler:
             entry.estimate.finished(timings.run_s + timings.paused_s, now)
         elif entry.estimate is not None and entry.status is TIMED_OUT:
             entry.estimate.missed(timings.run_s + timings.paused_s, timings.queue_s, now)
-        backlog.order.ended(request, timings.run_s)
+        backlog.order.ended(request, timings.run_s + timings.helper_s)
         backlog.open -= 1
+        if request.followers:
+            backlog.count_followers(request.client, -request.followers)
         own = backlog.by_client[request.client]
         del self._entries[request.id], own[request.id]
         if not own:
@@ -238,8 +278,7 @@ class Scheduler:
     def _dispatch(self, now: float) -> None:
         """Give cores to waiting requests, the highest first, for as long as one can be had."""
         skipped = 0
-        while self._waiting and (turn := self._next_turn()):
-            entry, victim = turn
+        while self._waiting and (entry := self._next_turn()):
             request, backlog, estimate = entry.request, entry.backlog, entry.estimate
             if skipped == BATCH:
                 self._come_back(request.priority, now)
@@ -251,10 +290,8 @@ class Scheduler:
                 backlog.pass_over(entry)
                 self._actions.append(events.PassOver(request.id, estimate.longest_s))
                 skipped += 1
-            else:
-                if victim is not None:
-                    self._preempt(victim, entry, now)
-                    self._clear_a_better_core(victim.core, request.priority)
+            elif request.priority is not Priority.LOW or not self.helpers.lend_to_urgent(now):
+                self._make_room(entry, now)
                 self._dequeue(entry)
                 backlog.deadlines.discard(request.id)
                 self.alarm = min(self.alarm, request.deadline)
@@ -262,22 +299,17 @@ class Scheduler:
                     estimate.started(request, now)
                 self._give_core(entry, now)
 
-    def _next_turn(self) -> tuple[Entry, Entry | None] | None:
-        """Return the request that gets a core next, and the one that it displaces, if any."""
-        for priority in _HIGHEST_FIRST:
-            backlog = self._backlogs[priority]
+    def _next_turn(self) -> Entry | None:
+        """Return the request that gets a core next, if there is one for it."""
+        cores = self._cores
+        for priority, backlog, lower in self._levels:
             if not backlog.waiting:
                 continue
-            free = self._cores.free
-            if not free:
-                for running in self._cores.holders.values():
-                    if self._entries[running].request.priority < priority:
-                        break
-                else:
-                    return None
+            can_have_one = cores.free or (cores.helpers and self.helpers.yield_to(priority))
+            if not (can_have_one or any(map(_running_of, lower))):
+                return None
             if entry := backlog.first(self._full_caps(priority) if backlog.caps else ()):
-                request = entry.request
-                return entry, None if free and not request.cap else self._victim_for(request)
+                return entry
         return None
 
     @property
@@ -285,9 +317,21 @@ class Scheduler:
         return list(map(self._entries.__getitem__, self._cores.holders.values()))
 
     def _full_caps(self, priority: Priority) -> set[Cap]:
-        """Return the caps whose cores are all held at this priority or above."""
-        caps = (e.request.cap for e in self._running if e.request.priority >= priority)
+        """Return the caps none of whose cores a request of this priority could take."""
+        caps = [e.request.cap for e in self._running if e.request.priority >= priority]
+        caps += self.helpers.held_against(priority)
         return {cap for cap, held in collections.Counter(caps).items() if cap and held >= cap.cores}
+
+    def _make_room(self, entry: Entry, now: float) -> None:
+        """Free a core for a request if none is: a helper's, or else a lower request's."""
+        cores, request = self._cores, entry.request
+        if cores.helpers:
+            self.helpers.make_room(request, now)
+        if (request.cap or not cores.free) and (victim := self._victim_for(request)):
+            self._preempt(victim, entry, now)
+            if cores.grade(victim.core) != cores.best_grade:
+                lower = (e for e in self._running if e.request.priority < request.priority)
+                self._announce_moves(clear_a_better_core(cores, victim.core, lower), now)
 
     def _victim_for(self, request: Request) -> Entry | None:
         """Choose the lowest running request, and of those the youngest.
@@ -297,76 +341,63 @@ class Scheduler:
         candidates = []
         if request.cap:
             candidates = [entry for entry in self._running if entry.request.cap == request.cap]
-        if request.cap is None or len(candidates) < request.cap.cores:
+        if request.cap is None or self.helpers.room_under(request.cap) > 0:
             if self._cores.free:
                 return None
             candidates = self._running
-        return max(candidates, key=_precedence)
+        return max(candidates, key=precedence)
 
     def _preempt(self, victim: Entry, newcomer: Entry, now: float) -> None:
         if victim.pending_outcome is not None:
             self._kill(victim, victim.pending_outcome, now)
             return
+        if self.helpers.wishers:
+            self.helpers.core_left(victim, False, now)
         self._cores.give_back(victim.core)
         victim.move(PAUSED, now)
+        victim.backlog.running -= 1
         victim.backlog.put(victim, SUSPENDED)
         self._waiting += 1
         victim.timings.preemptions += 1
         newcomer.timings.preemptions_caused += 1
         self._actions.append(events.Suspend(victim.request.id))
 
-    def _clear_a_better_core(self, freed: int, priority: Priority) -> None:
-        """If a lower request has a better core than the one that was freed, move it there."""
-        grade = self._cores.grade
-        if grade(freed) != self._cores.best_grade:
-            lower = [entry for entry in self._running if entry.request.priority < priority]
-            best = max(lower, key=lambda entry: grade(entry.core), default=None)
-            if best is not None and grade(best.core) > grade(freed):
-                self._cores.swap(best.core, freed)
-                best.core = freed
-                self._actions.append(events.Move(best.request.id, freed))
-
     def _dequeue(self, entry: Entry) -> None:
         entry.backlog.remove(entry)
         self._waiting -= 1
 
     def _give_core(self, entry: Entry, now: float) -> None:
-        request = entry.request
-        core = entry.core = self._cores.take(request.id)
+        request, cores = entry.request, self._cores
+        core = entry.core = cores.take(request.id)
+        if cores.helpers and cores.share_physical_cores:
+            self.helpers.check(now)
+        entry.backlog.running += 1
         if entry.status is PENDING:
             self._started[request.id] = entry
             entry.backlog.order.started(request)
             self._actions.append(events.Start(request.id, core, request))
         else:
             self._actions.append(events.Resume(request.id, core))
+            if entry.wish > 1:
+                self.helpers.due_at = now
         entry.move(RUNNING, now)
 
-    def _move_to_better_cores(self, now: float) -> None:
-        """Let each running request, the highest and oldest first, have the best core that is left.
-
-        It takes a free one, or swaps with a request that comes after it.
-        """
+    def _on_crowded(self, crowded: frozenset[int], now: float) -> None:
         cores = self._cores
-        order = sorted(self._running, key=_precedence)
-        before = {entry.request.id: entry.core for entry in order}
-        for index, entry in enumerate(order):
-            if cores.grade(entry.core) == cores.best_grade:
-                continue
-            may_swap = now - entry.since >= SETTLE_S
-            later = {other.core: other for other in order[:index:-1] if may_swap}
-            best = max((entry.core, *cores.free, *later), key=cores.grade)
-            if best != entry.core:
-                cores.swap(entry.core, best)
-                if best in later:
-                    later[best].core = entry.core
-                entry.core = best
-        moved = (entry for entry in order if entry.core != before[entry.request.id])
-        self._actions += [events.Move(entry.request.id, entry.core) for entry in moved]
+        cores.crowded = crowded
+        self._fire_alarms(now)
+        self.helpers.check(now)
+        for entry in self._running if cores.helpers else ():
+            self.helpers.clear_better_than(entry, now)
+        self._announce_moves(move_to_better_cores(cores, self._running, now), now)
 
-
-def _precedence(entry: Entry) -> tuple[int, int]:
-    """Sort the highest requests first, and within a priority the oldest."""
-    return -entry.request.priority, entry.request.id
+    def _announce_moves(self, moved: list[Entry], now: float) -> None:
+        """A worker moves with all its threads, so its helpers need new loans afterwards."""
+        for entry in moved:
+            self.helpers.recall(entry, entry.borrowed, now)
+            self._actions.append(events.Move(entry.request.id, entry.core))
+        if moved:
+            self.helpers.check(now)
 
 
 def _alarm_of(entry: Entry) -> float:

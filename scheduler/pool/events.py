@@ -45,6 +45,12 @@ class Done(WorkerEvent):
     is_spent: bool = False  # The failure has left it unfit for more work.
 
 
+class Wished(WorkerEvent):
+    """The worker's request could use so many cores."""
+
+    cores: int
+
+
 class Disconnected(WorkerEvent):
     """The worker's socket has closed. ``Died`` follows, once the cause is known."""
 
@@ -136,6 +142,7 @@ class Run(WorkerAction):
     """Have the worker run a request. ``Done`` will answer."""
 
     request: int
+    wish: int = 1  # This is how many cores the last request like it could use.
 
 
 class Interrupt(WorkerAction):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,9 +15,14 @@ from trilane.scheduler.pool.events import Action, Spawn, Terminate
 from trilane.scheduler.pool.models import Group, Model
 from trilane.scheduler.pool.worker import IDLE, LOADING, STARTING, Worker
 
+KEPT = 4
+"""A group has a worker for each core, but no more than so many until its requests need them."""
+SHRINK_S = 30.0
+"""A group that has grown loses the workers that have been unused for this long."""
+
 
 class Lanes:
-    """A lane of workers for each priority, with at least one for each core. Dead ones are replaced.
+    """A lane of workers for each priority. Dead ones are replaced.
 
     A worker holds the models of one group, or is blank. A request never waits for a worker that is
     preparing another model. If its group has no other, it takes a blank one or a new one. A group
@@ -30,7 +36,11 @@ class Lanes:
         self.by_id: dict[int, Worker] = {}
         self.terminated: list[Worker] = []
         """The workers whose loss the warm-ups have yet to see to."""
-        self.min_workers = [cores.count] * len(Priority)
+        self._kept = min(cores.count, KEPT)
+        self._grown: dict[tuple[Priority, Group], int] = {}
+        self._shrinks_at = math.inf
+        self._last_on: list[dict[int | None, Worker]] = [{} for _ in Priority]
+        self.min_workers = [self._kept] * len(Priority)
         self.crash_looping: set[Priority] = set()
         """The lanes whose new workers keep failing to start."""
         for lane in Priority:
@@ -44,6 +54,30 @@ class Lanes:
         """List a lane's workers of one group, or with ``None`` its blank ones."""
         return [worker for worker in self._lanes[lane] if worker.group == group]
 
+    def size_of(self, lane: Priority, group: Group) -> int:
+        return self._grown.get((lane, group), self._kept)
+
+    def grow(self, lane: Priority, group: Group, now: float) -> bool:
+        """Double a group's size if a request is about to take its last worker. Say if so."""
+        size = self.size_of(lane, group)
+        if size == self._cores.count:
+            return False
+        if sum(bool(w.request) for w in self._lanes[lane] if w.group in (group, None)) + 1 < size:
+            return False
+        self._grown[lane, group] = min(2 * size, self._cores.count)
+        self._shrinks_at = min(self._shrinks_at, now + SHRINK_S)
+        return True
+
+    def shrink(self, now: float) -> float:
+        """Cut the grown groups' sizes to the workers that are in use, and return when to again."""
+        if self._shrinks_at <= now:
+            for key, size in list(self._grown.items()):
+                used = sum(not w.is_unused or w.since > now - SHRINK_S for w in self.members(*key))
+                self._grown[key] = min(size, 2 * used)
+            self._grown = {key: size for key, size in self._grown.items() if size > self._kept}
+            self._shrinks_at = now + SHRINK_S if self._grown else math.inf
+        return self._shrinks_at
+
     def is_surplus(self, worker: Worker) -> bool:
         """Whether a worker is blank, in a lane that has enough others."""
         is_ample = len(self._lanes[worker.lane]) > self.min_workers[worker.lane]
@@ -51,9 +85,13 @@ class Lanes:
 
     def ready_for(self, request: Request, core: int | None) -> Worker | None:
         """Find a worker that is warm and pinned to the core, and so needs only the message."""
+        last_on = self._last_on[request.priority]
+        worker = last_on.get(core)
+        if worker and _is_ready(worker, request, core):
+            return worker
         for worker in self._lanes[request.priority]:
-            is_here = worker.pinned_to == core and worker.state is IDLE
-            if is_here and worker.request is None and request.model in worker.models:
+            if _is_ready(worker, request, core):
+                last_on[core] = worker
                 return worker
         return None
 
@@ -95,11 +133,11 @@ class Lanes:
                 groups[worker.lane, worker.group].append(worker)
         left = False
         for key, members in groups.items():
-            if len(members) > self._cores.count and (spares := len(members) - size_of(*key)) > 0:
+            if len(members) > self._kept and (spares := len(members) - size_of(*key)) > 0:
                 unassigned = [worker for worker in members if worker.request is None]
                 if any(worker.preparing for worker in members):
                     unassigned.clear()
-                for worker in sorted(unassigned, key=lambda w: len(w.models))[:spares]:
+                for worker in sorted(unassigned, key=lambda w: (len(w.models), w.since))[:spares]:
                     self.terminate(worker, now)
                 left |= len(unassigned) < spares
         return left
@@ -107,6 +145,11 @@ class Lanes:
     def _refill(self, lane: Priority) -> None:
         while len(self._lanes[lane]) < self.min_workers[lane]:
             self.add(lane)
+
+
+def _is_ready(worker: Worker, request: Request, core: int | None) -> bool:
+    is_here = worker.pinned_to == core and worker.state is IDLE
+    return is_here and worker.request is None and request.model in worker.models
 
 
 def _fitness(model: Model, worker: Worker) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 
 from trilane.runtime.constraints import Priority
-from trilane.scheduler.cores import Cores
+from trilane.scheduler.cores import Claim, Cores
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.warmup import Target, WarmUps
 from trilane.scheduler.pool.worker import Worker
@@ -14,7 +14,7 @@ from trilane.scheduler.pool.worker import Worker
 class Lender:
     """Makes three kinds of loan, each of which ends when a request is placed on that core.
 
-    - A free core goes to a warm-up.
+    - A free core goes to a warm-up, and so does a helper's, unless it is a HIGH request's.
     - One core that a LOW request holds is shared with the warm-up that replaces a lost worker of a
       higher lane, or a flood would keep that lane cold for ever.
     - A blocked worker's core goes to the suspended workers in turn, since one of them may hold the
@@ -72,7 +72,9 @@ class Lender:
         if core in cores.holders:
             is_urgent = Target(worker.preparing, worker.lane) in self._urgent()
             return is_urgent and self._holder(core).lane is Priority.LOW and not cores.lendable()
-        return all(cores.grade(other) <= cores.grade(core) for other in cores.lendable())
+        return all(
+            cores.grade(other) <= cores.grade(core) for other in cores.open_to(Claim.POLLING)
+        )
 
     def _warm_on(
         self, core: int, targets: Iterator[Target], begun: Iterator[Worker], now: float
@@ -87,7 +89,8 @@ class Lender:
         return worker is not None
 
     def _give(self, core: int, worker: Worker, now: float) -> None:
-        self._cores.lend(core, worker.id)
+        claim = Claim.LOW_WORK if worker.lane is Priority.LOW else Claim.HIGHER_WORK
+        self._cores.lend(core, worker.id, claim)
         worker.place(core, now)
 
     def _holder(self, core: int) -> Worker:

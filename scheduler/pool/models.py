@@ -6,10 +6,11 @@ models of one group share workers.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.client import Failure, Input
 from trilane.scheduler.backoff import Backoff
 
 Group: TypeAlias = str | int
@@ -20,6 +21,7 @@ SHARING_DEVICES = ("core", "onnxruntime")
 MAX_APART = 32
 """At most so many models have workers of their own. Any more that should have are one group."""
 _OVERFLOW = "overflow"
+_MAX_WISHES = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +41,16 @@ class Model:
     trial_failed: bool = False
     """Whether a trial run has cost a worker. If so, there are no more of them."""
     unloaded_at: float | None = None
+    wishes: dict[tuple[tuple[int, ...], ...], int] = field(default_factory=dict)
+    """How many cores its requests could use, by their inputs' shapes, if that is more than one."""
+
+    def wish_for(self, inputs: Iterable[Input]) -> int:
+        return self.wishes.get(tuple([tensor.shape for tensor in inputs]), 1)
+
+    def note_wish(self, inputs: Iterable[Input], cores: int) -> None:
+        self.wishes[tuple(tensor.shape for tensor in inputs)] = cores
+        if len(self.wishes) > _MAX_WISHES:
+            del self.wishes[next(iter(self.wishes))]
 
 
 class Models(dict[int, Model]):

@@ -55,6 +55,7 @@ class Pool:
             policy.Suspend: self._suspend,
             policy.Resume: self._resume,
             policy.Move: self._resume,
+            policy.Lend: self._lend,
             policy.PassOver: lambda *_: None,
             policy.Interrupt: self._interrupt,
             policy.Kill: self._kill,
@@ -62,6 +63,7 @@ class Pool:
             events.Done: self._on_done,
             events.Ready: self._on_ready,
             events.Loaded: self._on_loaded,
+            events.Wished: self._on_wished,
             events.Disconnected: self._on_disconnected,
             events.Died: self._on_died,
             events.Blocked: self._on_blocked,
@@ -82,6 +84,10 @@ class Pool:
         worker = self.assigned[resume.id]
         self._cores.end_loans(worker.id)
         self._advance(worker, resume.core, now)
+
+    def _lend(self, lend: policy.Lend, now: float) -> None:
+        for core in self._cores.loans.keys() & lend.cores:
+            self._lender.recall(core, now)
 
     def _interrupt(self, interrupt: policy.Interrupt, now: float) -> None:
         worker = self.assigned[interrupt.id]
@@ -158,6 +164,12 @@ class Pool:
         else:
             self.for_policy.append(policy.Failed(request.id, done.failure))
 
+    def _on_wished(self, wished: events.Wished, now: float) -> None:
+        worker = self.lanes.by_id.get(wished.worker)
+        if worker and worker.state is RUNNING and (request := worker.request):
+            self.models.of(request.model).note_wish(request.inputs, wished.cores)
+            self.for_policy.append(policy.Wished(request.id, wished.cores))
+
     def _on_disconnected(self, disconnected: events.Disconnected, now: float) -> None:
         """Give an idle worker no more work. A busy one takes none anyway."""
         if worker := self.lanes.by_id.get(disconnected.worker):
@@ -221,6 +233,7 @@ class Pool:
         if self._regrouping:
             done = [worker.regroup(now) for worker in self.lanes]
             self._regrouping = not all(done)
+        shrinks_at = self.lanes.shrink(now)
         has_spares = self.lanes.terminate_spares(self._warm_ups.size_of, now)
         self._warm_ups.refresh()
         self._lender.lend(now)
@@ -230,7 +243,7 @@ class Pool:
         unfinished = has_spares or self._regrouping or self._warm_ups.cold or self._cores.loans
         preparing = any(worker.preparing for worker in self.lanes)
         self.settled = self._power == "balanced" and not (unfinished or preparing)
-        self.alarm = min(map(self._time_limit, self.lanes), default=math.inf)
+        self.alarm = min(shrinks_at, *map(self._time_limit, self.lanes), math.inf)
 
     def _time_limit(self, worker: Worker) -> float:
         return time_limit(worker, self._power == "save" or self.lanes.is_surplus(worker))
@@ -238,10 +251,13 @@ class Pool:
     # The steps that those share.
 
     def _assign(self, request: policy.Request, core: int | None, now: float) -> None:
-        worker = self.assigned[request.id] = self.lanes.ready_for(
-            request, core
-        ) or self.lanes.choose(request.priority, self.models.of(request.model), now)
-        worker.request = request
+        if (worker := self.lanes.ready_for(request, core)) is None:
+            model = self.models.of(request.model)
+            if self.lanes.grow(request.priority, model.group, now):
+                self._warm_ups.check(Target(m, request.priority) for m in self.models.values())
+                self.settled = False
+            worker = self.lanes.choose(request.priority, model, now)
+        self.assigned[request.id], worker.request = worker, request
         if self._cores.loans:
             self._cores.end_loans(worker.id)
         self._advance(worker, core, now)
@@ -254,8 +270,11 @@ class Pool:
         worker.place(core, now)
         if request is None or core is None or now >= request.deadline:
             return
-        if worker.state is IDLE and request.model in worker.models:
-            worker.order(events.Run(worker.id, request.id), now)
+        if worker.state is IDLE and (model := worker.models.get(request.model)):
+            wish = model.wish_for(request.inputs) if model.wishes else 1
+            worker.order(events.Run(worker.id, request.id, wish), now)
+            if wish > 1:
+                self.for_policy.append(policy.Wished(request.id, wish))
             return
         self.settled = False
         model = self.models.of(request.model)

@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
 
 class WarmUps:
-    """Keeps each model loaded in a worker for each core, in the lanes that want it.
+    """Keeps each model loaded in every worker of its group, in the lanes that want it.
 
     Workers that hold other models are warmed one at a time, so that those stay available.
     """
@@ -67,7 +67,7 @@ class WarmUps:
     def size_of(self, lane: Priority, group: Group) -> int:
         """Return how many workers a group keeps. Several models need two, to take turns."""
         if self._cores.count > 1:
-            return self._cores.count
+            return self._lanes.size_of(lane, group)
         return 2 if len(self._wanted_of(lane, group)) > 1 else 1
 
     def refresh(self) -> None:

@@ -8,13 +8,16 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
 from trilane.runtime.protocol import worker as messages
+from trilane.runtime.protocol.tickets import Tickets
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.pool import events
 from trilane.scheduler.processes.forkserver import Child, ForkServer, ForkServers
-from trilane.scheduler.state import Model, OpenRequest, Segment
+from trilane.scheduler.processes.loan_table import LoanTable
+from trilane.scheduler.state import Convoy, Model, OpenRequest, Segment
 
 log = logging.getLogger("trilane")
 
@@ -27,10 +30,14 @@ class WorkerProcess(Child):
         fork_server: ForkServer,
         worker: int,
         lane: Priority,
+        cpus_per_core: int,
+        loan_table: Fd | None,
         notify: Callable[[events.Event], None],
     ) -> None:
         super().__init__(fork_server, lane.name.lower(), lane)
         self._worker, self._notify = worker, notify
+        self._cpus_per_core, self._loan_table = cpus_per_core, loan_table
+        self._tickets: Tickets | None = None
         self._request: OpenRequest | None = None
         self._segments: set[Segment] = set()
         self._unmapping: deque[Segment] = deque()
@@ -40,27 +47,53 @@ class WorkerProcess(Child):
     def is_in_burst(self) -> bool:
         return self._request is not None and self._request.submit.burst is not None
 
-    def run(self, request: OpenRequest) -> None:
-        client, submit, ref = request.client.id, request.submit, request.ref
+    def run(self, request: OpenRequest, wish: int) -> None:
+        submit, ref = request.submit, request.ref
+        if not self._segments.issuperset(request.segments):
+            self._share(request)
+        run = messages.Run(
+            request.id,
+            request.client.id,
+            ref.model.id,
+            ref.name,
+            submit.inputs,
+            submit.outputs,
+            submit.profile_runs,
+            submit.burst,
+            wish * self._cpus_per_core,
+        )
+        if request.convoy:
+            self._run_convoy(run, request.convoy)
+        else:
+            self.send(run)
+        self._request, request.worker = request, self._worker
+        if self._trimmed:
+            self._trimmed.clear()
+
+    def _share(self, request: OpenRequest) -> None:
         for segment in request.segments:
             if segment not in self._segments:
                 self._segments.add(segment)
                 segment.holders += 1
-                self.send(messages.Share(client, segment.id, segment.file_range), segment.fd)
-        self.send(
-            messages.Run(
-                request.id,
-                client,
-                ref.model.id,
-                ref.name,
-                submit.inputs,
-                submit.outputs,
-                submit.profile_runs,
-                submit.burst,
-            )
-        )
-        self._request = request
-        self._trimmed.clear()
+                share = messages.Share(request.client.id, segment.id, segment.file_range)
+                self.send(share, segment.fd)
+
+    def _run_convoy(self, first: messages.Run, convoy: Convoy) -> None:
+        end, followers = None, convoy.followers
+        try:
+            if self._tickets is None:
+                self._tickets = Tickets()
+                end = self._tickets.far
+            self._tickets.issue(len(followers))
+        except OSError:  # The daemon is out of descriptors, so the followers go singly.
+            self.send(first)
+            return
+        convoy.tickets = self._tickets
+        for follower in followers:
+            if not self._segments.issuperset(follower.segments):
+                self._share(follower)
+        tensors = [(follower.submit.inputs, follower.submit.outputs) for follower in followers]
+        self.send(messages.RunConvoy(first, tensors, convoy.pace.outputs), end)
 
     def load(self, model: Model) -> None:
         assert model.compiled is not None
@@ -97,12 +130,17 @@ class WorkerProcess(Child):
                 if reply.request != request.id:
                     return
                 request.outputs, request.spill, self._request = reply.outputs, fd, None
+                request.took_s = reply.took_s
             self._notify(events.Done(self._worker, reply.failure, reply.is_spent))
         elif isinstance(reply, messages.SegmentDropped) and self._unmapping:
             self._unmapping.popleft().drop_holder()
         elif isinstance(reply, messages.ModelLoaded):
             self._notify(events.Loaded(self._worker, reply.failure))
+        elif isinstance(reply, messages.Wish):
+            self._notify(events.Wished(self._worker, -(-reply.cpus // self._cpus_per_core)))
         elif isinstance(reply, messages.Ready):
+            if self._loan_table:
+                self.send(messages.Spread(self._worker), self._loan_table)
             self._notify(events.Ready(self._worker))
 
     def on_disconnect(self) -> None:
@@ -119,12 +157,18 @@ class WorkerProcesses:
     def __init__(
         self,
         fork_servers: ForkServers,
+        settings: Settings,
         cpus: Mapping[int, Sequence[int]],
         requests: Mapping[int, OpenRequest],
         models: Mapping[int, Model],
         notify: Callable[[events.Event], None],
     ) -> None:
         self._fork_servers, self._notify = fork_servers, notify
+        self._cpus_per_core, self._spreads = (
+            settings.cores_per_worker,
+            settings.spread and len(cpus) > 1,
+        )
+        self.loans = LoanTable(cpus)
         self.by_id: dict[int, WorkerProcess] = {}
         by_id = self.by_id
         self.handlers: dict[type, Callable[[Any], None]] = {
@@ -135,7 +179,9 @@ class WorkerProcesses:
             events.Continue: lambda action: by_id[action.worker].signal(signal.SIGCONT),
             events.Load: lambda action: by_id[action.worker].load(models[action.model]),
             events.Trial: lambda action: by_id[action.worker].send(messages.Trial(action.model)),
-            events.Run: lambda action: by_id[action.worker].run(requests[action.request]),
+            events.Run: lambda action: by_id[action.worker].run(
+                requests[action.request], action.wish
+            ),
             events.Interrupt: lambda action: by_id[action.worker].interrupt(),
             events.Send: lambda action: by_id[action.worker].send(action.command),
         }
@@ -150,6 +196,7 @@ class WorkerProcesses:
 
     def _spawn(self, spawn: events.Spawn) -> None:
         fork_server = self._fork_servers.lanes[spawn.lane]
+        loan_table = self.loans.file if self._spreads else None
         self.by_id[spawn.worker] = WorkerProcess(
-            fork_server, spawn.worker, spawn.lane, self._notify
+            fork_server, spawn.worker, spawn.lane, self._cpus_per_core, loan_table, self._notify
         )

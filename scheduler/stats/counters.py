@@ -48,6 +48,8 @@ class RequestRow(Struct, gc=False):
     run_ms: float
     paused_ms: float
     preemptions: int
+    helper_ms: float
+    cores: int
 
 
 class ClientRow(Struct, gc=False):
@@ -76,6 +78,7 @@ class UsageRow(Struct, gc=False):
     queue_ms: float = 0.0
     paused_ms: float = 0.0
     preemptions_caused: int = 0
+    helper_ms: float = 0.0
 
 
 class StreamRow(Struct, gc=False):
@@ -100,9 +103,19 @@ class LatencyRow(Struct):
 def describe_request(
     client: Client, submit: Submit, model: int | None, status: RequestStatus, timings: Timings
 ) -> RequestRow:
-    times_ms = timings.queue_s * 1000, timings.run_s * 1000, timings.paused_s * 1000
-    names = PRIORITY_NAMES[submit.priority], STATUS_NAMES[status]
-    return RequestRow(submit.request, client.id, model, *names, *times_ms, timings.preemptions)
+    return RequestRow(
+        submit.request,
+        client.id,
+        model,
+        PRIORITY_NAMES[submit.priority],
+        STATUS_NAMES[status],
+        timings.queue_s * 1000,
+        timings.run_s * 1000,
+        timings.paused_s * 1000,
+        timings.preemptions,
+        timings.helper_s * 1000,
+        timings.cores,
+    )
 
 
 def describe_client(client: Client, open_by_priority: dict[str, int]) -> ClientRow:
@@ -179,6 +192,7 @@ class Counters:
                 row = describe_request(client, submit, model, status, timings)
                 self.recent_requests.append(row)
                 usage.run_ms += row.run_ms
+                usage.helper_ms += row.helper_ms
                 usage.queue_ms += row.queue_ms
                 usage.paused_ms += row.paused_ms
                 usage.preemptions_caused += timings.preemptions_caused

@@ -52,6 +52,7 @@ class Stats:
     def __init__(self, broker: Broker, clients: Collection[Client]) -> None:
         self._broker, self._clients = broker, clients
         self._policy, self._pool = broker.dispatcher.policy, broker.dispatcher.pool
+        self._open = broker.requests.by_id
         self._samples: dict[int, _Sample] = {}
         self._started_at = time.monotonic()
 
@@ -69,6 +70,7 @@ class Stats:
             "cores": len(broker.cpus),
             "cpus": broker.cpus,
             "cores_per_worker": broker.settings.cores_per_worker,
+            "spread": broker.settings.spread,
             "policy": broker.settings.policy,
             "power": broker.settings.power,
             "queues": {PRIORITY_NAMES[p]: self._policy.queue_length(p) for p in Priority},
@@ -76,7 +78,7 @@ class Stats:
                 "submitted": counters.submitted,
                 **counters.outcomes,
                 "preemptions": counters.preemptions,
-                "open": len(broker.requests),
+                "open": self._policy.count_open(),
             },
             "workers": [self._describe_worker(worker) for worker in self._pool.lanes],
             "apps": [self._describe_client(client) for client in clients],
@@ -88,7 +90,9 @@ class Stats:
                 "models": list(reversed(counters.model_latency.values())),
             },
             "requests": [*self._open_requests(now), *reversed(counters.recent_requests)],
-            "bursts": [self._describe_burst(request) for request in broker.bursts.values()],
+            "bursts": [
+                self._describe_burst(request) for request in broker.requests.bursts.values()
+            ],
             "installed": list(broker.settings.model),
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
@@ -102,14 +106,14 @@ class Stats:
         crashing = any(model.crashes.crash_looping for model in self._pool.models.values())
         if crashing or self._broker.fork_servers.crash_looping:
             return "error"
-        return "ready" if self._broker.requests else "idle"
+        return "ready" if self._open else "idle"
 
     def _open_requests(self, now: float) -> Iterator[rows.RequestRow]:
         """Describe each request that has started, and then the oldest of the rest."""
         started = [worker.request.id for worker in self._pool.lanes if worker.request]
-        oldest = itertools.islice(self._broker.requests, MAX_OPEN_REQUESTS)
+        oldest = itertools.islice(self._open, MAX_OPEN_REQUESTS)
         for request_id in dict.fromkeys([*started, *oldest]):
-            request = self._broker.requests[request_id]
+            request = self._open[request_id]
             progress = self._policy.progress(request_id, now)
             yield rows.describe_request(
                 request.client, request.submit, request.ref.model.id, *progress
@@ -127,11 +131,12 @@ class Stats:
     def _describe_worker(self, worker: Worker) -> dict[str, Any]:
         pid = self._broker.processes.by_id[worker.id].pid
         sample = self._samples.get(pid or 0) or _Sample()
-        request = self._broker.requests[worker.request.id] if worker.request else None
+        request = self._open[worker.request.id] if worker.request else None
         return {
             "pid": pid,
             "priority": PRIORITY_NAMES[worker.lane],
             "core": None if worker.is_unused else worker.core,
+            "helpers": request.borrowed if request else (),
             "last_core": worker.pinned_to,
             "state": _state_of(worker),
             "request": request.submit.request if request else None,

@@ -18,8 +18,8 @@ from msgspec.structs import replace
 from tests.scheduler.simulation import contract
 from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
 from trilane import Priority
-from trilane.scheduler.policy import events, scheduler
-from trilane.scheduler.pool import pool, worker
+from trilane.scheduler.policy import events, helpers, scheduler
+from trilane.scheduler.pool import lanes, pool, worker
 
 SETTINGS = settings(
     max_examples=500, stateful_step_count=50, derandomize=True, deadline=None, database=None
@@ -43,15 +43,16 @@ class Daemon(RuleBasedStateMachine):
     world = None
 
     @initialize(
-        cores=st.sampled_from([[0], [3, 5], [0, 1, 2]]),
+        cores=st.sampled_from([[0], [3, 5], [0, 1, 2], [0, 1, 2, 3, 4]]),
         order=st.sampled_from([contract.Fifo, contract.ByDeadline, contract.Fair]),
         power=st.sampled_from(["balanced", "balanced", "save", "boost"]),
         kinds=st.lists(st.tuples(KIND, DEVICES), min_size=1, max_size=2),
         speeds=st.sampled_from([None, {0: 1, 3: 1}]),
+        siblings=st.sampled_from([None, None, {0: [1], 1: [0]}]),
         warm=MOSTLY,
     )
-    def start(self, cores, order, power, kinds, speeds, warm):
-        self.world = World(cores, order, power, speeds)
+    def start(self, cores, order, power, kinds, speeds, siblings, warm):
+        self.world = World(cores, order, power, speeds, siblings if 1 in cores else None)
         self.clients = [1, 2, 3]
         good, *_ = [self.world.add_model(*kind) for kind in [(GOOD, "core"), *kinds]]
         if warm:
@@ -121,6 +122,36 @@ class Daemon(RuleBasedStateMachine):
             if index % 3 == 2:
                 self.deliver_all(self.step_all())
 
+    @rule(
+        priority=st.sampled_from(Priority),
+        cores=st.sampled_from([2, 3, 8]),
+        cap=st.sampled_from([None, None, 2, 3]),
+        is_burst=st.sampled_from([False, False, False, True]),
+        prompt=MOSTLY,
+    )
+    def ask_for_helpers(self, priority, cores, cap, is_burst, prompt):
+        """A wish that is not prompt may cross a suspension or a kill. Later ones are foreseen."""
+        world, is_burst = self.world, is_burst and priority is Priority.HIGH
+        model = next(iter(world.models))
+        request = world.submit(model, priority, client=self.clients[1], cap=cap, is_burst=is_burst)
+        for process in world.alive:
+            if getattr(process.task, "request", None) == request and world.can_step(process):
+                world.wish(process, cores)
+                if prompt:
+                    world.deliver(process)
+
+    @rule(priority=st.sampled_from(Priority), client=CLIENTS, followers=st.integers(1, 2))
+    def submit_a_convoy(self, priority, client, followers):
+        world, client = self.world, self.clients[client]
+        if world.contract.has_room(client, priority, 1 + followers):
+            world.submit(next(iter(world.models)), priority, client=client, followers=followers)
+
+    @precondition(lambda self: any(s.request.followers for s in self.world.contract.open.values()))
+    @rule(pick=PICK)
+    def disband_a_convoy(self, pick):
+        convoys = [i for i, seen in self.world.contract.open.items() if seen.request.followers]
+        self.world.send(events.Disbanded(choose(convoys, pick)))
+
     @rule(priority=st.sampled_from(Priority))
     def give_up_on_each_model(self, priority):
         """This leaves loads behind, around which the lane has to grow."""
@@ -157,9 +188,9 @@ class Daemon(RuleBasedStateMachine):
         self.world.send(events.ClientLeft(self.clients[client]))
         self.clients[client] = max(self.clients) + 1
 
-    @rule(pick=PICK, lanes=st.sets(st.sampled_from(Priority)), then_tick=MOSTLY, loads=MOSTLY)
-    def want_warm_up(self, pick, lanes, then_tick, loads):
-        self.world.warm(choose(self.world.models, pick), *sorted(lanes))
+    @rule(pick=PICK, warm=st.sets(st.sampled_from(Priority)), then_tick=MOSTLY, loads=MOSTLY)
+    def want_warm_up(self, pick, warm, then_tick, loads):
+        self.world.warm(choose(self.world.models, pick), *sorted(warm))
         self.end_turn(then_tick)
         if loads:
             self.deliver_all(self.step_all())
@@ -280,10 +311,10 @@ class Daemon(RuleBasedStateMachine):
         world.check()
         assert not world.contract.open and not world.unannounced
         assert all(p.task is None and p.models <= world.models.keys() for p in world.alive)
-        width = 0 if world.power == "save" else world.cores.count
+        width = 0 if world.power == "save" else min(world.cores.count, lanes.KEPT)
         for lane in Priority:
             workers = [process for process in world.alive if process.lane is lane]
-            wanted = {model for model, lanes in world.references.values() if lane in lanes}
+            wanted = {model for model, warm in world.references.values() if lane in warm}
             for model in wanted - world.troubled:
                 assert sum(model in process.models for process in workers) >= width
             assert len(workers) == width or all(process.models for process in workers)
@@ -292,10 +323,11 @@ class Daemon(RuleBasedStateMachine):
 
 
 @pytest.fixture(autouse=True)
-def small_batches(monkeypatch):
-    """These histories have few requests, so a batch must be small for some to be left over."""
+def small_limits(monkeypatch):
+    """These histories have few requests, so batches and lanes must be small for them to matter."""
     monkeypatch.setattr(scheduler, "BATCH", 2)
     monkeypatch.setattr(scheduler, "MASS", 1)
+    monkeypatch.setattr(lanes, "KEPT", 2)
 
 
 def test_no_history_breaks_a_promise():
@@ -321,10 +353,20 @@ def forget_a_refused_request_before_the_policy_has_heard(monkeypatch):
     monkeypatch.setattr("trilane.scheduler.dispatcher.Pool", Forgetful)
 
 
+def let_every_helper_keep_its_core(monkeypatch):
+    monkeypatch.setattr(helpers.Helpers, "yield_to", lambda *_: False)
+
+
+def never_lend_a_core_that_a_request_has_left(monkeypatch):
+    monkeypatch.setattr(helpers, "DELAY_S", math.inf)
+
+
 @pytest.mark.parametrize(
     ("add_fault", "finder"),
     [
         (let_a_trial_run_ignore_its_interruption, "no_worker_is_stuck"),
+        (let_every_helper_keep_its_core, "no_helper_delays_a_request"),
+        (never_lend_a_core_that_a_request_has_left, "no_wish_goes_unmet"),
         (forget_a_refused_request_before_the_policy_has_heard, "each_started_request_has_a_worker"),
     ],
 )

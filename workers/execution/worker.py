@@ -12,12 +12,15 @@ from functools import partial
 from types import TracebackType
 from typing import NoReturn, assert_type
 
+from msgspec.structs import replace
+
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import ResourceExhaustedError
+from trilane.runtime.protocol import tickets
 from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel
 from trilane.runtime.protocol.client import BurstChannel
-from trilane.runtime.protocol.worker import Command, Done, Run
+from trilane.runtime.protocol.worker import Command, Done, Run, RunConvoy
 from trilane.runtime.system.shm import Fd
 from trilane.workers.backends.registry import Registry
 from trilane.workers.errors import failure_of
@@ -29,7 +32,7 @@ from trilane.workers.execution.loaded_model import Compute, LoadedModel
 from trilane.workers.execution.segments import Imported, Segment
 from trilane.workers.execution.surplus import LONG_RUN_S
 
-_MAX_BINDINGS = 64
+_MAX_BINDINGS = 512
 _LINGER_S = 0.001
 """A worker stays awake this long for its next request, since a core that has slept runs slowly.
 After a shorter request it waits only as long as that took, to leave a busy machine's cores free."""
@@ -52,8 +55,11 @@ class Worker:
         self._segments: dict[tuple[int, int], Segment] = {}
         self._deferred: deque[tuple[Command, Fd | None]] = deque()
         self._model_id = 0
-        self._bindings: dict[tuple[int, int], IoBinding] = {}
-        """The last binding of each recent client and model."""
+        self._wish = math.inf
+        """How many CPUs the broker knows that the request can use. Nothing else gets helpers."""
+        self._tickets: Fd | None = None
+        self._bindings: dict[tuple[int, ...], IoBinding] = {}
+        """The recent bindings, by client, model and the place of the first input."""
         self._interrupter = Interrupter(self._interrupt)
         self._unwound: TracebackType | None = None
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
@@ -81,16 +87,26 @@ class Worker:
         match command:
             case Run():
                 self._serve_request(command)
-            case messages.Share():
-                segment = Imported(fd, command.file_range) if command.file_range else Segment(fd)
-                self._segments[command.client, command.segment] = segment
-                self._housekeeper.make_room(segment)
+            case RunConvoy():
+                self._tickets = fd or self._tickets
+                self._serve_request(command.first, command)
             case messages.LoadModel():
                 self._broker.send(self._load(command, fd))
                 self._housekeeper.surplus.rebase()
             case messages.Trial():
                 self._broker.send(self._trial(command.model))
                 self._housekeeper.surplus.rebase()
+            case _:
+                self._take_note(command, fd)
+
+    def _take_note(self, command: messages.Notice, fd: Fd | None) -> None:
+        match command:
+            case messages.Share():
+                segment = Imported(fd, command.file_range) if command.file_range else Segment(fd)
+                self._segments[command.client, command.segment] = segment
+                self._housekeeper.make_room(segment)
+            case messages.Spread():
+                pass  # SPREAD
             case messages.DropSegment():
                 self._drop_segment(self._segments.pop((command.client, command.segment)))
             case messages.DropModel():
@@ -103,9 +119,18 @@ class Worker:
             case _:
                 assert_type(command, messages.Interrupt)  # Its run has ended already.
 
-    def _serve_request(self, run: Run) -> None:
+    def _serve_request(self, run: Run, convoy: RunConvoy | None = None) -> None:
         self._started = started = time.monotonic()
+        self._wish = run.wish
         done, spill = self._run(run)
+        if convoy and self._tickets:
+            for inputs, outputs in convoy.followers:
+                if spill or done.outputs != convoy.outputs or not tickets.take(self._tickets):
+                    break
+                self._started = time.monotonic()
+                done, spill = self._run(run := replace(run, inputs=inputs, outputs=outputs))
+        self._wish, ended = math.inf, time.monotonic()
+        done.took_s = ended - self._started
         if self._ran_short:
             room = self._housekeeper.surplus.room
             self._after_run(run)
@@ -113,11 +138,16 @@ class Worker:
             done.is_spent = self._housekeeper.surplus.room < room / 2
         self._broker.send(done, spill)
         del spill
-        self._unwound, ended = None, time.monotonic()
+        self._unwound = None
         if self._awake_until != math.inf:
             self._awake_until = ended + min(ended - started, self._linger_s)
         if ended - started > LONG_RUN_S:
             self._after_run(run)
+
+    def _on_wish(self, cpus: int) -> None:
+        if cpus > self._wish:
+            self._wish = cpus
+            self._broker.send(messages.Wish(cpus))
 
     def _drop_segment(self, segment: Segment) -> None:
         self._bindings = {key: x for key, x in self._bindings.items() if segment not in x.used}
@@ -159,9 +189,12 @@ class Worker:
         self._model_id = run.model
         model = self._models[run.model]
         try:
-            binding = self._bindings.get((run.client, run.model))
+            key: tuple[int, ...] = run.client, run.model
+            if run.inputs:
+                key += run.inputs[0].segment, run.inputs[0].offset
+            binding = self._bindings.get(key)
             if binding is None or not binding.matches(run):
-                binding = self._bind(run, model)
+                binding = self._bind(key, run, model)
             if run.burst:
                 return self._burst(run, run.burst, partial(self._compute, model.run, binding))
             compute = model.profiler(run.profile_runs) if run.profile_runs else model.run
@@ -175,11 +208,11 @@ class Worker:
             return Done(run.request, failure=failure), None
         return Done(run.request, outputs), spill
 
-    def _bind(self, run: Run, model: LoadedModel) -> IoBinding:
+    def _bind(self, key: tuple[int, ...], run: Run, model: LoadedModel) -> IoBinding:
         if len(self._bindings) >= _MAX_BINDINGS:
             self._bindings.clear()
         binding = IoBinding(run, model.signature, self._segments, self._max_spill_bytes)
-        self._bindings[run.client, run.model] = binding
+        self._bindings[key] = binding
         return binding
 
     def _compute(self, compute: Compute, binding: IoBinding) -> Delivery:

@@ -117,7 +117,7 @@ def _cores(stats: Stats) -> list[list[object]]:
     return [
         [
             core,
-            describe(w for w in stats["workers"] if w["core"] == core),
+            describe(w for w in stats["workers"] if core in (w["core"], *w.get("helpers", ()))),
             describe(
                 w for w in stats["workers"] if w["state"] == "paused" and w["last_core"] == core
             ),

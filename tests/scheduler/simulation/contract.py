@@ -1,4 +1,4 @@
-"""Promises 1 to 5 and 7 of docs/scheduling.md, as a judge of each of the policy's decisions."""
+"""A judge of the policy, by promises 1 to 5 and 7 of docs/scheduling.md and its lending."""
 
 import collections
 import math
@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from trilane import Priority, RequestStatus
-from trilane.scheduler.policy import events, scheduler
+from trilane.scheduler.policy import events, helpers, placement, scheduler
 from trilane.scheduler.policy.scheduler import INTERRUPT_GRACE_S, REST_S, Scheduler
 
 MAX_REQUESTS, MAX_CLIENT_REQUESTS = 5, 3
@@ -31,6 +31,22 @@ class Seen:
     causes: set = field(default_factory=set)  # every reason that it has had to end
     passed_over: bool = False
     is_owed: bool = False  # it may go first, since a request of its kind was passed over
+    wish: int = 1
+    borrowed: tuple = ()
+    helper_s: float = 0.0
+    most_cores: int = 1
+
+    @property
+    def helper_rank(self):
+        return -1 if self.request.is_burst else self.priority
+
+    @property
+    def wants_more(self):
+        return self.state == "running" and len(self.borrowed) + 1 < self.wish and not self.outcome
+
+    def yields_to(self, other):
+        """Whether its helpers must give their cores to another request."""
+        return not (self.helper_rank is Priority.HIGH and other.priority is Priority.LOW)
 
     def decide(self, outcome):
         self.outcome = self.outcome or outcome
@@ -73,18 +89,29 @@ class Fifo(Scheduler):
         return [other for other in self.having("running") if cap and other.request.cap == cap]
 
     def at_cap(self, seen):
-        held = sum(other.priority >= seen.priority for other in self.sharing_the_cap_of(seen))
+        sharing = self.sharing_the_cap_of(seen)
+        held = sum(other.priority >= seen.priority for other in sharing)
+        held += sum(len(other.borrowed) for other in sharing if not other.yields_to(seen))
         return seen.request.cap and held >= seen.request.cap.cores
+
+    def room_under_the_cap_of(self, seen):
+        held = sum(1 + len(other.borrowed) for other in self.sharing_the_cap_of(seen))
+        return seen.request.cap.cores - held if seen.request.cap else math.inf
+
+    def in_use(self):
+        return [core for seen in self.having("running") for core in (seen.core, *seen.borrowed)]
 
     def handle(self, event, now):
         self.before_each_event()
+        for seen in self.open.values():
+            seen.helper_s += len(seen.borrowed) * (now - self.now)
         self.now = now
         newcomer = self.note(event)
         for seen in self.open.values():
             if seen.request.deadline <= now:
                 seen.decide(RequestStatus.TIMED_OUT)
         unstarted = {seen.request.id for seen in self.having("held", "queued")}
-        alarm, actions = self.alarm, super().handle(event, now)
+        actions = super().handle(event, now)
         skips = [a for a in actions if a.id in unstarted and not isinstance(a, events.Start)]
         assert len(skips) <= (len(Priority) + 1) * scheduler.BATCH + 1, "its work has no bound"
         self.is_behind = len(skips) >= scheduler.BATCH and self.alarm <= now + REST_S
@@ -99,7 +126,7 @@ class Fifo(Scheduler):
         if isinstance(event, events.Finished | events.Failed):
             assert event.id in self.ended
         if isinstance(event, events.Ticked):
-            assert actions or self.alarm > max(alarm, now), "it would be woken for ever"
+            assert actions or self.alarm > now, "it would be woken for ever"
         self.check()
         return actions
 
@@ -119,6 +146,10 @@ class Fifo(Scheduler):
             if isinstance(event, events.Compiled):
                 seen.request = replace(seen.request, model=event.model)
                 self.note_queued(seen)
+            elif isinstance(event, events.Wished):
+                seen.wish = max(seen.wish, event.cores)
+            elif isinstance(event, events.Disbanded):
+                seen.request = replace(seen.request, followers=0)
             else:
                 seen.decide(OUTCOMES[type(event)])
                 seen.on_worker &= isinstance(event, events.Cancelled)
@@ -136,9 +167,10 @@ class Fifo(Scheduler):
 
     def limit_met_by(self, newcomer, others):
         rivals = [s for s in others if s is not newcomer and s.priority is newcomer.priority]
-        if sum(s.request.client == newcomer.request.client for s in rivals) >= MAX_CLIENT_REQUESTS:
+        clients = [s.request.client for s in rivals for _ in range(1 + s.request.followers)]
+        if clients.count(newcomer.request.client) >= MAX_CLIENT_REQUESTS:
             return "client"
-        return "total" if len(rivals) >= MAX_REQUESTS else None
+        return "total" if len(clients) >= MAX_REQUESTS else None
 
     def outlasts_now(self, seen):
         if seen.interrupted_at is not None:
@@ -157,9 +189,10 @@ class Fifo(Scheduler):
     def take_core(self, action, seen):
         assert seen.outcome is None, "an expired, cancelled or refused request got a core"
         assert action.core in self.cores
-        assert action.core not in [other.core for other in self.having("running")]
+        assert action.core not in self.in_use()
         assert max(other.priority for other in self.waiting()) is seen.priority
         free = set(self.cores) - {other.core for other in self.having("running")}
+        free -= {c for s in self.having("running") if not s.yields_to(seen) for c in s.borrowed}
         assert action.core not in self.allocator.crowded or free <= self.allocator.crowded
         peers = [other for other in self.peers_of(seen) if other.state == seen.state]
         on_time = [other for other in peers if not other.passed_over]
@@ -186,7 +219,20 @@ class Fifo(Scheduler):
 
     def on_move(self, action, seen):
         assert seen.state == "running" and action.core != seen.core
+        assert not seen.borrowed, "its helpers would be pinned to its own core"
         seen.core = action.core
+
+    def on_lend(self, action, seen):
+        assert seen.state == "running" and action.cores != seen.borrowed
+        assert len(action.cores) < seen.wish
+        assert not (set(action.cores) - set(seen.borrowed)) & set(self.in_use())
+        seen.borrowed, seen.most_cores = action.cores, max(seen.most_cores, 1 + len(action.cores))
+
+    def suits(self, core, seen):
+        """Whether a helper there would be alone, and beside no request that it may not slow."""
+        beside = [s for s in self.having("running") if s.core in self.allocator.siblings[core]]
+        slows = any(other is not seen and other.priority >= seen.priority for other in beside)
+        return not slows and core not in self.allocator.crowded
 
     def check_placement(self):
         """No request that has settled is on a worse core than a free one, or a lower one's."""
@@ -194,7 +240,7 @@ class Fifo(Scheduler):
         for seen in self.having("running"):
             better = [c for c in self.cores if grade(c) > grade(seen.core)]
             assert not set(better) & set(self.allocator.free)
-            if self.now - self.got_core_at[seen.request.id] >= scheduler.SETTLE_S:
+            if self.now - self.got_core_at[seen.request.id] >= placement.SETTLE_S:
                 holders = [other for other in self.having("running") if other.core in better]
                 assert all(other.priority >= seen.priority for other in holders)
 
@@ -202,8 +248,10 @@ class Fifo(Scheduler):
         assert min(other.request.id for other in peers) == seen.request.id, "first in, first out"
 
     def on_suspend(self, action, seen):
-        assert seen.outcome is None
-        self.check_victim(seen)
+        assert seen.outcome is None and not seen.borrowed
+        urgent = [s for s in self.having("running") if s.helper_rank is Priority.HIGH]
+        if not (seen.priority is Priority.LOW and any(other.wants_more for other in urgent)):
+            self.check_victim(seen)
         seen.state, seen.core = "suspended", None
         seen.suspensions += 1
 
@@ -213,11 +261,11 @@ class Fifo(Scheduler):
         higher = [other for other in self.waiting() if other.priority > seen.priority]
         assert higher
         sharing = self.sharing_the_cap_of(seen)
-        cap_is_full = sharing and len(sharing) == seen.request.cap.cores
+        cap_is_full = sharing and not self.room_under_the_cap_of(seen)
         if cap_is_full and any(other.request.cap == seen.request.cap for other in higher):
             running = sharing
         else:
-            assert len(running) == len(self.cores), "a core was free"
+            assert len(running) == len(self.cores), "a core was free, or had a helper"
         lowest = [other for other in running if other.priority is min(s.priority for s in running)]
         assert seen is max(lowest, key=lambda other: other.request.id)
 
@@ -238,6 +286,8 @@ class Fifo(Scheduler):
         assert not seen.on_worker, "the caller heard while a worker could touch its buffers"
         timings = action.timings
         assert timings.preemptions == seen.suspensions
+        assert not seen.borrowed and timings.cores == seen.most_cores
+        assert timings.helper_s == pytest.approx(seen.helper_s)
         if action.status is not RequestStatus.REJECTED:
             lifetime = self.now - seen.request.submitted_at
             assert timings.queue_s + timings.run_s + timings.paused_s == pytest.approx(lifetime)
@@ -249,11 +299,11 @@ class Fifo(Scheduler):
         self.ended[action.id] = self.open.pop(action.id)
 
     def check(self):
-        busy = [seen.core for seen in self.having("running")]
-        assert sorted(busy + self.allocator.free) == self.cores
+        assert sorted(self.in_use() + self.allocator.free) == self.cores
         if not self.is_behind:
             self.no_request_runs_while_a_higher_one_waits()
             self.no_core_idles_while_a_request_could_run()
+            self.no_helper_delays_a_request()
         self.no_cap_is_exceeded()
         self.a_decided_request_ends_within_the_grace()
         self.the_alarm_is_set_for_the_next_deadline()
@@ -266,10 +316,29 @@ class Fifo(Scheduler):
     def no_core_idles_while_a_request_could_run(self):
         assert not (self.allocator.free and self.waiting())
 
-    def no_cap_is_exceeded(self):
+    def no_helper_delays_a_request(self):
         for seen in self.having("running"):
-            if seen.request.cap:
-                assert len(self.sharing_the_cap_of(seen)) <= seen.request.cap.cores
+            assert all(self.suits(core, seen) for core in seen.borrowed)
+            assert not (seen.borrowed and any(map(seen.yields_to, self.waiting())))
+
+    def no_wish_goes_unmet(self):
+        """Unless a core has just been left, none is idle or has a weaker use than a helper."""
+        allocator, running = self.allocator, self.having("running")
+        assert self.helpers.due_at == math.inf or self.alarm <= self.now + helpers.DELAY_S
+        for seen in running if self.helpers.due_at == math.inf else ():
+            rank, count = seen.helper_rank, len(seen.borrowed)
+            if seen.wants_more and self.room_under_the_cap_of(seen):
+                within_reach = [core for core in allocator.free if core not in allocator.loans]
+                for other in running:
+                    if (other.helper_rank, count + 1) < (rank, len(other.borrowed)):
+                        within_reach += other.borrowed
+                    is_victim = other.priority is Priority.LOW and rank is Priority.HIGH
+                    if is_victim and not other.outcome and other.core not in allocator.loans:
+                        within_reach.append(other.core)
+                assert not any(self.suits(core, seen) for core in within_reach)
+
+    def no_cap_is_exceeded(self):
+        assert all(self.room_under_the_cap_of(seen) >= 0 for seen in self.having("running"))
 
     def a_decided_request_ends_within_the_grace(self):
         """Promises 3 and 4."""

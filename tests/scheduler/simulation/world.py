@@ -13,6 +13,7 @@ from trilane.scheduler.cores import Cores
 from trilane.scheduler.dispatcher import Dispatcher
 from trilane.scheduler.policy import events as policy
 from trilane.scheduler.pool import events as pool
+from trilane.scheduler.pool import lanes
 from trilane.scheduler.pool.limits import PATIENCE_S, TRIAL_PATIENCES
 
 FAILURE = Failure("operation_failed", "the backend failed")
@@ -48,8 +49,8 @@ class Process:
 
 
 class World:
-    def __init__(self, cores=(0,), contract=Fifo, power="balanced", speeds=None):
-        self.cores, self.power = Cores(cores, speeds), power
+    def __init__(self, cores=(0,), contract=Fifo, power="balanced", speeds=None, siblings=None):
+        self.cores, self.power = Cores(cores, speeds, siblings), power
         self.contract = contract(self.cores)
         self.dispatcher = Dispatcher(self.cores, self.contract, power)
         self.pool = self.dispatcher.pool
@@ -80,11 +81,11 @@ class World:
         self.warm(model)
         return model
 
-    def warm(self, model, *lanes):
-        lanes = () if self.power == "save" else lanes
-        self.references[reference := (1, next(self.ids))] = model, lanes
+    def warm(self, model, *priorities):
+        priorities = () if self.power == "save" else priorities
+        self.references[reference := (1, next(self.ids))] = model, priorities
         self.unannounced.add(reference)
-        self.send(pool.WarmUpWanted(reference, model, lanes, self.devices[model]))
+        self.send(pool.WarmUpWanted(reference, model, priorities, self.devices[model]))
 
     def release(self, reference):
         del self.references[reference]
@@ -98,10 +99,20 @@ class World:
         self.send(pool.ModelUnloaded(model))
 
     def submit(
-        self, model, priority, timeout_s=math.inf, client=1, held=False, in_transit_s=0, cap=None
+        self,
+        model,
+        priority,
+        timeout_s=math.inf,
+        client=1,
+        held=False,
+        in_transit_s=0,
+        cap=None,
+        **more,
     ):
         sent = self.now - in_transit_s
-        request = policy.Request(next(self.ids), client, priority, sent, sent + timeout_s, model)
+        request = policy.Request(
+            next(self.ids), client, priority, sent, sent + timeout_s, model, **more
+        )
         request.cap = cap and policy.Cap(client, cap, cap)
         self.requests[request.id] = request
         self.send(policy.Submitted(request, held))
@@ -135,6 +146,9 @@ class World:
             is_spent = failure is not None and task.request % 2 == 0
             process.replies.append(pool.Done(process.id, failure, is_spent))
 
+    def wish(self, process, cores):
+        process.replies.append(pool.Wished(process.id, cores))
+
     def die(self, process, crash_looping=False):
         process.dead = True
         died = pool.Died(process.id, "crashed", crash_looping)
@@ -144,6 +158,9 @@ class World:
         reply, task = process.replies.popleft(), process.task
         if process.terminated:
             assert self.send(reply) == [], "a dead worker's late reply changed something"
+            return
+        if isinstance(reply, pool.Wished):
+            self.send(reply)
             return
         if isinstance(task, pool.Load) and not isinstance(reply, pool.Disconnected):
             if reply == pool.Loaded(process.id):
@@ -276,7 +293,7 @@ class World:
         request = self.requests[report.id]
         assert report.id not in self.outcomes, "a request got a second outcome"
         self.outcomes[report.id] = report.status
-        running = [p for p in self.alive if p.task == pool.Run(p.id, report.id)]
+        running = [p for p in self.alive if getattr(p.task, "request", None) == report.id]
         assert not running, "the caller heard while a worker could touch its buffers"
         if report.status is RequestStatus.FINISHED:
             assert report.id in self.answered
@@ -293,7 +310,12 @@ class World:
 
     def no_core_is_lost_or_given_twice(self):
         cores = self.cores
-        assert sorted([*cores.free, *cores.holders]) == self.contract.cores
+        assert sorted([*cores.free, *cores.holders, *cores.helpers]) == self.contract.cores
+        assert sorted(self.contract.in_use() + cores.free) == self.contract.cores
+        assert not cores.helpers.keys() & cores.loans
+        for seen in self.contract.having("running"):
+            process = self.processes[self.pool.assigned[seen.request.id].id]
+            assert isinstance(process.task, pool.Run) or not seen.borrowed
         holders = {core: self.pool.assigned[request].id for core, request in cores.holders.items()}
         users = [*holders.items(), *cores.loans.items()]
         assert len({worker for _, worker in users}) == len(users), "a worker has two cores"
@@ -344,7 +366,7 @@ class World:
     def no_lane_is_short_or_overgrown(self):
         for lane in Priority:
             workers, width = [w for w in self.pool.lanes if w.lane is lane], self.cores.count
-            assert len(workers) >= (0 if self.power == "save" else width)
+            assert len(workers) >= (0 if self.power == "save" else min(width, lanes.KEPT))
             groups = collections.Counter(w.group for w in workers if w.group and not w.request)
             assert max(groups.values(), default=0) <= 2 * width + 1
 
@@ -353,6 +375,8 @@ class World:
             self.each_started_request_has_a_worker()
             self.no_core_is_lost_or_given_twice()
             self.no_worker_is_stuck()
+            if self.pool.alarm > self.now:
+                self.contract.no_wish_goes_unmet()
             self.a_model_that_has_cost_a_worker_is_kept_apart()
             self.each_request_has_one_outcome()
             self.no_lane_is_short_or_overgrown()

@@ -1,0 +1,245 @@
+"""Clients' requests, from their submission to their outcome."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from trilane.runtime.config.settings import Settings
+from trilane.runtime.constraints import RequestStatus
+from trilane.runtime.errors import InvalidArgumentError, TrilaneError, UnavailableError
+from trilane.runtime.protocol.client import Failure, Outcome, Submit
+from trilane.scheduler.cores import Cores
+from trilane.scheduler.errors import explain
+from trilane.scheduler.frontend import convoys
+from trilane.scheduler.frontend.admission import check_burst, resolve
+from trilane.scheduler.frontend.outbox import MAX_OUTPUTS, Outbox
+from trilane.scheduler.io.loop import Loop
+from trilane.scheduler.policy import events
+from trilane.scheduler.policy.scheduler import Scheduler
+from trilane.scheduler.state import Client, Convoy, OpenRequest
+from trilane.scheduler.stats.counters import Counters
+
+_FINISHED, _CANCELLED = RequestStatus.FINISHED, RequestStatus.CANCELLED
+
+
+class Requests:
+    """Checks requests, gives them to the policy, and answers them.
+
+    ``decide`` takes an event. ``release`` gets each request that has ended, if what it used may
+    have to be freed.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        settings: Settings,
+        cores: Cores,
+        policy: Scheduler,
+        counters: Counters,
+        decide: Callable[[events.Event], None],
+        release: Callable[[OpenRequest], None],
+    ) -> None:
+        self._loop, self._settings, self._cores, self._policy = loop, settings, cores, policy
+        self._counters, self._decide, self._release = counters, decide, release
+        self._ids = itertools.count(1)
+        self._cpus_per_core = settings.cores_per_worker
+        self.accepting = True
+        self.by_id: dict[int, OpenRequest] = {}
+        """Those that the policy knows of, which leaves out the followers of convoys."""
+        self.bursts: dict[int, OpenRequest] = {}
+        self.outbox = Outbox()
+
+    # How they arrive.
+
+    def submit(self, client: Client, submit: Submit) -> None:
+        if request := self._open(client, submit):
+            self._schedule(request)
+
+    def submit_bundle(self, client: Client, submits: Sequence[Submit]) -> None:
+        """Open each request in turn, and join runs of like ones into convoys."""
+        leader, room = None, 0
+        try:
+            for submit in submits:
+                if client.gone or (request := self._open(client, submit)) is None:
+                    continue
+                request.is_bundled = True
+                if room and leader and self._follow(leader, request):
+                    room -= 1
+                    continue
+                if leader:
+                    self._schedule(leader)
+                leader, room = request, self._room_behind(request, len(submits))
+        finally:
+            if leader:
+                self._schedule(leader)
+
+    def _open(self, client: Client, submit: Submit) -> OpenRequest | None:
+        """Check a request, and hold what it uses. If it is refused, answer it and return None."""
+        if submit.request in client.requests:
+            raise InvalidArgumentError(f"request {submit.request} is open already.")
+        self._counters.submitted += 1
+        client.total_requests += 1
+        try:
+            if not self.accepting:
+                raise UnavailableError("the daemon is shutting down.")
+            if submit.burst:
+                check_burst(submit, len(self.bursts), self._cores.count)
+            ref, segments = resolve(client, submit)
+        except TrilaneError as error:
+            self._refuse(client, submit, error)
+            return None
+        sent_at = submit.submitted_at if submit.submitted_at < (now := time.monotonic()) else now
+        request = OpenRequest(next(self._ids), submit, client, ref, segments, sent_at)
+        client.requests[submit.request] = request
+        if submit.burst:
+            self.bursts[request.id] = request
+        ref.users += 1
+        for segment in segments:
+            segment.users += 1
+        return request
+
+    def _refuse(self, client: Client, submit: Submit, error: TrilaneError) -> None:
+        failed = submit.model in client.failed_loads
+        status = RequestStatus.FAILED if failed else RequestStatus.REJECTED
+        outcome = Outcome(submit.request, status, Failure.of(error))
+        if client.gone:
+            outcome = Outcome(submit.request, status := _CANCELLED)
+        client.direct.get(submit.direct, client.lifeline).send(outcome)
+        self._counters.record(client, submit, None, status, events.Timings())
+
+    def _schedule(self, request: OpenRequest) -> None:
+        request_id, submit, client, ref = request.id, request.submit, request.client, request.ref
+        self.by_id[request_id] = request
+        for_policy = events.Request(
+            request_id,
+            client.id,
+            submit.priority,
+            request.sent_at,
+            math.inf if submit.timeout_s is None else request.sent_at + submit.timeout_s,
+            ref.model.id,
+            ref.name,
+            submit.inputs,
+            None,
+            submit.burst is not None,
+            len(request.convoy.followers) if request.convoy else 0,
+        )
+        if ref.max_cores:
+            for_policy.cap = events.Cap(client.id, ref.id, ref.max_cores // self._cpus_per_core)
+        if ref.held or ref.model.compiled is None:
+            ref.held[request_id] = None
+        self._decide(events.Submitted(for_policy, client.gone or request_id in ref.held))
+        if client.gone:  # The policy has heard of its leaving already.
+            self._decide(events.Cancelled(request_id))
+
+    # Convoys.
+
+    def _room_behind(self, leader: OpenRequest, most: int) -> int:
+        priority = leader.submit.priority
+        if leader.ref.pace is None or not self._policy.has_room(leader.client.id, priority, most):
+            return 0
+        is_behind = self._policy.count_waiting(priority) >= self._cores.count
+        return convoys.room_behind(leader, convoys.LONG_S if is_behind else convoys.SHORT_S)
+
+    def _follow(self, leader: OpenRequest, request: OpenRequest) -> bool:
+        """Put a request behind a leader, and return whether it may be there."""
+        pace = leader.convoy.pace if leader.convoy else leader.ref.pace
+        if pace is None or not convoys.is_like(request.submit, leader.submit, pace):
+            return False
+        request.convoy = leader.convoy = leader.convoy or Convoy(leader.id, pace, [])
+        request.convoy.followers.append(request)
+        return True
+
+    def on_started(self, convoy: Convoy, now: float) -> None:
+        convoy.started_at = now
+        self.disband_later(convoy, convoys.OVERDUE_S)
+
+    def disband_later(self, convoy: Convoy, delay_s: float) -> None:
+        self._loop.cancel(convoy.timer)
+        convoy.timer = self._loop.call_later(delay_s, partial(self._disband_open, convoy))
+
+    def _disband_open(self, convoy: Convoy) -> None:
+        unstarted = self._disband(self.by_id[convoy.leader])
+        self._decide(events.Disbanded(convoy.leader))
+        for request in unstarted:
+            self._schedule(request)
+
+    def _disband(self, leader: OpenRequest) -> list[OpenRequest]:
+        """Answer the requests of a convoy that have finished, and return the unstarted ones."""
+        assert leader.convoy is not None
+        self._loop.cancel(leader.convoy.timer)
+        finished, unstarted = convoys.disband(leader)
+        for request, timings in finished:
+            self._answer(request, _FINISHED, timings)
+        return unstarted
+
+    # How they end.
+
+    def cancel(self, client: Client, number: int) -> None:
+        if (request := client.requests.get(number)) and request.convoy:
+            self._disband_open(request.convoy)
+        if request := client.requests.get(number):
+            self._decide(events.Cancelled(request.id))
+
+    def report(self, report: events.Report) -> OpenRequest:
+        """Answer a request that the policy has ended, and return it."""
+        request, status, timings = self.by_id.pop(report.id), report.status, report.timings
+        unstarted = self._disband(request) if request.convoy else ()
+        if request.ahead_s:
+            timings.queue_s += request.ahead_s - request.later_s
+            timings.run_s = max(timings.run_s - request.ahead_s, 0)
+        if status is _FINISHED:
+            if request.is_bundled:
+                convoys.note_pace(request)
+            self._answer(request, status, timings)
+        else:
+            request.outputs, request.spill = (), None
+            failure = explain(request, report, self._settings)
+            self._answer(request, status, timings, failure, report.limit is not None)
+        for follower in unstarted:
+            self._schedule(follower)
+        return request
+
+    def _answer(
+        self,
+        request: OpenRequest,
+        status: RequestStatus,
+        timings: events.Timings,
+        failure: Failure | None = None,
+        overloaded: bool = False,
+    ) -> None:
+        """Send the caller its outcome, and then count the request and release what it used."""
+        client, submit, ref, outputs = request.client, request.submit, request.ref, request.outputs
+        outcome = Outcome(
+            submit.request,
+            status,
+            failure,
+            overloaded,
+            outputs,
+            timings.queue_s * 1000,
+            timings.run_s * 1000,
+            timings.paused_s * 1000,
+            timings.preemptions,
+            timings.cores * self._cpus_per_core,
+        )
+        connection = client.direct.get(submit.direct, client.lifeline)
+        if request.is_bundled and not (failure or request.spill or len(outputs) > MAX_OUTPUTS):
+            self.outbox.put(connection, outcome)
+        else:
+            connection.send(outcome, request.spill)
+        self._counters.record(client, submit, ref, status, timings)
+        del client.requests[submit.request]
+        if submit.burst:
+            del self.bursts[request.id]
+        if ref.held:
+            ref.held.pop(request.id, None)
+        ref.users -= 1
+        may_free = ref.closed or client.gone
+        for segment in request.segments:
+            segment.users -= 1
+            may_free |= segment.closed
+        if may_free:
+            self._release(request)

@@ -1,0 +1,228 @@
+"""Lending cores to the helper threads of running requests, and taking them back."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from trilane.runtime.constraints import Priority
+from trilane.scheduler.cores import Claim, Cores, Grade, Helper
+from trilane.scheduler.policy.backlog import RUNNING, Backlog, Entry
+from trilane.scheduler.policy.events import Action, Cap, Lend, Request
+
+DELAY_S = 0.001
+"""A core that a request has left is lent only after this long, as the next one often follows."""
+
+_CLAIMS = Claim.LOW_HELPER, Claim.MID_HELPER, Claim.HIGH_HELPER
+
+
+class Helpers:
+    """Gives each running request as many cores as it wishes for, as far as its claim reaches.
+
+    Equal claims share the cores evenly. ``suspend`` takes a victim and the request that displaces
+    it, and ``low`` is the backlog of the requests that can be such victims.
+    """
+
+    def __init__(
+        self,
+        cores: Cores,
+        entries: Mapping[int, Entry],
+        low: Backlog,
+        decide: Callable[[Action], None],
+        suspend: Callable[[Entry, Entry, float], None],
+    ) -> None:
+        self._cores, self._entries, self._low = cores, entries, low
+        self._decide, self._suspend = decide, suspend
+        self.wishers: dict[int, Entry] = {}
+        """The started requests that could use more than one core."""
+        self._urgent: set[int] = set()
+        self._borrowers: dict[int, Entry] = {}
+        self.due_at = math.inf
+        """When ``lend`` should be called next."""
+
+    def wish(self, entry: Entry, cores: int, now: float) -> None:
+        entry.wish = max(entry.wish, cores)
+        self.wishers[entry.request.id], self.due_at = entry, now
+        if claim_of(entry.request) is Claim.HIGH_HELPER:
+            self._urgent.add(entry.request.id)
+
+    def core_left(self, entry: Entry, has_ended: bool, now: float) -> None:
+        """Note that a request has lost its core, and so its helpers too."""
+        self.recall(entry, entry.borrowed, now)
+        if has_ended:
+            self.wishers.pop(entry.request.id, None)
+            self._urgent.discard(entry.request.id)
+        self.due_at = min(self.due_at, now + DELAY_S) if self.wishers else math.inf
+
+    # Taking cores back.
+
+    def yield_to(self, priority: Priority) -> bool:
+        """Whether some helper would give its core to a request of this priority."""
+        return any(_yields(entry, priority) for entry in self._borrowers.values())
+
+    def held_against(self, priority: Priority) -> Iterable[Cap | None]:
+        """Yield the cap of each helper that would not."""
+        for entry in self._borrowers.values():
+            if not _yields(entry, priority):
+                yield from [entry.request.cap] * len(entry.borrowed)
+
+    def make_room(self, request: Request, now: float) -> None:
+        """Recall the weakest helper, if a request needs its place under a cap, or its core."""
+        cores, cap = self._cores, request.cap
+        yielding = [e for e in self._borrowers.values() if _yields(e, request.priority)]
+        if cap and self.room_under(cap) <= 0:
+            yielding = [entry for entry in yielding if entry.request.cap == cap]
+            self._recall_one(yielding, (False, -1), now)
+        else:
+            self._recall_one(yielding, max(map(cores.grade, cores.free), default=(False, -1)), now)
+
+    def clear_better_than(self, entry: Entry, now: float) -> None:
+        """Recall a helper from a core that a running request would rather be on."""
+        priority = entry.request.priority
+        yielding = [e for e in self._borrowers.values() if e is entry or _yields(e, priority)]
+        self._recall_one(yielding, self._cores.grade(entry.core), now)
+
+    def check(self, now: float) -> None:
+        """End the loans that a warm-up has taken over, or that have come to be in the way."""
+        helpers = self._cores.helpers
+        for entry in list(self._borrowers.values()):
+            unfit = [c for c in entry.borrowed if c not in helpers or not self._suits(c, entry)]
+            self.recall(entry, unfit, now)
+        self.due_at = now if self.wishers else math.inf
+
+    def recall(self, entry: Entry, cores: Iterable[int], now: float) -> None:
+        if leaving := set(cores):
+            for core in sorted(leaving & self._cores.helpers.keys()):
+                self._cores.end_help(core)
+            self._announce(entry, tuple(c for c in entry.borrowed if c not in leaving), now)
+
+    def _recall_one(self, borrowers: list[Entry], to_beat: Grade, now: float) -> None:
+        """Free the best of these requests' borrowed cores, if its grade beats a given one."""
+        if to_beat == self._cores.best_grade:
+            return
+        grade, best = self._cores.grade, None
+        for entry in sorted(borrowers, key=lambda e: (claim_of(e.request), -len(e.borrowed))):
+            if grade(core := max(entry.borrowed, key=grade)) > to_beat:
+                to_beat, best = grade(core), (entry, core)
+            if to_beat == self._cores.best_grade:
+                break
+        if best:
+            self.recall(best[0], best[1:], now)
+            self.due_at = now
+
+    # Lending them.
+
+    def lend_to_urgent(self, now: float) -> bool:
+        """Serve HIGH wishes, which come before LOW requests. Return whether any got a core."""
+        return bool(self._urgent) and self._serve(self._urgent, now)
+
+    def lend(self, now: float) -> None:
+        cores = self._cores
+        if cores.free or cores.helpers or (self._urgent and self._low.running):
+            while self._serve(self.wishers, now):
+                pass
+        self.due_at = math.inf
+
+    def _serve(self, wishers: Iterable[int], now: float) -> bool:
+        """Find cores for the strongest claim that can have some, and say if there was one."""
+        entries = map(self.wishers.__getitem__, wishers)
+        needy = [e for e in entries if e.status is RUNNING and len(e.borrowed) + 1 < e.wish]
+        needy.sort(key=lambda e: (-claim_of(e.request), len(e.borrowed), e.request.id))
+        for entry in needy:
+            if entry.pending_outcome is None:
+                offers = self._offers_for(entry)
+                if self._take(entry, offers, now):
+                    return True
+                if not offers:  # There are none for those after it either.
+                    break
+        return False
+
+    def _offers_for(self, entry: Entry) -> list[tuple[int, Entry | None]]:
+        """List the cores that a request's claim reaches, in order, and whom each is taken from."""
+        cores, claim = self._cores, claim_of(entry.request)
+        offers: list[tuple[int, Entry | None]] = [(core, None) for core in cores.open_to(claim)]
+        ranked = [
+            (its_claim, -place, core, other)
+            for other in self._borrowers.values()
+            if (its_claim := claim_of(other.request)) <= claim and other is not entry
+            for place, core in enumerate(other.borrowed)
+            if its_claim < claim or place > len(entry.borrowed)
+        ]
+        offers += [(core, other) for *_, core, other in sorted(ranked)]
+        if claim > Claim.LOW_WORK and self._low.running:
+            running = [self._entries[i] for i in sorted(cores.holders.values(), reverse=True)]
+            low = [e for e in running if e.backlog is self._low and e.pending_outcome is None]
+            free = [offer for offer in offers if not _is_urgent(offer[1])]
+            victims = [(e.core, e) for e in low if cores.loan_claim(e.core) < claim]
+            offers = [*free, *victims, *offers[len(free) :]]
+        return offers
+
+    def _take(self, entry: Entry, offers: list[tuple[int, Entry | None]], now: float) -> bool:
+        """Take the offers that suit a request, up to its wish and its cap."""
+        cap, claim = entry.request.cap, claim_of(entry.request)
+        room = self.room_under(cap) if cap else math.inf
+        taken: list[tuple[int, Entry | None]] = []
+        losses = Counter[int]()
+        for core, other in offers:
+            count = len(entry.borrowed) + len(taken)
+            if count + 1 >= entry.wish:
+                break
+            is_new = other is None or other.request.cap != cap
+            if (is_new and room <= 0) or not self._suits(core, entry):
+                continue
+            if other and claim_of(other.request) is claim:
+                if len(other.borrowed) - losses[other.request.id] <= count + 1:
+                    continue
+                losses[other.request.id] += 1
+            taken.append((core, other))
+            room -= is_new
+        self._clear(taken, entry, now)
+        for core, _ in taken:
+            self._cores.help(core, Helper(entry.request.id, claim))
+        if taken:
+            self._announce(entry, (*entry.borrowed, *(core for core, _ in taken)), now)
+        return bool(taken)
+
+    def _clear(self, taken: list[tuple[int, Entry | None]], newcomer: Entry, now: float) -> None:
+        """Recall the helpers, and suspend the requests, that are on these cores."""
+        cores = {core for core, _ in taken}
+        for other in {other.request.id: other for _, other in taken if other}.values():
+            if other.core in cores:
+                self._suspend(other, newcomer, now)
+            else:
+                self.recall(other, cores.intersection(other.borrowed), now)
+
+    def _suits(self, core: int, entry: Entry) -> bool:
+        """Whether a helper would have a core to itself, and slow no equal request beside it."""
+        cores, request = self._cores, entry.request
+        for sibling in cores.siblings[core]:
+            holder = cores.holders.get(sibling, request.id)
+            if holder != request.id and self._entries[holder].request.priority >= request.priority:
+                return False
+        return core not in cores.crowded
+
+    def room_under(self, cap: Cap) -> int:
+        running = map(self._entries.__getitem__, self._cores.holders.values())
+        return cap.cores - sum(1 + len(e.borrowed) for e in running if e.request.cap == cap)
+
+    def _announce(self, entry: Entry, cores: tuple[int, ...], now: float) -> None:
+        entry.borrow(cores, now)
+        if cores:
+            self._borrowers[entry.request.id] = entry
+        else:
+            del self._borrowers[entry.request.id]
+        self._decide(Lend(entry.request.id, cores))
+
+
+def claim_of(request: Request) -> Claim:
+    """Return the claim of a request's helpers. A burst is mostly idle, so it has the weakest."""
+    return Claim.BURST_HELPER if request.is_burst else _CLAIMS[request.priority]
+
+
+def _is_urgent(entry: Entry | None) -> bool:
+    return entry is not None and claim_of(entry.request) is Claim.HIGH_HELPER
+
+
+def _yields(borrower: Entry, priority: Priority) -> bool:
+    return priority > Priority.LOW or not _is_urgent(borrower)
