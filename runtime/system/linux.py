@@ -27,6 +27,8 @@ _SCHED_SETATTR, _MEMBARRIER, _TGKILL = {"x86_64": (314, 324, 234), "aarch64": (2
     os.uname().machine, (-1, -1, -1)
 )
 
+FUTEX = {"x86_64": 202, "aarch64": 98}.get(os.uname().machine, -1)
+
 _MFD_CLOEXEC_ALLOW_SEALING = 0x3
 _TFD_TIMER_ABSTIME = 1
 _PIDFD_SIGNAL_PROCESS_GROUP = 1 << 2
@@ -170,6 +172,47 @@ def set_affinity(threads: Iterable[int], cpus: Collection[int]) -> None:
     for thread in threads:
         with contextlib.suppress(OSError):  # It has just ended, or the CPUs went offline.
             os.sched_setaffinity(thread, cpus)
+
+
+def function_address(name: str) -> int:
+    """Return the address of one of the C library's functions, for machine code to call."""
+    return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
+
+
+def start_thread(function: int, argument: int, stack_bytes: int) -> int:
+    """Start a thread at the address of a C function, and return its handle.
+
+    Python knows nothing of that thread, and it takes no signals.
+    """
+    handle, attributes = ctypes.c_ulong(), (ctypes.c_long * 16)()
+    _libc.pthread_attr_init(attributes)
+    _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(stack_bytes))
+    pointers = ctypes.c_void_p(function), ctypes.c_void_p(argument)
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        if code := _libc.pthread_create(ctypes.byref(handle), attributes, *pointers):
+            raise OSError(code, os.strerror(code))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        _libc.pthread_attr_destroy(attributes)
+    return handle.value
+
+
+def pin_thread(handle: int, cpus: Collection[int]) -> bool:
+    """Confine a thread of ``start_thread`` to these CPUs, and return whether that was allowed."""
+    size = max(cpus, default=0) // 64 * 8 + 8
+    mask = sum(1 << cpu for cpu in cpus).to_bytes(size, "little")
+    return not _libc.pthread_setaffinity_np(ctypes.c_ulong(handle), ctypes.c_size_t(size), mask)
+
+
+def current_cpu() -> int:
+    return int(_libc.sched_getcpu())
+
+
+def futex(address: int, operation: int, value: int, seconds: float = 0) -> None:
+    """Wake the threads that wait on a 32-bit word, or wait on it for at most so long."""
+    timeout = struct.pack("2l", *divmod(int(seconds * 1e9), 10**9))
+    _libc.syscall(FUTEX, ctypes.c_void_p(address), operation, ctypes.c_uint32(value), timeout)
 
 
 def set_policy(thread: int, policy: int) -> None:

@@ -32,6 +32,8 @@ class BoundPlan(NamedTuple):
     output_slots: list[int]
     tensor_bytes: int
     scratch_bytes: int
+    wish: int
+    """The most threads that a run uses well."""
 
     def fits(self, size: int) -> bool:
         """Whether arenas of this size hold its tensors and its scratch space."""
@@ -92,7 +94,8 @@ class Plan:
         schedule = Schedule(steps, library, work)
         results = [arrays[slot] for slot in outputs]
         scratch = schedule.table.scratch_bytes if schedule.table else 0
-        return BoundPlan(inputs, schedule.actions, results, outputs, self.size, scratch), schedule
+        sizes = self.size, scratch, schedule.wish
+        return BoundPlan(inputs, schedule.actions, results, outputs, *sizes), schedule
 
     def _shape(self, slot: int) -> tuple[int, ...]:
         return cast("tuple[int, ...]", self._tensors[slot].shape)

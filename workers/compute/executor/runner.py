@@ -19,6 +19,7 @@ from trilane.workers.compute.executor.stages import Stage, split_stages
 from trilane.workers.compute.ir.program import Program, describe
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, SMALL_PLAN_BYTES, SPARED_PLANS
 from trilane.workers.compute.native.table import Library
+from trilane.workers.compute.native.team import TEAM
 from trilane.workers.compute.shapes import TooLargeError
 from trilane.workers.compute.workspace import Workspace
 
@@ -36,8 +37,10 @@ StageRunner: TypeAlias = Callable[[Schedule, Checkpoint], None]
 class _PlannedStage:
     """A stage and its most recently used plans."""
 
-    def __init__(self, program: Program, stage: Stage, library: Library | None) -> None:
-        self.program, self.stage, self._library = program, stage, library
+    def __init__(
+        self, program: Program, stage: Stage, library: Library | None, threads: int
+    ) -> None:
+        self.program, self.stage, self._library, self._threads = program, stage, library, threads
         self.plans: OrderedDict[Hashable, BoundPlan] = OrderedDict()
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
@@ -53,11 +56,17 @@ class _PlannedStage:
             self.plans.move_to_end(key)
         else:
             bound = self._plan(key, slots, stage_runner)
-        # Copying the inputs fixes their addresses, and stops a client changing them mid-run.
-        for slot, target in bound.inputs:
-            target[...] = slots[slot]
-        for action in bound.actions:
-            action(checkpoint)
+        try:
+            if bound.wish > 1 and self._library:  # The helpers wake while the inputs are copied.
+                TEAM.begin(bound.wish, self._threads, self._library.assist)
+            # Copying the inputs fixes their addresses, and stops a client changing them mid-run.
+            for slot, target in bound.inputs:
+                target[...] = slots[slot]
+            for action in bound.actions:
+                action(checkpoint)
+        finally:
+            if bound.wish > 1:
+                TEAM.end()
         return bound
 
     def _plan(
@@ -83,12 +92,13 @@ class _PlannedStage:
 def _trim_arenas() -> Iterator[None]:
     """Shrink the arenas to what the cached plans of all the open models need."""
     plans = [bound for planned in _open_stages for bound in planned.plans.values()]
+    TEAM.trim()
     yield from WORKSPACE.tensors.trim_in_steps(max((x.tensor_bytes for x in plans), default=0))
     yield from WORKSPACE.temporaries.trim_in_steps(max((x.scratch_bytes for x in plans), default=0))
 
 
 class Runner:
-    """Runs one model.
+    """Runs one model, on this many of the process's own CPUs and on any that it can borrow.
 
     Its results are views of the process's arena, so they are valid only until any runner is called
     again.
@@ -97,8 +107,8 @@ class Runner:
     def __init__(self, program: Program, threads: int = 1) -> None:
         self._inputs, self._ties = program.signature.inputs, program.ties
         self.constants = set(program.constants)
-        self._library = library = program.code and Library(program.code, threads)
-        self._stages = [_PlannedStage(program, stage, library) for stage in split_stages(program)]
+        library = program.code and Library(program.code)
+        self._stages = [_PlannedStage(program, x, library, threads) for x in split_stages(program)]
         _open_stages.update(self._stages)
 
     def run(
@@ -131,13 +141,11 @@ class Runner:
         yield from _trim_arenas()
 
     def close_in_steps(self) -> Iterator[None]:
-        """End the model's threads, and shrink the arenas to what the other open models need."""
-        if self._library:
-            self._library.close()
+        """Drop the plans, and shrink the arenas to what the other open models need."""
         for planned in self._stages:
             yield from planned.drop_plans(spared=0)
         _open_stages.difference_update(self._stages)
-        self._stages, self._library = [], None
+        self._stages = []
         yield from _trim_arenas()
 
     def trim(self) -> None:

@@ -11,11 +11,15 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.program import Step
 from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.table import Library, Table
+from trilane.workers.compute.native.team import phases
 from trilane.workers.compute.shapes import OperandError
 from trilane.workers.compute.workspace import Workspace
 
 Checkpoint: TypeAlias = Callable[[], None]
 Action: TypeAlias = Callable[[Checkpoint], None]
+
+_NUMPY_STEP_CYCLES = 15_000
+"""A numpy step is taken to cost this much, and a cycle for each byte that it reads or writes."""
 
 
 class StepError(Exception):
@@ -62,6 +66,16 @@ class Schedule:
             spans = [(indices[0], indices[-1])] if native else [(i, i) for i in indices]
             actions += starmap(self.action, spans)
         return actions
+
+    @property
+    def wish(self) -> int:
+        """The most threads that a run uses well."""
+        if not self.table or not self.table.phases:
+            return 1
+        others = [arrays for step, arrays in self.steps if not isinstance(step.op, Native)]
+        moved = sum(x.nbytes for arrays in others for x in arrays if x is not None)
+        cycles = self.table.cycles + len(others) * _NUMPY_STEP_CYCLES + moved
+        return phases.wish(cycles, self.table.phases)
 
     def _is_native(self, index: int) -> bool:
         return isinstance(self.steps[index].step.op, Native)

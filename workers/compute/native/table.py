@@ -5,11 +5,15 @@ A table is a list of records, made of 64-bit words, which the kernel ``walk`` go
     a call      the kernel's address, its cost in cycles, the lengths of the next two parts;
                 its arguments; and (argument, loop level, stride) for each that a loop moves
     a loop end  0, the loop's level, its number of turns, and the length of its body
+    a phase     1, and the rest of what ``team/phases.py`` puts before records that threads share
 
-Each call is a task, short enough that an interrupt need only be checked for between calls.
+Each call is short enough that an interrupt need only be checked for between calls. A table does not
+depend on the number of threads, so neither do its results.
 
 While a table is recorded, a loop's counter is the integer ``1 << 64 * (level + 1)``. Sums and
 multiples of counters are then ordinary arithmetic, and ``call`` reads each stride back as a digit.
+The first two levels are no loops. They are 0 for a run's owner, and for a helper they are the
+address of its private scratch space and 1.
 """
 
 from __future__ import annotations
@@ -19,6 +23,7 @@ import ctypes
 import math
 import struct
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
@@ -29,11 +34,13 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.program import Code
 from trilane.workers.compute.native import loader
 from trilane.workers.compute.native.loader import address_of
-from trilane.workers.compute.native.team import Team
+from trilane.workers.compute.native.team import TEAM
+from trilane.workers.compute.native.team.board import CHECK, MAX_DEPTH, PRIVATE_BYTES
+from trilane.workers.compute.native.team.phases import PHASE_MARK, Head, Node
 from trilane.workers.compute.workspace import Arena, DType, never_interrupt
 
-MAX_DEPTH, MAX_WORDS, WORD_GROUP = 64, 264, 4
-WALK, COPY, SHARE, ASSIST = range(4)
+FIRST_LEVEL, MAX_WORDS, WORD_GROUP = 2, 264, 4
+WALK, COPY, ASSIST, PERFORM = range(4)
 """The numbers of the kernels that every model's code starts with."""
 INTERRUPTED = 1
 """The status that ``walk`` returns when the checkpoint has raised."""
@@ -42,29 +49,28 @@ TASK_CYCLES = 300_000
 POLL_CYCLES = 1_000_000
 """The walk calls the checkpoint whenever its calls have cost this many cycles in all."""
 
-_SHARED_CYCLES = 20_000
-"""A loop of fewer cycles is not shared, since it would be over before other threads could help."""
+_SHARED_CYCLES = 16_000
+"""Work of fewer cycles is not shared, since it would be over before other threads could help."""
+_CLAIM_CYCLES = 8000
+"""Tasks are not cut smaller than this, and smaller ones are claimed several at a time."""
+_TASKS = 32
+"""How many tasks a phase is cut into, if that leaves them neither too short nor too long."""
+_LONGEST_TASK_CYCLES = 1_000_000
+"""A phase with a longer task is not shared, since a helper could not leave its CPU in time."""
 _HALF, _WORD = 1 << 63, (1 << 64) - 1
 _NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 class Library:
-    """A model's code, loaded and ready to be called on this many threads."""
+    """A model's code, loaded and ready to be called."""
 
-    def __init__(self, code: Code, threads: int = 1) -> None:
+    def __init__(self, code: Code) -> None:
         self._memory = loader.executable(code.text)
         start = address_of(self._memory)
         self.kernels = [(start + offset, arguments) for offset, arguments in code.entries]
         self.walk = _NATIVE(self.kernels[WALK][0])
-        self.team = Team(threads, self._assist) if threads > 1 else None
-
-    def close(self) -> None:
-        if self.team:
-            self.team.close()
-        self.team = None
-
-    def _assist(self, board: int, run: int) -> None:
-        _NATIVE(self.kernels[ASSIST][0])(_packed(self.kernels[ASSIST][1], board=board, run=run))
+        self.assist = self._memory[code.entries[ASSIST][0] : code.entries[ASSIST + 1][0]].data
+        """The code that helpers run between tasks. It works at any address."""
 
 
 def _packed(names: Sequence[str], **arguments: int) -> bytes:
@@ -72,7 +78,7 @@ def _packed(names: Sequence[str], **arguments: int) -> bytes:
 
 
 class _Poller:
-    """Lets native code call a checkpoint.
+    """Lets native code call a checkpoint, and tend the team.
 
     An exception cannot unwind native code, so it is kept, and raised once the walk has returned.
     """
@@ -83,11 +89,13 @@ class _Poller:
         self._function = _NATIVE(self._poll)
         self.address = ctypes.cast(self._function, ctypes.c_void_p).value
 
-    def _poll(self, _: int) -> int:
+    def _poll(self, reason: int | None) -> int:
         try:
-            self.checkpoint()
+            if (reason := reason or 0) == CHECK:
+                self.checkpoint()
+            TEAM.tend(reason)
         except BaseException as error:
-            self.raised.append(error)
+            self.raised[:] = [error]
         return len(self.raised)
 
 
@@ -99,8 +107,14 @@ class Table:
         self.held: list[Array] = []
         """The constants that steps have made for their calls, such as lists of offsets."""
         self.scratch_bytes = 0
-        self._temporaries, self._used, self._depth = temporaries, 0, 0
-        self._shared_turns, self._needs_team = 0, False
+        self._temporaries, self._used, self._depth = temporaries, 0, FIRST_LEVEL
+        self.cycles, self._turns = 0, 1
+        """The cost of all the calls, each counted once for each turn of its loops."""
+        self.phases: Counter[tuple[int, int]] = Counter()
+        """How often the walk meets a phase of so many claims and so many cycles."""
+        self._nodes: list[Node] | None = None
+        """Where in a phase's index the next task belongs, unless a call would be no task."""
+        self._task_cycles = self._phase_start = self._private_bytes = 0
         self._scratch = temporaries.take(0)
         self._owners: dict[int, object] = {id(self._scratch): self._scratch}
         """All the memory that the records point to."""
@@ -129,6 +143,15 @@ class Table:
         yield
         self._used = used
 
+    def private(self, dtype: DType, *shape: int) -> int:
+        """Take scratch space of which each thread in this phase has its own. Give its address."""
+        owners = self.scratch(dtype, *shape)
+        if self._nodes is None:
+            return address_of(owners)
+        offset, address = self._private_bytes, address_of(owners)
+        self._private_bytes += aligned(owners.nbytes)
+        return address + (1 << 64) + (offset - address << 128)
+
     def hold(self, constant: Array) -> int:
         """Keep an array for as long as the table lives, and give its address."""
         owner = constant if constant.base is None else constant.base
@@ -141,13 +164,6 @@ class Table:
         """Record a call of about this many cycles. The kernel gets only the arguments it uses."""
         address, names = self.library.kernels[kernel]
         words, strides = [arguments[name] for name in names], list[int]()
-        if self._shared_turns and (team := self.library.team):
-            shift = 64 * (self._depth + 1)
-            steps = [word + (1 << shift - 1) >> shift for word in words]
-            firsts = [word - (step << shift) for word, step in zip(words, steps, strict=True)]
-            words = [team.address, address, self._shared_turns, len(words), *firsts, *steps]
-            address = self.library.kernels[SHARE][0]
-            cycles = cycles * self._shared_turns // team.size
         assert len(words) <= MAX_WORDS and self._depth <= MAX_DEPTH
         for place, word in enumerate(words):
             if not -_HALF <= word < _HALF:
@@ -158,6 +174,9 @@ class Table:
                     level += 1
         words += [0] * (-len(words) % WORD_GROUP)
         self.words.extend([address, cycles + 50, len(words), len(strides), *words, *strides])
+        self.cycles += (cycles + 50) * self._turns
+        if self._nodes is not None:
+            self._add_task(len(self.words) - 4 - len(words) - len(strides), cycles + 50)
 
     def loop(self, count: int) -> Iterator[int]:
         """Record a loop around the calls that the body of a ``for`` over this records.
@@ -167,22 +186,74 @@ class Table:
         if count == 1:
             yield 0
         elif count:
-            start, level = len(self.words), self._depth
-            self._depth += 1
+            start, level, outer = len(self.words), self._depth, self._nodes
+            self._depth, self._turns = level + 1, self._turns * count
+            self._nodes = inner = None if outer is None else list[Node]()
             yield 1 << 64 * (level + 1)
-            self._depth -= 1
+            self._depth, self._turns, self._nodes = level, self._turns // count, outer
             self.words.extend((0, level, count, len(self.words) - start))
+            if outer is not None and inner:
+                outer.append(Node.over(inner, count, level))
 
-    def shared_loop(self, count: int, cycles: int) -> Iterator[int]:
-        """Record a ``loop`` around one call of this cost, whose turns threads take in any order."""
-        team = self.library.team
-        if not team or count < 2 or count * cycles < _SHARED_CYCLES:
-            yield from self.loop(count)
+    @contextlib.contextmanager
+    def shared(self, cycles: int) -> Iterator[int]:
+        """Record a phase of about this cost: each call in the ``with`` is a task for any thread.
+
+        It gives the most cycles that a task should have. Within another phase it adds its tasks to
+        that, and within a task it does nothing.
+        """
+        if self._task_cycles or cycles < _SHARED_CYCLES:
+            outer, self._task_cycles = self._task_cycles, self._task_cycles or TASK_CYCLES
+            yield self._task_cycles
+            self._task_cycles = outer
             return
-        self._needs_team, each = True, max(POLL_CYCLES // cycles, 1)
-        for first, self._shared_turns in self.blocks(count, each * team.size):  # noqa: B020
-            yield first + (1 << 64 * (self._depth + 1))
-        self._shared_turns = 0
+        self._task_cycles = min(max(cycles // _TASKS, _CLAIM_CYCLES), TASK_CYCLES)
+        self._phase_start, self._private_bytes, before = len(self.words), 0, self.cycles
+        self._nodes = nodes = list[Node]()
+        yield self._task_cycles
+        self._task_cycles, self._nodes = 0, None
+        self._index_phase(Node.over(nodes), (self.cycles - before) // self._turns)
+
+    @contextlib.contextmanager
+    def task(self) -> Iterator[None]:
+        """Make one task of the calls in the ``with``, so that one thread makes them in order."""
+        nodes, limit, start, before = self._nodes, self._task_cycles, len(self.words), self.cycles
+        self._nodes, self._task_cycles = None, limit and TASK_CYCLES
+        yield
+        self._nodes, self._task_cycles = nodes, limit
+        self._add_task(start, (self.cycles - before) // self._turns)
+
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[None]:
+        """Make the first task in the ``with`` a preparation of private scratch space.
+
+        Each thread that takes any of the other tasks does that one first.
+        """
+        outer = self._nodes
+        self._nodes = inner = None if outer is None else list[Node]()
+        yield
+        self._nodes = outer
+        if outer is not None and inner and len(inner) > 1:
+            node, (_, cycles, begin, end, *_) = Node.over(inner[1:]), inner[0]
+            outer.append(node._replace(longest=node.longest + cycles, begin=begin, end=end))
+
+    def _add_task(self, start: int, cycles: int) -> None:
+        if self._nodes is not None:
+            first = self._phase_start
+            self._nodes.append(Node(1, cycles, start - first, len(self.words) - first))
+
+    def _index_phase(self, root: Node, cycles: int) -> None:
+        """Put a head and an index before a phase's records, if threads can share them."""
+        if root.tasks < 2 or root.longest > _LONGEST_TASK_CYCLES:
+            return
+        batch = max(min(_CLAIM_CYCLES * root.tasks // cycles, TASK_CYCLES // root.longest), 1)
+        if batch < root.tasks < 1 << 31 and self._private_bytes <= PRIVATE_BYTES:
+            index, start = root.words(), self._phase_start
+            body = len(Head._fields) + len(index)
+            end = body + len(self.words) - start
+            head = Head(PHASE_MARK, cycles, root.tasks, batch, self._depth, body, end)
+            self.words[start:start] = array("q", [*head, *index])
+            self.phases[-(-root.tasks // batch), cycles] += self._turns
 
     def blocks(self, total: int, size: int) -> Iterator[tuple[int, int]]:
         """Cut a range into blocks of this size and a shorter last one, as (start, size)."""
@@ -226,6 +297,8 @@ class Table:
             end=base + 8 * end,
             interval=POLL_CYCLES,
             poll=poller.address or 0,
+            board=TEAM.address,
+            perform=self.library.kernels[PERFORM][0],
         )
 
         def run(checkpoint: Callable[[], None], _alive: Table = self) -> None:
@@ -235,8 +308,7 @@ class Table:
                     poller.raised.pop() if status == INTERRUPTED else explain((status - base) // 8)
                 )
 
-        team = self.library.team
-        return team.awake()(run) if team and self._needs_team else run
+        return run
 
 
 _poller = cache(_Poller)

@@ -13,8 +13,8 @@ from trilane.workers.compute.ir.program import Program
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.formula import apply_formula
 from trilane.workers.compute.native.kernels.movement import copy
-from trilane.workers.compute.native.kernels.sharing import assist, share
-from trilane.workers.compute.native.kernels.walker import walk
+from trilane.workers.compute.native.kernels.sharing import assist
+from trilane.workers.compute.native.kernels.walker import perform, walk
 from trilane.workers.compute.native.lowering import fusion, lines, movement, products, windows  # noqa: F401
 from trilane.workers.compute.native.lowering.bands import join_in_bands
 from trilane.workers.compute.native.lowering.families import (
@@ -51,7 +51,7 @@ class Selection:
     def compile(self, target: Target) -> Program:
         """Fuse the nodes into steps, generate their kernels, and return the program."""
         module, budget = Module(target), Budget(self.graph)
-        for kernel in (walk, copy, share, assist):  # table.py relies on this order.
+        for kernel in (walk, copy, assist, perform):  # table.py relies on this order.
             module.number(kernel())
         outputs = {value for _, value in self.graph.outputs}
         groups = fusion.find_groups(self.nodes, outputs, self.elementwise, self.families)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
 from trilane.workers.compute.native.steps.copies import dense_copy
 from trilane.workers.compute.native.steps.products import Product
 from trilane.workers.compute.native.steps.strides import offset, spread, staggered
-from trilane.workers.compute.native.table import Table, bits_of, even_size
+from trilane.workers.compute.native.table import TASK_CYCLES, Table, bits_of, even_size
 
 
 @register
@@ -37,8 +39,9 @@ class Attention(Native, kw_only=True):
         (batch, queries, heads, width), keys, depth = out.shape, v.shape[1], q.shape[3]
         q = spread(q, (batch, queries, heads, depth)).swapaxes(1, 2)
         k = spread(k, (len(k), keys, *k.shape[2:])).transpose(0, 2, 3, 1)
-        k = self.scoring.pack(table, k, self.transposers)
-        v = self.blending.pack(table, v.swapaxes(1, 2))
+        with table.shared((k.nbytes + v.nbytes) // 2):
+            k = self.scoring.pack(table, k, self.transposers)
+            v = self.blending.pack(table, v.swapaxes(1, 2))
         k, v = (spread(x, (batch, heads, *x.shape[2:])) for x in (k, v))
         if mask is not None:
             if mask.shape[-1:] != (keys,):
@@ -46,35 +49,43 @@ class Attention(Native, kw_only=True):
             mask = spread(mask, (batch, heads, queries, keys))
         masks, mask_strides = (0, (0, 0, 0)) if mask is None else (address_of(mask), mask.strides)
         step = staggered(4 * keys) // 4
-        most = even_size(queries, self.scoring.block_rows(4 * step, keys, 0), self.scoring.rows)
-        scores = address_of(table.scratch(FLOAT, most, step))
-        for (item, head), _ in table.tiles((batch, heads), 1):
+        tile, whole = self.scoring.rows, batch * heads * queries
+        each = self.scoring.cycles(tile, depth, keys) + self.blending.cycles(tile, keys, width)
+        each = each // tile + 2 * (keys + 32)
+
+        def attend(item: int, head: int, row: int, rows: int, scores: int) -> None:
             keyed, valued = (address_of(x) + offset((item, head), x.strides) for x in (k, v))
-            for row, rows in table.blocks(queries, most):
-                asking = address_of(q) + offset((item, head, row), q.strides)
-                shape = rows, depth, keys
-                self.scoring.multiply(
-                    table, asking, shape, q.strides[2], keyed, 0, out=scores, out_step=step
-                )
-                table.call(
-                    self.attend,
-                    2 * rows * (keys + 32),
-                    x=scores,
-                    x_step=step,
-                    outer=rows,
-                    size=keys,
-                    scale=bits_of(self.head.scale, FLOAT),
-                    mask=masks + offset((item, head, row), mask_strides),
-                    mask_step=mask_strides[2] // 4,
-                )
-                origin, shape = ((item * queries + row) * heads + head) * width, (rows, keys, width)
-                self.blending.multiply(
-                    table,
-                    scores,
-                    shape,
-                    4 * step,
-                    valued,
-                    origin,
-                    **epilogue,
-                    out_step=heads * width,
-                )
+            asking, shape = (
+                address_of(q) + offset((item, head, row), q.strides),
+                (rows, depth, keys),
+            )
+            self.scoring.multiply(
+                table, asking, shape, q.strides[2], keyed, 0, out=scores, out_step=step
+            )
+            table.call(
+                self.attend,
+                2 * rows * (keys + 32),
+                x=scores,
+                x_step=step,
+                outer=rows,
+                size=keys,
+                scale=bits_of(self.head.scale, FLOAT),
+                mask=masks + offset((item, head, row), mask_strides),
+                mask_step=mask_strides[2] // 4,
+            )
+            origin, shape = ((item * queries + row) * heads + head) * width, (rows, keys, width)
+            self.blending.multiply(
+                table, scores, shape, 4 * step, valued, origin, **epilogue, out_step=heads * width
+            )
+
+        # If even a few queries would be too long a task, the threads share each product instead.
+        is_short = 2 * tile * each <= TASK_CYCLES
+        with table.shared(whole * each) if is_short else contextlib.nullcontext(0) as limit:
+            most = self.scoring.block_rows(4 * step, keys, 0)
+            most = min(most, max(limit // each, 2 * tile)) if is_short else most
+            most = even_size(queries, most, tile)
+            scores = table.private(FLOAT, most, step)
+            for (item, head), _ in table.tiles((batch, heads), 1):
+                for row, rows in table.blocks(queries, most):
+                    with table.task():
+                        attend(item, head, row, rows, scores)

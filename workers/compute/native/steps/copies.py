@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Arguments, Native, register
 from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
-from trilane.workers.compute.native.table import COPY, TASK_CYCLES, Table
+from trilane.workers.compute.native.table import COPY, Table
+from trilane.workers.compute.ops.structure.movement import Concat, Split
 
 SQUARE = 8
 """The side of the blocks that are transposed in registers."""
@@ -28,10 +30,12 @@ def copy(table: Table, target: Array, source: Array, transposers: Mapping[int, i
     axes = coalesced(target.shape, target.strides, spread(source, target.shape).strides)
     axes.sort(key=lambda axis: -abs(axis[1]))
     out, x, size = address_of(target), table.hold(source), target.itemsize
-    if axes and axes[-1][1:] == [size, size]:
-        _copy_runs(table, out, x, axes[:-1], axes[-1][0] * size)
-    elif size != 4 or not _transpose(table, out, x, axes, transposers):
-        _copy_runs(table, out, x, axes, size)
+    run = axes[-1][0] * size if axes and axes[-1][1:] == [size, size] else size
+    with table.shared(target.nbytes // run * (run + RUN_BYTES) // 2) as limit:
+        if run > size:
+            _copy_runs(table, out, x, axes[:-1], run, limit)
+        elif size != 4 or not _transpose(table, out, x, axes, transposers):
+            _copy_runs(table, out, x, axes, size, limit)
 
 
 def dense_copy(table: Table, x: Array) -> Array:
@@ -41,8 +45,10 @@ def dense_copy(table: Table, x: Array) -> Array:
     return dense
 
 
-def _copy_runs(table: Table, out: int, x: int, axes: Sequence[list[int]], run: int) -> None:
-    """Record the copying of runs of ``run`` bytes.
+def _copy_runs(
+    table: Table, out: int, x: int, axes: Sequence[list[int]], run: int, most: int
+) -> None:
+    """Record the copying of runs of ``run`` bytes, about ``most`` bytes in each call.
 
     Each axis is a size, a stride in the target and a stride in the source. One call covers two
     axes.
@@ -52,8 +58,8 @@ def _copy_runs(table: Table, out: int, x: int, axes: Sequence[list[int]], run: i
         axes[-3:] = sorted(axes[-3:])
     shape, out_strides, x_strides = zip(*axes, strict=True)
     for outer, _ in table.tiles(shape[:-2], 1):
-        for inner, (planes, rows) in table.tiles(shape[-2:], TASK_CYCLES // (run + RUN_BYTES)):
-            for start, size in table.blocks(run, TASK_CYCLES):
+        for inner, (planes, rows) in table.tiles(shape[-2:], most // (run + RUN_BYTES)):
+            for start, size in table.blocks(run, most):
                 table.call(
                     COPY,
                     planes * rows * (size + RUN_BYTES) // 2,
@@ -109,5 +115,9 @@ class Copies(Native, kw_only=True):
     transposers: dict[int, int]
 
     def schedule(self, table: Table, epilogue: Arguments, *arrays: Any) -> None:
-        for target, source in self.head.copies(*arrays):
-            copy(table, target, source, self.transposers)
+        copies = list(self.head.copies(*arrays))
+        cycles = sum(target.nbytes for target, _ in copies) // 2
+        apart = isinstance(self.head, Concat | Split)  # Another's copy may read an earlier one's.
+        with table.shared(cycles) if apart else contextlib.nullcontext():
+            for target, source in copies:
+                copy(table, target, source, self.transposers)

@@ -11,7 +11,7 @@ from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Native, register
 from trilane.workers.compute.native.steps.copies import dense_copy
 from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
-from trilane.workers.compute.native.table import TASK_CYCLES, Table
+from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.shapes import Shape, TensorMeta, broadcast
 
 _WIDEST_SPAN = 64
@@ -45,13 +45,16 @@ class Map(Native, kw_only=True):
         axes = coalesced(outer, *strides) or [[1] + [0] * len(tensors)]
         shape, *by_tensor = zip(*axes, strict=True)
         length, each = math.prod(row), self.formula.cost + 2 * len(tensors)
-        most = max(4 * TASK_CYCLES // each // _WIDEST_SPAN, 1) * _WIDEST_SPAN
-        for starts, _ in table.tiles(shape[:-1], 1):
-            for first, rows in table.blocks(shape[-1], max(most // (length + 8), 1)):
-                for column, columns in table.blocks(length, most):
-                    arguments = self.formula.constants | {"rows": rows, "columns": columns}
-                    for (name, (x, full)), steps in zip(tensors.items(), by_tensor, strict=True):
-                        start = offset([*starts, first], steps) + column * x.itemsize * full
-                        arguments[name] = address_of(x) + start
-                        arguments[f"{name}_step"] = steps[-1] // x.itemsize
-                    table.call(self.kernel, rows * (columns + 8) * each // 8, **arguments)
+        with table.shared(math.prod(shape) * (length + 8) * each // 8) as limit:
+            most = max(4 * limit // each // _WIDEST_SPAN, 1) * _WIDEST_SPAN
+            for starts, _ in table.tiles(shape[:-1], 1):
+                for first, rows in table.blocks(shape[-1], max(most // (length + 8), 1)):
+                    for column, columns in table.blocks(length, most):
+                        arguments = self.formula.constants | {"rows": rows, "columns": columns}
+                        for (name, (x, full)), steps in zip(
+                            tensors.items(), by_tensor, strict=True
+                        ):
+                            start = offset([*starts, first], steps) + column * x.itemsize * full
+                            arguments[name] = address_of(x) + start
+                            arguments[f"{name}_step"] = steps[-1] // x.itemsize
+                        table.call(self.kernel, rows * (columns + 8) * each // 8, **arguments)

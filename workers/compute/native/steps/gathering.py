@@ -11,7 +11,7 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Arguments, Native, register
 from trilane.workers.compute.native.steps.copies import RUN_BYTES
-from trilane.workers.compute.native.table import TASK_CYCLES, Table
+from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.layers.resize import AxisResize
 
 
@@ -20,25 +20,26 @@ def _gather(
 ) -> None:
     size, count = x.shape[axis], indices.size
     run, outer = math.prod(x.shape[axis + 1 :]) * x.itemsize, math.prod(x.shape[:axis])
-    most = TASK_CYCLES // (run + RUN_BYTES)
-    for (plane, row), (planes, rows) in table.tiles((outer, count), most):
-        for start, length in table.blocks(run, TASK_CYCLES):
-            table.call(
-                kernel,
-                planes * rows * (length + RUN_BYTES) // 2,
-                out=address_of(out) + (plane * count + row) * run + start,
-                out_plane=count * run,
-                out_step=run,
-                x=address_of(x) + plane * size * run + start,
-                x_plane=size * run,
-                x_step=run,
-                indices=table.hold(indices) + row * indices.itemsize,
-                size=size,
-                wrap=size * wrap,
-                planes=planes,
-                rows=rows,
-                bytes=length,
-            )
+    with table.shared(outer * count * (run + RUN_BYTES) // 2) as limit:
+        most = limit // (run + RUN_BYTES)
+        for (plane, row), (planes, rows) in table.tiles((outer, count), most):
+            for start, length in table.blocks(run, limit):
+                table.call(
+                    kernel,
+                    planes * rows * (length + RUN_BYTES) // 2,
+                    out=address_of(out) + (plane * count + row) * run + start,
+                    out_plane=count * run,
+                    out_step=run,
+                    x=address_of(x) + plane * size * run + start,
+                    x_plane=size * run,
+                    x_step=run,
+                    indices=table.hold(indices) + row * indices.itemsize,
+                    size=size,
+                    wrap=size * wrap,
+                    planes=planes,
+                    rows=rows,
+                    bytes=length,
+                )
 
 
 @register
@@ -99,18 +100,20 @@ class Resizing(Native, kw_only=True):
     ) -> None:
         (length, taps), inner = neighbours.shape, math.prod(x.shape[axis + 1 :])
         each = taps + self.formula.cost
-        for plane in table.loop(math.prod(x.shape[:axis])):
-            for (row, column), (rows, columns) in table.tiles((length, inner), TASK_CYCLES // each):
-                table.call(
-                    kernel,
-                    rows * (columns + 32) * each // 4,
-                    **epilogue,
-                    origin=(plane * length + row) * inner + column,
-                    x=address_of(x) + 4 * (plane * x.shape[axis] * inner + column),
-                    neighbours=table.hold(neighbours) + row * neighbours.strides[0],
-                    weights=table.hold(weights) + row * weights.strides[0],
-                    rows=rows,
-                    columns=columns,
-                    taps=taps,
-                    row_step=inner,
-                )
+        planes = math.prod(x.shape[:axis])
+        with table.shared(planes * length * (inner + 32) * each // 4) as limit:
+            for plane in table.loop(planes):
+                for (row, column), (rows, columns) in table.tiles((length, inner), limit // each):
+                    table.call(
+                        kernel,
+                        rows * (columns + 32) * each // 4,
+                        **epilogue,
+                        origin=(plane * length + row) * inner + column,
+                        x=address_of(x) + 4 * (plane * x.shape[axis] * inner + column),
+                        neighbours=table.hold(neighbours) + row * neighbours.strides[0],
+                        weights=table.hold(weights) + row * weights.strides[0],
+                        rows=rows,
+                        columns=columns,
+                        taps=taps,
+                        row_step=inner,
+                    )

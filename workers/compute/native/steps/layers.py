@@ -5,6 +5,7 @@ Both are one matrix product. A convolution's rows are the patches of its padded 
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -80,25 +81,27 @@ class Layer(Native, kw_only=True):
         # Neighbouring patches overlap, so a row of floats takes less of the cache than its length.
         row_bytes = packing.stride(total) if packing else min(4 * total, 2 * strides[-1])
         most = self.product.block_rows(row_bytes, total, weights.strides[0])
-        if packing:
-            packed = address_of(table.scratch(x.dtype, most * row_bytes + ALIGNMENT))
-            terms = address_of(table.scratch(FLOAT, most + 1))
-        shared = dict(epilogue, depth=length, segments=len(segments), out_step=filters)
-        shared.update(segment_offsets=table.hold(segments), zero=table.hold(zero))
-        for starts, sizes in table.tiles(shape, most, self.product.rows):
-            for group in table.loop(groups):
-                block = dict(
-                    shared,
-                    a=address_of(x) + offset(starts, strides) + group * depth * x.itemsize,
-                    offsets=table.hold(grid_offsets(tuple(sizes), strides)),
-                    rows=math.prod(sizes),
-                    origin=offset(starts, dense_strides(shape)) * filters,
-                    column=group * (filters // groups),
-                )
-                block = packing.record(table, packed, terms, block) if packing else block
-                panels = address_of(weights) + group * weights.strides[0]
-                columns = filters // groups
-                self.product.multiply_block(table, panels, weights.strides[1], columns, **block)
+        common = dict(epilogue, depth=length, segments=len(segments), out_step=filters)
+        common.update(segment_offsets=table.hold(segments), zero=table.hold(zero))
+        columns, steps = filters // groups, -(-total // packing.depth) if packing else total
+        with table.shared(groups * self.product.cycles(math.prod(shape), steps, columns)):
+            if packing:
+                packed = table.private(x.dtype, most * row_bytes + ALIGNMENT)
+                terms = table.private(FLOAT, most + 1)
+            for starts, sizes in table.tiles(shape, most, self.product.rows):
+                for group in table.loop(groups):
+                    block = dict(
+                        common,
+                        a=address_of(x) + offset(starts, strides) + group * depth * x.itemsize,
+                        offsets=table.hold(grid_offsets(tuple(sizes), strides)),
+                        rows=math.prod(sizes),
+                        origin=offset(starts, dense_strides(shape)) * filters,
+                        column=group * columns,
+                    )
+                    panels = address_of(weights) + group * weights.strides[0], weights.strides[1]
+                    with table.prepared() if packing else contextlib.nullcontext():
+                        block = packing.record(table, packed, terms, block) if packing else block
+                        self.product.multiply_block(table, *panels, columns, **block)
 
 
 def _padded(table: Table, x: Array, axes: Sequence[Axis], filling: Array) -> Array:
@@ -107,8 +110,9 @@ def _padded(table: Table, x: Array, axes: Sequence[Axis], filling: Array) -> Arr
     if not any(before) and all(map(int.__le__, spans, x.shape[1:])):
         return x
     padded = table.scratch(x.dtype, len(x), *spans, x.shape[-1])
-    for target, source in padding_copies(padded, x, [0, *before, 0], filling):
-        copy(table, target, source)
+    with table.shared(padded.nbytes // 2):
+        for target, source in padding_copies(padded, x, [0, *before, 0], filling):
+            copy(table, target, source)
     return padded
 
 

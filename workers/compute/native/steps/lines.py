@@ -9,7 +9,7 @@ from typing import Any
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
-from trilane.workers.compute.native.table import TASK_CYCLES, Table, bits_of
+from trilane.workers.compute.native.table import Table, bits_of
 
 _WIDEST_SPAN = 64
 
@@ -33,19 +33,28 @@ class _AlongLines(Native, kw_only=True):
     ) -> None:
         """Call a kernel for all the lines, given where the first is and the steps to the next."""
         (outer, size, inner), each = sizes, self.cost + self.formula.cost
-        most = 4 * TASK_CYCLES // ((size + 16) * each)
-        widest = max(most // _WIDEST_SPAN, 1) * _WIDEST_SPAN
-        for start, count in table.blocks(outer, max(most // inner, 1)):
-            for column, columns in table.blocks(inner, widest):
-                moved = dict(
-                    arguments,
-                    x=arguments["x"] + (start * arguments["x_step"] + column) * itemsize,
-                    origin=arguments["origin"] + start * arguments["out_step"] + column,
-                )
-                cycles = count * (size + 16) * columns * each // 8
-                table.call(
-                    kernel, cycles, **moved, outer=count, size=size, inner=inner, columns=columns
-                )
+        with table.shared(outer * (size + 16) * inner * each // 8) as limit:
+            most = 4 * limit // ((size + 16) * each)
+            if "terms" in table.library.kernels[kernel][1]:
+                arguments = dict(arguments, terms=table.private(FLOAT, size * inner))
+            widest = max(most // _WIDEST_SPAN, 1) * _WIDEST_SPAN
+            for start, count in table.blocks(outer, max(most // inner, 1)):
+                for column, columns in table.blocks(inner, widest):
+                    moved = dict(
+                        arguments,
+                        x=arguments["x"] + (start * arguments["x_step"] + column) * itemsize,
+                        origin=arguments["origin"] + start * arguments["out_step"] + column,
+                    )
+                    cycles = count * (size + 16) * columns * each // 8
+                    table.call(
+                        kernel,
+                        cycles,
+                        **moved,
+                        outer=count,
+                        size=size,
+                        inner=inner,
+                        columns=columns,
+                    )
 
 
 @register
@@ -62,7 +71,6 @@ class Rescaling(_AlongLines, kw_only=True):
             x_step=size * inner,
             origin=0,
             out_step=size * inner,
-            terms=address_of(table.scratch(FLOAT, size * inner)),
             epsilon=bits_of(getattr(self.head, "epsilon", 0), FLOAT),
         )
         self.sweep(table, self.kernel, arguments, sizes, x.itemsize)

@@ -47,6 +47,11 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
         short = 4 * TASK_CYCLES * self.lanes // (self.width * (steps + 8))
         return max(min(fitting, short) // self.rows, 1) * self.rows
 
+    def cycles(self, rows: int, steps: int, columns: int) -> int:
+        """Estimate the cost of a product, which takes ``steps`` steps along the depth."""
+        width = -(-columns // self.lanes) * self.lanes
+        return max(rows, self.rows) * (steps + 8) * width // (2 * self.lanes)
+
     def multiply_block(
         self, table: Table, panels: int, panel_bytes: int, columns: int, /, **block: int
     ) -> None:
@@ -54,17 +59,37 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
         rows, steps = block["rows"], block["depth"] * block.get("segments", 1)
         turns = max(-(-rows // self.rows) * steps // UNROLL, 1)
         block["ahead_step"] = min(-(-panel_bytes // turns), 2 * UNROLL * self.width)
-        cycles = max(rows, self.rows) * (steps + 8) * self.width // (2 * self.lanes)
         first, (whole, rest) = block.pop("column", 0), divmod(columns, self.width)
-        for index in table.shared_loop(whole, cycles):
-            panel, column = panels + index * panel_bytes, first + index * self.width
-            table.call(
-                self.whole, cycles, **block, panel=panel, ahead=panel + panel_bytes, column=column
-            )
-        panel, column = panels + whole * panel_bytes, first + whole * self.width
-        for start, count in table.blocks(rest, self.rest_width):
-            block.update(panel=panel + 4 * start, column=column + start, columns=count)
-            table.call(self.rest, cycles, **block, ahead=panel + panel_bytes)
+        with table.shared(self.cycles(rows, steps, columns)) as limit:
+            tiles = max(limit // self.cycles(self.rows, steps, self.width), _FEWEST_TILES)
+            most = even_size(rows, tiles * self.rows, self.rows)
+            for index in table.loop(whole):
+                panel, column = panels + index * panel_bytes, first + index * self.width
+                block.update(panel=panel, ahead=panel + panel_bytes, column=column)
+                self._multiply_panel(table, self.whole, block, most, self.width)
+            panel, column = panels + whole * panel_bytes, first + whole * self.width
+            for start, count in table.blocks(rest, self.rest_width):
+                block.update(panel=panel + 4 * start, ahead=panel + panel_bytes)
+                block.update(column=column + start, columns=count)
+                self._multiply_panel(table, self.rest, block, most, count)
+
+    def _multiply_panel(
+        self, table: Table, kernel: int, block: Arguments, most: int, columns: int
+    ) -> None:
+        """Record a block's product with one panel, in calls of at most ``most`` rows.
+
+        Those start at whole tiles, so they do just what a single call would.
+        """
+        steps, part = block["depth"] * block.get("segments", 1), block.copy()
+        prefetched = most // self.rows * (steps // UNROLL) * block["ahead_step"]
+        whole, rest = divmod(block["rows"], most)
+        for first, count, rows in ((0, whole, most), (whole, bool(rest), rest)):
+            for turn in table.loop(count):
+                row, ahead = (first + turn) * most, block["ahead"] + (first + turn) * prefetched
+                part.update(rows=rows, ahead=ahead, offsets=block["offsets"] + 8 * row)
+                part["origin"] = block["origin"] + row * block["out_step"]
+                part["row_terms"] = block.get("row_terms", 0) + 4 * row
+                table.call(kernel, self.cycles(rows, steps, columns), **part)
 
     def multiply(
         self,
@@ -83,9 +108,11 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
         rows, depth, columns = shape
         most = even_size(rows, self.block_rows(4 * depth, depth, 4 * depth * columns), self.rows)
         result.update(offsets=table.hold(grid_offsets((most,), (stride,))), depth=depth)
-        for row, count in table.blocks(rows, most):
-            result.update(a=a + row * stride, rows=count, origin=origin + row * result["out_step"])
-            self.multiply_block(table, panels, 4 * depth * self.width, columns, **result)
+        with table.shared(self.cycles(*shape)):
+            for row, count in table.blocks(rows, most):
+                start = origin + row * result["out_step"]
+                result.update(a=a + row * stride, rows=count, origin=start)
+                self.multiply_block(table, panels, 4 * depth * self.width, columns, **result)
 
     def pack(self, table: Table, matrices: Array, transposers: Mapping[int, int] = {}) -> Array:
         """Record the packing of (..., depth, columns), to (..., panel, depth, width)."""
@@ -95,9 +122,10 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
         split = matrices[..., : columns - rest].reshape(
             *stack, depth, whole, self.width, copy=False
         )
-        copy(table, packed[..., :whole, :, :], split.swapaxes(-2, -3), transposers)
-        if rest:
-            copy(table, packed[..., -1, :, :rest], matrices[..., -rest:], transposers)
+        with table.shared(matrices.nbytes // 2):
+            copy(table, packed[..., :whole, :, :], split.swapaxes(-2, -3), transposers)
+            if rest:
+                copy(table, packed[..., -1, :, :rest], matrices[..., -rest:], transposers)
         return packed
 
 
@@ -113,9 +141,10 @@ class Matrices(Native, kw_only=True):
         shape = rows, depth, columns = a.shape[-2], a.shape[-1], b.shape[-1]
         stack, packed = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), self.product.pack(table, b)
         a, packed = spread(a, stack + a.shape[-2:]), spread(packed, stack + packed.shape[-3:])
-        for starts, _ in table.tiles(stack, 1):
-            left, right = (address_of(x) + offset(starts, x.strides) for x in (a, packed))
-            origin = offset(starts, dense_strides(stack)) * rows * columns
-            self.product.multiply(
-                table, left, shape, 4 * depth, right, origin, **epilogue, out_step=columns
-            )
+        with table.shared(math.prod(stack) * self.product.cycles(*shape)):
+            for starts, _ in table.tiles(stack, 1):
+                left, right = (address_of(x) + offset(starts, x.strides) for x in (a, packed))
+                origin = offset(starts, dense_strides(stack)) * rows * columns
+                self.product.multiply(
+                    table, left, shape, 4 * depth, right, origin, **epilogue, out_step=columns
+                )

@@ -69,8 +69,10 @@ class Recurrence(Native, kw_only=True):
                 out_step=gates * units,
             )
 
-        for gate in table.loop(gates - (self.reset is not None)):
-            recall("state", gate)
+        early = gates - (self.reset is not None)
+        with table.shared(early * self.product.cycles(count, units, units)):
+            for gate in table.loop(early):
+                recall("state", gate)
         if self.reset is not None:
             table.call(self.reset, cycles, **arguments)
             recall("reset", gates - 1)

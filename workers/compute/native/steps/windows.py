@@ -10,7 +10,7 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
 from trilane.workers.compute.native.steps.copies import copy
-from trilane.workers.compute.native.table import TASK_CYCLES, Table
+from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.base import limits_of
 from trilane.workers.compute.ops.layers.integers import IntegerConv
 from trilane.workers.compute.ops.layers.pool import AveragePool, MaxPool
@@ -55,7 +55,6 @@ class Sliding(Native, kw_only=True):
         ]
         arguments = dict(
             epilogue,
-            addresses=address_of(table.scratch(_INDEX, len(places), pixels * self.taps + 1)),
             segments=len(places),
             segment_places=table.hold(np.array(places, _INDEX)),
             filling=self._filling(table, x, across.span(pixels), others),
@@ -71,12 +70,15 @@ class Sliding(Native, kw_only=True):
             arguments["row_counts"] = table.hold(op.counts(down, height).astype(FLOAT))
             arguments["column_counts"] = table.hold(op.counts(across, width).astype(FLOAT))
         each = (channels // 8 + 1) * (down.taps * across.taps + self.formula.cost + 2)
-        grid, most = (down.outputs, across.outputs), max(TASK_CYCLES // each, pixels)
-        for image in table.loop(len(x)):
-            arguments.update(x=address_of(x) + image * x.strides[0], origin=image * out[0].size)
-            for (row, column), (rows, columns) in table.tiles(grid, most, pixels):
-                arguments.update(first_row=row, rows=rows, first_column=column, columns=columns)
-                table.call(kernel, rows * columns * each, **arguments)
+        grid = down.outputs, across.outputs
+        with table.shared(len(x) * down.outputs * across.outputs * each) as limit:
+            arguments["addresses"] = table.private(_INDEX, len(places), pixels * self.taps + 1)
+            most = max(limit // each, pixels)
+            for image in table.loop(len(x)):
+                arguments.update(x=address_of(x) + image * x.strides[0], origin=image * out[0].size)
+                for (row, column), (rows, columns) in table.tiles(grid, most, pixels):
+                    arguments.update(first_row=row, rows=rows, first_column=column, columns=columns)
+                    table.call(kernel, rows * columns * each, **arguments)
 
     def _filling(self, table: Table, x: Array, count: int, others: tuple[Array, ...]) -> int:
         """Fill ``count`` pixels with what stands for the padding, and return their address."""

@@ -1,6 +1,9 @@
-"""Convolution by Winograd's method: a few blocks at a time go through all three of its phases."""
+"""Convolution by Winograd's method: a few blocks at a time go through all three of its parts."""
 
 from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +16,23 @@ from trilane.workers.compute.native.table import TASK_CYCLES, Table, even_size
 
 _MANY_WEIGHTS, _BLOCKS_FOR_MANY = 4 << 20, 64
 """From this size the weights miss the cache, so each pass over them must serve many blocks."""
+_FEWEST_GROUPS = 6
+"""With fewer groups of blocks, or long ones, the threads share each part of each group."""
+
+
+class _Planes(NamedTuple):
+    """Scratch space as (place, block, channel). Its steps count floats."""
+
+    address: int
+    plane: int
+    step: int
+
+    @classmethod
+    def take(cls, table: Table, places: int, blocks: int, channels: int) -> _Planes:
+        """The planes are an odd number of cache lines apart."""
+        step = staggered(4 * channels) // 4
+        plane = blocks * step | 16
+        return cls(table.private(FLOAT, places, plane), plane, step)
 
 
 @register
@@ -35,7 +55,6 @@ class WinogradLayer(Native, kw_only=True):
         fitting = product.block_rows(4 * places * (channels + filters), channels, _MANY_WEIGHTS)
         most = max(fitting, _BLOCKS_FOR_MANY * (weights.nbytes >= _MANY_WEIGHTS))
         most = even_size(count, most, product.rows)
-        inputs, results = (_planes(table, places, most, size) for size in (channels, filters))
         reading = dict(
             grid,
             x=address_of(x),
@@ -50,44 +69,50 @@ class WinogradLayer(Native, kw_only=True):
         )
         writing = dict(grid, **epilogue, height=out.shape[1], width=out.shape[2])
         writing.update(filters=filters, bias=address_of(bias))
-        for first, blocks in table.blocks(count, most):
-            self._transform(table, self.transform_inputs, reading, inputs[:, :blocks], first)
-            for place in table.loop(places):
-                product.multiply(
+        each = places * product.cycles(most, channels, filters)
+        by_groups = each <= TASK_CYCLES and count >= _FEWEST_GROUPS * most
+        with table.shared(count * each // most) if by_groups else contextlib.nullcontext():
+            inputs, results = (_Planes.take(table, places, most, n) for n in (channels, filters))
+            for first, blocks in table.blocks(count, most):
+                with table.task():
+                    self._transform(table, self.transform_inputs, reading, inputs, first, blocks)
+                    self._multiply(table, inputs, weights, results, (blocks, channels, filters))
+                    self._transform(table, self.transform_results, writing, results, first, blocks)
+
+    def _multiply(
+        self,
+        table: Table,
+        inputs: _Planes,
+        weights: Array,
+        results: _Planes,
+        shape: tuple[int, int, int],
+    ) -> None:
+        with table.shared(self.side**2 * self.product.cycles(*shape)):
+            for place in table.loop(self.side**2):
+                self.product.multiply(
                     table,
-                    address_of(inputs) + place * inputs.strides[0],
-                    (blocks, channels, filters),
-                    inputs.strides[1],
+                    inputs.address + place * 4 * inputs.plane,
+                    shape,
+                    4 * inputs.step,
                     address_of(weights) + place * weights.strides[0],
-                    origin=place * (results.strides[0] // 4),
-                    out=address_of(results),
-                    out_step=results.shape[2],
+                    origin=place * results.plane,
+                    out=results.address,
+                    out_step=results.step,
                 )
-            self._transform(table, self.transform_results, writing, results[:, :blocks], first)
 
     def _transform(
-        self, table: Table, kernel: int, image: Arguments, planes: Array, first: int
+        self, table: Table, kernel: int, image: Arguments, planes: _Planes, first: int, blocks: int
     ) -> None:
-        places, blocks, step = planes.shape
-        each = step * places * (8 + self.formula.cost) // 16
-        for start, count in table.blocks(blocks, max(TASK_CYCLES // each, 1)):
-            table.call(
-                kernel,
-                count * each,
-                **image,
-                planes=address_of(planes) + 4 * start * step,
-                plane=planes.strides[0] // 4,
-                block_step=step,
-                first=first + start,
-                count=count,
-            )
-
-
-def _planes(table: Table, places: int, blocks: int, channels: int) -> Array:
-    """Take scratch space as (place, block, channel).
-
-    The planes are an odd number of cache lines apart.
-    """
-    step = staggered(4 * channels) // 4
-    planes = table.scratch(FLOAT, places, blocks * step | 16)
-    return planes[:, : blocks * step].reshape(places, blocks, step, copy=False)
+        each = planes.step * self.side**2 * (8 + self.formula.cost) // 16
+        with table.shared(blocks * each) as limit:
+            for start, count in table.blocks(blocks, max(limit // each, 1)):
+                table.call(
+                    kernel,
+                    count * each,
+                    **image,
+                    planes=planes.address + 4 * start * planes.step,
+                    plane=planes.plane,
+                    block_step=planes.step,
+                    first=first + start,
+                    count=count,
+                )

@@ -19,6 +19,11 @@ def add(word: Pointer, amount: int) -> None:
     current().assign(f"atomicrmw add {word}, i64 {amount} acq_rel")
 
 
+def swap(word: Pointer, new: int) -> Value:
+    """Store a number, and return what the word held."""
+    return emit(f"atomicrmw xchg {word}, i64 {new} acq_rel", INDEX)
+
+
 def swap_if(word: Pointer, expected: Value, new: Value) -> Value:
     """Store the new value if the word holds the expected one, and say whether it did."""
     pair = current().assign(f"cmpxchg {word}, {expected}, {new} acq_rel acquire")

@@ -81,9 +81,10 @@ def leave_if(condition: Value, status: Index) -> None:
         function.start_block(function.new_name())
 
 
-def call(address: Pointer, arguments: Pointer) -> Value:
-    """Call a function that has a kernel's signature."""
-    return emit(f"call i64 {address.text}({arguments})", INDEX)
+def call(address: Pointer, *arguments: Pointer | Index) -> Value:
+    """Call a kernel, or a C function that takes only pointers and integers."""
+    given = (x if isinstance(x, Pointer) else alike(x)[0] for x in arguments)
+    return emit(f"call i64 {address.text}({', '.join(map(str, given))})", INDEX)
 
 
 class Extent(NamedTuple):

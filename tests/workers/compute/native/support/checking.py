@@ -23,6 +23,7 @@ SEED_FACTOR = int(os.environ.get("TRILANE_TEST_SEEDS", "1"))
 _SMALL_BUDGETS = {
     "TASK_CYCLES": (40, 300, 2500),
     "_SHARED_CYCLES": (0,),
+    "_CLAIM_CYCLES": (1, 300),
     "_NEAR_BYTES": (64, 2048),
     "_FAR_BYTES": (64, 4096),
     "_TRANSPOSED_SIDE": (8, 16),
@@ -91,7 +92,7 @@ def check(draw, machine, step_kind):
 def called_functions(draw, machine):
     """The kernel functions whose code a run of the graph calls."""
     program, kernels = compile_draw(draw, machine.target)
-    with patched(_everywhere("_SHARED_CYCLES", 0)):
+    with patched(_everywhere("_SHARED_CYCLES", 0) + _everywhere("_CLAIM_CYCLES", 1)):
         _, called = run_guarded(program, draw.arrays, machine, SIDES[1])
     return {kernels[number].write for number in called}
 

@@ -1,6 +1,5 @@
 """Runs a compiled program with all that its kernels touch in a guarded region."""
 
-import contextlib
 import ctypes
 import struct
 from dataclasses import replace
@@ -16,35 +15,31 @@ from trilane.workers.compute.executor.runner import WORKSPACE, Runner
 from trilane.workers.compute.executor.schedule import BoundStep, Schedule
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Native
-from trilane.workers.compute.native.table import INTERRUPTED, Table
-from trilane.workers.compute.native.team import FINISHED
+from trilane.workers.compute.native.table import INTERRUPTED, PERFORM, WALK, Table
+from trilane.workers.compute.native.team import board as at
 from trilane.workers.compute.workspace import never_interrupt
 
 _NEVER = 1 << 62
 
 
-class AbsentTeam:
-    """A team whose helpers never come, so that the walking thread takes every shared turn."""
-
-    size = 2
-
-    def __init__(self, region):
-        self.board = region.copy("the board", np.zeros(FINISHED + 1, np.int64), WRITE)
-        self.address = address_of(self.board)
-
-    @contextlib.contextmanager
-    def awake(self):
-        yield
+def board_in(region, members):
+    """A team's board. No helper comes, so the owner takes the tasks of every member's range."""
+    board = region.copy("the board", np.zeros(at.WORDS, np.int64), WRITE)
+    board[[at.LEAST, at.MEMBERS]] = 0 if members > 1 else _NEVER, members
+    # With the last rank, it takes the tasks in another order than it would alone.
+    board[[at.SEATS + at.BOARD, at.SEATS + at.RANK]] = address_of(board), members - 1
+    return board
 
 
 class GuardedLibrary:
     """It stands in for a ``Library``, and has the launcher do the walk."""
 
-    def __init__(self, code, machine, region, team=None):
+    def __init__(self, code, machine, region, members=1):
         text = np.frombuffer(code.text, np.uint8)
         start = address_of(region.copy("the code", text, EXECUTE, at_start=True))
         self.kernels = [(start + offset, arguments) for offset, arguments in code.entries]
-        self.machine, self.region, self.team, self.held = machine, region, team, []
+        self.machine, self.region, self.held = machine, region, []
+        self.board = board_in(region, members)
         self.polling = {"interval": _NEVER}
         """The launcher cannot call back into Python, so by default it never polls."""
 
@@ -54,7 +49,8 @@ class GuardedLibrary:
         begin, size = given["begin"], given["end"] - given["begin"]
         words = self._relocated(np.frombuffer(ctypes.string_at(begin, size), np.int64))
         start = address_of(self.region.copy("the table", words))
-        given |= {"begin": start, "end": start + size} | self.polling
+        given |= {"begin": start, "end": start + size, "board": address_of(self.board)}
+        given |= self.polling
         arguments = self.region.copy("the arguments", np.array([given[name] for name in names]))
         status = self.region.call(self.machine, function, address_of(arguments))
         return status if status in (0, INTERRUPTED) else status - start + begin
@@ -82,7 +78,7 @@ class GuardedTable(Table):
 
 def run_guarded(program, inputs, machine, side):
     """Give the program's outputs, and the numbers of the kernels that its tables call."""
-    called = {0}
+    called = {WALK}
     perform = partial(_perform, program.code, machine, side, called)
     results = Runner(replace(program, code=None)).run(inputs, never_interrupt, perform)
     return [np.array(result) for result in results], called
@@ -93,14 +89,15 @@ def _perform(code, machine, side, called, planned, checkpoint):
     for step, _ in planned.steps:
         assert isinstance(step.op, Native), f"{step.op.name} was left to numpy"
     region = Region(side)
-    team = AbsentTeam(region) if side.shares else None
-    library, steps = GuardedLibrary(code, machine, region, team), _guard(planned.steps, region)
+    library = GuardedLibrary(code, machine, region, side.members)
+    steps = _guard(planned.steps, region)
     with mock.patch.object(schedule, "Table", GuardedTable):
         recorded = Schedule(steps, library, WORKSPACE)
     words = set(recorded.table.words)
     called.update(number for number, (start, _) in enumerate(library.kernels) if start in words)
     for action in recorded.actions:
         action(checkpoint)
+    called.update([PERFORM] if library.board[at.POSTED] else [])
     for (step, plain), (_, guarded) in zip(planned.steps, steps, strict=True):
         for target, result in zip(plain[: len(step.outputs)], guarded, strict=False):
             target[...] = result

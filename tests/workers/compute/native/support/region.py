@@ -33,11 +33,11 @@ class Side(NamedTuple):
 
     guarded: str
     litter: int
-    shares: bool
-    """Whether the table is recorded for several threads."""
+    members: int
+    """Into how many ranges a phase is cut. With 1, the owner walks through it in order."""
 
 
-SIDES = Side("end", 0xFF, False), Side("start", 0x7E, True)
+SIDES = Side("end", 0xFF, 1), Side("start", 0x7E, 3)
 """As floats, one litter is NaN and the other is huge."""
 
 

@@ -1,0 +1,206 @@
+"""Which helper runs on which CPU. Only a run's owner executes this, between its own tasks."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.protocol.loan_table import CHANGES, FIRST_CPU, SERIAL_BITS
+from trilane.runtime.system import linux
+from trilane.workers.compute.native import loader
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.team import board as at
+from trilane.workers.compute.native.team.helper import Helper, immortal
+
+_NEVER = 1 << 62
+_LONG_PHASE_CYCLES = 1_000_000
+"""A phase this long is posted even while there is no helper, so that one can join it."""
+_PATIENCE_S = 0.00025
+"""The owner waits this long for a task before it concludes that the helper has lost its CPU."""
+_FEW_CLAIMS = 20
+"""A helper that finished fewer before it lost its CPU has cost more than it gave."""
+_FIRST_REST_S, _LONGEST_REST_S = 0.001, 0.128
+
+
+class _Post(NamedTuple):
+    """A place for one helper: a borrowed CPU with its loan, or a share of the process's own."""
+
+    cpu: int
+    """The process's own are numbered from -1 downwards."""
+    loan: int = 0
+
+
+class _Rest(NamedTuple):
+    """A CPU on which helpers keep stalling is left alone for a while."""
+
+    seconds: float = 0
+    until: float = 0
+
+
+class Team:
+    """A process's helpers. Threads are started when a run first has a place for them."""
+
+    def __init__(self) -> None:
+        self._board = np.frombuffer(mmap.mmap(-1, 8 * at.WORDS, mmap.MAP_PRIVATE), np.int64)
+        self.address, self._words = address_of(immortal(self._board)), self._board.data
+        self._code, self._assist = memoryview(b""), 0
+        self._wish, self._threads, self._changes = 1, 1, 0
+        self._review_at = math.inf
+        self._waiting = 0, 0.0
+        """The last phase in which the owner had to wait, and since when."""
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        """Have no threads and no loans, as is true of a forked child too."""
+        if self._assist:
+            self._board.fill(0)
+        self._words[at.LEAST], self._words[at.SEATS + at.BOARD] = _NEVER, self.address
+        self._idle: list[Helper] = []
+        self._members: dict[_Post, Helper] = {}
+        self._rests: dict[int, _Rest] = {}
+        self._loans, self._loans_at, self._worker = memoryview(bytes(8)).cast("q"), 0, 0
+        self._on_wish: Callable[[int], object] | None = None
+
+    def attach(
+        self, table: mmap.mmap | memoryview, worker: int, on_wish: Callable[[int], object]
+    ) -> None:
+        """Borrow the CPUs that a loan table shows as this worker's.
+
+        A run that would gain from helpers first calls ``on_wish`` with the most CPUs that it can
+        use well, its own included. The table must stay mapped for the rest of the process's life.
+        """
+        words = immortal(np.frombuffer(table, np.int64))
+        self._loans, self._loans_at = words.data, address_of(words)
+        self._worker, self._on_wish = worker, on_wish
+
+    def begin(self, wish: int, threads: int, assist: memoryview) -> None:
+        """Start a run on up to ``wish`` CPUs, of which ``threads`` need no loan.
+
+        ``assist`` is the code for new helpers. ``end`` must follow, even if this raises.
+        """
+        if self._on_wish:
+            self._on_wish(wish)
+        elif threads == 1:
+            return
+        self._wish, self._threads, self._code = wish, threads, assist
+        self._review()
+
+    def end(self) -> None:
+        """Send the helpers to sleep, without waiting for them. None is in a task by now."""
+        self._wish, self._words[at.LEAST], self._code = 1, _NEVER, memoryview(b"")
+        for post in list(self._members):
+            self._release(post)
+
+    def tend(self, reason: int) -> None:
+        """Do what the walk has called back for."""
+        if self._wish == 1:
+            return
+        if reason == at.WAIT:
+            self._wait()
+        elif (
+            reason == at.ROUSE
+            or self._loans[CHANGES] != self._changes
+            or time.monotonic() >= self._review_at
+        ):
+            self._review()
+
+    def trim(self) -> None:
+        """Give back the helpers' scratch space, unless a run is under way."""
+        for helper in self._idle if self._wish == 1 else ():
+            helper.trim()
+
+    def _review(self) -> None:
+        """Have one helper awake at each post that is open, up to the wish."""
+        self._changes, self._words[at.DOZING] = self._loans[CHANGES], 0
+        self._review_at = math.inf
+        posts = list(islice(filter(self._is_rested, self._posts()), self._wish - 1))
+        for post in self._members.keys() - posts:
+            self._release(post)
+        for post in posts:
+            if post not in self._members or self._members[post].is_asleep:
+                self._fill(post)
+        for rank, helper in enumerate(self._members.values(), 1):
+            helper.set_rank(rank)
+        self._words[at.MEMBERS] = len(self._members) + 1
+        self._words[at.LEAST] = 0 if self._members else _LONG_PHASE_CYCLES
+
+    def _posts(self) -> Iterator[_Post]:
+        if self._threads > 1 and len(os.sched_getaffinity(0)) > 1:
+            yield from map(_Post, range(-1, -self._threads, -1))
+        for cpu, loan in enumerate(self._loans[FIRST_CPU:].tolist()):
+            if loan and loan >> SERIAL_BITS == self._worker:
+                yield _Post(cpu, loan)
+
+    def _is_rested(self, post: _Post) -> bool:
+        rest = self._rests.get(post.cpu)
+        if rest is None or time.monotonic() >= rest.until:
+            return True
+        self._review_at = min(self._review_at, rest.until)
+        return False
+
+    def _fill(self, post: _Post) -> None:
+        """Wake a helper at a post. If the system refuses the thread or the CPU, do without."""
+        helper = self._members.get(post) or (self._idle.pop() if self._idle else self._recruit())
+        if helper is None:
+            return
+        self._members[post] = helper
+        if post.loan:
+            cpus, loan_at = {post.cpu}, self._loans_at + 8 * (FIRST_CPU + post.cpu)
+        else:  # The owner's own seat has no loan, so its word stays 0.
+            cpus = os.sched_getaffinity(0) - {linux.current_cpu()}
+            loan_at = self.address + 8 * (at.SEATS + at.LOAN)
+        if helper.assign(cpus, loan_at, post.loan):
+            helper.wake()
+        else:
+            self._release(post)
+
+    def _recruit(self) -> Helper | None:
+        """Start a thread, on a copy of the code that outlives the model."""
+        try:
+            if not self._assist:
+                code = loader.executable(memoryview(bytes(self._code)))
+                self._assist = address_of(immortal(code))
+            self._words[at.SYSCALL] = linux.function_address("syscall")
+            self._words[at.CLOCK] = linux.function_address("clock_gettime")
+            self._words[at.FUTEX] = linux.FUTEX
+            return Helper(self._words, len(self._members) + 1, self._assist)
+        except (OSError, NotSupportedError):
+            return None
+
+    def _release(self, post: _Post) -> None:
+        self._idle.append(helper := self._members.pop(post))
+        helper.dismiss()
+
+    def _wait(self) -> None:
+        """Finish on the owner's CPU the task of a helper that has lost its loan, or stalls."""
+        now = time.monotonic()
+        if self._waiting[0] != self._words[at.SERIAL]:
+            self._waiting = self._words[at.SERIAL], now
+        is_late = now - self._waiting[1] > _PATIENCE_S
+        for post, helper in list(self._members.items()):
+            is_recalled = post.loan and self._loans[FIRST_CPU + post.cpu] != post.loan
+            if helper.is_holding and (is_late or is_recalled):
+                self._release(post)
+                if not is_recalled:
+                    self._rest(post.cpu, helper.claims, now)
+        for helper in self._idle:
+            if helper.is_holding:
+                helper.pull(_PATIENCE_S)
+                self._words[at.DOZING] = 1
+
+    def _rest(self, cpu: int, claims: int, now: float) -> None:
+        """Double a CPU's rest each time in a row that a helper stalls there having done little."""
+        last = self._rests.pop(cpu, _Rest())
+        if claims < _FEW_CLAIMS:
+            seconds = 2 * last.seconds if now < last.until + _LONGEST_REST_S else 0
+            seconds = min(max(seconds, _FIRST_REST_S), _LONGEST_REST_S)
+            self._rests[cpu] = _Rest(seconds, now + seconds)
