@@ -1,4 +1,4 @@
-"""``trilane demo``: what preemption does for an urgent request, measured on this machine."""
+"""``trilane demo``: what preemption and helpers do for an urgent request, on this machine."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import argparse
 import contextlib
 import random
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -17,6 +19,7 @@ from trilane.cli.inputs import given_or_random
 from trilane.cli.render.progress import progress_bar
 from trilane.cli.render.tables import print_json, print_section
 from trilane.cli.render.text import note
+from trilane.cli.rival import onnxruntime_run, wait_until_threads_rest
 from trilane.clients.sync.client import Client, Model, embedded
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
@@ -25,24 +28,20 @@ from trilane.runtime.tensors import Array
 from trilane.scheduler.host.cpus import choose_cores
 
 _MAX_CORES = 4
-_ROUNDS = 4
+_ROUNDS = 6
 _MEAN_GAP_S = 0.025
 _LONGEST_WAIT_MS = 4000
-
-
-class _Work(NamedTuple):
-    model: Model
-    inputs: dict[str, Array]
+_HEADLINE, _ENGINE = "preempting", "onnxruntime"
 
 
 @dataclass
 class _Case:
-    """One scene to measure: the urgent request's priority, and the background work's if any."""
+    """One scene to measure: an urgent run, and what surrounds each window of such runs."""
 
     key: str
     title: str
-    urgent: Priority
-    background: Priority | None
+    run: Callable[[], object]
+    setting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     latencies_ms: list[float] = field(default_factory=list)
     timeouts: int = 0
 
@@ -61,17 +60,10 @@ def main(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.seconds <= 3600:
         raise InvalidArgumentError(f"--seconds must be up to 3600, got {arguments.seconds:g}.")
     cores = min(len(choose_cores(Settings())), _MAX_CORES)
-    # One background request a core leaves the queue empty, so an urgent request of the same
-    # priority is first in line: the best that a server with only a priority queue can do.
-    cases = [
-        _Case("alone", "alone", Priority.HIGH, None),
-        _Case("queued", "first in the queue behind background work", Priority.MID, Priority.MID),
-        _Case("preempting", "preempting background work", Priority.HIGH, Priority.LOW),
-    ]
     note(f"Starting a private daemon on {cores} core{'s' if cores > 1 else ''}.")
     with embedded(name="trilane demo", cores=cores) as client:
-        urgent, background = _load_models(client, arguments.urgent, arguments.background)
-        _measure(cases, urgent, background, cores, arguments.seconds)
+        cases = list(_cases(client, arguments.urgent, arguments.background, cores))
+        _measure(cases, arguments.seconds)
         preemptions = client.stats()["totals"]["preemptions"]
     if arguments.json:
         summaries = {case.key: case.summary() for case in cases}
@@ -81,25 +73,47 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _load_models(client: Client, urgent: str | None, background: str | None) -> tuple[_Work, _Work]:
+def _cases(
+    client: Client, urgent_file: str | None, background_file: str | None, cores: int
+) -> Iterator[_Case]:
     from trilane.cli import architectures  # imports onnx, which takes a second
 
     seeded = "with seeded random weights, which cost what trained ones do"
-    note(f"Urgent model: {urgent or f'ResNet-18 on a 112x112 picture, {seeded}'}.")
-    first = client.load(urgent or architectures.resnet18(size=112), warm=["mid", "high"])
-    note(f"Background model: {background or f'ResNet-50 on two 224x224 pictures, {seeded}'}.")
-    second = client.load(background or architectures.resnet50(batch=2), warm=["low", "mid"])
-    return _work(first, urgent), _work(second, background)
+    note(f"Urgent model: {urgent_file or f'ResNet-18 on a 224x224 picture, {seeded}'}.")
+    source = urgent_file or architectures.resnet18()
+    load = partial(client.load, source, timeout_ms=_LONGEST_WAIT_MS)
+    urgent, capped = load(priority="high"), load(warm=["mid", "high"], max_cores=1)
+    note(f"Background model: {background_file or f'ResNet-50 on two 224x224 pictures, {seeded}'}.")
+    background = client.load(
+        background_file or architectures.resnet50(batch=2), warm=["low", "mid"]
+    )
+    inputs = _inputs(urgent, urgent_file)
+    run, run_capped = partial(urgent.run, inputs), partial(capped.run, inputs)
+    flood = partial(Flood, background, _inputs(background, background_file), depth=cores)
+    yield _Case("alone", "alone, on every core", run)
+    yield _Case(_HEADLINE, "preempting background work", run, partial(flood, Priority.LOW))
+    yield _Case("one_core", "alone, on one core", partial(run_capped, priority=Priority.HIGH))
+    # One background request a core leaves the queue empty, so an urgent request of the same
+    # priority is first in line: the best that a server with only a priority queue can do.
+    title = "first in the queue behind background work"
+    yield _Case("queued", title, run_capped, partial(flood, Priority.MID))
+    if rival := onnxruntime_run(source, inputs, cores):
+        title = "in onnxruntime, alone on as many cores"
+        yield _Case(_ENGINE, title, rival, _leaving_no_thread_spinning)
 
 
-def _work(model: Model, file: str | None) -> _Work:
+def _inputs(model: Model, file: str | None) -> dict[str, Array]:
     names = (spec.name for spec in model.inputs)
-    return _Work(model, dict(zip(names, given_or_random(model, {}, file), strict=True)))
+    return dict(zip(names, given_or_random(model, {}, file), strict=True))
 
 
-def _measure(
-    cases: list[_Case], urgent: _Work, background: _Work, cores: int, seconds: float
-) -> None:
+@contextlib.contextmanager
+def _leaving_no_thread_spinning() -> Iterator[None]:
+    yield
+    wait_until_threads_rest()
+
+
+def _measure(cases: list[_Case], seconds: float) -> None:
     """Measure the cases in turns, so that changes in the machine's speed affect them all alike."""
     window_s = seconds / _ROUNDS / len(cases)
     end = time.monotonic() + seconds
@@ -109,26 +123,24 @@ def _measure(
         for turn in range(1, _ROUNDS + 1):
             if progress.disable:
                 note(f"Measuring, round {turn} of {_ROUNDS}.")
-            for case in cases:
+            for case in random.sample(cases, len(cases)):
                 progress.update(task, description=case.title, refresh=True)
-                with contextlib.ExitStack() as stack:
-                    if case.background is not None:
-                        flood = Flood(*background, case.background, cores)
-                        stack.enter_context(flood)
-                    _sample(case, urgent, window_s)
+                with case.setting():
+                    _sample(case, window_s)
                 progress.advance(task)
             if time.monotonic() > end:
                 break
 
 
-def _sample(case: _Case, urgent: _Work, window_s: float) -> None:
+def _sample(case: _Case, window_s: float) -> None:
     """Time urgent requests at random intervals, for ``window_s`` seconds and at least once."""
-    (model, inputs), end = urgent, time.monotonic() + window_s
+    end = time.monotonic() + window_s
     while True:
         time.sleep(random.uniform(0.5, 1.5) * _MEAN_GAP_S)
+        started = time.perf_counter()
         try:
-            result = model.run(inputs, priority=case.urgent, timeout_ms=_LONGEST_WAIT_MS)
-            case.latencies_ms.append(result.total_ms)
+            case.run()
+            case.latencies_ms.append((time.perf_counter() - started) * 1000)
         except RequestTimeoutError:
             case.latencies_ms.append(_LONGEST_WAIT_MS)
             case.timeouts += 1
@@ -137,18 +149,22 @@ def _sample(case: _Case, urgent: _Work, window_s: float) -> None:
 
 
 def _report(cases: list[_Case], preemptions: int) -> None:
-    summaries = [case.summary() for case in cases]
+    summaries = {case.key: case.summary() for case in cases}
+    p50_ms = {key: summary["p50_ms"] for key, summary in summaries.items()}
     rows = [
         [
             case.title,
-            *(f"{summary[key]:.1f}" for key in ("p50_ms", "p90_ms", "max_ms")),
-            f"{summary['p50_ms'] / summaries[0]['p50_ms']:.2f}x",
-            summary["samples"],
+            *(f"{summaries[case.key][key]:.1f}" for key in ("p50_ms", "p90_ms", "max_ms")),
+            f"{p50_ms[case.key] / p50_ms['alone']:.2f}x",
+            summaries[case.key]["samples"],
         ]
-        for case, summary in zip(cases, summaries, strict=True)
+        for case in cases
     ]
     headers = ["An urgent request, in ms", "p50", "p90", "max", "vs alone", "runs"]
     print_section(headers, rows, labels=1)
     print(f"\nBackground work was suspended {preemptions} times to make way for it.")
+    if _ENGINE in p50_ms:
+        ratio = p50_ms[_HEADLINE] / p50_ms[_ENGINE]
+        print(f"With every core busy, it took {ratio:.2f}x the time of onnxruntime on idle cores.")
     if timeouts := sum(case.timeouts for case in cases):
         print(f"{timeouts} requests were given up at {_LONGEST_WAIT_MS} ms, and count as that.")

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -87,12 +88,13 @@ def test_stats_as_json_and_as_tables_in_which_names_stay_text(daemon):
 
 
 @pytest.mark.daemon
-def test_the_demo_measures_its_three_cases_on_models_that_it_builds():
+def test_the_demo_measures_its_cases_on_models_that_it_builds():
     done = trilane("demo", "--seconds", 4, "--json")
     assert "seeded random weights" in done.stderr and "round 1" in done.stderr
     report = json.loads(done.stdout)
-    assert report["preemptions"] > 0 and report["alone"]["samples"] > 0
-    assert report["queued"]["samples"] > 0 and report["preempting"]["samples"] > 0
+    assert report["preemptions"] > 0
+    for case in ("alone", "preempting", "one_core", "queued", "onnxruntime"):
+        assert report[case]["samples"] > 0
 
 
 @pytest.mark.daemon
@@ -100,3 +102,23 @@ def test_the_demo_takes_the_users_models(files):
     done = trilane("demo", files / "add.onnx", files / "add.onnx", "--seconds", 1)
     assert done.returncode == 0 and "seeded" not in done.stderr
     assert all(case in done.stdout for case in ("alone", "queue", "preempting"))
+    assert "x the time of onnxruntime" in done.stdout
+
+
+@pytest.mark.daemon
+def test_the_demo_goes_on_without_onnxruntime(files, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    done = trilane(
+        "demo", files / "add.onnx", files / "add.onnx", "--seconds", 0.1, PYTHONPATH=path
+    )
+    assert done.returncode == 0 and "Install the extra" in done.stderr
+    assert "preempting" in done.stdout and "onnxruntime" not in done.stdout
+
+
+@pytest.mark.daemon
+def test_the_demo_leaves_onnxruntime_out_for_a_model_that_it_cannot_run(files, tmp_path):
+    assert trilane("compile", files / "add.onnx", "-o", tmp_path / "add.npubin").returncode == 0
+    done = trilane("demo", tmp_path / "add.npubin", files / "add.onnx", "--seconds", 0.1)
+    assert done.returncode == 0 and "onnxruntime cannot run" in done.stderr
+    assert "preempting" in done.stdout and "onnxruntime" not in done.stdout
