@@ -10,13 +10,21 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import zmq
 
 import trilane
 from benchmarks.preemption import PERIOD_S, URGENT_SIZE
-from benchmarks.support.harness import Flooder, Helper, options, p50, p99, print_report, timed_ms
+from benchmarks.support.harness import (
+    Flooder,
+    Helper,
+    cpu_us,
+    options,
+    p50,
+    p99,
+    print_report,
+    timed_ms,
+)
 from tests.support import models
 from tests.support.daemon import Daemon
 from tests.support.waiting import until
@@ -54,11 +62,6 @@ def stats_reader(address: str, pipe: Connection) -> None:
                 waits_ms.append(timed_ms(lambda: (sock.send(b"stats"), sock.recv())))
             pipe.recv()
             pipe.send(waits_ms)
-
-
-def cpu_us(pid: int) -> float:
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1000
 
 
 def fill_queue(daemon: Daemon, others: Helper, depth: int) -> None:

@@ -1,4 +1,7 @@
-"""Installs Triton and mosec, runs them beside Trilane, and writes peers.md and peers.png."""
+"""Installs Triton and mosec, runs them beside Trilane, and writes peers.md and peers.png.
+
+The systems take turns in shuffled order. A run of only some --parts writes no file.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from benchmarks.support.harness import machine, options
 from tests.support.daemon import Daemon
 from tests.support.gateway import gateway
 
+_PARTS = "flood", "tiny", "picture", "outside", "rates"
 _MODELS = [
     f"{name}=benchmarks.peers.trilane_models:{name}"
     for name in ("identity", "identity_rows", "first", "work")
@@ -33,41 +37,49 @@ def main() -> None:
     arguments = options(
         __doc__,
         peers="triton,mosec",
+        parts=",".join(_PARTS),
         venvs="~/.cache/trilane-peers",
         output="docs",
-        rounds=25,
+        rounds=12,
         samples=48,
     )
-    rounds, output = arguments.rounds, Path(arguments.output)
+    rounds, parts, tables = arguments.rounds, arguments.parts.split(","), dict[str, str]()
+    tiny, rates = {}, {}
     with contextlib.ExitStack() as stack:
-        ours, one_core = (
-            Trilane(stack.enter_context(Daemon(model=_MODELS, **cores)).address)
-            for cores in ({}, {"cores": 1})
-        )
+        daemons = [stack.enter_context(Daemon(model=_MODELS, **c)) for c in ({}, {"cores": 1})]
+        ours, one_core = (Trilane(daemon.address, pid=daemon.process.pid) for daemon in daemons)
         sides: list[Side] = [ours]
         for name in filter(None, arguments.peers.split(",")):
             venv = servers.install(Path(arguments.venvs).expanduser(), name)
             sides.append(stack.enter_context(getattr(servers, name)(venv)))
-        all_doors = [*sides, Gateway(stack.enter_context(gateway(ours.address)).port)]
-        tiny = report.best(cost.tiny(all_doors, ours, one_core, rounds))
-        picture = report.best(cost.picture(all_doors, ours, rounds))
-        outside = cost.outside_the_model(ours, rounds)
-        rates = cost.most_per_second(all_doors, -(-rounds // 5))
-        outcomes = flood.measure(_setups(sides), rounds, arguments.samples)
+        http = stack.enter_context(gateway(ours.address))
+        all_doors = [*sides, Gateway(http.port, ours, pid=http.pid)]
+        if "tiny" in parts:
+            tiny = report.best(cost.tiny(all_doors, ours, one_core, 2 * rounds))
+            tables["tiny"] = report.round_trips("16 bytes each way", tiny, "echo")
+        if "picture" in parts:
+            picture = report.best(cost.picture(all_doors, ours, 2 * rounds))
+            tables["picture"] = report.round_trips("602 KB each way", picture, "Trilane")
+        if "outside" in parts:
+            tables["outside"] = report.outside(cost.outside_the_model(ours, rounds))
+        if "rates" in parts:
+            rates = cost.most_per_second(all_doors, rounds)
+            tables["rates"] = report.rates(rates)
+        if "flood" in parts:
+            outcomes = flood.measure(_setups(sides), rounds, arguments.samples)
+            tables["flood"] = report.under_flood(outcomes)
     sections = [
         "# Beside Triton and mosec: the figures",
         "Written by `python -m benchmarks.peers`, by the method in "
         f"[performance.md](performance.md#beside-triton-and-mosec).\n{machine()}.",
         "![Urgent latency under a flood, and a tiny request's round trip](peers.png)",
-        report.under_flood(outcomes),
-        report.round_trips("16 bytes each way", tiny, "echo"),
-        report.round_trips("602 KB each way", picture, "Trilane"),
-        report.outside(outside),
-        report.rates(rates),
+        *map(tables.get, _PARTS),
+        report.against_mosec(tiny, rates),
     ]
-    print(text := "\n\n".join(sections))
-    (output / "peers.md").write_text(text + "\n")
-    report.plot(outcomes, tiny, output / "peers.png")
+    print(text := "\n\n".join(filter(None, sections)))
+    if len(tables) == len(_PARTS):
+        Path(arguments.output, "peers.md").write_text(text + "\n")
+        report.plot(outcomes, tiny, Path(arguments.output, "peers.png"))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.peers import work
 from benchmarks.peers.sides import Side
-from benchmarks.support.harness import Helper, timed_ms
+from benchmarks.support.harness import Helper, shuffled
 
 URGENT_MS, BACKGROUND_MS = 7, 100
 PERIOD_S, SETTLE_S = 0.05, 0.2
@@ -30,8 +30,21 @@ class Setup(NamedTuple):
 @dataclass
 class Outcome:
     latencies_ms: list[float] = field(default_factory=list)
+    urgent_cpu_s: float = 0.0
     background_done: float = 0.0
+    background_cpu_s: float = 0.0
     seconds: float = 0.0
+
+
+class _Span(NamedTuple):
+    """A background request. On every side, the model itself measures its CPU time."""
+
+    began: float
+    ended: float
+    cpu_s: float
+
+    def part_within(self, start: float, end: float) -> float:
+        return max(min(self.ended, end) - max(self.began, start), 0) / (self.ended - self.began)
 
 
 def measure(setups: Mapping[str, Setup], rounds: int, samples: int) -> dict[str, Outcome]:
@@ -42,32 +55,33 @@ def measure(setups: Mapping[str, Setup], rounds: int, samples: int) -> dict[str,
     chance = np.random.default_rng(0)
     with Helper(_flood, background) as flooder:
         for _ in range(rounds):
-            for name, setup in setups.items():
+            for name, setup in shuffled(setups.items()):
                 flooder.ask(setup)
                 time.sleep(SETTLE_S)
                 start, outcome = time.monotonic(), outcomes[name]
                 for due in start + (np.arange(samples) + chance.random(samples) / 2) * PERIOD_S:
                     time.sleep(max(due - time.monotonic(), 0))
-                    outcome.latencies_ms.append(timed_ms(calls[name]))
+                    sent_at, (_, cpu_s) = time.monotonic(), calls[name]()
+                    outcome.latencies_ms.append((time.monotonic() - sent_at) * 1000)
+                    outcome.urgent_cpu_s += float(cpu_s)
                 end = time.monotonic()
                 outcome.seconds += end - start
-                for began, ended in flooder.ask(None):  # each counts by its part in the window
-                    outcome.background_done += max(min(ended, end) - max(began, start), 0) / (
-                        ended - began
-                    )
+                for span in flooder.ask(None):
+                    outcome.background_done += (part := span.part_within(start, end))
+                    outcome.background_cpu_s += part * span.cpu_s
     return outcomes
 
 
 def _flood(rounds: np.ndarray, pipe: Connection) -> None:
-    def keep_open(setup: Setup, stop: threading.Event, spans: list[tuple[float, float]]) -> None:
+    def keep_open(setup: Setup, stop: threading.Event, spans: list[_Span]) -> None:
         call = setup.side.call(setup.background or "")
         while not stop.is_set():
             began = time.monotonic()
-            call(rounds)
-            spans.append((began, time.monotonic()))
+            _, cpu_s = call(rounds)
+            spans.append(_Span(began, time.monotonic(), float(cpu_s)))
 
     while True:
-        setup, stop, spans = pipe.recv(), threading.Event(), list[tuple[float, float]]()
+        setup, stop, spans = pipe.recv(), threading.Event(), list[_Span]()
         count = 2 * len(os.sched_getaffinity(0)) if setup.background else 0
         threads = [
             threading.Thread(target=keep_open, args=(setup, stop, spans)) for _ in range(count)
@@ -76,7 +90,8 @@ def _flood(rounds: np.ndarray, pipe: Connection) -> None:
             thread.start()
         pipe.send(None)
         pipe.recv()
-        time.sleep(4 * BACKGROUND_MS / 1000)  # or those that span the window's end would be quicker
+        if threads:  # The flood goes on, or those that span the window's end would be quicker.
+            time.sleep(4 * BACKGROUND_MS / 1000)
         stop.set()
         for thread in threads:
             thread.join()

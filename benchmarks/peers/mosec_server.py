@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 from mosec import Runtime, Server, Worker
-from work import compute
+from work import timed
 
 CORES = len(os.sched_getaffinity(0))
 
@@ -22,7 +22,7 @@ class Identity(Worker):
 
 class Work(Identity):
     def forward(self, data: np.ndarray) -> np.ndarray:
-        return np.float32([compute(int(data[0]))])
+        return np.float32(timed(int(data[0])))
 
 
 class Niced(Work):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers.cost import Times
+from benchmarks.peers.cost import Throughput, Times
 from benchmarks.peers.flood import Outcome
 from benchmarks.peers.sides import Gateway
-from benchmarks.support.harness import p50, p99, table
+from benchmarks.support.harness import p50, p99, table, yes_or_no
 
 _LABELS = {
     "echo": "A bare pyzmq echo between two processes",
@@ -71,13 +72,16 @@ def outside(times: Times) -> str:
     return table(["Time outside the model, in buffers", "16 B, µs", "60 MB, µs", "Ratio"], rows)
 
 
-def rates(per_second: Mapping[str, float]) -> str:
-    return table(
-        ["Server", "Tiny requests a second"], ([k, f"{v:,.0f}"] for k, v in per_second.items())
-    )
+def rates(throughputs: Mapping[str, Throughput]) -> str:
+    headers = ["Server", "Tiny requests a second", "Client processes"]
+    headers += ["CPU for each, µs: client", "Broker or HTTP server", "Workers"]
+    rows = ([name, *(f"{value:,.0f}" for value in its)] for name, its in throughputs.items())
+    return table(headers, rows)
 
 
 def under_flood(outcomes: Mapping[str, Outcome]) -> str:
+    """The background's rate follows the host's speed, and its CPU time does not."""
+    cpus = len(os.sched_getaffinity(0))
     rows = (
         [
             name,
@@ -85,12 +89,26 @@ def under_flood(outcomes: Mapping[str, Outcome]) -> str:
             f"{p50(o.latencies_ms):.1f}",
             f"{p99(o.latencies_ms):.1f}",
             f"{o.background_done / o.seconds:.1f}",
+            f"{o.background_cpu_s / o.seconds:.2f}",
+            f"{o.background_cpu_s / (cpus * o.seconds - o.urgent_cpu_s):.1%}",
         ]
         for name, o in outcomes.items()
     )
-    return table(
-        ["Urgent request", "Samples", "p50 ms", "p99 ms", "Background requests a second"], rows
-    )
+    headers = ["Urgent request", "Samples", "p50 ms", "p99 ms", "Background: requests a second"]
+    return table([*headers, "CPU seconds a second", "Share of the CPU that urgent work left"], rows)
+
+
+def against_mosec(tiny: Times, throughputs: Mapping[str, Throughput]) -> str:
+    rows = []
+    if "mosec" in throughputs:
+        ratio = throughputs["Trilane"].per_second / throughputs["mosec"].per_second
+        what = "Tiny requests a second, from blocking clients"
+        rows.append([what, f"{ratio:.2f}x", "At least 3x", yes_or_no(ratio >= 3)])
+    if "mosec" in tiny:
+        ratio = p50(tiny["job"]) / p50(tiny["mosec"])
+        what = "The p50 of `submit().result()`, against its round trip"
+        rows.append([what, f"{ratio:.2f}x", "At most 1x", yes_or_no(ratio <= 1)])
+    return table(["Trilane ÷ mosec", "Ratio", "Target", "Met"], rows) if rows else ""
 
 
 def plot(outcomes: Mapping[str, Outcome], tiny: Times, path: Path) -> None:

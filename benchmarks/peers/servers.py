@@ -13,6 +13,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.peers.sides import HOST, Mosec, Side, Triton
@@ -79,16 +80,16 @@ def triton(venv: Path) -> Iterator[Side]:
             "PATH": f"{venv}/bin:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
         }
-        with _serving(command, paths, side):
-            yield side
+        with _serving(command, paths, side) as started:
+            yield started
 
 
 @contextlib.contextmanager
 def mosec(venv: Path) -> Iterator[Side]:
     side = Mosec(_free_port())
     flags = f"--address={HOST}", f"--port={side.port}", "--timeout=60000", "--log-level=error"
-    with _serving([venv / "bin/python", HERE / "mosec_server.py", *flags], {}, side):
-        yield side
+    with _serving([venv / "bin/python", HERE / "mosec_server.py", *flags], {}, side) as started:
+        yield started
 
 
 def _free_port() -> int:
@@ -97,7 +98,7 @@ def _free_port() -> int:
 
 
 @contextlib.contextmanager
-def _serving(command: Sequence[str | Path], env: Mapping[str, str], side: Side) -> Iterator[None]:
+def _serving(command: Sequence[str | Path], env: Mapping[str, str], side: Side) -> Iterator[Side]:
     """Run a server in a session of its own, as Trilane's daemon is run."""
     with tempfile.TemporaryFile("w+") as log:
         environment = {**os.environ, **env, "OPENBLAS_NUM_THREADS": "1"}
@@ -111,7 +112,7 @@ def _serving(command: Sequence[str | Path], env: Mapping[str, str], side: Side) 
                     log.seek(0)
                     raise SystemExit(f"{side.name} did not start:\n{log.read()}")
                 time.sleep(0.2)
-            yield
+            yield replace(side, pid=process.pid)
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

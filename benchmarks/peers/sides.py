@@ -7,11 +7,12 @@ import http.client
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import ClassVar, TypeAlias
 
 import numpy as np
+import psutil
 
 import trilane
 from trilane.runtime.tensors import Array
@@ -23,13 +24,22 @@ Call: TypeAlias = Callable[[Array], Array]
 """From a vector of floats to another. It belongs to one thread."""
 
 
+@dataclass(frozen=True)
 class Side(ABC):
+    pid: int = field(default=0, kw_only=True)
+    """Of the process that was started, and from which the server's others descend."""
     name: ClassVar[str]
     identities: ClassVar[tuple[str, ...]] = ("identity_one", "identity_each", "identity_batched")
     """The configurations of the identity model, of which the best counts."""
 
     @abstractmethod
     def call(self, route: str) -> Call: ...
+
+    def processes(self) -> tuple[list[int], list[int]]:
+        """Return the processes through which every request passes, and then the workers."""
+        return [self.pid], [
+            child.pid for child in psutil.Process(self.pid).children(recursive=True)
+        ]
 
     def answers(self) -> bool:
         with contextlib.suppress(Exception):
@@ -72,6 +82,12 @@ class Mosec(Side):
             return np.frombuffer(body, np.float32)
 
         return post
+
+    def processes(self) -> tuple[list[int], list[int]]:
+        """Its HTTP server is a program of its own, beside the workers."""
+        first, others = super().processes()
+        server = [pid for pid in others if psutil.Process(pid).name() == "mosec"]
+        return first + server, [pid for pid in others if pid not in server]
 
 
 @dataclass(frozen=True)
@@ -117,6 +133,12 @@ class Triton(Side):
             yield call
 
 
+@dataclass(frozen=True)
 class Gateway(Triton):
+    daemon: Trilane
     name = "Trilane's gateway, with tritonclient"
     identities = ("identity_rows",)
+
+    def processes(self) -> tuple[list[int], list[int]]:
+        broker, workers = self.daemon.processes()
+        return [self.pid, *broker], workers

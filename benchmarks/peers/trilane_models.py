@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from benchmarks.peers.work import compute
+from benchmarks.peers.work import timed
 from trilane import TensorSpec
 from trilane.backend import Function
 
@@ -27,4 +27,4 @@ def first() -> Function:
 
 
 def work() -> Function:
-    return Function(lambda x: np.float32([compute(int(x[0]))]), [_FLOATS], [_FLOATS])
+    return Function(lambda x: np.float32(timed(int(x[0]))), [_FLOATS], [_FLOATS])

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import triton_python_backend_utils as triton
-from work import compute
+from work import timed
 
 
 class TritonPythonModel:
@@ -17,6 +17,6 @@ class TritonPythonModel:
         responses = []
         for request in requests:
             x = triton.get_input_tensor_by_name(request, "x").as_numpy()
-            y = x if self.echoes else np.float32([[compute(int(x[0, 0]))]])
+            y = x if self.echoes else np.float32([timed(int(x[0, 0]))])
             responses.append(triton.InferenceResponse([triton.Tensor("y", y)]))
         return responses

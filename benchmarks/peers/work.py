@@ -11,6 +11,12 @@ def compute(rounds: int) -> int:
     return hashlib.pbkdf2_hmac("sha256", b"work", b"salt", max(rounds, 1))[0]
 
 
+def timed(rounds: int) -> tuple[int, float]:
+    """Return the answer, and the seconds of CPU time that it took."""
+    started = time.thread_time()
+    return compute(rounds), time.thread_time() - started
+
+
 def rounds_for(ms: float) -> int:
     times = []
     for _ in range(21):

@@ -7,11 +7,13 @@ import contextlib
 import multiprocessing
 import os
 import platform
+import random
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import zmq
@@ -22,6 +24,8 @@ from trilane.cli.flood import Flood
 from trilane.cli.inputs import random_inputs
 
 SPAWN = multiprocessing.get_context("spawn")
+
+T = TypeVar("T")
 
 
 def options(description: str | None, **defaults: int | str) -> argparse.Namespace:
@@ -47,13 +51,19 @@ def sleep_until(moment: float) -> None:
     time.sleep(max(moment - time.monotonic(), 0))
 
 
+def shuffled(items: Iterable[T]) -> list[T]:
+    """Return them in a new order, so that no contender always follows the same one."""
+    listed = list(items)
+    return random.sample(listed, len(listed))
+
+
 def alternate(
     contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int
 ) -> dict[str, list[float]]:
     """Return each call's milliseconds. Contenders take turns; a turn's first call is not timed."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
-        for name, call in contenders.items():
+        for name, call in shuffled(contenders.items()):
             call()
             times[name] += [timed_ms(call) for _ in range(calls)]
     return times
@@ -63,6 +73,12 @@ def timed_ms(call: Callable[[], object]) -> float:
     started = time.perf_counter()
     call()
     return (time.perf_counter() - started) * 1000
+
+
+def cpu_us(pid: int) -> float:
+    """Return the CPU time of a process's living threads."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1000
 
 
 def p50(values: Sequence[float]) -> float:
