@@ -13,12 +13,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
 import trilane
 
 PERIOD_S = 0.05
+
+Window = dict[str, list[float]]
+"""Microseconds for each request: its "time", and for a map the CPU time of the "broker"."""
 
 
 def load(client: trilane.Client, name: str, priority: str) -> tuple[trilane.Model, np.ndarray]:
@@ -35,6 +40,18 @@ def times_us(call: Callable[[], object], count: int, pause_s: float = 0) -> list
         call()
         times.append((time.perf_counter() - started) * 1e6)
     return times[1:]
+
+
+def cpu_us(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1000
+
+
+def through_map(model: trilane.Model, x: np.ndarray, broker: int, items: int, maps: int) -> Window:
+    before = cpu_us(broker)
+    batches = times_us(lambda: list(model.map(itertools.repeat(x, items))), maps)
+    spent = (cpu_us(broker) - before) / (items * (maps + 1))
+    return {"time": [batch / items for batch in batches], "broker": [spent]}
 
 
 @contextlib.contextmanager
@@ -57,22 +74,23 @@ def flood(address: str) -> None:
 
 def measure() -> None:
     with trilane.embedded() as client:
-        (tiny, x), (urgent, picture) = load(client, "tiny", "high"), load(client, "urgent", "high")
-        for line in sys.stdin:
-            match line.strip():
+        (tiny, x), broker = load(client, "tiny", "high"), client.stats()["pid"]
+        load_urgent = cache(partial(load, client, "urgent", "high"))
+        for case in map(str.strip, sys.stdin):
+            match case:
                 case "run":
-                    times = times_us(lambda: tiny.run(x), 300)
+                    window = {"time": times_us(lambda: tiny.run(x), 300)}
                 case "submit":
-                    times = times_us(lambda: tiny.submit(x).result(), 200)
+                    window = {"time": times_us(lambda: tiny.submit(x).result(), 200)}
                 case "map":
-                    batches = times_us(lambda: list(tiny.map(itertools.repeat(x, 100))), 5)
-                    times = [batch / 100 for batch in batches]
-                case "idle":
-                    times = times_us(lambda: urgent.run(picture), 20, PERIOD_S)
-                case "flood":
-                    with flooding(client.address):
-                        times = times_us(lambda: urgent.run(picture), 20, PERIOD_S)
-            print(json.dumps(times), flush=True)
+                    window = through_map(tiny, x, broker, items=100, maps=5)
+                case "long-map":
+                    window = through_map(tiny, x, broker, items=1000, maps=1)
+                case "idle" | "flood":
+                    urgent, picture = load_urgent()
+                    with flooding(client.address) if case == "flood" else contextlib.nullcontext():
+                        window = {"time": times_us(partial(urgent.run, picture), 20, PERIOD_S)}
+            print(json.dumps(window), flush=True)
 
 
 if __name__ == "__main__":
