@@ -63,9 +63,10 @@ def timeout_lateness_ms(setting: Setting, timeout_ms: float) -> float:
         return (time.perf_counter() - started) * 1000 - timeout_ms
 
 
-def cancel_lateness_ms(setting: Setting) -> float:
+def cancel_lateness_ms(setting: Setting, latest_ms: float) -> float:
+    """Cancel at a random moment, and by ``latest_ms``, since many cores shorten a run."""
     with setting(None) as job:
-        time.sleep(random.uniform(0.02, 0.04))
+        time.sleep(random.uniform(0.5, 1) * min(latest_ms, 40) / 1000)
         lateness = timed_ms(job.cancel)
         if not job.cancelled():
             raise RuntimeError(f"{job} was not cancelled")
@@ -100,7 +101,7 @@ class Row:
         timeout_ms = random.uniform(*self.timeout_range_ms)
         for tally, stop in (
             (self.timeouts, partial(timeout_lateness_ms, self.setting, timeout_ms)),
-            (self.cancels, partial(cancel_lateness_ms, self.setting)),
+            (self.cancels, partial(cancel_lateness_ms, self.setting, self.timeout_range_ms[1])),
         ):
             before = self._workers(daemon)
             tally.lateness_ms.append(stop())

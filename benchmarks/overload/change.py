@@ -60,9 +60,12 @@ def measure(seconds: float, *, crowded: bool) -> list[list[object]]:
     rounds: dict[tuple[int, int], list[list[float]]] = {change: [] for change in CHANGES}
     with work.start_daemon() as daemon, ThreadPoolExecutor(1) as thread:
         model = daemon.connect(name="changing").model("computing")
-        other = daemon.connect(name="other").load(models.work(), device="core")
-        submit = partial(other.submit, *work.core_inputs(other, _OTHER_MS))
-        rate = _OTHER_FACTOR * work.CORES * 1000 / work.run_ms(submit) if crowded else 0
+        other = daemon.connect(name="other")
+        gauge = work.on_one_core(other)
+        inputs = work.core_inputs(gauge, _OTHER_MS)
+        submit = partial(other.load(models.work(), device="core").submit, *inputs)
+        capacity = work.CORES * 1000 / work.run_ms(partial(gauge.submit, *inputs))
+        rate = _OTHER_FACTOR * capacity if crowded else 0
         crowd = open_loop, itertools.repeat(submit), rate, _BEFORE_S + _AFTER_S, work.TIMEOUT_MS
         for _, change in itertools.product(range(math.ceil(seconds / 3)), CHANGES):
             daemon.settled()

@@ -28,7 +28,8 @@ _WINDOW_S, _PAUSE_S = 0.3, 0.03
 _TIMEOUT_MS = 1000
 CAPTION = f"""\
 A lone request's median time. For each window the busy program is pinned anew, {_LEAD_S} s before
-the first request. A request that times out counts as its {_TIMEOUT_MS:,} ms."""
+the first request. A request that times out counts as its {_TIMEOUT_MS:,} ms. The program leaves
+it one core, so the idle control has `max_cores=1`. Beside the program it may have helpers."""
 
 Windows = list[list[float]]
 
@@ -73,14 +74,15 @@ def measure(ms: float, seconds: float) -> list[list[object]]:
     with work.start_daemon() as daemon, Helper(_busy_on_request) as program:
         client = daemon.connect(name="lone")
         model = client.load(models.work(), device="core", warm=list(sides))
-        inputs = work.core_inputs(model, ms)
+        control = work.on_one_core(client, warm=list(sides))
+        inputs = work.core_inputs(control, ms)
         for priority in sides:  # so that each worker has planned for this shape
             list(model.map([inputs] * 2 * work.CORES, priority=priority))
         for _ in range(math.ceil(1.2 * seconds)):
             for priority, (idle, busy) in sides.items():
                 submit = partial(model.submit, *inputs, priority=priority)
                 daemon.settled()
-                idle.append(_window(submit))
+                idle.append(_window(partial(control.submit, *inputs, priority=priority)))
                 program.ask(core_used_by(client, partial(_run, submit)))
                 busy.append(_window(submit))
                 program.ask("stop")

@@ -96,11 +96,13 @@ def _traffic(daemon: Daemon, device: str, mix: str) -> Traffic:
     apps, times = [daemon.connect(name=f"app {n}") for n in range(_APPS)], MIXES[mix]
     if device == "core":
         loaded = [app.load(models.work(), device="core") for app in apps]
-        inputs = {ms: work.core_inputs(loaded[0], ms) for ms in set(times)}
+        gauge = work.on_one_core(apps[0])
+        inputs = {ms: work.core_inputs(gauge, ms) for ms in set(times)}
     else:
         loaded = [app.model("computing") for app in apps]
+        gauge = loaded[0]
         inputs = {ms: work.python_inputs(ms, shape_tells=mix != "alike") for ms in set(times)}
-    idle_ms = {ms: work.run_ms(partial(loaded[0].submit, *inputs[ms])) for ms in inputs}
+    idle_ms = {ms: work.run_ms(partial(gauge.submit, *inputs[ms])) for ms in inputs}
     return Traffic({partial(m.submit, *inputs[ms]): idle_ms[ms] for m in loaded for ms in times})
 
 

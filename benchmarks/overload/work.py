@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,11 @@ def start_daemon(policy: str = "fifo") -> Daemon:
 def run_ms(submit: Submit) -> float:
     """Return the least of a few runs' times, since whatever disturbs a run makes it longer."""
     return min(submit(timeout_ms=None).result().run_ms for _ in range(4))
+
+
+def on_one_core(client: trilane.Client, **options: Any) -> trilane.Model:
+    """Load ``models.work`` without helpers, so that a lone run takes what one does under load."""
+    return client.load(models.work(), device="core", max_cores=1, **options)
 
 
 def core_inputs(model: trilane.Model, ms: float) -> tuple[np.ndarray, np.ndarray]:
