@@ -19,7 +19,8 @@ class Result(Sequence[Array]):
     """A request's outputs in the model's order, which can also be indexed by name.
 
     ``queue_ms``, ``run_ms`` and ``paused_ms`` are how long the daemon had the request queued,
-    running and suspended. ``total_ms`` runs from the call to the arrival of the answer.
+    running and suspended. ``total_ms`` runs from the call to the arrival of the answer. ``cores``
+    is the most cores that the request held at once.
     """
 
     _arrays: tuple[Array, ...]
@@ -31,6 +32,12 @@ class Result(Sequence[Array]):
     paused_ms: float
     total_ms: float
     preemptions: int
+    cores: int = 1
+
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        """Load a pickle, which has no ``cores`` if an earlier release wrote it."""
+        for name, value in {"cores": 1, **state[1]}.items():
+            setattr(self, name, value)
 
     @overload
     def __getitem__(self, key: int | str) -> Array: ...

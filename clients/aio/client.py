@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Generator, Iterable
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack, overload
@@ -30,6 +31,8 @@ from trilane.runtime.reports import Profile
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+_MAP_TURN_S = 0.0002
 
 
 class Connecting:
@@ -196,7 +199,7 @@ class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
     ) -> AsyncGenerator[Result | Exception, None]:
         """Give a result for each item, as ``trilane.Model.map`` does. ``items`` may be async."""
         window = MapWindow(
-            self._registration, WAITER, max_in_flight, return_exceptions, constraints
+            self._registration, WAITER, items, max_in_flight, return_exceptions, constraints
         )
         return _results(window, items)
 
@@ -218,9 +221,12 @@ async def _results(
 ) -> AsyncGenerator[Result | Exception, None]:
     items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
     is_async = isinstance(source, AsyncIterable)
+    share_at = 0.0
     try:
         while (result := await window.next(items, is_async)) is not None:
             yield result
-            await asyncio.sleep(0)  # results that are always ready must not starve other tasks
+            if time.monotonic() >= share_at:  # Ready results must not starve other tasks.
+                await asyncio.sleep(0)
+                share_at = time.monotonic() + _MAP_TURN_S
     finally:
         await window.cancel()

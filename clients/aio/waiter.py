@@ -9,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any, TypeVar
 
@@ -33,27 +33,33 @@ class Job:
     ``concurrent.futures.CancelledError``, which is an ordinary exception.
     """
 
-    def __init__(self, request: PendingRequest) -> None:
-        self._request, self._job = request, request.job
-        self.id = request.job.id
-        self.tag = request.job.tag
+    def __init__(self, request: PendingRequest, tag: Any = None) -> None:
+        self.id = request.id
+        self.tag = tag
+        self._request = request
+        request.shows_status = True
 
     @property
     def status(self) -> RequestStatus:
-        return self._job.status
+        shown = self._request.status
+        return self._request.outcome if self.done() else shown
 
     def done(self) -> bool:
-        return self._job.done()
+        return self._request.value is not None
 
     def cancelled(self) -> bool:
-        return self._job.cancelled()
+        return isinstance(self._request.value, CancelledError)
 
     def result(self) -> Result:
         """Return the result, or raise the error, of a job that is done."""
-        return self._finished().result()
+        self._check_done()
+        return self._request.result()
 
     def exception(self) -> BaseException | None:
-        return self._finished().exception()
+        self._check_done()
+        if isinstance(value := self._request.value, CancelledError):
+            raise value
+        return None if isinstance(value, Result) else value
 
     def add_done_callback(self, fn: Callable[[Job], object]) -> None:
         """Have ``fn(job)`` run on the present event loop, once the job is done."""
@@ -72,12 +78,13 @@ class Job:
         return WAITER.result(self._request).__await__()
 
     def __repr__(self) -> str:
-        return repr(self._job)
+        status = "inherited" if self._request.endpoint.forked else self.status.name
+        return f"<Job {self.id} {status}>"
 
-    def _finished(self) -> Future[Result]:
+    def _check_done(self) -> None:
+        self._request.endpoint.check_not_forked()
         if not self.done():
             raise asyncio.InvalidStateError(f"{self!r} is not done. Await it first.")
-        return self._job
 
 
 class _AsyncioWaiter(Waiter[Job]):
@@ -85,8 +92,8 @@ class _AsyncioWaiter(Waiter[Job]):
 
     interruption = asyncio.CancelledError
 
-    def job_for(self, request: PendingRequest, callback: Callback[Job]) -> Job:
-        job = Job(request)
+    def job_for(self, request: PendingRequest, tag: Any, callback: Callback[Job]) -> Job:
+        job = Job(request, tag)
         if callback is not None:
             job.add_done_callback(callback)
         return job
@@ -123,12 +130,12 @@ class _AsyncioWaiter(Waiter[Job]):
         if timeout_s is not None:
             await _at_most(timeout_s, self.wait(request))
             return
-        job, constraints = request.job, request.progress.constraints
-        request.progress.endpoint.check_not_forked()
+        constraints = request.constraints
+        request.endpoint.check_not_forked()
         if constraints.notimode is NotiMode.POLLING:
-            while not job.done() and polling.poll_once(constraints.priority):
+            while not request.done and polling.poll_once(constraints.priority):
                 await asyncio.sleep(0)
-        if not job.done():
+        if not request.done:
             done = asyncio.Event()
             _when_done(request, done.set)
             await done.wait()

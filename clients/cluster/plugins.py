@@ -14,6 +14,7 @@ from distributed import Worker, WorkerPlugin, get_worker, secede
 
 from trilane.clients.aio.waiter import finish_in_thread, in_thread
 from trilane.clients.requests.job import Job
+from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.result import Result
 from trilane.clients.sync.client import Client, InternalModel, Model
 from trilane.clients.transport.endpoint import Endpoint, connect, embed
@@ -96,11 +97,12 @@ class Plugin(WorkerPlugin):
                 return connect(own, "dask", wait_ms=_OTHER_START_MS), False
             raise error
 
-    def wait(self, key: Hashable, submit: Callable[[], Job]) -> Job:
-        """Submit a task's job and wait until it has ended, which is early if Dask releases it."""
+    def wait(self, key: Hashable, request: PendingRequest) -> Job:
+        """Start a task's request and wait for its end, which is early if Dask releases it."""
         self._jobs[key] = None
         try:
-            job = submit()
+            job = Job(request)
+            request.start()
             if key in self._jobs:
                 self._jobs[key] = job
             if key not in self._jobs or get_worker().state.tasks[key].state == "cancelled":  # type: ignore[index]
@@ -171,7 +173,7 @@ def infer(name: str, constraints: Overrides, retry_overload: bool, *inputs: Any)
     model, may_restart = _model(worker, name), True
     while True:
         request = model.prepare(*inputs, **constraints)
-        job = plugin.wait(key, request.start)
+        job = plugin.wait(key, request)
         if request.overloaded and retry_overload:
             time.sleep(_OVERLOAD_PAUSE_S)
         elif may_restart and not job.cancelled() and isinstance(job.exception(), UnavailableError):

@@ -14,7 +14,6 @@ from functools import partial
 import numpy as np
 
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Stream
-from trilane.clients.requests.job import Job, Progress
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.sync.client import InternalModel
 from trilane.runtime.constraints import STATUS_NAMES
@@ -106,10 +105,10 @@ class Driver:
             last = self._model.prepare(*self._inputs)
             last.start()
             self._count_open(+1)
-            last.on_done(partial(self._on_done, due, last.progress))
+            last.on_done(partial(self._on_done, due))
 
-    def _on_done(self, due: float, progress: Progress, job: Job) -> None:
-        self._record(due, progress, job)
+    def _on_done(self, due: float, request: PendingRequest) -> None:
+        self._record(due, request)
         self._count_open(-1)
 
     def _keep_open(self, concurrency: int, end: float) -> None:
@@ -126,20 +125,20 @@ class Driver:
                 break
             request.start()
             request.wait()
-            if self._record(began, request.progress, request.job) != "finished":
+            if self._record(began, request) != "finished":
                 time.sleep(_AFTER_A_FAILURE_S)
         self._count_open(-1)
 
-    def _record(self, since: float, progress: Progress, job: Job) -> str:
+    def _record(self, since: float, request: PendingRequest) -> str:
         """Add an ended request to the tally, and return the name of its outcome."""
         now, tally = time.monotonic(), self._tally
-        outcome = STATUS_NAMES[progress.outcome] if progress.slot is not None else "unsent"
+        outcome = STATUS_NAMES[request.outcome] if request.was_sent else "unsent"
         with self._changed:
             self._last_end = now
             tally.latencies_ms.append((now - since) * 1000 if outcome == "finished" else math.inf)
             tally.outcomes[outcome] += 1
             if outcome not in ("finished", "cancelled"):
-                tally.first_error = tally.first_error or str(job.exception())
+                tally.first_error = tally.first_error or str(request.value)
             self._on_count(len(tally.latencies_ms))
         return outcome
 

@@ -32,9 +32,21 @@ class Layout:
             for spec, x in zip(specs, inputs, strict=True)
             if not isinstance(x, Shared)
         ]
+        self.input_bytes = sum(sizes)
         self.is_large = sum(x.size for x in inputs if not isinstance(x, Shared)) > PIECE_ELEMENTS
         sizes += [size for shared, size in zip(out, output_sizes, strict=False) if shared is None]
         self.block_bytes = sum(map(aligned, sizes))
+        self._kinds = [(spec.dtype, x.shape) for spec, x in zip(specs, inputs, strict=True)]
+
+    def takes(self, inputs: Sequence[object]) -> bool:
+        """Whether these are plain arrays of just its types and shapes, and so need no check."""
+        if len(inputs) != len(self._kinds):
+            return False
+        for index, (dtype, shape) in enumerate(self._kinds):
+            x = inputs[index]
+            if type(x) is not np.ndarray or x.dtype is not dtype or x.shape != shape:
+                return False
+        return True
 
 
 class Placement:
@@ -54,20 +66,32 @@ class Placement:
     ) -> None:
         self.layout = layout
         self.targets: list[tuple[int, Array]] = []
+        self._buffers = [x if isinstance(x, Shared) else None for x in inputs]
         self._block, self._next = block, offset
         self._segments = {block.id: block} if block else {}
         self.inputs = tuple(map(self._input, range(len(inputs)), layout.specs, inputs))
         self.output_slots = tuple(map(self._output_slot, out, layout.output_sizes))
         self.segments = list(self._segments.values())
         self._outputs: tuple[Output, ...] | None = None
-        self._views: list[Array | None] = []
+        self.last_views: list[Array | None] = []
+        self.plain_outputs: tuple[Output, ...] | None = None
+        """The outputs of ``last_views``, unless one of them was spilled or is in a buffer."""
+
+    def input_tensors(self) -> list[Array | Shared]:
+        """Return each input as it lies in shared memory: a buffer's memory, or a target."""
+        targets = dict(self.targets)
+        return [shared or targets[index] for index, shared in enumerate(self._buffers)]
 
     def views(self, outputs: tuple[Output, ...]) -> list[Array | None]:
         """Return a view of each output in its slot, or ``None`` for one that was spilled."""
         if outputs != self._outputs:
             views = [self._view(index, output) for index, output in enumerate(outputs)]
-            self._views, self._outputs = views, outputs
-        return self._views
+            is_plain = not any(view is None for view in views) and not any(
+                slot.strict for slot in self.output_slots
+            )
+            self.last_views, self._outputs = views, outputs
+            self.plain_outputs = outputs if is_plain else None
+        return self.last_views
 
     def _input(self, index: int, spec: TensorSpec, tensor: Array | Shared) -> Input:
         if isinstance(tensor, Shared):

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import TypeAlias
 
 from trilane.clients.memory.placement import Placement
 from trilane.clients.memory.segments import Segment, Segments
@@ -49,6 +50,10 @@ def block_size_for(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
+Block: TypeAlias = tuple[Slab, int]
+"""A slab, and an offset in it."""
+
+
 class Pool:
     """Hands out blocks, which it cuts from slabs of one block size and one priority each.
 
@@ -70,10 +75,15 @@ class Pool:
         self._idle: dict[Slab, int] = {}
         """The longest idle first, each with the number of sweeps before it became so."""
         self._idle_bytes = 0
+        self._spares: dict[Priority, Block] = {}
+        """A small block that was just given back. A caller in a loop gets it without the lock."""
 
-    def take(self, size: int, priority: Priority) -> tuple[Slab, int]:
-        """Take a block of at least that size, and return its slab and its offset there."""
-        block_size = block_size_for(size)
+    def take(self, block_size: int, priority: Priority) -> Block:
+        """Take a block of a size that ``block_size_for`` has given."""
+        if spare := self._spares.pop(priority, None):
+            if spare[0].block_size == block_size:
+                return spare
+            self._put_back(*spare)
         with self._segments.lock:
             for slab in self._slabs.get((priority, block_size), ()):
                 if slab.free:
@@ -86,7 +96,18 @@ class Pool:
             slab.in_use += 1
             return slab, slab.free.pop()
 
-    def give_back(self, slab: Slab, offset: int) -> None:
+    def give_back(self, block: Block) -> None:
+        slab = block[0]
+        is_small = slab.segment.size <= _SMALLEST_SLAB
+        if not (is_small and self._spares.setdefault(slab.priority, block) is block):
+            self._put_back(*block)
+
+    def _put_back_spares(self) -> None:
+        for priority in Priority:
+            if spare := self._spares.pop(priority, None):
+                self._put_back(*spare)
+
+    def _put_back(self, slab: Slab, offset: int) -> None:
         with self._segments.lock:
             slab.free.append(offset)
             slab.in_use -= 1
@@ -99,6 +120,7 @@ class Pool:
 
     def trim(self) -> None:
         """Free every slab that has no block in use."""
+        self._put_back_spares()
         with self._segments.lock:
             while self._idle:
                 self._drop(next(iter(self._idle)))
@@ -116,6 +138,7 @@ class Pool:
 
     def _sweep(self) -> None:
         """Free the slabs that have been idle since the last sweep, the largest first."""
+        self._put_back_spares()
         with self._segments.lock:
             stale = [slab for slab, since in self._idle.items() if since < self._sweeps]
             stale.sort(key=lambda slab: -slab.segment.size)

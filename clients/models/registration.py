@@ -46,8 +46,6 @@ class Registration:
     output_names: tuple[str, ...]
     static_sizes: list[int]
     """The outputs' sizes in bytes. It is empty if any of them depends on the request."""
-    last_layout: Layout | None = None
-    """The last request's layout, which the next one uses if its shapes are the same."""
 
     def __init__(
         self,
@@ -58,6 +56,8 @@ class Registration:
         constraints: Overrides,
     ) -> None:
         self.endpoint = endpoint
+        self.last_layout: Layout | None = None
+        """The last request's layout, which the next one uses if its shapes are the same."""
         self._lock = threading.RLock()
         self._lookup: _Lookup | None = None
         self._lease: ModelLease | None = None
@@ -134,7 +134,10 @@ class Registration:
         ]
 
     def remember_sizes(self, input_bytes: int, outputs: Iterable[Array]) -> None:
-        self._last_sizes = input_bytes, [array.nbytes for array in outputs]
+        sizes = [array.nbytes for array in outputs]
+        self._last_sizes = input_bytes, sizes
+        if (layout := self.last_layout) and layout.output_sizes != sizes:
+            self.last_layout = None
 
     def trim(self) -> None:
         self.check_open()

@@ -7,6 +7,7 @@ import os
 import select
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import CancelledError
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeAlias, TypeVar
@@ -136,7 +137,7 @@ class BurstDriver:
         given = inputs and bind_inputs(model.endpoint, model.name, self._specs, inputs)
         if given and self._read_only:
             raise InvalidArgumentError("the burst's inputs are read-only. Call run() without any.")
-        is_ready = self._listening and request and request.progress.connection and model.is_open()
+        is_ready = self._listening and request and request.connection and model.is_open()
         if not is_ready and not await self._ensure_open(deadline):
             raise self._timeout("it had no core yet")
         for index, tensor in enumerate(given):
@@ -198,7 +199,7 @@ class BurstDriver:
     async def _ensure_open(self, deadline: float) -> bool:
         """Return whether the worker listens by the deadline. If not, it goes on getting ready."""
         self._check_open()
-        is_over = self._request is not None and (self._ending or self._request.job.done())
+        is_over = self._request is not None and (self._ending or self._request.value is not None)
         if is_over and not await self._wait_for_end(deadline):
             return False
         if self._request is None:
@@ -254,10 +255,10 @@ class BurstDriver:
             request, self._listening, self._ending = self._request, False, True
             self._check_open()
             assert request is not None
-            error = None if request.job.cancelled() else request.job.exception()
-            raise error or UnavailableError(
-                "the daemon is shutting down, and ended the burst."
-            ) from None
+            error = request.value
+            if not isinstance(error, Exception) or isinstance(error, CancelledError):
+                error = UnavailableError("the daemon is shutting down, and ended the burst.")
+            raise error from None
         return control_block.REPORT.unpack_from(self._block)
 
     def _collect(
@@ -279,13 +280,14 @@ class BurstDriver:
         return Result(
             arrays,
             self._names,
-            request.job.id,
+            request.id,
             Priority.HIGH,
             (started - since) * 1000,
             (ended - started) * 1000,
             0.0,
             (time.monotonic() - since) * 1000,
             0,
+            outcome.cores,
         )
 
     def _timeout(self, fate: str) -> RequestTimeoutError:

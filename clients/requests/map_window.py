@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import copy
+import itertools
+import math
+import time
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,28 +15,26 @@ from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.requests.waiter import Waiter
 from trilane.clients.result import Result
+from trilane.clients.transport.connection import Connection
 from trilane.runtime.constraints import Overrides, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
+from trilane.runtime.protocol.client import MAX_BUNDLE
 
 _TIMED_OUT = RequestStatus.TIMED_OUT
 _REQUESTS_PER_CORE = 4
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.001, 0.05
 
-
-@dataclass(slots=True)
-class _Entry:
-    """An item's latest request, and an unsent ``original`` from which to make another."""
-
-    original: PreparedRequest
-    request: PendingRequest
-
-    def start(self) -> None:
-        """Send the request, and keep its inputs, since the source may reuse its arrays."""
-        request, prepared = self.request, self.request.prepared
-        request.start()
-        self.original.keep_inputs(
-            lambda: prepared.cancelled or (request.job.done() and not request.overloaded)
-        )
+_QUEUED_MS = 8.0
+"""A window grows until it has this much work for each core, or a bundle for each."""
+_LARGEST_WINDOW = 512  # half of the default max_client_requests
+_SMALL_BYTES = 64 * 1024
+_QUICK_ITEM_S = 0.0005
+_LONG_TIMEOUT_MS = 1000
+"""A shorter timeout has no time to spare for a bundle or a longer queue."""
+_NEVER_BLOCK = {
+    *(list, tuple, deque, np.ndarray, type({}.values()), itertools.repeat),
+    *(type(iter([])), type(iter(()))),
+}
 
 
 def window_size(max_in_flight: int | None, cores: int) -> int:
@@ -51,40 +50,46 @@ class MapWindow:
     """Keeps requests open for the next few items, and gives their results in order.
 
     A request that is refused for overload is sent again, after a pause that grows.
+
+    While requests are short and small, the window is topped up in bundles. It grows only for a
+    source that cannot block, since results that are ready would otherwise wait for more items.
     """
 
     def __init__(
         self,
         model: Registration,
         waiter: Waiter[Any],
+        source: object,
         max_in_flight: int | None,
         return_exceptions: bool,
         constraints: Overrides,
     ) -> None:
         model.check_open()
-        self._size = window_size(max_in_flight, model.endpoint.limits.cores)
+        self._cores = model.endpoint.limits.cores
+        self._size = self._least_size = window_size(max_in_flight, self._cores)
         constraints.setdefault("timeout_ms", None)
         self._constraints = model.defaults.override(**constraints)
         self._model, self._waiter = model, waiter
         self._return_exceptions = return_exceptions
-        self._entries: deque[_Entry | InvalidDataError] = deque()  # a bad item keeps its place
+        self._entries: deque[PendingRequest | InvalidDataError] = deque()
+        """The requests in the items' order. A bad item's error keeps its place."""
         self._ended = False
         self._source_error: Exception | None = None
+        self._may_block = type(source) not in _NEVER_BLOCK
+        self._may_grow = max_in_flight is None and not self._may_block
+        self._may_bundle = (self._constraints.timeout_ms or math.inf) >= _LONG_TIMEOUT_MS
+        self._holder: Connection | None = None  # where the latest requests may still be held
+        self._was_refused = False
+        self._is_light = False  # whether the latest items were small, and quick to take
+        self._results, self._run_ms = 0, 0.0  # how many, and a mean that favours the latest
 
     async def next(self, items: Any, is_async: bool = False) -> Result | Exception | None:
         """Top the window up from an iterator, and return the oldest result, or ``None`` at the end.
 
         An error from the iterator is raised after the results of the items before it.
         """
-        while not self._ended and len(self._entries) < self._size and not self._is_late():
-            try:
-                item = await anext(items) if is_async else next(items)
-            except (StopIteration, StopAsyncIteration):
-                self._ended = True
-            except Exception as error:
-                self._ended, self._source_error = True, error
-            else:
-                await self._add(item)
+        if not self._ended and self._needs_items():
+            await self._top_up(items, is_async)
         if self._entries:
             return await self._pop()
         if self._source_error is not None:
@@ -93,56 +98,121 @@ class MapWindow:
 
     async def cancel(self) -> None:
         """Cancel the requests that are still open."""
-        requests = [entry.request for entry in self._entries if isinstance(entry, _Entry)]
+        requests = [entry for entry in self._entries if isinstance(entry, PendingRequest)]
         self._entries.clear()
         await self._waiter.cancel(requests)
+
+    def _is_worth_bundling(self) -> bool:
+        is_short = self._results > 0 and self._run_ms * _REQUESTS_PER_CORE < _QUEUED_MS
+        return is_short and self._is_light and self._may_bundle
+
+    def _needs_items(self) -> bool:
+        """Whether there is room for a bundle, or for one item if bundles would not pay."""
+        size, count = self._size, len(self._entries)
+        if count <= size // 2 or count <= size - MAX_BUNDLE:
+            return True
+        return count < size and (count < 2 * self._cores or not self._is_worth_bundling())
+
+    def _best_size(self) -> int:
+        is_proven = self._results >= self._least_size // 2
+        if not (self._may_grow and is_proven and self._is_worth_bundling()):
+            return self._least_size
+        per_core = int(_QUEUED_MS / max(self._run_ms, _QUEUED_MS / MAX_BUNDLE))
+        return max(min(per_core * self._cores, _LARGEST_WINDOW), self._least_size)
+
+    async def _top_up(self, items: Any, is_async: bool) -> None:
+        entries, before, began = self._entries, len(self._entries), time.monotonic()
+        holds = self._is_worth_bundling() if self._may_block else self._may_bundle
+        self._size, self._is_light = self._best_size(), True
+        while not self._ended and len(entries) < self._size and not self._is_late():
+            try:
+                item = await anext(items) if is_async else next(items)
+            except (StopIteration, StopAsyncIteration):
+                self._ended = True
+            except Exception as error:
+                self._ended, self._source_error = True, error
+            else:
+                await self._add(item, holds)
+        if time.monotonic() - began > (len(entries) - before) * _QUICK_ITEM_S:
+            self._is_light = False
+        self._flush()
 
     def _is_late(self) -> bool:
         """Whether the oldest request has timed out, which the caller should hear at once."""
         oldest = self._entries[0] if self._entries else None
-        return isinstance(oldest, _Entry) and oldest.request.progress.outcome is _TIMED_OUT
+        return isinstance(oldest, PendingRequest) and oldest.outcome is _TIMED_OUT
 
-    async def _add(self, item: Any) -> None:
-        inputs, entry = item if isinstance(item, tuple) else (item,), None
+    async def _add(self, item: Any, holds: bool) -> None:
+        inputs, request = item if isinstance(item, tuple) else (item,), None
         try:
-            original = PreparedRequest(self._model, inputs, None, self._constraints)
-            entry = _Entry(original, PendingRequest(copy.copy(original)))
-            await self._waiter.copy(entry.request, entry.start)
+            prepared = PreparedRequest(self._model, inputs, None, self._constraints)
+            request = PendingRequest(prepared)
+            request.may_retry = True
+            if is_small := prepared.bytes_to_copy <= _SMALL_BYTES:
+                request.start(holds)
+            else:
+                self._flush()
+                await self._waiter.copy(request, request.start)
         except InvalidDataError as error:
             self._entries.append(error)
             self._ended = not self._return_exceptions
         except BaseException:
-            if entry and entry.request.progress.connection:
-                self._entries.append(entry)  # so that it is cancelled with the rest
+            if request and request.connection:
+                self._entries.append(request)  # so that it is cancelled with the rest
             raise
         else:
-            self._entries.append(entry)
+            self._entries.append(request)
+            if not is_small or prepared.block_bytes > 2 * _SMALL_BYTES:
+                self._size, self._is_light = self._least_size, False
+            self._holder = request.connection or self._holder
+            if holds and self._may_block and not self._are_cores_fed():
+                self._flush()
+
+    def _are_cores_fed(self) -> bool:
+        """Whether the daemon has a request of ours for each core.
+
+        If so, requests may be held while the source blocks, since the next outcome sends them.
+        """
+        held = self._holder.held if self._holder else 0
+        sent = itertools.islice(reversed(self._entries), held, held + self._cores)
+        return sum(isinstance(r, PendingRequest) and r.value is None for r in sent) == self._cores
+
+    def _flush(self) -> None:
+        if holder := self._holder:
+            self._holder = None
+            holder.flush()
 
     async def _pop(self) -> Result | Exception:
-        oldest, pause_s = self._entries[0], _FIRST_PAUSE_S
-        while isinstance(oldest, _Entry):
-            await self._waiter.wait(oldest.request)
-            if not oldest.request.overloaded:
+        entries, pause_s = self._entries, _FIRST_PAUSE_S
+        while isinstance(oldest := entries[0], PendingRequest):
+            if not oldest.done:
+                await self._waiter.wait(oldest)
+            if oldest.again is None:
                 break
+            self._was_refused, self._may_bundle = True, False
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             await self._waiter.sleep(pause_s)
             await self._retry(1)
-        self._entries.popleft()
-        await self._retry(2)  # one for the room that this has left, and one to see if there is more
-        try:
-            if isinstance(oldest, InvalidDataError):
-                raise oldest
-            return oldest.request.job.result()
-        except Exception as error:
-            if self._return_exceptions:
-                return error
-            raise
+        entries.popleft()
+        if self._was_refused:
+            await self._retry(2)  # one for the room that this has left, and one to look for more
+        self._model.endpoint.check_not_forked()
+        value = oldest.value if isinstance(oldest, PendingRequest) else oldest
+        if isinstance(value, Result):
+            self._results += 1
+            self._run_ms += (value.run_ms - self._run_ms) / min(self._results, MAX_BUNDLE)
+            return value
+        assert value is not None
+        if self._return_exceptions:
+            return value
+        raise value
 
     async def _retry(self, most: int) -> None:
         """Send up to ``most`` of the requests that were refused for overload again."""
-        for entry in self._entries:
-            if most and isinstance(entry, _Entry) and entry.request.overloaded:
-                request = PendingRequest(copy.copy(entry.original))
+        for index, entry in enumerate(list(self._entries)):
+            if most and isinstance(entry, PendingRequest) and entry.done and entry.again:
+                request = PendingRequest(entry.again)
+                request.may_retry = True
                 await self._waiter.copy(request, request.start)
-                entry.request = request
+                self._entries[index] = request
                 most -= 1

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import math
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
-from typing import Any
+from concurrent.futures import CancelledError
 
 from trilane.clients.memory.pool import PoolBusyError
-from trilane.clients.requests.job import Job, Progress
 from trilane.clients.requests.prepared import PreparedRequest
+from trilane.clients.result import Result
+from trilane.clients.transport import polling
+from trilane.clients.transport.connection import Connection
 from trilane.runtime.constraints import RequestStatus
 from trilane.runtime.errors import (
     InvalidDataError,
@@ -20,25 +25,55 @@ from trilane.runtime.errors import (
 from trilane.runtime.protocol.client import Failure, Outcome, Submit
 from trilane.runtime.system.shm import Fd
 
+log = logging.getLogger("trilane")
+
+_PENDING, _FINISHED = RequestStatus.PENDING, RequestStatus.FINISHED
+
 
 class PendingRequest:
-    """The machinery behind a ``Job``: it sends the request, and completes the job with its outcome.
+    """Sends a request, and keeps its result or error. A job is a public face for one of these.
 
-    ``start`` is ``stage`` followed by ``send``. ``settle`` ends the request, and is called once.
+    ``start`` is ``stage`` followed by ``send``. ``settle`` ends the request.
     """
 
+    value: Result | Exception | None = None
+    """The result or the error, once the request has ended."""
+    outcome = _PENDING
     overloaded = False
     """Whether it was refused for a load that will pass, so that it is worth sending again."""
+    may_retry = False
+    """Set this to have such a refusal leave ``again``, which can be sent anew."""
+    again: PreparedRequest | None = None
+    shows_status = False
+    """Set this to have the broker show in the status table whether the request runs."""
+    withdraw: Callable[[], None] | None = None
+    """Cancels the request while it waits in a stream, unsent."""
+    connection: Connection | None = None
+    """Where the request is open. It is ``None`` before it is sent and after it has ended."""
+    was_sent = False
+    done = False
+    """Whether it has ended, and its listeners have heard so."""
+    _slot: int | None = None
 
-    def __init__(self, prepared: PreparedRequest, tag: Any = None) -> None:
+    def __init__(self, prepared: PreparedRequest) -> None:
         self.prepared = prepared
-        self.progress = Progress(prepared)
-        self.job = Job(self.progress, tag)
+        self.id = prepared.id
+        self.endpoint = prepared.model.endpoint
+        self.constraints = prepared.constraints
+        self._listeners: list[Callable[[PendingRequest], object]] = []
 
-    def start(self) -> Job:
+    @property
+    def status(self) -> RequestStatus:
+        self.endpoint.check_not_forked()
+        connection, slot, shown = self.connection, self._slot, _PENDING
+        if connection is not None and slot is not None:
+            shown = connection.status_table[slot]
+        return self.outcome if self.done else shown
+
+    def start(self, hold: bool = False) -> None:
+        """Copy the inputs and send the request. ``Connection.submit`` explains ``hold``."""
         if self.stage():
-            self.send()
-        return self.job
+            self.send(hold)
 
     def stage(self) -> Submit | None:
         """Copy the inputs, and return the message to send. A failure ends the request instead.
@@ -46,25 +81,27 @@ class PendingRequest:
         An input whose values do not fit is a bad argument, and so is raised.
         """
         try:
-            connection, pool = self.progress.endpoint.connection_and_pool()
+            connection, pool = self.endpoint.connection_and_pool()
             self._staged = connection, self.prepared.stage(connection, pool)
             return self._staged[1]
         except CancelledError:
-            self.settle(Outcome(self.job.id, RequestStatus.CANCELLED), None)
+            self.settle(Outcome(self.id, RequestStatus.CANCELLED), None)
         except BaseException as error:
             if isinstance(error, InvalidDataError) or not isinstance(error, TrilaneError):
                 self.prepared.release()
+                self._listeners.clear()
                 raise
             self.refuse(error)
         return None
 
-    def send(self) -> None:
+    def send(self, hold: bool = False) -> None:
         connection, submit = self._staged
         del self._staged
         try:
-            self.progress.connection = connection
-            submit.slot = self.progress.slot = connection.status_table.take_slot()
-            connection.submit(submit, self.settle)
+            self.connection, self.was_sent = connection, True
+            if self.shows_status:
+                submit.slot = self._slot = connection.status_table.take_slot()
+            connection.submit(submit, self.settle, hold)
         except TrilaneError as error:
             self.refuse(error)
 
@@ -76,41 +113,76 @@ class PendingRequest:
         elif isinstance(error, RequestTimeoutError):
             status = RequestStatus.TIMED_OUT
         overloaded = isinstance(error, PoolBusyError)
-        self.settle(Outcome(self.job.id, status, Failure.of(error), overloaded), None)
+        self.settle(Outcome(self.id, status, Failure.of(error), overloaded), None)
 
     def settle(self, outcome: Outcome, spill: Fd | None) -> None:
-        """Free the request's shared memory, and complete the job."""
-        prepared, progress, job = self.prepared, self.progress, self.job
+        """Keep the result or the error, free the shared memory, and tell the listeners."""
+        prepared, status = self.prepared, outcome.status
         del self.prepared  # or a job that is kept would keep its model loaded
-        progress.outcome, progress.withdraw = outcome.status, None
+        value: Result | Exception
         try:
-            try:
-                result = prepared.conclude(outcome, spill)
-            finally:
-                prepared.release()
-                self.overloaded = outcome.overloaded
-        except CancelledError:
-            Future.cancel(job)
-            job.set_running_or_notify_cancel()  # which is what wakes concurrent.futures.wait
+            if outcome.overloaded and self.may_retry and outcome.failure:
+                prepared.unstage()
+                self.again, value = prepared, outcome.failure.to_error()
+            else:
+                value = prepared.conclude(outcome, spill)
         except Exception as error:
-            if outcome.status is RequestStatus.FINISHED:
-                progress.outcome = RequestStatus.FAILED
-            job.set_exception(error.with_traceback(None))
-        else:
-            job.set_result(result)
-        connection, progress.connection = progress.connection, None
-        if connection is not None and progress.slot is not None:
-            connection.status_table.give_back(progress.slot)
+            value = error.with_traceback(None)
+            status = RequestStatus.FAILED if status is _FINISHED else status
+        if self.again is None:
+            prepared.release()
+        self.outcome, self.overloaded, self.withdraw = status, outcome.overloaded, None
+        self.value = value
+        self._tell_listeners()
+        self.done = True
+        self._tell_listeners()  # those that another thread has added meanwhile
+        connection, self.connection = self.connection, None
+        if connection is not None and self._slot is not None:
+            connection.status_table.give_back(self._slot)
+
+    def result(self) -> Result:
+        """Return the result, or raise the error, of a request that has ended."""
+        if isinstance(self.value, Exception):
+            raise self.value
+        assert self.value is not None
+        return self.value
 
     def ask_to_cancel(self) -> None:
         """Ask for the request to be cancelled, without waiting for its outcome."""
-        self.progress.ask_to_cancel()
+        if withdraw := self.withdraw:
+            withdraw()
+        if (connection := self.connection) and self.value is None:
+            connection.cancel(self.id)
 
     def wait(self, timeout_s: float | None = None) -> None:
         """Block until the request has any outcome, or the time is over."""
-        with contextlib.suppress(CancelledError, TimeoutError):
-            self.job.exception(timeout_s)
+        self.endpoint.check_not_forked()
+        if self.done:
+            return
+        until = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        if self.constraints.notimode:
+            polling.poll(lambda: self.done, self.constraints.priority, until)
+        asleep = threading.Lock()
+        asleep.acquire()
+        self.on_done(wake := lambda _: asleep.release())
+        left_s = -1 if timeout_s is None else max(until - time.monotonic(), 0)
+        if not asleep.acquire(timeout=min(left_s, threading.TIMEOUT_MAX)):
+            with contextlib.suppress(ValueError):
+                self._listeners.remove(wake)
 
-    def on_done(self, fn: Callable[[Job], object]) -> None:
-        """Call ``fn(job)`` on the thread that delivers results. It must therefore not wait."""
-        Future.add_done_callback(self.job, fn)  # type: ignore[arg-type]
+    def on_done(self, listener: Callable[[PendingRequest], object]) -> None:
+        """Call ``listener(request)`` on the thread that delivers results. So it must not wait."""
+        self._listeners.append(listener)
+        if self.done:
+            self._tell_listeners()
+
+    def _tell_listeners(self) -> None:
+        while self._listeners:
+            try:
+                listener = self._listeners.pop(0)
+            except IndexError:  # Another thread has taken the last.
+                return
+            try:
+                listener(self)
+            except Exception:  # It must not end the thread that delivers every result.
+                log.exception("a request's listener raised an exception")

@@ -15,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from trilane.clients.memory.placement import PIECE_ELEMENTS, Layout, Placement
-from trilane.clients.memory.pool import Pool, Slab
+from trilane.clients.memory.pool import Block, Pool, Slab, block_size_for
 from trilane.clients.memory.segments import Shared
 from trilane.clients.models.queries import ModelLease
 from trilane.clients.models.registration import Registration
@@ -38,8 +38,9 @@ from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.tensors import DTYPES, Array
 
 _nbytes = attrgetter("nbytes")
+_copy: Callable[[Any], Array] = np.ndarray.copy
 _FINISHED = RequestStatus.FINISHED
-_REMEMBERED_BLOCKS = 32
+_REMEMBERED_BLOCKS = 256
 """How many of a slab's first blocks keep their placement. A caller in a loop reuses those."""
 
 
@@ -47,56 +48,84 @@ class PreparedRequest:
     """A request whose arguments have been checked. It neither sends nor waits.
 
     ``stage`` puts its inputs in shared memory and gives the message to send. ``conclude`` turns the
-    outcome into a result, and ``release`` frees the memory. Each is called at most once.
+    outcome into a result, and ``release`` frees the memory.
     """
 
-    cancelled = False
-    """Setting this, from any thread, ends a long copy of the inputs."""
-    _block: tuple[Pool, Slab, int] | None = None
-    _lease: ModelLease | None = None
-    _placement: Placement | None = None
-    _out: Sequence[Shared | None] | None = None
-    _input_bytes = 0
+    __slots__ = (
+        *("cancelled", "constraints", "id", "inputs", "model", "submitted_at"),
+        *("_block", "_input_bytes", "_layout", "_lease", "_out", "_owns_inputs"),
+        *("_placement", "_pool", "_specs"),
+    )
 
     def __init__(
         self, model: Registration, inputs: Sequence[Any], out: Out, constraints: Constraints
     ) -> None:
         self.submitted_at = time.monotonic()
         model.check_open()
-        endpoint = model.endpoint
-        self.model = model
-        self.constraints = constraints
-        self._specs = model.inputs if model.outputs else describe_inputs(model.name, inputs)
-        self.inputs = bind_inputs(endpoint, model.name, self._specs, inputs)
+        self.model, self.constraints = model, constraints
+        self.inputs: Sequence[Array | Shared] = inputs
+        self.cancelled = False
+        """Setting this, from any thread, ends a long copy of the inputs."""
+        self._owns_inputs = False
+        self._input_bytes = 0
+        self._block: Block | None = None
+        self._lease: ModelLease | None = None
+        self._placement: Placement | None = None
+        self._out: Sequence[Shared | None] | None = None
+        layout = self._layout = model.last_layout
+        """The layout of the model's last request, if this one's inputs are just like those."""
+        if out is None and layout and layout.takes(inputs):
+            self._specs = layout.specs
+        else:
+            self._layout = None
+            self._bind(out)
+        self.id = next(model.endpoint.request_ids)
+
+    def _bind(self, out: Out) -> None:
+        model, given = self.model, self.inputs
+        self._specs = model.inputs if model.outputs else describe_inputs(model.name, given)
+        self.inputs = bind_inputs(model.endpoint, model.name, self._specs, given)
         if out is not None:
             outputs = model.outputs or describe_out(out)
-            self._out = bind_out(endpoint, model.name, outputs, out, self.inputs)
-        self.id = next(endpoint.request_ids)
+            self._out = bind_out(model.endpoint, model.name, outputs, out, self.inputs)
 
     @property
     def bytes_to_copy(self) -> int:
+        if layout := self._layout:
+            return layout.input_bytes
         return sum(tensor.nbytes for tensor in self.inputs if not isinstance(tensor, Shared))
 
     @property
     def deadline(self) -> float:
         return self.submitted_at + (self.constraints.timeout_ms or math.inf) / 1000
 
-    def keep_inputs(self, is_needless: Callable[[], bool]) -> None:
-        """Swap the caller's arrays for copies, unless that becomes needless or time runs out."""
+    @property
+    def block_bytes(self) -> int:
+        """How much of the pool's memory it holds."""
+        return block[0].block_size if (block := self._block) else 0
 
-        def is_over() -> bool:
-            return is_needless() or self._is_over()
+    def unstage(self) -> None:
+        """Make a refused request ready for ``stage`` again, with copies of its inputs.
 
-        is_large = sum(x.size for x in self.inputs if not isinstance(x, Shared)) > PIECE_ELEMENTS
-        kept: list[Array | Shared] = []
-        for spec, tensor in zip(self._specs, self.inputs, strict=True):
-            if isinstance(tensor, Shared) or not is_large:
-                kept.append(tensor if isinstance(tensor, Shared) else tensor.copy())
-                continue
-            kept.append(target := np.empty(tensor.shape, spec.dtype))
-            if not copy_input(self.model.name, spec, tensor, target, is_over):
-                return
-        self.inputs = kept
+        If time runs out first, ``stage`` says so before it reads any input.
+        """
+        inputs = self.inputs
+        if self._placement is not None:
+            inputs = self._copies_of(self._placement.input_tensors())
+        elif not self._owns_inputs:
+            inputs = self._copies_of(inputs)
+        self.release()
+        self.inputs, self._owns_inputs = inputs, True
+
+    def _copies_of(self, tensors: Sequence[Array | Shared]) -> list[Array | Shared]:
+        if sum(x.size for x in tensors if not isinstance(x, Shared)) <= PIECE_ELEMENTS:
+            return [x if isinstance(x, Shared) else x.copy() for x in tensors]
+        copies = list(tensors)
+        for index, (spec, tensor) in enumerate(zip(self._specs, tensors, strict=True)):
+            if not isinstance(tensor, Shared):
+                copies[index] = target = np.empty(tensor.shape, spec.dtype)
+                copy_input(self.model.name, spec, tensor, target, self._is_over)
+        return copies
 
     def stage(self, connection: Connection, pool: Pool) -> Submit:
         """Copy the plain arrays into one block, which also has room for the outputs.
@@ -104,6 +133,29 @@ class PreparedRequest:
         From here on the request holds its buffers, and none of the caller's arrays. A long copy
         ends with an error once the deadline has passed or the request is ``cancelled``.
         """
+        given, layout, plain = self.inputs, self._layout, True
+        if layout is None:
+            layout, plain = self._lay_out()
+        else:
+            self._input_bytes = layout.input_bytes or 1
+        self._pool, size = pool, block_size_for(layout.block_bytes)
+        slab, offset = self._block = pool.take(size, self.constraints.priority)
+        placement = slab.placements.get(offset)
+        if placement is None or placement.layout is not layout:
+            placement = self._place(connection, layout, slab, offset)
+            if plain and offset < _REMEMBERED_BLOCKS * slab.block_size:
+                slab.placements[offset] = placement
+        if not layout.is_large:
+            for index, target in placement.targets:
+                target[...] = given[index]
+        elif not self._copy_in_pieces(placement):
+            del placement  # or the error's traceback would keep the block mapped
+            raise self._why_over()
+        self.inputs = ()
+        return self._message(connection, placement)
+
+    def _lay_out(self) -> tuple[Layout, bool]:
+        """Return the layout, and whether it is free of buffers, so that others may use it too."""
         given, model = self.inputs, self.model
         sizes = model.static_sizes or self._guess_sizes()
         layout, plain = model.last_layout, self._out is None and Shared not in map(type, given)
@@ -116,21 +168,7 @@ class PreparedRequest:
         ):
             layout = Layout(self._specs, given, self._out or [None] * len(sizes), sizes)
             model.last_layout = layout if plain else None
-        slab, offset = pool.take(layout.block_bytes, self.constraints.priority)
-        self._block = pool, slab, offset
-        placement = slab.placements.get(offset)
-        if placement is None or placement.layout is not layout:
-            placement = self._place(connection, layout, slab, offset)
-            if plain and offset < _REMEMBERED_BLOCKS * slab.block_size:
-                slab.placements[offset] = placement
-        if not layout.is_large:
-            for index, target in placement.targets:
-                target[...] = given[index]
-        elif not self._copy_in_pieces(placement):
-            del placement  # or the error's traceback would keep the block mapped
-            raise self._why_over()
-        self.inputs = []
-        return self._message(connection, placement)
+        return layout, plain
 
     def _copy_in_pieces(self, placement: Placement) -> bool:
         arrays: Sequence[Any] = self.inputs
@@ -187,17 +225,14 @@ class PreparedRequest:
                 raise CancelledError(f"request {self.id} on {self.model.name!r} was cancelled.")
             self.model.retry_if_refused()
             raise outcome.failure.to_error()
-        assert self._placement is not None
-        arrays, output_slots = [], self._placement.output_slots
-        for index, view in enumerate(self._placement.views(outcome.outputs)):
-            if view is None:
-                arrays.append(_read_spilled(outcome.outputs[index], spill))
-            else:
-                arrays.append(view.view() if output_slots[index].strict else view.copy())
-        if self._input_bytes:
-            self.model.remember_sizes(self._input_bytes, arrays)
+        placement = self._placement
+        assert placement is not None
+        if outcome.outputs == placement.plain_outputs:
+            arrays = tuple(map(_copy, placement.last_views))
+        else:
+            arrays = self._collect(placement, outcome.outputs, spill)
         return Result(
-            tuple(arrays),
+            arrays,
             self.model.output_names or tuple(f"output_{index}" for index in range(len(arrays))),
             self.id,
             self.constraints.priority,
@@ -206,15 +241,30 @@ class PreparedRequest:
             outcome.paused_ms,
             (time.monotonic() - self.submitted_at) * 1000,
             outcome.preemptions,
+            outcome.cores,
         )
+
+    def _collect(
+        self, placement: Placement, outputs: tuple[Output, ...], spill: Fd | None
+    ) -> tuple[Array, ...]:
+        """Read outputs that are spilled, in buffers, or not of the shapes that came last time."""
+        arrays = []
+        for index, view in enumerate(placement.views(outputs)):
+            if view is None:
+                arrays.append(_read_spilled(outputs[index], spill))
+            else:
+                arrays.append(view.view() if placement.output_slots[index].strict else view.copy())
+        if self._input_bytes and not self.model.static_sizes:
+            self.model.remember_sizes(self._input_bytes, arrays)
+        return tuple(arrays)
 
     def release(self) -> None:
         """Let go of the shared memory, and of the model's lease."""
         block = self._block
         self._block = self._placement = self._out = self._lease = None
-        self.inputs = []
+        self.inputs = ()
         if block:
-            block[0].give_back(block[1], block[2])
+            self._pool.give_back(block)
 
 
 class BoundRequest(PreparedRequest):
@@ -224,7 +274,9 @@ class BoundRequest(PreparedRequest):
         self.submitted_at = time.monotonic()
         model.check_open()
         self.model, self._placement, self.constraints = model, placement, constraints
-        self.inputs = []
+        self.inputs, self.cancelled = (), False
+        self._block = self._layout = None
+        self._input_bytes = 0
         self.id = next(model.endpoint.request_ids)
 
     def stage(self, connection: Connection, pool: Pool) -> Submit:

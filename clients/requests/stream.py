@@ -63,8 +63,8 @@ class FrameQueue(Generic[JobT]):
         prepared = PreparedRequest(self._model, inputs, None, self._constraints)
         while ahead := self._make_room():
             await self._waiter.wait(ahead)
-        request = PendingRequest(prepared, tag)
-        job = self._waiter.job_for(request, self._callback)
+        request = PendingRequest(prepared)
+        job = self._waiter.job_for(request, tag, self._callback)
         await self._waiter.copy(request, partial(self._take, request))
         return job
 
@@ -98,7 +98,7 @@ class FrameQueue(Generic[JobT]):
             self._drop(request)
         elif request.stage():
             with self._lock:
-                self._waiting, request.progress.withdraw = request, partial(self._withdraw, request)
+                self._waiting, request.withdraw = request, partial(self._withdraw, request)
                 self._advance()
 
     def _count_frame(self) -> None:
@@ -112,10 +112,10 @@ class FrameQueue(Generic[JobT]):
     def _advance(self, _: object = None) -> None:
         """Send the waiting frame, if the one before it has ended."""
         with self._lock:
-            if (request := self._waiting) and (self._sent is None or self._sent.job.done()):
+            if (request := self._waiting) and (self._sent is None or self._sent.value is not None):
                 self._sent, self._waiting = request, None
                 request.send()
-                request.progress.withdraw = None
+                request.withdraw = None
                 request.on_done(self._advance)
 
     def _withdraw(self, request: PendingRequest) -> None:
@@ -123,13 +123,13 @@ class FrameQueue(Generic[JobT]):
             if self._waiting is not request:
                 return
             self._waiting = None
-        request.settle(Outcome(request.job.id, RequestStatus.CANCELLED), None)
+        request.settle(Outcome(request.id, RequestStatus.CANCELLED), None)
 
     def _drop(self, request: PendingRequest) -> None:
         self.dropped += 1
         self._tally.add(self.label, dropped=1)
         reason = f"since {self._model.name!r} was behind"
-        request.refuse(DroppedError(f"the stream dropped frame {request.job.id}, {reason}."))
+        request.refuse(DroppedError(f"the stream dropped frame {request.id}, {reason}."))
 
 
 def _name_of(model: Registration, name: str | None) -> str:

@@ -32,7 +32,7 @@ class Waiter(ABC, Generic[JobT]):
     """What ends a wait early, such as Ctrl-C or a task's cancellation."""
 
     @abstractmethod
-    def job_for(self, request: PendingRequest, callback: Callback[JobT]) -> JobT:
+    def job_for(self, request: PendingRequest, tag: Any, callback: Callback[JobT]) -> JobT:
         """Return the job that the caller gets, with the callback added if there is one."""
 
     @abstractmethod
@@ -52,8 +52,8 @@ class Waiter(ABC, Generic[JobT]):
 
     def submit(self, prepared: PreparedRequest, tag: Any, callback: Callback[JobT]) -> JobT:
         check_callback(callback)
-        request = PendingRequest(prepared, tag)
-        job = self.job_for(request, callback)
+        request = PendingRequest(prepared)
+        job = self.job_for(request, tag, callback)
         request.start()
         return job
 
@@ -64,7 +64,7 @@ class Waiter(ABC, Generic[JobT]):
         except self.interruption:
             await self.cancel([request])
             raise
-        return request.job.result()
+        return request.result()
 
     async def cancel(self, requests: Sequence[PendingRequest]) -> None:
         """Cancel requests, and wait for their outcomes, after which no worker uses their buffers.

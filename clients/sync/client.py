@@ -174,7 +174,7 @@ class Model(ModelHandle[Job, Request, Stream, Burst], Closing):
         generator cancels the open requests.
         """
         window = MapWindow(
-            self._registration, WAITER, max_in_flight, return_exceptions, constraints
+            self._registration, WAITER, items, max_in_flight, return_exceptions, constraints
         )
         return _results(window, iter(items))
 

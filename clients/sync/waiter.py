@@ -5,7 +5,6 @@ from __future__ import annotations
 import select
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from trilane.clients.requests.job import Job
@@ -25,10 +24,11 @@ class _BlockingWaiter(Waiter[Job]):
 
     interruption = BaseException  # Ctrl-C, or whatever a signal handler raises
 
-    def job_for(self, request: PendingRequest, callback: Callback[Job]) -> Job:
+    def job_for(self, request: PendingRequest, tag: Any, callback: Callback[Job]) -> Job:
+        job = Job(request, tag)
         if callback is not None:
-            request.on_done(partial(request.progress.endpoint.callbacks.post, callback))
-        return request.job
+            job.add_done_callback(callback)
+        return job
 
     async def copy(self, request: PendingRequest, send: Callable[[], object]) -> None:
         send()

@@ -11,12 +11,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeAlias
 
-import zmq
-
 from trilane.clients.memory.segments import Segment
 from trilane.clients.transport import abandonment, dialing, polling
 from trilane.clients.transport.alarms import Alarms
 from trilane.clients.transport.direct import DirectConnection, DirectConnections
+from trilane.clients.transport.outbox import Outbox
 from trilane.clients.transport.status_table import StatusTable
 from trilane.clients.transport.stream_tally import StreamTally
 from trilane.clients.transport.watchdog import Watchdog
@@ -35,10 +34,11 @@ OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 OUTCOME_WAIT_S = 2.0
 """How long to wait for a cancelled request's outcome, before giving up on the daemon."""
 _SLICE_S = 0.0001
+_HIGH = Priority.HIGH
 
 
 class Connection:
-    """The lifeline, the ZeroMQ socket for requests, and the thread that reads the answers.
+    """The lifeline, the outbox for requests, and the thread that reads the answers.
 
     Any thread may call it, and no method waits for the daemon unless it says so. A daemon that is
     gone does not make sending fail: whatever waits for an answer is told instead.
@@ -65,12 +65,8 @@ class Connection:
             self.streams = StreamTally(self.alarms, partial(_offer, self._lifeline, self.welcome))
             table_fd = shm.allocate("status", messages.STATUS_SLOTS)
             self.status_table = StatusTable(table_fd)
-            self._context = zmq.Context()
-            undo.callback(self._context.destroy)
-            self._request_socket = self._context.socket(zmq.PUSH)
-            self._request_socket.setsockopt(zmq.LINGER, 0)
-            self._request_socket.setsockopt(zmq.SNDHWM, 0)
-            self._request_socket.connect(f"ipc://{address.requests}")
+            self._outbox = Outbox(address, self._token, self.direct_connections)
+            undo.callback(self._outbox.close)
             version, capabilities = messages.PROTOCOL_VERSION, messages.CAPABILITIES
             self._send_control(messages.Hello(version, self._token, name, capabilities), table_fd)
             self._reader = threading.Thread(target=self._read, name="trilane-reader", daemon=True)
@@ -124,23 +120,39 @@ class Connection:
         self._queries.pop(model, None)
         self._send_control(messages.Unload(model))
 
-    def submit(self, submit: messages.Submit, on_outcome: OnOutcome) -> None:
-        """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread."""
+    def submit(self, submit: messages.Submit, on_outcome: OnOutcome, hold: bool = False) -> None:
+        """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread.
+
+        With ``hold`` it may wait for others to share a bundle with. It then leaves on ``flush``,
+        ahead of any request that is not held, or when the next outcome arrives.
+        """
         packet = encode(submit, self._max_message_bytes)
         with self._lock:
             if not self.ended.is_set():
-                # On a full machine, ZeroMQ's I/O thread may wait milliseconds for a CPU.
-                is_urgent = submit.priority is Priority.HIGH and not self._requests
+                is_lone = not self._requests
                 self._requests[submit.request] = on_outcome
                 self._watchdog.expect(submit)
-                if not (is_urgent and self.direct_connections.offer(packet)):
-                    self._request_socket.send(self._token + packet)
+                if hold:
+                    self._outbox.hold(packet, is_lone)
+                else:
+                    self._outbox.send(packet, is_lone, submit.priority is _HIGH)
                 return
         on_outcome(self._final_outcome(submit.request), None)
 
+    @property
+    def held(self) -> int:
+        """How many requests wait to be sent."""
+        return len(self._outbox.held)
+
+    def flush(self) -> None:
+        """Send the requests that are held."""
+        if self._outbox.held:
+            self._while_open(self._outbox.flush)
+
     def cancel(self, request: int) -> None:
         self._watchdog.expect_now(request)
-        self._send_request(self._pack(messages.Cancel(request)))
+        packet = encode(messages.Cancel(request))
+        self._while_open(partial(self._outbox.send, packet, is_fence=True))
 
     def exchange(
         self, direct: DirectConnection, submit: messages.Submit, constraints: Constraints
@@ -156,8 +168,9 @@ class Connection:
             self.direct_connections.give_back(direct)
             raise
         try:
-            if self._requests:  # it must not overtake those that went through ZeroMQ
-                self._send_request(self._token + packet)
+            if self._requests:  # it must not overtake those that took another route
+                is_high = submit.priority is _HIGH
+                self._while_open(partial(self._outbox.send, packet, is_fence=is_high))
             else:
                 direct.channel.send_packet(packet)
             self._watchdog.expect(submit)  # This is done while the daemon works.
@@ -205,14 +218,11 @@ class Connection:
         self._lifeline.socket.close()
         self.direct_connections.disown()
 
-    def _pack(self, message: messages.RequestMessage) -> bytes:
-        return self._token + encode(message, self._max_message_bytes)
-
-    def _send_request(self, packet: bytes) -> None:
+    def _while_open(self, send: Callable[[], None]) -> None:
         if not self.ended.is_set():  # checked twice: at exit, the lock may never come free
             with self._lock:
                 if not self.ended.is_set():
-                    self._request_socket.send(packet)
+                    send()
 
     def _send_control(
         self, message: messages.Hello | messages.ControlMessage, fd: Fd | None = None
@@ -242,6 +252,7 @@ class Connection:
             while True:
                 try:
                     self._deliver(*self._lifeline.receive())
+                    self.flush()
                 except BlockingIOError:  # the daemon has been silent for a while
                     if self._watchdog.is_overdue():
                         raise dialing.unresponsive(self._address) from None
@@ -257,6 +268,9 @@ class Connection:
             self._watchdog.forget(answer.request)
             if on_outcome := self._requests.pop(answer.request, None):
                 on_outcome(answer, fd)
+        elif isinstance(answer, messages.Outcomes):
+            for outcome in answer.outcomes:
+                self._deliver(outcome, None)
         elif isinstance(answer, messages.Loaded | NotLoaded | messages.QueryResult):
             if reply := self._queries.pop(answer.model, None):
                 reply.set_result((answer, fd))
@@ -264,6 +278,8 @@ class Connection:
             self._reason = answer.failure
         else:
             self._max_message_bytes = answer.max_message_bytes
+            if messages.BUNDLES in answer.capabilities:
+                self._outbox.allow_bundles(answer.max_message_bytes)
             self.welcome.set_result(answer)
 
     def _end(self) -> None:
@@ -272,7 +288,7 @@ class Connection:
         self.streams.close()
         with self._lock:
             self.ended.set()
-            self._context.destroy()
+            self._outbox.close()
             self._lifeline.socket.close()
         self.direct_connections.close()
         if not self.welcome.done():

@@ -40,9 +40,13 @@ class DirectConnections:
 
     def take(self) -> DirectConnection | None:
         """Return an idle or a new one; or ``None`` if too many are in use or none can be opened."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._open()
+
+    def _open(self) -> DirectConnection | None:
         with self._lock:
-            if self._idle:
-                return self._idle.pop()
             if self._closed or len(self._all) >= _MAX_OPEN:
                 return None
             try:
@@ -60,21 +64,24 @@ class DirectConnections:
         A connection that has just been opened is left for the next time, since the broker may not
         know it yet, and a later request could then overtake this one.
         """
-        with self._lock:
-            if self._idle:
-                with contextlib.suppress(OSError):
-                    self._idle[-1].channel.send_packet(packet, None, DONT_WAIT)
-                    return True
-            elif direct := self.take():
-                self.give_back(direct)
+        try:
+            direct = self._idle.pop()
+        except IndexError:
+            if new := self._open():
+                self.give_back(new)
             return False
+        try:
+            direct.channel.send_packet(packet, None, DONT_WAIT)
+        except OSError:
+            return False
+        finally:
+            self.give_back(direct)
+        return True
 
     def give_back(self, direct: DirectConnection) -> None:
-        with self._lock:
-            if self._closed:
-                self.drop(direct)
-            else:
-                self._idle.append(direct)
+        self._idle.append(direct)
+        if self._closed:
+            self.close()
 
     def drop(self, direct: DirectConnection) -> None:
         with self._lock:
@@ -85,8 +92,9 @@ class DirectConnections:
         """Close the idle ones. One in use is only shut down, which wakes its caller to drop it."""
         with self._lock:
             self._closed = True
-            while self._idle:
-                self.drop(self._idle.pop())
+            with contextlib.suppress(IndexError):  # They are taken without the lock.
+                while True:
+                    self.drop(self._idle.pop())
             for direct in self._all:
                 direct.channel.socket.shutdown(socket.SHUT_RDWR)
 
