@@ -73,6 +73,11 @@ class Cores:
         """Rank a core by what is worth moving running work for: to be alone on it, and speed."""
         return core not in self.crowded, self._speeds[core]
 
+    def is_better(self, core: int, than: int) -> bool:
+        """Whether a free core is worth moving to, and would be chosen, from one that is on loan."""
+        crowded, _, *rest = self._appeal(than)
+        return self.grade(core) > self.grade(than) and self._appeal(core) > (crowded, True, *rest)
+
     def lendable(self) -> list[int]:
         """List the cores that a warm-up may borrow: the free ones, then those of weak helpers."""
         weak = [core for core, helper in self.helpers.items() if helper.claim < Claim.LOW_WORK]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import select
 import time
 from collections import deque
@@ -23,6 +24,7 @@ from trilane.runtime.protocol.client import BurstChannel
 from trilane.runtime.protocol.worker import Command, Done, Run, RunConvoy
 from trilane.runtime.system.shm import Fd
 from trilane.workers.backends.registry import Registry
+from trilane.workers.compute.native.team import TEAM
 from trilane.workers.errors import failure_of
 from trilane.workers.execution.burst import Burst
 from trilane.workers.execution.housekeeper import Housekeeper
@@ -106,7 +108,7 @@ class Worker:
                 self._segments[command.client, command.segment] = segment
                 self._housekeeper.make_room(segment)
             case messages.Spread():
-                pass  # SPREAD
+                self._spread(command.worker, fd)
             case messages.DropSegment():
                 self._drop_segment(self._segments.pop((command.client, command.segment)))
             case messages.DropModel():
@@ -143,6 +145,10 @@ class Worker:
             self._awake_until = ended + min(ended - started, self._linger_s)
         if ended - started > LONG_RUN_S:
             self._after_run(run)
+
+    def _spread(self, worker: int, loan_table: Fd | None) -> None:
+        if loan_table:
+            TEAM.attach(mmap.mmap(loan_table.number, 0, prot=mmap.PROT_READ), worker, self._on_wish)
 
     def _on_wish(self, cpus: int) -> None:
         if cpus > self._wish:
