@@ -72,9 +72,7 @@ class Lender:
         if core in cores.holders:
             is_urgent = Target(worker.preparing, worker.lane) in self._urgent()
             return is_urgent and self._holder(core).lane is Priority.LOW and not cores.lendable()
-        return all(
-            cores.grade(other) <= cores.grade(core) for other in cores.open_to(Claim.POLLING)
-        )
+        return not any(cores.is_better(other, core) for other in cores.open_to(Claim.POLLING))
 
     def _warm_on(
         self, core: int, targets: Iterator[Target], begun: Iterator[Worker], now: float
