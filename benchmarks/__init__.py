@@ -2,3 +2,7 @@
 
 Run each from the checkout's root, as ``python -m benchmarks.NAME``.
 """
+
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -59,7 +59,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         one_core, two_cores = stack.enter_context(Daemon(cores=1, cache_mb=0)).connect(), None
         if len(os.sched_getaffinity(0)) > 1:
-            two_cores = stack.enter_context(Daemon(cores=2, cache_mb=0)).connect()
+            two_cores = stack.enter_context(Daemon(cores=2, cache_mb=0, spread=False)).connect()
         for case in catalogue(arguments.only):
             print(f"Measuring {case.name}", file=sys.stderr)
             try:

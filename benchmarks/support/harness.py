@@ -120,6 +120,7 @@ class Helper:
         self._pipe, far = SPAWN.Pipe()
         self._process = SPAWN.Process(target=_serve_apart, args=(serve, *arguments, far))
         self._process.start()
+        self.pid = self._process.pid
         far.close()
 
     def send(self, message: object) -> None:

@@ -1,10 +1,10 @@
-"""The engines that run a model in the caller's own process, each on one thread."""
+"""The engines that run a model in the caller's own process, by default on one thread."""
 
 from __future__ import annotations
 
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from benchmarks.zoo import Inputs
@@ -12,11 +12,8 @@ from tests.support import real_models
 
 Call = Callable[[], object]
 
-_OPENVINO_SETTINGS = {
-    "INFERENCE_NUM_THREADS": 1,
-    "INFERENCE_PRECISION_HINT": "f32",  # or it computes in bfloat16 where it can
-    "ENABLE_CPU_PINNING": False,
-}
+_ONE_THREAD = {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+_FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32"}  # or it computes in bfloat16 where it can
 
 
 def is_tflite(source: bytes) -> bool:
@@ -32,7 +29,9 @@ def engine_of_format(source: bytes, inputs: Inputs) -> tuple[str, Call]:
     return "onnxruntime", partial(session.run, None, inputs)
 
 
-def openvino_run(source: bytes, inputs: Inputs) -> Call | None:
+def openvino_run(
+    source: bytes, inputs: Inputs, settings: Mapping[str, object] = _ONE_THREAD
+) -> Call | None:
     """Return a run compiled for these shapes, or ``None`` if OpenVINO is absent or refuses."""
     try:
         import openvino
@@ -46,7 +45,8 @@ def openvino_run(source: bytes, inputs: Inputs) -> Call | None:
             model = core.read_model(file.name)
             if model.is_dynamic():
                 model.reshape({name: list(array.shape) for name, array in inputs.items()})
-            request = core.compile_model(model, "CPU", _OPENVINO_SETTINGS).create_infer_request()
+            compiled = core.compile_model(model, "CPU", {**settings, **_FULL_PRECISION})
+            request = compiled.create_infer_request()
             run = partial(request.infer, inputs, share_inputs=True)
             run()
         except Exception as error:  # its front ends' errors have no other base in common
