@@ -224,9 +224,11 @@ async def _results(
     share_at = 0.0
     try:
         while (result := await window.next(items, is_async)) is not None:
-            yield result
-            if time.monotonic() >= share_at:  # Ready results must not starve other tasks.
-                await asyncio.sleep(0)
-                share_at = time.monotonic() + _MAP_TURN_S
+            while result is not None:
+                yield result
+                if time.monotonic() >= share_at:  # Ready results must not starve other tasks.
+                    await asyncio.sleep(0)
+                    share_at = time.monotonic() + _MAP_TURN_S
+                result = window.next_if_ready()
     finally:
         await window.cancel()

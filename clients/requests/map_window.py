@@ -28,7 +28,8 @@ _QUEUED_MS = 8.0
 """A window grows until it has this much work for each core, or a bundle for each."""
 _LARGEST_WINDOW = 512  # half of the default max_client_requests
 _SMALL_BYTES = 64 * 1024
-_QUICK_ITEM_S = 0.0005
+_QUICK_ITEM_S = 0.001
+"""Items that take longer, in the source, the daemon or the caller's loop, go one by one."""
 _LONG_TIMEOUT_MS = 1000
 """A shorter timeout has no time to spare for a bundle or a longer queue."""
 _NEVER_BLOCK = {
@@ -73,6 +74,7 @@ class MapWindow:
         self._return_exceptions = return_exceptions
         self._entries: deque[PendingRequest | InvalidDataError] = deque()
         """The requests in the items' order. A bad item's error keeps its place."""
+        self._top_up_at = 0  # when no more than so many are left
         self._ended = False
         self._source_error: Exception | None = None
         self._may_block = type(source) not in _NEVER_BLOCK
@@ -80,18 +82,31 @@ class MapWindow:
         self._may_bundle = (self._constraints.timeout_ms or math.inf) >= _LONG_TIMEOUT_MS
         self._holder: Connection | None = None  # where the latest requests may still be held
         self._was_refused = False
-        self._is_light = False  # whether the latest items were small, and quick to take
+        self._is_light = False  # whether the latest items were small and quick
+        self._last_top_up: tuple[float, int] | None = None  # its time, and the entries it left
         self._results, self._run_ms = 0, 0.0  # how many, and a mean that favours the latest
+
+    def next_if_ready(self) -> Result | None:
+        """Return what ``next`` would, if that is a result and takes no more than handing it out."""
+        entries = self._entries
+        if len(entries) <= self._top_up_at or self._was_refused or self._model.endpoint.forked:
+            return None
+        if isinstance(oldest := entries[0], PendingRequest) and type(oldest.value) is Result:
+            entries.popleft()
+            return self._note(oldest.value)
+        return None
 
     async def next(self, items: Any, is_async: bool = False) -> Result | Exception | None:
         """Top the window up from an iterator, and return the oldest result, or ``None`` at the end.
 
         An error from the iterator is raised after the results of the items before it.
         """
-        if not self._ended and self._needs_items():
+        if not self._ended and len(self._entries) <= self._top_up_at:
             await self._top_up(items, is_async)
         if self._entries:
-            return await self._pop()
+            result = await self._pop()
+            self._top_up_at = 0 if self._ended else self._low_mark()
+            return result
         if self._source_error is not None:
             raise self._source_error
         return None
@@ -106,12 +121,12 @@ class MapWindow:
         is_short = self._results > 0 and self._run_ms * _REQUESTS_PER_CORE < _QUEUED_MS
         return is_short and self._is_light and self._may_bundle
 
-    def _needs_items(self) -> bool:
-        """Whether there is room for a bundle, or for one item if bundles would not pay."""
-        size, count = self._size, len(self._entries)
-        if count <= size // 2 or count <= size - MAX_BUNDLE:
-            return True
-        return count < size and (count < 2 * self._cores or not self._is_worth_bundling())
+    def _low_mark(self) -> int:
+        """Return how far the window may empty: by a bundle, or by one if bundles would not pay."""
+        size = self._size
+        if not self._is_worth_bundling():
+            return size - 1
+        return min(max(size // 2, size - MAX_BUNDLE, 2 * self._cores), size - 1)
 
     def _best_size(self) -> int:
         is_proven = self._results >= self._least_size // 2
@@ -121,7 +136,8 @@ class MapWindow:
         return max(min(per_core * self._cores, _LARGEST_WINDOW), self._least_size)
 
     async def _top_up(self, items: Any, is_async: bool) -> None:
-        entries, before, began = self._entries, len(self._entries), time.monotonic()
+        entries, before = self._entries, len(self._entries)
+        since, left = self._last_top_up or (time.monotonic(), 0)
         holds = self._is_worth_bundling() if self._may_block else self._may_bundle
         self._size, self._is_light = self._best_size(), True
         while not self._ended and len(entries) < self._size and not self._is_late():
@@ -133,7 +149,8 @@ class MapWindow:
                 self._ended, self._source_error = True, error
             else:
                 await self._add(item, holds)
-        if time.monotonic() - began > (len(entries) - before) * _QUICK_ITEM_S:
+        self._last_top_up = (now := time.monotonic()), len(entries)
+        if now - since > (max(left, len(entries)) - before) * _QUICK_ITEM_S:
             self._is_light = False
         self._flush()
 
@@ -146,8 +163,7 @@ class MapWindow:
         inputs, request = item if isinstance(item, tuple) else (item,), None
         try:
             prepared = PreparedRequest(self._model, inputs, None, self._constraints)
-            request = PendingRequest(prepared)
-            request.may_retry = True
+            request = PendingRequest(prepared, may_retry=True)
             if is_small := prepared.bytes_to_copy <= _SMALL_BYTES:
                 request.start(holds)
             else:
@@ -199,20 +215,22 @@ class MapWindow:
         self._model.endpoint.check_not_forked()
         value = oldest.value if isinstance(oldest, PendingRequest) else oldest
         if isinstance(value, Result):
-            self._results += 1
-            self._run_ms += (value.run_ms - self._run_ms) / min(self._results, MAX_BUNDLE)
-            return value
+            return self._note(value)
         assert value is not None
         if self._return_exceptions:
             return value
         raise value
 
+    def _note(self, result: Result) -> Result:
+        self._results += 1
+        self._run_ms += (result.run_ms - self._run_ms) / min(self._results, MAX_BUNDLE)
+        return result
+
     async def _retry(self, most: int) -> None:
         """Send up to ``most`` of the requests that were refused for overload again."""
         for index, entry in enumerate(list(self._entries)):
             if most and isinstance(entry, PendingRequest) and entry.done and entry.again:
-                request = PendingRequest(entry.again)
-                request.may_retry = True
+                request = PendingRequest(entry.again, may_retry=True)
                 await self._waiter.copy(request, request.start)
                 self._entries[index] = request
                 most -= 1

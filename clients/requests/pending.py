@@ -36,30 +36,35 @@ class PendingRequest:
     ``start`` is ``stage`` followed by ``send``. ``settle`` ends the request.
     """
 
-    value: Result | Exception | None = None
-    """The result or the error, once the request has ended."""
-    outcome = _PENDING
-    overloaded = False
-    """Whether it was refused for a load that will pass, so that it is worth sending again."""
-    may_retry = False
-    """Set this to have such a refusal leave ``again``, which can be sent anew."""
-    again: PreparedRequest | None = None
-    shows_status = False
-    """Set this to have the broker show in the status table whether the request runs."""
-    withdraw: Callable[[], None] | None = None
-    """Cancels the request while it waits in a stream, unsent."""
-    connection: Connection | None = None
-    """Where the request is open. It is ``None`` before it is sent and after it has ended."""
-    was_sent = False
-    done = False
-    """Whether it has ended, and its listeners have heard so."""
-    _slot: int | None = None
+    __slots__ = (
+        *("again", "connection", "constraints", "done", "endpoint", "id", "may_retry", "outcome"),
+        *("overloaded", "prepared", "shows_status", "value", "was_sent", "withdraw"),
+        *("_listeners", "_slot", "_staged"),
+    )
 
-    def __init__(self, prepared: PreparedRequest) -> None:
+    def __init__(self, prepared: PreparedRequest, may_retry: bool = False) -> None:
         self.prepared = prepared
         self.id = prepared.id
         self.endpoint = prepared.model.endpoint
         self.constraints = prepared.constraints
+        self.may_retry = may_retry
+        self.shows_status = False
+        """Set this to have the broker show in the status table whether the request runs."""
+        self.withdraw: Callable[[], None] | None = None
+        """Cancels the request while it waits in a stream, unsent."""
+        self.connection: Connection | None = None
+        """Where the request is open. It is ``None`` before it is sent and after it has ended."""
+        self.was_sent = False
+        self.outcome = _PENDING
+        self.value: Result | Exception | None = None
+        """The result or the error, once the request has ended."""
+        self.overloaded = False
+        """Whether it was refused for a load that will pass, so that it is worth sending again."""
+        self.again: PreparedRequest | None = None
+        """With ``may_retry``, such a refusal leaves the request here, ready to be sent anew."""
+        self.done = False
+        """Whether it has ended, and its listeners have heard so."""
+        self._slot: int | None = None
         self._listeners: list[Callable[[PendingRequest], object]] = []
 
     @property
@@ -133,9 +138,11 @@ class PendingRequest:
             prepared.release()
         self.outcome, self.overloaded, self.withdraw = status, outcome.overloaded, None
         self.value = value
-        self._tell_listeners()
+        if self._listeners:
+            self._tell_listeners()
         self.done = True
-        self._tell_listeners()  # those that another thread has added meanwhile
+        if self._listeners:  # Another thread has added one meanwhile.
+            self._tell_listeners()
         connection, self.connection = self.connection, None
         if connection is not None and self._slot is not None:
             connection.status_table.give_back(self._slot)

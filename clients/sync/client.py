@@ -210,6 +210,8 @@ class InternalModel(Model):
 def _results(window: MapWindow, items: Iterator[Any]) -> Generator[Result | Exception, None, None]:
     try:
         while (result := complete(window.next(items))) is not None:
-            yield result
+            while result is not None:
+                yield result
+                result = window.next_if_ready()
     finally:
         complete(window.cancel())

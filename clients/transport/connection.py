@@ -15,7 +15,7 @@ from trilane.clients.memory.segments import Segment
 from trilane.clients.transport import abandonment, dialing, polling
 from trilane.clients.transport.alarms import Alarms
 from trilane.clients.transport.direct import DirectConnection, DirectConnections
-from trilane.clients.transport.outbox import Outbox
+from trilane.clients.transport.sender import Sender
 from trilane.clients.transport.status_table import StatusTable
 from trilane.clients.transport.stream_tally import StreamTally
 from trilane.clients.transport.watchdog import Watchdog
@@ -24,7 +24,7 @@ from trilane.runtime.constraints import Constraints, Priority, RequestStatus
 from trilane.runtime.errors import NotSupportedError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import DONT_WAIT, MAX_MESSAGE_BYTES, Channel, encode
-from trilane.runtime.protocol.client import Failure, NotLoaded, Outcome
+from trilane.runtime.protocol.client import Failure, NotLoaded, Outcome, Submit
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 
@@ -38,7 +38,7 @@ _HIGH = Priority.HIGH
 
 
 class Connection:
-    """The lifeline, the outbox for requests, and the thread that reads the answers.
+    """The lifeline, the sender of requests, and the thread that reads the answers.
 
     Any thread may call it, and no method waits for the daemon unless it says so. A daemon that is
     gone does not make sending fail: whatever waits for an answer is told instead.
@@ -46,13 +46,13 @@ class Connection:
 
     def __init__(self, address: Address, name: str) -> None:
         self.welcome: Future[messages.Welcome | Failure] = Future()
-        self.ended = threading.Event()
+        self.ended = False
         self._address = address
         self._token = os.urandom(messages.TOKEN_BYTES)
         self._lock = threading.RLock()  # re-entrant, since finalisers send too
         self._closing = False
         self._reason: Failure | None = None
-        self._requests: dict[int, OnOutcome] = {}
+        self._requests: dict[int, tuple[Submit, OnOutcome]] = {}
         self._queries: dict[int, Future[Reply]] = {}
         self._attached: set[int] = set()
         self._watchdog = Watchdog()
@@ -65,8 +65,8 @@ class Connection:
             self.streams = StreamTally(self.alarms, partial(_offer, self._lifeline, self.welcome))
             table_fd = shm.allocate("status", messages.STATUS_SLOTS)
             self.status_table = StatusTable(table_fd)
-            self._outbox = Outbox(address, self._token, self.direct_connections)
-            undo.callback(self._outbox.close)
+            self._sender = Sender(address, self._token, self.direct_connections)
+            undo.callback(self._sender.close)
             version, capabilities = messages.PROTOCOL_VERSION, messages.CAPABILITIES
             self._send_control(messages.Hello(version, self._token, name, capabilities), table_fd)
             self._reader = threading.Thread(target=self._read, name="trilane-reader", daemon=True)
@@ -106,7 +106,7 @@ class Connection:
         """Send a query about a model, with its file if it has one. Returns the reply's future."""
         reply: Future[Reply] = Future()
         with self._lock:
-            if self.ended.is_set():
+            if self.ended:
                 reply.set_result((NotLoaded(query.model, self._why_ended()), None))
             else:
                 self._queries[query.model] = reply
@@ -120,7 +120,7 @@ class Connection:
         self._queries.pop(model, None)
         self._send_control(messages.Unload(model))
 
-    def submit(self, submit: messages.Submit, on_outcome: OnOutcome, hold: bool = False) -> None:
+    def submit(self, submit: Submit, on_outcome: OnOutcome, hold: bool = False) -> None:
         """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread.
 
         With ``hold`` it may wait for others to share a bundle with. It then leaves on ``flush``,
@@ -128,34 +128,34 @@ class Connection:
         """
         packet = encode(submit, self._max_message_bytes)
         with self._lock:
-            if not self.ended.is_set():
+            if not self.ended:
                 is_lone = not self._requests
-                self._requests[submit.request] = on_outcome
-                self._watchdog.expect(submit)
+                self._requests[submit.request] = submit, on_outcome
                 if hold:
-                    self._outbox.hold(packet, is_lone)
+                    self._sender.hold(packet, is_lone)
                 else:
-                    self._outbox.send(packet, is_lone, submit.priority is _HIGH)
+                    self._sender.send(packet, is_lone, submit.priority is _HIGH)
                 return
         on_outcome(self._final_outcome(submit.request), None)
 
     @property
     def held(self) -> int:
         """How many requests wait to be sent."""
-        return len(self._outbox.held)
+        return len(self._sender.held)
 
     def flush(self) -> None:
         """Send the requests that are held."""
-        if self._outbox.held:
-            self._while_open(self._outbox.flush)
+        if self._sender.held:
+            self._while_open(self._sender.flush)
 
     def cancel(self, request: int) -> None:
-        self._watchdog.expect_now(request)
+        if entry := self._requests.get(request):
+            entry[0].timeout_s = 0.0  # so that the watchdog expects the outcome at once
         packet = encode(messages.Cancel(request))
-        self._while_open(partial(self._outbox.send, packet, is_fence=True))
+        self._while_open(partial(self._sender.send, packet, is_fence=True))
 
     def exchange(
-        self, direct: DirectConnection, submit: messages.Submit, constraints: Constraints
+        self, direct: DirectConnection, submit: Submit, constraints: Constraints
     ) -> tuple[Outcome, Fd | None]:
         """Send a request and wait for its outcome. Ctrl-C cancels the request.
 
@@ -168,12 +168,12 @@ class Connection:
             self.direct_connections.give_back(direct)
             raise
         try:
+            direct.request = submit
             if self._requests:  # it must not overtake those that took another route
                 is_high = submit.priority is _HIGH
-                self._while_open(partial(self._outbox.send, packet, is_fence=is_high))
+                self._while_open(partial(self._sender.send, packet, is_fence=is_high))
             else:
                 direct.channel.send_packet(packet)
-            self._watchdog.expect(submit)  # This is done while the daemon works.
             if constraints.notimode:
                 polling.poll(partial(direct.poller.poll, 0), constraints.priority)
             answer, spill = direct.channel.receive()
@@ -185,7 +185,7 @@ class Connection:
             self.direct_connections.drop(direct)
             raise
         finally:
-            self._watchdog.forget(submit.request)
+            direct.request = None
         if isinstance(answer, Outcome):
             self.direct_connections.give_back(direct)
             return answer, spill
@@ -198,7 +198,7 @@ class Connection:
 
         Open requests end as cancelled, or as failed if ``cancelling`` is false.
         """
-        if self.ended.is_set():
+        if self.ended:
             return
         self._closing |= cancelling
         self.streams.report()
@@ -208,27 +208,26 @@ class Connection:
             if threading.current_thread() is self._reader:
                 return
             self._reader.join(OUTCOME_WAIT_S)  # which ends by settling what is open
-            if self.ended.is_set():
+            if self.ended:
                 return
 
     def disown(self) -> None:
         """In a forked child, close our copies of the sockets, so that the parent's death shows."""
-        self.ended = threading.Event()
-        self.ended.set()
+        self.ended = True
         self._lifeline.socket.close()
         self.direct_connections.disown()
 
     def _while_open(self, send: Callable[[], None]) -> None:
-        if not self.ended.is_set():  # checked twice: at exit, the lock may never come free
+        if not self.ended:  # checked twice: at exit, the lock may never come free
             with self._lock:
-                if not self.ended.is_set():
+                if not self.ended:
                     send()
 
     def _send_control(
         self, message: messages.Hello | messages.ControlMessage, fd: Fd | None = None
     ) -> None:
         packet = encode(message, self._max_message_bytes)
-        if self.ended.is_set():
+        if self.ended:
             return
         with self._lock:
             try:
@@ -254,7 +253,8 @@ class Connection:
                     self._deliver(*self._lifeline.receive())
                     self.flush()
                 except BlockingIOError:  # the daemon has been silent for a while
-                    if self._watchdog.is_overdue():
+                    sent = [submit for submit, _ in self._requests.copy().values()]
+                    if self._watchdog.is_overdue(sent + self.direct_connections.open_requests()):
                         raise dialing.unresponsive(self._address) from None
         except EOFError:
             pass
@@ -265,9 +265,8 @@ class Connection:
 
     def _deliver(self, answer: messages.Response, fd: Fd | None) -> None:
         if isinstance(answer, Outcome):
-            self._watchdog.forget(answer.request)
-            if on_outcome := self._requests.pop(answer.request, None):
-                on_outcome(answer, fd)
+            if entry := self._requests.pop(answer.request, None):
+                entry[1](answer, fd)
         elif isinstance(answer, messages.Outcomes):
             for outcome in answer.outcomes:
                 self._deliver(outcome, None)
@@ -279,7 +278,7 @@ class Connection:
         else:
             self._max_message_bytes = answer.max_message_bytes
             if messages.BUNDLES in answer.capabilities:
-                self._outbox.allow_bundles(answer.max_message_bytes)
+                self._sender.allow_bundles(answer.max_message_bytes)
             self.welcome.set_result(answer)
 
     def _end(self) -> None:
@@ -287,8 +286,8 @@ class Connection:
         self.alarms.close()
         self.streams.close()
         with self._lock:
-            self.ended.set()
-            self._outbox.close()
+            self.ended = True
+            self._sender.close()
             self._lifeline.socket.close()
         self.direct_connections.close()
         if not self.welcome.done():

@@ -11,7 +11,7 @@ import threading
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import Address
 from trilane.runtime.protocol.channel import DONT_WAIT, Channel
-from trilane.runtime.protocol.client import MAX_DIRECT_CONNECTIONS, RESPONSES, Join
+from trilane.runtime.protocol.client import MAX_DIRECT_CONNECTIONS, RESPONSES, Join, Submit
 
 _MAX_OPEN = MAX_DIRECT_CONNECTIONS // 2  # the broker may be slow to notice those that were closed
 
@@ -21,6 +21,8 @@ class DirectConnection:
 
     def __init__(self, number: int, sock: socket.socket) -> None:
         self.number = number
+        self.request: Submit | None = None
+        """The one whose outcome a caller awaits here."""
         self.channel = Channel(sock, RESPONSES)
         self.poller = select.poll()
         self.poller.register(sock, select.POLLIN)
@@ -77,6 +79,9 @@ class DirectConnections:
         finally:
             self.give_back(direct)
         return True
+
+    def open_requests(self) -> list[Submit]:
+        return [request for direct in self._all.copy() if (request := direct.request)]
 
     def give_back(self, direct: DirectConnection) -> None:
         self._idle.append(direct)

@@ -88,12 +88,12 @@ class Endpoint:
         connection, since a dead daemon's workers may still write to it.
         """
         current = self._current
-        if current is not None and not current[0].ended.is_set():
+        if current is not None and not current[0].ended:
             return current
         self.check_usable()
         with self._lock:
             self.check_usable()
-            if self._current is None or self._current[0].ended.is_set():
+            if self._current is None or self._current[0].ended:
                 connection = self._open_connection()
                 self._current = connection, Pool(self._segments, connection.alarms.call_later)
             return self._current

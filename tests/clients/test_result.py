@@ -1,10 +1,13 @@
 """Results, and the arrays in them."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import trilane.aio
+from tests import compatibility
 from tests.support import models
 from tests.support.daemon import memfds
 from tests.support.models import X
@@ -28,6 +31,21 @@ def test_a_result_is_a_sequence_that_also_indexes_by_name(client):
     twin = pickle.loads(pickle.dumps(result))
     assert twin["sum"].tolist() == [1, 3, 5, 7]
     assert (twin.id, twin.priority, twin.run_ms) == (result.id, result.priority, result.run_ms)
+
+
+async def test_a_result_gives_the_cores_that_its_request_held(serve, add):
+    assert add.run(X).cores == 1
+    daemon = serve(cores=2, cores_per_worker=2)
+    wide = daemon.connect().load(models.add(), device="core", timeout_ms=None)
+    results = [wide.run(X), wide.submit(X).result(), *wide.map([X] * 40)]
+    async with trilane.aio.connect(daemon.address) as client:
+        results.append(await (await client.load(models.add(), device="core")).run(X))
+    assert {result.cores for result in pickle.loads(pickle.dumps(results))} == {2}
+
+
+def test_a_result_of_the_first_release_held_one_core():
+    pickled = Path(compatibility.__file__).parent / "release1/pickles/Result.pickle"
+    assert pickle.loads(pickled.read_bytes()).cores == 1
 
 
 def test_the_arrays_are_the_callers_for_ever(client, add):

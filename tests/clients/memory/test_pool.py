@@ -30,6 +30,16 @@ def test_memory_is_reused_and_what_is_idle_is_bounded(client):
     until(lambda: held_bytes(client) <= MAX_IDLE_BYTES)
 
 
+def test_the_block_that_a_loop_reuses_keeps_no_larger_request_out(serve):
+    client = serve(max_client_memory_mb=4).connect()
+    add = client.load(models.add(shape=[None]), device="core", timeout_ms=None)
+    add.run(X)
+    assert add.run(np.zeros(2**18, np.float32))[0].all()
+    add.run(X)
+    add.trim()
+    until(lambda: held_bytes(client) == 0)
+
+
 def test_a_long_queue_of_large_requests_needs_few_descriptors(daemon, client, work):
     add = client.load(models.add(shape=[50_000]), device="core", timeout_ms=None)
     blocker = daemon.start_endless(work)

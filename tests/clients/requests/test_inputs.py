@@ -140,3 +140,10 @@ def test_constraints_inherit_from_model_and_client(daemon):
 def test_bad_options_raise_at_the_call(add, options, complaint):
     with pytest.raises(InvalidArgumentError, match=complaint):
         add.submit(X, **options)
+
+
+def test_inputs_that_differ_from_the_last_ones_are_checked_anew(add):
+    for wrong in ((X[:3],), (X[None],), (X.astype(np.int32),), (X, X), ()):
+        assert add.run(X)[0][0] == 1
+        with pytest.raises(InvalidDataError):
+            add.run(*wrong)

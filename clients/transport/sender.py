@@ -18,7 +18,7 @@ _FENCE = encode(Cancel(0))
 direct connections, and so reads what is there before it goes on with ZeroMQ's next frame."""
 
 
-class Outbox:
+class Sender:
     """Sends encoded requests so that they reach the broker in order. Its owner does the locking.
 
     A request is *lone* if the client has no other open. It takes a direct connection, since
