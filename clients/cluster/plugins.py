@@ -97,12 +97,11 @@ class Plugin(WorkerPlugin):
                 return connect(own, "dask", wait_ms=_OTHER_START_MS), False
             raise error
 
-    def wait(self, key: Hashable, request: PendingRequest) -> Job:
-        """Start a task's request and wait for its end, which is early if Dask releases it."""
+    def wait(self, key: Hashable, submit: Callable[[], Job]) -> Job:
+        """Submit a task's job and wait until it has ended, which is early if Dask releases it."""
         self._jobs[key] = None
         try:
-            job = Job(request)
-            request.start()
+            job = submit()
             if key in self._jobs:
                 self._jobs[key] = job
             if key not in self._jobs or get_worker().state.tasks[key].state == "cancelled":  # type: ignore[index]
@@ -162,6 +161,12 @@ async def prepare(name: str, dask_worker: Worker) -> tuple[Signature, int]:
     return Signature(model.inputs, model.outputs), model.cores
 
 
+def _start(request: PendingRequest) -> Job:
+    job = Job(request)
+    request.start()
+    return job
+
+
 def infer(name: str, constraints: Overrides, retry_overload: bool, *inputs: Any) -> Result:
     """Run one request, as a Dask task. If the daemon has gone, it starts one and tries once more.
 
@@ -173,7 +178,7 @@ def infer(name: str, constraints: Overrides, retry_overload: bool, *inputs: Any)
     model, may_restart = _model(worker, name), True
     while True:
         request = model.prepare(*inputs, **constraints)
-        job = plugin.wait(key, request)
+        job = plugin.wait(key, partial(_start, request))
         if request.overloaded and retry_overload:
             time.sleep(_OVERLOAD_PAUSE_S)
         elif may_restart and not job.cancelled() and isinstance(job.exception(), UnavailableError):

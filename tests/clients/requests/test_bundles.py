@@ -123,8 +123,9 @@ def test_no_item_waits_for_the_next(daemon, add, sent, core):
         blocker = daemon.start_endless(work) if core == "busy" else None
         sent.clear()
         yield from ITEMS[40:count]
-        assert [len(ids) for _, ids in sent] == [1]  # That one feeds the core.
+        sizes = [len(ids) for _, ids in sent]
         assert blocker is None or blocker.cancel()
+        assert sizes == [1]  # That one feeds the core, and the others are held until it ends.
         until(lambda: finished() == count + 1)
 
     with daemon.connect() as other:
