@@ -3,6 +3,9 @@
 The camera sends UltraFace at HIGH, 30 times a second, with a 50 ms timeout. Each row has a daemon
 of its own, and its neighbour is another process. The control is the same setting without the act.
 --seconds is how long the windows of each side last in all. A p99 needs several hundred frames.
+
+The camera has helpers in the control, and a neighbour that takes a core leaves it fewer. To leave
+that loss out, give it --camera-cores 1.
 """
 
 from __future__ import annotations
@@ -103,13 +106,13 @@ def pair_of_windows(neighbour: Helper) -> tuple[Window, Window]:
     return (start, end), (quiet, quiet + end - start)
 
 
-def measure(kind: type[Neighbour], seconds: float) -> Measurement:
+def measure(kind: type[Neighbour], seconds: float, camera_cores: int | None) -> Measurement:
     daemon = Daemon(**kind.settings)
     daemon.settings["cache_dir"] = daemon.folder / "cache"
     pairs: list[tuple[Window, Window]] = []
     with (
         daemon,
-        Helper(camera.film, daemon.address) as filming,
+        Helper(camera.film, daemon.address, camera_cores) as filming,
         Helper(serve, kind, daemon.address, daemon.folder) as neighbour,
     ):
         filming.receive()
@@ -127,7 +130,7 @@ def measure(kind: type[Neighbour], seconds: float) -> Measurement:
 
 def main() -> int:
     """Return 1 if a row could not be measured. The other rows are reported all the same."""
-    arguments = row_options(__doc__, list(ROWS), seconds=14)
+    arguments = row_options(__doc__, list(ROWS), seconds=14, camera_cores=0)
     if not camera.MODEL.exists():
         print(f"Skipped: the camera's model, {camera.MODEL}, is not there.")
         return 0
@@ -138,7 +141,7 @@ def main() -> int:
     for name in arguments.only:
         kind, started = ROWS[name], time.monotonic()
         try:
-            cells = measure(kind, arguments.seconds).cells()
+            cells = measure(kind, arguments.seconds, arguments.camera_cores or None).cells()
         except (EOFError, ConnectionError, AssertionError):  # a helper or the daemon has failed
             traceback.print_exc()
             cells, status = [""] * 6 + ["**Not measured**"], 1

@@ -24,7 +24,7 @@ class Frame(NamedTuple):
     """Whether it ended in an error, or was answered after its timeout."""
 
 
-def film(address: str, pipe: Connection) -> None:
+def film(address: str, max_cores: int | None, pipe: Connection) -> None:
     """Send frames until a message comes, and answer it with all of them.
 
     No frame waits for the one before it, so a daemon that stalls is charged for every frame of the
@@ -38,7 +38,7 @@ def film(address: str, pipe: Connection) -> None:
         frames.append(Frame(job.tag, ms, failed or ms > TIMEOUT_MS))
 
     with trilane.connect(address, name="camera", priority="high") as client:
-        model = client.load(MODEL, device="core", timeout_ms=TIMEOUT_MS)
+        model = client.load(MODEL, device="core", timeout_ms=TIMEOUT_MS, max_cores=max_cores)
         picture = random_inputs(model.inputs)
         model.run(picture, timeout_ms=None)
         pipe.send(None)

@@ -30,20 +30,26 @@ T = TypeVar("T")
 
 def options(description: str | None, **defaults: int | str) -> argparse.Namespace:
     """Parse the command line, which has a flag for each of these defaults."""
+    return _parser(description, defaults).parse_args()
+
+
+def _parser(description: str | None, defaults: Mapping[str, object]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     for name, default in defaults.items():
+        flag = name.replace("_", "-")
         parser.add_argument(
-            f"--{name}", type=type(default), default=default, help=f"default: {default}"
+            f"--{flag}", type=type(default), default=default, help=f"default: {default}"
         )
-    return parser.parse_args()
+    return parser
 
 
-def row_options(description: str | None, rows: Sequence[str], seconds: float) -> argparse.Namespace:
+def row_options(
+    description: str | None, rows: Sequence[str], seconds: float, **more: int
+) -> argparse.Namespace:
     """Parse the command line of a benchmark whose rows can be run one by one."""
-    parser = argparse.ArgumentParser(description=description)
+    parser = _parser(description, {"seconds": float(seconds), **more})
     names = f"any of: {', '.join(rows)}"
     parser.add_argument("--only", nargs="+", choices=rows, default=rows, metavar="ROW", help=names)
-    parser.add_argument("--seconds", type=float, default=seconds, help=f"default: {seconds}")
     return parser.parse_args()
 
 
