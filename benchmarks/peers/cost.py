@@ -26,7 +26,7 @@ PICTURE = np.random.default_rng(0).random(224 * 224 * 3, np.float32)
 HUGE = 15_000_000
 CLIENT_COUNTS = (2, 4, 8)
 _LEAD_S, _WINDOW_S = 0.02, 0.2
-_MAP = "map"
+_MAP, _MAP_ITEMS = "map", 1000
 
 
 def _identities(sides: Sequence[Side], x: Array) -> dict[str, Callable[[], object]]:
@@ -123,7 +123,7 @@ def most_per_second(sides: Sequence[Side], rounds: int) -> dict[str, Throughput]
         for side in sides
         for route, count in itertools.product(side.identities, CLIENT_COUNTS)
     ]
-    cases.append((f"{sides[0].name}, through `map`", sides[0], _MAP, 1))
+    cases.append((f"{sides[0].name}, through `map` of a list", sides[0], _MAP, 1))
     windows, best = defaultdict(list), dict[str, Throughput]()
     with contextlib.ExitStack() as stack:
         helpers = [stack.enter_context(Helper(_hammer)) for _ in range(max(CLIENT_COUNTS))]
@@ -156,13 +156,19 @@ def _hammer(pipe: Connection) -> None:
     while True:
         side, route, start, end = pipe.recv()
         if (side, route) not in loops and route == _MAP:
-            loops[side, route] = side.client().model("identity").map
+            loops[side, route] = partial(_map_in_lists, side.client().model("identity"))
         elif (side, route) not in loops:
             loops[side, route] = partial(map, side.call(route))
         before = time.process_time()
         ends = [time.monotonic() for _ in loops[side, route](_tiny_until(end))]
         spent_s = time.process_time() - before
         pipe.send((sum(start <= moment < end for moment in ends), len(ends), spent_s))
+
+
+def _map_in_lists(model: trilane.Model, items: Iterator[Array]) -> Iterator[object]:
+    """``map`` keeps more requests open for a list than for a generator, which might block."""
+    for item in items:
+        yield from model.map([item] * _MAP_ITEMS)
 
 
 def _tiny_until(end: float) -> Iterator[Array]:
