@@ -65,6 +65,7 @@ class Cores:
         self._speeds = {core: (speeds or {}).get(core, 0) for core in self.free}
         self.siblings = {core: (siblings or {}).get(core, ()) for core in self.free}
         self.best_grade = True, max(self._speeds.values())
+        self._best_appeal = True, True, True, self.best_grade[1]
         self.differ_in_speed = len(set(self._speeds.values())) > 1
         self.share_physical_cores = any(self.siblings.values())
         self._differ = self.differ_in_speed or self.share_physical_cores
@@ -96,8 +97,9 @@ class Cores:
     def take(self, request: int) -> int:
         """Give the best free core to a request."""
         free = self.free
-        uneven = self.loans or self.crowded or self._differ
-        if uneven and self._appeal(free[-1]) != (True, True, True, self.best_grade[1]):
+        top = free[-1]
+        may_be_beaten = self._differ or top in self.crowded or top in self.loans
+        if may_be_beaten and len(free) > 1 and self._appeal(top) != self._best_appeal:
             free.sort(key=self._appeal)
         core = free.pop()
         self.holders[core] = request

@@ -36,9 +36,12 @@ class IdHeap:
         ranks.pop(member, None)
         if not ranks:
             heap.clear()
+            self.lowest = math.inf
+        elif heap[0][1] == member:
+            heapq.heappop(heap)
+            while ranks.get((top := heap[0])[1]) != top[0]:
+                heapq.heappop(heap)
+            self.lowest = top[0]
         elif len(heap) > 2 * len(ranks) + 64:
             heap[:] = zip(ranks.values(), ranks, strict=True)
             heapq.heapify(heap)
-        while heap and ranks.get(heap[0][1]) != heap[0][0]:
-            heapq.heappop(heap)
-        self.lowest = heap[0][0] if heap else math.inf

@@ -45,15 +45,16 @@ class _Window:
 
     began: float = 0.0
     idle_s: Sequence[float] = ()
-    """Each CPU's count of idle time when it began. Time lent to helpers counts as idle."""
+    lent_s: float = 0.0
     run_s: float = 0.0
     wait_s: float = 0.0
 
-    def is_crowded(self, idle_s: Sequence[float], now: float) -> bool | None:
+    def is_crowded(self, idle_s: Sequence[float], lent_s: float, now: float) -> bool | None:
         """Judge by how long our workers had to wait, or if they hardly used it by its idle time."""
         length_s, wanted_s = now - self.began, self.run_s + self.wait_s
         if wanted_s > max(_PERIOD_S / 2, length_s / 5):
             return self.wait_s > 0.3 * wanted_s
+        length_s -= lent_s - self.lent_s  # Our helpers kept it from being idle.
         if length_s < _WINDOW_S:
             return None
         return any(new - old < length_s / 2 for new, old in zip(idle_s, self.idle_s, strict=False))
@@ -146,8 +147,8 @@ class Survey:
         crowded, idle_times = set(self._cores.crowded), usage.idle_times()
         for core, cpus in self._cpus.items():
             lent_s = self._loans.lent_s(core, now)
-            idle_s = [idle_times[cpu] + lent_s for cpu in cpus if cpu in idle_times]
-            if (verdict := self._windows[core].is_crowded(idle_s, now)) is not None:
-                self._windows[core] = _Window(now, idle_s)
+            idle_s = [idle_times[cpu] for cpu in cpus if cpu in idle_times]
+            if (verdict := self._windows[core].is_crowded(idle_s, lent_s, now)) is not None:
+                self._windows[core] = _Window(now, idle_s, lent_s)
                 (crowded.add if verdict else crowded.discard)(core)
         return frozenset(crowded)

@@ -26,6 +26,7 @@ from trilane.scheduler.io.loop import Loop
 MAX_BACKLOG = 100_000
 MAX_BACKLOG_FDS = 4096
 _PACKETS_PER_TURN = 32
+_SEND_FLAGS = DONT_WAIT | int(socket.MSG_NOSIGNAL)
 
 OnMessage: TypeAlias = Callable[[Incoming, Fd | None], None]
 OnEnd: TypeAlias = Callable[[TrilaneError | None], None]
@@ -49,7 +50,7 @@ class Connection(Generic[Incoming]):
         max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         self._loop = loop
-        self._fd = sock.fileno()
+        self._fd, self._send = sock.fileno(), sock.send
         self._channel = Channel(sock, decoder, SlowToCloseFd, max_message_bytes)
         self._handlers: tuple[OnMessage[Incoming], OnEnd] | None = on_message, on_end
         self._backlog: deque[tuple[bytes, Fd | None]] = deque()
@@ -119,7 +120,10 @@ class Connection(Generic[Incoming]):
     def _try_send(self, packet: bytes, fd: Fd | None) -> bool:
         """Send a packet, and return false if the peer has no room for it yet."""
         try:
-            self._channel.send_packet(packet, fd, DONT_WAIT)
+            if fd is None:  # This spares each request two calls.
+                self._send(packet, _SEND_FLAGS)
+            else:
+                self._channel.send_packet(packet, fd, DONT_WAIT)
         except BlockingIOError:
             return False
         except ConnectionError:

@@ -194,13 +194,13 @@ class Helpers:
                 self.recall(other, cores.intersection(other.borrowed), now)
 
     def _suits(self, core: int, entry: Entry) -> bool:
-        """Whether a helper would have a core to itself, and slow no equal request beside it."""
+        """Whether a helper on a core would slow no request of its priority or above beside it."""
         cores, request = self._cores, entry.request
         for sibling in cores.siblings[core]:
             holder = cores.holders.get(sibling, request.id)
             if holder != request.id and self._entries[holder].request.priority >= request.priority:
                 return False
-        return core not in cores.crowded
+        return True
 
     def room_under(self, cap: Cap) -> int:
         running = map(self._entries.__getitem__, self._cores.holders.values())

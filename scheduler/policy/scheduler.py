@@ -291,7 +291,8 @@ class Scheduler:
                 self._actions.append(events.PassOver(request.id, estimate.longest_s))
                 skipped += 1
             elif request.priority is not Priority.LOW or not self.helpers.lend_to_urgent(now):
-                self._make_room(entry, now)
+                if self._cores.helpers or request.cap or not self._cores.free:
+                    self._make_room(entry, now)
                 self._dequeue(entry)
                 backlog.deadlines.discard(request.id)
                 self.alarm = min(self.alarm, request.deadline)
@@ -303,13 +304,12 @@ class Scheduler:
         """Return the request that gets a core next, if there is one for it."""
         cores = self._cores
         for priority, backlog, lower in self._levels:
-            if not backlog.waiting:
-                continue
-            can_have_one = cores.free or (cores.helpers and self.helpers.yield_to(priority))
-            if not (can_have_one or any(map(_running_of, lower))):
-                return None
-            if entry := backlog.first(self._full_caps(priority) if backlog.caps else ()):
-                return entry
+            if backlog.waiting:
+                can_have_one = cores.free or (cores.helpers and self.helpers.yield_to(priority))
+                if not (can_have_one or any(map(_running_of, lower))):
+                    return None
+                if entry := backlog.first(self._full_caps(priority) if backlog.caps else ()):
+                    return entry
         return None
 
     @property
@@ -386,7 +386,6 @@ class Scheduler:
         cores = self._cores
         cores.crowded = crowded
         self._fire_alarms(now)
-        self.helpers.check(now)
         for entry in self._running if cores.helpers else ():
             self.helpers.clear_better_than(entry, now)
         self._announce_moves(move_to_better_cores(cores, self._running, now), now)

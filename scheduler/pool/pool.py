@@ -75,7 +75,12 @@ class Pool:
     # The policy's decisions.
 
     def _start(self, start: policy.Start, now: float) -> None:
-        self._assign(start.request, start.core, now)
+        request, core = start.request, start.core
+        if (worker := self.lanes.ready_for(request, core)) and not self._cores.loans:
+            self.assigned[request.id], worker.request, worker.core = worker, request, core
+            self._run(worker, request, now)  # This is all that ``_assign`` would come to.
+        else:
+            self._assign(request, core, now)
 
     def _suspend(self, suspend: policy.Suspend, now: float) -> None:
         self.assigned[suspend.id].place(None, now)
@@ -270,11 +275,8 @@ class Pool:
         worker.place(core, now)
         if request is None or core is None or now >= request.deadline:
             return
-        if worker.state is IDLE and (model := worker.models.get(request.model)):
-            wish = model.wish_for(request.inputs) if model.wishes else 1
-            worker.order(events.Run(worker.id, request.id, wish), now)
-            if wish > 1:
-                self.for_policy.append(policy.Wished(request.id, wish))
+        if worker.state is IDLE and request.model in worker.models:
+            self._run(worker, request, now)
             return
         self.settled = False
         model = self.models.of(request.model)
@@ -286,6 +288,12 @@ class Pool:
             self.for_policy.append(policy.Failed(request.id, model.last_crash))
         elif worker.state is IDLE:
             worker.load(model, now)
+
+    def _run(self, worker: Worker, request: policy.Request, now: float) -> None:
+        model, wish = worker.models[request.model], 1
+        if model.wishes and (wish := model.wish_for(request.inputs)) > 1:
+            self.for_policy.append(policy.Wished(request.id, wish))
+        worker.order(events.Run(worker.id, request.id, wish), now)
 
     def _replace(self, worker: Worker, now: float) -> None:
         """Terminate a worker. If a request was waiting for it, assign that request to another."""

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import bisect
 import logging
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from itertools import groupby
-from operator import itemgetter
+from functools import partial
+from operator import attrgetter
 from typing import TypeVar
 
 from msgspec import Struct, field
@@ -27,7 +27,7 @@ _Key = TypeVar("_Key", bound=tuple[object, ...])
 _Row = TypeVar("_Row")
 _Kind = tuple[Client, ModelRef | None, int, RequestStatus]
 
-_BATCH = 16
+_BATCH = 32
 RECENT = 32
 MAX_USAGE_ROWS = 256
 MAX_LATENCY_ROWS = 64
@@ -36,6 +36,8 @@ MAX_LINGERING = 512
 _MAX_COUNT = 2**62  # Clients choose what is added, and msgpack's integers end at 2**64.
 BOUNDS_MS = tuple(round(2 ** (step / 4), 5) for step in range(-16, 69))
 """The upper ends of the latency buckets, from 1/16 ms to two minutes. One more has no end."""
+_bucket_of = partial(bisect.bisect_left, [ms / 1000 for ms in BOUNDS_MS])
+_counted_of = attrgetter("run_s", "queue_s", "paused_s", "helper_s", "preemptions_caused")
 
 
 class RequestRow(Struct, gc=False):
@@ -101,11 +103,11 @@ class LatencyRow(Struct):
 
 
 def describe_request(
-    client: Client, submit: Submit, model: int | None, status: RequestStatus, timings: Timings
+    client: int, submit: Submit, model: int | None, status: RequestStatus, timings: Timings
 ) -> RequestRow:
     return RequestRow(
         submit.request,
-        client.id,
+        client,
         model,
         PRIORITY_NAMES[submit.priority],
         STATUS_NAMES[status],
@@ -136,14 +138,17 @@ class Counters:
         self._logs_requests = log.isEnabledFor(logging.DEBUG)
         self.submitted = 0
         self.preemptions = 0
-        self._uncounted: list[tuple[_Kind, Submit, Timings]] = []
+        self._uncounted: defaultdict[_Kind, list[Timings]] = defaultdict(list)
+        self._room = _BATCH
         self.outcomes = dict.fromkeys(OUTCOME_NAMES, 0)
         self.usage: dict[tuple[int, str, str], UsageRow] = {}
         """Here, in ``streams`` and in ``model_latency``, the least recently active row is first."""
         self.streams: dict[tuple[int, str, str, str, str], StreamRow] = {}
         self.latency = {priority: LatencyRow(priority) for priority in PRIORITY_NAMES}
         self.model_latency: dict[tuple[str, str], LatencyRow] = {}
-        self.recent_requests: deque[RequestRow] = deque(maxlen=RECENT)
+        self._recent: deque[tuple[int, Submit, int | None, RequestStatus, Timings]] = deque(
+            maxlen=RECENT
+        )
         self.departed: deque[Client] = deque()
         self.lingering: deque[Client] = deque(maxlen=MAX_LINGERING)
         """Those that left before the recent ones, and had memory in a worker when last checked."""
@@ -156,12 +161,18 @@ class Counters:
         status: RequestStatus,
         timings: Timings,
     ) -> None:
-        """Note a request's outcome. Counting them in batches costs a third as much."""
+        """Note a request's outcome. Counting like ones together costs a third as much."""
         if self._logs_requests:
             log.debug("request %d of app %r: %r, %s", submit.request, client.name, status, timings)
-        self._uncounted.append(((client, ref, submit.priority, status), submit, timings))
-        if len(self._uncounted) >= _BATCH:
+        self._recent.append((client.id, submit, ref.model.id if ref else None, status, timings))
+        self._uncounted[client, ref, submit.priority, status].append(timings)
+        self._room -= 1
+        if not self._room:
             self.flush()
+
+    def recent_requests(self) -> list[RequestRow]:
+        """Describe the requests that ended last, the latest first."""
+        return [describe_request(*ended) for ended in reversed(self._recent)]
 
     def record_stream(self, client: Client, counts: StreamCounts) -> None:
         key = client.peer.uid, client.name, counts.name, counts.model
@@ -183,32 +194,31 @@ class Counters:
         self.lingering.extend(c for c in older if c.freed_bytes < c.allocated_bytes)
 
     def flush(self) -> None:
-        """Bring the counts up to date. A run of like requests needs one lookup of its rows."""
-        for (client, ref, priority, status), like in groupby(self._uncounted, itemgetter(0)):
-            model = ref.model.id if ref else None
+        """Bring the counts up to date."""
+        for (client, ref, priority, status), like in self._uncounted.items():
             usage_key = client.peer.uid, client.name, PRIORITY_NAMES[priority]
-            usage, times_ms = _touch(self.usage, usage_key, UsageRow, MAX_USAGE_ROWS), []
-            for _, submit, timings in like:
-                row = describe_request(client, submit, model, status, timings)
-                self.recent_requests.append(row)
-                usage.run_ms += row.run_ms
-                usage.helper_ms += row.helper_ms
-                usage.queue_ms += row.queue_ms
-                usage.paused_ms += row.paused_ms
-                usage.preemptions_caused += timings.preemptions_caused
-                times_ms.append(row.queue_ms + row.run_ms + row.paused_ms)
-            self.outcomes[row.status] += len(times_ms)
-            setattr(usage, row.status, getattr(usage, row.status) + len(times_ms))
+            usage = _touch(self.usage, usage_key, UsageRow, MAX_USAGE_ROWS)
+            run_s, queue_s, paused_s, helper_s, caused = zip(*map(_counted_of, like), strict=True)
+            usage.run_ms += sum(run_s) * 1000
+            usage.queue_ms += sum(queue_s) * 1000
+            usage.paused_ms += sum(paused_s) * 1000
+            usage.helper_ms += sum(helper_s) * 1000
+            usage.preemptions_caused += sum(caused)
+            self.outcomes[name := STATUS_NAMES[status]] += len(like)
+            setattr(usage, name, getattr(usage, name) + len(like))
             if ref and status is RequestStatus.FINISHED:
-                self._time(row.priority, ref.name, times_ms)
+                times_s = list(map(sum, zip(run_s, queue_s, paused_s, strict=True)))
+                self._time(PRIORITY_NAMES[priority], ref.name, times_s)
         self._uncounted.clear()
+        self._room = _BATCH
 
-    def _time(self, priority: str, model: str, times_ms: list[float]) -> None:
+    def _time(self, priority: str, model: str, times_s: list[float]) -> None:
         own = _touch(self.model_latency, (priority, model), LatencyRow, MAX_LATENCY_ROWS)
+        buckets = Counter(map(_bucket_of, times_s)).items()
         for latency in (own, self.latency[priority]):
-            latency.sum_ms += sum(times_ms)
-            for ms in times_ms:
-                latency.counts[bisect.bisect_left(BOUNDS_MS, ms)] += 1
+            latency.sum_ms += sum(times_s) * 1000
+            for bucket, count in buckets:
+                latency.counts[bucket] += count
 
 
 def _touch(rows: dict[_Key, _Row], key: _Key, make: Callable[..., _Row], most: int) -> _Row:

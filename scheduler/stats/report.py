@@ -89,7 +89,7 @@ class Stats:
                 "priorities": counters.latency,
                 "models": list(reversed(counters.model_latency.values())),
             },
-            "requests": [*self._open_requests(now), *reversed(counters.recent_requests)],
+            "requests": [*self._open_requests(now), *counters.recent_requests()],
             "bursts": [
                 self._describe_burst(request) for request in broker.requests.bursts.values()
             ],
@@ -116,7 +116,7 @@ class Stats:
             request = self._open[request_id]
             progress = self._policy.progress(request_id, now)
             yield rows.describe_request(
-                request.client, request.submit, request.ref.model.id, *progress
+                request.client.id, request.submit, request.ref.model.id, *progress
             )
 
     def _sample(self, now: float) -> None:

@@ -229,10 +229,9 @@ class Fifo(Scheduler):
         seen.borrowed, seen.most_cores = action.cores, max(seen.most_cores, 1 + len(action.cores))
 
     def suits(self, core, seen):
-        """Whether a helper there would be alone, and beside no request that it may not slow."""
+        """Whether a helper there would be beside no request that it may not slow."""
         beside = [s for s in self.having("running") if s.core in self.allocator.siblings[core]]
-        slows = any(other is not seen and other.priority >= seen.priority for other in beside)
-        return not slows and core not in self.allocator.crowded
+        return all(other is seen or other.priority < seen.priority for other in beside)
 
     def check_placement(self):
         """No request that has settled is on a worse core than a free one, or a lower one's."""
