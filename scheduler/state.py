@@ -37,6 +37,7 @@ class Client:
     models: dict[int, ModelRef] = field(default_factory=dict)
     failed_loads: dict[int, Failure] = field(default_factory=dict)
     requests: dict[int, OpenRequest] = field(default_factory=dict)
+    is_urgent: bool = False  # It has made a HIGH request, so its direct connections are hurried.
     gone: bool = False
     at_fault: bool = False
     total_requests: int = 0

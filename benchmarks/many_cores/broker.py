@@ -19,12 +19,13 @@ from trilane.runtime.protocol.client import MAX_BUNDLE
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.dispatcher import Dispatcher, Event
 from trilane.scheduler.frontend import convoys
+from trilane.scheduler.io.loop import SLICE_S
 from trilane.scheduler.policy import events as policy
 from trilane.scheduler.policy.scheduler import Scheduler
 from trilane.scheduler.pool import events as pool
 
-_SOCKETS_PER_TURN, _FRAMES_PER_TURN = 64, 16
-"""As in the daemon's loop: the sockets that epoll reports at once, and the frames from ZeroMQ."""
+_SOCKETS_PER_TURN = 64
+"""As in the daemon's loop, this is how many sockets epoll reports at once."""
 _SIGNALS = pool.Stop, pool.Continue, pool.Pin
 
 
@@ -58,6 +59,9 @@ class Broker:
         self._calls: dict[int, Call] = {}
         self._ids = itertools.count(1)
         self._ready: deque[Callable[[], None]] = deque()
+        self._urgent: deque[Callable[[], None]] = deque()
+        """The packets of HIGH clients and workers, which wait for a slice of the turn at most."""
+        self._looks_at = 0.0
         self._bundles: deque[list[Call]] = deque()
         self._outbox: dict[int, list[Call]] = defaultdict(list)
         self._is_awake, self._left_in_turn, self._rings_at = False, 0, math.inf
@@ -70,12 +74,15 @@ class Broker:
     # What arrives.
 
     def post(self, event: Event) -> None:
-        self._ready.append(lambda: (self._charge_packet(), self._decide(event)))
+        worker = self._dispatcher.pool.lanes.by_id.get(getattr(event, "worker", 0))
+        queue = self._urgent if worker and worker.lane is Priority.HIGH else self._ready
+        queue.append(lambda: (self._charge_packet(), self._decide(event)))
         self._wake()
 
     def submit(self, call: Call) -> None:
         """Take a request on a direct connection."""
-        self._ready.append(lambda: self._read([call]))
+        queue = self._urgent if call.priority is Priority.HIGH else self._ready
+        queue.append(lambda: self._read([call]))
         self._wake()
 
     def submit_bundle(self, calls: list[Call]) -> None:
@@ -99,7 +106,11 @@ class Broker:
 
     def _step(self) -> None:
         """Read one packet, or end the turn. Its effects follow as the time is spent."""
-        if self._left_in_turn:
+        looks = not self._left_in_turn or self._clock.now > self._looks_at
+        if looks and self._urgent:
+            self._urgent.popleft()()
+        elif self._left_in_turn:
+            self._looks_at = self._clock.now + SLICE_S if looks else self._looks_at
             self._left_in_turn -= 1
             self._ready.popleft()()
         elif not self._end_turn():
@@ -120,18 +131,16 @@ class Broker:
                 self._send_outcomes(calls[start : start + MAX_BUNDLE])
         self._outbox.clear()
         self._left_in_turn = min(len(self._ready), _SOCKETS_PER_TURN)
-        self._is_awake = bool(self._left_in_turn or self._spent_s or self._effects)
+        self._is_awake = bool(self._left_in_turn or self._urgent or self._spent_s or self._effects)
         if not self._is_awake and (alarm := self._dispatcher.next_alarm()) < self._rings_at:
             self._rings_at = alarm
             self._clock.at(alarm, self._ring, alarm)
         return self._is_awake
 
-    def _read_bundle(self, frames: int = _FRAMES_PER_TURN) -> None:
-        self._read(self._bundles.popleft())
-        if self._bundles and frames > 1:
-            self._ready.appendleft(lambda: self._read_bundle(frames - 1))
-            self._left_in_turn += 1
-        elif self._bundles:
+    def _read_bundle(self) -> None:
+        while self._bundles and self._spent_s < SLICE_S:
+            self._read(self._bundles.popleft())
+        if self._bundles:
             self._ready.append(self._read_bundle)
 
     def _read(self, calls: list[Call]) -> None:

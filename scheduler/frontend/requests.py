@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from trilane.runtime.config.settings import Settings
-from trilane.runtime.constraints import RequestStatus
+from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError, UnavailableError
 from trilane.runtime.protocol.client import Failure, Outcome, Submit
 from trilane.scheduler.cores import Cores
@@ -24,6 +24,7 @@ from trilane.scheduler.state import Client, Convoy, OpenRequest
 from trilane.scheduler.stats.counters import Counters
 
 _FINISHED, _CANCELLED = RequestStatus.FINISHED, RequestStatus.CANCELLED
+_HIGH = Priority.HIGH
 
 
 class Requests:
@@ -58,6 +59,10 @@ class Requests:
     def submit(self, client: Client, submit: Submit) -> None:
         if request := self._open(client, submit):
             self._schedule(request)
+            if submit.priority is _HIGH and not client.is_urgent:
+                client.is_urgent = True
+                for connection in client.direct.values():
+                    connection.hurry()
 
     def submit_bundle(self, client: Client, submits: Sequence[Submit]) -> None:
         """Open each request in turn, and join runs of like ones into convoys."""

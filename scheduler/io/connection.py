@@ -69,6 +69,11 @@ class Connection(Generic[Incoming]):
         if len(self._backlog) > MAX_BACKLOG or self.backlog_fds > MAX_BACKLOG_FDS:
             self._give_up(ResourceExhaustedError("too many answers were left unread."))
 
+    def hurry(self) -> None:
+        """Have its messages read ahead of others while the broker is busy."""
+        if self._handlers is not None:
+            self._loop.hurry(self._fd)
+
     def drain(self) -> None:
         """Handle every message that has arrived. The socket's buffer holds a few hundred."""
         for _ in range(1024):

@@ -13,8 +13,8 @@ from trilane.runtime.system import linux
 from trilane.scheduler.heap import IdHeap
 
 _NEVER = 2.0**32  # A later time, in seconds, would overflow the kernel's.
-_SLICE_S = 0.0002
-"""Work that is spread takes about this long in each turn."""
+SLICE_S = 0.0002
+"""Work that is spread takes about this long in each turn, and urgent input waits as long."""
 _STRETCH_S, _NAP_S = 0.0007, 0.00007
 """After such a stretch of work the loop naps, unless there is input. Nothing preempts the broker
 between the kernel's ticks, so the threads that carry requests to it could not run on its CPU."""
@@ -28,6 +28,8 @@ class Loop:
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
+        self._urgent = select.epoll()
+        self._hurried: set[int] = set()
         self._handlers: dict[int, Callable[[int], object]] = {}
         self._timers = IdHeap()
         self._callbacks: dict[int, Callable[[], None]] = {}
@@ -42,6 +44,12 @@ class Loop:
         self._epoll.register(fd, select.EPOLLIN)
         self._handlers[fd] = handler
 
+    def hurry(self, fd: int) -> None:
+        """Let a watched descriptor's input go ahead of the rest of a long turn."""
+        if fd in self._handlers and fd not in self._hurried:
+            self._hurried.add(fd)
+            self._urgent.register(fd, select.EPOLLIN)
+
     def watch_writes(self, fd: int, wanted: bool) -> None:
         if fd in self._handlers:
             self._epoll.modify(fd, select.EPOLLIN | (select.EPOLLOUT if wanted else 0))
@@ -51,6 +59,9 @@ class Loop:
         if self._handlers.pop(fd, None) is None:
             return False
         self._epoll.unregister(fd)
+        if fd in self._hurried:
+            self._hurried.remove(fd)
+            self._urgent.unregister(fd)
         return True
 
     def call_later(self, delay_s: float, callback: Callable[[], None]) -> int:
@@ -65,7 +76,7 @@ class Loop:
 
     def spread(self, steps: Iterator[object]) -> None:
         """Run a generator to its end: a few steps now, and a few in each later turn."""
-        until = time.monotonic() + _SLICE_S
+        until = time.monotonic() + SLICE_S
         for _ in steps:
             if time.monotonic() > until:
                 self.call_later(0, lambda: self.spread(steps))
@@ -83,11 +94,23 @@ class Loop:
                 self._ring_at(now + _NAP_S)
             else:
                 timeout = 0
-        for fd, mask in self._epoll.poll(timeout, 64):
-            if handler := self._handlers.get(fd):
-                handler(mask)
+        if len(ready := self._epoll.poll(timeout, 64)) > 1:
+            self._handle_many(ready)
+        elif ready and (handler := self._handlers.get(ready[0][0])):
+            handler(ready[0][1])
         if not timeout:
             self._fire_timers()
+
+    def _handle_many(self, ready: list[tuple[int, int]]) -> None:
+        handlers, look_at = self._handlers, time.monotonic() + SLICE_S
+        for fd, mask in ready:
+            if time.monotonic() > look_at:
+                for urgent, _ in self._urgent.poll(0, 8):
+                    if handler := handlers.get(urgent):
+                        handler(select.EPOLLIN)
+                look_at = time.monotonic() + SLICE_S
+            if handler := handlers.get(fd):
+                handler(mask)
 
     def _needs_a_nap(self, now: float) -> bool:
         """Whether work has been due in every turn for a while. The next call starts afresh."""
@@ -114,4 +137,5 @@ class Loop:
     def close(self) -> None:
         self._handlers.clear()
         self._epoll.close()
+        self._urgent.close()
         os.close(self._clock)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 import zmq
 
-from trilane.scheduler.io.loop import Loop
+from trilane.scheduler.io.loop import SLICE_S, Loop
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-_FRAMES_PER_TURN = 16
 
 
 class ZmqReader:
@@ -36,7 +36,8 @@ class ZmqReader:
         """
         if self._behind:
             return
-        for _ in range(_FRAMES_PER_TURN):
+        until = time.monotonic() + SLICE_S
+        while time.monotonic() < until:
             if not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
                 return
             self._on_frame(self._socket.recv())

@@ -9,6 +9,7 @@ from collections.abc import Container, Iterator
 from msgspec import Struct
 
 from trilane.runtime.constraints import RequestStatus
+from trilane.scheduler.cores import Claim
 from trilane.scheduler.heap import IdHeap
 from trilane.scheduler.policy.estimates import Estimate, Estimates
 from trilane.scheduler.policy.events import Cap, Request, Timings
@@ -38,6 +39,7 @@ class Entry(Struct, gc=False):
     kill_at: float = math.inf
     estimate: Estimate | None = None  # It has one if it has a deadline, and had to queue.
     wish: int = 1
+    claim: Claim = Claim.NONE  # It is that of its helpers.
     borrowed: tuple[int, ...] = ()
     borrowed_at: float = 0.0
 

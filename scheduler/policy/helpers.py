@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 from trilane.runtime.constraints import Priority
 from trilane.scheduler.cores import Claim, Cores, Grade, Helper
@@ -15,6 +17,8 @@ DELAY_S = 0.001
 """A core that a request has left is lent only after this long, as the next one often follows."""
 
 _CLAIMS = Claim.LOW_HELPER, Claim.MID_HELPER, Claim.HIGH_HELPER
+_Offer: TypeAlias = tuple[int, Entry | None]
+"""A core, and the request that would lose it."""
 
 
 class Helpers:
@@ -36,23 +40,27 @@ class Helpers:
         self._decide, self._suspend = decide, suspend
         self.wishers: dict[int, Entry] = {}
         """The started requests that could use more than one core."""
-        self._urgent: set[int] = set()
+        self._urgent: dict[int, Entry] = {}
         self._borrowers: dict[int, Entry] = {}
         self.due_at = math.inf
         """When ``lend`` should be called next."""
 
     def wish(self, entry: Entry, cores: int, now: float) -> None:
+        """Note a wish. A burst is mostly idle, so its claim is the weakest."""
         entry.wish = max(entry.wish, cores)
+        entry.claim = (
+            Claim.BURST_HELPER if entry.request.is_burst else _CLAIMS[entry.request.priority]
+        )
         self.wishers[entry.request.id], self.due_at = entry, now
-        if claim_of(entry.request) is Claim.HIGH_HELPER:
-            self._urgent.add(entry.request.id)
+        if entry.claim is Claim.HIGH_HELPER:
+            self._urgent[entry.request.id] = entry
 
     def core_left(self, entry: Entry, has_ended: bool, now: float) -> None:
         """Note that a request has lost its core, and so its helpers too."""
         self.recall(entry, entry.borrowed, now)
         if has_ended:
             self.wishers.pop(entry.request.id, None)
-            self._urgent.discard(entry.request.id)
+            self._urgent.pop(entry.request.id, None)
         self.due_at = min(self.due_at, now + DELAY_S) if self.wishers else math.inf
 
     # Taking cores back.
@@ -99,13 +107,11 @@ class Helpers:
 
     def _recall_one(self, borrowers: list[Entry], to_beat: Grade, now: float) -> None:
         """Free the best of these requests' borrowed cores, if its grade beats a given one."""
-        if to_beat == self._cores.best_grade:
-            return
-        grade, best = self._cores.grade, None
-        for entry in sorted(borrowers, key=lambda e: (claim_of(e.request), -len(e.borrowed))):
-            if grade(core := max(entry.borrowed, key=grade)) > to_beat:
-                to_beat, best = grade(core), (entry, core)
-            if to_beat == self._cores.best_grade:
+        cores, best = self._cores, None
+        for entry in sorted(borrowers, key=_strength) if to_beat < cores.best_grade else ():
+            if cores.grade(core := max(entry.borrowed, key=cores.grade)) > to_beat:
+                to_beat, best = cores.grade(core), (entry, core)
+            if to_beat == cores.best_grade:
                 break
         if best:
             self.recall(best[0], best[1:], now)
@@ -115,68 +121,61 @@ class Helpers:
 
     def lend_to_urgent(self, now: float) -> bool:
         """Serve HIGH wishes, which come before LOW requests. Return whether any got a core."""
-        return bool(self._urgent) and self._serve(self._urgent, now)
+        return bool(self._urgent) and self._serve(self._urgent.values(), now)
 
     def lend(self, now: float) -> None:
         cores = self._cores
         if cores.free or cores.helpers or (self._urgent and self._low.running):
-            while self._serve(self.wishers, now):
+            while self._serve(self.wishers.values(), now):
                 pass
         self.due_at = math.inf
 
-    def _serve(self, wishers: Iterable[int], now: float) -> bool:
+    def _serve(self, wishers: Iterable[Entry], now: float) -> bool:
         """Find cores for the strongest claim that can have some, and say if there was one."""
-        entries = map(self.wishers.__getitem__, wishers)
-        needy = [e for e in entries if e.status is RUNNING and len(e.borrowed) + 1 < e.wish]
-        needy.sort(key=lambda e: (-claim_of(e.request), len(e.borrowed), e.request.id))
-        for entry in needy:
+        needy = [e for e in wishers if e.status is RUNNING and len(e.borrowed) + 1 < e.wish]
+        for entry in sorted(needy, key=_strength, reverse=True):
             if entry.pending_outcome is None:
                 offers = self._offers_for(entry)
-                if self._take(entry, offers, now):
-                    return True
-                if not offers:  # There are none for those after it either.
+                if (first := next(offers, None)) is None:  # Nor are there any for weaker ones.
                     break
+                if self._take(entry, itertools.chain([first], offers), now):
+                    return True
         return False
 
-    def _offers_for(self, entry: Entry) -> list[tuple[int, Entry | None]]:
-        """List the cores that a request's claim reaches, in order, and whom each is taken from."""
-        cores, claim = self._cores, claim_of(entry.request)
-        offers: list[tuple[int, Entry | None]] = [(core, None) for core in cores.open_to(claim)]
-        ranked = [
-            (its_claim, -place, core, other)
-            for other in self._borrowers.values()
-            if (its_claim := claim_of(other.request)) <= claim and other is not entry
-            for place, core in enumerate(other.borrowed)
-            if its_claim < claim or place > len(entry.borrowed)
-        ]
-        offers += [(core, other) for *_, core, other in sorted(ranked)]
+    def _offers_for(self, entry: Entry) -> Iterator[_Offer]:
+        """Yield the cores that a request's claim reaches, those with the weakest use first."""
+        cores, claim, borrowers = self._cores, entry.claim, self._borrowers.values()
+        yield from ((core, None) for core in cores.open_to(claim))
+        yield from _borrowed_by([other for other in borrowers if other.claim < claim], 0)
         if claim > Claim.LOW_WORK and self._low.running:
-            running = [self._entries[i] for i in sorted(cores.holders.values(), reverse=True)]
-            low = [e for e in running if e.backlog is self._low and e.pending_outcome is None]
-            free = [offer for offer in offers if not _is_urgent(offer[1])]
-            victims = [(e.core, e) for e in low if cores.loan_claim(e.core) < claim]
-            offers = [*free, *victims, *offers[len(free) :]]
-        return offers
+            for request in sorted(cores.holders.values(), reverse=True):
+                other = self._entries[request]
+                is_victim = other.backlog is self._low and other.pending_outcome is None
+                if is_victim and cores.loan_claim(other.core) < claim:
+                    yield other.core, other
+        kept = len(entry.borrowed) + 1
+        richer = [e for e in borrowers if e.claim is claim and len(e.borrowed) > kept]
+        yield from _borrowed_by(richer, kept)
 
-    def _take(self, entry: Entry, offers: list[tuple[int, Entry | None]], now: float) -> bool:
+    def _take(self, entry: Entry, offers: Iterable[_Offer], now: float) -> bool:
         """Take the offers that suit a request, up to its wish and its cap."""
-        cap, claim = entry.request.cap, claim_of(entry.request)
+        cap, claim = entry.request.cap, entry.claim
         room = self.room_under(cap) if cap else math.inf
-        taken: list[tuple[int, Entry | None]] = []
+        taken: list[_Offer] = []
         losses = Counter[int]()
         for core, other in offers:
             count = len(entry.borrowed) + len(taken)
-            if count + 1 >= entry.wish:
-                break
             is_new = other is None or other.request.cap != cap
             if (is_new and room <= 0) or not self._suits(core, entry):
                 continue
-            if other and claim_of(other.request) is claim:
+            if other and other.claim is claim:
                 if len(other.borrowed) - losses[other.request.id] <= count + 1:
                     continue
                 losses[other.request.id] += 1
             taken.append((core, other))
             room -= is_new
+            if count + 2 == entry.wish:
+                break
         self._clear(taken, entry, now)
         for core, _ in taken:
             self._cores.help(core, Helper(entry.request.id, claim))
@@ -184,7 +183,7 @@ class Helpers:
             self._announce(entry, (*entry.borrowed, *(core for core, _ in taken)), now)
         return bool(taken)
 
-    def _clear(self, taken: list[tuple[int, Entry | None]], newcomer: Entry, now: float) -> None:
+    def _clear(self, taken: list[_Offer], newcomer: Entry, now: float) -> None:
         """Recall the helpers, and suspend the requests, that are on these cores."""
         cores = {core for core, _ in taken}
         for other in {other.request.id: other for _, other in taken if other}.values():
@@ -215,14 +214,18 @@ class Helpers:
         self._decide(Lend(entry.request.id, cores))
 
 
-def claim_of(request: Request) -> Claim:
-    """Return the claim of a request's helpers. A burst is mostly idle, so it has the weakest."""
-    return Claim.BURST_HELPER if request.is_burst else _CLAIMS[request.priority]
+def _strength(entry: Entry) -> tuple[int, int, int]:
+    """Sort by claim, and among equal claims put those with fewer helpers, then older ones, last."""
+    return entry.claim, -len(entry.borrowed), -entry.request.id
 
 
-def _is_urgent(entry: Entry | None) -> bool:
-    return entry is not None and claim_of(entry.request) is Claim.HIGH_HELPER
+def _borrowed_by(borrowers: list[Entry], kept: int) -> Iterator[_Offer]:
+    """Offer borrowed cores, beyond so many of each request, so as to leave the rest even."""
+    places = [
+        (e.claim, -n, core, e) for e in borrowers for n, core in enumerate(e.borrowed) if n >= kept
+    ]
+    return ((core, entry) for *_, core, entry in sorted(places))
 
 
 def _yields(borrower: Entry, priority: Priority) -> bool:
-    return priority > Priority.LOW or not _is_urgent(borrower)
+    return priority > Priority.LOW or borrower.claim < Claim.LOW_WORK

@@ -121,15 +121,9 @@ class WarmUps:
             for _ in range(missing - len(members)):
                 self._lanes.add(lane)
         cold = (worker for worker in members if worker.is_unused and model.id not in worker.models)
-        return [
-            worker for worker in cold if worker is members[-1] or self._is_covered(worker, members)
-        ]
-
-    def _is_covered(self, worker: Worker, members: list[Worker]) -> bool:
-        """Whether other workers have this one's models, as far as they are going to get them."""
-        others = [other for other in members if other is not worker and not other.preparing]
-        short = (m.id for m in worker.models.values() if Target(m, worker.lane) in self.cold)
-        return all(any(model in other.models for other in others) for model in short)
+        holders = Counter(m for worker in members if not worker.preparing for m in worker.models)
+        short = {m.id for m, its_lane in self.cold if its_lane is lane and holders[m.id] == 1}
+        return [w for w in cold if w is members[-1] or short.isdisjoint(w.models)]
 
     def _progresses(self, target: Target) -> bool:
         """Whether a warm-up is under way, or waits only for what is known to be brief."""

@@ -139,6 +139,8 @@ class WorkerProcess(Child):
         elif isinstance(reply, messages.Wish):
             self._notify(events.Wished(self._worker, -(-reply.cpus // self._cpus_per_core)))
         elif isinstance(reply, messages.Ready):
+            if self.priority is Priority.HIGH and self.connection:
+                self.connection.hurry()
             if self._loan_table:
                 self.send(messages.Spread(self._worker), self._loan_table)
             self._notify(events.Ready(self._worker))

@@ -87,12 +87,12 @@ class Daemon:
     def connect(self, **options):
         return self._stack.enter_context(trilane.connect(self.address, **options))
 
-    def stats(self):
+    def stats(self, question=b"stats"):
         """As any other program would read them."""
         with zmq.Context() as context, context.socket(zmq.REQ) as sock:
             sock.linger, sock.rcvtimeo = 0, PATIENCE_S * 1000
             sock.connect(f"ipc://{self.address}/stats")
-            sock.send(b"stats")
+            sock.send(question)
             return msgpack.unpackb(sock.recv())
 
     def processes(self):
@@ -200,6 +200,6 @@ def at_rest(daemon):
     def steady():
         with contextlib.suppress(psutil.NoSuchProcess):
             first = holdings(daemon)
-            return not first["memfds"] and first == holdings(daemon) and first
+            return set(first["memfds"]) <= {"trilane-loans"} and first == holdings(daemon) and first
 
     return until(steady, "the daemon is at rest")

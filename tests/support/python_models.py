@@ -151,3 +151,23 @@ def leak():
 def whoami():
     """Answers with its worker's process id."""
     return lambda _: np.array([os.getpid()])
+
+
+def scripted():
+    """Logs the number that it is given, does a deed of test_convoys.py, and returns the number."""
+    log = os.open(os.environ["SCRIPTED_LOG"], os.O_WRONLY | os.O_APPEND)
+
+    def run(given):
+        number, deed = given.tolist()
+        os.write(log, b"%d " % number)
+        if deed == 1:
+            fcntl.flock(log, fcntl.LOCK_SH)
+        elif deed == 2:
+            raise ValueError("as it was told")
+        elif deed == 3:
+            os._exit(1)
+        return given if deed == 4 else given[:1]
+
+    return Function(
+        run, [TensorSpec("given", [2], "int64")], [TensorSpec("number", [None], "int64")]
+    )

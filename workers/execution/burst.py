@@ -23,9 +23,11 @@ from trilane.workers.execution.surplus import LONG_RUN_S
 class Burst:
     """The worker's end of a burst. It checks the segments, which come from the client."""
 
-    def __init__(self, channel: BurstChannel, segments: Mapping[int, Segment]) -> None:
+    def __init__(
+        self, channel: BurstChannel, segments: Mapping[int, Segment], count_cpus: Callable[[], int]
+    ) -> None:
         self._ring, self._done = _eventfd(segments[channel.ring]), _eventfd(segments[channel.done])
-        self._polls = channel.polls
+        self._polls, self._count_cpus = channel.polls, count_cpus
         self._block = segments[channel.control].mapping
         if isinstance(segments[channel.control], Imported) or len(self._block) < control_block.SIZE:
             raise InvalidArgumentError(
@@ -51,7 +53,8 @@ class Burst:
         poller = select.poll()
         for fd in (ring, command_fd):
             poller.register(fd, select.POLLIN)
-        runs, written, awake_until = 0, None, math.inf if self._polls else 0.0
+        runs, written, written_cpus = 0, None, 0
+        awake_until = math.inf if self._polls else 0.0
         self._write_outcome(Outcome(0, RequestStatus.RUNNING))
         control_block.REPORT.pack_into(block, 0, runs, 0, 0, self._serial, self._length, 0)
         os.eventfd_write(done, 1)
@@ -69,9 +72,9 @@ class Burst:
                 result: tuple[Output, ...] | Failure = run()[0]
             except Exception as error:
                 result = failure_of(error)
-            if result is not written:
-                written = result
-                self._write_outcome(_outcome(result))
+            if (cpus := self._count_cpus()) != written_cpus or result is not written:
+                written, written_cpus = result, cpus
+                self._write_outcome(_outcome(result, cpus))
             runs, ended = runs + 1, time.monotonic()
             control_block.REPORT.pack_into(
                 block, 0, runs, started, ended, self._serial, self._length, 0
@@ -95,7 +98,7 @@ def _eventfd(segment: Segment) -> int:
     return segment.fd.number
 
 
-def _outcome(result: tuple[Output, ...] | Failure) -> Outcome:
+def _outcome(result: tuple[Output, ...] | Failure, cpus: int) -> Outcome:
     if isinstance(result, Failure):
         return Outcome(0, RequestStatus.FAILED, result)
-    return Outcome(0, RequestStatus.FINISHED, outputs=result)
+    return Outcome(0, RequestStatus.FINISHED, outputs=result, cores=cpus)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import mmap
 import select
 import time
 from collections import deque
@@ -24,7 +23,6 @@ from trilane.runtime.protocol.client import BurstChannel
 from trilane.runtime.protocol.worker import Command, Done, Run, RunConvoy
 from trilane.runtime.system.shm import Fd
 from trilane.workers.backends.registry import Registry
-from trilane.workers.compute.native.team import TEAM
 from trilane.workers.errors import failure_of
 from trilane.workers.execution.burst import Burst
 from trilane.workers.execution.housekeeper import Housekeeper
@@ -32,6 +30,7 @@ from trilane.workers.execution.interrupter import Interrupter
 from trilane.workers.execution.io_binding import Delivery, IoBinding
 from trilane.workers.execution.loaded_model import Compute, LoadedModel
 from trilane.workers.execution.segments import Imported, Segment
+from trilane.workers.execution.spreading import Spreading
 from trilane.workers.execution.surplus import LONG_RUN_S
 
 _MAX_BINDINGS = 512
@@ -57,8 +56,7 @@ class Worker:
         self._segments: dict[tuple[int, int], Segment] = {}
         self._deferred: deque[tuple[Command, Fd | None]] = deque()
         self._model_id = 0
-        self._wish = math.inf
-        """How many CPUs the broker knows that the request can use. Nothing else gets helpers."""
+        self._spreading = Spreading(broker, self._threads)
         self._tickets: Fd | None = None
         self._bindings: dict[tuple[int, ...], IoBinding] = {}
         """The recent bindings, by client, model and the place of the first input."""
@@ -108,7 +106,7 @@ class Worker:
                 self._segments[command.client, command.segment] = segment
                 self._housekeeper.make_room(segment)
             case messages.Spread():
-                self._spread(command.worker, fd)
+                self._spreading.attach(command.worker, fd)
             case messages.DropSegment():
                 self._drop_segment(self._segments.pop((command.client, command.segment)))
             case messages.DropModel():
@@ -123,7 +121,7 @@ class Worker:
 
     def _serve_request(self, run: Run, convoy: RunConvoy | None = None) -> None:
         self._started = started = time.monotonic()
-        self._wish = run.wish
+        self._spreading.known_wish = run.wish
         done, spill = self._run(run)
         if convoy and self._tickets:
             for inputs, outputs in convoy.followers:
@@ -131,7 +129,7 @@ class Worker:
                     break
                 self._started = time.monotonic()
                 done, spill = self._run(run := replace(run, inputs=inputs, outputs=outputs))
-        self._wish, ended = math.inf, time.monotonic()
+        self._spreading.known_wish, ended = math.inf, time.monotonic()
         done.took_s = ended - self._started
         if self._ran_short:
             room = self._housekeeper.surplus.room
@@ -145,15 +143,6 @@ class Worker:
             self._awake_until = ended + min(ended - started, self._linger_s)
         if ended - started > LONG_RUN_S:
             self._after_run(run)
-
-    def _spread(self, worker: int, loan_table: Fd | None) -> None:
-        if loan_table:
-            TEAM.attach(mmap.mmap(loan_table.number, 0, prot=mmap.PROT_READ), worker, self._on_wish)
-
-    def _on_wish(self, cpus: int) -> None:
-        if cpus > self._wish:
-            self._wish = cpus
-            self._broker.send(messages.Wish(cpus))
 
     def _drop_segment(self, segment: Segment) -> None:
         self._bindings = {key: x for key, x in self._bindings.items() if segment not in x.used}
@@ -245,7 +234,7 @@ class Worker:
             n: self._segments[run.client, n] for n in (channel.ring, channel.done, channel.control)
         }
         self._started = math.inf  # Chores are done between its runs.
-        Burst(channel, segments).serve(
+        Burst(channel, segments, self._spreading.count_cpus).serve(
             compute,
             self._broker.socket.fileno(),
             handle_commands,

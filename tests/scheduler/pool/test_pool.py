@@ -5,7 +5,7 @@ import pytest
 from tests.scheduler.simulation.world import BAD_TRIAL, CRASHES, GOOD, HANGS, SLOW, World
 from trilane import Priority, RequestStatus
 from trilane.scheduler.policy.events import Cancelled
-from trilane.scheduler.pool import events
+from trilane.scheduler.pool import events, lanes
 from trilane.scheduler.pool.limits import IDLE_S, PATIENCE_S, TRIAL_PATIENCES
 from trilane.scheduler.pool.models import MAX_APART
 
@@ -224,3 +224,20 @@ def test_only_so_many_models_get_workers_of_their_own(world):
         world.warm(model, MID)
         world.catch_up()
     assert sum(process.lane is MID for process in world.alive) == MAX_APART + 2
+
+
+def test_lanes_on_a_large_machine_grow_with_their_requests_and_shrink_again():
+    world = World(range(64))
+    world.warm(model := world.add_model(), Priority.MID)
+    world.settle()
+    assert len(world.alive) == len(Priority) * lanes.KEPT
+
+    def warm():
+        return sum(model in process.models for process in world.alive)
+
+    for client in range(lanes.KEPT + 1):
+        world.submit(model, Priority.MID, client=client)
+    world.catch_up()
+    assert warm() == 2 * lanes.KEPT
+    world.settle()
+    assert (warm(), len(world.alive)) == (lanes.KEPT, len(Priority) * lanes.KEPT)
