@@ -16,7 +16,7 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -28,6 +28,8 @@ _SCHED_SETATTR, _MEMBARRIER, _TGKILL = {"x86_64": (314, 324, 234), "aarch64": (2
 )
 
 FUTEX = {"x86_64": 202, "aarch64": 98}.get(os.uname().machine, -1)
+FUTEX_WAIT, FUTEX_WAKE = 128, 129
+"""The number of the call ``futex``, and of its operations within one process."""
 
 _MFD_CLOEXEC_ALLOW_SEALING = 0x3
 _TFD_TIMER_ABSTIME = 1
@@ -179,8 +181,8 @@ def function_address(name: str) -> int:
     return ctypes.cast(_libc[name], ctypes.c_void_p).value or 0
 
 
-def start_thread(function: int, argument: int, stack_bytes: int) -> int:
-    """Start a thread at the address of a C function, and return its handle.
+def start_thread(name: str, function: int, argument: int, stack_bytes: int) -> int:
+    """Start a thread at the address of a C function, and return its id.
 
     Python knows nothing of that thread, and it takes no signals.
     """
@@ -195,24 +197,23 @@ def start_thread(function: int, argument: int, stack_bytes: int) -> int:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         _libc.pthread_attr_destroy(attributes)
-    return handle.value
-
-
-def pin_thread(handle: int, cpus: Collection[int]) -> bool:
-    """Confine a thread of ``start_thread`` to these CPUs, and return whether that was allowed."""
-    size = max(cpus, default=0) // 64 * 8 + 8
-    mask = sum(1 << cpu for cpu in cpus).to_bytes(size, "little")
-    return not _libc.pthread_setaffinity_np(ctypes.c_ulong(handle), ctypes.c_size_t(size), mask)
+    _libc.pthread_setname_np(handle, name.encode())
+    return ~(time.pthread_getcpuclockid(handle.value) >> 3)  # The kernel's clock ids hold it.
 
 
 def current_cpu() -> int:
     return int(_libc.sched_getcpu())
 
 
-def futex(address: int, operation: int, value: int, seconds: float = 0) -> None:
-    """Wake the threads that wait on a 32-bit word, or wait on it for at most so long."""
+def futex_waker(address: int) -> Callable[[], object]:
+    """Return a function that wakes a thread that waits on the 32-bit word at an address."""
+    return functools.partial(_libc.syscall, FUTEX, ctypes.c_void_p(address), FUTEX_WAKE, 1)
+
+
+def futex_wait(address: int, value: int, seconds: float) -> None:
+    """Sleep until woken, for at most so long, unless the 32-bit word has another value."""
     timeout = struct.pack("2l", *divmod(int(seconds * 1e9), 10**9))
-    _libc.syscall(FUTEX, ctypes.c_void_p(address), operation, ctypes.c_uint32(value), timeout)
+    _libc.syscall(FUTEX, ctypes.c_void_p(address), FUTEX_WAIT, ctypes.c_uint32(value), timeout)
 
 
 def set_policy(thread: int, policy: int) -> None:

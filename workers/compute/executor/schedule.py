@@ -42,17 +42,27 @@ class Schedule:
     def __init__(
         self, steps: Sequence[BoundStep], library: Library | None, work: Workspace
     ) -> None:
-        self.steps, self._work, self._starts = steps, work, [0]
-        self.table = Table(library, work.temporaries) if library else None
+        self.steps, self._work = steps, work
+        # A short run is never shared, so it is spared the finer tasks that sharing needs.
+        if not self._record(library, shares=False):
+            self._record(library, shares=True)
+
+    def _record(self, library: Library | None, *, shares: bool) -> bool:
+        """Fill a new table. Without phases, give up as soon as the run is long enough to share."""
+        self.table = Table(library, self._work.temporaries, shares=shares) if library else None
+        self._starts = [0]
         self._fallible: list[tuple[int, BoundStep]] = []
         """The steps whose kernels check their operands, each with where its records end."""
-        for bound in steps:
+        for bound in self.steps:
             if self.table and isinstance(op := bound.step.op, Native):
-                work.checkpoint()
+                self._work.checkpoint()
                 self.table.start_step(x for x in bound.arrays if x is not None)
                 op.record(self.table, *bound.arrays)
                 self._fallible += [(len(self.table.words), bound)] * op.checks
+                if not shares and self.table.cycles >= phases.LEAST_SHARED_CYCLES:
+                    return False
             self._starts.append(len(self.table.words) if self.table else 0)
+        return True
 
     @property
     def actions(self) -> list[Action]:

@@ -51,7 +51,7 @@ POLL_CYCLES = 1_000_000
 
 _SHARED_CYCLES = 16_000
 """Work of fewer cycles is not shared, since it would be over before other threads could help."""
-_CLAIM_CYCLES = 8000
+_CLAIM_CYCLES = 15_000
 """Tasks are not cut smaller than this, and smaller ones are claimed several at a time."""
 _TASKS = 32
 """How many tasks a phase is cut into, if that leaves them neither too short nor too long."""
@@ -102,8 +102,9 @@ class _Poller:
 class Table:
     """The recorded calls of one plan's native steps, and the memory that they point to."""
 
-    def __init__(self, library: Library, temporaries: Arena) -> None:
-        self.library, self.words = library, array("q")
+    def __init__(self, library: Library, temporaries: Arena, *, shares: bool = True) -> None:
+        self.library, self.words, self.shares = library, array("q"), shares
+        """Without ``shares``, it gets no phases, and work is cut only as one thread needs."""
         self.held: list[Array] = []
         """The constants that steps have made for their calls, such as lists of offsets."""
         self.scratch_bytes = 0
@@ -202,7 +203,7 @@ class Table:
         It gives the most cycles that a task should have. Within another phase it adds its tasks to
         that, and within a task it does nothing.
         """
-        if self._task_cycles or cycles < _SHARED_CYCLES:
+        if self._task_cycles or cycles < _SHARED_CYCLES or not self.shares:
             outer, self._task_cycles = self._task_cycles, self._task_cycles or TASK_CYCLES
             yield self._task_cycles
             self._task_cycles = outer

@@ -6,7 +6,12 @@ import pkgutil
 import pytest
 
 from tests.workers.compute.native.cases import CASES
-from tests.workers.compute.native.support.checking import SEED_FACTOR, called_functions, check
+from tests.workers.compute.native.support.checking import (
+    SEED_FACTOR,
+    called_functions,
+    check,
+    kinds_that_share,
+)
 from tests.workers.compute.native.support.machines import (
     FLOAT_MACHINES,
     HOST_MACHINES,
@@ -49,6 +54,15 @@ def test_every_kernel_is_called_by_some_case(machine):
     missing.remove(assist().write)
     for case in CASES:
         missing -= called_functions(next(case.draws(machine)), machine)
+    assert not missing
+
+
+@pytest.mark.parametrize("machine", named(HOST_MACHINES[:1]))
+def test_every_kind_of_step_shares_its_work(machine):
+    missing = set(STEPS)
+    for case in CASES:
+        for draw in case.draws(machine) if case.step_kind in missing else ():
+            missing -= kinds_that_share(draw, machine)
     assert not missing
 
 

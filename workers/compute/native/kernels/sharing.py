@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
+from trilane.runtime.system.linux import FUTEX_WAIT, FUTEX_WAKE
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.team import board as at
 from trilane.workers.compute.native.team.phases import Head
@@ -31,9 +33,20 @@ _WAIT_NS = 40_000
 _LOWER_HALF = (1 << 32) - 1
 
 
-def head_of(phase: Pointer) -> Head:
-    """Load a phase's head, with a ``Value`` in each field."""
-    return Head._make(phase[place] for place in range(len(Head._fields)))
+class LoadedHead(NamedTuple):
+    """A phase's ``Head``, as the running code sees it."""
+
+    mark: Value
+    cycles: Value
+    tasks: Value
+    batch: Value
+    depth: Value
+    body: Value
+    end: Value
+
+
+def head_of(phase: Pointer) -> LoadedHead:
+    return LoadedHead(**{name: phase[place] for place, name in enumerate(Head._fields)})
 
 
 def share(
@@ -45,8 +58,8 @@ def share(
     to stop.
     """
     head, seat = head_of(phase), board + at.SEATS
-    claims = (constant(-1, INDEX) + head.tasks + head.batch) // head.batch
-    each, stops = (constant(0, INDEX) + head.cycles) // claims, [constant(False, BOOL)]
+    claims = (head.tasks + head.batch - 1) // head.batch
+    each, stops = head.cycles // claims, [constant(False, BOOL)]
     with when(atomics.load(board + at.DOZING).differs(0), stops):
         stops[0] = poll(at.ROUSE)
     _post(board, phase, counters, claims)
@@ -150,8 +163,8 @@ def assist() -> None:
         _take_tasks(board, seat)
         atomics.store(seat + at.SLEPT, calls)
         atomics.store(board + at.DOZING, constant(1, INDEX))
-        call(*futex, seat + at.SLEPT, at.FUTEX_WAKE, 1)  # An owner may be waiting, in ``pull``.
-        call(*futex, seat + at.CALLS, at.FUTEX_WAIT, calls, 0)
+        call(*futex, seat + at.SLEPT, FUTEX_WAKE, 1)  # An owner may be waiting, in ``pull``.
+        call(*futex, seat + at.CALLS, FUTEX_WAIT, calls, 0)
 
 
 def _take_tasks(board: Pointer, seat: Pointer) -> None:
@@ -171,6 +184,5 @@ def _take_tasks(board: Pointer, seat: Pointer) -> None:
                 _perform(board, seat)
                 atomics.add(board + at.FINISHED, 1)
                 atomics.store(seat + at.HOLDING, constant(0, INDEX))
-                atomics.store(seat + at.DONE, seat[at.DONE] + 1)
             with when(~found, state):
                 state[:2] = posted, _now(board)

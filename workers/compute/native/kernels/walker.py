@@ -71,6 +71,7 @@ def perform() -> None:
     phase = pointer_at(board[at.PHASE], INDEX)
     head = head_of(phase)
     first = seat[at.CLAIM] * head.batch
+    seat[at.DONE] += head.batch * (head.cycles // head.tasks)
     for task in loop(first, at_most(first + head.batch, head.tasks)):
         counters[Span(0, at.MAX_DEPTH)] = 0
         for level in loop(table.FIRST_LEVEL, head.depth):

@@ -81,6 +81,8 @@ class Layer(Native, kw_only=True):
         # Neighbouring patches overlap, so a row of floats takes less of the cache than its length.
         row_bytes = packing.stride(total) if packing else min(4 * total, 2 * strides[-1])
         most = self.product.block_rows(row_bytes, total, weights.strides[0])
+        if table.shares:
+            most = self.product.paired_rows(math.prod(shape), most, weights.nbytes)
         common = dict(epilogue, depth=length, segments=len(segments), out_step=filters)
         common.update(segment_offsets=table.hold(segments), zero=table.hold(zero))
         columns, steps = filters // groups, -(-total // packing.depth) if packing else total

@@ -25,6 +25,8 @@ _FAR_BYTES = min(cache_bytes(), 2 << 20) * 7 // 16
 """The bytes of a block's rows otherwise. They stay in that cache while the weights stream past."""
 _CACHED_WEIGHTS = 128 << 10
 _FEWEST_TILES = 4
+_REREAD_WEIGHTS, _REREAD_ROWS = 1 << 20, 24
+"""Weights of up to this size are cheap to read again for each block of at least so many rows."""
 
 
 class Product(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +48,17 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
         fitting = max(budget // max(row_bytes, 64), _FEWEST_TILES * self.rows)
         short = 4 * TASK_CYCLES * self.lanes // (self.width * (steps + 8))
         return max(min(fitting, short) // self.rows, 1) * self.rows
+
+    def paired_rows(self, rows: int, most: int, weight_bytes: int) -> int:
+        """Shrink blocks of ``most`` rows so that there is an even number of them, if that is cheap.
+
+        Threads then divide the rows and not the columns, and so find in their own caches most of
+        what they wrote in the step before.
+        """
+        if rows < 2 * _REREAD_ROWS or weight_bytes > _REREAD_WEIGHTS:
+            return most
+        blocks = -(-rows // (2 * most)) * 2
+        return -(-rows // (blocks * self.rows)) * self.rows
 
     def cycles(self, rows: int, steps: int, columns: int) -> int:
         """Estimate the cost of a product, which takes ``steps`` steps along the depth."""

@@ -37,10 +37,9 @@ number of its range, and ``CALLS`` counts the times that it was woken. It may cl
 the word at the address ``LOAN_AT`` equals ``LOAN``."""
 SLEPT, HOLDING, DONE, CLAIM, PREPARED = range(LINE, LINE + 5)
 """The seat's own thread writes these. It is asleep if ``SLEPT`` equals ``CALLS``. ``HOLDING`` is
-set from just before a claim to its end, and ``DONE`` counts the claims. ``CLAIM`` is the number of
-the present one, and ``PREPARED`` says what the private scratch space holds."""
+set from just before a claim to its end, and ``CLAIM`` is that claim's number. ``DONE`` sums the
+cycles of its tasks, and ``PREPARED`` says what the private scratch space holds."""
 
-FUTEX_WAIT, FUTEX_WAKE = 128, 129
 CHECK, ROUSE, WAIT = range(3)
 """Why the owner calls back into Python: to call the checkpoint, to wake helpers that have fallen
 asleep, or because it is waiting for a helper."""

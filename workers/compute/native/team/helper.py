@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 from collections.abc import Collection
 from typing import TypeVar
 
@@ -34,8 +35,8 @@ class Helper:
         self._seat[at.BOARD] = self._seat[at.LOAN_AT] = start
         self._seat[at.PRIVATE] = address_of(np.frombuffer(self._private, np.uint8))
         self.dismiss()
-        self._thread = linux.start_thread(assist, self._address, _STACK_BYTES)
-        self._done_before = 0
+        self._thread = linux.start_thread("trilane-helper", assist, self._address, _STACK_BYTES)
+        self._wake, self._done_before = linux.futex_waker(self._address + 8 * at.CALLS), 0
 
     @property
     def is_asleep(self) -> bool:
@@ -46,25 +47,25 @@ class Helper:
         """Whether it is in a task, or about to claim one."""
         return bool(self._seat[at.HOLDING])
 
-    @property
-    def claims(self) -> int:
-        """How many claims it has finished since it was last assigned."""
-        return self._seat[at.DONE] - self._done_before
+    def take_cycles(self) -> int:
+        """Return the cycles of the tasks that it has done since the last call."""
+        before, self._done_before = self._done_before, self._seat[at.DONE]
+        return self._done_before - before
 
-    def assign(self, cpus: Collection[int], loan_at: int, loan: int) -> bool:
-        """Let it help on these CPUs while a word holds this loan. Return whether it can."""
-        if not linux.pin_thread(self._thread, cpus):
+    def wake(self, cpus: Collection[int], loan_at: int, loan: int) -> bool:
+        """Have it help on these CPUs while a word holds this loan. Return whether it can."""
+        try:
+            os.sched_setaffinity(self._thread, cpus)
+        except OSError:
             return False
-        self._seat[at.LOAN_AT], self._seat[at.LOAN] = loan_at, loan
-        self._done_before = self._seat[at.DONE]
+        seat = self._seat
+        seat[at.LOAN_AT], seat[at.LOAN] = loan_at, loan
+        seat[at.CALLS] += 1
+        self._wake()
         return True
 
     def set_rank(self, rank: int) -> None:
         self._seat[at.RANK] = rank
-
-    def wake(self) -> None:
-        self._seat[at.CALLS] += 1
-        linux.futex(self._address + 8 * at.CALLS, at.FUTEX_WAKE, 1)
 
     def dismiss(self) -> None:
         """Have it sleep in place of its next claim."""
@@ -74,9 +75,9 @@ class Helper:
         """Dismiss it, and leave it the calling thread's CPU until it sleeps, or for this long."""
         slept = self._seat[at.SLEPT]
         self.dismiss()
-        linux.pin_thread(self._thread, [linux.current_cpu()])
+        linux.set_affinity([self._thread], [linux.current_cpu()])
         if self.is_holding:
-            linux.futex(self._address + 8 * at.SLEPT, at.FUTEX_WAIT, slept, seconds)
+            linux.futex_wait(self._address + 8 * at.SLEPT, slept, seconds)
 
     def trim(self) -> None:
         """Give back the pages of its scratch space. No run may be under way."""

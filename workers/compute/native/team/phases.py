@@ -15,7 +15,7 @@ from trilane.workers.compute.native.team.board import MAX_THREADS
 
 PHASE_MARK = 1
 
-_LEAST_SHARED_CYCLES = 2_000_000
+LEAST_SHARED_CYCLES = 2_000_000
 """A run with less in its phases, about a millisecond, would not repay a loan and a wake-up."""
 _CYCLES_PER_THREAD = 800_000
 """A thread is only wished for if the phases have this much for each."""
@@ -85,7 +85,7 @@ def wish(cycles: int, phases: Counter[tuple[int, int]]) -> int:
     ``phases`` counts its phases, by their claims and their cycles.
     """
     shared = sum(count * cost for (_, cost), count in phases.items())
-    if shared < _LEAST_SHARED_CYCLES:
+    if shared < LEAST_SHARED_CYCLES:
         return 1
     best, best_speed = 1, 1.0
     for threads in _SIZES:

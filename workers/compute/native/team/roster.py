@@ -6,8 +6,7 @@ import math
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,17 +24,9 @@ _LONG_PHASE_CYCLES = 1_000_000
 """A phase this long is posted even while there is no helper, so that one can join it."""
 _PATIENCE_S = 0.00025
 """The owner waits this long for a task before it concludes that the helper has lost its CPU."""
-_FEW_CLAIMS = 20
-"""A helper that finished fewer before it lost its CPU has cost more than it gave."""
+_REPAYING_CYCLES = 3_000_000
+"""A helper that does less from one stall to the next costs about as much as it gives."""
 _FIRST_REST_S, _LONGEST_REST_S = 0.001, 0.128
-
-
-class _Post(NamedTuple):
-    """A place for one helper: a borrowed CPU with its loan, or a share of the process's own."""
-
-    cpu: int
-    """The process's own are numbered from -1 downwards."""
-    loan: int = 0
 
 
 class _Rest(NamedTuple):
@@ -65,7 +56,9 @@ class Team:
             self._board.fill(0)
         self._words[at.LEAST], self._words[at.SEATS + at.BOARD] = _NEVER, self.address
         self._idle: list[Helper] = []
-        self._members: dict[_Post, Helper] = {}
+        self._members: dict[tuple[int, int], Helper] = {}
+        """The helpers of this run, each by its post: a borrowed CPU and its loan. Posts on the
+        process's own CPUs are numbered from -1 downwards, and have the loan 0."""
         self._rests: dict[int, _Rest] = {}
         self._loans, self._loans_at, self._worker = memoryview(bytes(8)).cast("q"), 0, 0
         self._on_wish: Callable[[int], object] | None = None
@@ -80,7 +73,7 @@ class Team:
         """
         words = immortal(np.frombuffer(table, np.int64))
         self._loans, self._loans_at = words.data, address_of(words)
-        self._worker, self._on_wish = worker, on_wish
+        self._worker, self._on_wish, self._rests = worker, on_wish, {}
 
     def begin(self, wish: int, threads: int, assist: memoryview) -> None:
         """Start a run on up to ``wish`` CPUs, of which ``threads`` need no loan.
@@ -122,45 +115,47 @@ class Team:
         """Have one helper awake at each post that is open, up to the wish."""
         self._changes, self._words[at.DOZING] = self._loans[CHANGES], 0
         self._review_at = math.inf
-        posts = list(islice(filter(self._is_rested, self._posts()), self._wish - 1))
-        for post in self._members.keys() - posts:
-            self._release(post)
+        posts = self._open_posts()[: self._wish - 1]
+        for post in list(self._members):
+            if post not in posts:
+                self._release(post)
         for post in posts:
             if post not in self._members or self._members[post].is_asleep:
-                self._fill(post)
+                self._fill(*post)
         for rank, helper in enumerate(self._members.values(), 1):
             helper.set_rank(rank)
         self._words[at.MEMBERS] = len(self._members) + 1
         self._words[at.LEAST] = 0 if self._members else _LONG_PHASE_CYCLES
 
-    def _posts(self) -> Iterator[_Post]:
+    def _open_posts(self) -> list[tuple[int, int]]:
+        posts = []
         if self._threads > 1 and len(os.sched_getaffinity(0)) > 1:
-            yield from map(_Post, range(-1, -self._threads, -1))
-        for cpu, loan in enumerate(self._loans[FIRST_CPU:].tolist()):
+            posts = [(number, 0) for number in range(-1, -self._threads, -1)]
+        for cpu, loan in enumerate(self._loans[FIRST_CPU:]):
             if loan and loan >> SERIAL_BITS == self._worker:
-                yield _Post(cpu, loan)
+                posts.append((cpu, loan))
+        return [post for post in posts if not self._is_resting(post[0])] if self._rests else posts
 
-    def _is_rested(self, post: _Post) -> bool:
-        rest = self._rests.get(post.cpu)
+    def _is_resting(self, cpu: int) -> bool:
+        rest = self._rests.get(cpu)
         if rest is None or time.monotonic() >= rest.until:
-            return True
+            return False
         self._review_at = min(self._review_at, rest.until)
-        return False
+        return True
 
-    def _fill(self, post: _Post) -> None:
+    def _fill(self, cpu: int, loan: int) -> None:
         """Wake a helper at a post. If the system refuses the thread or the CPU, do without."""
+        post = cpu, loan
         helper = self._members.get(post) or (self._idle.pop() if self._idle else self._recruit())
         if helper is None:
             return
         self._members[post] = helper
-        if post.loan:
-            cpus, loan_at = {post.cpu}, self._loans_at + 8 * (FIRST_CPU + post.cpu)
+        if loan:
+            cpus, loan_at = {cpu}, self._loans_at + 8 * (FIRST_CPU + cpu)
         else:  # The owner's own seat has no loan, so its word stays 0.
             cpus = os.sched_getaffinity(0) - {linux.current_cpu()}
             loan_at = self.address + 8 * (at.SEATS + at.LOAN)
-        if helper.assign(cpus, loan_at, post.loan):
-            helper.wake()
-        else:
+        if not helper.wake(cpus, loan_at, loan):
             self._release(post)
 
     def _recruit(self) -> Helper | None:
@@ -176,7 +171,7 @@ class Team:
         except (OSError, NotSupportedError):
             return None
 
-    def _release(self, post: _Post) -> None:
+    def _release(self, post: tuple[int, int]) -> None:
         self._idle.append(helper := self._members.pop(post))
         helper.dismiss()
 
@@ -186,21 +181,20 @@ class Team:
         if self._waiting[0] != self._words[at.SERIAL]:
             self._waiting = self._words[at.SERIAL], now
         is_late = now - self._waiting[1] > _PATIENCE_S
-        for post, helper in list(self._members.items()):
-            is_recalled = post.loan and self._loans[FIRST_CPU + post.cpu] != post.loan
+        for (cpu, loan), helper in list(self._members.items()):
+            is_recalled = loan and self._loans[FIRST_CPU + cpu] != loan
             if helper.is_holding and (is_late or is_recalled):
-                self._release(post)
+                self._release((cpu, loan))
                 if not is_recalled:
-                    self._rest(post.cpu, helper.claims, now)
+                    self._rest(cpu, helper.take_cycles(), now)
         for helper in self._idle:
             if helper.is_holding:
                 helper.pull(_PATIENCE_S)
                 self._words[at.DOZING] = 1
 
-    def _rest(self, cpu: int, claims: int, now: float) -> None:
+    def _rest(self, cpu: int, cycles: int, now: float) -> None:
         """Double a CPU's rest each time in a row that a helper stalls there having done little."""
         last = self._rests.pop(cpu, _Rest())
-        if claims < _FEW_CLAIMS:
-            seconds = 2 * last.seconds if now < last.until + _LONGEST_REST_S else 0
-            seconds = min(max(seconds, _FIRST_REST_S), _LONGEST_REST_S)
+        if cycles < _REPAYING_CYCLES:
+            seconds = min(max(2 * last.seconds, _FIRST_REST_S), _LONGEST_REST_S)
             self._rests[cpu] = _Rest(seconds, now + seconds)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 import zlib
 from functools import cache
 from unittest import mock
@@ -14,14 +15,17 @@ from tests.workers.compute.native.support.guarded import run_guarded
 from tests.workers.compute.native.support.machines import STAND_INS, add_products_plainly
 from tests.workers.compute.native.support.region import SIDES
 from trilane.workers.compute import native
-from trilane.workers.compute.executor.runner import Runner
+from trilane.workers.compute.executor.runner import WORKSPACE, Runner
+from trilane.workers.compute.executor.schedule import Schedule
 from trilane.workers.compute.native.lowering import selection
+from trilane.workers.compute.native.team import phases
 from trilane.workers.compute.workspace import never_interrupt
 
 SEED_FACTOR = int(os.environ.get("TRILANE_TEST_SEEDS", "1"))
 
 _SMALL_BUDGETS = {
     "TASK_CYCLES": (40, 300, 2500),
+    "LEAST_SHARED_CYCLES": (0,),
     "_SHARED_CYCLES": (0,),
     "_CLAIM_CYCLES": (1, 300),
     "_NEAR_BYTES": (64, 2048),
@@ -50,6 +54,12 @@ def _homes(name):
     homes = [module for module in modules if name in vars(module)]
     assert homes, f"the native core no longer has {name}"
     return homes
+
+
+def sharing_everything():
+    """The patches with which even the smallest step has a phase, and each task is a claim."""
+    names = "LEAST_SHARED_CYCLES", "_SHARED_CYCLES", "_CLAIM_CYCLES", "_CYCLES_PER_THREAD"
+    return [patch for name in names for patch in _everywhere(name, 1)]
 
 
 def _small_budgets(draw):
@@ -92,9 +102,23 @@ def check(draw, machine, step_kind):
 def called_functions(draw, machine):
     """The kernel functions whose code a run of the graph calls."""
     program, kernels = compile_draw(draw, machine.target)
-    with patched(_everywhere("_SHARED_CYCLES", 0) + _everywhere("_CLAIM_CYCLES", 1)):
+    with patched(sharing_everything()):
         _, called = run_guarded(program, draw.arrays, machine, SIDES[1])
     return {kernels[number].write for number in called}
+
+
+def kinds_that_share(draw, machine):
+    """The names of the kinds of step that have a phase in a run of the graph."""
+    (program, _), kinds = compile_draw(draw, machine.target), set()
+
+    def look(planned, _):
+        for bound in planned.steps:
+            if Schedule([bound], planned.table.library, WORKSPACE).table.phases:
+                kinds.add(type(bound.step.op).__name__)
+
+    with patched(sharing_everything()):
+        Runner(program).run(draw.arrays, never_interrupt, look)
+    return kinds
 
 
 def run_on_both_sides(program, inputs, machine):
@@ -105,7 +129,23 @@ def run_on_both_sides(program, inputs, machine):
         _assert_same_bytes(
             results, Runner(program).run(inputs, never_interrupt), "in the plain arena"
         )
+        for threads in (2, 3, 5):
+            _assert_same_bytes(results, run_shared(program, inputs, threads), f"on {threads}")
     return results
+
+
+def run_shared(program, inputs, threads):
+    """Run on so many threads, however little that gains. The owner lags at first."""
+    naps = iter(range(4))
+
+    def lag():
+        if next(naps, None) is not None:
+            time.sleep(1e-5)
+
+    runner = Runner(program, threads)
+    with patched([(phases, "wish", lambda *_: threads), *_everywhere("POLL_CYCLES", 0)]):
+        runner.run(inputs, never_interrupt)
+        return runner.run(inputs, lag)
 
 
 def _assert_same_bytes(results, others, circumstance):

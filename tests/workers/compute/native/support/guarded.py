@@ -68,8 +68,8 @@ class GuardedLibrary:
 
 
 class GuardedTable(Table):
-    def __init__(self, library, temporaries):
-        super().__init__(library, temporaries)
+    def __init__(self, library, temporaries, **options):
+        super().__init__(library, temporaries, **options)
         library.held = self.held
 
     def scratch(self, dtype, *shape):
