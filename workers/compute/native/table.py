@@ -55,7 +55,7 @@ _CLAIM_CYCLES = 15_000
 """Tasks are not cut smaller than this, and smaller ones are claimed several at a time."""
 _TASKS = 32
 """How many tasks a phase is cut into, if that leaves them neither too short nor too long."""
-_LONGEST_TASK_CYCLES = 1_000_000
+_LONGEST_TASK_CYCLES = 600_000
 """A phase with a longer task is not shared, since a helper could not leave its CPU in time."""
 _HALF, _WORD = 1 << 63, (1 << 64) - 1
 _NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)

@@ -118,9 +118,12 @@ def transform_inputs(side: int, block: int, channels: Extent) -> None:
 
 @kernel
 def transform_results(side: int, block: int, filters: Extent, formula: Formula) -> None:
-    """Transform the products back into pixels, add the bias, and apply the epilogue."""
+    """Transform the products back into pixels, add the bias, and apply the epilogue.
+
+    The planes hold some of the filters, from ``column`` on.
+    """
     one, plane = lanes(), argument("plane")
-    half, step = on_stack(FLOAT, block * side * one), argument(filters.name)
+    half, step = on_stack(FLOAT, block * side * one), argument("out_step")
     height, width = argument("height"), argument("width")
     for number, image, y, x in _blocks(block):
         products = pointer("planes", FLOAT) + number * argument("block_step")
@@ -132,9 +135,10 @@ def transform_results(side: int, block: int, filters: Extent, formula: Formula) 
                 m = [start[Span(plane * (i * side), one)] for i in range(side)]
                 for i, value in enumerate(_transform_results(m, block)):
                     (half + column * one)[Span(i * side * one, one)] = value
-            bias = pointer("bias", FLOAT)[span]
+            placed = span._replace(start=argument("column") + span.start)
+            bias = pointer("bias", FLOAT)[placed]
             for row in loop(0, at_most(height - y, block)):
                 m = [(half + row * (side * one))[Span(j * one, one)] for j in range(side)]
                 origin = (image * height + y + row) * width * step
                 results = [[value + bias] for value in reversed(_transform_results(m, block))]
-                finish(formula, [origin + offset for offset in offsets], [span], results)
+                finish(formula, [origin + offset for offset in offsets], [placed], results)

@@ -68,21 +68,26 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
     def multiply_block(
         self, table: Table, panels: int, panel_bytes: int, columns: int, /, **block: int
     ) -> None:
-        """Record the product of one block of rows with the panels at an address."""
+        """Record the product of one block of rows with the panels at an address.
+
+        Each call prefetches the panel that is used next, which is ``next_panel`` bytes further on.
+        """
+        distance = block.pop("next_panel", panel_bytes)
         rows, steps = block["rows"], block["depth"] * block.get("segments", 1)
         turns = max(-(-rows // self.rows) * steps // UNROLL, 1)
         block["ahead_step"] = min(-(-panel_bytes // turns), 2 * UNROLL * self.width)
         first, (whole, rest) = block.pop("column", 0), divmod(columns, self.width)
         with table.shared(self.cycles(rows, steps, columns)) as limit:
-            tiles = max(limit // self.cycles(self.rows, steps, self.width), _FEWEST_TILES)
+            each = self.cycles(self.rows, steps, self.width)
+            tiles = max(limit // each, min(TASK_CYCLES // each, _FEWEST_TILES), 1)
             most = even_size(rows, tiles * self.rows, self.rows)
             for index in table.loop(whole):
                 panel, column = panels + index * panel_bytes, first + index * self.width
-                block.update(panel=panel, ahead=panel + panel_bytes, column=column)
+                block.update(panel=panel, ahead=panel + distance, column=column)
                 self._multiply_panel(table, self.whole, block, most, self.width)
             panel, column = panels + whole * panel_bytes, first + whole * self.width
             for start, count in table.blocks(rest, self.rest_width):
-                block.update(panel=panel + 4 * start, ahead=panel + panel_bytes)
+                block.update(panel=panel + 4 * start, ahead=panel + distance)
                 block.update(column=column + start, columns=count)
                 self._multiply_panel(table, self.rest, block, most, count)
 

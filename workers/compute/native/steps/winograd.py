@@ -1,4 +1,4 @@
-"""Convolution by Winograd's method: a few blocks at a time go through all three of its parts."""
+"""Convolution by Winograd's method: a group of blocks at a time goes through its three parts."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from trilane.workers.compute.native.table import TASK_CYCLES, Table, even_size
 
 _MANY_WEIGHTS, _BLOCKS_FOR_MANY = 4 << 20, 64
 """From this size the weights miss the cache, so each pass over them must serve many blocks."""
-_FEWEST_GROUPS = 6
-"""With fewer groups of blocks, or long ones, the threads share each part of each group."""
+_PRIVATE_INPUTS = 400 << 10
+"""Transformed inputs of up to this size stay in a thread's cache from one panel to the next."""
 
 
 class _Planes(NamedTuple):
@@ -68,16 +68,26 @@ class WinogradLayer(Native, kw_only=True):
             filling=table.hold(np.zeros(channels, FLOAT)),
         )
         writing = dict(grid, **epilogue, height=out.shape[1], width=out.shape[2])
-        writing.update(filters=filters, bias=address_of(bias))
-        each = places * product.cycles(most, channels, filters)
-        by_groups = each <= TASK_CYCLES and count >= _FEWEST_GROUPS * most
-        with table.shared(count * each // most) if by_groups else contextlib.nullcontext():
-            inputs, results = (_Planes.take(table, places, most, n) for n in (channels, filters))
+        writing.update(out_step=filters, bias=address_of(bias))
+        # A task takes a group through to the results of a few panels, in one thread's cache.
+        # Where that would be too much, the threads share each of the three parts instead.
+        each = places * product.cycles(most, channels, product.width)
+        is_private = 4 * places * most * channels <= _PRIVATE_INPUTS and each <= TASK_CYCLES
+        phase = table.shared(places * product.cycles(count, channels, filters))
+        with phase if is_private and table.shares else contextlib.nullcontext(0) as limit:
+            panels = max(min(2 * limit, TASK_CYCLES) // each, 1) if limit else filters
+            width = min(even_size(filters, panels * product.width, product.width), filters)
+            inputs, results = (_Planes.take(table, places, most, n) for n in (channels, width))
             for first, blocks in table.blocks(count, most):
-                with table.task():
-                    self._transform(table, self.transform_inputs, reading, inputs, first, blocks)
-                    self._multiply(table, inputs, weights, results, (blocks, channels, filters))
-                    self._transform(table, self.transform_results, writing, results, first, blocks)
+                group = first, blocks
+                with table.prepared():
+                    with table.task():
+                        self._transform(table, self.transform_inputs, reading, inputs, *group)
+                    for column, columns in table.blocks(filters, width):
+                        writing.update(column=column, filters=columns)
+                        with table.task():
+                            self._multiply(table, inputs, weights, results, blocks, column, columns)
+                            self._transform(table, self.transform_results, writing, results, *group)
 
     def _multiply(
         self,
@@ -85,8 +95,15 @@ class WinogradLayer(Native, kw_only=True):
         inputs: _Planes,
         weights: Array,
         results: _Planes,
-        shape: tuple[int, int, int],
+        blocks: int,
+        column: int,
+        columns: int,
     ) -> None:
+        """Record each place's product, for so many filters from the panel at ``column`` on."""
+        *_, channels, filters = self.packed[1]
+        shape = blocks, channels, columns
+        place_bytes, panel_bytes, _ = weights.strides
+        panels = address_of(weights) + column * (panel_bytes // self.product.width)
         with table.shared(self.side**2 * self.product.cycles(*shape)):
             for place in table.loop(self.side**2):
                 self.product.multiply(
@@ -94,10 +111,11 @@ class WinogradLayer(Native, kw_only=True):
                     inputs.address + place * 4 * inputs.plane,
                     shape,
                     4 * inputs.step,
-                    address_of(weights) + place * weights.strides[0],
+                    panels + place * place_bytes,
                     origin=place * results.plane,
                     out=results.address,
                     out_step=results.step,
+                    next_panel=panel_bytes if columns == filters else place_bytes,
                 )
 
     def _transform(
