@@ -42,6 +42,8 @@ class Helpers:
         """The started requests that could use more than one core."""
         self._urgent: dict[int, Entry] = {}
         self._borrowers: dict[int, Entry] = {}
+        self._reserved: dict[int, float] = {}
+        """The cores that requests have just left, and until when they are not lent."""
         self.due_at = math.inf
         """When ``lend`` should be called next."""
 
@@ -59,6 +61,8 @@ class Helpers:
         """Note that a request has lost its core, and so its helpers too."""
         self.recall(entry, entry.borrowed, now)
         if has_ended:
+            if entry.status is RUNNING:
+                self._reserved[entry.core] = now + DELAY_S
             self.wishers.pop(entry.request.id, None)
             self._urgent.pop(entry.request.id, None)
         self.due_at = min(self.due_at, now + DELAY_S) if self.wishers else math.inf
@@ -121,14 +125,17 @@ class Helpers:
 
     def lend_to_urgent(self, now: float) -> bool:
         """Serve HIGH wishes, which come before LOW requests. Return whether any got a core."""
+        if self._urgent:
+            self._reserved.clear()
         return bool(self._urgent) and self._serve(self._urgent.values(), now)
 
     def lend(self, now: float) -> None:
-        cores = self._cores
+        cores, reserved = self._cores, self._reserved
+        self._reserved = {c: at for c in cores.free if (at := reserved.get(c, 0)) > now}
         if cores.free or cores.helpers or (self._urgent and self._low.running):
             while self._serve(self.wishers.values(), now):
                 pass
-        self.due_at = math.inf
+        self.due_at = min(self._reserved.values(), default=math.inf)
 
     def _serve(self, wishers: Iterable[Entry], now: float) -> bool:
         """Find cores for the strongest claim that can have some, and say if there was one."""
@@ -145,7 +152,7 @@ class Helpers:
     def _offers_for(self, entry: Entry) -> Iterator[_Offer]:
         """Yield the cores that a request's claim reaches, those with the weakest use first."""
         cores, claim, borrowers = self._cores, entry.claim, self._borrowers.values()
-        yield from ((core, None) for core in cores.open_to(claim))
+        yield from ((core, None) for core in cores.open_to(claim) if core not in self._reserved)
         yield from _borrowed_by([other for other in borrowers if other.claim < claim], 0)
         if claim > Claim.LOW_WORK and self._low.running:
             for request in sorted(cores.holders.values(), reverse=True):

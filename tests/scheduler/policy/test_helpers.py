@@ -61,6 +61,16 @@ def test_a_core_that_a_request_has_left_is_lent_only_after_a_moment():
     assert policy.send(Ticked(), DELAY_S) == [Lend]
 
 
+def test_two_clients_in_step_borrow_nothing_from_each_other_but_one_alone_borrows_at_once():
+    policy = Policy(2)
+    for request in [policy.submit(MID, wish=2) for _ in range(2)]:
+        policy.send(Finished(request))
+    assert policy.helpers(alone := policy.submit(MID, wish=2)) == [0]
+    policy.send(Ticked(), DELAY_S)
+    policy.send(Finished(alone))
+    assert policy.helpers(policy.submit(MID, wish=2)) == [1]
+
+
 def test_a_high_helper_comes_before_low_work_and_after_mid():
     policy = Policy(2)
     policy.submit(LOW), policy.submit(LOW)
