@@ -16,6 +16,7 @@ from trilane.workers.compute.executor.runner import WORKSPACE
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, MIB
 from trilane.workers.compute.native import table
+from trilane.workers.compute.native.team import phases
 from trilane.workers.compute.workspace import never_interrupt
 
 
@@ -117,7 +118,10 @@ def test_a_huge_run_leaves_no_memory_behind():
     assert resident_bytes() - before < KEPT_BYTES
 
 
-def test_memory_is_flat_over_many_shapes():
+@pytest.mark.parametrize("least", [0, 1 << 62], ids=["with phases", "without"])
+def test_memory_is_flat_over_many_shapes(least, monkeypatch):
+    """A table with phases is longer, so either all of these have them or none has."""
+    monkeypatch.setattr(phases, "LEAST_SHARED_CYCLES", least)
     core = Core(mixed())
     tracemalloc.start()
     try:

@@ -19,7 +19,7 @@ from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.team import board as at
 from trilane.workers.compute.native.team.helper import Helper, immortal
 
-_NEVER = 1 << 62
+_NEVER, _UNREAD = 1 << 62, -1
 _LONG_PHASE_CYCLES = 1_000_000
 """A phase this long is posted even while there is no helper, so that one can join it."""
 _PATIENCE_S = 0.00025
@@ -43,7 +43,7 @@ class Team:
         self._board = np.frombuffer(mmap.mmap(-1, 8 * at.WORDS, mmap.MAP_PRIVATE), np.int64)
         self.address, self._words = address_of(immortal(self._board)), self._board.data
         self._code, self._assist = memoryview(b""), 0
-        self._wish, self._threads, self._changes = 1, 1, 0
+        self._wish = self._threads = 1
         self._review_at = math.inf
         self._waiting = 0, 0.0
         """The last phase in which the owner had to wait, and since when."""
@@ -61,6 +61,9 @@ class Team:
         process's own CPUs are numbered from -1 downwards, and have the loan 0."""
         self._rests: dict[int, _Rest] = {}
         self._loans, self._loans_at, self._worker = memoryview(bytes(8)).cast("q"), 0, 0
+        self._changes = _UNREAD
+        self._borrowed: list[tuple[int, int]] = []
+        """This worker's CPUs and loans, as of the table's count of changes ``_changes``."""
         self._on_wish: Callable[[int], object] | None = None
 
     def attach(
@@ -73,7 +76,7 @@ class Team:
         """
         words = immortal(np.frombuffer(table, np.int64))
         self._loans, self._loans_at = words.data, address_of(words)
-        self._worker, self._on_wish, self._rests = worker, on_wish, {}
+        self._worker, self._on_wish, self._changes, self._rests = worker, on_wish, _UNREAD, {}
 
     def begin(self, wish: int, threads: int, assist: memoryview) -> None:
         """Start a run on up to ``wish`` CPUs, of which ``threads`` need no loan.
@@ -85,7 +88,9 @@ class Team:
         elif threads == 1:
             return
         self._wish, self._threads, self._code = wish, threads, assist
-        self._review()
+        self._words[at.LEAST] = _LONG_PHASE_CYCLES
+        if threads > 1 or self._loans[CHANGES] != self._changes or self._borrowed:
+            self._review()
 
     def end(self) -> None:
         """Send the helpers to sleep, without waiting for them. None is in a task by now."""
@@ -95,14 +100,12 @@ class Team:
 
     def tend(self, reason: int) -> None:
         """Do what the walk has called back for."""
-        if self._wish == 1:
-            return
         if reason == at.WAIT:
             self._wait()
-        elif (
+        elif self._wish > 1 and (
             reason == at.ROUSE
             or self._loans[CHANGES] != self._changes
-            or time.monotonic() >= self._review_at
+            or (self._rests and time.monotonic() >= self._review_at)
         ):
             self._review()
 
@@ -113,8 +116,7 @@ class Team:
 
     def _review(self) -> None:
         """Have one helper awake at each post that is open, up to the wish."""
-        self._changes, self._words[at.DOZING] = self._loans[CHANGES], 0
-        self._review_at = math.inf
+        self._review_at, self._words[at.DOZING] = math.inf, 0
         posts = self._open_posts()[: self._wish - 1]
         for post in list(self._members):
             if post not in posts:
@@ -128,12 +130,14 @@ class Team:
         self._words[at.LEAST] = 0 if self._members else _LONG_PHASE_CYCLES
 
     def _open_posts(self) -> list[tuple[int, int]]:
-        posts = []
+        if (changes := self._loans[CHANGES]) != self._changes:
+            self._changes, self._borrowed = changes, []
+            for cpu, loan in enumerate(self._loans[FIRST_CPU:]):
+                if loan and loan >> SERIAL_BITS == self._worker:
+                    self._borrowed.append((cpu, loan))
+        posts = self._borrowed
         if self._threads > 1 and len(os.sched_getaffinity(0)) > 1:
-            posts = [(number, 0) for number in range(-1, -self._threads, -1)]
-        for cpu, loan in enumerate(self._loans[FIRST_CPU:]):
-            if loan and loan >> SERIAL_BITS == self._worker:
-                posts.append((cpu, loan))
+            posts = [(number, 0) for number in range(-1, -self._threads, -1)] + posts
         return [post for post in posts if not self._is_resting(post[0])] if self._rests else posts
 
     def _is_resting(self, cpu: int) -> bool:

@@ -135,16 +135,22 @@ def integer_depthwise_convolution(draw, types):
     1,
     {f"{taps}x{taps}-in-{side}": (taps, side) for taps, side in _WINOGRAD_ERRORS},
 )
-def winograd_convolution(draw, form):
+def winograd_convolution(draw, form, more_filters=0):
     taps, side = form
     _use_winograd(draw, side)
-    pads, shape = draw.numbers(4, 0, taps - 1), (taps, taps, draw.width(2), draw.width(4))
+    pads = draw.numbers(4, 0, taps - 1)
+    shape = taps, taps, draw.width(2), draw.width(4) + more_filters
     sizes = [draw.dim(max(draw.number(1, 15), taps - sum(pads[axis::2]))) for axis in (0, 1)]
     y = _convolve_floats(draw, {"pads": pads, "group": 1}, sizes, shape)
     x, weights, _ = (value and abs(draw.reference(value)) for value in y.node.inputs)
     sums = draw.emit(y.node.op, draw.constant((), data=x), draw.constant((), data=weights))
     roundings = _WINOGRAD_ERRORS[form]
     expect_with_epilogue(draw, y, roundings * EPSILON * draw.reference(sums).max())
+
+
+@case("WinogradLayer", 2)
+def winograd_convolution_of_several_panels(draw):
+    winograd_convolution(draw, (3, 6), more_filters=128)
 
 
 @case("Layer", 3)

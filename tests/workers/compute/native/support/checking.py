@@ -87,8 +87,8 @@ def compile_draw(draw, target):
 
 
 def check(draw, machine, step_kind):
-    """Check with the real budgets and with small ones."""
-    for budgets in ([], _small_budgets(draw)):
+    """Check with the real budgets and with small ones, and on the host with everything shared."""
+    for budgets in ([], _small_budgets(draw), *[sharing_everything()] * machine.on_host):
         with patched(budgets), _noting(draw, budgets):
             program, _ = compile_draw(draw, machine.target)
             kinds = {type(step.op).__name__ for step in program.steps}
