@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,19 +46,19 @@ class _Window:
 
     began: float = 0.0
     idle_s: Sequence[float] = ()
-    lent_s: float = 0.0
     run_s: float = 0.0
     wait_s: float = 0.0
+    helped_s: float = 0.0
 
-    def is_crowded(self, idle_s: Sequence[float], lent_s: float, now: float) -> bool | None:
+    def is_crowded(self, idle_s: Sequence[float], now: float) -> bool | None:
         """Judge by how long our workers had to wait, or if they hardly used it by its idle time."""
         length_s, wanted_s = now - self.began, self.run_s + self.wait_s
         if wanted_s > max(_PERIOD_S / 2, length_s / 5):
             return self.wait_s > 0.3 * wanted_s
-        length_s -= lent_s - self.lent_s  # Our helpers kept it from being idle.
         if length_s < _WINDOW_S:
             return None
-        return any(new - old < length_s / 2 for new, old in zip(idle_s, self.idle_s, strict=False))
+        left_s, gains = length_s - self.helped_s, map(operator.sub, idle_s, self.idle_s)
+        return left_s > length_s / 3 and any(gain_s < left_s / 2 for gain_s in gains)
 
 
 class Survey:
@@ -77,6 +78,8 @@ class Survey:
         self._loans = processes.loans
         self._windows = {core: _Window() for core in cpus}
         self._samples: dict[int, _Sample] = {}
+        self._helped_s = 0.0
+        """How long all helpers have run since the last survey, which does not say on which cores."""
         self._blocked: frozenset[int] = frozenset()
         self._taken_at, self._period_s = 0.0, _PERIOD_S
         self.is_off = True
@@ -123,6 +126,7 @@ class Survey:
                 self._samples[worker.id] = last  # It has not worked since.
             elif pid and worker.pinned_to is not None and (times := usage.times_of(pid)):
                 sample = self._samples[worker.id] = _Sample(times, worker.pinned_to, worker.since)
+                self._helped_s += times.others_s - last.times.others_s if last else 0
                 if last and last.core == sample.core and self._account(worker, pid, last, now):
                     blocked.append(worker.id)
         return blocked
@@ -145,10 +149,13 @@ class Survey:
 
     def _judge_cores(self, now: float) -> frozenset[int]:
         crowded, idle_times = set(self._cores.crowded), usage.idle_times()
+        lent_s = self._loans.take_lent_times(now)
+        used = min(max(self._helped_s / (sum(lent_s.values()) or 1), 0), 1)
+        self._helped_s = 0.0
         for core, cpus in self._cpus.items():
-            lent_s = self._loans.lent_s(core, now)
+            self._windows[core].helped_s += used * lent_s.get(core, 0)
             idle_s = [idle_times[cpu] for cpu in cpus if cpu in idle_times]
-            if (verdict := self._windows[core].is_crowded(idle_s, lent_s, now)) is not None:
-                self._windows[core] = _Window(now, idle_s, lent_s)
+            if (verdict := self._windows[core].is_crowded(idle_s, now)) is not None:
+                self._windows[core] = _Window(now, idle_s)
                 (crowded.add if verdict else crowded.discard)(core)
         return frozenset(crowded)

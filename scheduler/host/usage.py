@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import NamedTuple
 
 from trilane.runtime.system import linux
@@ -11,13 +12,14 @@ _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
 
 class Times(NamedTuple):
-    """How long a process's main thread has run, and has waited for a CPU.
+    """How long a process's main thread has run, and has waited for a CPU, and its others have run.
 
     A run is added every few milliseconds, and a wait only when it ends.
     """
 
     run_s: float
     wait_s: float
+    others_s: float
 
 
 def idle_times(stat: str = "/proc/stat") -> dict[int, float]:
@@ -32,8 +34,12 @@ def idle_times(stat: str = "/proc/stat") -> dict[int, float]:
 
 def times_of(pid: int) -> Times | None:
     """Return ``None`` if the process has gone, or the kernel keeps no such statistics."""
-    fields = _read(f"/proc/{pid}/schedstat").split()
-    return Times(int(fields[0]) / 1e9, int(fields[1]) / 1e9) if fields else None
+    try:
+        all_s = time.clock_gettime(~pid << 3 | 2)  # This is what clock_getcpuclockid would give.
+        run_ns, wait_ns, _ = map(int, _read(f"/proc/{pid}/schedstat").split())
+    except (OSError, ValueError):
+        return None
+    return Times(run_ns / 1e9, wait_ns / 1e9, all_s - run_ns / 1e9)
 
 
 def is_runnable(thread: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from trilane.runtime.protocol.loan_table import CHANGES, FIRST_CPU, loan_number
@@ -20,7 +21,7 @@ class LoanTable:
         self.file = shm.allocate("loans", words * _WORD_BYTES)
         self._words = memoryview(shm.map_writable(self.file)).cast("q")
         self._serials = itertools.count()
-        self._lent_s = dict.fromkeys(cpus, 0.0)
+        self._lent_s = defaultdict[int, float](float)
         self._lent_at: dict[int, float] = {}
 
     def change(self, worker: int, old: Collection[int], new: Collection[int], now: float) -> None:
@@ -33,8 +34,13 @@ class LoanTable:
             self._write(core, loan_number(worker, next(self._serials)))
         self._words[CHANGES] += 1
 
-    def lent_s(self, core: int, now: float) -> float:
-        return self._lent_s[core] + now - self._lent_at.get(core, now)
+    def take_lent_times(self, now: float) -> dict[int, float]:
+        """Return how long cores have been lent since the last call."""
+        lent_s, self._lent_s = self._lent_s, defaultdict(float)
+        for core, since in self._lent_at.items():
+            lent_s[core] += now - since
+            self._lent_at[core] = now
+        return lent_s
 
     def _write(self, core: int, word: int) -> None:
         for cpu in self._cpus[core]:

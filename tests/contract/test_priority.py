@@ -115,7 +115,7 @@ def test_a_preempted_request_returns_the_same_bytes(daemon, work, level):
 
 @on_every_device
 def test_cores_are_used_before_anything_is_suspended_and_the_victim_can_move(serve, device):
-    daemon = serve(cores=2, low_yields=False, **SETTINGS)
+    daemon = serve(cores=2, low_yields=False, spread=False, **SETTINGS)
     work = devices.load(daemon.connect(), "work", device)
     old = daemon.start_endless(work, priority="low")
     young = daemon.start_endless(work, priority="low")
@@ -145,7 +145,7 @@ def test_a_worker_with_two_cores_has_threads_on_both_and_all_are_suspended(serve
     low = daemon.start_endless(work, priority="low")
     worker = psutil.Process(daemon.worker_of(low)["pid"])
     until(lambda: sum(thread.user_time > 0.1 for thread in worker.threads()) == 2)
-    assert cores_of(daemon.worker_of(low)) == [set(daemon.stats()["cpus"])]
+    assert os.sched_getaffinity(worker.pid) == set(daemon.stats()["cpus"])
     high = daemon.start_endless(work, priority="high")
     threads = [psutil.Process(thread.id) for thread in worker.threads()]
     until(lambda: {thread.status() for thread in threads} == {psutil.STATUS_STOPPED})
