@@ -79,7 +79,7 @@ class Survey:
         self._windows = {core: _Window() for core in cpus}
         self._samples: dict[int, _Sample] = {}
         self._helped_s = 0.0
-        """How long all helpers have run since the last survey, which does not say on which cores."""
+        """How long all helpers have run since the last survey, on whichever cores."""
         self._blocked: frozenset[int] = frozenset()
         self._taken_at, self._period_s = 0.0, _PERIOD_S
         self.is_off = True

@@ -65,7 +65,8 @@ def test_two_clients_in_step_borrow_nothing_from_each_other_but_one_alone_borrow
     policy = Policy(2)
     for request in [policy.submit(MID, wish=2) for _ in range(2)]:
         policy.send(Finished(request))
-    assert policy.helpers(alone := policy.submit(MID, wish=2)) == [0]
+    alone = policy.submit(MID, wish=2)
+    assert policy.helpers(alone) == [0]
     policy.send(Ticked(), DELAY_S)
     policy.send(Finished(alone))
     assert policy.helpers(policy.submit(MID, wish=2)) == [1]
