@@ -170,7 +170,8 @@ def test_a_recalled_helper_is_pulled_to_the_owners_cpu_to_finish_its_task(lender
     assert (job.began == lender.spare).sum() == 1 and set(job.ended) == {lender.home}
 
 
-def test_a_stalled_helper_is_pulled_and_later_sent_back_to_its_cpu(lender):
+def test_a_stalled_helper_is_pulled_and_later_sent_back_to_its_cpu(lender, monkeypatch):
+    monkeypatch.setattr(roster, "_LONGEST_REST_S", 0.0001)
     job = Job(phases=20, held=lender.spare)
 
     def stalls_twice():
