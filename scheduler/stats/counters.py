@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import logging
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -207,7 +208,7 @@ class Counters:
             self.outcomes[name := STATUS_NAMES[status]] += len(like)
             setattr(usage, name, getattr(usage, name) + len(like))
             if ref and status is RequestStatus.FINISHED:
-                times_s = list(map(sum, zip(run_s, queue_s, paused_s, strict=True)))
+                times_s = list(map(math.fsum, zip(run_s, queue_s, paused_s, strict=True)))
                 self._time(PRIORITY_NAMES[priority], ref.name, times_s)
         self._uncounted.clear()
         self._room = _BATCH

@@ -28,6 +28,8 @@ from trilane.workers.compute.native.vector.values import BOOL, INDEX, Value, con
 
 _IDLE_NS = 200_000
 """A helper that has found no task for this long falls asleep. That is longer than a task."""
+_YIELD_NS = 150_000
+"""Between tasks, a helper offers its CPU to other threads this often, so that none waits long."""
 _WAIT_NS = 40_000
 """While the owner waits for helpers, it calls back at this interval."""
 _LOWER_HALF = (1 << 32) - 1
@@ -169,9 +171,12 @@ def assist() -> None:
 
 def _take_tasks(board: Pointer, seat: Pointer) -> None:
     """Work until the loan is gone, or until no phase has been posted for a while."""
-    state = [constant(0, INDEX), _now(board), constant(True, BOOL)]
+    state = [constant(0, INDEX), _now(board), constant(True, BOOL), _now(board)]
     with repeat(state) as keep_going:
-        exhausted, idle_since, is_needed = state
+        exhausted, idle_since, is_needed, yielded_at = state
+        with when(_now(board) - yielded_at > _YIELD_NS, state):
+            call(pointer_at(board[at.YIELD], INDEX))
+            state[3] = _now(board)
         loan = atomics.load(pointer_at(atomics.load(seat + at.LOAN_AT), INDEX))
         keep_going(is_needed & loan.equals(atomics.load(seat + at.LOAN)))
         posted = atomics.load(board + at.POSTED)

@@ -10,10 +10,11 @@ MAX_THREADS, MAX_DEPTH, LINE = 64, 64, 16
 PRIVATE_BYTES = 2 << 20
 """The size of each helper's private scratch space."""
 
-LEAST, MEMBERS, ISSUED, SYSCALL, FUTEX, CLOCK = range(6)
+LEAST, MEMBERS, ISSUED, SYSCALL, FUTEX, CLOCK, YIELD = range(7)
 """The owner posts the phases of at least ``LEAST`` cycles, cut into ``MEMBERS`` ranges, and does
-the others alone. ``ISSUED`` counts the claims that it has left to helpers. ``SYSCALL`` and
-``CLOCK`` are the C library's ``syscall`` and ``clock_gettime``, and ``FUTEX`` a call's number."""
+the others alone. ``ISSUED`` counts the claims that it has left to helpers. ``SYSCALL``,
+``CLOCK`` and ``YIELD`` are the C library's ``syscall``, ``clock_gettime`` and ``sched_yield``, and
+``FUTEX`` is a call's number."""
 DOZING, FAILED = range(LINE, LINE + 2)
 """A helper sets the first when it falls asleep, and the second to the address of a failed call."""
 FINISHED = 2 * LINE

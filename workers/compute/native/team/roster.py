@@ -170,6 +170,7 @@ class Team:
                 self._assist = address_of(immortal(code))
             self._words[at.SYSCALL] = linux.function_address("syscall")
             self._words[at.CLOCK] = linux.function_address("clock_gettime")
+            self._words[at.YIELD] = linux.function_address("sched_yield")
             self._words[at.FUTEX] = linux.FUTEX
             return Helper(self._words, len(self._members) + 1, self._assist)
         except (OSError, NotSupportedError):
