@@ -105,6 +105,11 @@ class Cores:
         self.holders[core] = request
         return core
 
+    def prefer(self, core: int) -> None:
+        """Let a free core be taken next, unless another is better."""
+        self.free.remove(core)
+        self.free.append(core)
+
     def give_back(self, core: int) -> None:
         del self.holders[core]
         self.free.append(core)

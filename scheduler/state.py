@@ -37,7 +37,7 @@ class Client:
     models: dict[int, ModelRef] = field(default_factory=dict)
     failed_loads: dict[int, Failure] = field(default_factory=dict)
     requests: dict[int, OpenRequest] = field(default_factory=dict)
-    is_urgent: bool = False  # It has made a HIGH request, so its direct connections are hurried.
+    is_urgent: bool = False  # It has made a HIGH request.
     gone: bool = False
     at_fault: bool = False
     total_requests: int = 0
@@ -45,6 +45,12 @@ class Client:
     """The size of its segments, which is what its limit applies to."""
     allocated_bytes: int = 0
     freed_bytes: int = 0
+
+    def hurry(self) -> None:
+        """Have the broker read its direct connections ahead of others."""
+        self.is_urgent = True
+        for connection in self.direct.values():
+            connection.hurry()
 
 
 @dataclass(eq=False, slots=True)

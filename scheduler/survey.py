@@ -24,6 +24,8 @@ _STALE_S, _SOON_S = 0.2, 0.001
 """If the last survey is stale, the next comes soon. Each costs a running request up to 0.2 ms."""
 _BRISK_S, _BRISK_PERIOD_S = 0.001, 0.1
 """While all tasks are this short, nothing is holding them up, and surveys are this far apart."""
+_HELPED_S = 0.03
+"""The same holds up to this length while helpers work, since a survey would hold them up."""
 _MAX_DUTY = 0.02
 """Where a survey is slow, as with many cores, it comes less often, to take only this share."""
 _STALLED = 0.1
@@ -112,9 +114,10 @@ class Survey:
             self.turn_on()
 
     def _is_brisk(self, now: float) -> bool:
-        """Whether tiny requests are following each other, and no work has lasted any longer."""
-        recent = [now - worker.since < _BRISK_S for worker in self._lanes if worker.is_busy]
-        return all(recent) and any(now - worker.since < _BRISK_S for worker in self._lanes)
+        """Whether short requests are following each other, and no work has lasted any longer."""
+        since = now - (_HELPED_S if self._cores.helpers else _BRISK_S)
+        running = (worker for worker in self._lanes if worker.is_busy and worker.core is not None)
+        return all(w.since > since for w in running) and any(w.since > since for w in self._lanes)
 
     def _look_at_workers(self, now: float) -> list[int]:
         """Add each worker's time to its core's window, and return the ids of the blocked ones."""

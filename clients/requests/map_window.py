@@ -31,7 +31,7 @@ _SMALL_BYTES = 64 * 1024
 _QUICK_ITEM_S = 0.001
 """Items that take longer, in the source, the daemon or the caller's loop, go one by one."""
 _LONG_TIMEOUT_MS = 1000
-"""A shorter timeout has no time to spare for a bundle or a longer queue."""
+"""A shorter timeout has no time to spare for a bundle."""
 _NEVER_BLOCK = {
     *(list, tuple, deque, np.ndarray, type({}.values()), itertools.repeat),
     *(type(iter([])), type(iter(()))),
@@ -78,7 +78,8 @@ class MapWindow:
         self._ended = False
         self._source_error: Exception | None = None
         self._may_block = type(source) not in _NEVER_BLOCK
-        self._may_grow = max_in_flight is None and not self._may_block
+        is_timed = self._constraints.timeout_ms is not None  # A longer queue would use that up.
+        self._may_grow = max_in_flight is None and not (self._may_block or is_timed)
         self._may_bundle = (self._constraints.timeout_ms or math.inf) >= _LONG_TIMEOUT_MS
         self._holder: Connection | None = None  # where the latest requests may still be held
         self._was_refused = False

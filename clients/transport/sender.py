@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import zmq
@@ -75,11 +75,13 @@ class Sender:
             self.flush()
 
     def flush(self) -> None:
-        if held := self.held:
-            submits: Any = tuple(map(msgspec.Raw, held))
-            packet = encode(Submits(submits)) if len(held) > 1 else held[0]
-            self.held, self._held_bytes = [], 0
-            self.send(packet, self._held_are_lone)
+        """Send what is held. It is taken first, since a finaliser may call this meanwhile."""
+        if self.held:
+            fresh: list[bytes] = []
+            held, self.held, self._held_bytes = self.held, fresh, 0
+            is_lone, submits = self._held_are_lone, cast("Any", tuple(map(msgspec.Raw, held)))
+            if held:
+                self.send(encode(Submits(submits)) if len(held) > 1 else held[0], is_lone)
 
     def close(self) -> None:
         self._context.destroy()

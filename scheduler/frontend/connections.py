@@ -220,7 +220,7 @@ class ClientConnections:
         on_request = partial(self._broker.on_request, client)
         client.direct[join.direct] = self._promote(key, on_request, on_end)
         if client.is_urgent:
-            client.direct[join.direct].hurry()
+            client.hurry()
 
     def _promote(
         self, key: int, on_message: OnMessage[Message], on_end: OnEnd

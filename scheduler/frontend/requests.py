@@ -59,10 +59,6 @@ class Requests:
     def submit(self, client: Client, submit: Submit) -> None:
         if request := self._open(client, submit):
             self._schedule(request)
-            if submit.priority is _HIGH and not client.is_urgent:
-                client.is_urgent = True
-                for connection in client.direct.values():
-                    connection.hurry()
 
     def submit_bundle(self, client: Client, submits: Sequence[Submit]) -> None:
         """Open each request in turn, and join runs of like ones into convoys."""
@@ -102,6 +98,8 @@ class Requests:
         client.requests[submit.request] = request
         if submit.burst:
             self.bursts[request.id] = request
+        if submit.priority is _HIGH and not client.is_urgent:
+            client.hurry()
         ref.users += 1
         for segment in segments:
             segment.users += 1
@@ -116,7 +114,8 @@ class Requests:
         client.direct.get(submit.direct, client.lifeline).send(outcome)
         self._counters.record(client, submit, None, status, events.Timings())
 
-    def _schedule(self, request: OpenRequest) -> None:
+    def _schedule(self, request: OpenRequest, is_unwanted: bool = False) -> None:
+        """Give a request to the policy. One that is unwanted is cancelled before it can start."""
         request_id, submit, client, ref = request.id, request.submit, request.client, request.ref
         self.by_id[request_id] = request
         for_policy = events.Request(
@@ -136,8 +135,9 @@ class Requests:
             for_policy.cap = events.Cap(client.id, ref.id, ref.max_cores // self._cpus_per_core)
         if ref.held or ref.model.compiled is None:
             ref.held[request_id] = None
-        self._decide(events.Submitted(for_policy, client.gone or request_id in ref.held))
-        if client.gone:  # The policy has heard of its leaving already.
+        is_unwanted |= client.gone
+        self._decide(events.Submitted(for_policy, is_unwanted or request_id in ref.held))
+        if is_unwanted:
             self._decide(events.Cancelled(request_id))
 
     # Convoys.
@@ -166,11 +166,11 @@ class Requests:
         self._loop.cancel(convoy.timer)
         convoy.timer = self._loop.call_later(delay_s, partial(self._disband_open, convoy))
 
-    def _disband_open(self, convoy: Convoy) -> None:
+    def _disband_open(self, convoy: Convoy, cancelled: int | None = None) -> None:
         unstarted = self._disband(self.by_id[convoy.leader])
         self._decide(events.Disbanded(convoy.leader))
         for request in unstarted:
-            self._schedule(request)
+            self._schedule(request, request.submit.request == cancelled)
 
     def _disband(self, leader: OpenRequest) -> list[OpenRequest]:
         """Answer the requests of a convoy that have finished, and return the unstarted ones."""
@@ -185,7 +185,7 @@ class Requests:
 
     def cancel(self, client: Client, number: int) -> None:
         if (request := client.requests.get(number)) and request.convoy:
-            self._disband_open(request.convoy)
+            self._disband_open(request.convoy, number)
         if request := client.requests.get(number):
             self._decide(events.Cancelled(request.id))
 

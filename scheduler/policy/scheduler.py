@@ -368,6 +368,10 @@ class Scheduler:
 
     def _give_core(self, entry: Entry, now: float) -> None:
         request, cores = entry.request, self._cores
+        if (
+            entry.status is PAUSED and entry.core in cores.free
+        ):  # It was suspended there, and would need no moving.
+            cores.prefer(entry.core)
         core = entry.core = cores.take(request.id)
         if cores.helpers and cores.share_physical_cores:
             self.helpers.check(now)

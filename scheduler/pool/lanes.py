@@ -37,6 +37,8 @@ class Lanes:
         self.terminated: list[Worker] = []
         """The workers whose loss the warm-ups have yet to see to."""
         self._kept = min(cores.count, KEPT)
+        self.grows_from = KEPT - 1 if cores.count > KEPT else math.inf
+        """With fewer requests started, ``grow`` has nothing to do."""
         self._grown: dict[tuple[Priority, Group], int] = {}
         self._shrinks_at = math.inf
         self._last_on: list[dict[int | None, Worker]] = [{} for _ in Priority]
@@ -60,7 +62,7 @@ class Lanes:
     def grow(self, lane: Priority, group: Group, now: float) -> bool:
         """Double a group's size if a request is about to take its last worker. Say if so."""
         size = self.size_of(lane, group)
-        if size == self._cores.count:
+        if size == self._cores.count or len(self._cores.holders) < size:
             return False
         if sum(bool(w.request) for w in self._lanes[lane] if w.group in (group, None)) + 1 < size:
             return False

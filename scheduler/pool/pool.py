@@ -76,6 +76,8 @@ class Pool:
 
     def _start(self, start: policy.Start, now: float) -> None:
         request, core = start.request, start.core
+        if len(self.assigned) >= self.lanes.grows_from:
+            self._grow(request, now)
         if (worker := self.lanes.ready_for(request, core)) and not self._cores.loans:
             self.assigned[request.id], worker.request, worker.core = worker, request, core
             self._run(worker, request, now)  # This is all that ``_assign`` would come to.
@@ -255,13 +257,14 @@ class Pool:
 
     # The steps that those share.
 
+    def _grow(self, request: policy.Request, now: float) -> None:
+        if self.lanes.grow(request.priority, self.models.of(request.model).group, now):
+            self._warm_ups.check(Target(model, request.priority) for model in self.models.values())
+            self.settled = False
+
     def _assign(self, request: policy.Request, core: int | None, now: float) -> None:
         if (worker := self.lanes.ready_for(request, core)) is None:
-            model = self.models.of(request.model)
-            if self.lanes.grow(request.priority, model.group, now):
-                self._warm_ups.check(Target(m, request.priority) for m in self.models.values())
-                self.settled = False
-            worker = self.lanes.choose(request.priority, model, now)
+            worker = self.lanes.choose(request.priority, self.models.of(request.model), now)
         self.assigned[request.id], worker.request = worker, request
         if self._cores.loans:
             self._cores.end_loans(worker.id)

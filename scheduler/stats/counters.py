@@ -52,7 +52,6 @@ class RequestRow(Struct, gc=False):
     paused_ms: float
     preemptions: int
     helper_ms: float
-    cores: int
 
 
 class ClientRow(Struct, gc=False):
@@ -117,7 +116,6 @@ def describe_request(
         timings.paused_s * 1000,
         timings.preemptions,
         timings.helper_s * 1000,
-        timings.cores,
     )
 
 

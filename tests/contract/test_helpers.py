@@ -116,7 +116,7 @@ def test_stats_and_traces_count_the_time_of_helpers(daemon, client, work):
     number = daemon.stats(b"trace")["next"]
     result, stats = work.run(*FINITE), daemon.settled()
     (usage,), row = stats["usage"], stats["requests"][0]
-    assert row["cores"] == 2 and 0 < row["helper_ms"] <= result.run_ms
+    assert 0 < row["helper_ms"] <= result.run_ms
     assert usage["helper_ms"] == pytest.approx(row["helper_ms"])
     share = (usage["run_ms"] + usage["helper_ms"]) / (2000 * stats["uptime_s"])
     assert Activity(None, stats).apps()[0].share == pytest.approx(share)

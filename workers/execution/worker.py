@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import select
 import time
 from collections import deque
@@ -21,6 +22,7 @@ from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel
 from trilane.runtime.protocol.client import BurstChannel
 from trilane.runtime.protocol.worker import Command, Done, Run, RunConvoy
+from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
 from trilane.workers.backends.registry import Registry
 from trilane.workers.errors import failure_of
@@ -56,6 +58,8 @@ class Worker:
         self._segments: dict[tuple[int, int], Segment] = {}
         self._deferred: deque[tuple[Command, Fd | None]] = deque()
         self._model_id = 0
+        yields = os.sched_getscheduler(0) == os.SCHED_IDLE
+        self._run_checkpoint = self._yield_and_check if yields else self._checkpoint
         self._spreading = Spreading(broker, self._threads)
         self._tickets: Fd | None = None
         self._bindings: dict[tuple[int, ...], IoBinding] = {}
@@ -180,6 +184,11 @@ class Worker:
         if unmapping.due_at != math.inf and time.monotonic() > self._started + _UNDISTURBED_S:
             unmapping.take_turn()
 
+    def _yield_and_check(self) -> None:
+        """Offer the core first. The kernel may have preempted the broker for this worker."""
+        linux.yield_core()
+        self._checkpoint()
+
     def _run(self, run: Run) -> tuple[Done, Fd | None]:
         self._model_id = run.model
         model = self._models[run.model]
@@ -214,7 +223,7 @@ class Worker:
         try:
             for segment in binding.imported:
                 segment.begin_access()
-            arrays = compute(binding.inputs, self._checkpoint)
+            arrays = compute(binding.inputs, self._run_checkpoint)
             self._checkpoint()  # If the broker has died, the caller has its buffers back.
             return binding.deliver(arrays)
         finally:

@@ -17,6 +17,7 @@ from tests.support import models
 from tests.support.models import ENDLESS, QUICK, X
 from tests.support.waiting import until
 from trilane.clients.requests import map_window
+from trilane.clients.transport import sender
 from trilane.runtime.protocol.client import TOKEN_BYTES
 
 ITEMS = [X + number for number in range(300)]
@@ -103,7 +104,7 @@ def test_only_short_small_requests_from_a_source_that_cannot_block_grow_the_wind
     assert most_ahead(add, ITEMS) == 32
     assert most_ahead(add, ITEMS, lambda source: (x for x in source)) == 4
     assert most_ahead(add, ITEMS, max_in_flight=6) == 6
-    assert most_ahead(add, ITEMS, timeout_ms=999, return_exceptions=True) == 4
+    assert most_ahead(add, ITEMS, timeout_ms=60_000) == 4
     assert most_ahead(add, [np.zeros(2**15, np.float32)] * 50) == 4
     for limit in ("_QUEUED_MS", "_QUICK_ITEM_S"):
         with monkeypatch.context() as patch:
@@ -174,3 +175,19 @@ def test_zeromq_does_not_overtake_a_lone_request(daemon, add, sent, monkeypatch,
         daemon.process.send_signal(signal.SIGCONT)
     until(lambda: len(ended) == 2)
     assert ended == jobs and [route for route, _ in sent[1:]] == ["direct", "zeromq"]
+
+
+def test_a_finaliser_that_sends_in_the_middle_of_a_flush_repeats_no_request(
+    daemon, add, monkeypatch
+):
+    flushing, flush, encode = [], sender.Sender.flush, sender.encode
+
+    def flush_and_encode(message):
+        flush(flushing[-1])
+        return encode(message)
+
+    monkeypatch.setattr(sender.Sender, "flush", lambda self: flushing.append(self) or flush(self))
+    monkeypatch.setattr(sender, "encode", flush_and_encode)
+    before = daemon.stats()["totals"]["submitted"]
+    assert firsts(add.map(ITEMS)) == FIRSTS
+    assert flushing and daemon.settled()["totals"]["submitted"] == before + len(ITEMS)

@@ -235,9 +235,10 @@ def test_lanes_on_a_large_machine_grow_with_their_requests_and_shrink_again():
     def warm():
         return sum(model in process.models for process in world.alive)
 
-    for client in range(lanes.KEPT + 1):
-        world.submit(model, Priority.MID, client=client)
-    world.catch_up()
-    assert warm() == 2 * lanes.KEPT
-    world.settle()
-    assert (warm(), len(world.alive)) == (lanes.KEPT, len(Priority) * lanes.KEPT)
+    for _ in range(3):  # Later, the workers are on the right cores already.
+        for client in range(lanes.KEPT):
+            world.submit(model, Priority.MID, client=client)
+        world.catch_up()
+        assert warm() == 2 * lanes.KEPT
+        world.settle()
+        assert (warm(), len(world.alive)) == (lanes.KEPT, len(Priority) * lanes.KEPT)
