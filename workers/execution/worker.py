@@ -39,6 +39,8 @@ _MAX_BINDINGS = 512
 _LINGER_S = 0.001
 """A worker stays awake this long for its next request, since a core that has slept runs slowly.
 After a shorter request it waits only as long as that took, to leave a busy machine's cores free."""
+_PROMPT_S = 0.003
+"""It stays awake only if that request came this soon after the one before."""
 _UNDISTURBED_S = 0.05
 """A run makes no way for chores until it has lasted this long."""
 
@@ -68,7 +70,7 @@ class Worker:
         self._unwound: TracebackType | None = None
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
         self._housekeeper = Housekeeper(broker, self._models)
-        self._started = 0.0
+        self._started = self._ended = 0.0
         self._cpu_s = 0.0
         """The CPU clock after the last long run. Reading it for each would slow tiny ones."""
         self._ran_short = False
@@ -143,8 +145,9 @@ class Worker:
         self._broker.send(done, spill)
         del spill
         self._unwound = None
-        if self._awake_until != math.inf:
+        if self._awake_until != math.inf and started - self._ended < _PROMPT_S:
             self._awake_until = ended + min(ended - started, self._linger_s)
+        self._ended = ended
         if ended - started > LONG_RUN_S:
             self._after_run(run)
 
