@@ -23,6 +23,7 @@ _CLOSE_ON_EXEC = int(socket.MSG_CMSG_CLOEXEC)
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_TRUNC)
 
+_MALFORMED = msgspec.DecodeError, UnicodeDecodeError, RecursionError
 _encode = msgspec.msgpack.encode
 
 Incoming = TypeVar("Incoming")
@@ -42,8 +43,12 @@ def encode(message: msgspec.Struct, limit: int = MAX_MESSAGE_BYTES) -> bytes:
 def decode(decoder: msgspec.msgpack.Decoder[Incoming], packet: bytes) -> Incoming:
     try:
         return decoder.decode(packet)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidArgumentError(f"malformed message: {error}") from None
+    except _MALFORMED as error:
+        raise _malformed(error) from None
+
+
+def _malformed(error: Exception) -> InvalidArgumentError:
+    return InvalidArgumentError(f"malformed message: {error}")
 
 
 def new_socket() -> socket.socket:
@@ -102,7 +107,10 @@ class Channel(Generic[Incoming]):
             raise ResourceExhaustedError(
                 f"a message is over the limit of {self._limit:,} bytes (max_message_kb)."
             )
-        return decode(self._decoder, packet), fd
+        try:
+            return self._decoder.decode(packet), fd
+        except _MALFORMED as error:
+            raise _malformed(error) from None
 
     def _adopt_all(self, control: list[tuple[int, int, bytes]]) -> Fd | None:
         """Take every descriptor that came, and return the first. The others close at once."""

@@ -41,7 +41,6 @@ class Lanes:
         """With fewer requests started, ``grow`` has nothing to do."""
         self._grown: dict[tuple[Priority, Group], int] = {}
         self._shrinks_at = math.inf
-        self._last_on: list[dict[int | None, Worker]] = [{} for _ in Priority]
         self.min_workers = [self._kept] * len(Priority)
         self.crash_looping: set[Priority] = set()
         """The lanes whose new workers keep failing to start."""
@@ -87,13 +86,10 @@ class Lanes:
 
     def ready_for(self, request: Request, core: int | None) -> Worker | None:
         """Find a worker that is warm and pinned to the core, and so needs only the message."""
-        last_on = self._last_on[request.priority]
-        worker = last_on.get(core)
-        if worker and _is_ready(worker, request, core):
-            return worker
         for worker in self._lanes[request.priority]:
-            if _is_ready(worker, request, core):
-                last_on[core] = worker
+            if worker.pinned_to != core or worker.state is not IDLE:
+                continue
+            if worker.request is None and request.model in worker.models:
                 return worker
         return None
 
@@ -147,11 +143,6 @@ class Lanes:
     def _refill(self, lane: Priority) -> None:
         while len(self._lanes[lane]) < self.min_workers[lane]:
             self.add(lane)
-
-
-def _is_ready(worker: Worker, request: Request, core: int | None) -> bool:
-    is_here = worker.pinned_to == core and worker.state is IDLE
-    return is_here and worker.request is None and request.model in worker.models
 
 
 def _fitness(model: Model, worker: Worker) -> int:

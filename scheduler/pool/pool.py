@@ -111,8 +111,9 @@ class Pool:
     def _release(self, report: policy.Report, now: float) -> None:
         """Free the request's worker. One that is still loading waits for a core on loan."""
         if worker := self.assigned.pop(report.id, None):
-            worker.request = None
-            worker.place(None, now)
+            worker.request = worker.core = None
+            if worker.state is not IDLE or worker.suspended_at is not None:
+                worker.place(None, now)
             if self._cores.loans:
                 self._cores.end_loans(worker.id)
 
