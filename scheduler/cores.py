@@ -10,14 +10,15 @@ import enum
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from trilane.runtime.constraints import Priority
+
 Grade: TypeAlias = tuple[bool, int]
 
 
 class Claim(enum.IntEnum):
     """What a core is borrowed for. A stronger claim takes it from a weaker one.
 
-    *Work* is a request or a warm-up, of the LOW lane or of a higher one. A warm-up keeps a core
-    by its claim, but takes none from a HIGH helper, since a LOW request may be waiting for it.
+    *Work* is a request or a warm-up, of the LOW lane or of a higher one.
     """
 
     NONE = enum.auto()
@@ -28,6 +29,10 @@ class Claim(enum.IntEnum):
     LOW_WORK = enum.auto()
     HIGH_HELPER = enum.auto()
     HIGHER_WORK = enum.auto()
+
+
+def claim_of_work(lane: Priority) -> Claim:
+    return Claim.LOW_WORK if lane is Priority.LOW else Claim.HIGHER_WORK
 
 
 class Helper(NamedTuple):
@@ -57,6 +62,8 @@ class Cores:
         self.holders: dict[int, int] = {}
         """The id of the request on each core that is not free."""
         self.helpers: dict[int, Helper] = {}
+        self.are_contested = False
+        """Whether a request would take any core that a HIGH helper gave up to a warm-up."""
         self.loans: dict[int, int] = {}
         """The id of the worker on each core that is on loan."""
         self._loan_claims: dict[int, Claim] = {}
@@ -79,10 +86,11 @@ class Cores:
         crowded, _, *rest = self._appeal(than)
         return self.grade(core) > self.grade(than) and self._appeal(core) > (crowded, True, *rest)
 
-    def lendable(self) -> list[int]:
-        """List the cores that a warm-up may borrow: the free ones, then those of weak helpers."""
-        weak = [core for core, helper in self.helpers.items() if helper.claim < Claim.LOW_WORK]
-        return self.open_to(Claim.POLLING) + sorted(weak, key=lambda c: self.helpers[c].claim)
+    def lendable(self, claim: Claim) -> list[int]:
+        """List the cores that a warm-up may borrow: the free ones, then those of weaker helpers."""
+        claim = min(claim, Claim.LOW_WORK) if self.are_contested else claim
+        weaker = [core for core, helper in self.helpers.items() if helper.claim < claim]
+        return self.open_to(Claim.POLLING) + sorted(weaker, key=lambda c: self.helpers[c].claim)
 
     def open_to(self, claim: Claim) -> list[int]:
         """List the free cores without as strong a loan: the best first, then the longest free."""

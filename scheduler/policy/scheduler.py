@@ -92,6 +92,7 @@ class Scheduler:
                 helpers.lend(now)
                 self._dispatch(now)  # A request that was suspended for a helper may move.
             self.alarm = min(self.alarm, helpers.due_at)
+            self._cores.are_contested = bool(self._waiting or self._backlogs[Priority.LOW].running)
         return self._actions
 
     def count_open(self) -> int:

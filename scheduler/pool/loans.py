@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 
 from trilane.runtime.constraints import Priority
-from trilane.scheduler.cores import Claim, Cores
+from trilane.scheduler.cores import Claim, Cores, claim_of_work
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.warmup import Target, WarmUps
 from trilane.scheduler.pool.worker import Worker
@@ -14,7 +14,7 @@ from trilane.scheduler.pool.worker import Worker
 class Lender:
     """Makes three kinds of loan, each of which ends when a request is placed on that core.
 
-    - A free core goes to a warm-up, and so does a helper's, unless it is a HIGH request's.
+    - A free core goes to a warm-up, and so does a helper's, unless that has the stronger claim.
     - One core that a LOW request holds is shared with the warm-up that replaces a lost worker of a
       higher lane, or a flood would keep that lane cold for ever.
     - A blocked worker's core goes to the suspended workers in turn, since one of them may hold the
@@ -33,8 +33,11 @@ class Lender:
         for core in list(cores.loans):
             if not self._keeps(core):
                 self.recall(core, now)
-        for core in cores.lendable():
-            if not self._warm_on(core, reversed(cold), self._suspended_preparations(), now):
+        for core in cores.lendable(Claim.HIGHER_WORK):
+            held = cores.helpers[core].claim if core in cores.helpers else Claim.NONE
+            targets = (target for target in reversed(cold) if claim_of_work(target.lane) > held)
+            begun = (w for w in self._suspended_preparations() if claim_of_work(w.lane) > held)
+            if not self._warm_on(core, targets, begun, now):
                 return
         if (urgent := self._urgent()) and not cores.loans.keys() & cores.holders:
             low = [core for core in cores.holders if self._holder(core).lane is Priority.LOW]
@@ -71,7 +74,8 @@ class Lender:
             return False
         if core in cores.holders:
             is_urgent = Target(worker.preparing, worker.lane) in self._urgent()
-            return is_urgent and self._holder(core).lane is Priority.LOW and not cores.lendable()
+            is_last_resort = is_urgent and not cores.lendable(Claim.HIGHER_WORK)
+            return is_last_resort and self._holder(core).lane is Priority.LOW
         return not any(cores.is_better(other, core) for other in cores.open_to(Claim.POLLING))
 
     def _warm_on(
@@ -87,8 +91,7 @@ class Lender:
         return worker is not None
 
     def _give(self, core: int, worker: Worker, now: float) -> None:
-        claim = Claim.LOW_WORK if worker.lane is Priority.LOW else Claim.HIGHER_WORK
-        self._cores.lend(core, worker.id, claim)
+        self._cores.lend(core, worker.id, claim_of_work(worker.lane))
         worker.place(core, now)
 
     def _holder(self, core: int) -> Worker:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from trilane.runtime.constraints import Priority
-from trilane.scheduler.cores import Cores
+from trilane.scheduler.cores import Cores, claim_of_work
 from trilane.scheduler.pool.events import Announce, Reference
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.models import Group, Model
@@ -135,7 +135,8 @@ class WarmUps:
             if other is model or (other and other.trial_ended and other.group == model.group):
                 return True
         starting = any(worker.state is STARTING for worker in self._lanes.members(lane, None))
-        return starting and lane not in self._lanes.crash_looping and bool(self._cores.lendable())
+        has_core = starting and bool(self._cores.lendable(claim_of_work(lane)))
+        return has_core and lane not in self._lanes.crash_looping
 
     def _wanted_of(self, lane: Priority, group: Group) -> list[Target]:
         return [t for t in self._wanted if t.lane is lane and t.model.group == group]

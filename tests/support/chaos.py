@@ -94,6 +94,7 @@ class App:
     def _acts(self, stop):
         weights = {self._run: 10, self._submit: 10, self._burst: 0.3, self._cancel: 6}
         weights |= {self._in_buffers: 3, self._reload: 0.2, self._lock: 1.5, self._spawn: 0.4}
+        weights |= {self._map: 0.5}
         while not stop.wait(self._chance.expovariate(200)):
             yield from self._chance.choices(list(weights), weights.values())
 
@@ -159,6 +160,19 @@ class App:
     def _burst(self):
         for _ in range(40):
             self._submit()
+
+    def _map(self):
+        """Its tiny requests travel in bundles and convoys.
+
+        It has its own client, since what it sends again after a refusal cannot be counted here.
+        """
+        items = [np.full(4, number, np.float32) for number in range(150)]
+        priority, address = self._chance.choice(LEVELS), self.client.address
+        with contextlib.suppress(*KILLED_MEANWHILE), trilane.connect(address, name="map") as client:
+            add = client.load(models.add(1, [None]), device="core", priority=priority)
+            for x, result in zip(items, add.map(items, return_exceptions=True), strict=True):
+                assert isinstance(result, KILLED_MEANWHILE) or (result[0] == x + 1).all()
+            self.acts["maps"] += 1
 
     def _cancel(self):
         if self._open:
@@ -358,7 +372,8 @@ def _end_workers_of_installed_models(daemon):
 
     Check that they are few and hold no client's memory. With them gone, the daemon is as it began.
     """
-    until(lambda: set(_at_rest(daemon)["memfds"]) == {"trilane-image"}, "only images are left")
+    lasting = {"trilane-image", "trilane-loans"}
+    until(lambda: set(_at_rest(daemon)["memfds"]) == lasting, "only images and loans are left")
     stats = daemon.stats()
     installed = {model["id"] for model in stats["models"] if model["installed"]}
     workers = [psutil.Process(w["pid"]) for w in stats["workers"] if installed & set(w["models"])]

@@ -242,3 +242,16 @@ def test_lanes_on_a_large_machine_grow_with_their_requests_and_shrink_again():
         assert warm() == 2 * lanes.KEPT
         world.settle()
         assert (warm(), len(world.alive)) == (lanes.KEPT, len(Priority) * lanes.KEPT)
+
+
+@pytest.mark.parametrize("lane", Priority)
+def test_a_load_waits_for_a_warm_up_that_can_have_the_core_of_a_high_helper(lane):
+    world = World([0, 1])
+    world.warm(running := world.add_model(), *Priority)
+    world.catch_up()
+    request = world.submit(running, Priority.HIGH)
+    world.send(events.Wished(world.pool.assigned[request].id, 2))
+    world.warm(world.add_model(), lane)
+    world.tick()
+    assert bool(world.cores.loans) == bool(world.unannounced) == (lane > Priority.LOW)
+    assert bool(world.cores.helpers) == (lane is Priority.LOW)
