@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from trilane.runtime.constraints import Priority
+from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.errors import OperationFailedError
 from trilane.runtime.protocol.client import Failure
 from trilane.runtime.protocol.worker import DropModel
@@ -18,7 +18,7 @@ from trilane.scheduler.pool.boost import poll_on_free_cores
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.limits import time_limit
 from trilane.scheduler.pool.loans import Lender
-from trilane.scheduler.pool.models import Models
+from trilane.scheduler.pool.models import Model, Models
 from trilane.scheduler.pool.warmup import Target, WarmUps
 from trilane.scheduler.pool.worker import IDLE, LOADING, RUNNING, TRIAL, Worker
 
@@ -111,6 +111,8 @@ class Pool:
     def _release(self, report: policy.Report, now: float) -> None:
         """Free the request's worker. One that is still loading waits for a core on loan."""
         if worker := self.assigned.pop(report.id, None):
+            if worker.loaded_for == report.id and report.status is not RequestStatus.FINISHED:
+                self._make_up_for_trial(worker, now)
             worker.request = worker.core = None
             if worker.state is not IDLE or worker.suspended_at is not None:
                 worker.place(None, now)
@@ -148,10 +150,10 @@ class Pool:
                 self._warm_ups.check(Target(model, lane) for lane in Priority)
             model.load_s, model.failed_loads = load_s, 0
             model.crashes.succeeded()
-            wanted = worker.request is None and self._warm_ups.wants(Target(model, worker.lane))
-            if wanted and not model.trial_failed:
-                worker.preparing = model
-                worker.order(events.Trial(worker.id, model.id), now)
+            if worker.request is None:
+                self._try(worker, model, now)
+            else:
+                worker.loaded_for = worker.request.id
         self._advance(worker, worker.core, now)
 
     def _on_done(self, done: events.Done, now: float) -> None:
@@ -257,6 +259,18 @@ class Pool:
         return time_limit(worker, self._power == "save" or self.lanes.is_surplus(worker))
 
     # The steps that those share.
+
+    def _try(self, worker: Worker, model: Model, now: float) -> None:
+        """Start a trial run, if the model is wanted warm."""
+        if self._warm_ups.wants(Target(model, worker.lane)) and not model.trial_failed:
+            worker.preparing, self.settled = model, False
+            worker.order(events.Trial(worker.id, model.id), now)
+
+    def _make_up_for_trial(self, worker: Worker, now: float) -> None:
+        """A first run is slow. If a timeout cut it short, the same could happen to every other."""
+        assert worker.request is not None
+        if worker.state is IDLE and (model := worker.models.get(worker.request.model)):
+            self._try(worker, model, now)
 
     def _grow(self, request: policy.Request, now: float) -> None:
         if self.lanes.grow(request.priority, self.models.of(request.model).group, now):

@@ -59,6 +59,8 @@ class Worker:
         self.request: Request | None = None
         self.preparing: Model | None = None
         """The model of its load or its trial run."""
+        self.loaded_for = 0
+        """The last request that had it load a model, and so took the place of a trial run."""
         self.models: dict[int, Model] = {}
         self._group: Group | None = None
         self.core: int | None = None

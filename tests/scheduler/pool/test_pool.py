@@ -255,3 +255,19 @@ def test_a_load_waits_for_a_warm_up_that_can_have_the_core_of_a_high_helper(lane
     world.tick()
     assert bool(world.cores.loans) == bool(world.unannounced) == (lane > Priority.LOW)
     assert bool(world.cores.helpers) == (lane is Priority.LOW)
+
+
+def test_a_worker_whose_first_run_is_cut_short_does_a_trial_run(world):
+    request = world.submit(model := world.add_model(), HIGH, timeout_s=1)
+    world.warm(model, HIGH)
+    process = world.processes[world.pool.assigned[request].id]
+    while not isinstance(process.task, events.Run):
+        world.step(process)
+        world.deliver(process)
+    world.wait(1)
+    world.tick()
+    world.step(process)
+    world.deliver(process)
+    world.tick()
+    assert world.outcomes[request] is RequestStatus.TIMED_OUT
+    assert process.task == events.Trial(process.id, model) and process.computes
