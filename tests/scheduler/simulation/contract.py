@@ -392,7 +392,10 @@ class Fair(Fifo):
                 assert not self.lead_s[seen.priority, mine, other], (
                     "it passed a client that had nothing"
                 )
-        self.has_run.add((seen.priority, mine))
+
+    def take_core(self, action, seen):
+        super().take_core(action, seen)
+        self.has_run.add((seen.priority, seen.request.client))
 
     def on_report(self, action, seen):
         super().on_report(action, seen)
