@@ -14,6 +14,7 @@ def test_chaos():
         "models loaded and unloaded",
         "large buffers freed",
         "bursts of overload",
+        "maps",
         "clients that left with requests open",
         "requests that they left open",
         "requests that take a file lock",

@@ -388,10 +388,36 @@ def _at_rest(daemon):
 
     def steady():
         with contextlib.suppress(psutil.NoSuchProcess):
-            first = holdings(daemon)
-            return first == holdings(daemon) and first
+            first = _without_first_uses(daemon)
+            return first == _without_first_uses(daemon) and first
 
     return until(steady, "the daemon is at rest")
+
+
+def _without_first_uses(daemon):
+    """The holdings, less what a worker keeps from its first helper and its first convoy."""
+    held, stats = holdings(daemon), daemon.stats()
+    of_broker = set(_open_files(stats["pid"]))
+    for worker in (psutil.Process(row["pid"]) for row in stats["workers"]):
+        names = [psutil.Process(thread.id).name() for thread in worker.threads()]
+        files, helpers = _open_files(worker.pid), names.count("trilane-helper")
+        code = sum("trilane-code" in name for name in files)
+        tickets = sum(name.startswith("socket:") and name in of_broker for name in files)
+        assert helpers < stats["cores"] and code <= 1 and tickets <= 1
+        held["threads"] -= helpers
+        held["descriptors"] -= code + 3 * tickets  # The broker holds both ends of that socket.
+    held["memfds"] = [name for name in held["memfds"] if name != "trilane-code"]
+    return held
+
+
+def _open_files(pid):
+    """Name a process's descriptors, apart from the standard ones."""
+    try:
+        return [
+            os.readlink(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd") if int(n) > 2
+        ]
+    except FileNotFoundError:
+        raise psutil.NoSuchProcess(pid) from None
 
 
 def _footprint(daemon):
