@@ -398,7 +398,7 @@ def _without_first_uses(daemon):
     """The holdings, less what a worker keeps from its first helper and its first convoy."""
     held, stats = holdings(daemon), daemon.stats()
     of_broker = set(_open_files(stats["pid"]))
-    for worker in (psutil.Process(row["pid"]) for row in stats["workers"]):
+    for worker in (psutil.Process(row["pid"]) for row in stats["workers"] if row["pid"]):
         names = [psutil.Process(thread.id).name() for thread in worker.threads()]
         files, helpers = _open_files(worker.pid), names.count("trilane-helper")
         code = sum("trilane-code" in name for name in files)
@@ -428,7 +428,13 @@ def _footprint(daemon):
     gc.collect()  # errors that were caught hold their frames, and so buffers
     me = psutil.Process()
     held = _at_rest(daemon), me.num_fds(), me.num_threads(), memfds(me), len(me.children())
-    return held, sum(process.memory_full_info().pss for process in daemon.processes()) / 1e6
+    return held, until(partial(_pss_mb, daemon))
+
+
+def _pss_mb(daemon):
+    """Give None if a spare worker exits meanwhile."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(process.memory_full_info().pss for process in daemon.processes()) / 1e6
 
 
 def run_chaos(seed, phases=1, seconds=0):
