@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
@@ -27,6 +27,11 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # Faster than dtype.name.
 
+Element: TypeAlias = type[str] | type[bytes]
+ELEMENTS: dict[str, Element] = {"str": str, "bytes": bytes}
+"""The types of tensors of strings, by their names on the wire."""
+_ELEMENT_OF_KIND: dict[str, Element] = {"U": str, "T": str, "S": bytes}
+
 
 class Quant(NamedTuple):
     """Affine quantisation: real = scale * (stored - zero_point)."""
@@ -42,6 +47,10 @@ class TensorSpec:
     A dimension of ``shape`` is ``None`` where it is dynamic, and ``shape`` itself is ``None``
     where not even the rank is known. ``layout`` is ``"NCHW"`` or ``"NHWC"`` where the model
     shows that the tensor is an image, else ``None``.
+
+    For a tensor of text or bytes, give ``str`` or ``bytes`` as the type. ``dtype`` is then
+    ``object``, and ``element`` is what was given; for numbers, ``element`` is ``None``.
+    ``aliases`` are further names that select the tensor, unless another tensor has one as its name.
     """
 
     name: str
@@ -49,6 +58,9 @@ class TensorSpec:
     dtype: np.dtype[Any]
     layout: str | None
     quant: Quant | None
+    # An older release's pickle lacks these two, and so gets the class's values.
+    element: Element | None = field(default=None, kw_only=True)
+    aliases: tuple[str, ...] = field(default=(), kw_only=True)
 
     def __init__(
         self,
@@ -57,11 +69,31 @@ class TensorSpec:
         dtype: DTypeLike,
         layout: str | None = None,
         quant: tuple[float, int] | None = None,
+        *,
+        element: Element | None = None,
+        aliases: Iterable[str] = (),
     ) -> None:
         if shape is not None:
             shape = tuple(None if size is None else operator.index(size) for size in shape)
         known = None if quant is None else Quant(float(quant[0]), int(quant[1]))
-        vars(self).update(name=name, shape=shape, dtype=np.dtype(dtype), layout=layout, quant=known)
+        dtype = np.dtype(dtype)
+        element = element if dtype.kind == "O" else _ELEMENT_OF_KIND.get(dtype.kind)
+        others = dict.fromkeys([aliases] if isinstance(aliases, str) else aliases)
+        vars(self).update(
+            name=name,
+            shape=shape,
+            dtype=np.dtype(object) if element else dtype,
+            layout=layout,
+            quant=known,
+            element=element,
+            aliases=tuple(alias for alias in others if alias != name),
+        )
+
+    def __repr__(self) -> str:
+        shown = [f"{k}={getattr(self, k)!r}" for k in ("name", "shape", "dtype", "layout", "quant")]
+        shown += [f"element={self.element.__name__}"] if self.element else []
+        shown += [f"aliases={self.aliases}"] if self.aliases else []
+        return f"TensorSpec({', '.join(shown)})"
 
 
 class Signature(NamedTuple):
@@ -71,12 +103,18 @@ class Signature(NamedTuple):
     outputs: tuple[TensorSpec, ...]
 
 
+def type_name(spec: TensorSpec) -> str:
+    """Return the name of a tensor's type on the wire, such as "float32" or "str"."""
+    return spec.element.__name__ if spec.element else DTYPE_NAMES[spec.dtype]
+
+
 def to_wire(spec: TensorSpec) -> Spec:
-    return Spec(spec.name, spec.shape, DTYPE_NAMES[spec.dtype], spec.layout, spec.quant)
+    return Spec(spec.name, spec.shape, type_name(spec), spec.layout, spec.quant, spec.aliases)
 
 
 def from_wire(spec: Spec) -> TensorSpec:
-    return TensorSpec(spec.name, spec.shape, DTYPES[spec.dtype], spec.layout, spec.quant)
+    dtype = ELEMENTS.get(spec.dtype) or DTYPES[spec.dtype]
+    return TensorSpec(spec.name, spec.shape, dtype, spec.layout, spec.quant, aliases=spec.aliases)
 
 
 def signature_from_wire(inputs: Iterable[Spec], outputs: Iterable[Spec]) -> Signature:
@@ -90,7 +128,7 @@ def undeclared(side: str, index: int, dtype: np.dtype[Any]) -> TensorSpec:
 
 def static_size(spec: TensorSpec) -> int | None:
     """Return the tensor's size in bytes, or ``None`` if that depends on the request."""
-    if spec.shape is None or None in spec.shape:
+    if spec.shape is None or None in spec.shape or spec.element:
         return None
     return math.prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
 

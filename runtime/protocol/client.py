@@ -62,7 +62,7 @@ class Failure(Record):
         return error_from_code(self.code, self.message)
 
 
-class Spec(Record):
+class Spec(Record, omit_defaults=True):
     """A ``TensorSpec`` on the wire."""
 
     name: str
@@ -70,6 +70,7 @@ class Spec(Record):
     dtype: str
     layout: str | None
     quant: tuple[float, int] | None
+    aliases: tuple[str, ...] = ()
 
 
 class Input(Record):

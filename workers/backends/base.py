@@ -41,7 +41,7 @@ def _zeros(spec: TensorSpec) -> Array:
     dims = enumerate(spec.shape or ())
     shape = [(_WARM_SIZE if axis else 1) if dim is None else dim for axis, dim in dims]
     check_memory(math.prod(shape) * spec.dtype.itemsize)
-    return np.zeros(shape, spec.dtype)
+    return np.full(shape, spec.element(), object) if spec.element else np.zeros(shape, spec.dtype)
 
 
 class Executable(ABC):
@@ -56,7 +56,8 @@ class Executable(ABC):
 
         The inputs are read-only, contiguous and match the signature, and no reference to them may
         be kept. The outputs may have any strides, and need only last until the next call on any
-        executable of this process.
+        executable of this process. A tensor whose spec has an ``element`` is an array of objects,
+        all of that type.
         """
 
     def warm(self, signature: Signature, checkpoint: Checkpoint) -> None:

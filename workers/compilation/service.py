@@ -213,5 +213,5 @@ def _compile(backend: Backend, source: ModelSource) -> Image:
 
 def _check_types(signature: Signature) -> None:
     for spec in (*signature.inputs, *signature.outputs):
-        if spec.dtype not in DTYPE_NAMES:
+        if spec.dtype not in DTYPE_NAMES and not spec.element:
             raise NotSupportedError(f"{spec.name!r} has the unsupported type {spec.dtype}.")

@@ -98,6 +98,9 @@ class IrGraph:
     """The signature, fixed before optimising so that a model looks the same on any backend."""
     budget_bytes: int | None = None
     """The most bytes that its constants may grow to, fixed before the first rewrite."""
+    input_aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    output_aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The further names of inputs and of outputs, by their own names."""
 
     def nodes(self) -> list[Node]:
         """List the nodes that the outputs depend on, in the order in which they were made."""

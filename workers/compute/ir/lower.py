@@ -50,15 +50,24 @@ def signature_of(graph: IrGraph) -> Signature:
     layouts = trace_layouts(graph.nodes())
 
     def specs(
-        values: Iterable[tuple[str, Value]], quants: Mapping[str, Quant | None]
+        values: Iterable[tuple[str, Value]],
+        quants: Mapping[str, Quant | None],
+        aliases: Mapping[str, Sequence[str]],
     ) -> tuple[TensorSpec, ...]:
         return tuple(
-            TensorSpec(name, public_dims(x.shape), x.dtype, layouts.get(x), quants.get(name))
+            TensorSpec(
+                name,
+                public_dims(x.shape),
+                x.dtype,
+                layouts.get(x),
+                quants.get(name),
+                aliases=aliases.get(name, ()),
+            )
             for name, x in values
         )
 
-    inputs = specs(graph.inputs.items(), graph.input_quants)
-    return Signature(inputs, specs(graph.outputs, graph.output_quants))
+    inputs = specs(graph.inputs.items(), graph.input_quants, graph.input_aliases)
+    return Signature(inputs, specs(graph.outputs, graph.output_quants, graph.output_aliases))
 
 
 def _ties(graph: IrGraph) -> list[Tie]:
