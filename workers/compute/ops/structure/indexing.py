@@ -1,21 +1,21 @@
-"""Operators that read or write the elements that indices name."""
+"""Operators that read the elements that indices name."""
 
 from __future__ import annotations
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 import numpy as np
 from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute import shapes
-from trilane.workers.compute.ops.base import INDICES, Operand, Operator, register
+from trilane.workers.compute.ops.base import INDICES, NUMBERS, Operand, Operator, register
 from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta
 from trilane.workers.compute.workspace import DType, Workspace
 
 
-def _check_range(indices: Array, size: int, *, from_end: bool = True) -> None:
+def check_range(indices: Array, size: int, *, from_end: bool = True) -> None:
     for index in (indices.min(), indices.max()) if indices.size else ():
         if not (-size if from_end else 0) <= index < size:
             raise OperandError(f"got index {index}, out of range for {size} entries")
@@ -36,7 +36,7 @@ class Gather(Operator):
 
     def check(self, x: Array, indices: Array) -> None:
         """Raise if an index is out of range. The native step calls it to explain a failure."""
-        _check_range(indices, x.shape[self.axis], from_end=self.from_end)
+        check_range(indices, x.shape[self.axis], from_end=self.from_end)
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
         self.check(x, indices)
@@ -83,6 +83,36 @@ class FindKeys(Operator):
             raise OperandError("needs distinct keys in ascending order")
 
 
+def _from_start(indices: Array, size: int) -> Array:
+    """Check indices, and turn those that count from the end into ones that count from 0."""
+    check_range(indices, size)
+    places = indices.astype(np.intp)
+    if places.min(initial=0) < 0:
+        places += (places < 0) * size
+    return places
+
+
+def check_elements(x: TensorMeta, indices: TensorMeta, axis: int) -> None:
+    """Raise unless ``indices`` lies within ``x`` on every axis but the one that it indexes."""
+    axis = shapes.resolve_axis(axis, x.rank)
+    beyond = (
+        other != axis and isinstance(size, int) and isinstance(count, int) and count > size
+        for other, (size, count) in enumerate(zip(x.shape, indices.shape, strict=False))
+    )
+    if x.rank != indices.rank or any(beyond):
+        raise OperandError(f"cannot index shape {x.shape} with shape {indices.shape}")
+
+
+def element_places(shape: tuple[int, ...], indices: Array, axis: int) -> Array:
+    """Return where in a flattened tensor the elements are that ``indices`` names along an axis."""
+    places = _from_start(indices, shape[axis])
+    places *= math.prod(shape[axis:][1:])
+    for other, positions in enumerate(np.indices(indices.shape, sparse=True)):
+        if other != axis % len(shape) and positions.size > 1:
+            places += positions * math.prod(shape[other + 1 :])
+    return places
+
+
 @register
 class GatherElements(Operator):
     axis: int = 0
@@ -90,23 +120,14 @@ class GatherElements(Operator):
     operands = (Operand("x"), Operand("indices", INDICES))
 
     def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
-        axis = shapes.resolve_axis(self.axis, x.rank)
-        beyond = (
-            other != axis and isinstance(size, int) and isinstance(count, int) and count > size
-            for other, (size, count) in enumerate(zip(x.shape, indices.shape, strict=False))
-        )
-        if x.rank != indices.rank or any(beyond):
-            raise OperandError(f"cannot index shape {x.shape} with shape {indices.shape}")
+        check_elements(x, indices, self.axis)
         return indices.shape
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
-        _check_range(indices, x.shape[self.axis])
-        covered = [slice(count) for count in indices.shape]
-        covered[self.axis] = slice(None)
-        np.copyto(out, np.take_along_axis(x[tuple(covered)], indices, self.axis))
+        x.take(element_places(x.shape, indices, self.axis), None, out, "clip")
 
 
-def _selected_shape(x: TensorMeta, indices: TensorMeta, batch: int = 0) -> Shape:
+def selected_shape(x: TensorMeta, indices: TensorMeta, batch: int = 0) -> Shape:
     """Return the shape that the coordinates in the last axis of ``indices`` select from ``x``.
 
     They start after the ``batch`` axes.
@@ -114,17 +135,21 @@ def _selected_shape(x: TensorMeta, indices: TensorMeta, batch: int = 0) -> Shape
     depth = indices.shape[-1] if indices.rank else 0
     if not isinstance(depth, int):
         raise shapes.UndecidedError
-    if batch >= indices.rank or not 1 <= depth <= x.rank - batch:
+    if batch >= indices.rank or depth > x.rank - batch:
         raise OperandError(f"cannot index shape {x.shape} with shape {indices.shape}")
     shapes.check_same(indices.shape[:batch], x.shape[:batch], "batch of indices")
     return (*indices.shape[:-1], *x.shape[batch + depth :])
 
 
-def _coordinates(indices: Array, sizes: tuple[int, ...]) -> tuple[Array, ...]:
-    columns = tuple(np.moveaxis(indices, -1, 0))
-    for column, size in zip(columns, sizes, strict=False):
-        _check_range(column, size)
-    return columns
+def selected_rows(x: Array, indices: Array, batch: int = 0) -> tuple[Array, Array]:
+    """View ``x`` as a matrix, and list the rows that the coordinates in ``indices`` name."""
+    end = batch + indices.shape[-1]
+    items, each = math.prod(x.shape[:batch]), math.prod(indices.shape[batch:-1])
+    rows = np.arange(items).repeat(each)
+    for column, size in zip(np.moveaxis(indices, -1, 0), x.shape[batch:end], strict=True):
+        rows *= size
+        rows += _from_start(column.ravel(), size)
+    return x.reshape(math.prod(x.shape[:end]), math.prod(x.shape[end:])), rows
 
 
 @register
@@ -134,30 +159,60 @@ class GatherND(Operator):
     operands = (Operand("x"), Operand("indices", INDICES))
 
     def shape(self, x: TensorMeta, indices: TensorMeta) -> Shape:
-        return _selected_shape(x, indices, self.batch_dims)
+        return selected_shape(x, indices, self.batch_dims)
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
-        items, inner = math.prod(x.shape[: self.batch_dims]), x.shape[self.batch_dims :]
-        coordinates = _coordinates(indices.reshape(items, -1, indices.shape[-1]), inner)
-        selected = x.reshape(items, *inner)[np.arange(items)[:, None], *coordinates]
-        np.copyto(out, selected.reshape(out.shape))
+        matrix, rows = selected_rows(x, indices, self.batch_dims)
+        matrix.take(rows, 0, out.reshape(len(rows), -1), "clip")
 
 
 @register
-class ScatterND(Operator):
-    reduction: Literal["none", "add", "mul", "max", "min"] = "none"
+class OneHot(Operator):
+    """Adds an axis of ``depth`` classes. ``values`` holds what is off, and then what is on."""
 
-    operands = (Operand("x"), Operand("indices", INDICES), Operand("updates"))
+    axis: int = -1
 
-    def shape(self, x: TensorMeta, indices: TensorMeta, updates: TensorMeta) -> Shape:
-        shapes.check_same(updates.shape, _selected_shape(x, indices), "tensor of updates")
+    operands = (
+        Operand("indices", NUMBERS),
+        Operand("depth", NUMBERS, decides_shape=True),
+        Operand("values"),
+    )
+
+    def shape(self, indices: TensorMeta, depth: TensorMeta, values: TensorMeta) -> Shape:
+        axis, classes = shapes.resolve_axis(self.axis, indices.rank + 1), depth.number()
+        shapes.check_same(values.shape, (2,), "list of values")
+        if not isinstance(classes, shapes.Unknown):
+            if not 0 <= classes < math.inf:
+                raise OperandError(f"cannot have {classes} classes")
+            classes = int(classes)
+        return (*indices.shape[:axis], classes, *indices.shape[axis:])
+
+    def run(self, work: Workspace, out: Array, indices: Array, depth: Array, values: Array) -> None:
+        classes, inner = out.shape[self.axis], math.prod(out.shape[self.axis :][1:])
+        wanted = np.trunc(indices.reshape(-1, inner), dtype=np.float64)
+        rows, columns = ((wanted >= -classes) & (wanted < classes)).nonzero()
+        hot = wanted[rows, columns].astype(np.intp)
+        out.fill(values[0])
+        out.reshape(-1, classes, inner)[rows, hot, columns] = values[1]
+
+
+@register
+class ReverseSequence(Operator):
+    """Reverses the first elements of each sequence, as many as its length says."""
+
+    batch_axis: int = 1
+    time_axis: int = 0
+
+    operands = (Operand("x"), Operand("lengths", INDICES))
+
+    def shape(self, x: TensorMeta, lengths: TensorMeta) -> Shape:
+        batch, _ = shapes.resolve_axes((self.batch_axis, self.time_axis), x.rank)
+        shapes.check_same(lengths.shape, (x.shape[batch],), "list of lengths")
         return x.shape
 
-    def run(self, work: Workspace, out: Array, x: Array, indices: Array, updates: Array) -> None:
-        np.copyto(out, x)
-        coordinates = _coordinates(indices, x.shape)
-        if self.reduction == "none":
-            out[coordinates] = updates
-        else:
-            ufuncs = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-            ufuncs[self.reduction].at(out, coordinates, updates)
+    def run(self, work: Workspace, out: Array, x: Array, lengths: Array) -> None:
+        out, x = (np.moveaxis(a, (self.batch_axis, self.time_axis), (0, 1)) for a in (out, x))
+        times, ends = np.arange(x.shape[1]), lengths[:, None]
+        if ends.min() < 0 or ends.max() > len(times):
+            raise OperandError(f"needs lengths from 0 to {len(times)}")
+        out[...] = x[np.arange(len(x))[:, None], np.where(times < ends, ends - 1 - times, times)]
