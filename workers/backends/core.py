@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+import copy
+import logging
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -11,8 +13,15 @@ from weakref import WeakKeyDictionary
 
 from trilane import workers
 from trilane.runtime import VERSION, npubin
-from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.errors import (
+    InvalidModelError,
+    NotSupportedError,
+    OperationFailedError,
+    ResourceExhaustedError,
+    TrilaneError,
+)
 from trilane.runtime.reports import Timing
+from trilane.runtime.system import pages
 from trilane.runtime.tensors import Array, Signature
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
@@ -29,10 +38,14 @@ if TYPE_CHECKING:
 
 # The parsers are imported in functions, so that what only runs models never loads one.
 
+log = logging.getLogger("trilane")
+
 _NEARLY_ALL = 0.95
 
 _selections: WeakKeyDictionary[ModelSource, Selection] = WeakKeyDictionary()
 """A model that ``is_mostly_native`` has read is not read again to be compiled."""
+_objections: WeakKeyDictionary[ModelSource, TrilaneError] = WeakKeyDictionary()
+"""Nor is a model that the compute core has refused, or has failed on."""
 
 
 class CoreExecutable(Runner, Executable):
@@ -58,13 +71,14 @@ class CoreBackend(Backend):
         )
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
-        target = host().target
-        if target is None:
-            return write_portable(source, image)
-        program = _selection(source).compile(target)
-        del _selections[source]
-        write_image(program, image, consume=True)
-        return program.signature
+        with _judging(source):
+            target = host().target
+            if target is None:
+                return write_portable(source, image)
+            program = _selection(source).compile(target)
+            del _selections[source]
+            write_image(program, image, consume=True)
+            return program.signature
 
     def open(self, image: memoryview, threads: int) -> Executable:
         return CoreExecutable(read_image(image), threads)
@@ -95,10 +109,47 @@ def is_mostly_native(source: ModelSource) -> bool:
     """Whether the compute core can run a model with nearly all its arithmetic as native code."""
     from trilane.workers.compute.native.lowering.coverage import native_share
 
-    try:
+    with contextlib.suppress(NotSupportedError, InvalidModelError), _judging(source):
         return host().target is not None and native_share(_selection(source)) >= _NEARLY_ALL
-    except NotSupportedError:
-        return False
+    return False
+
+
+def objection(source: ModelSource) -> TrilaneError | None:
+    """Return the error that has ended the compute core's work on a model, if one has."""
+    return _objections.get(source)
+
+
+def keep_away(source: ModelSource, reason: TrilaneError) -> None:
+    """Have the compute core answer with ``reason``, whenever it is asked to read this model."""
+    _objections[source] = copy.copy(reason)  # A copy has no traceback, which would hold the model.
+
+
+@contextlib.contextmanager
+def _judging(source: ModelSource) -> Iterator[None]:
+    """Wrap the compute core's work on a model, and remember the error that ends it.
+
+    A fault of the core's own is logged and becomes a ``TrilaneError``, so that another device can
+    still get the model.
+    """
+    if source not in _objections:
+        try:
+            yield
+            return
+        except MissingSidecarsError:
+            raise
+        except Exception as error:
+            keep_away(source, _explained(error))
+            _selections.pop(source, None)
+    raise copy.copy(_objections[source])
+
+
+def _explained(error: Exception) -> TrilaneError:
+    if isinstance(error, TrilaneError):
+        return error
+    if pages.is_shortage(error):
+        return ResourceExhaustedError(f"the daemon ran out of memory. {error}".strip())
+    log.error("trilane: the compute core failed on a model", exc_info=error)
+    return OperationFailedError(f"the compute core raised {type(error).__name__}: {error}")
 
 
 def _selection(source: ModelSource) -> Selection:
@@ -121,12 +172,13 @@ def _optimised(source: ModelSource) -> IrGraph:
 def common_signature(source: ModelSource) -> Signature | None:
     """Return the signature that the compute core gives a model, or ``None`` if it cannot run it.
 
-    Other backends adopt it and its errors, so that a model looks the same wherever it lands.
+    Other backends adopt it, so that a model looks the same wherever it lands. The core's errors do
+    not bind them.
     """
     from trilane.workers.compute import passes
     from trilane.workers.compute.ir.lower import signature_of
 
-    with contextlib.suppress(NotSupportedError):
+    with contextlib.suppress(TrilaneError), _judging(source):
         return signature_of(passes.refine_shapes(_read(source)))
     return None
 

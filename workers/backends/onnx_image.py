@@ -9,8 +9,8 @@ import copy
 import math
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, BinaryIO
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, BinaryIO
 
 from trilane.runtime.errors import InvalidModelError
 from trilane.runtime.system.shm import aligned
@@ -42,6 +42,8 @@ def write(
 
     No tensor keeps a location that the model's author chose, since the engine would open it.
     """
+    from trilane.workers.compute.importers.reading import tensors_within
+
     external = []
     for tensor in model.graph.initializer:
         data = _take_bytes(tensor, external_files)
@@ -50,7 +52,7 @@ def write(
             external.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
         elif data:
             tensor.raw_data = bytes(data)
-    for tensor in _tensors_within(model):
+    for tensor in tensors_within(model):
         if tensor.data_location == tensor.EXTERNAL:
             tensor.raw_data = bytes(_take_bytes(tensor, external_files))
     for tensor, offset, length in external:
@@ -108,17 +110,3 @@ def _take_bytes(
     for field in ("raw_data", "data_location", "external_data"):
         tensor.ClearField(field)
     return data
-
-
-def _tensors_within(message: Any) -> Iterator[TensorProto]:
-    """Yield every tensor in a protobuf message.
-
-    Reflection misses none in a function, in an attribute, or in a field that ONNX adds later.
-    """
-    if message.DESCRIPTOR.name == "TensorProto":
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for inner in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors_within(inner)

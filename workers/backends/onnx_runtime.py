@@ -28,7 +28,8 @@ from trilane.runtime.tensors import DTYPES, Array, Signature, TensorSpec
 from trilane.workers.backends import onnx_image
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.core import common_signature
-from trilane.workers.backends.source import ModelSource
+from trilane.workers.backends.signatures import agreed_signature
+from trilane.workers.backends.source import MissingSidecarsError, ModelSource
 from trilane.workers.compute.importers.refusals import UnsupportedNodesError
 from trilane.workers.compute.limits import MAX_RUN_BYTES
 
@@ -143,11 +144,14 @@ class OnnxRuntimeBackend(Backend):
         return str(_engine().__version__)
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
+        from trilane.workers.compute.importers import reading
         from trilane.workers.compute.importers.from_onnx import in_place
         from trilane.workers.compute.importers.from_onnx.model import parse
 
-        signature = common_signature(source)
         model = parse(source.data, source.max_nesting)
+        if missing := reading.missing_files(model, source.sidecars):
+            raise MissingSidecarsError(missing)
+        common = common_signature(source)
         files = in_place.with_itself(source.data, source.sidecars)
         _fix_initialisers(model)
         _forget_shapes(model)
@@ -157,7 +161,7 @@ class OnnxRuntimeBackend(Backend):
         _fix_initialisers(model)
         onnx_image.write(model, {**files, _CHECKED: data}, image)
         image.write(bytes([optimised * _OPTIMISED | bool(hidden) * _UNPACKED]))
-        return signature or Signature(inputs[: len(inputs) - len(hidden)], outputs)
+        return agreed_signature(Signature(inputs[: len(inputs) - len(hidden)], outputs), common)
 
     def open(self, image: memoryview, threads: int) -> Executable:
         return _Session(image[:-1], threads, flags=image[-1])

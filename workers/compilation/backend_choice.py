@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.errors import (
+    InvalidModelError,
+    NotSupportedError,
+    OperationFailedError,
+    ResourceExhaustedError,
+    TrilaneError,
+)
 from trilane.runtime.reports import Device, Performance, Verdict
 from trilane.runtime.system import shm
 from trilane.workers.backends.base import Backend
-from trilane.workers.backends.core import CoreBackend, is_mostly_native
+from trilane.workers.backends.core import CoreBackend, is_mostly_native, objection
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.benchmark import measure_gflops
@@ -24,6 +31,8 @@ from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 _T = TypeVar("_T")
 _NUMPY_TIME = Performance(2, 2, 2)
 """The compute core's relative time for a model that leaves much to its numpy kernels."""
+_REFUSALS = InvalidModelError, ResourceExhaustedError, OperationFailedError, NotSupportedError
+"""The errors after which the next backend is tried, the most telling first."""
 
 
 def on_best_backend(
@@ -38,27 +47,36 @@ def on_best_backend(
     ``suits_core`` says whether the compute core would run the model mostly as native code. It is
     called only if there is a choice. If every backend refuses, the error gives all their reasons.
     """
-    refusals: list[NotSupportedError] = []
-    malformed: InvalidModelError | None = None
+    refusals: list[TrilaneError] = []
     for backend in _candidates(registry, device, source, suits_core):
         try:
             return attempt(backend, _version(backend))
-        except NotSupportedError as error:
-            refusals.append(error)
-        except InvalidModelError as error:
-            # A backend that is offered every file says this of all that are not its own.
-            if backend.formats is not None or device != "auto":
-                malformed = error
-    if malformed is not None:
-        raise malformed
+        except _REFUSALS as error:
+            # A backend that is offered every file calls all those malformed that are not its own.
+            is_foreign = backend.formats is None and device == "auto"
+            if not (is_foreign and isinstance(error, InvalidModelError)):
+                refusals.append(copy.copy(error))  # Its traceback would hold the attempt's memory.
     if not refusals and source.format is None:
         formats.identify(source.data)  # This raises an error that says what the file is.
     if not refusals:
         raise NotSupportedError(f"the device {device!r} does not read {source.format} models.")
+    if isinstance(malformed := objection(source), InvalidModelError):
+        refusals.append(malformed)  # It tends to say best what is wrong, whichever device refused.
+    raise _together(refusals[::-1])
+
+
+def _together(refusals: list[TrilaneError]) -> TrilaneError:
+    """Join the backends' errors into one of the most telling kind, whose own reasons lead."""
+    kind = next(kind for kind in _REFUSALS if any(isinstance(x, kind) for x in refusals))
+    ordered = sorted(refusals, key=lambda error: not isinstance(error, kind))
+    *first, last = dict.fromkeys(map(str, ordered))
+    message = " Also, ".join([*(f"{text.rstrip('.')}." for text in first), last])
+    if kind is not NotSupportedError:
+        return kind(message)
     reasons: dict[str, str] = {}
-    for refusal in refusals:
+    for refusal in reversed(refusals):
         reasons |= refusal.reasons if isinstance(refusal, UnsupportedNodesError) else {}
-    raise UnsupportedNodesError(" Also, ".join(map(str, reversed(refusals))), reasons)
+    return UnsupportedNodesError(message, reasons)
 
 
 def _candidates(
@@ -72,7 +90,7 @@ def _candidates(
     readers = [b for b in chosen if b.formats is None or source.format in b.formats]
     times = {backend.name: backend.relative_time for backend in readers}
     if len(readers) > 1 and isinstance(readers[0], CoreBackend):
-        with contextlib.suppress(InvalidModelError):  # The core's own attempt will report it.
+        with contextlib.suppress(*_REFUSALS):  # The core's own attempt will report it.
             times[readers[0].name] = readers[0].relative_time if suits_core() else _NUMPY_TIME
     orders = {
         kind: sorted(readers, key=lambda backend: getattr(times[backend.name], kind))

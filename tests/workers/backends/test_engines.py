@@ -226,8 +226,10 @@ def test_onnxruntime_gets_external_data_from_the_client_and_opens_no_file(client
     model.functions.append(helper.make_function("acme", "Weights", [], ["y"], [constant], opsets))
     model.opset_import.append(helper.make_opsetid("acme", 1))
     model.graph.node.insert(0, helper.make_node("Weights", [], ["amount"], domain="acme"))
-    with pytest.raises(trilane.NotSupportedError, match="external data in a function"):
+    with pytest.raises(trilane.InvalidModelError, match="in other files, such as 'weights"):
         client.load(model.SerializeToString(), device="onnxruntime")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    assert client.load(tmp_path / "m.onnx", device="onnxruntime").run(X)[0].tolist() == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("device", devices.ENGINES[1:])
