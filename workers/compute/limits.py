@@ -6,6 +6,10 @@ MAX_RANK = 16
 MAX_ELEMENTS = 1 << 36
 """The most elements of one tensor, leaving its dimensions of size 0 out of the product."""
 MAX_NODES = 100_000
+MAX_READ_NODES = 3 * MAX_NODES
+"""The most nodes that an importer reads, with functions expanded and loops' bodies read again."""
+MAX_DEPTH = 64
+"""How deeply graphs and functions together may nest."""
 MAX_LIST = 4096
 """The most sizes or axes that one operand may list."""
 MAX_WINDOW = 1 << 16

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextvars
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
 from weakref import WeakSet
 
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.executor.loops import StageRunner, nest
 from trilane.workers.compute.executor.plan import BoundPlan, Plan
-from trilane.workers.compute.executor.schedule import Checkpoint, Schedule, StepError
+from trilane.workers.compute.executor.schedule import Checkpoint, StepError
 from trilane.workers.compute.executor.stages import Stage, split_stages
 from trilane.workers.compute.ir.program import Program, describe
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, SMALL_PLAN_BYTES, SPARED_PLANS
@@ -27,11 +27,6 @@ WORKSPACE = Workspace()
 _open_stages: WeakSet[_PlannedStage] = WeakSet()
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")  # Done once, since an errstate for each run is slow.
-
-
-StageRunner: TypeAlias = Callable[[Schedule, Checkpoint], None]
-
-"""Runs a stage's schedule in place of the plan's own actions, as the profiler does."""
 
 
 class _PlannedStage:
@@ -68,6 +63,13 @@ class _PlannedStage:
             if bound.wish > 1:
                 TEAM.end()
         return bound
+
+    def extend(
+        self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
+    ) -> None:
+        """Run the stage, and put copies of its results in ``slots``, as the arena is reused."""
+        bound = self.run(slots, checkpoint, stage_runner)
+        slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
 
     def _plan(
         self, key: Hashable, slots: Mapping[int, Array], stage_runner: StageRunner | None
@@ -108,7 +110,12 @@ class Runner:
         self._inputs, self._ties = program.signature.inputs, program.ties
         self.constants = set(program.constants)
         library = program.code and Library(program.code)
-        self._stages = [_PlannedStage(program, x, library, threads) for x in split_stages(program)]
+        items = [
+            _PlannedStage(program, x, library, threads) if isinstance(x, Stage) else x
+            for x in split_stages(program)
+        ]
+        self._stages = [x for x in items if isinstance(x, _PlannedStage)]
+        self._earlier, _ = nest(program, iter(items[:-1]))
         _open_stages.update(self._stages)
 
     def run(
@@ -128,11 +135,9 @@ class Runner:
     def _run_stages(
         self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
     ) -> list[Array]:
-        for planned in self._stages:
-            bound = planned.run(slots, checkpoint, stage_runner)
-            if planned is not self._stages[-1]:  # The next stage reuses the arena.
-                slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
-        return bound.outputs
+        for part in self._earlier:
+            part.extend(slots, checkpoint, stage_runner)
+        return self._stages[-1].run(slots, checkpoint, stage_runner).outputs
 
     def trim_in_steps(self) -> Iterator[None]:
         """Drop the large plans and the old ones, and give back the pages that only they used."""
@@ -145,7 +150,7 @@ class Runner:
         for planned in self._stages:
             yield from planned.drop_plans(spared=0)
         _open_stages.difference_update(self._stages)
-        self._stages = []
+        self._stages, self._earlier = [], []
         yield from _trim_arenas()
 
     def trim(self) -> None:

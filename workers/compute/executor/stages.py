@@ -1,7 +1,8 @@
 """Cuts a program into stages, each of which can be planned before any of it runs.
 
 Most models are one stage: all their shapes follow from the inputs' shapes. Where a shape depends
-on elements that the model computes, a stage ends, and the next is planned with those in hand.
+on elements that the model computes, a stage ends, and the next is planned with those in hand. A
+stage also ends at each end of a loop.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trilane.workers.compute.ir.program import Program, Step
+from trilane.workers.compute.ops.structure.loops import Bracket
 
 
 class Stage(NamedTuple):
@@ -24,18 +26,22 @@ class Stage(NamedTuple):
     """The slots whose elements decide some shape, and so must be known to make a plan."""
 
 
-def split_stages(program: Program) -> list[Stage]:
-    stages: list[Stage] = []
-    wanted = list(program.outputs)
+def split_stages(program: Program) -> list[Stage | Step]:
+    """List the stages, and between them the steps that start and end loops. A stage is last."""
+    parts: list[Stage | Step] = []
+    wanted = set(program.outputs)
     for steps in reversed(_cut(program)):
         made = {slot for step in steps for slot in step.outputs}
         # The last stage gives all the model's outputs, even those that only pass through it.
-        outputs = [slot for slot in wanted if slot in made or not stages]
+        outputs = sorted(wanted & made) if parts else program.outputs
         read = {slot for step in steps for slot in step.reads}.union(outputs)
         inputs = sorted(read - made - program.constants.keys())
-        wanted = sorted(set(wanted).union(inputs) - made)
-        stages.append(Stage(steps, inputs, outputs, _deciding(steps)))
-    return stages[::-1]
+        wanted.update(inputs)
+        if steps and isinstance(steps[0].op, Bracket):
+            parts.append(steps[0])
+        elif steps or not parts:
+            parts.append(Stage(steps, inputs, outputs, _deciding(steps)))
+    return parts[::-1]
 
 
 def _shape_operands(step: Step) -> list[int]:
@@ -44,16 +50,23 @@ def _shape_operands(step: Step) -> list[int]:
 
 
 def _cut(program: Program) -> list[list[Step]]:
-    """Start a new group at each step whose shape needs data that the current group computes."""
+    """Start a new group at each step whose shape needs data that the current group computes.
+
+    Each end of a loop is a group of its own.
+    """
     groups: list[list[Step]] = [[]]
     from_shapes = set(program.constants)
     computed: set[int] = set()
     for step in program.steps:
+        if isinstance(step.op, Bracket):
+            groups += [step], []
+            computed.clear()
+            continue
         if computed.intersection(_shape_operands(step)):
             groups.append([])
             computed.clear()
         groups[-1].append(step)
-        if not step.op.reads_data or from_shapes.issuperset(step.reads):
+        if not step.op.reads_data or (from_shapes.issuperset(step.reads) and not step.op.varies):
             from_shapes.update(step.outputs)
         else:
             computed.update(step.outputs)

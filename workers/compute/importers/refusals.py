@@ -29,13 +29,16 @@ class Refusals:
 
     def __init__(self) -> None:
         self._reasons: dict[str, str] = {}
-        self._subjects: dict[str, list[str]] = defaultdict(list)
+        self._subjects: dict[str, dict[str, None]] = defaultdict(dict)
 
     @contextlib.contextmanager
-    def blame(self, part: str, name: str, op_type: str = "") -> Iterator[None]:
+    def blame(
+        self, part: str, name: str, op_type: str = "", listed: str | None = None
+    ) -> Iterator[None]:
         """Wrap the import of one part of a model, such as a node, and name it in any error.
 
-        A malformed part ends the import. An unsupported one is noted, and the import goes on.
+        A malformed part ends the import. An unsupported one is noted, and the import goes on. For
+        a node within a function, ``listed`` is the node of the model's graph that calls it.
         """
         subject = f"{part} '{name}'"
         try:
@@ -45,16 +48,18 @@ class Refusals:
             raise InvalidModelError(f"{subject}{kind} {error}") from None
         except NotSupportedError as error:
             cause = " with ".join(filter(None, [op_type, str(error)]))
-            self._subjects[cause].append(subject)
+            self._subjects[cause][subject] = None
             if part == "node":
-                self._reasons[name] = f"the core does not support {cause}"
+                self._reasons[listed or name] = f"the core does not support {cause}"
 
     def raise_any(self) -> None:
         """Raise one error that names all that was noted, if anything was."""
         causes = []
         for cause, subjects in self._subjects.items():
             more = len(subjects) - _NODES_NAMED
-            named = ", ".join(subjects[:_NODES_NAMED]) + (f" and {more} more" if more > 0 else "")
+            named = ", ".join(list(subjects)[:_NODES_NAMED]) + (
+                f" and {more} more" if more > 0 else ""
+            )
             causes.append(f"{cause} ({named})")
         if causes:
             message = f"the core does not support: {'; '.join(causes)}."

@@ -77,6 +77,8 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
 
     That is false where small operands and results do not bound the work.
     """
+    varies: ClassVar[bool] = False
+    """Whether equal operands may give other results. Such an operator must not be ``foldable``."""
 
     @property
     def name(self) -> str:

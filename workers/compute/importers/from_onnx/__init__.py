@@ -1,13 +1,11 @@
 """The importer of ONNX files. Importing this package registers every translator.
 
-``model`` reads the file, and ``node`` translates one node. Translators emit operators from ``ops``
-straight into the ``ir``, and do not use the builder.
+``model`` reads the file, ``graphs`` walks its graphs and functions, and ``node`` translates one
+node. Translators emit operators from ``ops`` straight into the ``ir``, and do not use the builder.
 """
 
-from trilane.workers.compute.importers.from_onnx import (  # noqa: F401
-    basic,
-    normalisation,
-    quantised,
-    recurrent,
-    spatial,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -28,7 +28,7 @@ def _constant(node: SourceNode) -> Value:
     if len(node.attributes) != 1:
         raise OperandError(f"needs one value, got {len(node.attributes)}")
     name, value = node.attributes.popitem()
-    if name != "value" and name.removeprefix("value_") not in dtypes:
+    if name not in ("value", "sparse_value") and name.removeprefix("value_") not in dtypes:
         raise NotSupportedError(f"attribute {name}")
     return constant(value, dtypes.get(name.removeprefix("value_")))
 

@@ -1,25 +1,39 @@
 """Translates one ONNX node into the core's operators.
 
 Most nodes become the operator of the same name. The rest have a translator, which removes each
-attribute that it understands. If any attribute is left over, the node is refused.
+attribute that it understands. If any attribute is left over, the node is refused. An operator
+with neither is expanded, if the specification defines it as a function.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
+from onnx import GraphProto
 
 from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.importers.from_onnx.functions import defined_operators
+from trilane.workers.compute.importers.from_onnx.scope import Scope
 from trilane.workers.compute.ir.emitter import Emitter
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.base import FLOATS, OPERATORS, Operator
-from trilane.workers.compute.shapes import (
-    OperandError,
-)
+from trilane.workers.compute.ops.custom import full_name
+from trilane.workers.compute.shapes import OperandError
+
+
+class RefusedWithinError(Exception):
+    """A node cannot be translated, because of a refusal that has been noted already."""
+
+    @staticmethod
+    def check(values: Sequence[Value | None]) -> list[Value]:
+        """Return the values, or raise this error if one was refused."""
+        if not all(values):
+            raise RefusedWithinError
+        return list(filter(None, values))
 
 
 @dataclass
@@ -31,6 +45,16 @@ class SourceNode(Emitter):
     inputs: list[Value | None]
     attributes: dict[str, Any]
     output_count: int
+    domain: str
+    scope: Scope
+    read_graph: Callable[[GraphProto, Mapping[str, Value | None], Scope], list[Value | None]]
+    """Translates a graph within the node, on these inputs and in this scope."""
+    _expand: Callable[[], Sequence[Value]]
+
+    def expand(self) -> Sequence[Value]:
+        """Translate the node, as the file has it, by the specification's function for it."""
+        self.attributes = {}
+        return self._expand()
 
     def input(self, position: int) -> Value:
         if value := self.optional_input(position):
@@ -59,19 +83,26 @@ _TRANSLATORS: dict[str, Translator] = {}
 
 
 def supported_operators() -> set[str]:
+    """Name the operators that the core reads. Those of another domain start with its name."""
     same = {name for name, operator in OPERATORS.items() if operator.in_onnx}
-    return {*same, *_TRANSLATORS, "If"}
+    return {*same, *_TRANSLATORS, *(full_name(*key) for key in defined_operators())} - {
+        "SequenceMap"
+    }
+
+
+def has_translator(name: str) -> bool:
+    return name in _TRANSLATORS or (name in OPERATORS and OPERATORS[name].in_onnx)
 
 
 def translate(node: SourceNode) -> Sequence[Value]:
-    result = _TRANSLATORS.get(node.op_type, same_name)(node)
+    result = _TRANSLATORS.get(full_name(node.domain, node.op_type), same_name)(node)
     if node.attributes:
         raise NotSupportedError(f"attribute {', '.join(node.attributes)}")
     return [result] if isinstance(result, Value) else result
 
 
 def translates(*op_types: str) -> Callable[[Translator], Translator]:
-    """Register a function as the translator of these ONNX operators."""
+    """Register a function as the translator of these operators: "Conv", or "domain.Conv"."""
 
     def register(translator: Translator) -> Translator:
         _TRANSLATORS.update(dict.fromkeys(op_types, translator))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from trilane.runtime.errors import InvalidModelError
 from trilane.workers.compute.importers.from_onnx.tensors import text
 
 
-def _inner_graphs(node: NodeProto) -> Iterator[GraphProto]:
+def inner_graphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
@@ -21,15 +21,43 @@ def all_graphs(graph: GraphProto, depth: int = 0) -> Iterator[tuple[int, GraphPr
     """Yield a graph and all those within it, with their depths. Protobuf bounds the recursion."""
     yield depth, graph
     for node in graph.node:
-        for inner in _inner_graphs(node):
+        for inner in inner_graphs(node):
             yield from all_graphs(inner, depth + 1)
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yield these nodes, and those of the graphs within them."""
+    for node in nodes:
+        yield node
+        for graph in inner_graphs(node):
+            yield from all_nodes(graph.node)
+
+
+def stored_names(graph: GraphProto) -> list[str]:
+    """List the names of a graph's initialisers."""
+    return [x.name for x in (*graph.initializer, *(x.values for x in graph.sparse_initializer))]
+
+
+def stored_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Yield each tensor that a model holds, in any graph, function or attribute."""
+    nodes = list(all_nodes(x for holder in (model.graph, *model.functions) for x in holder.node))
+    attributes = [x for node in nodes for x in node.attribute]
+    attributes += [x for function in model.functions for x in function.attribute_proto]
+    sparse = [x.sparse_tensor for x in attributes if x.HasField("sparse_tensor")]
+    for graph in (model.graph, *(graph for node in nodes for graph in inner_graphs(node))):
+        yield from graph.initializer
+        sparse += graph.sparse_initializer
+    for attribute in attributes:
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
 
 
 def reads(node: NodeProto) -> list[str]:
     """List a node's inputs, and the names that the graphs within it take from outside."""
     names = [name for name in node.input if name]
-    for graph in _inner_graphs(node):
-        own = {item.name for item in (*graph.input, *graph.initializer)}
+    for graph in inner_graphs(node):
+        own = {info.name for info in graph.input}.union(stored_names(graph))
         own.update(name for inner in graph.node for name in inner.output)
         names += [name for name in used_in(graph) if name not in own]
     return names

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.limits import BUDGET_BYTES, MIB
 from trilane.workers.compute.ops.base import ALL_TYPES
 from trilane.workers.compute.shapes import OperandError, check_limits
 from trilane.workers.compute.workspace import DType
@@ -49,6 +50,21 @@ def read_tensor(tensor: TensorProto, external_files: Mapping[str, memoryview]) -
     return array.view(np.uint8).astype(bool) if dtype.kind == "b" else array
 
 
+def read_sparse(sparse: onnx.SparseTensorProto, external_files: Mapping[str, memoryview]) -> Array:
+    """Read a sparse tensor as a dense one."""
+    values, indices = (read_tensor(x, external_files) for x in (sparse.values, sparse.indices))
+    check_limits(shape := tuple(sparse.dims))
+    if math.prod(shape) * values.itemsize > BUDGET_BYTES:
+        raise NotSupportedError(f"a sparse tensor of over {BUDGET_BYTES // MIB} MiB")
+    dense = np.zeros(math.prod(shape), values.dtype)
+    try:
+        flat = np.ravel_multi_index(tuple(indices.T), shape) if indices.ndim > 1 else indices
+        dense[flat.astype(np.int64, casting="safe")] = values
+    except (ValueError, TypeError, IndexError) as error:
+        raise OperandError(f"has indices that do not fit shape {shape}: {error}") from None
+    return dense.reshape(shape)
+
+
 def external_entries(tensor: TensorProto) -> dict[str, str]:
     """Return where a tensor's external data is: its "location", and any "offset" and "length"."""
     entries = {text(entry.key): text(entry.value) for entry in tensor.external_data}
@@ -60,7 +76,7 @@ def external_entries(tensor: TensorProto) -> dict[str, str]:
 def external_bytes(tensor: TensorProto, external_files: Mapping[str, memoryview]) -> memoryview:
     entries = external_entries(tensor)
     if (file := external_files.get(entries["location"])) is None:
-        raise NotSupportedError("external data in a function or a sparse tensor")
+        raise NotSupportedError(f"external data in '{entries['location']}', which was not sent")
     size = entries.get("length") or math.prod(tensor.dims) * element_type(tensor.data_type).itemsize
     try:
         offset, length = int(entries.get("offset", 0)), int(size)

@@ -80,9 +80,8 @@ def _shape_arithmetic(nodes: Sequence[Node]) -> set[Node]:
     """Find the nodes that a plan computes once with numpy, as they depend only on shapes."""
     known: set[Node] = set()
     for node in nodes:
-        if not node.op.reads_data or all(
-            x.array is not None or x.node in known for x in node.inputs if x
-        ):
+        is_fixed = all(x.array is not None or x.node in known for x in node.inputs if x)
+        if not node.op.reads_data or (is_fixed and not node.op.varies):
             known.add(node)
     precomputed, deciding = set(), set[Value | None]()
     for node in reversed(nodes):

@@ -35,6 +35,8 @@ class Gate(Route):
     """Lets a value into a branch if the condition equals ``open_if``."""
 
     open_if: bool
+    fault: str = ""
+    """What is wrong with the other branch, if it cannot be computed. A run that takes it fails."""
 
     operands = (_CONDITION, Operand("x"))
 
@@ -42,7 +44,11 @@ class Gate(Route):
         return x.shape
 
     def passes(self, condition: TensorMeta) -> int | None:
-        return 1 if holds(condition) == self.open_if else None
+        if holds(condition) == self.open_if:
+            return 1
+        if self.fault:
+            raise OperandError(self.fault)
+        return None
 
 
 @register

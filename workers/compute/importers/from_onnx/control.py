@@ -1,0 +1,147 @@
+"""Translators for ``If``, ``Loop`` and ``Scan``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import GraphProto, ValueInfoProto
+
+from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.workers.compute.importers.from_onnx.node import (
+    RefusedWithinError,
+    SourceNode,
+    translates,
+)
+from trilane.workers.compute.importers.from_onnx.order import stored_names
+from trilane.workers.compute.importers.from_onnx.scope import Scope
+from trilane.workers.compute.ir.emitter import ints, rank_of
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ir.loops import Iteration, emit_loop
+from trilane.workers.compute.ops.structure.branches import Gate, Merge, holds
+from trilane.workers.compute.ops.structure.movement import Slice
+from trilane.workers.compute.shapes import OperandError, resolve_axis
+
+
+def _formal_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    stored = set(stored_names(graph))
+    return [info for info in graph.input if info.name not in stored]
+
+
+def _read(
+    node: SourceNode, graph: GraphProto, values: Sequence[Value], scope: Scope
+) -> list[Value | None]:
+    """Translate a graph within a node, on these inputs."""
+    names = [info.name for info in _formal_inputs(graph)]
+    if not len(set(names)) == len(names) == len(values):
+        raise OperandError(f"has a graph of {len(names)} inputs, where {len(values)} are given")
+    results = node.read_graph(graph, dict(zip(names, values, strict=True)), scope)
+    if any(x and x.dtype.hasobject for x in results):
+        raise NotSupportedError("a sequence as a result")
+    return results
+
+
+@translates("If")
+def _if(node: SourceNode) -> Sequence[Value]:
+    """If the condition is a constant, only the branch taken is read.
+
+    Otherwise a branch that cannot be computed is a fault only of the runs that take it.
+    """
+    condition, count = node.input(0), node.output_count
+    graphs = {True: node.attributes.pop("then_branch"), False: node.attributes.pop("else_branch")}
+    if any(len(graph.output) < count for graph in graphs.values()):
+        raise OperandError("has a branch with too few outputs")
+    if condition.array is not None:
+        taken = graphs[holds(condition.meta)]
+        return RefusedWithinError.check(_read(node, taken, [], Scope(node.scope))[:count])
+    branches, fault = {}, ""
+    for truth, graph in graphs.items():
+        try:
+            branches[truth] = _read(node, graph, [], node.scope.branch(node, condition, truth))
+        except InvalidModelError as error:
+            if fault:
+                raise
+            fault = f"takes a branch in which {error}"
+    sides = [RefusedWithinError.check(results[:count]) for results in branches.values()]
+    if fault:
+        return [
+            node.emit_exactly(Gate(*branches, fault=fault), [condition, x])[0] for x in sides[0]
+        ]
+    return [node.emit(Merge(), condition, a, b) for a, b in zip(*sides, strict=True)]
+
+
+def _as_declared(node: SourceNode, scalar: Value, info: ValueInfoProto) -> Value:
+    """Give a scalar one axis, if a body declares it so."""
+    return node.reshape(scalar, 1) if info.type.tensor_type.shape.dim else scalar
+
+
+@translates("Loop")
+def _loop(node: SourceNode) -> Sequence[Value]:
+    """As in onnxruntime, the body's condition counts even if the node has none."""
+    graph = node.attributes.pop("body")
+    initial = [node.input(position) for position in range(2, len(node.inputs))]
+    formal = _formal_inputs(graph)
+    if len(formal) < 2 or not graph.output:
+        raise OperandError("has a body without a count and a condition")
+
+    def body(number: Value, carried: Sequence[Value]) -> Iteration:
+        first = _as_declared(node, number, formal[0]), _as_declared(node, constant(True), formal[1])
+        goes_on, *results = RefusedWithinError.check(
+            _read(node, graph, [*first, *carried], Scope(node.scope))
+        )
+        return Iteration(goes_on, results[: len(initial)], results[len(initial) :])
+
+    begins = node.scope.gated(node.optional_input(1) or constant(True))
+    return emit_loop(node, begins, initial, body, most=node.optional_input(0)) or ()
+
+
+@translates("Scan")
+def _scan(node: SourceNode) -> Sequence[Value]:
+    if node.opset < 9:
+        raise NotSupportedError("the batch axis of opset 8")
+    graph, scanned = node.attributes.pop("body"), node.attributes.pop("num_scan_inputs")
+    inputs = [node.input(position) for position in range(len(node.inputs))]
+    count = len(inputs) - scanned
+    if not 0 <= count < len(inputs) or len(graph.output) < count:
+        raise OperandError(f"cannot scan {scanned} of its {len(inputs)} inputs with this body")
+    rows = [
+        _flipped(node, _move_axis(node, x, axis, 0), backwards)
+        for x, (axis, backwards) in zip(inputs[count:], _ways(node, "input", scanned), strict=True)
+    ]
+    ways = _ways(node, "output", len(graph.output) - count)
+
+    def body(number: Value, given: Sequence[Value]) -> Iteration:
+        results = RefusedWithinError.check(_read(node, graph, given, Scope(node.scope)))
+        return Iteration(constant(True), results[:count], results[count:])
+
+    begins = node.scope.gated(constant(True))
+    results = emit_loop(node, begins, inputs[:count], body, sliced=rows) or ()
+    stacks = (
+        _move_axis(node, _flipped(node, x, backwards), 0, axis)
+        for x, (axis, backwards) in zip(results[count:], ways, strict=True)
+    )
+    return [*results[:count], *stacks]
+
+
+def _ways(node: SourceNode, side: str, count: int) -> list[tuple[int, int]]:
+    """Return the axis and the direction of each of a scan's inputs or outputs."""
+    axes, directions = (
+        node.attributes.pop(f"scan_{side}_{x}", [0] * count) for x in ("axes", "directions")
+    )
+    if not len(axes) == len(directions) == count:
+        raise OperandError(f"needs an axis and a direction for each of {count} scanned {side}s")
+    return list(zip(axes, directions, strict=True))
+
+
+def _move_axis(node: SourceNode, x: Value, source: int, target: int) -> Value:
+    if source == target:
+        return x
+    order = list(range(rank := rank_of(x)))
+    order.insert(resolve_axis(target, rank), order.pop(resolve_axis(source, rank)))
+    return node.transpose(x, *order)
+
+
+def _flipped(node: SourceNode, x: Value, backwards: int) -> Value:
+    """Reverse the first axis, if the direction is backwards."""
+    bounds = -1, np.iinfo(np.int64).min, 0, -1
+    return node.emit(Slice(), x, *(ints([n]) for n in bounds)) if backwards else x
