@@ -12,6 +12,7 @@ from tests.workers.compute.native.support.guarded import run_guarded
 from tests.workers.compute.native.support.machines import FLOAT_MACHINES, named
 from tests.workers.compute.native.support.region import SIDES
 from trilane.workers.compute.ir.graph import constant
+from trilane.workers.compute.ops.arithmetic import functions as rare
 from trilane.workers.compute.ops.arithmetic.activations import (
     Elu,
     Erf,
@@ -75,6 +76,14 @@ _FUNCTIONS = {
     "erf": (Erf(), np.vectorize(math.erf), 5),
     "elu": (Elu(), lambda x: np.where(x > 0, x, np.expm1(x)), 2),
     "softplus": (Softplus(), lambda x: np.logaddexp(0, x), 5, _FLUSHED),
+    "atan": (rare.Atan(), np.arctan, 3),
+    "asin": (rare.Asin(), np.arcsin, 4),
+    "acos": (rare.Acos(), np.arccos, 4),
+    "sinh": (rare.Sinh(), np.sinh, 7),
+    "cosh": (rare.Cosh(), np.cosh, 7),
+    "atanh": (rare.Atanh(), np.arctanh, 4),
+    "log1p": (rare.Log1p(), np.log1p, 4),
+    "expm1": (rare.Expm1(), np.expm1, 5),
 }
 """The operator, its definition, the units in the last place allowed, and any absolute error."""
 

@@ -23,6 +23,7 @@ from trilane.workers.compute.native.vector.values import (
     where,
 )
 from trilane.workers.compute.ops.arithmetic import activations, elementwise, logic, quantisation
+from trilane.workers.compute.ops.arithmetic import functions as rare
 from trilane.workers.compute.ops.base import Operator
 
 
@@ -77,6 +78,14 @@ def _gelu(x: Value, approximate: str) -> Value:
     return functions.gelu(x) if approximate == "none" else functions.gelu_by_tanh(x)
 
 
+def _atanh(x: Value) -> Value:
+    return (functions.log1p(2 * abs(x) / (1 - abs(x))) * 0.5).copysign(x)
+
+
+def _is_infinite(x: Value, negative: Value, positive: Value) -> Value:
+    return abs(x).equals(math.inf) & where(x < 0, negative, positive).differs(0)
+
+
 def _exact(apply: Callable[..., Value]) -> Function:
     return Function(apply, any_type=True)
 
@@ -105,6 +114,16 @@ FUNCTIONS: dict[type[Operator], Function] = {
     elementwise.Log: Function(functions.log, 30),
     elementwise.Sin: Function(functions.sine, 40),
     elementwise.Cos: Function(lambda x: functions.sine(x, 0.5), 40),
+    rare.Tan: Function(lambda x: functions.sine(x) / functions.sine(x, 0.5), 80),
+    rare.Atan: Function(functions.atan, 20),
+    rare.Asin: Function(lambda x: functions.atan(x / ((1 - x) * (1 + x)).apply("sqrt")), 32),
+    rare.Acos: Function(lambda x: 2 * functions.atan(((1 - x) / (1 + x)).apply("sqrt")), 32),
+    rare.Sinh: Function(functions.sinh, 40),
+    rare.Cosh: Function(functions.cosh, 26),
+    rare.Atanh: Function(_atanh, 45),
+    rare.Log1p: Function(functions.log1p, 40),
+    rare.Expm1: Function(functions.expm1, 40),
+    rare.IsInf: Function(_is_infinite, 5),
     activations.Relu: _exact(lambda x: at_least(x, 0)),
     activations.Clamp: Function(clamp, 2),
     activations.LeakyRelu: Function(_leaky_relu, 3),

@@ -25,6 +25,17 @@ _EXP = 1, 1, 0.499992288, 0.166671163, 0.0418905508, 0.00831247785
 _EXPM1 = 0.499999981, 0.166665432, 0.0416672018, 0.00836658044, 0.00138825102
 _LOG = 2, 0.666667764, 0.399775415, 0.298717294
 _SIN = 1, -0.166666596, 0.00833306625, -0.000198096028, 2.60578049e-06
+_ATAN = (
+    1,
+    -0.333331527,
+    0.199937728,
+    -0.142110551,
+    0.106660037,
+    -0.0755221217,
+    0.0432118343,
+    -0.0163679108,
+    0.00292068769,
+)
 
 _LN2_HIGH = 0.693359375
 _ROUNDER = 1.5 * 2**23 + 127
@@ -79,10 +90,35 @@ def log(x: Value) -> Value:
     return where((x > 0) & (x < math.inf), finite, ends)
 
 
+def expm1(x: Value) -> Value:
+    less = expm1_nonpositive(-abs(x))
+    return where(x > 0, -less * exp(x), less)
+
+
 def log1p(x: Value) -> Value:
-    """Compute log(1 + x) for a finite x from 0 up. The second term restores what adding 1 loses."""
+    """Compute log(1 + x). The second term restores what adding 1 loses."""
     whole = x + 1
-    return log(whole) + (x - (whole - 1)) / whole
+    return log(whole) + where((whole > 0) & (whole < math.inf), (x - (whole - 1)) / whole, 0)
+
+
+def sinh(x: Value) -> Value:
+    """The exponential is taken in halves, so that only a result that is too large overflows."""
+    root = exp(abs(x) * 0.5)
+    return (expm1_nonpositive(abs(x) * -2) * root * (root * 0.5)).copysign(x)
+
+
+def cosh(x: Value) -> Value:
+    root = exp(abs(x) * 0.5)
+    half = root * (root * 0.5)
+    return half + 0.25 / half
+
+
+def atan(x: Value) -> Value:
+    """Beyond 1, the angle is a quarter turn less that of the reciprocal."""
+    steep = abs(x) > 1
+    slope = where(steep, 1 / abs(x), abs(x))
+    angle = slope * polynomial(slope * slope, _ATAN)
+    return where(steep, math.pi / 2 - angle, angle).copysign(x)
 
 
 def sigmoid(x: Value) -> Value:

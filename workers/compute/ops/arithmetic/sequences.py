@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -53,6 +53,7 @@ class CumSum(Operator):
 
     operands = (Operand("x"), Operand("axis", INDICES))
     types = WIDE_FLOATS | INTEGERS
+    ufunc: ClassVar[Any] = np.add
 
     def shape(self, x: TensorMeta, axis: TensorMeta) -> Shape:
         if isinstance(known := axis.number(), int):
@@ -63,9 +64,14 @@ class CumSum(Operator):
         along, direction = resolve_axis(axis.item(), x.ndim), -1 if self.reverse else 1
         x, out = (np.moveaxis(array, along, 0)[::direction] for array in (x, out))
         if self.exclusive:
-            out[0] = 0
+            out[0] = self.ufunc.identity
             x, out = x[:-1], out[1:]
-        x.cumsum(0, x.dtype, out)
+        self.ufunc.accumulate(x, 0, x.dtype, out)
+
+
+@register
+class CumProd(CumSum):
+    ufunc = np.multiply
 
 
 @register

@@ -12,7 +12,15 @@ from typing import Literal
 import numpy as np
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, Operator, register, sizes
+from trilane.workers.compute.ops.base import (
+    FLOATS,
+    INDICES,
+    WIDE_FLOATS,
+    Operand,
+    Operator,
+    register,
+    sizes,
+)
 from trilane.workers.compute.shapes import (
     Dim,
     OperandError,
@@ -23,7 +31,7 @@ from trilane.workers.compute.shapes import (
     resolve_axis,
     with_dim,
 )
-from trilane.workers.compute.workspace import Workspace, check_memory
+from trilane.workers.compute.workspace import DType, Workspace, check_memory
 
 _CHUNK = 1 << 16
 """About how many points are transformed between two checkpoints."""
@@ -101,3 +109,64 @@ def _numbers(parts: Array) -> Array:
     return (
         parts.view(np.promote_types(parts.dtype, np.complex64)) if parts.shape[-1] == 2 else parts
     )
+
+
+@register
+class Frames(Operator):
+    """Cuts (batch, time, parts) into (batch, frame, time, parts). Frames may overlap."""
+
+    operands = (Operand("x"), sizes("step"), sizes("length"))
+    in_onnx = False
+
+    def shape(self, x: TensorMeta, step: TensorMeta, length: TensorMeta) -> Shape:
+        if x.rank != 3:
+            raise OperandError(f"needs a signal of rank 3, got shape {x.shape}")
+        points = _positive(length.number(), "frame length")
+        room = x.shape[1] - points
+        if isinstance(room, int) and room < 0:
+            raise OperandError(f"cannot fit a frame of {points} in a signal of {x.shape[1]}")
+        return x.shape[0], room // _positive(step.number(), "frame step") + 1, points, x.shape[2]
+
+    def run(self, work: Workspace, out: Array, x: Array, step: Array, length: Array) -> None:
+        frames = np.lib.stride_tricks.sliding_window_view(x, out.shape[2], 1)
+        np.copyto(out, frames[:, :: step.item()].swapaxes(2, 3))
+
+
+@register
+class MelWeights(Operator):
+    """Makes a (bin, band) matrix of triangular filters, which are evenly spaced in mels."""
+
+    operands = (
+        sizes("bands"),
+        sizes("dft_length"),
+        Operand("sample_rate", INDICES),
+        Operand("lowest_hertz", FLOATS),
+        Operand("highest_hertz", FLOATS),
+    )
+    in_onnx = False
+
+    def dtype(self, shared: DType) -> DType:
+        return np.dtype(np.float64)
+
+    def shape(self, *operands: TensorMeta) -> Shape:
+        bands, length, *_ = (operand.number() for operand in operands)
+        return length // 2 + 1, bands
+
+    def run(self, work: Workspace, out: Array, *operands: Array) -> None:
+        bands, length, rate, *edges = (operand.item() for operand in operands)
+        places = np.floor((length + 1) * np.array(edges) / rate)
+        if not ((places >= 0) & (places < len(out))).all():
+            raise OperandError(f"needs edges from 0 to half of {rate} Hz, got {edges}")
+        low, high = 2595 * np.log10(1 + np.array(edges, np.float64) / 700)
+        mels = low + (high - low) / (bands + 2) * np.arange(bands + 2)
+        corners = np.floor((length + 1) * (700 * (10 ** (mels / 2595) - 1)) / rate)
+        left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+        rows = _CHUNK // bands + 1
+        for first in range(0, len(out), rows):
+            work.checkpoint()
+            bins = np.arange(first, min(first + rows, len(out)))[:, None]
+            slopes = np.where(
+                bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak)
+            )
+            inside = (left < bins) & (bins < right)
+            out[first : first + rows] = np.where(bins == peak, 1, np.where(inside, slopes, 0))

@@ -9,6 +9,7 @@ from trilane.workers.compute.ir.graph import Value, constant, make_node
 from trilane.workers.compute.native.kernels.terms import FUNCTIONS
 from trilane.workers.compute.native.lowering.fusion import has_function
 from trilane.workers.compute.ops.arithmetic import activations, elementwise, logic
+from trilane.workers.compute.ops.arithmetic import functions as rare
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast, Narrow, Pow
 from trilane.workers.compute.ops.arithmetic.quantisation import Quantise
 from trilane.workers.compute.ops.base import ALL_TYPES
@@ -19,12 +20,15 @@ _VARIANTS = {
     activations.LeakyRelu: [activations.LeakyRelu(0.1), activations.LeakyRelu(0.0)],
     activations.Elu: [activations.Elu(0.7)],
     activations.Gelu: [activations.Gelu("none"), activations.Gelu("tanh")],
+    rare.IsInf: [rare.IsInf(), rare.IsInf(0, 1), rare.IsInf(1, 0)],
     Narrow: [Narrow("float16")],
 }
 _ROUNDINGS = {
     **dict.fromkeys([elementwise.Exp, elementwise.Log, elementwise.Sin, elementwise.Cos], (8, 0)),
     **dict.fromkeys([activations.Sigmoid, activations.Tanh, activations.Erf], (8, 0)),
     **dict.fromkeys([activations.Elu, activations.Softplus], (8, 0)),
+    **dict.fromkeys([rare.Tan, rare.Atan, rare.Asin, rare.Acos, rare.Atanh], (12, 0)),
+    **dict.fromkeys([rare.Sinh, rare.Cosh, rare.Log1p, rare.Expm1], (16, 0)),
     activations.HardSigmoid: (0, 1),
     activations.HardSwish: (2, 3),
     activations.Gelu: (4, 16),
