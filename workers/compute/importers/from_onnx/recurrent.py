@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.importers.from_onnx import sampling, signals  # noqa: F401
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
