@@ -6,6 +6,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 X = np.arange(4, dtype=np.float32)
+BEYOND_THE_CORE = "ai.onnx.ml"
+"""A domain whose operators, such as Binarizer and Normalizer, only onnxruntime runs."""
 
 
 def tensor(name, dtype, shape):

@@ -174,9 +174,9 @@ def test_inspect_lists_each_format(trilane, compiled, tmp_path):
 
 def test_inspect_says_what_keeps_a_model_from_running_and_keeps_names_as_text(trilane, tmp_path):
     b = Builder()
-    model = b.proto(b.Det(b.input("x", (2, 2))))
+    model = b.proto(b.Binarizer(b.input("x", (2, 2)), domain=models.BEYOND_THE_CORE))
     model.graph.node[0].name = "[red]\x1b[2J"
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
     text = trilane("inspect", tmp_path / "m.onnx", "--graph")
-    assert "It cannot run: the core does not support: Det" in text
+    assert "It cannot run: the core does not support: Binarizer" in text
     assert text.count("[red]") == 2 and "\x1b" not in text

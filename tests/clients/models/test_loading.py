@@ -133,11 +133,11 @@ def test_a_path_that_is_no_file_is_refused_with_the_cause(client, tmp_path):
 
 def test_unsupported_operators_are_named_with_their_nodes(client):
     nodes = [
-        helper.make_node("Det", ["x"], ["d"], name="first"),
-        helper.make_node("Hardmax", ["d"], ["y"], name="second"),
+        helper.make_node("Binarizer", ["x"], ["d"], "first", domain=models.BEYOND_THE_CORE),
+        helper.make_node("Normalizer", ["d"], ["y"], "second", domain=models.BEYOND_THE_CORE),
     ]
-    io_specs = [models.tensor("x", "float32", [3, 2, 2])], [models.tensor("y", "float32", [3])]
-    with pytest.raises(trilane.NotSupportedError, match=r"Det.*first.*Hardmax.*second"):
+    io_specs = [models.tensor("x", "float32", [3, 2])], [models.tensor("y", "float32", [3, 2])]
+    with pytest.raises(trilane.NotSupportedError, match=r"Binarizer.*first.*Normalizer.*second"):
         client.load(models.build(nodes, *io_specs), device="core")
 
 

@@ -14,6 +14,7 @@ import pytest
 import safetensors.numpy
 from onnx import TensorProto, helper
 
+from tests.support.models import BEYOND_THE_CORE
 from tests.support.real_models import shared_file
 from tests.workers.compute.models import Builder, Core, compile_model, noise
 from trilane import Graph
@@ -113,7 +114,9 @@ def test_one_message_names_all_that_is_unsupported():
     b = Builder()
     x = b.input("x", (1, 1, 4, 4))
     _, indices = b.MaxPool(x, kernel_shape=[2, 2], outputs=2)
-    outputs = [b.Det(b.Relu(b.Celu(x))), b.Celu(x), b.Relu(x, slope=2), indices]
+    inner = b.Relu(b.Binarizer(x, domain=BEYOND_THE_CORE))
+    outputs = [b.Scaler(inner, domain=BEYOND_THE_CORE), b.Binarizer(x, domain=BEYOND_THE_CORE)]
+    outputs += [b.Relu(x, slope=2), indices]
     outputs += [
         b.Cast(x, to=TensorProto.STRING),
         b.AveragePool(x, kernel_shape=[1, 1], auto_pad="X"),
@@ -122,8 +125,8 @@ def test_one_message_names_all_that_is_unsupported():
     model.graph.node.append(helper.make_node("Add", [x, x], ["z"], "mine", domain="org.example"))
     message = refusal(NotSupportedError, model)
     for part in (
-        "Celu (node 'celu1', node 'celu4')",
-        "Det (node 'det3')",
+        "Binarizer with domain 'ai.onnx.ml' (node 'binarizer1', node 'binarizer4')",
+        "Scaler with domain 'ai.onnx.ml' (node 'scaler3')",
         "Relu with attribute slope",
         "MaxPool with output 1",
         "Cast with type string",

@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 
+from tests.support.models import BEYOND_THE_CORE
 from tests.workers.compute.models import (
     Builder,
     Core,
@@ -202,8 +203,12 @@ def test_a_condition_that_is_known_leaves_one_branch():
 def test_what_is_unsupported_in_either_branch_is_named():
     b = Builder()
     x = b.input("x", (3, 3))
-    y = b.branches(b.input("c", (), bool), lambda b: b.Det(x), lambda b: b.Celu(x))
-    with pytest.raises(NotSupportedError, match=r"Det \(node 'det0'\); Celu \(node 'celu2'\)"):
+    y = b.branches(
+        b.input("c", (), bool),
+        lambda b: b.Scaler(x, domain=BEYOND_THE_CORE),
+        lambda b: b.Binarizer(x, domain=BEYOND_THE_CORE),
+    )
+    with pytest.raises(NotSupportedError, match=r"Scaler .*'scaler0'\); Binarizer .*'binarizer2'"):
         Core(b.build(y))
 
 

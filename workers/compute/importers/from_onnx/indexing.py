@@ -1,16 +1,19 @@
-"""Translators for the operators that find, pick or overwrite elements."""
+"""Translators for the operators that find, pick, mark or overwrite elements."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.tensors import element_type
 from trilane.workers.compute.ir.emitter import Emitter, ints
-from trilane.workers.compute.ir.graph import Value
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.bits import BitCast
 from trilane.workers.compute.ops.structure.indexing import Gather
-from trilane.workers.compute.ops.structure.movement import Shape, Slice
+from trilane.workers.compute.ops.structure.movement import Expand, Shape, Slice, Trilu
 from trilane.workers.compute.ops.structure.scattering import ScatterElements
 from trilane.workers.compute.ops.structure.selection import CountNonZero, FindDistinct, FindNonZero
+from trilane.workers.compute.ops.structure.views import Flatten
 
 
 def non_zero(emitter: Emitter, x: Value) -> Value:
@@ -49,3 +52,26 @@ def _unique(node: SourceNode) -> Sequence[Value]:
 @translates("Scatter")
 def _scatter(node: SourceNode) -> Value:
     return node.emit(node.operator(ScatterElements), *node.inputs)
+
+
+@translates("Hardmax")
+def _hardmax(node: SourceNode) -> Value:
+    x = node.input(0)
+    if node.opset >= 13:
+        return node.emit(node.operator(), x)
+    rows = node.emit(Flatten(node.attributes.pop("axis", 1)), x)
+    return node.reshape_like(node.emit(node.operator(), rows), x)
+
+
+@translates("EyeLike")
+def _eye_like(node: SourceNode) -> Value:
+    x, diagonal = node.input(0), ints(node.attributes.pop("k", 0))
+    dtype = element_type(node.attributes.pop("dtype")) if "dtype" in node.attributes else x.dtype
+    ones = node.emit(Expand(), constant(1, dtype), node.emit(Shape(), x))
+    return node.emit(Trilu(upper=0), node.emit(Trilu(upper=1), ones, diagonal), diagonal)
+
+
+@translates("BitCast")
+def _bit_cast(node: SourceNode) -> Value:
+    node.attributes["to"] = element_type(node.attributes["to"]).name
+    return node.emit_exactly(node.operator(BitCast), node.inputs)[0]

@@ -8,8 +8,9 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.elementwise import Binary, Elementwise
-from trilane.workers.compute.ops.base import INTEGERS, register
-from trilane.workers.compute.workspace import Workspace
+from trilane.workers.compute.ops.base import ALL_TYPES, INTEGERS, Operator, register
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta
+from trilane.workers.compute.workspace import DType, Workspace
 
 
 @register
@@ -46,3 +47,25 @@ class BitShift(Binary):
 
     def run(self, work: Workspace, out: Array, x: Array, amount: Array) -> None:
         (np.left_shift if self.direction == "LEFT" else np.right_shift)(x, amount, out=out)
+
+
+@register
+class BitCast(Operator):
+    """Gives the same bits another type of the same width."""
+
+    to: str
+
+    def __post_init__(self) -> None:
+        if self.to not in map(str, ALL_TYPES):
+            raise ValueError(f"no such type: {self.to}")
+
+    def dtype(self, shared: DType) -> DType:
+        if np.dtype(self.to).itemsize != shared.itemsize:
+            raise OperandError(f"cannot read {shared} as {self.to}, which has another width")
+        return np.dtype(self.to)
+
+    def shape(self, x: TensorMeta) -> Shape:
+        return x.shape
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        np.copyto(out, x != 0 if out.dtype.kind == "b" else x.view(out.dtype))

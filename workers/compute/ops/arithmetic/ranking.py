@@ -12,6 +12,7 @@ from trilane.workers.compute.ops.base import (
     INDICES,
     NUMBERS,
     SINGLE,
+    WIDE_FLOATS,
     Operand,
     Operator,
     register,
@@ -55,6 +56,21 @@ class ArgMax(ArgExtremum):
 @register
 class ArgMin(ArgExtremum):
     find = np.ndarray.argmin
+
+
+@register
+class Hardmax(Operator):
+    axis: int = -1
+
+    types = WIDE_FLOATS
+
+    def shape(self, x: TensorMeta) -> Shape:
+        shapes.resolve_axis(self.axis, x.rank)
+        return x.shape
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        out.fill(0)
+        np.put_along_axis(out, x.argmax(self.axis, keepdims=True), 1, self.axis)
 
 
 @register

@@ -18,7 +18,7 @@ from trilane.workers.compute.ops.base import (
     register,
     sizes,
 )
-from trilane.workers.compute.shapes import Shape, TensorMeta, resolve_axes
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, differ, resolve_axes
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -100,3 +100,17 @@ class ReduceL2(ReduceSum):
     def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
         super().reduce(out, np.asarray(np.square(x)), axes)
         np.sqrt(out, out)
+
+
+@register
+class Det(Operator):
+    types = WIDE_FLOATS
+    foldable = False
+
+    def shape(self, x: TensorMeta) -> Shape:
+        if x.rank < 2 or differ(*x.shape[-2:]):
+            raise OperandError(f"needs square matrices, got shape {x.shape}")
+        return x.shape[:-2]
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        out[...] = np.linalg.det(x)

@@ -1,17 +1,26 @@
-"""Moving square blocks of pixels into the channels, which are last, and back."""
+"""Moving blocks of pixels into the channels, and back."""
 
 from __future__ import annotations
 
 from typing import Literal
 
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ops.base import Copying, CopyPairs, register
-from trilane.workers.compute.ops.layers.windows import WindowSize
-from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, differ
+from trilane.workers.compute.ops.base import Copying, CopyPairs, Operand, register, sizes
+from trilane.workers.compute.ops.layers.windows import Windowed, WindowSize, taps_of
+from trilane.workers.compute.shapes import (
+    Dim,
+    OperandError,
+    Shape,
+    TensorMeta,
+    check_same,
+    differ,
+    product,
+)
+from trilane.workers.compute.workspace import Workspace
 
 
 class Blocks(Copying):
-    """The base of the two operators that trade channels for pixels."""
+    """The base of the two operators that trade channels, which are last, for pixels."""
 
     blocksize: WindowSize
     mode: Literal["DCR", "CRD"] = "DCR"
@@ -51,3 +60,31 @@ class SpaceToDepth(Blocks):
 
     def copies(self, out: Array, x: Array) -> CopyPairs:
         yield self.aligned(out, x)
+
+
+@register
+class Col2Im(Windowed):
+    """Adds up windows at their places in an image, which has its channels first.
+
+    The windows are (batch, channels * taps, places).
+    """
+
+    operands = (Operand("x"), sizes("image_shape"), sizes("block_shape"))
+
+    def shape(self, x: TensorMeta, image_shape: TensorMeta, block_shape: TensorMeta) -> Shape:
+        image, block = image_shape.dims(), block_shape.dims()
+        taps, places = product(block), product(self.spatial_shape((1, *image, 1), block))
+        if x.rank != 3 or any(isinstance(size, int) and size < 1 for size in block):
+            raise OperandError(f"cannot take blocks of {block} from shape {x.shape}")
+        channels = x.shape[1] // taps
+        check_same(x.shape, (x.shape[0], channels * taps, places), "tensor of windows")
+        return (x.shape[0], channels, *image)
+
+    def run(self, work: Workspace, out: Array, x: Array, _image: Array, block_shape: Array) -> None:
+        planes, block = out.reshape(-1, *out.shape[2:]), block_shape.ravel().tolist()
+        axes = self.axes(planes.shape, block)
+        windows = x.reshape(len(planes), *block, *(axis.outputs for axis in axes))
+        planes.fill(0)
+        for tap, places, pixels in taps_of(axes, planes.shape):
+            work.checkpoint()
+            planes[pixels] += windows[:, *tap][places]
