@@ -29,7 +29,10 @@ class Step(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """Inputs that the model declares to have one size on an axis."""
+    """Inputs that the compiler took to have one size on an axis.
+
+    Only files from earlier releases have any, for the dimensions to which the model gave one name.
+    """
 
     axis: int
     inputs: tuple[int, ...]

@@ -14,7 +14,7 @@ from trilane.workers.compute.importers.from_onnx.node import (
     translates,
 )
 from trilane.workers.compute.importers.from_onnx.order import stored_names
-from trilane.workers.compute.importers.from_onnx.scope import Scope
+from trilane.workers.compute.importers.from_onnx.scope import Scope, TensorList
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ir.loops import Iteration, emit_loop
@@ -36,7 +36,7 @@ def _read(
     if not len(set(names)) == len(names) == len(values):
         raise OperandError(f"has a graph of {len(names)} inputs, where {len(values)} are given")
     results = node.read_graph(graph, dict(zip(names, values, strict=True)), scope)
-    if any(x and x.dtype.hasobject for x in results):
+    if any(isinstance(x, TensorList) for x in results):
         raise NotSupportedError("a sequence as a result")
     return results
 

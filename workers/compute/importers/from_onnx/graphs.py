@@ -23,7 +23,7 @@ from trilane.workers.compute.importers.from_onnx.node import (
     translate,
 )
 from trilane.workers.compute.importers.from_onnx.order import reads, sort, stored_names, used_in
-from trilane.workers.compute.importers.from_onnx.scope import Scope
+from trilane.workers.compute.importers.from_onnx.scope import Scope, TensorList
 from trilane.workers.compute.importers.from_onnx.tensors import read_sparse, read_tensor, text
 from trilane.workers.compute.importers.refusals import Refusals
 from trilane.workers.compute.ir.graph import Value, constant
@@ -34,6 +34,11 @@ from trilane.workers.compute.shapes import OperandError
 OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 """Later opsets are refused, since they could change what an operator means."""
+
+_TAKE_A_SEQUENCE = {
+    "ConcatFromSequence",
+    *(f"Sequence{x}" for x in ("At", "Erase", "Insert", "Length")),
+}
 
 
 class TooComplexError(Exception):
@@ -117,16 +122,16 @@ class GraphReader:
                 raise RefusedWithinError
             inside = replace(self, caller=self.caller or name, prefix=f"{name}/")
             return inside.call(own, node, inputs, scope)
-        if is_known or is_defined:
-            check_node(node, opset)
-        elif plug_in:
-            check_plain(node)
-        else:
+        if not (is_known or is_defined or plug_in):
             raise NotSupportedError(f"domain '{domain}'" if domain else "")
+        check_node(node, opset) if is_known or is_defined else check_plain(node)
         attributes = read_attributes(node, self.reading.external_files)
         if not is_whole:
             self._survey(attributes, scope)
             raise RefusedWithinError
+        lists = [i for i, x in enumerate(inputs) if isinstance(x, TensorList)]
+        if lists not in ([], [0] * (op_type in _TAKE_A_SEQUENCE)):
+            raise NotSupportedError("a sequence")
         count = max((i + 1 for i, output in enumerate(node.output) if output), default=1)
         expand = partial(self._expand, node, name, opset, inputs, scope)
         read = replace(self, depth=self.depth + 1).read

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -25,11 +24,11 @@ from trilane.workers.compute.importers.from_onnx.order import (
     stored_names,
     stored_tensors,
 )
-from trilane.workers.compute.importers.from_onnx.scope import Scope
+from trilane.workers.compute.importers.from_onnx.scope import Scope, TensorList
 from trilane.workers.compute.importers.from_onnx.tensors import element_type, external_entries, text
 from trilane.workers.compute.ir.graph import IrGraph, Value
 from trilane.workers.compute.limits import MAX_NODES
-from trilane.workers.compute.shapes import Dim, Unknown, check_limits
+from trilane.workers.compute.shapes import Unknown, check_limits
 
 
 def parse(data: memoryview, max_nesting: int) -> ModelProto:
@@ -52,7 +51,9 @@ def parse(data: memoryview, max_nesting: int) -> ModelProto:
         raise InvalidModelError(
             "the model file has no graph outputs or no opset: it is truncated, or is not ONNX."
         )
-    depths, graphs = zip(*all_graphs(model.graph), strict=True)
+    bodies = [onnx.GraphProto(node=function.node) for function in model.functions]
+    found = (each for graph in (model.graph, *bodies) for each in all_graphs(graph))
+    depths, graphs = zip(*found, strict=True)
     for what in ("node", "initializer", "input", "output"):
         if (count := sum(len(getattr(graph, what)) for graph in graphs)) > MAX_NODES:
             raise InvalidModelError(f"the model has {count:,} {what}s; the limit is {MAX_NODES:,}")
@@ -80,14 +81,13 @@ def import_model(model: ModelProto, external_files: Mapping[str, memoryview]) ->
         )
     graph, reading = model.graph, Reading(external_files, own_functions(model))
     stored, blame = set(stored_names(graph)), reading.refusals.blame
-    named_dims: dict[tuple[int, str], Unknown] = defaultdict(Unknown)
     inputs: dict[str, Value | None] = {}
     for info in (info for info in graph.input if info.name not in stored):
         if info.name in inputs:
             raise InvalidModelError(f"the model defines tensor '{text(info.name)}' twice")
         inputs[info.name] = None
         with blame("input", text(info.name)):
-            inputs[info.name] = _input(info, named_dims)
+            inputs[info.name] = _input(info)
     try:
         results = GraphReader(reading, opsets).read(graph, inputs, Scope())
     except TooComplexError as error:
@@ -100,19 +100,16 @@ def import_model(model: ModelProto, external_files: Mapping[str, memoryview]) ->
     return IrGraph({text(name): value for name, value in inputs.items() if value}, outputs)
 
 
-def _input(info: ValueInfoProto, named_dims: dict[tuple[int, str], Unknown]) -> Value:
-    def size(axis: int, dim: onnx.TensorShapeProto.Dimension) -> Dim:
-        if dim.HasField("dim_value") and dim.dim_value >= 0:
-            return int(dim.dim_value)
-        # Exporters reuse names loosely, so only a real name, on the same axis, means one size.
-        name = text(dim.dim_param)
-        return named_dims[axis, name] if name.isidentifier() and name != "None" else Unknown()
-
+def _input(info: ValueInfoProto) -> Value:
+    """Make an input's value. As in onnxruntime, dimensions of one name need not be equal."""
     _check_is_tensor(info)
     tensor = info.type.tensor_type
     if not tensor.HasField("shape"):
         return Value(element_type(tensor.elem_type), None)
-    shape = tuple(size(axis, dim) for axis, dim in enumerate(tensor.shape.dim))
+    shape = tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else Unknown()
+        for dim in tensor.shape.dim
+    )
     check_limits(shape)
     return Value(element_type(tensor.elem_type), shape)
 
@@ -125,7 +122,7 @@ def _check_is_tensor(info: ValueInfoProto) -> None:
 def _output(info: ValueInfoProto, value: Value) -> Value:
     """Check that an output is a tensor, of the element type that the file declares for it."""
     _check_is_tensor(info)
-    if value.dtype.hasobject:
+    if isinstance(value, TensorList):
         raise NotSupportedError("sequence type")
     declared = info.type.tensor_type.elem_type
     if declared and element_type(declared) != value.dtype:

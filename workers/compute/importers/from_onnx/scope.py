@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+
+import numpy as np
 
 from trilane.workers.compute.ir.emitter import Emitter
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ops.structure.branches import Gate
+
+
+class TensorList(Value):
+    """A sequence of tensors. It is no tensor, so only the translators of sequences accept it.
+
+    ``items`` is ``None`` if their number depends on the run. ``pick`` then emits any one of them.
+    """
+
+    def __init__(
+        self, items: Sequence[Value] | None, pick: Callable[[Emitter, int], Value] | None = None
+    ) -> None:
+        super().__init__(np.dtype(object), None)
+        self.items, self.pick = items, pick
 
 
 class Scope:
@@ -32,9 +47,13 @@ class Scope:
         """Look a name up, here or in an outer scope. ``None`` means that it was refused."""
         if name not in self._values and self._outer is not None:
             value = self._outer.find(name)
-            enters = self._is_branch and value is not None and value.array is None
-            self._values[name] = self.gated(value) if value and enters else value
+            self._values[name] = self._enter(value) if value and self._is_branch else value
         return self._values[name]
+
+    def _enter(self, value: Value) -> Value:
+        if isinstance(value, TensorList) and value.items is not None:
+            return TensorList(list(map(self._enter, value.items)))
+        return self.gated(value) if value.array is None else value
 
     def branch(self, node: Emitter, condition: Value, truth: bool) -> Scope:
         """Make the scope of one branch of an ``If``.
