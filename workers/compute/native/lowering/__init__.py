@@ -6,3 +6,9 @@ family accepts keeps its numpy kernel.
 
 This package may import the rest of ``native``, and ``passes``, ``ir`` and ``ops``.
 """
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):  # Each registers its families.
+    importlib.import_module(_module.name)

@@ -16,6 +16,7 @@ from trilane.workers.compute.native.steps import (  # noqa: F401
     lines,
     products,
     recurrent,
+    warping,
     windows,
     winograd,
 )

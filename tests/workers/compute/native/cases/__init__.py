@@ -8,6 +8,7 @@ from tests.workers.compute.native.cases import (  # noqa: F401
     movement,
     products,
     recurrences,
+    warping,
 )
 from tests.workers.compute.native.cases.base import CASES
 
