@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -53,28 +53,23 @@ class Loop(NamedTuple):
     def extend(
         self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
     ) -> None:
-        if operands := self._operands(self.start, slots):  # Or its branch is not taken.
+        constants = self.program.constants
+        outer = slots | {
+            x: constants[x] for x in self.start.reads + self.end.reads if x in constants
+        }
+        if outer.keys() >= set(self.start.reads):  # Or its branch is not taken.
             try:
-                results = self._repeat(operands, slots, checkpoint, stage_runner)
+                results = self._repeat(outer, checkpoint, stage_runner)
             except OperandError as error:
                 raise StepError(self.start, error) from None
             slots.update(zip(self.end.outputs, results, strict=False))
 
-    def _operands(self, step: Step, slots: Mapping[int, Array]) -> list[Array]:
-        """Return a step's operands, or none at all if one is missing."""
-        found = [slots.get(slot, self.program.constants.get(slot)) for slot in step.reads]
-        arrays = [array for array in found if array is not None]
-        return arrays if len(arrays) == len(found) else []
-
     def _repeat(
-        self,
-        operands: list[Array],
-        slots: dict[int, Array],
-        checkpoint: Checkpoint,
-        stage_runner: StageRunner | None,
+        self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
     ) -> list[Array]:
         assert isinstance(self.start.op, LoopStart) and isinstance(self.end.op, LoopEnd)
-        count = self.end.op.carried
+        count, wanted = self.end.op.carried, self.end.reads
+        operands = [slots[slot] for slot in self.start.reads]
         (most, goes_on), carried, sliced = operands[:2], operands[2:][:count], operands[2:][count:]
         if len({x.shape[:1] for x in sliced}) > 1 or not all(x.ndim for x in sliced):
             shapes = [x.shape for x in sliced]
@@ -84,15 +79,15 @@ class Loop(NamedTuple):
             if not _only(goes_on):
                 break
             checkpoint()
-            given = np.array(number), *carried, *(x[number, ...] for x in sliced)
+            given = [np.array(number), *carried, *[x[number, ...] for x in sliced]]
             inner = slots | dict(zip(self.start.outputs, given, strict=True))
             for part in self.body:
                 part.extend(inner, checkpoint, stage_runner)
-            if not (results := self._operands(self.end, inner)):
-                return []
+            if len(results := [inner[slot] for slot in wanted if slot in inner]) < len(wanted):
+                return []  # The body reads from a branch that is not taken.
             goes_on, carried = results[1], results[2 + count : 2 + 2 * count]
             if rows := results[2 + 2 * count :]:
-                check_memory(sum(x.nbytes for x in rows) * (number + 1))
+                check_memory(sum([x.nbytes for x in rows]) * (number + 1))
                 for stack, row in zip(stacks, rows, strict=True):
                     stack.push(row)
         dtypes = (self.program.dtypes[slot] for slot in self.end.outputs[count:])

@@ -69,7 +69,8 @@ class _PlannedStage:
     ) -> None:
         """Run the stage, and put copies of its results in ``slots``, as the arena is reused."""
         bound = self.run(slots, checkpoint, stage_runner)
-        slots.update(zip(bound.output_slots, map(np.copy, bound.outputs), strict=True))
+        for slot, result in zip(bound.output_slots, bound.outputs, strict=True):
+            slots[slot] = result.copy()
 
     def _plan(
         self, key: Hashable, slots: Mapping[int, Array], stage_runner: StageRunner | None

@@ -15,20 +15,30 @@ from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 from trilane.workers.compute.ops.layers.recurrent import Recurrent
 from trilane.workers.compute.ops.structure.branches import Route
 from trilane.workers.compute.ops.structure.indexing import Gather
+from trilane.workers.compute.ops.structure.loops import LoopEnd, LoopStart
 from trilane.workers.compute.ops.structure.views import View
 
 _TYPICAL_SIZE = 64
-"""The size assumed for a dynamic dimension. The first axis, the batch, is taken as 1."""
+"""The size assumed for a dynamic dimension or a loop. The first axis, the batch, is taken as 1."""
 _PER_ELEMENT = 8
 """Reading or writing an element takes about as long as this many multiply-adds in a product."""
+_PER_ITERATION = 500_000
+"""The runner's Python takes about as long as this many for each iteration of a loop."""
 
 
 def native_share(selection: Selection) -> float:
     """Estimate the share from 0 to 1. A graph that computes nothing counts as all native."""
-    run = (node for node in selection.nodes if node not in selection.precomputed)
-    busy = [node for node in run if not isinstance(node.op, View | Route)]
-    total = sum(map(_work, busy))
-    return sum(_work(node) for node in busy if selection.is_native(node)) / total if total else 1
+    total, native, repeats = 0, 0, 1
+    for node in selection.nodes:
+        if isinstance(node.op, LoopStart):
+            repeats *= _TYPICAL_SIZE
+            total += repeats * _PER_ITERATION
+        elif isinstance(node.op, LoopEnd):
+            repeats //= _TYPICAL_SIZE
+        elif node not in selection.precomputed and not isinstance(node.op, View | Route):
+            total += (work := repeats * _work(node))
+            native += work * selection.is_native(node)
+    return native / total if total else 1
 
 
 def _sizes(value: Value | None) -> list[int]:
