@@ -1,0 +1,1 @@
+"""Translators for the domain com.microsoft, which onnxruntime's optimisers and quantisers emit."""
