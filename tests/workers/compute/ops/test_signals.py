@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.workers.compute.models import Builder, Core, assert_close, check, noise
+from tests.workers.compute.models import Builder, Core, assert_close, check, noise, run_onnxruntime
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
 
 KINDS = {
@@ -97,3 +97,14 @@ def test_mel_weights(dtype):
         core = check(model, np.array(low, np.float32), np.array(high, np.float32))
     with pytest.raises(InvalidDataError, match="needs edges"):
         core.run(np.array(0, np.float32), np.array(20_000, np.float32))
+
+
+def test_stft_of_silence_has_the_phases_that_onnxruntime_gives():
+    """Most of those are the phases of rounding errors, and a vocoder's sound depends on them."""
+    b = Builder()
+    model = b.build(b.STFT(b.input("x", (1, 20)), 5, np.float32(np.hanning(21)[:20])))
+    x = np.full((1, 20), -0.03, np.float32)
+    (ours,), (theirs,) = Core(model).run(x), run_onnxruntime(model, x)
+    assert ours[0, 0, 0, 1] > 0 and theirs[0, 0, 0, 1] > 0
+    errors = [spectrum[0, 0, 2:].ravel() for spectrum in (ours, theirs)]
+    assert np.corrcoef(errors)[0, 1] > 0.9

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.structure.movement import Shape, Slice
 from trilane.workers.compute.ops.structure.views import Reshape
 
-_LONGEST_CONVOLVED = 256
+_LONGEST_CONVOLVED = 128
 """Frames of up to this length are transformed by a convolution, which is then faster."""
 
 
@@ -44,26 +45,55 @@ def _stft(node: SourceNode) -> Value:
         stride, points = step.array.item(), length.array.item()
         short = points <= _LONGEST_CONVOLVED and stride <= MAX_WINDOW
         if short and (not window or window.array is not None):
-            waves = _waves(points, points // 2 + 1 if onesided else points)
-            waves *= window.array[:, None, None] if window and window.array is not None else 1
-            spectra = node.emit(Conv(strides=(stride,)), x, constant(waves, x.dtype))
-            return node.reshape(spectra, 0, 0, waves.shape[-1] // 2, 2)
+            bins = points // 2 + 1 if onesided else points
+            return _convolved(node, x, window, stride, points, bins)
     if window:
         frames = node.emit(Mul(), frames, node.unsqueeze(window, 1))
     if is_real or not onesided:
         return node.emit(DFT(onesided=1 if onesided else 0), frames)
-    bins = node.emit(Add(), node.emit(Div(), length, ints(2)), ints(1))
-    return node.emit(Slice(), node.emit(DFT(), frames), ints([0]), bins, ints([2]))
+    kept = node.emit(Add(), node.emit(Div(), length, ints(2)), ints(1))
+    return node.emit(Slice(), node.emit(DFT(), frames), ints([0]), kept, ints([2]))
 
 
-def _waves(points: int, bins: int) -> Array:
-    """Make the weights of a convolution that gives each bin's real and imaginary part.
+def _convolved(
+    node: SourceNode, x: Value, window: Value | None, stride: int, points: int, bins: int
+) -> Value:
+    """Transform a real signal by a convolution, with two filters for each bin."""
+    wide = np.promote_types(x.dtype, np.float32)
+    waves = _waves(points, wide.type)[:, None, :bins]
+    weights = constant(np.stack([waves.real, waves.imag], -1).reshape(points, 1, -1), wide)
+    if window:
+        weights = node.emit(Mul(), weights, node.reshape(node.cast(window, wide), -1, 1, 1))
+    spectra = node.emit(Conv(strides=(stride,)), node.cast(x, wide), weights)
+    return node.cast(node.reshape(spectra, 0, 0, bins, 2), x.dtype)
 
-    They are rounded so that the sine of a half turn is 0, as in a fast transform.
+
+def _waves(points: int, real: type[Any]) -> Array:
+    """Make the (time, bin) matrix of a Fourier transform, with onnxruntime's errors of angle.
+
+    Vocoders take the phase of parts that would be 0 but for those errors, and with the exact matrix
+    Kokoro's sound differs by a third. So this transforms impulses as onnxruntime does, by
+    Bluestein's chirp, with each angle computed in the type ``real``. A length that is a power of
+    two needs no chirp, and gets the exact matrix.
     """
-    turns = np.outer(np.arange(points), np.arange(bins)) % points / points
-    waves: Array = np.exp(-2j * np.pi * turns).round(15).view(np.float64)
-    return waves.reshape(points, 1, 2 * bins)
+    if points.bit_count() == 1:
+        return np.fft.fft(np.eye(points))
+
+    def turned(angles: Array) -> Array:
+        return np.exp(-1j * angles.astype(float)).astype(np.promote_types(real, np.complex64))
+
+    def halving(x: Array) -> Array:
+        if (size := x.shape[-1]) == 1:
+            return x
+        even, odd = (np.tile(halving(x[..., first::2]), 2) for first in (0, 1))
+        return even + odd * turned(np.arange(size, dtype=real) * real(2 * np.pi / size))
+
+    size, times = 1 << (2 * points).bit_length(), np.arange(points, dtype=real)
+    chirp, bins = turned(real(np.pi) * times * times / points), np.arange(points)
+    echo = np.zeros(size, complex)
+    echo[bins] = echo[-bins] = chirp.conj()
+    spectra = halving(np.eye(points, size, dtype=complex) * chirp[:, None]) * halving(echo)
+    return halving(spectra)[:, -bins] * chirp / size
 
 
 @translates("MelWeightMatrix")
