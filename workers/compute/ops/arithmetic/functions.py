@@ -57,13 +57,11 @@ class Atanh(FloatFunction):
 
 @register
 class Log1p(FloatFunction):
-    in_onnx = False
     ufunc = np.log1p
 
 
 @register
 class Expm1(FloatFunction):
-    in_onnx = False
     ufunc = np.expm1
 
 
