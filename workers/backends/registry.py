@@ -11,7 +11,7 @@ from trilane.workers.backends import function
 from trilane.workers.backends.base import Backend, Executable
 from trilane.workers.backends.core import CoreBackend
 from trilane.workers.backends.litert import LiteRtBackend
-from trilane.workers.backends.onnx_runtime import OnnxRuntimeBackend
+from trilane.workers.backends.onnx_runtime.backend import OnnxRuntimeBackend
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS, CustomOperator
 
 ENTRY_POINT_GROUP = "trilane.backends"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,19 +21,28 @@ from trilane.runtime.reports import Device, Performance, Verdict
 from trilane.runtime.system import shm
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.core import CoreBackend, is_mostly_native, objection
+from trilane.workers.backends.litert import LiteRtBackend
+from trilane.workers.backends.onnx_runtime.backend import OnnxRuntimeBackend
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import ModelSource
+from trilane.workers.backends.versions import TooOldError, check_version
 from trilane.workers.compute.benchmark import measure_gflops
 from trilane.workers.compute.importers import formats, listing
 from trilane.workers.compute.importers.refusals import UnsupportedNodesError
 from trilane.workers.compute.native.target import host
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 
+log = logging.getLogger("trilane")
+
 _T = TypeVar("_T")
 _NUMPY_TIME = Performance(2, 2, 2)
 """The compute core's relative time for a model that leaves much to its numpy kernels."""
 _REFUSALS = InvalidModelError, ResourceExhaustedError, OperationFailedError, NotSupportedError
 """The errors after which the next backend is tried, the most telling first."""
+
+
+class _UnreadyError(NotSupportedError):
+    """A backend's engine is missing, is too old, or fails to start."""
 
 
 def on_best_backend(
@@ -50,7 +60,10 @@ def on_best_backend(
     refusals: list[TrilaneError] = []
     for backend in _candidates(registry, device, source, suits_core):
         try:
-            return attempt(backend, _version(backend))
+            version = _version(backend)
+            for skipped in (error for error in refusals if isinstance(error, _UnreadyError)):
+                log.warning("trilane: trying a model on %r, since %s", backend.name, skipped)
+            return attempt(backend, version)
         except _REFUSALS as error:
             # A backend that is offered every file calls all those malformed that are not its own.
             is_foreign = backend.formats is None and device == "auto"
@@ -59,7 +72,11 @@ def on_best_backend(
     if not refusals and source.format is None:
         formats.identify(source.data)  # This raises an error that says what the file is.
     if not refusals:
-        raise NotSupportedError(f"the device {device!r} does not read {source.format} models.")
+        readers = (b.name for b in registry.backends.values() if source.format in (b.formats or ()))
+        raise NotSupportedError(
+            f"the device {device!r} does not read {source.format} models, which are for "
+            f"{' or '.join(map(repr, readers))}."
+        )
     if isinstance(malformed := objection(source), InvalidModelError):
         refusals.append(malformed)  # It tends to say best what is wrong, whichever device refused.
     raise _together(refusals[::-1])
@@ -105,16 +122,23 @@ def _candidates(
 
 def _version(backend: Backend) -> str:
     try:
-        return backend.version()
+        _check_age(backend, version := backend.version())
     except Exception as error:
-        raise NotSupportedError(
+        raise _UnreadyError(
             f"the device {backend.name!r} might run it, but {_why_unready(backend, error)}"
         ) from None
+    return version
+
+
+def _check_age(backend: Backend, version: str) -> None:
+    if isinstance(backend, OnnxRuntimeBackend | LiteRtBackend):
+        check_version(backend.name, version)
 
 
 def _why_unready(backend: Backend, error: Exception) -> str:
-    if isinstance(error, ImportError):
-        return f"its engine is missing ({error}). {backend.remedy}".strip()
+    if isinstance(error, ImportError | TooOldError):
+        state = "missing" if isinstance(error, ImportError) else "too old"
+        return f"its engine is {state} ({error}). {backend.remedy}".strip()
     return f"its engine fails to start: {type(error).__name__}: {error}"
 
 
@@ -154,6 +178,7 @@ def _describe(backend: Backend) -> Device:
     started = time.perf_counter()
     try:
         version, boot_ms = backend.version(), (time.perf_counter() - started) * 1000
+        _check_age(backend, version)
     except Exception as error:
         failure = error
     is_core = isinstance(backend, CoreBackend)

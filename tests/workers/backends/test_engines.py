@@ -1,5 +1,9 @@
 """ONNX Runtime and LiteRT as devices, and the choice among devices."""
 
+import os
+import re
+import sys
+
 import numpy as np
 import onnx
 import psutil
@@ -21,14 +25,16 @@ TFLITE = ["mobilenet_v1_025_128_uint8", "kws_hybrid", "vww_96_float", "mnist_lst
 
 
 def beyond_the_core(domain=""):
+    ml, scaling = models.BEYOND_THE_CORE, {"offset": [0.0], "scale": [2.0]}
     nodes = [
         helper.make_node("Relu", ["x"], ["r"], name="plain"),
-        helper.make_node("Det", ["r"], ["d"], name="rare"),
-        helper.make_node("Hardmax", ["d"], ["y"], name="last", domain=domain),
+        helper.make_node("Binarizer", ["r"], ["d"], name="rare", domain=ml),
+        helper.make_node("Scaler", ["d"], ["y"], name="last", domain=domain or ml, **scaling),
     ]
-    io = [models.tensor("x", "float32", ["n", 2, 2])], [models.tensor("y", "float32", ["n"])]
+    io = ([models.tensor(name, "float32", ["n", 2, 2])] for name in "xy")
     model = onnx.load_from_string(models.build(nodes, *io))
-    model.opset_import.append(helper.make_opsetid("acme", 1))
+    del model.opset_import[1:]
+    model.opset_import.extend(helper.make_opsetid(name, 1) for name in (ml, "acme"))
     return model.SerializeToString()
 
 
@@ -111,7 +117,7 @@ def test_auto_picks_the_core_only_if_nearly_all_the_arithmetic_is_native(client)
 def test_what_the_core_lacks_runs_on_the_engines(client):
     model = client.load(beyond_the_core())
     assert model.device == "onnxruntime" and model.inputs[0].shape == (None, 2, 2)
-    assert model.run([np.eye(2), 3 * np.eye(2)])[0].tolist() == [0, 1]
+    assert model.run(np.eye(2)[None])[0].tolist() == [[[2, 0], [0, 2]]]
     cumsum, _ = tflite_files.one_operator("CUMSUM", [given(X), 0], [result(shape=[4])], "Cumsum")
     model = client.load(tflite_files.pack(cumsum))
     assert model.device == "litert" and model.run(X)[0].tolist() == [0, 1, 3, 6]
@@ -165,11 +171,29 @@ def test_without_the_extras_auto_is_the_core_and_names_the_extra_that_would_help
         with pytest.raises(trilane.NotSupportedError, match=f"extra '{device}'"):
             client.load(devices.source("add", device), device=device)
     assert client.load(mostly("Einsum", "MatMul")).device == "core"
-    with pytest.raises(trilane.NotSupportedError, match=r"Det.*'rare'.*extra 'onnxruntime'"):
+    with pytest.raises(trilane.NotSupportedError, match=r"Binarizer.*'rare'.*extra 'onnxruntime'"):
         client.load(beyond_the_core())
     found = {device.name: device for device in client.devices()}
     assert [device.status for device in found.values()] == ["ready", "missing", "missing"]
     assert "extra 'litert'" in found["litert"].detail and found["litert"].version is None
+
+
+def test_an_engine_that_is_too_old_shows_in_devices_and_auto_says_that_it_skips_it(serve, tmp_path):
+    (tmp_path / "onnxruntime.py").write_text("__version__ = '1.9.1'")
+    (tmp_path / "ai_edge_litert").mkdir()
+    (tmp_path / "ai_edge_litert" / "__init__.py").write_text("__version__ = '1.0.1'")
+    (tmp_path / "ai_edge_litert" / "interpreter.py").touch()
+    daemon = serve(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
+    client = daemon.connect()
+    for device, version in zip(client.devices()[1:], ("1.9.1", "1.0.1"), strict=True):
+        assert (device.status, device.version) == ("error", version)
+        needs = rf"too old .* is {version}, and Trilane needs [\d.]+ or later.* '{device.name}'"
+        assert re.search(needs, device.detail)
+        with pytest.raises(trilane.NotSupportedError, match=needs):
+            client.load(devices.source("add", device.name), device=device.name)
+    assert client.load(models.add()).device == "core" and "too old" not in daemon.log
+    assert client.load(mostly("Einsum", "MatMul")).device == "core"
+    assert "'onnxruntime' might run it, but its engine is too old" in daemon.log
 
 
 def test_devices_have_versions_and_the_cores_rate_is_measured(client):
@@ -195,8 +219,8 @@ def test_each_node_gets_a_verdict_and_a_reason(client, device, domain, refused):
     verdicts = client.supported_operations(beyond_the_core(domain), device)
     assert [(v.node, v.operator) for v in verdicts] == [
         ("plain", "Relu"),
-        ("rare", "Det"),
-        ("last", "Hardmax"),
+        ("rare", "Binarizer"),
+        ("last", "Scaler"),
     ]
     assert [v.node for v in verdicts if not v.supported] == refused
     for verdict in verdicts:

@@ -24,11 +24,13 @@ _MISTAKES = {
 }
 
 
-def identify(data: memoryview) -> Literal["onnx", "tflite", "graph"]:
+def identify(data: memoryview) -> Literal["onnx", "ort", "tflite", "graph"]:
     """Name a file's format. ONNX has no magic number, so any file not recognised counts as ONNX."""
     head = bytes(data[:256])
     if head[4:8] == b"TFL3":
         return "tflite"
+    if head[4:8] == b"ORTM":
+        return "ort"
     if head.startswith(calls.MAGIC):
         return "graph"
     for pattern, cause in _MISTAKES.items():

@@ -1,0 +1,110 @@
+"""A model on onnxruntime, as a worker runs it."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
+from trilane.runtime.reports import Timing
+from trilane.runtime.system import pages
+from trilane.runtime.tensors import Array
+from trilane.workers.backends.base import Checkpoint, Executable
+from trilane.workers.backends.onnx_runtime import engine
+from trilane.workers.backends.onnx_runtime.image import Flags, flags_of, graph_of
+
+
+def open_image(image: memoryview, options: Any) -> Any:
+    """Make one of the engine's sessions, which uses the image's weights in place."""
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    if Flags.UNPACKED in flags_of(image):
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    if Flags.OPTIMISED in flags_of(image):
+        options.graph_optimization_level = engine.module().GraphOptimizationLevel.ORT_DISABLE_ALL
+    return engine.new_session(graph_of(image), options, image)
+
+
+class Session(Executable):
+    """A model on onnxruntime."""
+
+    def __init__(self, image: memoryview, threads: int) -> None:
+        engine.shrinker()
+        self._image, self._threads = image, threads
+        self._session = open_image(self._image, engine.new_options(threads))
+        self._inputs = [argument.name for argument in self._session.get_inputs()]
+        self._outputs = [argument.name for argument in self._session.get_outputs()]
+        self._run_options = engine.module().RunOptions()
+
+    def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
+        return self._run(self._session, inputs, checkpoint)
+
+    def _run(self, session: Any, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
+        """Run the model.
+
+        It starts again after an ``interrupt`` that was not meant for it, or if it lacks the memory
+        that a trim is holding.
+        """
+        feed, options = dict(zip(self._inputs, inputs, strict=True)), self._run_options
+        while True:
+            checkpoint()
+            try:
+                return session.run(self._outputs, feed, options)  # type: ignore[no-any-return]
+            except Exception as error:
+                if not options.terminate and not (engine.held_blocks and pages.is_shortage(error)):
+                    kind = ResourceExhaustedError if pages.is_shortage(error) else InvalidDataError
+                    raise kind(
+                        f"onnxruntime cannot run these inputs: {engine.cause(error)}"
+                    ) from None
+                options.terminate = False
+                engine.held_blocks.clear()
+
+    def interrupt(self) -> None:
+        self._run_options.terminate = True
+
+    def profile(
+        self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int
+    ) -> Sequence[Sequence[Timing]]:
+        with tempfile.TemporaryDirectory(prefix="trilane-") as folder:
+            options = engine.new_options(self._threads)
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+            session = open_image(self._image, options)
+            for _ in range(1 + runs):
+                self._run(session, inputs, checkpoint)
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+        return list(_timings(events))[-runs:]
+
+    def trim_in_steps(self) -> Iterator[None]:
+        return engine.shrink_in_steps()
+
+    def close_in_steps(self) -> Iterator[None]:
+        del self._session, self._image
+        yield from engine.shrink_in_steps()
+
+    def trim(self) -> None:
+        list(self.trim_in_steps())
+
+    def close(self) -> None:
+        list(self.close_in_steps())
+
+
+def _timings(events: Sequence[dict[str, Any]]) -> Iterator[list[Timing]]:
+    """Split the engine's trace into runs. A run's event follows those of its nodes."""
+    nodes: list[dict[str, Any]] = []
+    for event in events:
+        if event["name"].endswith("_kernel_time"):
+            nodes.append(event)
+        elif event["name"] == "model_run":
+            yield [_timing(node, event["ts"]) for node in nodes]
+            nodes = []
+
+
+def _timing(event: dict[str, Any], origin: int) -> Timing:
+    """Convert a node's event, whose times are in microseconds."""
+    facts, name = event["args"], event["name"].removesuffix("_kernel_time")
+    weights, written = int(facts["parameter_size"]), int(facts["output_size"])
+    times_ms = (event["ts"] - origin) / 1000, event["dur"] / 1000
+    read = weights + int(facts["activation_size"])
+    return Timing(facts["op_name"], (name,), *times_ms, read, written, weights)
