@@ -108,6 +108,10 @@ def is_static(shape: Shape) -> TypeGuard[tuple[int, ...]]:
     return Unknown not in map(type, shape)
 
 
+def may_be_empty(shape: Shape) -> bool:
+    return 0 in shape or not is_static(shape)
+
+
 def is_small(shape: Shape | None) -> bool:
     """Whether a result of this shape is computed ahead of the run, if its operands are known."""
     return shape is not None and is_static(shape) and math.prod(shape) <= MAX_PRECOMPUTED_ELEMENTS
@@ -177,6 +181,11 @@ def resolve_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
     if len(set(resolved)) < len(resolved):
         raise OperandError(f"needs distinct axes, got {list(axes)}")
     return resolved
+
+
+def axis_set(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Resolve a list of axes in which naming one twice is the same as naming it once."""
+    return tuple(dict.fromkeys(resolve_axis(axis, rank) for axis in axes))
 
 
 def check_limits(shape: Shape) -> None:

@@ -221,6 +221,28 @@ def branching():
     return b.build(chosen)
 
 
+def scattering():
+    b = Builder(opset=24)
+    x = b.input("x", (2, 3, 4))
+    x = b.ScatterElements(x, [[[0, -1]]], noise(1, 1, 2), axis=2, reduction="add")
+    x = b.TensorScatter(b.ReverseSequence(x, [1, 2, 0]), noise(2, 1, 4), [0, 2], mode="circular")
+    x = b.ScatterND(b.Hardmax(x, axis=1), [[1, 2]], noise(1, 4))
+    rows = b.GatherND(x, b.Transpose(b.NonZero(b.ReduceLogSumExp(x, [2], keepdims=0))))
+    _, firsts, _, _ = b.Unique(b.Compress(rows, [True, True], axis=0), axis=1, outputs=4)
+    return b.build(
+        b.Det(b.EyeLike(b.OneHot(b.BitwiseAnd(firsts, 3), b.Size(firsts), np.float32([0, 1]))))
+    )
+
+
+def warping():
+    b = Builder(opset=20)
+    x = b.GridSample(b.input("x", (1, 2, 3, 3)), noise(1, 2, 2, 2), padding_mode="reflection")
+    x = b.DeformConv(x, noise(1, 2, 1, 1), noise(1, 4, 2, 2), offset_group=2, strides=[1, 1])
+    x = b.RoiAlign(x, np.float32([[0, 0, 2, 1]]), [0], output_height=2, sampling_ratio=0)
+    x = b.MaxRoiPool(x, np.float32([[0, 0, 0, 1, 1]]), pooled_shape=[2, 2], spatial_scale=0.5)
+    return b.build(b.Col2Im(b.Squeeze(x, [0]), [1, 3], [1, 2], dilations=[1, 1]))
+
+
 def built():
     graph = Graph()
     x = graph.input("x", (None, 4, 4, 1), "int8", quant=(0.1, 3))
@@ -234,7 +256,16 @@ def built():
 
 @pytest.mark.parametrize(
     "source",
-    [varied, branching, "mnist.onnx", "micro_speech_int8.tflite", "mnist_lstm_float.tflite", built],
+    [
+        varied,
+        branching,
+        scattering,
+        warping,
+        "mnist.onnx",
+        "micro_speech_int8.tflite",
+        "mnist_lstm_float.tflite",
+        built,
+    ],
 )
 def test_damaged_files_give_only_our_errors(source):
     original = source() if callable(source) else shared_file(f"models/{source}").read_bytes()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
 from trilane.workers.compute.importers.from_onnx.tensors import element_type
 from trilane.workers.compute.ir.emitter import Emitter, ints
 from trilane.workers.compute.ir.graph import Value, constant
@@ -75,3 +75,9 @@ def _eye_like(node: SourceNode) -> Value:
 def _bit_cast(node: SourceNode) -> Value:
     node.attributes["to"] = element_type(node.attributes["to"]).name
     return node.emit_exactly(node.operator(BitCast), node.inputs)[0]
+
+
+@translates("Slice")
+def _slice(node: SourceNode) -> Sequence[Value]:
+    node.attributes["open_ended"] = True
+    return same_name(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -37,9 +38,10 @@ class ArgExtremum(Operator):
 
     def shape(self, x: TensorMeta) -> Shape:
         axis = shapes.resolve_axis(self.axis, x.rank)
-        if x.shape[axis] == 0:
+        result = (*x.shape[:axis], *[1] * self.keepdims, *x.shape[axis + 1 :])
+        if x.shape[axis] == 0 and not shapes.may_be_empty(result):
             raise OperandError(f"cannot search the empty axis {axis} of shape {x.shape}")
-        return (*x.shape[:axis], *[1] * self.keepdims, *x.shape[axis + 1 :])
+        return result
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         searched = np.flip(x, self.axis) if self.select_last_index else x
@@ -94,12 +96,34 @@ class TopK(Operator):
         return [shapes.with_dim(x.shape, axis, count)] * 2
 
     def run(self, work: Workspace, values: Array, places: Array, x: Array, k: Array) -> None:
-        reverse = (
-            np.negative if x.dtype.kind == "f" else np.invert
-        )  # Unlike -x, ~x cannot overflow.
-        order = (reverse(x) if self.largest else x).argsort(self.axis, stable=True)
-        order.take(range(places.shape[self.axis]), self.axis, places, "clip")
-        np.copyto(values, np.take_along_axis(x, places, self.axis))
+        values, places, x = (a.swapaxes(self.axis, -1) for a in (values, places, x))
+        size, count = x.shape[-1], places.shape[-1]
+        lines = np.ascontiguousarray(x).reshape(-1, size)
+        rivals = self._rivals(lines, count)
+        keys = self._keys(lines.take(rivals))
+        if len(rivals) == places.size:
+            order = keys.reshape(-1, count).argsort(stable=True)
+            order += np.arange(0, places.size, count)[:, None]
+        else:
+            firsts = rivals.searchsorted(np.arange(0, lines.size, size))
+            order = np.lexsort((keys, rivals // size))[firsts[:, None] + np.arange(count)]
+        best = rivals.take(order).reshape(places.shape)
+        values[...], places[...] = lines.take(best), best - best // size * size
+
+    def _keys(self, x: Array) -> Array:
+        """Map elements to keys that are least for the best, or such keys back. A NaN comes last."""
+        if not self.largest:
+            return x
+        return -x if x.dtype.kind == "f" else ~x  # Unlike -x, ~x cannot overflow.
+
+    def _rivals(self, lines: Array, count: int) -> Array:
+        """List the flat places of a few elements, among which are the best of each line.
+
+        They are those that reach the line's last winner, or that of a sample if the line is long.
+        """
+        sample = lines[:, :: math.isqrt(lines.shape[1] // count // 32) | 1]
+        bar = self._keys(np.partition(self._keys(sample), count - 1)[:, count - 1, None])
+        return np.flatnonzero(~(lines < bar if self.largest else lines > bar))
 
 
 @register
@@ -137,9 +161,9 @@ class SuppressOverlaps(Operator):
             raise OperandError(f"needs scores by image, class and box, got shape {scores.shape}")
         images, classes, count = scores.shape
         shapes.check_same(boxes.shape, (images, count, 4), "tensor of boxes")
-        for threshold in filter(None, thresholds):
-            threshold.number()
-        each = most.number() if most else 0
+        each = _first(most) if most else 0
+        for threshold in filter(None, thresholds if shapes.differ(each, 0) else ()):
+            _first(threshold)
         if isinstance(each, int) and isinstance(count, int):
             return [(images * classes * max(min(each, count), 0), 3), (1,)]
         return [(shapes.Unknown(), 3), (1,)]
@@ -154,15 +178,22 @@ class SuppressOverlaps(Operator):
         for image, kind in np.ndindex(scores.shape[:2] if most else 0):
             work.checkpoint()
             row = scores[image, kind]
-            rivals = np.arange(len(row)) if floor is None else np.flatnonzero(row > floor.item())
+            rivals = np.arange(len(row)) if floor is None else np.flatnonzero(row > floor.item(0))
             rivals = rivals[np.argsort(-row[rivals], stable=True)]
             for _ in range(most):
                 if not len(rivals):
                     break
                 chosen[filled], filled = (image, kind, rivals[0]), filled + 1
                 shares = _overlaps(corners[image, rivals[0]], corners[image, rivals[1:]])
-                rivals = rivals[1:][~(shares > (0 if overlap is None else overlap.item()))]
+                rivals = rivals[1:][~(shares > (0 if overlap is None else overlap.item(0)))]
         chosen[filled:], length[0] = 0, filled
+
+
+def _first(x: TensorMeta) -> Any:
+    """Return a tensor's first element, or an ``Unknown`` if that is not known."""
+    if 0 in x.shape:
+        raise OperandError(f"needs a number, got shape {x.shape}")
+    return shapes.Unknown() if x.data is None else x.data.item(0)
 
 
 def _overlaps(box: Array, others: Array) -> Array:

@@ -18,7 +18,7 @@ from trilane.workers.compute.ops.base import (
     register,
     sizes,
 )
-from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, differ, resolve_axes
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, axis_set, differ
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -32,8 +32,8 @@ class Reduction(Operator):
 
     def reduced_axes(self, rank: int, axes: TensorMeta | None) -> tuple[int, ...]:
         listed = axes.ints() if axes else ()
-        if listed or self.noop_with_empty_axes:
-            return resolve_axes(listed, rank)
+        if rank and (listed or self.noop_with_empty_axes):  # A scalar ignores its list.
+            return axis_set(listed, rank)
         return tuple(range(rank))
 
     def shape(self, x: TensorMeta, axes: TensorMeta | None) -> Shape:
@@ -62,11 +62,14 @@ class ReduceSum(Reduction):
 
 @register
 class ReduceMean(ReduceSum):
+    zero_if_empty: bool = False
+    """Whether the mean of no elements is 0, as in onnxruntime. Otherwise it is NaN."""
+
     types = WIDE_FLOATS
 
     def reduce(self, out: Array, x: Array, axes: tuple[int, ...]) -> None:
         super().reduce(out, x, axes)
-        np.divide(out, x.size // out.size, out)
+        np.divide(out, x.size // out.size or self.zero_if_empty, out)
 
 
 @register

@@ -17,6 +17,7 @@ from trilane.workers.compute.shapes import (
     TensorMeta,
     check_same,
     differ,
+    may_be_empty,
     product,
 )
 from trilane.workers.compute.workspace import Workspace
@@ -55,7 +56,7 @@ class GridSample(Operator):
             raise OperandError(f"cannot sample shape {x.shape} at points of shape {points.shape}")
         check_same(points.shape[:1], x.shape[:1], "batch of points")
         result = (*points.shape[:-1], x.shape[-1])
-        if 0 in x.shape[1:-1] and all(differ(size, 0) for size in result):
+        if 0 in x.shape[1:-1] and not may_be_empty(result):
             raise OperandError(f"cannot sample the empty images of shape {x.shape}")
         return result
 

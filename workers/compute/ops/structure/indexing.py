@@ -85,10 +85,10 @@ class FindKeys(Operator):
 
 def _from_start(indices: Array, size: int) -> Array:
     """Check indices, and turn those that count from the end into ones that count from 0."""
-    check_range(indices, size)
-    places = indices.astype(np.intp)
-    if places.min(initial=0) < 0:
-        places += (places < 0) * size
+    places = indices.astype(np.intp, copy=False)
+    if places.size and places.view(np.uintp).max() >= size:  # As unsigned, negatives are huge.
+        check_range(places, size)
+        return places + (places < 0) * size
     return places
 
 
@@ -105,12 +105,12 @@ def check_elements(x: TensorMeta, indices: TensorMeta, axis: int) -> None:
 
 def element_places(shape: tuple[int, ...], indices: Array, axis: int) -> Array:
     """Return where in a flattened tensor the elements are that ``indices`` names along an axis."""
-    places = _from_start(indices, shape[axis])
-    places *= math.prod(shape[axis:][1:])
-    for other, positions in enumerate(np.indices(indices.shape, sparse=True)):
-        if other != axis % len(shape) and positions.size > 1:
-            places += positions * math.prod(shape[other + 1 :])
-    return places
+    steps = [math.prod(shape[other + 1 :]) for other in range(len(shape))]
+    places, step = _from_start(indices, shape[axis]), steps.pop(axis)
+    positions = list(np.indices(indices.shape, sparse=True))
+    del positions[axis]
+    starts = sum(map(np.multiply, positions, steps))
+    return np.add(places if step == 1 else places * step, starts)
 
 
 @register
@@ -130,22 +130,27 @@ class GatherElements(Operator):
 def selected_shape(x: TensorMeta, indices: TensorMeta, batch: int = 0) -> Shape:
     """Return the shape that the coordinates in the last axis of ``indices`` select from ``x``.
 
-    They start after the ``batch`` axes.
+    They start after the ``batch`` axes, whose items each take an equal share of them.
     """
     depth = indices.shape[-1] if indices.rank else 0
     if not isinstance(depth, int):
         raise shapes.UndecidedError
     if batch >= indices.rank or depth > x.rank - batch:
         raise OperandError(f"cannot index shape {x.shape} with shape {indices.shape}")
-    shapes.check_same(indices.shape[:batch], x.shape[:batch], "batch of indices")
-    return (*indices.shape[:-1], *x.shape[batch + depth :])
+    items, count = shapes.product(x.shape[:batch]), shapes.product(indices.shape[:-1])
+    result = (*indices.shape[:-1], *x.shape[batch + depth :])
+    if shapes.differ(count // items * items if items else 0, count) and not shapes.may_be_empty(
+        result
+    ):
+        raise OperandError(f"cannot share indices of shape {indices.shape} among {items} items")
+    return result
 
 
 def selected_rows(x: Array, indices: Array, batch: int = 0) -> tuple[Array, Array]:
     """View ``x`` as a matrix, and list the rows that the coordinates in ``indices`` name."""
     end = batch + indices.shape[-1]
-    items, each = math.prod(x.shape[:batch]), math.prod(indices.shape[batch:-1])
-    rows = np.arange(items).repeat(each)
+    items = math.prod(x.shape[:batch])
+    rows = np.arange(items).repeat(math.prod(indices.shape[:-1]) // items)
     for column, size in zip(np.moveaxis(indices, -1, 0), x.shape[batch:end], strict=True):
         rows *= size
         rows += _from_start(column.ravel(), size)

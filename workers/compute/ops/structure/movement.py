@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 from typing import Annotated, Literal
 
@@ -34,6 +36,8 @@ from trilane.workers.compute.shapes import (
     with_dim,
 )
 from trilane.workers.compute.workspace import DType, Workspace
+
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 @register
@@ -93,8 +97,14 @@ class Trilu(Operator):
         return x.shape
 
     def run(self, work: Workspace, out: Array, x: Array, k: Array | None) -> None:
-        diagonal = 0 if k is None else min(max(k.item(), -x.shape[-2]), x.shape[-1])
-        np.copyto(out, (np.triu if self.upper else np.tril)(x, diagonal))
+        (rows, columns), bits = x.shape[-2:], np.dtype(f"i{x.itemsize}")
+        diagonals, last = np.arange(1 - rows, columns), 0 if k is None else k.item()
+        kept = -(diagonals >= last if self.upper else diagonals <= last).astype(bits)
+        # Each row of the mask is the row above, moved along by one.
+        mask = np.ndarray(
+            (rows, columns), bits, kept, (rows - 1) * x.itemsize, (-x.itemsize, x.itemsize)
+        )
+        np.bitwise_and(x.view(bits), mask, out.view(bits))
 
 
 @register
@@ -135,19 +145,25 @@ class Concat(Copying):
     variadic = True
     only_moves = True
 
-    def shape(self, first: TensorMeta, *others: TensorMeta) -> shapes.Shape:
-        axis = resolve_axis(self.axis, first.rank)
-        result, total = with_dim(first.shape, axis, 0), first.shape[axis]
-        for other in others:
-            across = with_dim(other.shape, axis, 0)
-            if other.rank != first.rank or any(map(differ, result, across)):
-                raise OperandError(f"cannot join {first.shape} and {other.shape} on axis {axis}")
-            pairs = zip(result, across, strict=True)
-            result = tuple(new if isinstance(new, int) else old for old, new in pairs)
-            total = total + other.shape[axis]
-        return with_dim(result, axis, total)
+    def shape(self, *parts: TensorMeta) -> shapes.Shape:
+        """A part that has no length along the axis may have any other sizes, as in onnxruntime."""
+        axis = resolve_axis(self.axis, parts[0].rank)
+        if len(ranks := {part.rank for part in parts}) > 1:
+            raise OperandError(f"cannot join tensors of the ranks {sorted(ranks)}")
+        long = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+        first = next((part for part in long if 0 not in part.shape), long[0])
+        result = with_dim(first.shape, axis, 0)
+        for part in long:
+            across = with_dim(part.shape, axis, 0)
+            if not any(map(differ, result, across)):
+                pairs = zip(result, across, strict=True)
+                result = tuple(new if isinstance(new, int) else old for old, new in pairs)
+            elif 0 not in first.shape:
+                raise OperandError(f"cannot join {first.shape} and {part.shape} on axis {axis}")
+        return with_dim(result, axis, reduce(operator.add, (part.shape[axis] for part in parts)))
 
-    def copies(self, out: Array, *parts: Array) -> CopyPairs:
+    def copies(self, out: Array, *arrays: Array) -> CopyPairs:
+        parts = [part for part in arrays if part.size]
         yield from zip(_cut_like(out, parts, self.axis), parts, strict=True)
 
 
@@ -167,7 +183,7 @@ class Split(Copying):
         axis = resolve_axis(self.axis, x.rank)
         total, count = x.shape[axis], self.num_outputs
         each = (total + count - 1) // count
-        parts = split.dims() if split else (*[each] * (count - 1), total - each * (count - 1))
+        parts = (split and split.dims()) or (*[each] * (count - 1), total - each * (count - 1))
         if len(parts) != count or differ(each * count if self.equal else sum(parts), total):
             raise OperandError(f"cannot split {total} into {count} parts of sizes {parts}")
         return [with_dim(x.shape, axis, part) for part in parts]
@@ -190,6 +206,9 @@ def _clamp(start: int, end: int, step: int, size: int) -> slice:
 
 @register
 class Slice(Copying):
+    open_ended: bool = False
+    """Whether the largest int32 or int64 as an end means "to the end" when going backwards too."""
+
     operands = (
         Operand("x"),
         sizes("starts"),
@@ -214,8 +233,7 @@ class Slice(Copying):
             index[axis] = _clamp(bounds[0], bounds[1], bounds[2], x.shape[axis])
         yield out, x[tuple(index) or ...]
 
-    @staticmethod
-    def _bounds(rank: int, *lists: TensorMeta | None) -> dict[int, shapes.Shape]:
+    def _bounds(self, rank: int, *lists: TensorMeta | None) -> dict[int, shapes.Shape]:
         """Map each sliced axis to its start, end and step."""
         starts, ends, axes, steps = lists
         assert starts
@@ -225,4 +243,10 @@ class Slice(Copying):
         strides = steps.dims() if steps else (1,) * count
         if {len(ends.dims()), len(chosen), len(strides)} != {count}:
             raise OperandError("needs starts, ends, axes and steps of one length")
-        return dict(zip(chosen, zip(starts.dims(), ends.dims(), strides, strict=True), strict=True))
+        stops = (
+            -(2**63)
+            if self.open_ended and end in _OPEN_ENDS and isinstance(step, int) and step < 0
+            else end
+            for end, step in zip(ends.dims(), strides, strict=True)
+        )
+        return dict(zip(chosen, zip(starts.dims(), stops, strides, strict=True), strict=True))

@@ -9,7 +9,14 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import Copying, CopyPairs, Operand, register, sizes
-from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, resolve_axes
+from trilane.workers.compute.shapes import (
+    Dim,
+    OperandError,
+    Shape,
+    TensorMeta,
+    may_be_empty,
+    resolve_axis,
+)
 
 
 @register
@@ -34,14 +41,14 @@ class Pad(Copying):
     ) -> Shape:
         if value:
             value.number()
-        result = []
-        for size, (before, after) in zip(x.shape, _amounts(x.rank, pads, axes), strict=True):
-            result.append(size if before == after == 0 else size + before + after)
+        by_axis = list(zip(x.shape, _amounts(x.rank, pads, axes), strict=True))
+        result = tuple(size if a == b == 0 else size + a + b for size, (a, b) in by_axis)
+        for size, (before, after) in by_axis if self.mode != "constant" else ():
             if isinstance(size, int) and isinstance(before, int) and isinstance(after, int):
                 kept = size + min(before, 0) + min(after, 0)
-                if self.mode != "constant" and kept < (max(before, after) > 0):
+                if kept < (max(before, after) > 0) and not may_be_empty(result):
                     raise OperandError(f"cannot pad an axis of size {size} by {before} and {after}")
-        return tuple(result)
+        return result
 
     def copies(
         self, out: Array, x: Array, pads: Array, value: Array | None, axes: Array | None
@@ -89,8 +96,9 @@ def _margin(line: Array, low: int, high: int, filling: Array, mode: str) -> Copy
 
 
 def _amounts(rank: int, pads: TensorMeta, axes: TensorMeta | None) -> list[tuple[Dim, Dim]]:
-    """Return the padding of every axis, as (before, after)."""
-    chosen, listed = resolve_axes(axes.ints() if axes else range(rank), rank), pads.dims()
+    """Return the padding of every axis, as (before, after). An axis takes its last amounts."""
+    chosen = [resolve_axis(axis, rank) for axis in (axes.ints() if axes else range(rank))]
+    listed = pads.dims()
     if len(listed) != 2 * len(chosen):
         raise OperandError(f"needs {2 * len(chosen)} amounts of padding, got {len(listed)}")
     by_axis = dict(zip(chosen, zip(listed, listed[len(chosen) :], strict=False), strict=True))

@@ -75,13 +75,11 @@ class Squeeze(View):
     operands = (Operand("x"), sizes("axes", optional=True))
 
     def shape(self, x: TensorMeta, axes: TensorMeta | None) -> Shape:
-        if axes is None:
+        if axes is None or not axes.ints():
             if not shapes.is_static(x.shape):
                 raise shapes.UndecidedError
             return tuple(dim for dim in x.shape if dim != 1)
-        if not axes.ints() and (1 in x.shape or not shapes.is_static(x.shape)):
-            raise OperandError("has an empty list of axes, on whose meaning engines disagree")
-        dropped = shapes.resolve_axes(axes.ints(), x.rank)
+        dropped = shapes.axis_set(axes.ints(), x.rank)
         if any(shapes.differ(x.shape[axis], 1) for axis in dropped):
             raise OperandError(f"needs size 1 on axes {dropped}, got shape {x.shape}")
         return tuple(dim for axis, dim in enumerate(x.shape) if axis not in dropped)
