@@ -12,7 +12,7 @@ from onnx import TensorProto
 from trilane.runtime import npubin
 from trilane.workers.compute.builder import calls
 from trilane.workers.compute.formats import compiled_file
-from trilane.workers.compute.importers import formats, from_graph
+from trilane.workers.compute.importers import formats, from_graph, ort_file
 from trilane.workers.compute.importers.from_image import import_image
 from trilane.workers.compute.importers.from_onnx import model as onnx_model
 from trilane.workers.compute.importers.from_onnx.order import all_graphs
@@ -39,8 +39,8 @@ def list_nodes(data: memoryview, max_nesting: int) -> tuple[str, list[ListedNode
     if npubin.is_npubin(data):
         return "npubin", list(_of_npubin(npubin.read(data)))
     kind = formats.identify(data)
-    if kind == "onnx":
-        return kind, list(_of_onnx(data, max_nesting))
+    if kind in ("onnx", "ort"):
+        return kind, list(_of_onnx(ort_file.as_onnx(data) if kind == "ort" else data, max_nesting))
     return kind, list((_of_tflite if kind == "tflite" else _of_graph)(data))
 
 
