@@ -51,7 +51,7 @@ class Plan:
         self, program: Program, stage: Stage, slots: Mapping[int, Array], work: Workspace
     ) -> None:
         self._program, self._stage = program, stage
-        self._tensors = {slot: TensorMeta(a.shape, a) for slot, a in program.constants.items()}
+        self._tensors = {slot: TensorMeta(a.shape, a) for slot, a in stage.constants.items()}
         self._owners: dict[int, int] = {}
         """For each slot in the arena, the slot that owns its bytes: itself, unless it is a view."""
         self._steps: list[Step] = []

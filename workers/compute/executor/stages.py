@@ -7,9 +7,10 @@ stage also ends at each end of a loop.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.program import Program, Step
 from trilane.workers.compute.ops.structure.loops import Bracket
 
@@ -24,6 +25,8 @@ class Stage(NamedTuple):
     """The slots that it gives to later stages or to the caller."""
     deciding: frozenset[int]
     """The slots whose elements decide some shape, and so must be known to make a plan."""
+    constants: Mapping[int, Array]
+    """Those of the program's constants that it reads."""
 
 
 def split_stages(program: Program) -> list[Stage | Step]:
@@ -40,7 +43,8 @@ def split_stages(program: Program) -> list[Stage | Step]:
         if steps and isinstance(steps[0].op, Bracket):
             parts.append(steps[0])
         elif steps or not parts:
-            parts.append(Stage(steps, inputs, outputs, _deciding(steps)))
+            constants = {slot: program.constants[slot] for slot in read & program.constants.keys()}
+            parts.append(Stage(steps, inputs, outputs, _deciding(steps), constants))
     return parts[::-1]
 
 
