@@ -14,12 +14,20 @@ import numpy as np
 
 from trilane.workers.compute.ir.graph import IrGraph
 from trilane.workers.compute.ir.lower import signature_of
-from trilane.workers.compute.passes import decompose, layout, patterns, simplify, weights
+from trilane.workers.compute.passes import (
+    decompose,
+    duplicates,
+    layout,
+    patterns,
+    simplify,
+    weights,
+)
 from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
 
 _PASSES: list[list[Rule]] = [
     [simplify.drop_identity, simplify.fold_constants, simplify.fix_reshape, simplify.fix_clip],
     [patterns.fuse_patterns, decompose.decompose_composite],
+    [simplify.fold_constants, *duplicates.RULES],
     [
         simplify.fold_constants,
         layout.merge_transposes,
@@ -27,6 +35,7 @@ _PASSES: list[list[Rule]] = [
         layout.sink_past_listed_axes,
         layout.sink_past_reduction,
         layout.sink_past_reshape,
+        layout.sink_past_normalisation,
     ],
     [simplify.fold_constants, weights.use_linear, weights.fuse_scale_or_shift],
 ]

@@ -11,16 +11,28 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Node, Value, constant
 from trilane.workers.compute.ops.arithmetic.activations import Clip
-from trilane.workers.compute.ops.arithmetic.elementwise import Elementwise
-from trilane.workers.compute.ops.arithmetic.normalisation import LogSoftmax, Softmax
-from trilane.workers.compute.ops.arithmetic.reductions import Reduction
+from trilane.workers.compute.ops.arithmetic.elementwise import (
+    Elementwise,
+    Mul,
+    Pow,
+    Reciprocal,
+    Sqrt,
+    Sub,
+)
+from trilane.workers.compute.ops.arithmetic.normalisation import (
+    LayerNormalization,
+    LogSoftmax,
+    Softmax,
+)
+from trilane.workers.compute.ops.arithmetic.reductions import ReduceMean, Reduction
 from trilane.workers.compute.ops.layers.resize import Resize
 from trilane.workers.compute.ops.structure.movement import Concat, Slice, Transpose
 from trilane.workers.compute.ops.structure.padding import Pad
 from trilane.workers.compute.ops.structure.views import View
-from trilane.workers.compute.passes.rewrite import Site, operand, producer
+from trilane.workers.compute.passes.rewrite import Site, operand, producer, scalar
 from trilane.workers.compute.shapes import Shape, product
 
 
@@ -113,6 +125,27 @@ def sink_past_reduction(site: Site) -> Value | None:
     exact = replace(op, noop_with_empty_axes=1)
     result = site.emit(exact, _untransposed(site, x, order), constant(axes, np.int64))
     return transposed(site, result, [sorted(kept).index(axis) for axis in kept])
+
+
+def sink_past_normalisation(site: Site) -> Value | None:
+    """Move a transpose past an instance normalisation, by writing that out as two means.
+
+    The difference from the mean is computed twice, as that costs less than storing it.
+    """
+    op, x = site.op, site.operand(0)
+    if not isinstance(op, LayerNormalization) or x.array is not None or not (order := _order(x)):
+        return None
+    rank, (_, scale, bias) = len(order), site.node.inputs
+    if order != (0, rank - 1, *range(1, rank - 1)) or op.axis % rank != 2:
+        return None
+    if bias or scalar(scale) != 1:
+        return None
+    x, spatial = _untransposed(site, x, order), ints(range(1, rank - 1))
+    mean = site.emit(ReduceMean(), x, spatial)
+    squares = site.emit(Pow(), site.emit(Sub(), mean, x), constant(2, x.dtype))
+    variance = site.plus(site.emit(ReduceMean(), squares, spatial), op.epsilon)
+    factor = site.emit(Reciprocal(), site.emit(Sqrt(), variance))
+    return transposed(site, site.emit(Mul(), site.emit(Sub(), x, mean), factor), order)
 
 
 def sink_past_reshape(site: Site) -> Value | None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from trilane.runtime.errors import InvalidModelError
 from trilane.workers.compute.ir.emitter import Emitter
@@ -13,6 +13,8 @@ from trilane.workers.compute.ir.graph import IrGraph, Node, Value, make_node
 from trilane.workers.compute.ir.program import describe
 from trilane.workers.compute.limits import BUDGET_BYTES, BUDGET_PER_WEIGHT_BYTE, MAX_SOURCES
 from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.ops.structure.branches import Route
+from trilane.workers.compute.ops.structure.loops import Bracket
 from trilane.workers.compute.shapes import OperandError
 
 
@@ -44,6 +46,16 @@ class Budget:
         return True
 
 
+class Survey(NamedTuple):
+    """What the rules of one pass know of the whole graph."""
+
+    readers: Counter[Value]
+    has_control_flow: bool
+    """Whether it has a branch or a loop, and so values that are not there for every later node."""
+    seen: dict[Hashable, Any]
+    """What rules have noted of earlier nodes."""
+
+
 class Site(Emitter):
     """A node that a rule may replace. Its inputs have been rewritten already.
 
@@ -51,10 +63,11 @@ class Site(Emitter):
     removes nothing: a node that others still read stays, so a rule cannot break them.
     """
 
-    def __init__(self, node: Node, readers: Counter[Value], budget: Budget) -> None:
+    def __init__(self, node: Node, survey: Survey, budget: Budget) -> None:
         super().__init__(node.sources)
         self.node, self.op, self.result = node, node.op, node.outputs[0]
-        self.readers, self.budget = readers, budget
+        self.readers, self.has_control_flow, self.seen = survey
+        self.budget = budget
 
     def operand(self, position: int) -> Value:
         return operand(self.node, position)
@@ -111,11 +124,12 @@ def apply_rules(graph: IrGraph, rules: Sequence[Rule], budget: Budget) -> IrGrap
     budget.start_pass(nodes)
     readers = Counter(value for node in nodes for value in node.inputs if value)
     readers.update(value for _, value in graph.outputs)
+    survey = Survey(readers, any(isinstance(node.op, Route | Bracket) for node in nodes), {})
     renamed: dict[Value, Value] = {}
     for old in nodes:
         try:
             inputs = [renamed.get(value, value) if value else None for value in old.inputs]
-            site = Site(make_node(old.op, inputs, old.sources), readers, budget)
+            site = Site(make_node(old.op, inputs, old.sources), survey, budget)
             better = next(filter(None, (rule(site) for rule in rules)), None)
         except OperandError as error:  # Folding can bring out a mismatch that was hidden.
             raise InvalidModelError(f"{describe(old.op, old.sources)} {error}") from None

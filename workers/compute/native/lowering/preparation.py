@@ -19,7 +19,7 @@ from trilane.workers.compute.ops.layers.matmul import Linear
 from trilane.workers.compute.ops.layers.pool import AveragePool
 from trilane.workers.compute.ops.structure.indexing import Gather
 from trilane.workers.compute.ops.structure.movement import Transpose
-from trilane.workers.compute.passes import rewrite_graph
+from trilane.workers.compute.passes import duplicates, rewrite_graph
 from trilane.workers.compute.passes.rewrite import Rule, Site
 from trilane.workers.compute.passes.simplify import drop_identity, fold_constants
 from trilane.workers.compute.shapes import is_static
@@ -29,7 +29,7 @@ def prepare(graph: IrGraph) -> IrGraph:
     first: list[Rule] = [untranspose_convolution, pool_by_reduction, split_bias]
     tidy: list[Rule] = [drop_identity, fold_constants]
     second = [repeat_channels, split_normalisation, split_reduction, reshape_for_transpose]
-    return rewrite_graph(graph, [first, [*tidy, *second]])
+    return rewrite_graph(graph, [first, [*tidy, *second], duplicates.RULES])
 
 
 def split_bias(site: Site) -> Value | None:
