@@ -69,7 +69,9 @@ class StepDraft:
         self.inputs[position] = module.packed[key]
 
     def absorb(self, position: int) -> None:
-        """Drop an optional operand that has become part of the packed weights."""
+        """Drop a constant operand that has become part of the packed weights."""
+        if (original := self.array(position)) is not None:
+            self.packed[position] = original.shape
         self.inputs[position] = None
 
 

@@ -65,7 +65,7 @@ def _step_cycles(rows: int, vectors: int) -> float:
     return max(vectors / 2, (vectors + rows) / (2 * rows), 4 / rows) if vectors else 0
 
 
-def _tile(
+def choose_tile(
     target: Target, columns: Dim, depth: Dim, dot: Dot | None = None, segments: int = 1
 ) -> Tile:
     """Choose the fastest tile for a product.
@@ -86,7 +86,7 @@ def _tile(
     return Tile(*shapes[0], depth % UNROLL if isinstance(depth, int) else None, dot=dot)
 
 
-def _product(draft: StepDraft, tile: Tile, columns: Dim, formula: Formula) -> Product:
+def tile_product(draft: StepDraft, tile: Tile, columns: Dim, formula: Formula) -> Product:
     """Add the kernels for a whole panel and for the last one, and describe them for the step."""
     lanes = draft.target.lanes
     width, known = tile.vectors * lanes, columns if isinstance(columns, int) else None
@@ -160,13 +160,13 @@ def _float_layer(draft: StepDraft) -> StepSpec:
     matrices, bias = _by_group(draft, draft.array(1)), draft.array(2)
     length = _segment_length(draft)
     (groups, depth, columns), filters = matrices.shape, draft.array(1).shape[-1]
-    tile = _tile(draft.target, columns, length, segments=depth // length)
+    tile = choose_tile(draft.target, columns, length, segments=depth // length)
     # The processor prefetches a single stream by itself.
     scattered = filters > tile.vectors * draft.target.lanes
     tile = tile._replace(
         segmented=length < depth, biased=True, prefetches=scattered and depth >= _LONG_STEPS
     )
-    chosen = _product(draft, tile, columns, draft.formula)
+    chosen = tile_product(draft, tile, columns, draft.formula)
     biases = np.zeros((groups, columns), FLOAT) if bias is None else bias.reshape(groups, columns)
     draft.pack(1, (groups, chosen.width), lambda: _panels(matrices, chosen.width, biases))
     draft.absorb(2)
@@ -181,9 +181,9 @@ def _integer_layer(draft: StepDraft) -> StepSpec:
     moved = _BYTE_SHIFTS[weights.dtype.name] if as_bytes else zeros
     left = int(zeros.min()) - moved if as_bytes else 0
     groups, depth, columns = _by_group(draft, weights).shape
-    tile = _tile(target, columns, -(-depth // dot.depth), dot)
+    tile = choose_tile(target, columns, -(-depth // dot.depth), dot)
     tile = tile._replace(biased=as_bytes, row_terms=bool(left))
-    chosen = _product(draft, tile, columns, draft.formula)
+    chosen = tile_product(draft, tile, columns, draft.formula)
 
     def arrange() -> Array:
         matrices = _by_group(draft, (weights.astype(np.int16) - moved).astype(dot.weights))
@@ -236,7 +236,7 @@ def _winograd_side(draft: StepDraft) -> int:
 def _winograd_layer(draft: StepDraft, side: int) -> StepSpec:
     weights, bias = draft.array(1), draft.array(2)
     taps, _, channels, filters = weights.shape
-    chosen = _product(draft, _tile(draft.target, filters, channels), filters, PLAIN)
+    chosen = tile_product(draft, choose_tile(draft.target, filters, channels), filters, PLAIN)
     block = side - taps + 1
 
     def arrange() -> Array:
@@ -261,8 +261,8 @@ def is_float(node: Node) -> bool:
 @lowers([MatMul], is_float, lambda node: "columns" if node.inputs[1].rank > 1 else "plain")
 def _matrices(draft: StepDraft) -> StepSpec:
     columns = draft.shape(1)[-1] if len(draft.shape(1)) > 1 else 1
-    tile = _tile(draft.target, columns, draft.shape(0)[-1])
-    return StepSpec(Matrices, {"product": _product(draft, tile, columns, draft.formula)})
+    tile = choose_tile(draft.target, columns, draft.shape(0)[-1])
+    return StepSpec(Matrices, {"product": tile_product(draft, tile, columns, draft.formula)})
 
 
 @lowers([FusedAttention], is_float, "plain")
@@ -270,9 +270,9 @@ def _attention(draft: StepDraft) -> StepSpec:
     depth, (_, keys, _, width), target = draft.shape(0)[3], draft.shape(2), draft.target
     rows = lines.Lines(FLOAT, True, draft.extent("size", keys), 4)
     fields = {
-        "scoring": _product(draft, _tile(target, keys, depth), keys, PLAIN),
+        "scoring": tile_product(draft, choose_tile(target, keys, depth), keys, PLAIN),
         "attend": draft.number(lines.attend(rows, bool(draft.inputs[3]), draft.op.nan_to_zero)),
-        "blending": _product(draft, _tile(target, width, keys), width, draft.formula),
+        "blending": tile_product(draft, choose_tile(target, width, keys), width, draft.formula),
         "transposers": {SQUARE: draft.number(transpose(SQUARE, SQUARE))},
     }
     return StepSpec(Attention, fields)
@@ -288,7 +288,7 @@ def _recurrence(draft: StepDraft) -> StepSpec:
     op, weights, lengths = draft.op, draft.array(1), draft.inputs[2]
     units = len(weights)
     encoded = msgspec.msgpack.encode(msgspec.structs.replace(op, reverse=False))
-    chosen = _product(draft, _tile(draft.target, units, units), units, PLAIN)
+    chosen = tile_product(draft, choose_tile(draft.target, units, units), units, PLAIN)
     matrices = weights.reshape(units, op.gates, units).swapaxes(0, 1)
     draft.pack(1, ("gates", op.gates), lambda: _panels(matrices, chosen.width))
     extent, extra = draft.extent("units", units), any(draft.inputs[3 + op.states :][:1])

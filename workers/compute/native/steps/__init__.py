@@ -9,6 +9,7 @@ that generates code.
 from trilane.workers.compute.native.steps import (  # noqa: F401
     attention,
     bands,
+    blockwise,
     copies,
     elementwise,
     gathering,

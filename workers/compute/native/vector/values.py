@@ -206,7 +206,7 @@ def constant(number: float, dtype: DTypeLike, lanes: int = 0) -> Value:
     return Value(f"splat ({type_name(kind)} {text})" if lanes else text, kind, lanes)
 
 
-def vector_of(numbers: Iterable[int], dtype: DType) -> Value:
+def vector_of(numbers: Iterable[float], dtype: DType) -> Value:
     elements = [str(constant(number, dtype)) for number in numbers]
     return Value(f"<{', '.join(elements)}>", dtype, len(elements))
 
@@ -278,9 +278,19 @@ def dot_add(dot: Dot, sums: Value, activations: Value, weights: Value) -> Value:
             sums += products.pick(range(first, products.lanes, dot.depth))
         return sums
     if dot.saturates:
-        ones = constant(1, "int16", 2 * sums.lanes)
-        pairs = ones.renamed(intrinsic(dot.intrinsic, ones.type, activations, weights))
-        return dot_add(current().target.words, sums, pairs, ones)
+        return add_pairs(sums, pair_products(dot, activations, weights))
     if dot.depth == 2:  # This one multiplies and adds pairs, but does not accumulate.
         return sums + sums.renamed(intrinsic(dot.intrinsic, sums.type, activations, weights))
     return sums.renamed(intrinsic(dot.intrinsic, sums.type, sums, activations, weights))
+
+
+def pair_products(dot: Dot, activations: Value, weights: Value) -> Value:
+    """Multiply bytes with an instruction that ``saturates``, which adds neighbours in 16 bits."""
+    assert dot.intrinsic
+    pairs = constant(0, "int16", activations.lanes // 2)
+    return pairs.renamed(intrinsic(dot.intrinsic, pairs.type, activations, weights))
+
+
+def add_pairs(sums: Value, pairs: Value, factor: int = 1) -> Value:
+    """Add to each lane of the sums its two neighbouring integers of 16 bits, times a factor."""
+    return dot_add(current().target.words, sums, pairs, constant(factor, "int16", pairs.lanes))

@@ -2,6 +2,7 @@
 
 from tests.workers.compute.native.cases import (  # noqa: F401
     bands,
+    blockwise,
     convolutions,
     formulas,
     lines,

@@ -12,7 +12,11 @@ import numpy as np
 
 from tests.workers.compute.native.support.drawing import Draw
 from tests.workers.compute.native.support.guarded import run_guarded
-from tests.workers.compute.native.support.machines import STAND_INS, add_products_plainly
+from tests.workers.compute.native.support.machines import (
+    STAND_INS,
+    add_products_plainly,
+    pair_products_plainly,
+)
 from tests.workers.compute.native.support.region import SIDES
 from trilane.workers.compute import native
 from trilane.workers.compute.executor.runner import WORKSPACE, Runner
@@ -80,7 +84,8 @@ def compile_draw(draw, target):
     graph = draw.graph([expected.value for expected in draw.expected])
     spy = mock.Mock(wraps=selection.assemble)
     stands_in = any(target == machine.target for machine in STAND_INS)
-    dots = _everywhere("dot_add", add_products_plainly) if stands_in else []
+    plain = {"dot_add": add_products_plainly, "pair_products": pair_products_plainly}
+    dots = [patch for item in plain.items() for patch in _everywhere(*item) if stands_in]
     with patched([*draw.patches, *dots, (selection, "assemble", spy)]):
         program = selection.Selection(graph).compile(target)
     return program, list(spy.call_args.args[0])

@@ -48,10 +48,17 @@ def add_products_plainly(dot, sums, activations, weights):
     return sum(products, sums)
 
 
+def pair_products_plainly(dot, activations, weights):
+    """What a stand-in has for ``pair_products``."""
+    (a, b), (c, d) = (_fields(x, 2) for x in (activations, weights))
+    return clamp(a * c + b * d, -(2**15), 2**15 - 1).to("int16")
+
+
 def _fields(x, count):
-    """The integers that share each lane of 32 bits."""
-    words, bits = x.bits_as(f"{x.dtype.kind}4"), 32 // count
-    return [(words << bits * place >> 32 - bits).to("int32") for place in range(count)]
+    """The integers that share each lane, if a lane has this many."""
+    bits = 8 * x.dtype.itemsize
+    words = x.bits_as(f"{x.dtype.kind}{x.dtype.itemsize * count}")
+    return [(words << bits * place >> bits * (count - 1)).to("int32") for place in range(count)]
 
 
 def _machines():
