@@ -20,13 +20,13 @@ def is_tflite(source: bytes) -> bool:
     return source[4:8] == b"TFL3"
 
 
-def engine_of_format(source: bytes, inputs: Inputs) -> tuple[str, Call]:
-    """Return the engine's name, and a run with its default, fastest kernels."""
+def engine_for(source: bytes) -> tuple[str, Callable[[Inputs], object]]:
+    """Return the name of the format's engine, and a run with its default, fastest kernels."""
     if is_tflite(source):
         litert = real_models.LiteRT(source, reference=False)
-        return "LiteRT", partial(litert.run, *inputs.values(), fresh=False)
+        return "LiteRT", lambda inputs: litert.run(*inputs.values(), fresh=False)
     session = real_models.onnxruntime_session(real_models.with_constant_weights(source))
-    return "onnxruntime", partial(session.run, None, inputs)
+    return "onnxruntime", partial(session.run, None)
 
 
 def openvino_run(

@@ -48,7 +48,7 @@ def through_requests(
 ) -> dict[str, float]:
     """Return each contender's median milliseconds. The caller pins itself to the worker's core."""
     times: dict[str, list[float]] = defaultdict(list)
-    for _ in _rounds(seconds):
+    for _ in rounds(seconds):
         for name, call in {OURS: partial(model.run, inputs), **rivals}.items():
             times[name] += window(call)
     return {name: p50(values) for name, values in times.items()}
@@ -68,7 +68,7 @@ def through_bursts(
     """
     times: dict[str, list[float]] = defaultdict(list)
     with client.load(models.add(), device="core", timeout_ms=None) as empty:
-        for _ in _rounds(seconds):
+        for _ in rounds(seconds):
             for name, *work in ((EMPTY, empty, {"x": models.X}), (OURS, model, inputs)):
                 with _polling_burst(client, *work) as (run, core):
                     times[name] += window(run)
@@ -95,7 +95,7 @@ def _polling_burst(
         yield partial(burst.run, *arrays), core
 
 
-def _rounds(seconds: float) -> Iterator[int]:
+def rounds(seconds: float) -> Iterator[int]:
     number, end = 0, time.monotonic() + seconds
     while number < _LEAST_ROUNDS or time.monotonic() < end:
         yield number

@@ -65,12 +65,11 @@ def tokens(length: int) -> Inputs:
 
 def catalogue(only: str = "") -> list[Case]:
     """Return the cases that have one of the comma-separated words of ``only`` in a name."""
-    words = [word.strip() for word in only.lower().split(",")]
-    return [
-        case
-        for case in _cases()
-        if any(word in case.short_name or word in case.name.lower() for word in words)
-    ]
+    return [case for case in _cases() if is_chosen(only, case.short_name, case.name)]
+
+
+def is_chosen(only: str, *names: str) -> bool:
+    return any(word.strip() in name.lower() for word in only.lower().split(",") for name in names)
 
 
 def _cases() -> Iterator[Case]:

@@ -1,0 +1,59 @@
+"""Model files as people have them: from exporters, optimisers, quantisers and model hubs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.zoo import Inputs, is_chosen, speech
+from benchmarks.zoo.exports import EXPORTS, Export, continuation
+from tests.support import real_models
+
+_SHARED = {"selfie_segmentation": "Selfie segmentation", "basic_pitch": "Basic Pitch"}
+"""Of the other two in that folder, MoveNet is in the catalogue, and the wake word is tiny."""
+
+
+class File(NamedTuple):
+    short_name: str
+    name: str
+    read: Callable[[], bytes]
+    requests: Callable[[], Iterator[Inputs]] | None = None
+    """Yields each request's inputs. If it is ``None``, any of the declared shapes will do."""
+
+
+def files(only: str = "") -> list[File]:
+    """Return the files that have one of the comma-separated words of ``only`` in a name."""
+    return [file for file in _files() if is_chosen(only, file.short_name, file.name)]
+
+
+def _files() -> Iterator[File]:
+    for export in EXPORTS:
+        read = partial(_read, export)
+        yield File(export.short_name, export.name, read, partial(_repeat, export.inputs))
+        if export.short_name == "smollm_token":
+            yield File("smollm_decoding", "SmolLM2, a growing cache", read, _decoding)
+    yield File("piper", "piper, 24 phonemes", speech.piper, partial(_repeat, speech.piper_inputs))
+    yield File("piper_lengths", "piper, new lengths", speech.piper, _sentences)
+    voice = partial(_repeat, speech.kokoro_inputs)
+    yield File("kokoro", "Kokoro, 12 phonemes", speech.kokoro, voice)
+    for stem, name in _SHARED.items():
+        if (path := real_models.SHARED_DATA / f"more_models/{stem}.tflite").exists():
+            yield File(stem, name, path.read_bytes)
+
+
+def _read(export: Export) -> bytes:
+    return export.path().read_bytes()
+
+
+def _repeat(inputs: Callable[[], Inputs]) -> Iterator[Inputs]:
+    return itertools.repeat(inputs())
+
+
+def _decoding() -> Iterator[Inputs]:
+    return (continuation(1, past) for past in itertools.count(64))
+
+
+def _sentences() -> Iterator[Inputs]:
+    return map(speech.piper_inputs, itertools.count(10))
