@@ -14,9 +14,16 @@ from tests.support.real_models import LIGHT
 from tests.workers.compute.models import Core
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import supported_operators
+from trilane.workers.compute.ops.base import ALL_TYPES
 
-FEWEST_PASSES = 720
-"""Of the cases that are not function bodies, and have only the core's types and operators."""
+FEWEST_PASSES = 1329
+"""Of the 1,383 cases that are not function bodies, and take and give tensors of numpy's types."""
+TESTED_ELSEWHERE = {
+    *("Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "MaxRoiPool", "Optional"),
+    *("ConcatFromSequence", "SplitToSequence", "SimplifiedLayerNormalization"),
+    *(f"Sequence{x}" for x in ("At", "Construct", "Empty", "Erase", "Insert", "Length")),
+}
+"""The package has no case of these operators that takes and gives only tensors."""
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +46,12 @@ def with_constant_operands(case):
     return model
 
 
+def is_plain(case):
+    plain = {onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in ALL_TYPES}
+    edges = *case.model.graph.input, *case.model.graph.output
+    return all(info.type.tensor_type.elem_type in plain for info in edges)
+
+
 def check_case(case, core):
     inputs, expected = case.data_sets[0]
     if re.match("test_logsoftmax_small_log_probability_(?!float16).*_expanded", case.name):
@@ -47,12 +60,15 @@ def check_case(case, core):
     results = core.run(*map(as_array, inputs[: len(core.signature.inputs)]))
     for result, wanted in zip(results, map(as_array, expected), strict=True):
         assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-        if wanted.dtype.kind == "f":
+        if case.name.startswith("test_bernoulli"):  # These expect one generator's very numbers.
+            assert set(result.flat) <= {0, 1}
+        elif wanted.dtype.kind == "f":
             np.testing.assert_allclose(result, wanted, rtol=case.rtol, atol=case.atol)
         else:
             np.testing.assert_array_equal(result, wanted)
 
 
+@pytest.mark.timeout(600)
 def test_every_case_passes_or_is_refused(cases):
     passed, wrong = [], {}
     for case in cases:
@@ -60,15 +76,15 @@ def test_every_case_passes_or_is_refused(cases):
             check_case(case, Core(case.model.SerializeToString()))
             check_case(case, Core(with_constant_operands(case).SerializeToString()))
             passed.append(case)
-        except NotSupportedError:
-            pass
+        except NotSupportedError as error:
+            assert re.search(r"\((node|input|output|tensor) '|opset \d", str(error)), case.name
         except Exception as error:
             wrong[case.name] = repr(error)[:300]
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
-    assert sum("_expanded" not in case.name for case in passed) >= FEWEST_PASSES
-    assert {node.op_type for case in passed for node in case.model.graph.node} == (
-        supported_operators()
-    )
+    assert sum("_expanded" not in case.name and is_plain(case) for case in passed) >= FEWEST_PASSES
+    standard = {name for name in supported_operators() if "." not in name}
+    tested = {node.op_type for case in passed for node in case.model.graph.node}
+    assert standard - tested <= TESTED_ELSEWHERE
 
 
 @pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
