@@ -11,6 +11,7 @@ from trilane.workers.compute.formats import image as images
 from trilane.workers.compute.formats import version1
 from trilane.workers.compute.ir.emitter import Emitter
 from trilane.workers.compute.ir.graph import IrGraph, Value, constant
+from trilane.workers.compute.ir.loops import check_loops
 from trilane.workers.compute.limits import MAX_NODES
 from trilane.workers.compute.ops.base import operator_from
 from trilane.workers.compute.shapes import Dim, Unknown, check_limits, differ
@@ -41,7 +42,8 @@ def import_image(image: memoryview) -> IrGraph:
         suited = map(_suits, outputs, (value for _, value in results))
         if len(named) < len(given) or not all(suited):
             raise ValueError("its signature does not suit its steps")
-    graph = IrGraph(named, results)
+        graph = IrGraph(named, results)
+        check_loops(graph.nodes(), [value for _, value in results])
     graph = passes.optimise(graph) if version == 1 else graph
     return replace(graph, signature=Signature(inputs, outputs))
 
