@@ -18,7 +18,7 @@ def read_config(path: str) -> dict[str, Any]:
     ``import_path``.
     """
     with blaming(path):
-        given = normalise_keys(read_toml(path, 'cores = 2 or group = "video"'))
+        given = normalise_keys(read_toml(path))
         settings = parse_settings(given)
         found = {key: getattr(settings, key) for key in given}
         for key in found.keys() & {"address", "cache_dir"}:

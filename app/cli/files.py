@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,8 +58,8 @@ def check_writable(path: str) -> None:
         )
 
 
-def read_toml(path: str, example: str) -> dict[str, Any]:
-    """Read a TOML file. Errors lack a subject, for ``blaming``, and show the ``example`` line."""
+def read_toml(path: str) -> dict[str, Any]:
+    """Read a TOML file. Errors lack a subject, for ``blaming``."""
     try:
         with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
             text = file.read(MIB + 1)
@@ -70,7 +71,18 @@ def read_toml(path: str, example: str) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise InvalidArgumentError("is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InvalidArgumentError(f"is not valid TOML: {error}. A line reads {example}.") from None
+        raise InvalidArgumentError(
+            f"is not valid TOML: {error}.{_line_at_fault(text, error)} "
+            "Write each setting once, as NAME = VALUE, with any text in quotes."
+        ) from None
+
+
+def _line_at_fault(text: str, error: Exception) -> str:
+    """Quote the line that a parser's error points to, if it points to one."""
+    if found := re.search(r"\(at line (\d+), column \d+\)$", str(error)):
+        line = text.split("\n")[int(found[1]) - 1]
+        return f" That line is {line.strip()[:200]!r}."
+    return ""
 
 
 def relative_to_file(file: str, path: str) -> str:

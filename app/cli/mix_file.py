@@ -36,7 +36,7 @@ def plan_from(arguments: argparse.Namespace) -> Plan:
     with blaming(file):
         given: dict[str, object] = {"stream": [{k: v for k, v in own.items() if k != "input"}]}
         if file:
-            given = validation.respell(read_toml(file, "rate = 30"), {"streams": "stream"})
+            given = validation.respell(read_toml(file), {"streams": "stream"})
         if isinstance(given.get("stream"), dict):
             raise InvalidArgumentError("each stream starts with [[stream]], in double brackets.")
         mix = validation.convert(
