@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar, Unpack
 
 from numpy.typing import DTypeLike
@@ -159,6 +159,11 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
         return self._registration.outputs
 
     @property
+    def metadata(self) -> Mapping[str, str]:
+        """The keys and values that the model's file carries, such as its class names."""
+        return self._registration.metadata
+
+    @property
     def priority(self) -> Priority:
         return self._registration.defaults.priority
 
@@ -246,7 +251,7 @@ class RequestHandle(Generic[Job]):
     def __init__(
         self, model: Registration, inputs: Buffers, outputs: Buffers, constraints: Overrides
     ) -> None:
-        self._model = model
+        self._model, self._origin = model, model.endpoint.origin
         self._defaults = model.defaults.override(**constraints)
         self._placement: Placement | None = place_in_buffers(model, inputs, outputs)
 
@@ -261,6 +266,7 @@ class RequestHandle(Generic[Job]):
         return self._waiter.submit(self._prepare(constraints), tag, callback)
 
     def _prepare(self, constraints: Overrides) -> BoundRequest:
+        self._origin.check("request")
         if self._placement is None:
             raise InvalidArgumentError("the request is closed.")
         return BoundRequest(self._model, self._placement, self._defaults.override(**constraints))

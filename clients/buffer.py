@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from trilane.clients.closing import Closing
 from trilane.clients.memory.segments import Segment, Shared
+from trilane.clients.origin import inherited
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.config.address import PathLike
 from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
@@ -72,13 +73,12 @@ class Buffer(Closing):
     @property
     def array(self) -> Array:
         """A view of the memory, which stays valid after ``close``."""
-        self._endpoint.check_not_forked()
         shared = memory_of(self, self._endpoint)
         return np.ndarray(self._shape, self._dtype, shared.segment.mapping, shared.offset)
 
     def fileno(self) -> int:
         """Return its descriptor, for another process to map. The buffer still owns it."""
-        return memory_of(self, self._endpoint).segment.fd.number
+        return _open_memory(self, self._endpoint).segment.fd.number
 
     def close(self) -> None:
         """Give the memory up. It is freed once no request and no view uses it."""
@@ -93,7 +93,13 @@ class Buffer(Closing):
 
 
 def memory_of(buffer: Buffer, endpoint: Endpoint) -> Shared:
-    """Return the memory of a buffer, which must be open and belong to that client."""
+    """Return the memory of a buffer, which must be open and belong to that client and process."""
+    if endpoint.inherited_buffers and buffer in endpoint.inherited_buffers:
+        raise inherited("buffer")
+    return _open_memory(buffer, endpoint)
+
+
+def _open_memory(buffer: Buffer, endpoint: Endpoint) -> Shared:
     try:
         shared = endpoint.buffers[buffer]
     except KeyError:
@@ -115,6 +121,11 @@ def _parse_shape_and_dtype(
     shape: ShapeLike, dtype: DTypeLike | None
 ) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if isinstance(shape, TensorSpec):
+        if shape.element and dtype is None:
+            raise InvalidArgumentError(
+                f"{shape.name!r} has items of {shape.element.__name__}, and a buffer holds only "
+                "numbers. Pass the model an array or a list."
+            )
         return _whole_shape(shape), _parse_dtype(shape.dtype if dtype is None else dtype)
     return _parse_shape(shape), _parse_dtype(dtype)
 

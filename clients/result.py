@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import overload
 
@@ -16,7 +16,7 @@ from trilane.runtime.tensors import Array
 
 @dataclass(eq=False, repr=False, slots=True)
 class Result(Sequence[Array]):
-    """A request's outputs in the model's order, which can also be indexed by name.
+    """A request's outputs in the model's order, which can also be indexed by name or alias.
 
     ``queue_ms``, ``run_ms`` and ``paused_ms`` are how long the daemon had the request queued,
     running and suspended. ``total_ms`` runs from the call to the arrival of the answer. ``cores``
@@ -33,10 +33,11 @@ class Result(Sequence[Array]):
     total_ms: float
     preemptions: int
     cores: int = 1
+    _aliases: Mapping[str, int] | None = None
 
     def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
-        """Load a pickle, which has no ``cores`` if an earlier release wrote it."""
-        for name, value in {"cores": 1, **state[1]}.items():
+        """Load a pickle, which lacks the last fields if an earlier release wrote it."""
+        for name, value in {"cores": 1, "_aliases": None, **state[1]}.items():
             setattr(self, name, value)
 
     @overload
@@ -46,9 +47,12 @@ class Result(Sequence[Array]):
     def __getitem__(self, key: int | str | slice) -> Array | tuple[Array, ...]:
         if not isinstance(key, str):
             return self._arrays[key]
-        if key not in self.names:
-            raise KeyError(f"there is no output {key!r}; the outputs are {list(self.names)}")
-        return self._arrays[self.names.index(key)]
+        if key in self.names:
+            return self._arrays[self.names.index(key)]
+        if self._aliases and key in self._aliases:
+            return self._arrays[self._aliases[key]]
+        aliases = f", with the aliases {sorted(self._aliases)}" if self._aliases else ""
+        raise KeyError(f"there is no output {key!r}; the outputs are {list(self.names)}{aliases}")
 
     def __len__(self) -> int:
         return len(self._arrays)
@@ -57,8 +61,10 @@ class Result(Sequence[Array]):
         return iter(self._arrays)
 
     def __contains__(self, item: object) -> bool:
-        """Whether that is the name of an output, or one of these very arrays."""
-        return item in self.names if isinstance(item, str) else any(item is a for a in self)
+        """Whether that is the name or an alias of an output, or one of these very arrays."""
+        if isinstance(item, str):
+            return item in self.names or item in (self._aliases or ())
+        return any(item is array for array in self)
 
     def as_dict(self) -> dict[str, Array]:
         return dict(zip(self.names, self._arrays, strict=True))

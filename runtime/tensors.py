@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
@@ -26,6 +26,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     )
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}  # Faster than dtype.name.
+EDGE_DTYPES = DTYPES | {name: np.dtype(name) for name in ("complex64", "complex128")}
+"""The numbers that a model may take and give. Only a model that declares them has complex ones."""
 
 Element: TypeAlias = type[str] | type[bytes]
 ELEMENTS: dict[str, Element] = {"str": str, "bytes": bytes}
@@ -105,7 +107,7 @@ class Signature(NamedTuple):
 
 def type_name(spec: TensorSpec) -> str:
     """Return the name of a tensor's type on the wire, such as "float32" or "str"."""
-    return spec.element.__name__ if spec.element else DTYPE_NAMES[spec.dtype]
+    return spec.element.__name__ if spec.element else spec.dtype.name
 
 
 def to_wire(spec: TensorSpec) -> Spec:
@@ -113,7 +115,7 @@ def to_wire(spec: TensorSpec) -> Spec:
 
 
 def from_wire(spec: Spec) -> TensorSpec:
-    dtype = ELEMENTS.get(spec.dtype) or DTYPES[spec.dtype]
+    dtype = ELEMENTS.get(spec.dtype) or EDGE_DTYPES[spec.dtype]
     return TensorSpec(spec.name, spec.shape, dtype, spec.layout, spec.quant, aliases=spec.aliases)
 
 
@@ -121,7 +123,24 @@ def signature_from_wire(inputs: Iterable[Spec], outputs: Iterable[Spec]) -> Sign
     return Signature(tuple(map(from_wire, inputs)), tuple(map(from_wire, outputs)))
 
 
-def undeclared(side: str, index: int, dtype: np.dtype[Any]) -> TensorSpec:
+def selectors(specs: Sequence[TensorSpec]) -> dict[str, int]:
+    """Map each alias to the index of the tensor that it selects.
+
+    A tensor's name is never an alias, and of two tensors with one alias the first has it.
+    """
+    names = {spec.name for spec in specs}
+    pairs = [(alias, index) for index, spec in enumerate(specs) for alias in spec.aliases]
+    return {alias: index for alias, index in reversed(pairs) if alias not in names}
+
+
+def as_checked(inputs: tuple[TensorSpec, ...], device: str) -> tuple[TensorSpec, ...]:
+    """Return the specs that inputs are held to. onnxruntime takes any shape for a scalar."""
+    if device != "onnxruntime":
+        return inputs
+    return tuple(replace(spec, shape=None) if spec.shape == () else spec for spec in inputs)
+
+
+def undeclared(side: str, index: int, dtype: DTypeLike) -> TensorSpec:
     """Make up a spec for one request's tensor, for a model that declares none."""
     return TensorSpec(f"{side}_{index}", None, dtype)
 

@@ -31,6 +31,8 @@ class Client:
     peer: Peer
     status_table: mmap.mmap
     max_priority: Priority
+    takes_later_types: bool = False
+    takes_notes: bool = False
     lifeline: Connection[Message] = field(init=False)
     direct: dict[int, Connection[Message]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
@@ -85,6 +87,7 @@ class Model:
     refs: list[ModelRef] = field(default_factory=list)
     compiled: Compiled | None = None
     image: Fd | None = None
+    notes: Fd | None = None
     size: int = 0  # This is the size of its file, and once it is compiled that of its image.
 
     @property

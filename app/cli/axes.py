@@ -43,7 +43,7 @@ def complete_shapes(
         if spec.name not in given:
             declared = enumerate(spec.shape or ())
             shape = [size_of((spec.name, at)) if size is None else size for at, size in declared]
-            yield TensorSpec(spec.name, shape, spec.dtype)
+            yield TensorSpec(spec.name, shape, spec.element or spec.dtype)
 
 
 def _names_in(file: str) -> dict[_Axis, str]:

@@ -10,12 +10,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trilane.cli.axes import complete_shapes, default_size
-from trilane.clients.requests.arguments import check_array
+from trilane.clients.requests.values import check_array
 from trilane.clients.sync.client import Model
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
-from trilane.runtime.tensors import Array, TensorSpec
+from trilane.runtime.tensors import Array, TensorSpec, selectors
 
 _MAX_ELEMENTS = 2**28
+_SENTENCE = "The quick brown fox jumps over the lazy dog."
 
 
 def parse_inputs(model: Model, texts: Sequence[str]) -> dict[str, str | list[int]]:
@@ -29,10 +30,11 @@ def parse_inputs(model: Model, texts: Sequence[str]) -> dict[str, str | list[int
         if model.outputs
         else [f"input_{n}" for n in range(len(texts))]
     )
+    keys = {name: name for name in names} | _names_by_alias(model)
     given: dict[str, str | list[int]] = {}
     for number, text in enumerate(texts):
-        name = max((name for name in names if text.startswith(f"{name}=")), key=len, default=None)
-        value = text if name is None else text[len(name) + 1 :]
+        key = max((key for key in keys if text.startswith(f"{key}=")), key=len, default=None)
+        name, value = (None, text) if key is None else (keys[key], text[len(key) + 1 :])
         if (
             name is None
             and (len(names) == 1 or not model.outputs)
@@ -51,6 +53,10 @@ def parse_inputs(model: Model, texts: Sequence[str]) -> dict[str, str | list[int
     return {name: given[name] for name in names if name in given}
 
 
+def _names_by_alias(model: Model) -> dict[str, str]:
+    return {alias: model.inputs[index].name for alias, index in selectors(model.inputs).items()}
+
+
 def _read(name: str, path: str) -> Array:
     subject = f"cannot read input {name!r} from {path!r}"
     try:
@@ -60,7 +66,8 @@ def _read(name: str, path: str) -> Array:
         raise InvalidDataError(f"{subject}: {error.strerror or error}.") from None
     except (ValueError, EOFError, MemoryError) as error:
         raise InvalidDataError(
-            f"{subject}: it is not a whole .npy file of numbers, as numpy.save writes ({error})."
+            f"{subject}: it is not a whole .npy file of numbers or strings, as numpy.save "
+            f"writes ({error})."
         ) from None
 
 
@@ -72,6 +79,8 @@ def given_or_random(
     ``given`` has a file to read, or a shape to fill at random, by name. The rest are random too,
     with sizes that agree with those. ``file`` is the model's, which may name its axes.
     """
+    aliases = _names_by_alias(model)
+    given = {aliases.get(key, key): source for key, source in given.items()}
     specs = model.inputs if model.outputs else [TensorSpec(name, None, "float32") for name in given]
     names, inputs = [spec.name for spec in specs], {}
     for name in sorted(given.keys() - set(names)):
@@ -80,7 +89,7 @@ def given_or_random(
         if isinstance(source := given.get(spec.name), str):
             inputs[spec.name] = _read(spec.name, source)
         elif source is not None:
-            inputs |= random_inputs([TensorSpec(spec.name, source, spec.dtype)])
+            inputs |= random_inputs([TensorSpec(spec.name, source, spec.element or spec.dtype)])
         if source is not None and model.outputs:
             check_array(model.name, spec, inputs[spec.name])
     shapes = {name: array.shape for name, array in inputs.items()}
@@ -93,7 +102,7 @@ def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
     """Make up inputs, the same each time.
 
     A dynamic axis gets its ``default_size``. Floats and bytes are random. Wider integers are all 1,
-    which is a valid token, mask and index alike.
+    which is a valid token, mask and index alike. Strings are all one short sentence.
     """
     generator = np.random.default_rng(0)
     inputs: dict[str, Array] = {}
@@ -105,7 +114,10 @@ def random_inputs(specs: Sequence[TensorSpec]) -> dict[str, Array]:
                 f"a random input {spec.name!r} of shape {shape} is over the limit of "
                 f"{_MAX_ELEMENTS:,} elements."
             )
-        if spec.dtype.kind == "f":
+        if spec.element:
+            item = _SENTENCE if spec.element is str else _SENTENCE.encode()
+            inputs[spec.name] = np.full(shape, item, object)
+        elif spec.dtype.kind == "f":
             inputs[spec.name] = generator.random(shape).astype(spec.dtype)
         elif spec.dtype.itemsize == 1:
             inputs[spec.name] = generator.integers(0, 128, shape).astype(spec.dtype)

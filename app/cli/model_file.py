@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from trilane.runtime import model_files
 from trilane.runtime.config.settings import MIB, Settings
+from trilane.runtime.errors import TrilaneError
 from trilane.runtime.system import shm
 from trilane.runtime.tensors import Signature
 from trilane.workers.backends.core import write_portable
@@ -29,10 +33,25 @@ class ModelFile:
         """Return the model's signature and its portable image."""
         Registry(())  # This registers the installed custom operators.
         image = io.BytesIO()
+        return self._with_source(partial(write_portable, image=image)), image.getbuffer()
+
+    def try_engines(self) -> tuple[str, Signature] | None:
+        """Return the first device but the core that takes the model, and the signature there."""
+        kind = ModelSource(self.data).format
+        for name, backend in Registry(()).backends.items():
+            if name != "core" and kind in (backend.formats or ()):
+                with contextlib.suppress(ImportError, TrilaneError):
+                    backend.version()
+                    with shm.frozen_file("image") as (_, image):
+                        return name, self._with_source(partial(backend.compile, image=image))
+        return None
+
+    def _with_source(self, compile_source: Callable[[ModelSource], Signature]) -> Signature:
+        """Compile the file, and again with its external files if it needs them."""
         try:
-            return write_portable(ModelSource(self.data), image), image.getbuffer()
+            return compile_source(ModelSource(self.data))
         except MissingSidecarsError as missing:
             whole = model_files.with_external_files(
                 self._snapshot, self.path, missing.names, _MAX_BYTES
             )
-        return write_portable(unpack(whole, Settings().max_model_nesting), image), image.getbuffer()
+        return compile_source(unpack(whole, Settings().max_model_nesting))

@@ -90,10 +90,13 @@ class Stream(StreamHandle[Job], AsyncClosing):
         self._pushing = asyncio.Lock()
 
     async def push(self, *inputs: Any, tag: Any = None) -> Job:
+        self._frames.origin.check("stream")
         async with self._pushing:
             return await self._frames.push(inputs, tag)
 
     async def close(self) -> None:
+        if self._frames.origin.forked:  # The task that holds the lock may be the parent's.
+            return
         async with self._pushing:
             requests = self._frames.close()
         for request in requests:
@@ -117,10 +120,12 @@ class Burst(BurstHandle, AsyncClosing):
         return self.__aenter__().__await__()
 
     async def run(self, *inputs: Any) -> Result:
+        self._driver.origin.check("burst")
         async with self._lock:
             return await self._driver.run(inputs)
 
     async def wait(self, wait_ms: float | None = None) -> Result | None:
+        self._driver.origin.check("burst")
         async with self._lock:
             return await self._driver.wait(wait_ms)
 
@@ -128,6 +133,7 @@ class Burst(BurstHandle, AsyncClosing):
         await self._driver.close()
 
     async def __aenter__(self) -> Self:
+        self._driver.origin.check("burst")
         async with self._lock:
             await self._driver.open(self._open_timeout_ms)
         return self

@@ -63,6 +63,7 @@ class Job:
 
     def add_done_callback(self, fn: Callable[[Job], object]) -> None:
         """Have ``fn(job)`` run on the present event loop, once the job is done."""
+        self._request.check_not_inherited()
         _when_done(self._request, lambda: fn(self))
 
     async def cancel(self) -> bool:
@@ -78,11 +79,11 @@ class Job:
         return WAITER.result(self._request).__await__()
 
     def __repr__(self) -> str:
-        status = "inherited" if self._request.endpoint.forked else self.status.name
+        status = "inherited" if self._request.is_inherited else self.status.name
         return f"<Job {self.id} {status}>"
 
     def _check_done(self) -> None:
-        self._request.endpoint.check_not_forked()
+        self._request.check_not_inherited()
         if not self.done():
             raise asyncio.InvalidStateError(f"{self!r} is not done. Await it first.")
 
@@ -131,7 +132,9 @@ class _AsyncioWaiter(Waiter[Job]):
             await _at_most(timeout_s, self.wait(request))
             return
         constraints = request.constraints
-        request.endpoint.check_not_forked()
+        if request.origin.forked:
+            request.check_not_inherited()
+            return
         if constraints.notimode is NotiMode.POLLING:
             while not request.done and polling.poll_once(constraints.priority):
                 await asyncio.sleep(0)

@@ -10,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
+from types import MappingProxyType
 from typing import Any, Unpack
 
 import distributed
@@ -18,11 +19,12 @@ import numpy as np
 from trilane.clients.closing import Closing
 from trilane.clients.cluster.plugins import Addresses, ModelPlugin, Plugin, infer, prepare
 from trilane.clients.requests.map_window import window_size
+from trilane.clients.requests.values import LISTS, SCALARS, is_picture, view
 from trilane.clients.result import Result
 from trilane.runtime import model_files
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.constraints import Constraints, Overrides, Priority
-from trilane.runtime.errors import InvalidArgumentError, UnavailableError
+from trilane.runtime.errors import InvalidArgumentError, NotSupportedError, UnavailableError
 from trilane.runtime.system import shm
 
 _WORKER_LIST_S = 1.0
@@ -123,9 +125,16 @@ class Model(Closing):
         self._dispatcher, self._name, self._defaults = dispatcher, name, defaults
         if not (prepared := list(dispatcher.dask.run(prepare, name).values())):
             raise UnavailableError("the Dask cluster has no workers. Wait for one, and load again.")
-        self.inputs, self.outputs = prepared[0][0]
-        self._cores = sum(cores for _, cores in prepared)
+        (self.inputs, self.outputs), self._metadata, _ = prepared[0]
+        self._cores = sum(cores for *_, cores in prepared)
         self._closed = False
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """The keys and values that the model's file carries."""
+        if isinstance(self._metadata, NotSupportedError):
+            raise self._metadata
+        return MappingProxyType(self._metadata)
 
     def submit(self, *inputs: Any, **constraints: Unpack[Overrides]) -> distributed.Future[Result]:
         """Start a request, as a Dask future whose ``cancel`` stops it. Inputs may be futures."""
@@ -175,7 +184,9 @@ def _copy(value: Any) -> Any:
     """Copy an input, since Dask sends it later, by when the caller may have used it again."""
     if isinstance(value, Mapping):
         return {name: _copy(inner) for name, inner in value.items()}
-    return value if isinstance(value, distributed.Future | list | tuple) else np.array(value)
+    if isinstance(value, (distributed.Future, *SCALARS, *LISTS)):
+        return value
+    return value.copy() if is_picture(value) else np.array(view(value))
 
 
 def _in_order(

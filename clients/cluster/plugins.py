@@ -21,7 +21,7 @@ from trilane.clients.transport.endpoint import Endpoint, connect, embed
 from trilane.runtime.config.address import PathLike, candidates
 from trilane.runtime.config.settings import parse_settings
 from trilane.runtime.constraints import Overrides, Priority
-from trilane.runtime.errors import InvalidArgumentError, UnavailableError
+from trilane.runtime.errors import InvalidArgumentError, NotSupportedError, UnavailableError
 from trilane.runtime.tensors import Signature
 
 Addresses = PathLike | Mapping[Any, PathLike] | Callable[[Worker], PathLike] | None
@@ -155,10 +155,16 @@ def _model(worker: Worker, name: str) -> InternalModel:
     return model
 
 
-async def prepare(name: str, dask_worker: Worker) -> tuple[Signature, int]:
-    """Load the model. Returns its signature, and how many requests the daemon runs at once."""
+async def prepare(
+    name: str, dask_worker: Worker
+) -> tuple[Signature, dict[str, str] | NotSupportedError, int]:
+    """Load the model. Returns its signature, its metadata or why it has none, and the cores."""
     model = await in_thread(partial(_model, dask_worker, name))
-    return Signature(model.inputs, model.outputs), model.cores
+    signature = Signature(model.inputs, model.outputs)
+    try:
+        return signature, dict(model.metadata), model.cores
+    except NotSupportedError as error:
+        return signature, error, model.cores
 
 
 def _start(request: PendingRequest) -> Job:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+import struct
+from collections.abc import Container, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -15,12 +16,16 @@ from trilane.clients.result import Result
 from trilane.runtime.constraints import Overrides, Priority
 from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
 from trilane.runtime.protocol.client import MAX_TENSORS, Count, Shape
+from trilane.runtime.strings import as_strings
 from trilane.runtime.tensors import DTYPES, Array, TensorSpec
 
 DATATYPES = {name.upper().replace("FLOAT", "FP"): dtype for name, dtype in DTYPES.items()}
+DATATYPES["BYTES"] = np.dtype(object)
 DATATYPE_NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 
 _ELEMENTS: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "i": {int}, "u": {int}}
+_ELEMENTS["O"] = {str}
+_LENGTH = struct.Struct("<I")  # It precedes each item of a binary BYTES tensor.
 _REPORTED = "queue_ms", "run_ms", "paused_ms", "preemptions"
 
 
@@ -148,6 +153,8 @@ def _array(tensor: _Input, raw: memoryview) -> Array:
     try:
         if tensor.data is not None:
             return _from_json(tensor.data, dtype, count).reshape(tensor.shape)
+        if dtype.kind == "O":
+            return _split(raw, size, count).reshape(tensor.shape)
         if not size == len(raw) == count * dtype.itemsize:
             raise ValueError(
                 f"it needs {count * dtype.itemsize:,} bytes, says {size:,} and has {len(raw):,}"
@@ -158,6 +165,20 @@ def _array(tensor: _Input, raw: memoryview) -> Array:
         raise InvalidArgumentError(
             f"{subject} is no {tensor.datatype} of shape {list(tensor.shape)}: {error}."
         ) from None
+
+
+def _split(raw: memoryview, size: int | None, count: int) -> Array:
+    """Make a flat array of ``count`` items of bytes, each of which comes after its length."""
+    if size != len(raw):
+        raise ValueError(f"it says that it has {size:,} bytes, and has {len(raw):,}")
+    items, end = list[bytes](), 0
+    while len(items) < count and end + _LENGTH.size <= len(raw):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(raw, end)[0]
+        items.append(bytes(raw[start:end]))
+    if len(items) != count or end != len(raw):
+        raise ValueError(f"its {len(raw):,} bytes are not {count:,} items, each after its length")
+    return np.array(items, object)
 
 
 def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
@@ -176,24 +197,50 @@ def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
 
 def encode(model: str, inference: Inference, result: Result) -> tuple[bytes, int | None]:
     """Return the answer's body, and the length of its JSON if binary tensors follow that."""
-    check_outputs(inference, result.names)
+    check_outputs(inference, result.names, result)
     outputs, binaries = list[dict[str, Any]](), []
     wanted = inference.outputs or dict.fromkeys(result.names, inference.binary)
     for name, binary in wanted.items():
         array = result[name]
-        outputs.append(
-            {"name": name, "datatype": DATATYPE_NAMES[array.dtype], "shape": array.shape}
-        )
+        outputs.append({"name": name, "datatype": _datatype(name, array), "shape": array.shape})
         if binary:
-            outputs[-1]["parameters"] = {"binary_data_size": array.nbytes}
-            binaries.append(array.reshape(-1).view(np.uint8).data)
+            binaries.append(_as_binary(array.reshape(-1)))
+            outputs[-1]["parameters"] = {"binary_data_size": len(binaries[-1])}
         else:
-            outputs[-1]["data"] = array.reshape(-1).tolist()
+            outputs[-1]["data"] = _as_json(name, array.reshape(-1))
     facts = {key: getattr(result, key) for key in _REPORTED}
     facts["priority"] = 3 - result.priority
     answer = {"model_name": model, "model_version": "1", "parameters": facts, "outputs": outputs}
     header = json.dumps(answer if inference.id is None else {"id": inference.id, **answer}).encode()
     return b"".join([header, *binaries]), len(header) if binaries else None
+
+
+def _datatype(name: str, tensor: Array | TensorSpec) -> str:
+    if tensor.dtype not in DATATYPE_NAMES:
+        raise NotSupportedError(f"{name!r} is {tensor.dtype}, which this protocol has no type for.")
+    return DATATYPE_NAMES[tensor.dtype]
+
+
+def _as_binary(flat: Array) -> bytes | memoryview:
+    if flat.dtype.kind != "O":
+        return flat.view(np.uint8).data
+    return b"".join(_LENGTH.pack(len(item)) + item for item in as_strings(flat, bytes))
+
+
+def _as_json(name: str, flat: Array) -> Any:
+    try:
+        return (as_strings(flat, str) if flat.dtype.kind == "O" else flat).tolist()
+    except ValueError as error:
+        raise InvalidArgumentError(
+            f"output {name!r} has {error}, which JSON cannot hold. Ask for it with binary_data."
+        ) from None
+
+
+def size_of(array: Array, most: int) -> int:
+    """Return about how many bytes an array has. Strings are counted only if it may be small."""
+    if array.dtype.kind != "O" or array.nbytes >= most:
+        return array.nbytes
+    return array.nbytes + sum(map(len, array.flat))
 
 
 def by_number(inputs: dict[str, Array]) -> list[Array]:
@@ -204,9 +251,9 @@ def by_number(inputs: dict[str, Array]) -> list[Array]:
     return [inputs[name] for name in names]
 
 
-def check_outputs(inference: Inference, names: Sequence[str]) -> None:
+def check_outputs(inference: Inference, names: Sequence[str], aliases: Container[str]) -> None:
     for name in inference.outputs:
-        if name not in names:
+        if name not in names and name not in aliases:
             raise InvalidArgumentError(
                 f"there is no output {name!r}; the outputs are {list(names)}."
             )
@@ -215,4 +262,12 @@ def check_outputs(inference: Inference, names: Sequence[str]) -> None:
 def describe(spec: TensorSpec) -> dict[str, Any]:
     """Give a tensor's metadata. The protocol has no unknown rank, so that is one dynamic axis."""
     shape = [-1] if spec.shape is None else [-1 if size is None else size for size in spec.shape]
-    return {"name": spec.name, "datatype": DATATYPE_NAMES[spec.dtype], "shape": shape}
+    described = {"name": spec.name, "datatype": _datatype(spec.name, spec), "shape": shape}
+    return described | ({"parameters": {"aliases": spec.aliases}} if spec.aliases else {})
+
+
+def configure(spec: TensorSpec) -> dict[str, Any]:
+    """Give a tensor's entry in a model's configuration, where BYTES is called STRING."""
+    described = describe(spec)
+    kind = described["datatype"].replace("BYTES", "STRING")
+    return {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": described["shape"]}

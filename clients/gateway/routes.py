@@ -23,7 +23,13 @@ from trilane.clients.result import Result
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import VERSION
 from trilane.runtime.constraints import Overrides, Priority
-from trilane.runtime.errors import PermissionDeniedError, TrilaneError, UnavailableError
+from trilane.runtime.errors import (
+    NotSupportedError,
+    PermissionDeniedError,
+    TrilaneError,
+    UnavailableError,
+)
+from trilane.runtime.tensors import selectors
 
 _T = TypeVar("_T")
 
@@ -149,19 +155,17 @@ class Gateway:
         inputs = [codec.describe(spec) for spec in model.inputs]
         outputs = [codec.describe(spec) for spec in model.outputs]
         about = {"name": request.path_params["name"], "versions": ["1"], "platform": model.device}
-        return _json({**about, "inputs": inputs, "outputs": outputs})
+        properties = {"properties": metadata} if (metadata := _metadata_of(model)) else {}
+        return _json({**about, "inputs": inputs, "outputs": outputs, **properties})
 
     async def _config(self, request: Request) -> Response:
         model = await self._model(request)
-        inputs, outputs = (
-            [
-                {"name": x["name"], "data_type": f"TYPE_{x['datatype']}", "dims": x["shape"]}
-                for x in map(codec.describe, specs)
-            ]
-            for specs in (model.inputs, model.outputs)
-        )
+        inputs = [codec.configure(spec) for spec in model.inputs]
+        outputs = [codec.configure(spec) for spec in model.outputs]
         about = {"name": request.path_params["name"], "platform": model.device, "max_batch_size": 0}
-        return _json({**about, "input": inputs, "output": outputs})
+        values = {key: {"string_value": value} for key, value in _metadata_of(model).items()}
+        parameters = {"parameters": values} if values else {}
+        return _json({**about, "input": inputs, "output": outputs, **parameters})
 
     async def _infer(self, request: Request) -> Response:
         try:
@@ -180,15 +184,23 @@ class Gateway:
                 f"({self._options.max_priority.name}) down, and was asked for {3 - priority}."
             )
         if model.outputs:
-            codec.check_outputs(inference, [spec.name for spec in model.outputs])
+            names = [spec.name for spec in model.outputs]
+            codec.check_outputs(inference, names, selectors(model.outputs))
         result = await _unless_hung_up(request, model, inference)
-        size = sum(array.nbytes for array in result)
+        size = sum(codec.size_of(array, _LONG_BYTES) for array in result)
         answer, json_bytes = await _convert(
             size, codec.encode, request.path_params["name"], inference, result
         )
         if json_bytes is None:
             return Response(answer, media_type="application/json")
         return Response(answer, 200, {_HEADER_LENGTH: str(json_bytes)}, "application/octet-stream")
+
+
+def _metadata_of(model: Model) -> dict[str, str]:
+    try:
+        return dict(model.metadata)
+    except NotSupportedError:  # An older daemon's models are described without it.
+        return {}
 
 
 async def _convert(size: int, function: Callable[..., _T], *arguments: Any) -> _T:

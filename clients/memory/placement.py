@@ -8,8 +8,9 @@ import numpy as np
 
 from trilane.clients.memory.segments import Segment, Shared
 from trilane.runtime.protocol.client import Input, Output, OutputSlot
+from trilane.runtime.strings import WIRE_DTYPES, WIRE_NAMES
 from trilane.runtime.system.shm import aligned
-from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec
+from trilane.runtime.tensors import Array, TensorSpec
 
 PIECE_ELEMENTS = 2**20
 """How many elements of a plain array are copied between two looks at the clock."""
@@ -33,6 +34,7 @@ class Layout:
             if not isinstance(x, Shared)
         ]
         self.input_bytes = sum(sizes)
+        self.has_strings = any(spec.dtype.names for spec in specs)
         self.is_large = sum(x.size for x in inputs if not isinstance(x, Shared)) > PIECE_ELEMENTS
         sizes += [size for shared, size in zip(out, output_sizes, strict=False) if shared is None]
         self.block_bytes = sum(map(aligned, sizes))
@@ -75,7 +77,7 @@ class Placement:
         self._outputs: tuple[Output, ...] | None = None
         self.last_views: list[Array | None] = []
         self.plain_outputs: tuple[Output, ...] | None = None
-        """The outputs of ``last_views``, unless one of them was spilled or is in a buffer."""
+        """The outputs of ``last_views``, unless one of them is spilled, packed or in a buffer."""
 
     def input_tensors(self) -> list[Array | Shared]:
         """Return each input as it lies in shared memory: a buffer's memory, or a target."""
@@ -86,7 +88,7 @@ class Placement:
         """Return a view of each output in its slot, or ``None`` for one that was spilled."""
         if outputs != self._outputs:
             views = [self._view(index, output) for index, output in enumerate(outputs)]
-            is_plain = not any(view is None for view in views) and not any(
+            is_plain = not any(view is None or view.dtype.names for view in views) and not any(
                 slot.strict for slot in self.output_slots
             )
             self.last_views, self._outputs = views, outputs
@@ -100,7 +102,7 @@ class Placement:
             segment, offset = self._take(tensor.size * spec.dtype.itemsize)
             target = np.ndarray(tensor.shape, spec.dtype, segment.mapping, offset)
             self.targets.append((index, target))
-        return Input(segment.id, offset, DTYPE_NAMES[spec.dtype], tensor.shape)
+        return Input(segment.id, offset, WIRE_NAMES[spec.dtype], tensor.shape)
 
     def _output_slot(self, shared: Shared | None, size: int) -> OutputSlot:
         segment, offset = self._take(size) if shared is None else self._adopt(shared)
@@ -121,4 +123,4 @@ class Placement:
             return None
         slot = self.output_slots[index]
         mapping = self._segments[slot.segment].mapping
-        return np.ndarray(output.shape, DTYPES[output.dtype], mapping, slot.offset)
+        return np.ndarray(output.shape, WIRE_DTYPES[output.dtype], mapping, slot.offset)

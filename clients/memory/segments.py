@@ -7,7 +7,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,17 +61,23 @@ class Segments:
     ``on_release`` is called with its id.
     """
 
-    def __init__(self, on_release: Callable[[int], None]) -> None:
+    def __init__(self, on_release: Callable[[int], None], ids: Iterator[int] | None = None) -> None:
         self.max_bytes = 0
         self.max_count = 0
         self.lock = threading.RLock()
         self._on_release = on_release
         self._sizes: dict[int, int] = {}
-        self._ids = itertools.count(1)
+        self._ids = ids or itertools.count(1)
 
     @property
     def used_bytes(self) -> int:
         return sum(self._sizes.copy().values())  # a finaliser may change it at any moment
+
+    def successor(self) -> Segments:
+        """Return an empty one with the same limits, for a forked child. No id is used again."""
+        fresh = Segments(self._on_release, self._ids)
+        fresh.max_bytes, fresh.max_count = self.max_bytes, self.max_count
+        return fresh
 
     def fits(self, size: int) -> bool:
         return len(self._sizes) < self.max_count and self.used_bytes + size <= self.max_bytes

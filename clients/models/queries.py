@@ -88,7 +88,9 @@ def offer_file(
 
 
 def devices(endpoint: Endpoint) -> list[Device]:
-    return _read(_wait_for(endpoint, QueryDevices(next(endpoint.model_ids)), None), list[Device])
+    return read_answer(
+        _wait_for(endpoint, QueryDevices(next(endpoint.model_ids)), None), list[Device]
+    )
 
 
 def supported_operations(
@@ -102,7 +104,7 @@ def supported_operations(
         return _wait_for(endpoint, query, snapshot.fd)
 
     with naming_errors("examine", model_files.path_of(source)):
-        return _read(offer_file(endpoint, source, ask), list[Verdict])
+        return read_answer(offer_file(endpoint, source, ask), list[Verdict])
 
 
 def _wait_for(endpoint: Endpoint, query: ModelQuery, source: Fd | None) -> Reply:
@@ -111,7 +113,7 @@ def _wait_for(endpoint: Endpoint, query: ModelQuery, source: Fd | None) -> Reply
     return lease.reply.result()
 
 
-def _read(reply: Reply, kind: type[_T]) -> _T:
+def read_answer(reply: Reply, kind: type[_T]) -> _T:
     """Decode the memfd that came with a reply, or raise the reply's error."""
     answer, fd = reply
     if isinstance(answer, NotLoaded):

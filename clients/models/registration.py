@@ -1,33 +1,60 @@
-"""A model's registration with the daemon, which is made again whenever the daemon restarts."""
+"""A model's registration with the daemon, which is made again after a restart or a fork."""
 
 from __future__ import annotations
 
 import contextlib
 import numbers
+import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 
 from msgspec.structs import replace
 
 from trilane.clients.memory.placement import Layout
-from trilane.clients.models.queries import ModelLease, naming_errors, offer_file, parse_name
+from trilane.clients.models.queries import (
+    ModelLease,
+    naming_errors,
+    offer_file,
+    parse_name,
+    read_answer,
+)
 from trilane.clients.tensor_info import Infos, parse_infos
 from trilane.clients.transport import abandonment
 from trilane.clients.transport.connection import Connection, Reply
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
-from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError
-from trilane.runtime.protocol.client import MAX_CORES, Load, Loaded, NotLoaded, Use
+from trilane.runtime.errors import InvalidArgumentError, NotSupportedError, RequestTimeoutError
+from trilane.runtime.protocol.client import (
+    MAX_CORES,
+    NOTES,
+    SCALING,
+    Load,
+    Loaded,
+    Notes,
+    NotLoaded,
+    Use,
+)
+from trilane.runtime.strings import as_sent
 from trilane.runtime.system.shm import Fd
-from trilane.runtime.tensors import Array, TensorSpec, signature_from_wire, static_size
+from trilane.runtime.tensors import (
+    Array,
+    TensorSpec,
+    as_checked,
+    selectors,
+    signature_from_wire,
+    static_size,
+)
 
 Warm = Iterable[Priority | str] | Priority | str | None
 _Lookup = tuple[model_files.Original, ModelLease]
 
+_SCALINGS = "TensorInfo's mean and std, and a quant that has a fraction or is for each channel"
 _MAX_GUESS_BYTES = 64 * 2**20
 _MORE_CORES_THAN_ANY_MACHINE = 2**31
 
@@ -43,7 +70,13 @@ class Registration:
     device: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    checked_inputs: tuple[TensorSpec, ...]
+    """The inputs as a request's values are held to them."""
+    sent_inputs: tuple[TensorSpec, ...]
+    """The inputs as they lie in shared memory."""
     output_names: tuple[str, ...]
+    output_aliases: dict[str, int] | None
+    notes: Notes
     static_sizes: list[int]
     """The outputs' sizes in bytes. It is empty if any of them depends on the request."""
 
@@ -62,6 +95,7 @@ class Registration:
         self._lookup: _Lookup | None = None
         self._lease: ModelLease | None = None
         self._message: tuple[Load | Use, Fd | None] | None = None
+        _registrations.add(self)
         endpoint.check_usable()
         self.defaults = endpoint.defaults.override(**constraints)
         self._warm = _parse_warm(self.defaults.priority if warm is None else warm)
@@ -89,6 +123,15 @@ class Registration:
             self._lookup = self._look_up(load, path)
             self._adopt(offer_file(self.endpoint, source, partial(self._offer_snapshot, load)))
         load.device = self.device  # after a restart it goes to the device that it had
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        if not self._knows_notes:
+            raise NotSupportedError(
+                f"the daemon at {self.endpoint.address} is of an older release, which lacks a "
+                "model's metadata. Restart it with this release of Trilane, and load again."
+            )
+        return MappingProxyType(self.notes.metadata)
 
     def is_open(self) -> bool:
         return self._message is not None and self.endpoint.usable
@@ -134,7 +177,8 @@ class Registration:
         ]
 
     def remember_sizes(self, input_bytes: int, outputs: Iterable[Array]) -> None:
-        sizes = [array.nbytes for array in outputs]
+        """Note the sizes for the next request. Strings vary in length, so they get more room."""
+        sizes = [2 << x.nbytes.bit_length() if x.dtype.names else x.nbytes for x in outputs]
         self._last_sizes = input_bytes, sizes
         if (layout := self.last_layout) and layout.output_sizes != sizes:
             self.last_layout = None
@@ -148,9 +192,12 @@ class Registration:
 
     def close(self) -> None:
         """Take no more requests. The daemon keeps the model until its open requests have ended."""
-        if not self.endpoint.forked:
-            with self._lock:
-                self._lease = self._message = None
+        with self._lock:
+            self._lease = self._message = None
+
+    def start_anew(self) -> None:
+        """In a forked child, leave the lease to the parent, and replace a lock that may be held."""
+        self._lock, self._lease = threading.RLock(), None
 
     @contextlib.contextmanager
     def _loading(self, verb: str, subject: str | Path | None) -> Iterator[None]:
@@ -175,6 +222,10 @@ class Registration:
         """Send a message under a new id, unless this daemon would ignore one of its options."""
         if message.max_cores is not None:
             connection.require(MAX_CORES, "max_cores")
+        if isinstance(message, Load) and any(
+            each.scaling for each in (*message.input_conversions, *message.output_conversions)
+        ):
+            connection.require(SCALING, _SCALINGS)
         return ModelLease(connection, replace(message, model=next(self.endpoint.model_ids)), source)
 
     def _offer_snapshot(self, load: Load, snapshot: model_files.Snapshot) -> Reply:
@@ -199,16 +250,33 @@ class Registration:
         return reply.result()
 
     def _adopt(self, reply: Reply) -> None:
-        loaded, _ = reply
+        loaded, notes = reply
         if isinstance(loaded, NotLoaded):
             raise loaded.failure.to_error()
         assert isinstance(loaded, Loaded)
         self.device = loaded.device
         self.inputs, self.outputs = signature_from_wire(loaded.inputs, loaded.outputs)
+        self.checked_inputs = as_checked(self.inputs, self.device)
+        self.sent_inputs = tuple(map(as_sent, self.checked_inputs))
         self.output_names = tuple(spec.name for spec in self.outputs)
+        self.output_aliases = selectors(self.outputs) or None
+        self.notes = read_answer((loaded, notes), Notes) if loaded.has_notes else Notes()
+        assert self._lease is not None
+        self._knows_notes = NOTES in self._lease.connection.wait_for_welcome().capabilities
         self._sizes = [static_size(spec) for spec in self.outputs]
         self.static_sizes = [] if None in self._sizes else [size or 0 for size in self._sizes]
         self._last_sizes = 1, [size or 0 for size in self._sizes]
+
+
+_registrations: weakref.WeakSet[Registration] = weakref.WeakSet()
+
+
+def _start_all_anew() -> None:
+    for registration in list(_registrations):
+        registration.start_anew()
+
+
+os.register_at_fork(after_in_child=_start_all_anew)  # It follows the endpoints' own.
 
 
 def _parse_warm(warm: object) -> tuple[Priority, ...]:

@@ -7,19 +7,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from trilane.clients.buffer import Buffer, memory_of
-from trilane.clients.memory.placement import PIECE_ELEMENTS
 from trilane.clients.memory.segments import Shared
-from trilane.clients.transport.endpoint import Endpoint
+from trilane.clients.models.registration import Registration
+from trilane.clients.requests.values import as_input, view
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
-from trilane.runtime.protocol.client import MAX_RANK, MAX_TENSORS
+from trilane.runtime.protocol.client import MAX_TENSORS
+from trilane.runtime.strings import element_of
 from trilane.runtime.tensors import (
     DTYPES,
     Array,
     TensorSpec,
     check_shape,
     fits,
+    selectors,
     static_size,
     undeclared,
 )
@@ -28,49 +31,41 @@ Out: TypeAlias = Sequence[Buffer | None] | None
 
 Buffers: TypeAlias = Sequence[Buffer] | Mapping[str, Buffer] | Buffer
 
-_FAMILY = {"f": "float", "i": "integer", "u": "integer", "b": "bool"}
-
 
 def bind_inputs(
-    endpoint: Endpoint, model: str, specs: Sequence[TensorSpec], given: Sequence[Any]
+    model: Registration, specs: Sequence[TensorSpec], given: Sequence[Any]
 ) -> list[Array | Shared]:
-    """Check the inputs, and return an array or a buffer's memory for each, in the model's order.
-
-    An array of another type is not cast here, but when it is copied to shared memory. The
-    values of a large one are checked only then too, by ``copy_input``.
-    """
+    """Check the inputs, and return an array or a buffer's memory for each, in the model's order."""
     if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
-        given = in_order(model, specs, given[0])
+        given = in_order(model.name, specs, given[0], defaults=model.notes.defaults)
     if len(given) != len(specs):
+        why = _why_no_override(model.notes.defaults) if len(given) > len(specs) else ""
         raise InvalidDataError(
-            f"{model!r} takes {_count(specs, 'input')}, got {len(given)}. "
-            "Pass them as separate arguments, or as one mapping by name."
+            f"{model.name!r} takes {_count(specs, 'input')}, got {len(given)}. "
+            f"Pass them as separate arguments, or as one mapping by name.{why}"
         )
     bound: list[Array | Shared] = []
     for index, spec in enumerate(specs):
         value = given[index]
         if type(value) is np.ndarray and value.dtype is spec.dtype and _fits(spec, value):
             bound.append(value)
-            continue
-        if isinstance(value, Buffer):
-            tensor: Array | Shared = _share(endpoint, model, "input", spec, value)
+        elif isinstance(value, Buffer):
+            bound.append(shared := _share(model, "input", spec, value))
+            check_shape(model.name, spec, shared.shape)
         else:
-            tensor = _as_array(model, spec, value)
-        check_shape(model, spec, tensor.shape)
-        bound.append(tensor)
+            bound.append(as_input(model.name, spec, value))
     return bound
 
 
 def _fits(spec: TensorSpec, array: Array) -> bool:
-    return array.shape == spec.shape or (spec.shape is not None and fits(spec.shape, array.shape))
+    """Whether an array of the input's own type can be sent as it is."""
+    if spec.shape is None or spec.element:
+        return False
+    return array.shape == spec.shape or fits(spec.shape, array.shape)
 
 
 def bind_out(
-    endpoint: Endpoint,
-    model: str,
-    specs: Sequence[TensorSpec],
-    out: Out,
-    inputs: Sequence[Array | Shared],
+    model: Registration, specs: Sequence[TensorSpec], out: Out, inputs: Sequence[Array | Shared]
 ) -> list[Shared | None]:
     """Check ``out``, and return a buffer's memory, or ``None``, for each output."""
     if not isinstance(out, Sequence) or not all(isinstance(b, Buffer | None) for b in out):
@@ -79,14 +74,14 @@ def bind_out(
         )
     if len(out) != len(specs):
         raise InvalidDataError(
-            f"{model!r} gives {_count(specs, 'output')}, but out has {len(out)}."
+            f"{model.name!r} gives {_count(specs, 'output')}, but out has {len(out)}."
         )
     taken = [tensor for tensor in inputs if isinstance(tensor, Shared)]
     bound: list[Shared | None] = []
     for spec, buffer in zip(specs, out, strict=True):
-        shared = None if buffer is None else _share(endpoint, model, "output", spec, buffer)
+        shared = None if buffer is None else _share(model, "output", spec, buffer)
         if shared is not None:
-            _check_output(model, spec, shared, taken)
+            _check_output(model.name, spec, shared, taken)
             taken.append(shared)
         bound.append(shared)
     return bound
@@ -110,14 +105,17 @@ def describe_inputs(model: str, given: Sequence[Any]) -> list[TensorSpec]:
         raise InvalidDataError(
             f"{model!r} declares no inputs, so pass up to {MAX_TENSORS} arrays as arguments."
         )
-    specs = []
-    for index, value in enumerate(given):
-        with contextlib.suppress(Exception):  # then binding it says what is wrong
-            dtype = (value if isinstance(value, Buffer) else np.asarray(value)).dtype
-            specs.append(undeclared("input", index, DTYPES[dtype.name]))
-        if len(specs) == index:
-            specs.append(undeclared("input", index, DTYPES["float32"]))
-    return specs
+    return [undeclared("input", index, _type_of(value)) for index, value in enumerate(given)]
+
+
+def _type_of(value: Any) -> DTypeLike:
+    """Return the type in which a value is sent. If it has none, binding it says what is wrong."""
+    with contextlib.suppress(Exception):
+        if element := element_of(value):
+            return element
+        array = value if isinstance(value, Buffer) else view(value)
+        return element_of(array) or DTYPES[array.dtype.name]
+    return DTYPES["float32"]
 
 
 def describe_out(out: Out) -> list[TensorSpec]:
@@ -128,34 +126,66 @@ def describe_out(out: Out) -> list[TensorSpec]:
 
 
 def _count(specs: Sequence[TensorSpec], noun: str) -> str:
-    names = ", ".join(repr(spec.name) for spec in specs)
+    names = ", ".join(" or ".join(map(repr, (spec.name, *spec.aliases))) for spec in specs)
     return f"{len(specs)} {noun}{'' if len(specs) == 1 else 's'} ({names})"
 
 
 def in_order(
-    model: str, specs: Sequence[TensorSpec], given: Mapping[Any, Any], side: str = "input"
+    model: str,
+    specs: Sequence[TensorSpec],
+    given: Mapping[Any, Any],
+    side: str = "input",
+    defaults: Sequence[str] = (),
 ) -> list[Any]:
-    """Return a mapping's values in the model's order. Its keys must be the tensors' names."""
+    """Return a mapping's values in the model's order. Its keys are the tensors' names or aliases.
+
+    Any other key is ignored if its value is ``None``, as onnxruntime does.
+    """
     names = [spec.name for spec in specs]
     if given.keys() == set(names):
         return [given[name] for name in names]
-    problems = [f"{name!r} is missing" for name in names if name not in given]
-    problems += [f"{name!r} is unknown" for name in given if name not in names]
+    aliases = selectors(specs)
+    keys = [[name] if name in given else [] for name in names]
+    for alias in aliases.keys() & given.keys():
+        keys[aliases[alias]].append(alias)
+    known = {*names, *aliases}
+    others = [key for key, value in given.items() if key not in known and value is not None]
+    problems = [f"{name!r} is missing" for name, its in zip(names, keys, strict=True) if not its]
+    problems += [f"{sorted(its)} are one tensor" for its in keys if len(its) > 1]
+    problems += [f"{k!r} {'has a default' if k in defaults else 'is unknown'}" for k in others]
+    if not problems:
+        return [given[key] for (key,) in keys]
+    why = _why_no_override([key for key in others if key in defaults])
     verb = "takes" if side == "input" else "gives"
-    raise InvalidDataError(f"{model!r} {verb} {_count(specs, side)}, but {' and '.join(problems)}.")
+    raise InvalidDataError(
+        f"{model!r} {verb} {_count(specs, side)}, but {' and '.join(problems)}.{why}"
+    )
 
 
-def _share(endpoint: Endpoint, model: str, side: str, spec: TensorSpec, buffer: Buffer) -> Shared:
+def _why_no_override(defaults: Sequence[str]) -> str:
+    if not defaults:
+        return ""
+    return (
+        f" The default of an input such as {defaults[0]!r} cannot be overridden, since the model "
+        "is compiled with it as a constant. Remove that initialiser from the file to pass it."
+    )
+
+
+def _share(model: Registration, side: str, spec: TensorSpec, buffer: Buffer) -> Shared:
     """Check that a buffer suits a tensor, and return its memory."""
-    shared = memory_of(buffer, endpoint)
+    shared = memory_of(buffer, model.endpoint)
+    if shared.dtype == spec.dtype and (side == "input" or buffer.writable):
+        return shared
+    subject = f"{side} {spec.name!r} of {model.name!r}"
+    if spec.element:
+        raise InvalidDataError(
+            f"{subject} has items of {spec.element.__name__}, and a buffer holds only numbers."
+        )
     if shared.dtype != spec.dtype:
         raise InvalidDataError(
-            f"{side} {spec.name!r} of {model!r} needs a buffer of {spec.dtype}, "
-            f"got one of {buffer.dtype}."
+            f"{subject} needs a buffer of {spec.dtype}, got one of {buffer.dtype}."
         )
-    if side == "output" and not buffer.writable:
-        raise InvalidDataError(f"the buffer for output {spec.name!r} of {model!r} is read-only.")
-    return shared
+    raise InvalidDataError(f"the buffer for {subject} is read-only.")
 
 
 def _check_output(model: str, spec: TensorSpec, shared: Shared, taken: list[Shared]) -> None:
@@ -169,55 +199,3 @@ def _check_output(model: str, spec: TensorSpec, shared: Shared, taken: list[Shar
             f"output {spec.name!r} of {model!r} needs a buffer of shape {spec.shape}, "
             f"got one of {shared.shape}."
         )
-
-
-def _as_array(model: str, spec: TensorSpec, value: Any) -> Array:
-    try:
-        array = np.asarray(value)
-    except Exception as error:  # other libraries' tensors raise what they like
-        raise InvalidDataError(
-            f"input {spec.name!r} of {model!r} needs an array of {spec.dtype}, "
-            f"got a {type(value).__name__} that is none: {error}"
-        ) from None
-    if array.ndim > MAX_RANK:
-        raise InvalidDataError(
-            f"input {spec.name!r} of {model!r} has {array.ndim} axes; the limit is {MAX_RANK}."
-        )
-    if array.dtype != spec.dtype:
-        if not array.size:
-            return np.empty(array.shape, spec.dtype)
-        _check_cast(model, spec, array, value)
-    return array
-
-
-def _check_cast(model: str, spec: TensorSpec, array: Array, value: Any) -> None:
-    """Floats may be cast to floats, and integers to integers if their values fit."""
-    needs = f"input {spec.name!r} of {model!r} needs {spec.dtype}"
-    family = _FAMILY.get(array.dtype.kind)
-    if family is None:
-        got = array.dtype if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
-        raise InvalidDataError(f"{needs}, got {got}, which does not hold numbers of such a type.")
-    if family != _FAMILY[spec.dtype.kind]:
-        raise InvalidDataError(
-            f"{needs}, got {array.dtype}. Convert it with array.astype({spec.dtype.name!r}), "
-            "scaled as the model expects."
-        )
-    if array.size <= PIECE_ELEMENTS:
-        check_range(model, spec, array)
-
-
-def check_range(model: str, spec: TensorSpec, array: Array) -> None:
-    """Refuse integers that do not fit the input's type."""
-    if spec.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, spec.dtype):
-        low, high, limits = int(array.min()), int(array.max()), np.iinfo(spec.dtype)
-        if low < limits.min or high > limits.max:
-            raise InvalidDataError(
-                f"input {spec.name!r} of {model!r} needs {spec.dtype}, "
-                f"got {array.dtype} values from {low} to {high}, which do not fit."
-            )
-
-
-def check_array(model: str, spec: TensorSpec, array: Array) -> None:
-    """Raise what a request would raise for this array as that input."""
-    check_shape(model, spec, _as_array(model, spec, array).shape)
-    check_range(model, spec, array)

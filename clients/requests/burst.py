@@ -8,6 +8,7 @@ import select
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeAlias, TypeVar
@@ -35,6 +36,7 @@ from trilane.runtime.constraints import (
 )
 from trilane.runtime.errors import (
     InvalidArgumentError,
+    NotSupportedError,
     RequestTimeoutError,
     TrilaneError,
     UnavailableError,
@@ -73,7 +75,7 @@ class BurstDriver:
 
     To the daemon a burst is one long request. A run starts with a write to the ``ring`` eventfd,
     and the worker answers on the ``done`` eventfd, with its report in the control block. Only one
-    caller at a time may be in ``open``, ``run`` or ``wait``.
+    caller at a time may be in ``open``, ``run`` or ``wait``, and checks ``origin`` first.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class BurstDriver:
     ) -> None:
         self._request: PendingRequest | None = None
         model.check_open()
+        self.origin = model.endpoint.origin
         constraints.setdefault("priority", Priority.HIGH)
         chosen = model.defaults.override(**constraints)
         if chosen.priority is not Priority.HIGH:
@@ -98,7 +101,7 @@ class BurstDriver:
         self._read_only = not all(buffer.writable for buffer in self.inputs)
         self._targets = [buffer.array for buffer in self.inputs]
         pairs = zip(self._placement.layout.specs, self.inputs, strict=True)
-        self._specs = [TensorSpec(spec.name, buffer.shape, spec.dtype) for spec, buffer in pairs]
+        self._specs = [replace(spec, shape=buffer.shape) for spec, buffer in pairs]
         self._names = model.output_names or tuple(f"output_{i}" for i in range(len(self.outputs)))
         ring, done = model.endpoint.eventfd(), model.endpoint.eventfd()
         block = model.endpoint.allocate(control_block.SIZE)
@@ -116,7 +119,7 @@ class BurstDriver:
         self._last_outcome: tuple[int, Outcome | None] = 0, None  # with its number
 
     def __del__(self) -> None:
-        if self._request is not None and not self._model.endpoint.forked:
+        if self._request is not None:
             self._request.ask_to_cancel()
 
     @_cancels_if_interrupted
@@ -134,7 +137,7 @@ class BurstDriver:
         """Copy the inputs in, if there are any, start a run, and wait for its result."""
         called_at = time.monotonic()
         deadline, model, request = called_at + self._timeout_s, self._model, self._request
-        given = inputs and bind_inputs(model.endpoint, model.name, self._specs, inputs)
+        given = inputs and bind_inputs(model, self._specs, inputs)
         if given and self._read_only:
             raise InvalidArgumentError("the burst's inputs are read-only. Call run() without any.")
         is_ready = self._listening and request and request.connection and model.is_open()
@@ -185,7 +188,7 @@ class BurstDriver:
 
     async def close(self) -> None:
         """End the burst for good. This may be called while another caller is in ``run``."""
-        if self._closed or self._model.endpoint.forked:
+        if self._closed or self.origin.forked:
             return
         self._closed, self._listening = True, False
         self._block[control_block.CLOSING_OFFSET] = 1
@@ -288,6 +291,7 @@ class BurstDriver:
             (time.monotonic() - since) * 1000,
             0,
             outcome.cores,
+            self._model.output_aliases,
         )
 
     def _timeout(self, fate: str) -> RequestTimeoutError:
@@ -302,6 +306,12 @@ def _buffers(
     model: Registration, side: str, specs: Sequence[TensorSpec], given: object
 ) -> list[Buffer]:
     """Return the caller's buffers for the inputs or the outputs, or make them if there are none."""
+    for spec in specs:
+        if spec.element:
+            raise NotSupportedError(
+                f"a burst's tensors are buffers, which hold only numbers, and {spec.name!r} of "
+                f"{model.name!r} has items of {spec.element.__name__}. Use model.run."
+            )
     if given is not None:
         return as_buffers(side, model.name, specs, given)
     if not model.outputs or None in map(static_size, specs):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trilane.clients.memory.placement import PIECE_ELEMENTS
-from trilane.clients.requests.arguments import check_range
+from trilane.clients.requests.values import check_range
 from trilane.runtime.tensors import Array, TensorSpec
 
 

@@ -39,7 +39,6 @@ class Job(Future[Result]):
 
         Returns true if the cancellation came before any other outcome.
         """
-        self._request.endpoint.check_not_forked()
         self._request.ask_to_cancel()
         with contextlib.suppress(CancelledError):
             self.exception()
@@ -57,12 +56,12 @@ class Job(Future[Result]):
     def add_done_callback(self, fn: Callable[[Job], object]) -> None:
         """Run ``fn(job)`` on the client's callback thread, or at once if the job is done."""
         endpoint = self._request.endpoint
-        endpoint.check_not_forked()
+        self._request.check_not_inherited()
         callback: Any = fn if self.done() else partial(endpoint.callbacks.post, fn)
         super().add_done_callback(callback)
 
     def __repr__(self) -> str:
-        status = "inherited" if self._request.endpoint.forked else self.status.name
+        status = "inherited" if self._request.is_inherited else self.status.name
         return f"<Job {self.id} {status}>"
 
     def _invoke_callbacks(self) -> None:

@@ -66,6 +66,7 @@ class MapWindow:
         constraints: Overrides,
     ) -> None:
         model.check_open()
+        self._origin = model.endpoint.origin
         self._cores = model.endpoint.limits.cores
         self._size = self._least_size = window_size(max_in_flight, self._cores)
         constraints.setdefault("timeout_ms", None)
@@ -90,7 +91,7 @@ class MapWindow:
     def next_if_ready(self) -> Result | None:
         """Return what ``next`` would, if that is a result and takes no more than handing it out."""
         entries = self._entries
-        if len(entries) <= self._top_up_at or self._was_refused or self._model.endpoint.forked:
+        if len(entries) <= self._top_up_at or self._was_refused or self._origin.forked:
             return None
         if isinstance(oldest := entries[0], PendingRequest) and type(oldest.value) is Result:
             entries.popleft()
@@ -102,6 +103,7 @@ class MapWindow:
 
         An error from the iterator is raised after the results of the items before it.
         """
+        self._origin.check("map")
         if not self._ended and len(self._entries) <= self._top_up_at:
             await self._top_up(items, is_async)
         if self._entries:
@@ -116,7 +118,8 @@ class MapWindow:
         """Cancel the requests that are still open."""
         requests = [entry for entry in self._entries if isinstance(entry, PendingRequest)]
         self._entries.clear()
-        await self._waiter.cancel(requests)
+        if not self._origin.forked:
+            await self._waiter.cancel(requests)
 
     def _is_worth_bundling(self) -> bool:
         is_short = self._results > 0 and self._run_ms * _REQUESTS_PER_CORE < _QUEUED_MS
@@ -213,7 +216,6 @@ class MapWindow:
         entries.popleft()
         if self._was_refused:
             await self._retry(2)  # one for the room that this has left, and one to look for more
-        self._model.endpoint.check_not_forked()
         value = oldest.value if isinstance(oldest, PendingRequest) else oldest
         if isinstance(value, Result):
             return self._note(value)

@@ -38,7 +38,7 @@ class PendingRequest:
 
     __slots__ = (
         *("again", "connection", "constraints", "done", "endpoint", "id", "may_retry", "outcome"),
-        *("overloaded", "prepared", "shows_status", "value", "was_sent", "withdraw"),
+        *("origin", "overloaded", "prepared", "shows_status", "value", "was_sent", "withdraw"),
         *("_listeners", "_slot", "_staged"),
     )
 
@@ -46,6 +46,7 @@ class PendingRequest:
         self.prepared = prepared
         self.id = prepared.id
         self.endpoint = prepared.model.endpoint
+        self.origin = self.endpoint.origin
         self.constraints = prepared.constraints
         self.may_retry = may_retry
         self.shows_status = False
@@ -68,8 +69,17 @@ class PendingRequest:
         self._listeners: list[Callable[[PendingRequest], object]] = []
 
     @property
+    def is_inherited(self) -> bool:
+        """Whether it was open when this process was forked, so that it can never end here."""
+        return self.origin.forked and self.value is None
+
+    def check_not_inherited(self) -> None:
+        if self.value is None:
+            self.origin.check("job")
+
+    @property
     def status(self) -> RequestStatus:
-        self.endpoint.check_not_forked()
+        self.check_not_inherited()
         connection, slot, shown = self.connection, self._slot, _PENDING
         if connection is not None and slot is not None:
             shown = connection.status_table[slot]
@@ -156,6 +166,8 @@ class PendingRequest:
 
     def ask_to_cancel(self) -> None:
         """Ask for the request to be cancelled, without waiting for its outcome."""
+        if self.origin.forked:
+            return
         if withdraw := self.withdraw:
             withdraw()
         if (connection := self.connection) and self.value is None:
@@ -163,8 +175,8 @@ class PendingRequest:
 
     def wait(self, timeout_s: float | None = None) -> None:
         """Block until the request has any outcome, or the time is over."""
-        self.endpoint.check_not_forked()
-        if self.done:
+        if self.done or self.origin.forked:
+            self.check_not_inherited()
             return
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         if self.constraints.notimode:

@@ -30,12 +30,13 @@ from trilane.clients.requests.arguments import (
 from trilane.clients.requests.copying import copy_input
 from trilane.clients.result import Result
 from trilane.clients.transport.connection import Connection
+from trilane.runtime import strings
 from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError, ResourceExhaustedError
-from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, Outcome, Output, Submit
+from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, TYPES, Outcome, Output, Submit
 from trilane.runtime.reports import Profile
 from trilane.runtime.system.shm import Fd, format_size
-from trilane.runtime.tensors import DTYPES, Array
+from trilane.runtime.tensors import Array, TensorSpec
 
 _nbytes = attrgetter("nbytes")
 _copy: Callable[[Any], Array] = np.ndarray.copy
@@ -83,11 +84,15 @@ class PreparedRequest:
 
     def _bind(self, out: Out) -> None:
         model, given = self.model, self.inputs
-        self._specs = model.inputs if model.outputs else describe_inputs(model.name, given)
-        self.inputs = bind_inputs(model.endpoint, model.name, self._specs, given)
+        specs: Sequence[TensorSpec]
+        if model.outputs:
+            specs, self._specs = model.checked_inputs, model.sent_inputs
+        else:
+            specs = describe_inputs(model.name, given)
+            self._specs = tuple(map(strings.as_sent, specs))
+        self.inputs = bind_inputs(model, specs, given)
         if out is not None:
-            outputs = model.outputs or describe_out(out)
-            self._out = bind_out(model.endpoint, model.name, outputs, out, self.inputs)
+            self._out = bind_out(model, model.outputs or describe_out(out), out, self.inputs)
 
     @property
     def bytes_to_copy(self) -> int:
@@ -196,6 +201,8 @@ class PreparedRequest:
         return sizes + [0] * (len(self._out or ()) - len(sizes))
 
     def _place(self, connection: Connection, layout: Layout, slab: Slab, offset: int) -> Placement:
+        if layout.has_strings:
+            connection.require(TYPES, "tensors of text and bytes")
         out = self._out or [None] * len(layout.output_sizes)
         placement = Placement(layout, self.inputs, out, slab.segment, offset)
         for segment in placement.segments:
@@ -242,12 +249,13 @@ class PreparedRequest:
             (time.monotonic() - self.submitted_at) * 1000,
             outcome.preemptions,
             outcome.cores,
+            self.model.output_aliases,
         )
 
     def _collect(
         self, placement: Placement, outputs: tuple[Output, ...], spill: Fd | None
     ) -> tuple[Array, ...]:
-        """Read outputs that are spilled, in buffers, or not of the shapes that came last time."""
+        """Read outputs that are spilled, packed, in buffers, or of other shapes than last time."""
         arrays = []
         for index, view in enumerate(placement.views(outputs)):
             if view is None:
@@ -256,7 +264,7 @@ class PreparedRequest:
                 arrays.append(view.view() if placement.output_slots[index].strict else view.copy())
         if self._input_bytes and not self.model.static_sizes:
             self.model.remember_sizes(self._input_bytes, arrays)
-        return tuple(arrays)
+        return tuple(strings.unpack(x) if x.dtype.names else x for x in arrays)
 
     def release(self) -> None:
         """Let go of the shared memory, and of the model's lease."""
@@ -291,11 +299,9 @@ def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Pl
     model.check_open()
     given = as_buffers("inputs", model.name, model.inputs, inputs)
     out = as_buffers("outputs", model.name, model.outputs, outputs)
-    specs = model.inputs if model.outputs else describe_inputs(model.name, given)
-    shared = bind_inputs(model.endpoint, model.name, specs, given)
-    output_slots = bind_out(
-        model.endpoint, model.name, model.outputs or describe_out(out), out, shared
-    )
+    specs = model.checked_inputs if model.outputs else describe_inputs(model.name, given)
+    shared = bind_inputs(model, specs, given)
+    output_slots = bind_out(model, model.outputs or describe_out(out), out, shared)
     return Placement(
         Layout(specs, shared, output_slots, [0] * len(output_slots)), shared, output_slots, None, 0
     )
@@ -327,7 +333,8 @@ def _read_spilled(output: Output, spill: Fd | None) -> Array:
     """Read an output that did not fit its slot, from the memfd that came with the outcome."""
     if spill is None:
         raise ResourceExhaustedError("this process has no file descriptor left for the result.")
-    array, offset = np.empty(output.shape, DTYPES[output.dtype]), output.spill_offset or 0
+    array = np.empty(output.shape, strings.WIRE_DTYPES[output.dtype])
+    offset = output.spill_offset or 0
     rest = array.reshape(-1).view(np.uint8).data
     while rest:  # one read takes 2 GiB at most
         count = os.preadv(spill.number, [rest], offset)

@@ -29,7 +29,7 @@ _NAMES = "names for streams"
 class FrameQueue(Generic[JobT]):
     """Sends the waiting frame when the one before it ends, and drops frames as ``mode`` says.
 
-    Only one caller at a time may be in ``push``.
+    Only one caller at a time may be in ``push``, and checks ``origin`` first.
     """
 
     _tally: StreamTally
@@ -45,6 +45,7 @@ class FrameQueue(Generic[JobT]):
         constraints: Overrides,
     ) -> None:
         model.check_open()
+        self.origin = model.endpoint.origin
         self.mode = parse_member(DropMode, "mode", mode)
         self._constraints = model.defaults.override(**constraints)
         check_callback(callback)
@@ -70,6 +71,8 @@ class FrameQueue(Generic[JobT]):
 
     def close(self) -> list[PendingRequest]:
         """Take no more frames. Returns the last two, the older first, which may still be open."""
+        if self.origin.forked:
+            return []
         self._model.endpoint.report_streams()
         with self._lock:
             self._closed = True

@@ -80,11 +80,14 @@ class Stream(StreamHandle[Job], Closing):
 
     def push(self, *inputs: Any, tag: Any = None) -> Job:
         """Add a frame, whose plain arrays have been copied when this returns."""
+        self._frames.origin.check("stream")
         with self._pushing:
             return complete(self._frames.push(inputs, tag))
 
     def close(self) -> None:
         """Take no more frames, and wait for those that are open."""
+        if self._frames.origin.forked:  # The thread that holds the lock may be the parent's.
+            return
         with self._pushing:
             requests = self._frames.close()
         for request in requests:
@@ -105,11 +108,13 @@ class Burst(BurstHandle, Closing):
 
     def run(self, *inputs: Any) -> Result:
         """Run once and wait for the result. With no arguments it runs on what ``inputs`` holds."""
+        self._driver.origin.check("burst")
         with self._lock:
             return complete(self._driver.run(inputs))
 
     def wait(self, wait_ms: float | None = None) -> Result | None:
         """Return the result of a run that ``ring_fd`` started, or ``None`` if none came in time."""
+        self._driver.origin.check("burst")
         with self._lock:
             return complete(self._driver.wait(wait_ms))
 

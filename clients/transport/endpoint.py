@@ -18,6 +18,7 @@ import zmq
 
 from trilane.clients.memory.pool import Pool
 from trilane.clients.memory.segments import Segment, Segments, Shared
+from trilane.clients.origin import Origin
 from trilane.clients.transport import dialing
 from trilane.clients.transport.callbacks import Callbacks
 from trilane.clients.transport.connection import Connection
@@ -38,7 +39,8 @@ from trilane.runtime.text import encodable
 class Endpoint:
     """A client's lasting state: its name, its defaults, its shared memory and its ids.
 
-    It outlives its connections, of which it makes a new one whenever the daemon has restarted.
+    It outlives its connections, of which it makes a new one whenever the daemon has restarted,
+    and in a forked child.
     """
 
     def __init__(
@@ -47,7 +49,7 @@ class Endpoint:
         self.address = address
         self.name = name
         self.defaults = defaults
-        self.forked = False
+        self.origin = Origin()
         self.usable = True
         self.callbacks = Callbacks()
         self.request_ids = itertools.count(1)
@@ -55,6 +57,7 @@ class Endpoint:
         self.stream_ids = itertools.count(1)
         self.buffers: weakref.WeakKeyDictionary[object, Shared | None] = weakref.WeakKeyDictionary()
         """The memory of each of the client's buffers, or ``None`` once the buffer is closed."""
+        self.inherited_buffers: weakref.WeakSet[object] = weakref.WeakSet()
         self._segments = Segments(partial(_detach, weakref.ref(self)))
         self._daemon = daemon
         self._lock = threading.RLock()
@@ -69,16 +72,8 @@ class Endpoint:
     def __del__(self) -> None:
         self.close()
 
-    def check_not_forked(self) -> None:
-        if self.forked:
-            raise UnavailableError(
-                "this client was inherited through fork, and belongs to the parent process. "
-                "Connect again in the child."
-            )
-
     def check_usable(self) -> None:
         if not self.usable:
-            self.check_not_forked()
             raise UnavailableError("this client is closed.")
 
     def connection_and_pool(self) -> tuple[Connection, Pool]:
@@ -155,14 +150,21 @@ class Endpoint:
         self._segments.max_bytes = welcome.max_memory_bytes
         self._segments.max_count = welcome.max_segments
 
-    def disown(self) -> None:
-        """In a forked child, let go of the parent's connection and daemon without ending them."""
-        self.forked, self.usable = True, False
-        current, self._current = self._current, None
-        if current is not None:
-            current[0].disown()
+    def start_anew(self) -> None:
+        """In a forked child, let go of what is the parent's without ending it.
+
+        The next call then connects, as after a restart of the daemon. Locks are replaced, since
+        the threads that may hold them are gone.
+        """
+        self.origin.forked, self.origin = True, Origin()
+        self._lock, self.callbacks = threading.RLock(), Callbacks()
+        self.inherited_buffers.update(self.buffers)
+        self._segments = self._segments.successor()
+        if self._current is not None:
+            self._current[0].disown()
         if self._daemon is not None:
             self._daemon.disown()
+        self._current = self._daemon = None
 
 
 def _detach(reference: weakref.ref[Endpoint], segment: int) -> None:
@@ -215,10 +217,10 @@ def _close_all() -> None:
         endpoint.close()
 
 
-def _disown_all() -> None:
+def _start_all_anew() -> None:
     for endpoint in list(_endpoints):
-        endpoint.disown()
+        endpoint.start_anew()
 
 
 atexit.register(_close_all)
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_start_all_anew)

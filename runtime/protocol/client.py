@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from trilane.runtime.constraints import Priority, RequestStatus
-from trilane.runtime.errors import TrilaneError, error_from_code
+from trilane.runtime.errors import NotSupportedError, TrilaneError, error_from_code
 from trilane.runtime.text import encodable
 
 PROTOCOL_VERSION = 1
@@ -28,8 +28,11 @@ MAX_BUNDLE = 32
 _MAX_ERROR_CHARS = 8000
 
 MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
-CAPABILITIES = MAX_CORES, STREAMS, BUNDLES
+TYPES, NOTES, SCALING = "types", "notes", "scaling"
+CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
+LATER_TYPES = frozenset(("str", "bytes", "complex64", "complex128"))
+"""The types of tensor that need the capability ``TYPES``."""
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
 Shape: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
@@ -38,6 +41,14 @@ Token: TypeAlias = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKE
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
 Priorities: TypeAlias = Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
 Capabilities: TypeAlias = Annotated[tuple[Name, ...], Meta(max_length=256)]
+
+
+def lacks_types() -> NotSupportedError:
+    """Return the error for a client whose greeting does not list ``TYPES``."""
+    return NotSupportedError(
+        "the model has tensors of text, bytes or complex numbers, which a client of an older "
+        "release lacks. Install the daemon's release of Trilane for the client."
+    )
 
 
 class Record(msgspec.Struct, array_like=True, gc=False):
@@ -127,7 +138,21 @@ class ExternalFile(Record):
     size: Count
 
 
-class ConversionSpec(Record):
+class Notes(Record):
+    """What a model's file says of itself. ``defaults`` names the inputs that it gives a value."""
+
+    metadata: dict[str, str] = {}
+    defaults: tuple[str, ...] = ()
+
+
+class Scaling(Record):
+    """The model's real value is ``scale * (caller's - zero)``, for all channels or for each."""
+
+    scales: Annotated[tuple[float, ...], Meta(min_length=1)]
+    zeros: Annotated[tuple[float, ...], Meta(min_length=1)]
+
+
+class ConversionSpec(Record, omit_defaults=True):
     """The layout and type in which the caller wants a tensor. ``None`` keeps the model's.
 
     ``tensor`` is the tensor's name or its index, or ``None`` for every tensor.
@@ -138,6 +163,7 @@ class ConversionSpec(Record):
     dtype: Name | None
     quant: tuple[float, Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]] | None
     model_layout: Literal["NHWC", "NCHW"] | None
+    scaling: Scaling | None = None
 
 
 ConversionSpecs: TypeAlias = Annotated[tuple[ConversionSpec, ...], Meta(max_length=MAX_TENSORS)]
@@ -301,13 +327,17 @@ class Started(Message):
     """An embedded daemon tells its owner that it is ready. If it fails, it sends ``Disconnect``."""
 
 
-class Loaded(Message):
-    """A model is ready. One without ``outputs`` declares nothing, and takes any tensors."""
+class Loaded(Message, omit_defaults=True):
+    """A model is ready. One without ``outputs`` declares nothing, and takes any tensors.
+
+    Carries the model's ``Notes`` as msgpack in a memfd, if it ``has_notes``.
+    """
 
     model: int
     device: str
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
+    has_notes: bool = False
 
 
 class NotLoaded(Message):

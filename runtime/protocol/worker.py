@@ -91,6 +91,7 @@ class Run(Message):
     profile_runs: int
     burst: wire.BurstChannel | None
     wish: int = 1
+    takes_later_types: bool = True  # whether its client has the capability
 
 
 class RunConvoy(Message):
@@ -160,10 +161,22 @@ class Offer(Message):
     device: str
 
 
+class Noted(Message):
+    """Carries the ``Notes`` of the model whose ``Compiled`` follows, if it has any."""
+
+
+class ChannelScaling(wire.Record):
+    """A caller's ``Scaling``, with the axis of the model's tensor that it runs along, if any."""
+
+    scaling: wire.Scaling
+    axis: int | None
+
+
 class Compiled(Message):
     """The model is compiled. Carries a file that never changes, which begins with the image.
 
     ``own`` is the model's own signature, if conversions make the caller's differ from it.
+    ``scalings`` then has an entry for each input, and after those for each output.
     """
 
     key: bytes
@@ -172,6 +185,7 @@ class Compiled(Message):
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     own: tuple[tuple[Spec, ...], tuple[Spec, ...]] | None
+    scalings: tuple[ChannelScaling | None, ...] = ()
 
 
 class NotCompiled(Message):
@@ -215,7 +229,15 @@ CompileResult: TypeAlias = Compiled | NotCompiled | wire.QueryResult
 Notice: TypeAlias = Spread | Share | Interrupt | DropSegment | DropModel | TrimModel | Poll
 Command: TypeAlias = LoadModel | Trial | Run | RunConvoy | Notice
 Reply: TypeAlias = (
-    Ready | Offer | CompileResult | ModelLoaded | SegmentDropped | ModelDropped | Wish | Done
+    Ready
+    | Offer
+    | Noted
+    | CompileResult
+    | ModelLoaded
+    | SegmentDropped
+    | ModelDropped
+    | Wish
+    | Done
 )
 
 FORKS = msgspec.msgpack.Decoder(Fork)

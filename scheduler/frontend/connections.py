@@ -162,7 +162,16 @@ class ClientConnections:
         """Make a pending connection the lifeline of a new client."""
         self._check_hello(hello, peer.uid)
         status_table, limit = _map_status_table(fd), self._limits.of(peer.uid)
-        client = Client(next(self._client_ids), hello.name, hello.token, peer, status_table, limit)
+        client = Client(
+            next(self._client_ids),
+            hello.name,
+            hello.token,
+            peer,
+            status_table,
+            limit,
+            takes_later_types=messages.TYPES in hello.capabilities,
+            takes_notes=messages.NOTES in hello.capabilities,
+        )
         on_control = partial(self._broker.on_control, client)
         client.lifeline = self._promote(key, on_control, partial(self._on_leaving, client))
         self.clients[client.token] = client

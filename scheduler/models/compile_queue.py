@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trilane.runtime.constraints import Priority
-from trilane.runtime.errors import OperationFailedError
+from trilane.runtime.errors import OperationFailedError, ResourceExhaustedError
 from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.client import Failure, Load
 from trilane.runtime.protocol.worker import CompileResult, Reply, Task
@@ -82,6 +82,11 @@ class _Compiler(Child):
         queue, model = self._queue, self._compilation.model
         if isinstance(reply, messages.Ready):
             self.send(self._compilation.task, self._compilation.source)
+        elif isinstance(reply, messages.Noted) and fd is None:
+            shortage = ResourceExhaustedError("the daemon is out of file descriptors.")
+            self.on_reply(messages.NotCompiled(Failure.of(shortage)), None)
+        elif isinstance(reply, messages.Noted):
+            model.notes = fd
         elif isinstance(reply, CompileResult):
             queue.remove(model)
             queue.on_result(model, reply, fd)

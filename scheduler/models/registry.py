@@ -44,7 +44,7 @@ class ModelRegistry:
         self._queue = CompileQueue(fork_server, self._on_offer, self._on_result)
         self._ids = itertools.count(1)
         self._by_key: dict[bytes, Model] = {}
-        self._unannounced: dict[pool.Reference, tuple[Client, messages.Loaded]] = {}
+        self._unannounced: dict[pool.Reference, tuple[Client, messages.Loaded, Fd | None]] = {}
         self._install_error: TrilaneError | None = None
         check = compiler.CheckPlugins()
         self._plugin_check = self._begin(None, 0, "", check) if settings.backend else None
@@ -90,8 +90,8 @@ class ModelRegistry:
 
     def announce(self, reference: pool.Reference) -> None:
         """Tell a client that its model is loaded, once the pool has warmed it as far as it can."""
-        client, loaded = self._unannounced.pop(reference)
-        client.lifeline.send(loaded)
+        client, loaded, notes = self._unannounced.pop(reference)
+        client.lifeline.send(loaded, notes)
 
     def release(self, ref: ModelRef) -> None:
         """Free the reference once it is closed and no request uses it.
@@ -110,7 +110,7 @@ class ModelRegistry:
             del self.models[model.id]
             if model.compiled:
                 del self._by_key[model.compiled.key]
-            model.image = None
+            model.image = model.notes = None
             self._queue.remove(model)
             self._notify(pool.ModelUnloaded(model.id))
 
@@ -206,9 +206,16 @@ class ModelRegistry:
         """Have the pool warm the model, and let the requests that waited for it queue."""
         if (client := ref.client) is None:
             return
+        types = {spec.dtype for spec in (*compiled.inputs, *compiled.outputs)}
+        if types & messages.LATER_TYPES and not client.takes_later_types:
+            self._on_no_model(ref, NotCompiled(Failure.of(messages.lacks_types())), None)
+            return
         log.info("app %r loaded %r on %s", client.name, ref.name, compiled.device)
-        loaded = messages.Loaded(ref.id, compiled.device, compiled.inputs, compiled.outputs)
-        self._unannounced[client.id, ref.id] = client, loaded
+        notes = ref.model.notes if client.takes_notes else None
+        loaded = messages.Loaded(
+            ref.id, compiled.device, compiled.inputs, compiled.outputs, notes is not None
+        )
+        self._unannounced[client.id, ref.id] = client, loaded, notes
         self._notify(
             pool.WarmUpWanted((client.id, ref.id), ref.model.id, ref.warm, compiled.device)
         )

@@ -61,6 +61,7 @@ class WorkerProcess(Child):
             submit.profile_runs,
             submit.burst,
             wish * self._cpus_per_core,
+            request.client.takes_later_types,
         )
         if request.convoy:
             self._run_convoy(run, request.convoy)

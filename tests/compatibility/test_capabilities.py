@@ -16,7 +16,7 @@ from tests.support.models import X
 from tests.support.waiting import until
 from trilane import InvalidArgumentError, NotSupportedError, Priority, UnavailableError
 
-SETTINGS = devices.installing("add")
+SETTINGS = devices.installing("add", "echo")
 
 WITHOUT_CAPABILITIES = """
 import runpy
@@ -75,7 +75,7 @@ def test_a_load_has_the_highest_priority_of_its_model(daemon, priority, warm, ex
     assert [fields["priority"] for fields in sent(steps, "load")] == [expected]
 
 
-def test_a_daemon_that_would_ignore_the_cap_is_not_asked(serve, downgrade, tmp_path):
+def test_a_daemon_that_would_ignore_an_option_is_not_asked(serve, downgrade, tmp_path):
     downgrade()
     client = serve(**SETTINGS).connect()
     (large := tmp_path / "large.onnx").write_bytes(models.add(np.ones(2**22), [2**22]))
@@ -84,7 +84,13 @@ def test_a_daemon_that_would_ignore_the_cap_is_not_asked(serve, downgrade, tmp_p
             client.load(source, max_cores=1)
     with pytest.raises(NotSupportedError, match="lacks max_cores"):
         client.model("add", max_cores=1)
-    assert len(client.stats()["models"]) == 1 and client.model("add").run(X)[0][0] == 1
+    with pytest.raises(NotSupportedError, match="lacks TensorInfo's mean and std"):
+        client.load(models.add(), input_info=trilane.TensorInfo(mean=1))
+    with pytest.raises(NotSupportedError, match="lacks tensors of text and bytes"):
+        client.model("echo").run(["a"])
+    with pytest.raises(NotSupportedError, match="lacks a model's metadata"):
+        dict(client.model("add").metadata)
+    assert len(client.stats()["models"]) == 2 and client.model("add").run(X)[0][0] == 1
 
 
 def test_nor_is_one_that_takes_over_and_has_not_yet_answered(serve, downgrade, monkeypatch):

@@ -12,8 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from trilane.runtime import strings
 from trilane.runtime.errors import InvalidArgumentError, InvalidModelError, OperationFailedError
-from trilane.runtime.tensors import DTYPE_NAMES, Array, Signature, TensorSpec, fits
+from trilane.runtime.tensors import (
+    DTYPE_NAMES,
+    Array,
+    Element,
+    Signature,
+    TensorSpec,
+    fits,
+    type_name,
+)
 from trilane.workers.backends.base import Checkpoint, Executable
 
 DEVICE = "python"
@@ -24,6 +33,9 @@ class Function:
 
     The callable returns an array, a tuple or list of them, or a mapping by name. A factory may also
     return a bare callable, whose inputs then go unchecked and which gets no trial run.
+
+    Text and bytes arrive as arrays of objects. An output of them may be any array or list of
+    strings, so a list of strings is one output, where a tuple of them is several.
     """
 
     def __init__(
@@ -57,12 +69,14 @@ class PythonModel(Executable):
         given, specs = self._call(*inputs), self.signature.outputs
         if type(given) is np.ndarray:
             values: Sequence[object] = (given,)
+        elif isinstance(given, list) and _is_one_tensor(given, specs):
+            values = (given,)
         elif specs and isinstance(given, Mapping):
             values = [given[spec.name] for spec in specs]
         else:
             values = given if isinstance(given, tuple | list) else (given,)
         if not specs:
-            return list(map(_as_tensor, values))
+            return list(map(_as_undeclared, values))
         if len(values) != len(specs):
             raise OperationFailedError(
                 f"the function gave {len(values)} outputs, and declares {len(specs)}."
@@ -78,12 +92,38 @@ class PythonModel(Executable):
         gc.collect()
 
 
+def _is_one_tensor(given: list[object], specs: Sequence[TensorSpec]) -> bool:
+    """Whether a list that a function returned is a tensor of strings, and not a list of outputs."""
+    if not specs:
+        return bool(given) and all(isinstance(item, str | bytes) for item in given)
+    has_arrays = any(isinstance(item, np.ndarray) for item in given)
+    return len(specs) == 1 and specs[0].element is not None and not has_arrays
+
+
+def _as_strings(value: object, element: Element) -> Array:
+    try:
+        return strings.as_strings(value, element)
+    except ValueError as error:
+        raise OperationFailedError(
+            f"the function gave {error}, where {element.__name__} is needed."
+        ) from None
+
+
+def _as_undeclared(value: object) -> Array:
+    if type(value) is np.ndarray and value.dtype in DTYPE_NAMES:
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "STU":
+        return value  # Its type tells text from bytes even if it is empty.
+    element = strings.element_of(value)
+    return _as_strings(value, element) if element else _as_tensor(value)
+
+
 def _as_tensor(value: object) -> Array:
     array = np.asarray(value)
     if array.dtype not in DTYPE_NAMES:
         raise OperationFailedError(
             f"the function gave a {type(value).__name__} of {array.dtype}, where an array of "
-            "numbers is needed. To give outputs by name, declare them with a Function."
+            "numbers or strings is needed. To give outputs by name, declare them with a Function."
         )
     return array
 
@@ -92,11 +132,14 @@ def _as_declared(value: object, spec: TensorSpec) -> Array:
     """Check an output against its spec. One float type is converted to another."""
     if type(value) is np.ndarray and value.dtype is spec.dtype and value.shape == spec.shape:
         return value
-    array = _as_tensor(value)
-    converts = array.dtype == spec.dtype or array.dtype.kind == spec.dtype.kind == "f"
+    if spec.element:
+        array = _as_strings(value, spec.element)
+    else:
+        array = np.asarray(value) if spec.dtype.kind == "c" else _as_tensor(value)
+    converts = array.dtype == spec.dtype or array.dtype.kind == spec.dtype.kind in "fc"
     if not converts or not fits(spec.shape, array.shape):
         raise OperationFailedError(
             f"the function gave {array.dtype} of shape {array.shape} as {spec.name!r}, "
-            f"and declares {spec.dtype} of shape {spec.shape}."
+            f"and declares {type_name(spec)} of shape {spec.shape}."
         )
     return array.astype(spec.dtype, copy=False)

@@ -1,7 +1,8 @@
 """Compiled models on disk. Whatever goes wrong here costs a compilation, and nothing else.
 
-An entry is the image, the signature in msgpack, the image's length (u64), and a BLAKE3 of all that
-under the entry's key. Entries are renamed into place and never changed, so workers can map them.
+An entry is the image, the signature and the notes in msgpack, the image's length (u64), and a
+BLAKE3 of all that under the entry's key. Entries are renamed into place and never changed, so
+workers can map them.
 """
 
 from __future__ import annotations
@@ -31,15 +32,16 @@ MAX_ENTRIES = 1024
 
 _TRAILER = struct.Struct("<Q32s")
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.image(\.\w+)?")
-_SIGNATURES = msgspec.msgpack.Decoder(tuple[list[Spec], list[Spec]])
+_DESCRIPTIONS = msgspec.msgpack.Decoder(tuple[list[Spec], list[Spec], bytes])
 
 
 class Image(NamedTuple):
-    """A compiled model: the first ``size`` bytes of a file, and the model's signature."""
+    """A compiled model: the first ``size`` bytes of a file, its signature and its encoded notes."""
 
     file: Fd
     size: int
     signature: Signature
+    notes: bytes = b""
 
 
 def cache_folder(settings: Settings) -> Path:
@@ -71,12 +73,13 @@ class Cache:
             return None
         with contextlib.suppress(OSError):
             os.utime(file.number)  # Eviction goes by this time.
-        signature = signature_from_wire(*_SIGNATURES.decode(view[size : -_TRAILER.size]))
-        return Image(file, size, signature)
+        inputs, outputs, notes = _DESCRIPTIONS.decode(view[size : -_TRAILER.size])
+        return Image(file, size, signature_from_wire(inputs, outputs), notes)
 
     def store(self, key: bytes, image: Image) -> None:
         """Add an entry, unless it is larger than the whole cache. A failure is only logged."""
-        described = msgspec.msgpack.encode([list(map(to_wire, side)) for side in image.signature])
+        specs = (list(map(to_wire, side)) for side in image.signature)
+        described = msgspec.msgpack.encode([*specs, image.notes])
         parts = shm.map_frozen(image.file), described, image.size.to_bytes(8, "little")
         size = image.size + len(described) + _TRAILER.size
         if size > self._max_bytes:

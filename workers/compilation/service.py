@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import resource
 from functools import partial
@@ -25,13 +26,14 @@ from trilane.runtime.protocol.client import Failure, Load, QueryDevices, QueryRe
 from trilane.runtime.protocol.worker import Compiled, NotCompiled
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
-from trilane.runtime.tensors import DTYPE_NAMES, Signature, to_wire
+from trilane.runtime.tensors import EDGE_DTYPES, Signature, to_wire
 from trilane.workers.backends import core, function
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
 from trilane.workers.compilation import backend_choice, cache_keys
 from trilane.workers.compilation.cache import Cache, Image
+from trilane.workers.compilation.notes import encoded_notes
 from trilane.workers.conversion.signature import apply_conversions
 from trilane.workers.errors import failure_of
 
@@ -178,13 +180,17 @@ class Compiler:
                 raise ResourceExhaustedError(
                     f"it has {len(specs)} {side}, over the daemon's max_tensors of {limit}."
                 )
-        converted = (
-            *apply_conversions("input", signature.inputs, load.input_conversions),
-            *apply_conversions("output", signature.outputs, load.output_conversions),
-        )
-        inputs, own_inputs, outputs, own_outputs = (tuple(map(to_wire, s)) for s in converted)
-        own = None if (own_inputs, own_outputs) == (inputs, outputs) else (own_inputs, own_outputs)
-        return Compiled(key, device, image.size, inputs, outputs, own), image.file
+        inputs = apply_conversions("input", signature.inputs, load.input_conversions)
+        outputs = apply_conversions("output", signature.outputs, load.output_conversions)
+        callers = tuple(map(to_wire, inputs.callers)), tuple(map(to_wire, outputs.callers))
+        own = tuple(map(to_wire, inputs.own)), tuple(map(to_wire, outputs.own))
+        compiled = Compiled(key, device, image.size, *callers, None)
+        if any(scalings := inputs.scalings + outputs.scalings) or own != callers:
+            compiled.own, compiled.scalings = own, scalings
+        if image.notes:
+            with contextlib.suppress(ConnectionError):  # Sending the result will find that out.
+                self._broker.send(messages.Noted(), shm.frozen_copy("notes", image.notes))
+        return compiled, image.file
 
 
 def _refuse_if_lookup(load: Load) -> None:
@@ -208,10 +214,11 @@ def _compile(backend: Backend, source: ModelSource) -> Image:
     with shm.frozen_file("image") as (fd, file):
         signature = backend.compile(source, file)
     _check_types(signature)
-    return Image(fd, shm.sealed_size(fd), signature)
+    return Image(fd, shm.sealed_size(fd), signature, encoded_notes(source.data))
 
 
 def _check_types(signature: Signature) -> None:
     for spec in (*signature.inputs, *signature.outputs):
-        if spec.dtype not in DTYPE_NAMES and not spec.element:
-            raise NotSupportedError(f"{spec.name!r} has the unsupported type {spec.dtype}.")
+        if spec.dtype not in EDGE_DTYPES.values() and not spec.element:
+            remedy = " For strings, declare str or bytes." if spec.dtype.kind == "O" else ""
+            raise NotSupportedError(f"{spec.name!r} has the unsupported type {spec.dtype}.{remedy}")

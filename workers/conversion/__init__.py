@@ -1,4 +1,5 @@
 """Converting tensors between the layout and type that a caller wants and those of the model.
 
-The compiler uses ``signature`` and the worker ``tensors``. It imports only ``runtime``.
+The compiler uses ``signature`` and the worker ``tensors`` and ``packing``. It imports only
+``runtime``.
 """

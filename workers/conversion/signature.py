@@ -5,45 +5,109 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol.client import ConversionSpec
-from trilane.runtime.tensors import DTYPES, Quant, TensorSpec
+from trilane.runtime.protocol.client import ConversionSpec, Scaling
+from trilane.runtime.protocol.worker import ChannelScaling
+from trilane.runtime.tensors import DTYPES, Quant, TensorSpec, selectors
 
 GRANULE = 64
 TILED = ("TRIV", "TRIV2")
 """Both have shape (N, C / GRANULE, H, W, GRANULE), with C padded by the zero point."""
 
 _STORED_AS = {"qasymm8": "uint8", "qsymm16": "int16"}
+_NOT_CONVERTED = "Oc"  # the kinds of strings and of complex numbers
+_WHERE_ARE_CHANNELS = (
+    "the model does not show where its channels are. Add model_layout='NCHW' or 'NHWC'."
+)
 
 
 class _RefusedError(Exception):
     """A conversion is impossible. ``apply_conversions`` adds which tensor it was."""
 
 
+class Converted(NamedTuple):
+    """A model's inputs or outputs: as the caller sees them, its own, and the scaling between.
+
+    The model's own gain any ``model_layout`` that the caller gave.
+    """
+
+    callers: tuple[TensorSpec, ...]
+    own: tuple[TensorSpec, ...]
+    scalings: tuple[ChannelScaling | None, ...]
+
+
 def apply_conversions(
     side: str, specs: Sequence[TensorSpec], conversions: Sequence[ConversionSpec]
-) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    """Return the specs that the caller will see, and the model's own.
-
-    The model's own gain any ``model_layout`` that the caller gave. ``side`` is "input" or "output".
-    """
+) -> Converted:
+    """Work out what the caller's conversions make of a ``side``, which is "input" or "output"."""
     names, own, converted = [spec.name for spec in specs], list(specs), list(specs)
+    aliases = selectors(specs)
+    scalings: list[ChannelScaling | None] = [None] * len(specs)
     for wanted in conversions:
-        indices = [i for i, name in enumerate(names) if wanted.tensor in (None, i, name)]
-        if wanted.tensor is not None and not indices:
+        tensor = aliases.get(wanted.tensor, wanted.tensor)  # type: ignore[arg-type]
+        indices = [i for i, name in enumerate(names) if tensor in (None, i, name)]
+        if tensor is not None and not indices:
             raise InvalidArgumentError(
-                f"{side}_info has an entry for {wanted.tensor!r}, but the {side}s are {names}."
+                f"{side}_info has an entry for {tensor!r}, but the {side}s are {names}."
             )
         for index in indices:
+            if tensor is None and specs[index].dtype.kind in _NOT_CONVERTED:
+                continue
             try:
-                own[index] = _with_model_layout(specs[index], wanted)
-                converted[index] = _with_layout(_with_type(own[index], wanted), wanted.layout)
+                converted[index], own[index], scalings[index] = _convert(specs[index], wanted)
             except _RefusedError as error:
                 raise InvalidArgumentError(f"{side}_info for {names[index]!r}: {error}") from None
-    return tuple(converted), tuple(own)
+    return Converted(tuple(converted), tuple(own), tuple(scalings))
+
+
+def _convert(
+    spec: TensorSpec, wanted: ConversionSpec
+) -> tuple[TensorSpec, TensorSpec, ChannelScaling | None]:
+    """Return the caller's spec of one tensor, the model's own, and the scaling if it has one."""
+    if spec.dtype.kind in _NOT_CONVERTED and wanted != ConversionSpec(
+        wanted.tensor, None, None, None, None
+    ):
+        raise _RefusedError("a tensor of text, bytes or complex numbers is not converted.")
+    own = _with_model_layout(spec, wanted)
+    if wanted.scaling is None:
+        return _with_layout(_with_type(own, wanted), wanted.layout), own, None
+    dtype = _dtype_of(own, wanted)
+    _check_scaling(own, dtype, wanted.scaling)
+    count = len(wanted.scaling.scales)
+    axis, shape = _channel_axis(own, count) if count > 1 else None, own.shape
+    if axis is not None and shape is not None:
+        shape = tuple(count if at == axis % len(shape) else n for at, n in enumerate(shape))
+    callers = _with_layout(replace(own, shape=shape, dtype=dtype, quant=None), wanted.layout)
+    return callers, replace(own, shape=shape), ChannelScaling(wanted.scaling, axis)
+
+
+def _check_scaling(spec: TensorSpec, dtype: np.dtype, scaling: Scaling) -> None:
+    scales, zeros = scaling.scales, scaling.zeros
+    is_finite = all(map(math.isfinite, (*scales, *zeros)))
+    if len(scales) != len(zeros) or not is_finite or min(scales) <= 0:
+        raise _RefusedError("a scaling needs as many zeros as scales, all finite, scales above 0.")
+    if spec.dtype.kind != "f" and not spec.quant:
+        raise _RefusedError(f"the model has plain {spec.dtype}, which holds no fractions.")
+    if dtype.kind == "b":
+        raise _RefusedError(f"{spec.dtype} is not converted to bool.")
+
+
+def _channel_axis(spec: TensorSpec, count: int) -> int:
+    """Find the axis of so many channels: by the layout, or else as the only one of that size."""
+    sizes = spec.shape or ()
+    if spec.layout and (spec.shape is None or len(sizes) > 1):
+        axes = [1 if spec.layout == "NCHW" else -1]
+    else:
+        axes = [axis for axis, size in enumerate(sizes) if size == count]
+    if len(axes) > 1 or (not axes and (spec.shape is None or None in sizes)):
+        raise _RefusedError(_WHERE_ARE_CHANNELS)
+    if not axes or (sizes and sizes[axes[0]] not in (None, count)):
+        raise _RefusedError(f"it has figures for {count} channels, and the shape is {spec.shape}.")
+    return axes[0]
 
 
 def channels_of(image: TensorSpec) -> int | None:
@@ -71,9 +135,7 @@ def _with_layout(spec: TensorSpec, layout: str | None) -> TensorSpec:
     if spec.shape is None or len(spec.shape) != 4:
         raise _RefusedError(f"{layout} is for images of 4 axes, and it has shape {spec.shape}.")
     if spec.layout is None:
-        raise _RefusedError(
-            "the model does not show where its channels are. Add model_layout='NCHW' or 'NHWC'."
-        )
+        raise _RefusedError(_WHERE_ARE_CHANNELS)
     size = dict(zip(spec.layout, spec.shape, strict=True))
     if layout not in TILED:
         return replace(spec, layout=layout, shape=tuple(size[axis] for axis in layout))
@@ -83,11 +145,15 @@ def _with_layout(spec: TensorSpec, layout: str | None) -> TensorSpec:
     return replace(spec, layout=layout, shape=shape)
 
 
-def _with_type(spec: TensorSpec, wanted: ConversionSpec) -> TensorSpec:
+def _dtype_of(spec: TensorSpec, wanted: ConversionSpec) -> np.dtype:
     name = _STORED_AS.get(wanted.dtype or "", wanted.dtype)
     if name is not None and name not in DTYPES:
         raise _RefusedError(f"there is no type {name!r}.")
-    dtype = spec.dtype if name is None else DTYPES[name]
+    return spec.dtype if name is None else DTYPES[name]
+
+
+def _with_type(spec: TensorSpec, wanted: ConversionSpec) -> TensorSpec:
+    dtype = _dtype_of(spec, wanted)
     quant = Quant(*wanted.quant) if wanted.quant else _implied_quant(spec, wanted, dtype)
     if dtype.kind == "b" and spec.dtype != dtype:
         raise _RefusedError(f"{spec.dtype} is not converted to bool.")

@@ -3,34 +3,92 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError
+from trilane.runtime.protocol.worker import ChannelScaling
 from trilane.runtime.tensors import Array, Signature, TensorSpec
 from trilane.workers.conversion.signature import GRANULE, TILED, channels_of
 
 
 class Conversion:
-    """Converts inputs from the caller's signature to the model's, and outputs back."""
+    """Converts inputs from the caller's signature to the model's, and outputs back.
 
-    def __init__(self, caller: Signature, model: Signature) -> None:
-        self._inputs = list(zip(caller.inputs, model.inputs, strict=True))
-        self._outputs = list(zip(model.outputs, caller.outputs, strict=True))
+    ``scalings`` has an entry for each input, and after those for each output.
+    """
+
+    def __init__(
+        self, caller: Signature, model: Signature, scalings: Sequence[ChannelScaling | None]
+    ) -> None:
+        count = len(model.inputs)
+        self._inputs = list(zip(caller.inputs, model.inputs, scalings[:count], strict=True))
+        self._outputs = list(zip(model.outputs, caller.outputs, scalings[count:], strict=True))
 
     @np.errstate(all="ignore")
     def convert_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:
         given = []
-        for array, (source, target) in zip(inputs, self._inputs, strict=True):
-            array = np.asarray(_retype(_arrange(array, source, target), source, target), order="C")
+        for array, (source, target, scaling) in zip(inputs, self._inputs, strict=True):
+            array = _arrange(array, source, target)
+            if scaling:
+                array = _to_real(array, source.dtype, target.dtype, scaling)
+                source = TensorSpec(source.name, None, array.dtype)
+            array = np.asarray(_retype(array, source, target), order="C")
             array.setflags(write=False)
             given.append(array)
         return given
 
     @np.errstate(all="ignore")
     def convert_outputs(self, outputs: Sequence[Array]) -> Sequence[Array]:
-        results = zip(outputs, self._outputs, strict=True)
-        return [_arrange(_retype(array, *specs), *specs) for array, specs in results]
+        results = []
+        for array, (source, target, scaling) in zip(outputs, self._outputs, strict=True):
+            if scaling:
+                array = _from_real(array, source, target.dtype, scaling)
+            else:
+                array = _retype(array, source, target)
+            results.append(_arrange(array, source, target))
+        return results
+
+
+def _to_real(
+    array: Array, callers: np.dtype[Any], models: np.dtype[Any], scaling: ChannelScaling
+) -> Array:
+    """Scale a caller's input, which has the model's layout, in one copy of it."""
+    real = array.astype(np.result_type(np.float32, callers, models), order="C")
+    scales, zeros = _factors(scaling, real)
+    real -= zeros
+    real *= scales
+    return real
+
+
+def _from_real(
+    array: Array, spec: TensorSpec, dtype: np.dtype[Any], scaling: ChannelScaling
+) -> Array:
+    """Undo a scaling for a model's output. An integer type saturates."""
+    real = TensorSpec(spec.name, None, np.result_type(np.float32, spec.dtype, dtype))
+    array = _retype(array, spec, real)
+    scales, zeros = _factors(scaling, array)
+    stored = TensorSpec(spec.name, None, dtype, quant=None if dtype.kind == "f" else (1, 0))
+    return _retype(np.asarray(array / scales + zeros), real, stored)
+
+
+def _factors(scaling: ChannelScaling, array: Array) -> Array:
+    """Return the scales and the zeros, each shaped to broadcast against the array.
+
+    Where the channels come last they are repeated for a whole row, since numpy is ten times slower
+    with an inner loop of three elements.
+    """
+    factors = np.array([scaling.scaling.scales, scaling.scaling.zeros], array.dtype)
+    if scaling.axis is None:
+        return factors[:, 0]
+    count = factors.shape[1]
+    if array.ndim <= max(scaling.axis, 0) or array.shape[scaling.axis] != count:
+        raise InvalidDataError(f"a tensor of shape {array.shape} does not have {count} channels.")
+    later_axes = array.ndim - 1 - scaling.axis % array.ndim
+    if later_axes or array.ndim == 1:
+        return factors.reshape(2, count, *[1] * later_axes)
+    return np.repeat(factors[:, None], array.shape[-2], axis=1)
 
 
 def _retype(array: Array, source: TensorSpec, target: TensorSpec) -> Array:

@@ -8,20 +8,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from trilane.runtime.errors import InvalidDataError, OperationFailedError, ResourceExhaustedError
-from trilane.runtime.protocol.client import MAX_TENSORS, Input, Output, OutputSlot
+from trilane.runtime.errors import (
+    InvalidDataError,
+    NotSupportedError,
+    OperationFailedError,
+    ResourceExhaustedError,
+)
+from trilane.runtime.protocol.client import MAX_TENSORS, Input, Output, OutputSlot, lacks_types
 from trilane.runtime.protocol.worker import Run
+from trilane.runtime.strings import PACKED_ELEMENTS, WIRE_DTYPES, WIRE_NAMES
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
-from trilane.runtime.tensors import (
-    DTYPE_NAMES,
-    DTYPES,
-    Array,
-    Signature,
-    TensorSpec,
-    check_shape,
-    undeclared,
-)
+from trilane.runtime.tensors import Array, Signature, TensorSpec, check_shape, undeclared
 from trilane.workers.execution.segments import Imported, Segment
 
 Delivery: TypeAlias = tuple[tuple[Output, ...], Fd | None]
@@ -44,7 +42,7 @@ class IoBinding:
         self._run, self._segments, self._max_spill_bytes = run, segments, max_spill_bytes
         inputs, outputs = signature
         if not outputs:
-            types = (DTYPES.get(given.dtype, DTYPES["float32"]) for given in run.inputs)
+            types = (WIRE_DTYPES.get(given.dtype, WIRE_DTYPES["float32"]) for given in run.inputs)
             inputs = tuple(undeclared("input", *item) for item in enumerate(types))
         self._declared = () if run.profile_runs else outputs
         if len(run.inputs) != len(inputs) or len(self._declared) not in (0, len(run.outputs)):
@@ -85,7 +83,7 @@ class IoBinding:
             offset = None
             if index not in slots or not self._fits(spec, slots[index], array):
                 offset, size = size, size + shm.aligned(array.nbytes or 1)
-            outputs.append(Output(DTYPE_NAMES[spec.dtype], array.shape, offset))
+            outputs.append(Output(WIRE_NAMES[spec.dtype], array.shape, offset))
         spill = self._allocate(size) if size else None
         extra, targets = Segment(spill), []
         for index, (spec, output) in enumerate(zip(specs, outputs, strict=True)):
@@ -112,13 +110,18 @@ class IoBinding:
             raise OperationFailedError(
                 f"the backend gave outputs of {got}, and promised {promised}."
             )
+        if not PACKED_ELEMENTS.keys().isdisjoint(got):
+            if not self._run.takes_later_types:
+                raise lacks_types()
+            if self._run.burst:
+                raise NotSupportedError("a burst's outputs are buffers, which hold only numbers.")
         return specs
 
     def _input(self, spec: TensorSpec, given: Input) -> Array:
         model = self._run.name
-        if given.dtype != DTYPE_NAMES[spec.dtype] or given.offset % spec.dtype.itemsize:
+        if given.dtype != WIRE_NAMES[spec.dtype] or given.offset % spec.dtype.itemsize:
             raise InvalidDataError(
-                f"input {spec.name!r} of {model!r} needs aligned {spec.dtype}, "
+                f"input {spec.name!r} of {model!r} needs aligned {WIRE_NAMES[spec.dtype]}, "
                 f"got {given.dtype!r} at offset {given.offset}."
             )
         check_shape(model, spec, given.shape)

@@ -11,33 +11,46 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.protocol.worker import Compiled
+from trilane.runtime.strings import as_sent
 from trilane.runtime.system import pages, shm
 from trilane.runtime.system.shm import Fd
-from trilane.runtime.tensors import Array, signature_from_wire
+from trilane.runtime.tensors import Array, Signature, as_checked, signature_from_wire
 from trilane.workers.backends.base import Checkpoint, Executable
 from trilane.workers.backends.registry import Registry
+from trilane.workers.compute.workspace import check_memory
+from trilane.workers.conversion.packing import Packing
 from trilane.workers.conversion.tensors import Conversion
 from trilane.workers.execution.profiling import summarise
 
 Compute: TypeAlias = Callable[[Sequence[Array], Checkpoint], Sequence[Array]]
+_Step: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class LoadedModel:
-    """An executable with its conversions. ``run`` and ``signature`` are as the caller sees them."""
+    """An executable with its conversions. ``run`` and ``signature`` are as on the wire."""
 
     def __init__(self, registry: Registry, compiled: Compiled, file: Fd, threads: int) -> None:
         self.file = file
         self._image = image = shm.map_frozen(file)[: compiled.size]
         self.executable = registry.open(compiled.device, image, threads)
         self.interruptible = type(self.executable).interrupt is not Executable.interrupt
-        self.signature = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
+        inputs, outputs = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
+        callers = Signature(as_checked(inputs, compiled.device), outputs)
+        self.signature = Signature(*(tuple(map(as_sent, specs)) for specs in callers))
         self._compiled = compiled
-        self._conversion = None
+        self._preparations: list[_Step] = []
         self.run: Compute = self.executable.run
         if compiled.own is not None:
             self._own = signature_from_wire(*compiled.own)
-            self._conversion = Conversion(self.signature, self._own)
-            self.run = partial(_converting, self._conversion, self.executable)
+            conversion = Conversion(callers, self._own, compiled.scalings)
+            self._wrap(conversion.convert_inputs, conversion.convert_outputs)
+        if not outputs or self.signature != callers:
+            packing = Packing(callers, check_memory)
+            self._wrap(packing.unpack_inputs, packing.pack_outputs)
+
+    def _wrap(self, before: _Step, after: _Step) -> None:
+        self._preparations.insert(0, before)
+        self.run = partial(_between, before, after, self.run)
 
     def warm(self, checkpoint: Checkpoint) -> None:
         """Do a trial run. Its errors are ignored, since a real request will report them."""
@@ -58,14 +71,15 @@ class LoadedModel:
         return partial(self._profile, runs)
 
     def _profile(self, runs: int, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
-        given = self._conversion.convert_inputs(inputs) if self._conversion else inputs
-        self.executable.run(given, checkpoint)
-        timings = self.executable.profile(given, checkpoint, runs)
+        for prepare in self._preparations:
+            inputs = prepare(inputs)
+        self.executable.run(inputs, checkpoint)
+        timings = self.executable.profile(inputs, checkpoint, runs)
         profile = summarise(self._compiled.device, self._compiled.size, timings)
         return [np.frombuffer(msgspec.msgpack.encode(profile), np.uint8)]
 
 
-def _converting(
-    conversion: Conversion, executable: Executable, inputs: Sequence[Array], checkpoint: Checkpoint
+def _between(
+    before: _Step, after: _Step, compute: Compute, inputs: Sequence[Array], checkpoint: Checkpoint
 ) -> Sequence[Array]:
-    return conversion.convert_outputs(executable.run(conversion.convert_inputs(inputs), checkpoint))
+    return after(compute(before(inputs), checkpoint))

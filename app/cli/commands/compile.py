@@ -12,6 +12,7 @@ from trilane.cli.render.text import note
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.model_files import name_of
 from trilane.runtime.system.shm import format_size
+from trilane.workers.compilation.notes import encoded_notes
 from trilane.workers.compute.formats import compiled_file
 
 
@@ -22,7 +23,8 @@ def main(arguments: argparse.Namespace) -> int:
         if target.exists() and (target.samefile(file.path) or not target.is_file()):
             raise InvalidArgumentError(f"{arguments.output!r} is the model itself, or is no file.")
         _, image = file.compile()
+    notes = encoded_notes(file.data)
     with write_atomically(arguments.output) as output:
-        output.writelines([compiled_file.front(image, name_of(file.path)), image])
+        output.writelines([compiled_file.front(image, name_of(file.path), notes), image, notes])
     note(f"Wrote {arguments.output}, {format_size(target.stat().st_size)}.")
     return 0

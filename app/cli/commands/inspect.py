@@ -15,11 +15,13 @@ from trilane.runtime import npubin
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.system.shm import format_size
-from trilane.runtime.tensors import to_wire
+from trilane.runtime.tensors import Signature, to_wire
 from trilane.runtime.text import plain
+from trilane.workers.compilation.notes import read_notes
 from trilane.workers.compute.importers import listing
 
 _SPEC_KEYS = ["name", "dtype", "shape", "layout", "quant"]
+_SHOWN_CHARS = 100
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -37,10 +39,13 @@ def _describe(file: ModelFile, *, with_nodes: bool) -> dict[str, Any]:
     report: dict[str, Any] = {"format": kind, "bytes": len(file.data), "unsupported": None}
     report["operators"] = dict(Counter(node.operator for node in nodes).most_common())
     try:
-        for side, specs in file.compile()[0]._asdict().items():
-            report[side] = [msgspec.structs.asdict(to_wire(spec)) for spec in specs]
+        runs: tuple[str, Signature] | None = "core", file.compile()[0]
     except NotSupportedError as error:
-        report["unsupported"] = str(error)
+        report["unsupported"], runs = str(error), file.try_engines()
+    report["runs_on"] = runs and runs[0]
+    for side, specs in runs[1]._asdict().items() if runs else ():
+        report[side] = [msgspec.structs.asdict(to_wire(spec)) for spec in specs]
+    report["metadata"] = read_notes(file.data).metadata
     if kind == "npubin":
         container = npubin.read(file.data)
         report["header"] = container.versions | container.fields
@@ -53,14 +58,17 @@ def _describe(file: ModelFile, *, with_nodes: bool) -> dict[str, Any]:
 
 def _print_report(report: dict[str, Any]) -> None:
     print(f"{report['format']}, {format_size(report['bytes'])}")
-    print(
-        plain(f"It cannot run: {report['unsupported']}")
-        if report["unsupported"]
-        else "It runs on the core."
-    )
+    why, device = report["unsupported"], report["runs_on"]
+    print(plain(f"It cannot run: {why}") if why else "It runs on the core.")
+    if why and device:
+        print(plain(f"That holds for the core alone: the device {device!r} runs it."))
     for side in ("input", "output"):
-        rows = [[spec[key] for key in _SPEC_KEYS] for spec in report.get(f"{side}s", ())]
-        print_section([side, *_SPEC_KEYS[1:]], rows)
+        specs = report.get(f"{side}s", ())
+        keys = _SPEC_KEYS + (["aliases"] if any(spec["aliases"] for spec in specs) else [])
+        cells = (spec | {"aliases": ", ".join(spec["aliases"]) or None} for spec in specs)
+        print_section([side, *keys[1:]], [[row[key] for key in keys] for row in cells])
+    values = [(key, _abridged(value)) for key, value in report["metadata"].items()]
+    print_section(["metadata", "value"], values)
     print_section(["operator", "count"], list(report["operators"].items()))
     header = report.get("header", {})
     print_section(["header field", "value"], [(key, _in_use(header, key)) for key in header])
@@ -72,6 +80,12 @@ def _print_report(report: dict[str, Any]) -> None:
         for node in report.get("nodes", ())
     ]
     print_section(["node", "operator", "inputs", "outputs"], nodes)
+
+
+def _abridged(value: str) -> str:
+    if len(value) <= _SHOWN_CHARS:
+        return value
+    return f"{value[:_SHOWN_CHARS]}… (--json has all {len(value):,} characters)"
 
 
 def _in_use(header: dict[str, Any], key: str) -> object:

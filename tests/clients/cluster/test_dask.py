@@ -10,7 +10,8 @@ from distributed import Client, LocalCluster
 
 import trilane
 import trilane.dask
-from tests.support import models
+from tests.clients.models.test_notes import onnx_file
+from tests.support import edge_models, models
 from tests.support.models import ENDLESS, QUICK, X
 from tests.support.waiting import until
 
@@ -54,6 +55,18 @@ def stats_at(address):
 
 def pids(dask):
     return sorted(dask.run(os.getpid).values())
+
+
+def test_strings_scalars_aliases_and_metadata_cross_the_cluster(dask, folder):
+    settings = edge_models.installing("repeat")
+    settings["import_path"] = [str(settings["import_path"])]
+    settings["model"] = dict(entry.split("=") for entry in settings["model"])
+    with trilane.dask.connect(dask, f"{folder}/d", cores=1, **settings) as cluster:
+        repeat = cluster.model("repeat", timeout_ms=None)
+        assert repeat.inputs[0].element is str
+        results = repeat.map([("é\0", 2.0), {"w": np.array(["a", ""]), "count": 3}])
+        assert [result["l"].tolist() for result in results] == [["é\0é\0"], ["aaa", ""]]
+        assert cluster.load(onnx_file({"stride": "32"})).metadata == {"stride": "32"}
 
 
 def test_work_reaches_both_and_high_preempts_low_through_dask(dask, folder):

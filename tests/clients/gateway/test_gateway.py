@@ -200,7 +200,7 @@ LENGTH = {"Inference_Header_Content_Length": str(len(BINARY))}
         (request(shape=[2**60] * 9), {}, 400, "has 4 elements"),
         (request(shape=[0, 2**62, 2**62], data=[]), {}, 400, "is no FP32"),
         (request(shape=[2, 2]), {}, 400, "needs shape (4,)"),
-        (request(datatype="BYTES"), {}, 400, "none of BOOL"),
+        (request(datatype="BF16"), {}, 400, "none of BOOL"),
         (request(datatype="INT32"), {}, 400, "needs float32, got int32"),
         (request(datatype="INT32", data=[1.5] * 4), {}, 400, "has a float"),
         (request(datatype="UINT8", data=[256] * 4), {}, 400, "out of bounds"),

@@ -125,29 +125,6 @@ def test_an_embedded_daemon_ends_with_its_owner_even_if_a_forked_child_lives(fil
         assert not os.path.exists(address)
 
 
-def test_after_fork_the_child_is_told_to_connect_again_and_the_parent_is_unaffected(daemon, files):
-    code = """
-        client = trilane.connect(sys.argv[1])
-        add, work = (client.load(f"{sys.argv[2]}/{name}.onnx") for name in ("add", "work"))
-        buffer, x = client.buffer(4, "float32"), np.zeros(4)
-        add.run(x)
-        job = work.submit(np.ones(3072), [3072, 3072], priority="low", timeout_ms=None)
-        if (child := os.fork()) == 0:
-            uses = [lambda: add.run(x), lambda: add.submit(x), client.stats, job.result, job.cancel]
-            for use in [*uses, lambda: buffer.array, lambda: client.buffer(1, "int8")]:
-                try:
-                    use()
-                except trilane.UnavailableError as error:
-                    print("Connect again" in str(error), end=" ")
-            add.close(), buffer.close(), client.close()
-            print(trilane.connect(sys.argv[1]).load(f"{sys.argv[2]}/add.onnx").run(x)[0][0])
-            sys.exit()
-        os.waitpid(child, 0)
-        print(add.run(buffer)[0][0], job.cancel())
-    """
-    assert output_of(code, daemon.address, files) == "True " * 7 + "1.0\n1.0 True\n"
-
-
 def test_a_default_socket_timeout_of_the_app_changes_nothing(daemon):
     socket.setdefaulttimeout(0.001)
     try:

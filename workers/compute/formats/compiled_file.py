@@ -1,6 +1,7 @@
 """A compiled model as a file: an npubin of version 3, whose program and weights are the image.
 
-The npubin's compiler data holds the image's magic and the CRC-32 of the whole image. Its header
+The model's notes, if it has any, follow the image and count as weights. The npubin's compiler data
+holds the image's magic, the CRC-32 of the image and the notes, and the notes' length. Its header
 describes the tensors as far as it can, for other tools. Trilane reads only the image's own
 signature.
 """
@@ -19,7 +20,7 @@ from trilane.runtime.tensors import TensorSpec, static_size
 from trilane.workers.compute.formats import image as images
 from trilane.workers.compute.ir.program import Program
 
-_MARK = struct.Struct("<8sI")
+_MARK = struct.Struct("<8sIQ")
 _FOR_A_CPU = 1
 _LARGEST = 2**32 - 1
 _TYPES = {"int8": 2, "uint8": 3, "int16": 5, "uint16": 6, "int32": 7, "uint32": 8, "float32": 9}
@@ -29,11 +30,11 @@ _LAYOUTS = {"NHWC": 1, "NCHW": 2}
 _RAW = 6
 
 
-def front(image: memoryview, name: str) -> bytes:
-    """Return the bytes that go before an image to make it an npubin file."""
+def front(image: memoryview, name: str, notes: bytes = b"") -> bytes:
+    """Return the bytes that go before an image and its notes to make them an npubin file."""
     program, table_bytes = images.read_image(image), images.table_bytes(image)
     inputs, outputs = (specs[: npubin.MAX_TENSORS] for specs in program.signature)
-    sizes = [*map(static_size, (*inputs, *outputs)), len(image) - table_bytes]
+    sizes = [*map(static_size, (*inputs, *outputs)), len(image) + len(notes) - table_bytes]
     fields = {
         "name": name,
         "type": _FOR_A_CPU,
@@ -47,7 +48,7 @@ def front(image: memoryview, name: str) -> bytes:
         **_describe("input_seg", inputs, first_segment=0),
         **_describe("output_seg", outputs, first_segment=len(inputs)),
     }
-    mark = _MARK.pack(images.MAGIC, zlib.crc32(image))
+    mark = _MARK.pack(images.MAGIC, zlib.crc32(notes, zlib.crc32(image)), len(notes))
     return npubin.front(fields, mark, _profile(program), ALIGNMENT)
 
 
@@ -67,7 +68,13 @@ def image_of(file: npubin.Npubin) -> memoryview:
         raise InvalidModelError(
             "the compiled model is damaged: it fails its checksum. Compile the model again."
         )
-    return file.body
+    return file.body[: len(file.body) - len(notes_of(file))]
+
+
+def notes_of(file: npubin.Npubin) -> memoryview:
+    """Return the encoded notes in a file, which are empty unless Trilane compiled it."""
+    length = _MARK.unpack_from(file.compiler_data)[2] if is_ours(file) else 0
+    return file.body[max(len(file.body) - length, 0) :]
 
 
 def _describe(side: str, specs: Sequence[TensorSpec], first_segment: int) -> dict[str, Any]:

@@ -1,0 +1,158 @@
+"""Turning whatever a caller holds into the array for one input.
+
+Other libraries' tensors and pictures are known by their methods, so none of them is imported.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from trilane.clients.memory.placement import PIECE_ELEMENTS
+from trilane.runtime import strings
+from trilane.runtime.errors import InvalidDataError
+from trilane.runtime.protocol.client import MAX_RANK
+from trilane.runtime.tensors import Array, TensorSpec, check_shape, fits, type_name
+
+SCALARS = int, float, complex, str, bytes, np.generic
+LISTS = list, tuple, range
+
+_NUMBERS = int, float, np.integer, np.floating, np.bool_
+_FAMILY = {"f": "float", "i": "integer", "u": "integer", "b": "bool", "c": "complex"}
+
+
+class _UnsuitableError(Exception):
+    """It says what came instead of an input's type. ``as_input`` adds which input it was."""
+
+
+def as_input(model: str, spec: TensorSpec, value: Any) -> Array:
+    """Check a value against an input, and return its array, which for strings is packed.
+
+    An array of another type is not cast here, but when it is copied to shared memory. The
+    values of a large one are checked only then too, by ``copy_input``.
+    """
+    try:
+        array = strings.as_strings(value, spec.element) if spec.element else _numbers(spec, value)
+        if array.ndim > MAX_RANK:
+            raise _UnsuitableError(f"{array.ndim} axes; the limit is {MAX_RANK}")
+        if not fits(spec.shape, array.shape):
+            array = _with_implied_axes(spec, value, array)
+            check_shape(model, spec, array.shape)
+        if spec.element:
+            return strings.pack(array, spec.element)
+    except InvalidDataError:
+        raise
+    except (_UnsuitableError, ValueError) as error:
+        raise InvalidDataError(
+            f"input {spec.name!r} of {model!r} needs {type_name(spec)}, got {error}."
+        ) from None
+    if array.size <= PIECE_ELEMENTS:
+        check_range(model, spec, array)
+    return array
+
+
+def check_range(model: str, spec: TensorSpec, array: Array) -> None:
+    """Refuse integers that do not fit the input's type."""
+    if spec.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, spec.dtype):
+        low, high, limits = int(array.min()), int(array.max()), np.iinfo(spec.dtype)
+        if low < limits.min or high > limits.max:
+            raise InvalidDataError(
+                f"input {spec.name!r} of {model!r} needs {spec.dtype}, "
+                f"got {array.dtype} values from {low} to {high}, which do not fit."
+            )
+
+
+def check_array(model: str, spec: TensorSpec, array: Array) -> None:
+    """Raise what a request would raise for this array as that input."""
+    check_range(model, spec, as_input(model, spec, array))
+
+
+def is_picture(value: object) -> bool:
+    """Whether this is an image of PIL's."""
+    return hasattr(value, "getbands")
+
+
+def view(value: Any) -> Array:
+    """Return a value as an array, without a copy where its library allows that."""
+    try:
+        array = np.asarray(value)
+    except Exception:
+        if hasattr(value, "detach"):  # A torch tensor that has a gradient, say, or is bfloat16.
+            tensor = value.float() if "bfloat" in str(value.dtype) else value
+            return np.asarray(tensor.numpy(force=True))
+        if isinstance(value, list | tuple) and any(hasattr(item, "detach") for item in value):
+            return np.array([view(item) for item in value])
+        raise
+    if array.dtype.kind == "O" and not array.ndim:
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value)
+        if hasattr(value, "numpy"):
+            return np.asarray(value.numpy())
+    return array
+
+
+def _numbers(spec: TensorSpec, value: Any) -> Array:
+    """Return an array that is safe to cast: floats for floats, and integers for integers."""
+    try:
+        array = view(memoryview(value) if type(value) is bytes else value)
+    except Exception as error:  # Other libraries' tensors raise what they like.
+        raise _UnsuitableError(
+            f"a {type(value).__name__} that is none of the things that numpy can view: {error}"
+        ) from None
+    family = _FAMILY.get(array.dtype.kind)
+    if family == _FAMILY[spec.dtype.kind]:
+        return array
+    if not array.size:
+        return np.empty(array.shape, spec.dtype)
+    is_real = array.dtype.kind in "fiub" or all(isinstance(x, _NUMBERS) for x in array.flat)
+    if is_real and _is_written_out(value):
+        return _by_value(value, array, spec.dtype)
+    if family is None:
+        got = array.dtype if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+        raise _UnsuitableError(f"{got}, which does not hold numbers of such a type")
+    raise _UnsuitableError(
+        f"{array.dtype}. An array is not converted to another kind of number, since the model may "
+        f"expect it scaled. Convert it with array.astype({spec.dtype.name!r}), or describe it to "
+        "load with input_info"
+    )
+
+
+def _is_written_out(value: object) -> bool:
+    """Whether this is a number or a list of them, whose type the caller never chose."""
+    while isinstance(value, LISTS):  # It has been made an array, so it ends, and is not empty.
+        value = value[0]
+    return isinstance(value, _NUMBERS)
+
+
+def _by_value(value: Any, inferred: Array, dtype: np.dtype[Any]) -> Array:
+    """Convert numbers to any type. A float type rounds them, and the others must hold them."""
+    with contextlib.suppress(ValueError, OverflowError), np.errstate(all="ignore"):
+        array = np.array(value, dtype)
+        if dtype.kind in "fc" or (array == inferred).all():
+            return array
+    misfit = next((x for x in inferred.reshape(-1).tolist() if not _holds(dtype, x)), value)
+    raise _UnsuitableError(f"the number {misfit!r:.100}, which that type cannot hold")
+
+
+def _holds(dtype: np.dtype[Any], number: float) -> bool:
+    try:
+        return bool(np.array(number, dtype).item() == number)
+    except (ValueError, OverflowError):
+        return False
+
+
+def _with_implied_axes(spec: TensorSpec, value: object, array: Array) -> Array:
+    """Give a scalar or a picture the axes of size 1 that it cannot have by itself.
+
+    For an input that is a scalar, one element may have any axes.
+    """
+    shapes: list[tuple[int, ...]] = []
+    if isinstance(value, SCALARS) or spec.shape == ():
+        shapes = [(1,) * len(spec.shape or ())] if array.size == 1 else []
+    elif is_picture(value):
+        shapes = [(1, *array.shape)]
+        if array.ndim == 2:  # It is grey, and so has one channel.
+            shapes += (*array.shape, 1), (1, *array.shape, 1), (1, 1, *array.shape)
+    return array.reshape(next((s for s in shapes if fits(spec.shape, s)), array.shape))

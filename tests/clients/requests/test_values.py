@@ -1,0 +1,161 @@
+"""Inputs as people have them, with onnxruntime as the judge of what is acceptable."""
+
+import array
+import ctypes
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+from PIL import Image
+
+from tests.support import models
+from trilane import InvalidDataError, TensorInfo
+
+
+def identity(dtype, shape):
+    tensors = ([models.tensor(name, dtype, shape)] for name in "xy")
+    return models.build([helper.make_node("Identity", ["x"], ["y"])], *tensors)
+
+
+def engine(source, **inputs):
+    return onnxruntime.InferenceSession(source).run(None, inputs)[0]
+
+
+@pytest.fixture(scope="module")
+def mirror(shared_daemon):
+    with shared_daemon.connect() as client:
+        loaded = {}
+
+        def load(dtype, shape=(None, None), device="core"):
+            if (key := (dtype, shape, device)) not in loaded:
+                loaded[key] = client.load(identity(dtype, shape), device=device, timeout_ms=None)
+            return loaded[key]
+
+        yield load
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("float32", [[5, 1, 2, 3]]),
+        ("float32", [[True, False]]),
+        ("float32", [[2**70, np.int8(3)]]),
+        ("int64", [[2.0, 2**53 + 1, True]]),
+        ("uint64", [[2**64 - 1, 1]]),
+        ("bool", [[0, 1, 1.0]]),
+    ],
+)
+def test_a_list_converts_by_its_values_as_in_the_engine(mirror, dtype, value):
+    expected = engine(identity(dtype, (None, None)), x=value)
+    np.testing.assert_array_equal(mirror(dtype).run(value)[0], expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "complaint"),
+    [
+        ("int64", [[1, 1.5]], "the number 1.5, which that type cannot hold"),
+        ("int64", [[float("nan")]], "the number nan"),
+        ("int64", [[1, 2**70]], f"the number {2**70}"),
+        ("uint64", [[np.float64(-1)]], "the number -1.0"),
+        ("bool", [[0, 2]], "the number 2"),
+        ("float32", [[1, None]], "does not hold numbers"),
+        ("float32", [["1.5"]], "does not hold numbers"),
+        ("float32", np.array([[5, 1]]), "int64. An array is not converted .* scaled"),
+        ("float32", [np.array([5, 1], np.uint8)], "uint8. An array is not converted"),
+        ("float32", Image.new("L", (2, 2)), "uint8.*input_info"),
+    ],
+)
+def test_what_would_lose_or_change_its_meaning_is_refused(mirror, dtype, value, complaint):
+    with pytest.raises(InvalidDataError, match=f"needs {dtype}, got .*{complaint}"):
+        mirror(dtype).run(value)
+
+
+GRID = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+class WithInterface:
+    __array_interface__ = GRID.__array_interface__
+
+
+class WithDlpack:
+    __dlpack__, __dlpack_device__ = GRID.__dlpack__, GRID.__dlpack_device__
+
+
+class WithGradient:
+    """It refuses numpy as a torch tensor with ``requires_grad`` does."""
+
+    dtype = "torch.float32"
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, *_, **__):
+        raise RuntimeError("Can't call numpy() on Tensor that requires grad.")
+
+    def detach(self):
+        return self.values
+
+    def numpy(self, *, force=False):
+        return self.values if force else self.__array__()
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        WithInterface(),
+        WithDlpack(),
+        WithGradient(GRID),
+        [WithGradient(row) for row in GRID],
+        onnxruntime.OrtValue.ortvalue_from_numpy(GRID),
+        (ctypes.c_float * 3 * 2).from_buffer(GRID),
+        [array.array("d", row) for row in GRID],
+        (range(3), range(3, 6)),
+    ],
+)
+def test_whatever_numpy_can_view_will_do(mirror, value):
+    np.testing.assert_array_equal(mirror("float32").run(value)[0], GRID, strict=True)
+
+
+def test_bytes_are_numbers_for_an_input_of_numbers(mirror):
+    assert mirror("uint8", (None,)).run(b"\0\xff")[0].tolist() == [0, 255]
+
+
+def test_a_scalar_gets_the_axes_that_it_needs(mirror):
+    assert mirror("float32").run(5)[0].tolist() == [[5.0]]
+    for value in (5, np.int8(5), [5], np.float32([[5]])):
+        assert mirror("float32", ()).run(value)[0].tolist() == 5.0
+    with pytest.raises(InvalidDataError, match=r"needs shape \(\), got \(2,\)"):
+        mirror("float32", ()).run([1, 2])
+
+
+def test_onnxruntime_gets_any_shape_for_a_scalar_as_it_does_bare(mirror):
+    for value in (GRID, GRID[0, :1], np.array(1, np.float32)):
+        (answer,) = mirror("float32", (), "onnxruntime").run(value)
+        np.testing.assert_array_equal(answer, engine(identity("float32", ()), x=value), strict=True)
+
+
+def test_a_picture_gets_its_batch_axis_and_a_grey_one_its_channel(client, mirror):
+    pixels = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
+    picture, model = Image.fromarray(pixels), mirror("uint8", (None, 2, 4, None))
+    for value in (picture, [picture]):
+        np.testing.assert_array_equal(model.run(value)[0], pixels[None])
+    np.testing.assert_array_equal(model.run(picture.getchannel(0))[0], pixels[None, ..., :1])
+    info = TensorInfo(layout="NHWC", model_layout="NCHW", dtype="uint8", std=255)
+    scaled = client.load(identity("float32", (1, 3, 2, 4)), input_info=info).run(picture)[0]
+    np.testing.assert_allclose(scaled[0], pixels.transpose(2, 0, 1) / 255, rtol=1e-6)
+
+
+@pytest.mark.parametrize("device", ["core", "onnxruntime"])
+def test_overriding_a_default_is_refused_with_the_reason(client, device):
+    x, bias, y = (models.tensor(name, "float32", [4]) for name in ("x", "bias", "y"))
+    add = helper.make_node("Add", ["x", "bias"], ["y"])
+    model = client.load(models.build([add], [x, bias], [y], bias=models.X), device=device)
+    assert model.run({"x": models.X, "bias": None})[0].tolist() == [0, 2, 4, 6]
+    for inputs in ([{"x": models.X, "bias": models.X}], [models.X, models.X]):
+        with pytest.raises(
+            InvalidDataError, match=r"'bias' cannot be overridden, since .*constant"
+        ):
+            model.run(*inputs)
+    with pytest.raises(InvalidDataError, match=r"'bais' is unknown\.$"):
+        model.run({"x": models.X, "bais": models.X})
