@@ -15,6 +15,7 @@ import numpy as np
 from trilane.workers.compute.ir.graph import IrGraph
 from trilane.workers.compute.ir.lower import signature_of
 from trilane.workers.compute.passes import (
+    attention,
     decompose,
     duplicates,
     layout,
@@ -24,12 +25,19 @@ from trilane.workers.compute.passes import (
 )
 from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
 
-_PASSES: list[list[Rule]] = [
-    [simplify.drop_identity, simplify.fold_constants, simplify.fix_reshape, simplify.fix_clip],
-    [patterns.fuse_patterns, decompose.decompose_composite],
+_FIRST_PASS: list[Rule] = [
+    simplify.drop_identity,
+    simplify.fold_constants,
+    attention.transpose_stack,
+    simplify.fix_reshape,
+    simplify.fix_clip,
+]
+_LATER_PASSES: list[list[Rule]] = [
+    [patterns.fuse_patterns, attention.fuse_attention, decompose.decompose_composite],
     [simplify.fold_constants, *duplicates.RULES],
     [
         simplify.fold_constants,
+        attention.share_heads,
         layout.merge_transposes,
         layout.sink_past_elementwise,
         layout.sink_past_listed_axes,
@@ -37,19 +45,25 @@ _PASSES: list[list[Rule]] = [
         layout.sink_past_reshape,
         layout.sink_past_normalisation,
     ],
-    [simplify.fold_constants, weights.use_linear, weights.fuse_scale_or_shift],
+    [
+        simplify.drop_identity,
+        simplify.fold_constants,
+        attention.read_cache_in_place,
+        weights.use_linear,
+        weights.fuse_scale_or_shift,
+    ],
 ]
 
 
 def optimise(graph: IrGraph) -> IrGraph:
     """Run every pass. The signature is fixed after the first, which may tell more about shapes."""
     refined = refine_shapes(graph)
-    return rewrite_graph(replace(refined, signature=signature_of(refined)), _PASSES[1:])
+    return rewrite_graph(replace(refined, signature=signature_of(refined)), _LATER_PASSES)
 
 
 def refine_shapes(graph: IrGraph) -> IrGraph:
     """Run only the first pass, whose folding can tell more about the shapes of the outputs."""
-    return rewrite_graph(graph, _PASSES[:1])
+    return rewrite_graph(graph, [_FIRST_PASS])
 
 
 @np.errstate(all="ignore")

@@ -11,7 +11,10 @@ from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_na
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Div, Mul, Sqrt, Sub
-from trilane.workers.compute.ops.arithmetic.normalisation import LayerNormalization
+from trilane.workers.compute.ops.arithmetic.normalisation import (
+    LayerNormalization,
+    RMSNormalization,
+)
 from trilane.workers.compute.ops.arithmetic.reductions import ReduceMean
 from trilane.workers.compute.ops.base import FLOATS
 from trilane.workers.compute.ops.structure.views import Flatten, Reshape
@@ -60,20 +63,30 @@ def _batch_normalization(node: SourceNode) -> Value:
     return node.emit(Cast(str(x.dtype)), node.emit(Add(), scaled, bias))
 
 
-@translates("LayerNormalization")
+@translates("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _layer_normalization(node: SourceNode) -> Sequence[Value]:
-    op, x = node.operator(), node.input(0)
+    centres = node.op_type == "LayerNormalization"
+    if len(node.inputs) > 2 + centres:
+        raise OperandError(f"cannot take {len(node.inputs)} inputs")
+    if node.output_count == 1:  # No type for the statistics is more exact than the core's.
+        node.attributes.pop("stash_type", None)
+    op, x = node.operator(LayerNormalization if centres else RMSNormalization), node.input(0)
     assert isinstance(op, LayerNormalization)
-    result = node.emit(op, *node.inputs)
-    if node.output_count == 1:
-        return [result]
+    result = node.emit(op, x, *(y and node.cast(y, x.dtype) for y in node.inputs[1:]))
+    if node.op_type == "SimplifiedLayerNormalization":
+        result = node.cast(result, node.input(1).dtype)
+    return [result, *statistics(node, op, x)[not centres :]] if node.output_count > 1 else [result]
+
+
+def statistics(node: SourceNode, op: LayerNormalization, x: Value) -> list[Value]:
+    """Emit the mean that a normalisation subtracts, and the factor by which it then multiplies."""
     axes = constant(range(resolve_axis(op.axis, rank_of(x)), rank_of(x)), np.int64)
     x = node.emit(Cast("float32"), x)
     mean = node.emit(ReduceMean(), x, axes)
-    centred = node.emit(Sub(), x, mean)
+    centred = node.emit(Sub(), x, mean) if op.centres else x
     variance = node.emit(ReduceMean(), node.emit(Mul(), centred, centred), axes)
     deviation = node.emit(Sqrt(), node.emit(Add(), variance, constant(op.epsilon, np.float32)))
-    return [result, mean, node.emit(Div(), constant(1, np.float32), deviation)]
+    return [mean, node.emit(Div(), constant(1, np.float32), deviation)]
 
 
 @translates("InstanceNormalization", "GroupNormalization")

@@ -228,9 +228,9 @@ def log_softmax(line: _Line, formula: Formula) -> None:
 
 
 @_line_kernel
-def normalise(line: _Line, formula: Formula) -> None:
+def normalise(line: _Line, centres: bool, formula: Formula) -> None:
     size = argument("size").to(FLOAT)
-    mean = line.sum(line.__getitem__) / size
+    mean = line.sum(line.__getitem__) / size if centres else 0
     variance = line.sum(lambda span: (gap := line[span] - mean) * gap) / size
     scale = 1 / (variance + argument("epsilon", FLOAT)).apply("sqrt")
     line.store(formula, lambda span: (line[span] - mean) * scale)

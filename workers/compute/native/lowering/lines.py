@@ -22,6 +22,7 @@ from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.arithmetic.normalisation import (
     LayerNormalization,
     LogSoftmax,
+    RMSNormalization,
     Softmax,
 )
 from trilane.workers.compute.ops.arithmetic.ranking import ArgMax, ArgMin
@@ -94,12 +95,14 @@ def _softmax(draft: StepDraft) -> StepSpec:
 
 
 @lowers(
-    [LayerNormalization], lambda n: _reads_floats(n) and is_bare_normalisation(n), _columns_if_last
+    [LayerNormalization, RMSNormalization],
+    lambda n: _reads_floats(n) and is_bare_normalisation(n),
+    _columns_if_last,
 )
 def _normalisation(draft: StepDraft) -> StepSpec:
     lines, _, fields = _lines(draft)
-    fields |= {"kernel": draft.number(kernels.normalise(lines, draft.formula)), "cost": 8}
-    return StepSpec(Rescaling, fields)
+    kernel = draft.number(kernels.normalise(lines, draft.op.centres, draft.formula))
+    return StepSpec(Rescaling, fields | {"kernel": kernel, "cost": 8})
 
 
 @lowers([ArgMax, ArgMin], _reads_floats_or_bytes, "plain")

@@ -267,7 +267,8 @@ def _matrices(draft: StepDraft) -> StepSpec:
 
 @lowers([FusedAttention], is_float, "plain")
 def _attention(draft: StepDraft) -> StepSpec:
-    depth, (_, keys, _, width), target = draft.shape(0)[3], draft.shape(2), draft.target
+    depth, width, target = draft.shape(0)[3], draft.shape(2)[3], draft.target
+    keys = draft.shape(2)[1 + draft.op.heads_first[1]]
     rows = lines.Lines(FLOAT, True, draft.extent("size", keys), 4)
     fields = {
         "scoring": tile_product(draft, choose_tile(target, keys, depth), keys, PLAIN),

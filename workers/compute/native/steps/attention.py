@@ -36,13 +36,15 @@ class Attention(Native, kw_only=True):
         v: Array,
         mask: Array | None,
     ) -> None:
-        (batch, queries, heads, width), keys, depth = out.shape, v.shape[1], q.shape[3]
+        k, v = self.head.by_head(k, v)
+        (batch, queries, heads, width), keys, depth = out.shape, v.shape[2], q.shape[3]
         q = spread(q, (batch, queries, heads, depth)).swapaxes(1, 2)
-        k = spread(k, (len(k), keys, *k.shape[2:])).transpose(0, 2, 3, 1)
+        k = spread(k, (*k.shape[:2], keys, depth)).swapaxes(2, 3)
         with table.shared((k.nbytes + v.nbytes) // 2):
             k = self.scoring.pack(table, k, self.transposers)
-            v = self.blending.pack(table, v.swapaxes(1, 2))
-        k, v = (spread(x, (batch, heads, *x.shape[2:])) for x in (k, v))
+            v = self.blending.pack(table, v)
+        groups = max(k.shape[1], v.shape[1])
+        k, v = (spread(x, (batch, groups, *x.shape[2:])) for x in (k, v))
         if mask is not None:
             if mask.shape[-1:] != (keys,):
                 mask = dense_copy(table, spread(mask, (*mask.shape[:-1], keys)))
@@ -53,8 +55,8 @@ class Attention(Native, kw_only=True):
         each = self.scoring.cycles(tile, depth, keys) + self.blending.cycles(tile, keys, width)
         each = each // tile + 2 * (keys + 32)
 
-        def attend(item: int, head: int, row: int, rows: int, scores: int) -> None:
-            keyed, valued = (address_of(x) + offset((item, head), x.strides) for x in (k, v))
+        def attend(item: int, group: int, head: int, row: int, rows: int, scores: int) -> None:
+            keyed, valued = (address_of(x) + offset((item, group), x.strides) for x in (k, v))
             asking, shape = (
                 address_of(q) + offset((item, head, row), q.strides),
                 (rows, depth, keys),
@@ -85,7 +87,8 @@ class Attention(Native, kw_only=True):
             most = min(most, max(limit // each, 2 * tile)) if is_short else most
             most = even_size(queries, most, tile)
             scores = table.private(FLOAT, most, step)
-            for (item, head), _ in table.tiles((batch, heads), 1):
+            members = heads // groups
+            for (item, group, member), _ in table.tiles((batch, groups, members), 1):
                 for row, rows in table.blocks(queries, most):
                     with table.task():
-                        attend(item, head, row, rows, scores)
+                        attend(item, group, group * members + member, row, rows, scores)

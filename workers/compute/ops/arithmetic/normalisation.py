@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -90,6 +90,8 @@ class LayerNormalization(Operator):
 
     operands = (Operand("x"), Operand("scale"), Operand("bias", optional=True))
     types = WIDE_FLOATS
+    centres: ClassVar[bool] = True
+    """Whether it first subtracts the mean."""
 
     def shape(self, x: TensorMeta, scale: TensorMeta, bias: TensorMeta | None) -> Shape:
         resolve_axis(self.axis, x.rank)
@@ -99,8 +101,13 @@ class LayerNormalization(Operator):
 
     def run(self, work: Workspace, out: Array, x: Array, scale: Array, bias: Array | None) -> None:
         axes = tuple(range(self.axis % x.ndim, x.ndim))
-        np.subtract(x, x.mean(axes, keepdims=True), out)
+        np.subtract(x, x.mean(axes, keepdims=True) if self.centres else 0, out)
         out /= np.sqrt(np.square(out).mean(axes, keepdims=True) + self.epsilon)
         out *= scale
         if bias is not None:
             out += bias
+
+
+@register
+class RMSNormalization(LayerNormalization):
+    centres = False

@@ -1,14 +1,25 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, and its cache of keys and values."""
 
 from __future__ import annotations
 
+from typing import Annotated
+
 import numpy as np
+from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.normalisation import Softmax
-from trilane.workers.compute.ops.base import WIDE_FLOATS, Operand, Operator, register
+from trilane.workers.compute.ops.base import INDICES, WIDE_FLOATS, Operand, Operator, register
 from trilane.workers.compute.ops.layers.matmul import MatMul
-from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, broadcast
+from trilane.workers.compute.shapes import (
+    OperandError,
+    Shape,
+    TensorMeta,
+    broadcast,
+    check_same,
+    differ,
+    with_dim,
+)
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -23,6 +34,10 @@ class FusedAttention(Operator):
     scale: float = 1.0
     nan_to_zero: bool = False
     """Whether a query whose keys are all masked gives zeros, as it does in PyTorch."""
+    repeats: Annotated[int, Meta(ge=1)] | None = 1
+    """How many neighbouring heads share each of k and v. ``None`` means as many as q needs."""
+    heads_first: tuple[bool, bool] = (False, False)
+    """Whether k, and whether v, is (batch, head, position, feature) instead, as a cache is."""
 
     operands = (Operand("q"), Operand("k"), Operand("v"), Operand("mask", optional=True))
     types = WIDE_FLOATS
@@ -32,23 +47,88 @@ class FusedAttention(Operator):
     def shape(self, q: TensorMeta, k: TensorMeta, v: TensorMeta, mask: TensorMeta | None) -> Shape:
         if {q.rank, k.rank, v.rank} != {4} or (mask and mask.rank > 4):
             raise OperandError("needs operands of rank 4")
-        scores = MatMul().shape(_permuted(q, 0, 2, 1, 3), _permuted(k, 0, 2, 3, 1))
+        k, v = (
+            x if first else _permuted(x, 0, 2, 1, 3)
+            for x, first in zip((k, v), self.heads_first, strict=True)
+        )
+        k, v = self._repeated(q, k, v)
+        scores = MatMul().shape(_permuted(q, 0, 2, 1, 3), _permuted(k, 0, 1, 3, 2))
         scores = broadcast(scores, mask.shape) if mask else scores
-        result = MatMul().shape(TensorMeta(scores), _permuted(v, 0, 2, 1, 3))
+        result = MatMul().shape(TensorMeta(scores), v)
         return _permuted(TensorMeta(result), 0, 2, 1, 3).shape
+
+    def _repeated(self, q: TensorMeta, k: TensorMeta, v: TensorMeta) -> list[TensorMeta]:
+        if self.repeats == 1:
+            return [k, v]
+        heads, shared = q.shape[2], k.shape[1]
+        if self.repeats:
+            heads = shared * self.repeats
+        if not shared or differ(shared, v.shape[1]) or differ(heads // shared * shared, heads):
+            raise OperandError(f"cannot share {shared} keys and {v.shape[1]} values among {heads}")
+        return [TensorMeta(with_dim(x.shape, 1, heads)) for x in (k, v)]
+
+    def by_head(self, k: Array, v: Array) -> list[Array]:
+        """View k and v as (batch, head, position, feature)."""
+        pairs = zip((k, v), self.heads_first, strict=True)
+        return [x if first else x.swapaxes(1, 2) for x, first in pairs]
 
     def run(
         self, work: Workspace, out: Array, q: Array, k: Array, v: Array, mask: Array | None
     ) -> None:
-        scores = q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1) * self.scale
+        k, v = (x.repeat(out.shape[2] // x.shape[1], 1) for x in self.by_head(k, v))
+        scores = q.swapaxes(1, 2) @ k.swapaxes(2, 3) * self.scale
         work.checkpoint()
         scores = scores if mask is None else scores + mask
         if scores.size:
             Softmax().run(work, scores, scores)
         if self.nan_to_zero:
             scores[np.isnan(scores)] = 0
-        out[...] = (scores @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+        out[...] = (scores @ v).swapaxes(1, 2)
 
 
 def _permuted(x: TensorMeta, *order: int) -> TensorMeta:
     return TensorMeta(tuple(x.shape[axis] for axis in order))
+
+
+@register
+class ExtendCache(Operator):
+    """Gives each item's first ``kept`` positions of the past, then its new ones, and then zeros.
+
+    The tensors are (batch, head, position, feature). The result has ``length`` positions, or as
+    many as the past if that has more.
+    """
+
+    operands = (
+        Operand("past", optional=True),
+        Operand("new"),
+        Operand("kept", INDICES),
+        Operand("length", INDICES, decides_shape=True),
+    )
+    types = WIDE_FLOATS
+    in_onnx = False
+
+    def shape(
+        self, past: TensorMeta | None, new: TensorMeta, kept: TensorMeta, length: TensorMeta
+    ) -> Shape:
+        if new.rank != 4 or (past and past.rank != 4):
+            raise OperandError("needs keys and values of rank 4")
+        have, wanted = past.shape[2] if past else 0, length.number()
+        check_same(with_dim((past or new).shape, 2, 0), with_dim(new.shape, 2, 0), "cache")
+        check_same(kept.shape, new.shape[:1], "list of lengths")
+        known = isinstance(have, int) and isinstance(wanted, int)
+        return with_dim(new.shape, 2, max(have, wanted) if known else have + wanted)
+
+    def run(
+        self, work: Workspace, out: Array, past: Array | None, new: Array, kept: Array, _: Array
+    ) -> None:
+        past, count = new[:, :, :0] if past is None else past, new.shape[2]
+        for item, start in enumerate(kept.tolist()):
+            work.checkpoint()
+            if not 0 <= start <= min(past.shape[2], out.shape[2] - count):
+                raise OperandError(
+                    f"cannot put {count} positions after {start}, in a cache of {past.shape[2]} "
+                    f"that grows to {out.shape[2]}"
+                )
+            out[item, :, :start] = past[item, :, :start]
+            out[item, :, start : start + count] = new[item]
+            out[item, :, start + count :] = 0
