@@ -58,6 +58,7 @@ class Builder:
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.tensors)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(x, 1) for x in {node.domain for node in self.nodes} - {""}]
         return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
     def build(self, *outputs):

@@ -21,10 +21,10 @@ from trilane.workers.compute.ops.arithmetic.normalisation import Softmax
 from trilane.workers.compute.ops.arithmetic.sequences import Range
 from trilane.workers.compute.ops.layers.attention import FusedAttention
 from trilane.workers.compute.ops.layers.matmul import MatMul
-from trilane.workers.compute.ops.structure.movement import Concat, Expand, Shape
+from trilane.workers.compute.ops.structure.movement import Concat, Expand, Shape, Transpose
 from trilane.workers.compute.ops.structure.padding import Pad
 from trilane.workers.compute.ops.structure.views import Reshape
-from trilane.workers.compute.shapes import OperandError
+from trilane.workers.compute.shapes import OperandError, Unknown, differ
 
 
 def in_float32(translator: Translator) -> Translator:
@@ -55,12 +55,15 @@ def positions(node: SourceNode, x: Value, axis: int) -> Value:
 
 def swap(node: SourceNode, x: Value) -> Value:
     """Swap the heads and the positions."""
+    if x.node and x.node.op == Transpose((0, 2, 1, 3)) and (original := x.node.inputs[0]):
+        return original
     return node.transpose(x, 0, 2, 1, 3)
 
 
-def split_heads(node: SourceNode, x: Value, heads: int | None) -> Value:
+def split_heads(node: SourceNode, x: Value, heads: int) -> Value:
     """Turn (batch, position, hidden) into (batch, head, position, feature)."""
-    if not heads or heads < 0 or x.rank not in (3, None):
+    hidden = x.shape[-1] if x.shape else Unknown()
+    if heads < 1 or x.rank not in (3, None) or differ(hidden // heads * heads, hidden):
         raise OperandError(f"cannot divide shape {x.shape} into {heads} heads")
     return swap(node, node.reshape(x, 0, 0, heads, -1))
 

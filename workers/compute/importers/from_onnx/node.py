@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -23,6 +23,12 @@ from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.base import FLOATS, OPERATORS, Operator
 from trilane.workers.compute.ops.custom import full_name
 from trilane.workers.compute.shapes import OperandError
+
+_Struct = TypeVar("_Struct", bound=msgspec.Struct)
+
+
+class Options(msgspec.Struct, forbid_unknown_fields=True):
+    """The attributes of an operator that the specification does not describe."""
 
 
 class RefusedWithinError(Exception):
@@ -71,9 +77,13 @@ class SourceNode(Emitter):
 
     def operator(self, kind: type[Operator] | None = None) -> Operator:
         """Make an operator, by default that of the same name, from all the remaining attributes."""
+        return self.options(kind or OPERATORS[self.op_type])
+
+    def options(self, kind: type[_Struct]) -> _Struct:
+        """Consume all the remaining attributes, as the fields of a struct that checks them."""
         attributes, self.attributes = self.attributes, {}
         try:
-            return msgspec.convert(attributes, kind or OPERATORS[self.op_type])
+            return msgspec.convert(attributes, kind)
         except msgspec.ValidationError as error:
             raise NotSupportedError(f"attributes: {error}".replace("$.", "")) from None
 

@@ -15,9 +15,11 @@ from trilane.workers.compute.shapes import (
     OperandError,
     Shape,
     TensorMeta,
+    Unknown,
     broadcast,
     check_same,
     differ,
+    is_static,
     with_dim,
 )
 from trilane.workers.compute.workspace import Workspace
@@ -115,8 +117,8 @@ class ExtendCache(Operator):
         have, wanted = past.shape[2] if past else 0, length.number()
         check_same(with_dim((past or new).shape, 2, 0), with_dim(new.shape, 2, 0), "cache")
         check_same(kept.shape, new.shape[:1], "list of lengths")
-        known = isinstance(have, int) and isinstance(wanted, int)
-        return with_dim(new.shape, 2, max(have, wanted) if known else have + wanted)
+        sizes = have, wanted
+        return with_dim(new.shape, 2, max(sizes) if is_static(sizes) else Unknown())
 
     def run(
         self, work: Workspace, out: Array, past: Array | None, new: Array, kept: Array, _: Array
