@@ -1,6 +1,7 @@
 """A model's metadata, and the aliases of its tensors."""
 
 import base64
+import json
 import pickle
 import random
 
@@ -14,6 +15,7 @@ import trilane
 from tests.support import devices, edge_models, models, tflite_files
 from tests.support.models import X
 from tests.support.real_models import shared_file
+from tests.workers.backends.test_onnx_runtime_files import classifier
 from trilane import InvalidDataError, TensorInfo
 from trilane.cli import main
 from trilane.workers.compilation.notes import read_notes
@@ -64,6 +66,12 @@ def test_it_is_what_the_engine_reads_on_each_device_and_in_each_form(client, tmp
 
 def test_an_ort_file_has_it_too(client, tmp_path):
     assert client.load(ort_file(tmp_path)).metadata == METADATA
+
+
+def test_a_classifiers_classes_are_among_it(client):
+    labels = ["setosa", "vïrginica", ""]
+    model = client.load(classifier(labels))
+    assert json.loads(model.metadata["output_probability.classes"]) == labels
 
 
 def test_it_comes_from_the_cache_and_with_an_installed_model(serve, tmp_path):
