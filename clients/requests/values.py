@@ -6,6 +6,8 @@ Other libraries' tensors and pictures are known by their methods, so none of the
 from __future__ import annotations
 
 import contextlib
+import numbers
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,6 @@ from trilane.runtime.tensors import Array, TensorSpec, check_shape, fits, type_n
 SCALARS = int, float, complex, str, bytes, np.generic
 LISTS = list, tuple, range
 
-_NUMBERS = int, float, np.integer, np.floating, np.bool_
 _FAMILY = {"f": "float", "i": "integer", "u": "integer", "b": "bool", "c": "complex"}
 
 
@@ -78,11 +79,11 @@ def view(value: Any) -> Array:
     """Return a value as an array, without a copy where its library allows that."""
     try:
         array = np.asarray(value)
-    except Exception:
-        if hasattr(value, "detach"):  # A torch tensor that has a gradient, say, or is bfloat16.
+    except (RuntimeError, TypeError):  # So says torch of a tensor that has a gradient, or bfloat16.
+        if hasattr(value, "detach"):
             tensor = value.float() if "bfloat" in str(value.dtype) else value
             return np.asarray(tensor.numpy(force=True))
-        if isinstance(value, list | tuple) and any(hasattr(item, "detach") for item in value):
+        if isinstance(value, LISTS):
             return np.array([view(item) for item in value])
         raise
     if array.dtype.kind == "O" and not array.ndim:
@@ -106,41 +107,42 @@ def _numbers(spec: TensorSpec, value: Any) -> Array:
         return array
     if not array.size:
         return np.empty(array.shape, spec.dtype)
-    is_real = array.dtype.kind in "fiub" or all(isinstance(x, _NUMBERS) for x in array.flat)
-    if is_real and _is_written_out(value):
-        return _by_value(value, array, spec.dtype)
-    if family is None:
-        got = array.dtype if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+    if array.dtype.kind in "fiubOUS" and _is_written_out(value):
+        return _by_value(value, spec.dtype)
+    got = array.dtype if family or isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+    if family in (None, "complex"):
         raise _UnsuitableError(f"{got}, which does not hold numbers of such a type")
     raise _UnsuitableError(
-        f"{array.dtype}. An array is not converted to another kind of number, since the model may "
-        f"expect it scaled. Convert it with array.astype({spec.dtype.name!r}), or describe it to "
-        "load with input_info"
+        f"{got}. An array is not converted to another kind of number, since the model may expect "
+        f"it scaled. Convert it with array.astype({spec.dtype.name!r}), or describe it to load "
+        "with input_info"
     )
 
 
 def _is_written_out(value: object) -> bool:
-    """Whether this is a number or a list of them, whose type the caller never chose."""
+    """Whether this is a number, or a list of single values, whose type the caller never chose."""
+    if not isinstance(value, LISTS):
+        return isinstance(value, numbers.Number | np.bool_)
     while isinstance(value, LISTS):  # It has been made an array, so it ends, and is not empty.
         value = value[0]
-    return isinstance(value, _NUMBERS)
+    return not np.ndim(view(value))
 
 
-def _by_value(value: Any, inferred: Array, dtype: np.dtype[Any]) -> Array:
-    """Convert numbers to any type. A float type rounds them, and the others must hold them."""
-    with contextlib.suppress(ValueError, OverflowError), np.errstate(all="ignore"):
+def _by_value(value: Any, dtype: np.dtype[Any]) -> Array:
+    """Convert single values to any type, or name the first that it cannot hold."""
+    if (array := _converted(value, dtype)) is not None:
+        return array
+    misfit = next((x for x in np.array(value, object).flat if _converted(x, dtype) is None), value)
+    raise _UnsuitableError(f"the value {reprlib.repr(misfit)}, which that type cannot hold")
+
+
+def _converted(value: Any, dtype: np.dtype[Any]) -> Array | None:
+    """Convert as onnxruntime does, unless that fails. Only a float type may round a number."""
+    with contextlib.suppress(TypeError, ValueError, ArithmeticError), np.errstate(all="ignore"):
         array = np.array(value, dtype)
-        if dtype.kind in "fc" or (array == inferred).all():
+        if dtype.kind in "fc" or (array == np.array(value, float)).all():
             return array
-    misfit = next((x for x in inferred.reshape(-1).tolist() if not _holds(dtype, x)), value)
-    raise _UnsuitableError(f"the number {misfit!r:.100}, which that type cannot hold")
-
-
-def _holds(dtype: np.dtype[Any], number: float) -> bool:
-    try:
-        return bool(np.array(number, dtype).item() == number)
-    except (ValueError, OverflowError):
-        return False
+    return None
 
 
 def _with_implied_axes(spec: TensorSpec, value: object, array: Array) -> Array:

@@ -2,6 +2,8 @@
 
 import array
 import ctypes
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import onnxruntime
@@ -41,6 +43,9 @@ def mirror(shared_daemon):
         ("float32", [[5, 1, 2, 3]]),
         ("float32", [[True, False]]),
         ("float32", [[2**70, np.int8(3)]]),
+        ("float32", [[None, Decimal("0.1"), Fraction(1, 3), "1.5"]]),
+        ("float32", [[np.array(1), np.array(2)]]),
+        ("int32", [["7", Decimal(2)]]),
         ("int64", [[2.0, 2**53 + 1, True]]),
         ("uint64", [[2**64 - 1, 1]]),
         ("bool", [[0, 1, 1.0]]),
@@ -54,13 +59,16 @@ def test_a_list_converts_by_its_values_as_in_the_engine(mirror, dtype, value):
 @pytest.mark.parametrize(
     ("dtype", "value", "complaint"),
     [
-        ("int64", [[1, 1.5]], "the number 1.5, which that type cannot hold"),
-        ("int64", [[float("nan")]], "the number nan"),
-        ("int64", [[1, 2**70]], f"the number {2**70}"),
-        ("uint64", [[np.float64(-1)]], "the number -1.0"),
-        ("bool", [[0, 2]], "the number 2"),
-        ("float32", [[1, None]], "does not hold numbers"),
-        ("float32", [["1.5"]], "does not hold numbers"),
+        ("int64", [[1, 1.5]], "the value 1.5, which that type cannot hold"),
+        ("int64", [[float("nan")]], "the value nan"),
+        ("int64", [[1, 2**70]], f"the value {2**70}"),
+        ("uint64", [[np.float64(-1)]], r"the value .*-1\.0"),
+        ("bool", [[0, 2]], "the value 2"),
+        ("int64", [[1, None]], "the value None"),
+        ("bool", [["0"]], "the value '0'"),
+        ("float32", [[1, "picture.png"]], "the value 'picture.png'"),
+        ("float32", [[1, {}]], "the value {}"),
+        ("float32", [[np.complex64(1j)]], "complex64, which does not hold numbers"),
         ("float32", np.array([[5, 1]]), "int64. An array is not converted .* scaled"),
         ("float32", [np.array([5, 1], np.uint8)], "uint8. An array is not converted"),
         ("float32", Image.new("L", (2, 2)), "uint8.*input_info"),
@@ -107,6 +115,7 @@ class WithGradient:
         WithDlpack(),
         WithGradient(GRID),
         [WithGradient(row) for row in GRID],
+        [[WithGradient(number) for number in row] for row in GRID],
         onnxruntime.OrtValue.ortvalue_from_numpy(GRID),
         (ctypes.c_float * 3 * 2).from_buffer(GRID),
         [array.array("d", row) for row in GRID],
