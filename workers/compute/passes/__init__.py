@@ -49,6 +49,7 @@ _LATER_PASSES: list[list[Rule]] = [
         simplify.drop_identity,
         simplify.fold_constants,
         attention.read_cache_in_place,
+        attention.fuse_rotation,
         weights.use_linear,
         weights.fuse_scale_or_shift,
     ],

@@ -1,4 +1,4 @@
-"""Recognises attention, and spares it the copies that exporters make of its keys and values."""
+"""Recognises attention and rotary embeddings, and spares attention copies of keys and values."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mul
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mul, Neg
 from trilane.workers.compute.ops.arithmetic.logic import IsNaN, Where
 from trilane.workers.compute.ops.arithmetic.normalisation import Softmax
-from trilane.workers.compute.ops.layers.attention import FusedAttention
+from trilane.workers.compute.ops.layers.attention import FusedAttention, Rotate
 from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.ops.structure.indexing import Gather
-from trilane.workers.compute.ops.structure.movement import Expand, Transpose
+from trilane.workers.compute.ops.structure.movement import Concat, Expand, Slice, Transpose
 from trilane.workers.compute.ops.structure.views import Reshape, Unsqueeze
 from trilane.workers.compute.passes.layout import transposed
 from trilane.workers.compute.passes.matching import Match, NoMatchError, require, rule_for
@@ -120,6 +120,42 @@ def read_cache_in_place(site: Site) -> Value | None:
     return site.emit(op, *inputs, fusing=list(filter(None, swaps))) if any(swaps) else None
 
 
+def _half(match: Match, value: Value, second: bool) -> Value:
+    """Match the first or the second half of a tensor's last axis, and return the tensor."""
+    x, *bounds = match.made_by(value, Slice)
+    require(x.shape and len(bounds) > 2 and all(y.shape == (1,) for y in bounds))
+    start, end, axis, *step = map(scalar, bounds)
+    features = x.meta.shape[-1]
+    if not isinstance(features, int) or features % 2 or end is None:
+        raise NoMatchError
+    require(axis in (-1, x.meta.rank - 1) and step in ([], [1]))
+    require((start, min(end, features)) == (second * features // 2, (1 + second) * features // 2))
+    return x
+
+
+def _turned(match: Match, value: Value) -> Value:
+    """Match the negated second half of a tensor followed by its first half. Return the tensor."""
+    halves = match.made_by(value, Concat)
+    require(value.node and value.rank and value.node.op in (Concat(-1), Concat(value.rank - 1)))
+    require(len(halves) == 2)
+    x = _half(match, halves[1], second=False)
+    require(_half(match, match.made_by(halves[0], Neg)[0], second=True) is x)
+    return x
+
+
+def _rotation(match: Match) -> Value:
+    """Match ``x * cos + turned(x) * sin``, in any order."""
+    terms = [match.made_by(term, Mul) for term in match.made_by(match.site.result, Add)]
+    for own, others in (terms, terms[::-1]):
+        for turned, sin in (others, others[::-1]):
+            if producer(turned, Concat) and (x := _turned(match, turned)) in own:
+                cos = own[own[0] is x]
+                require(all(y.shape and y.shape[-1] == x.meta.shape[-1] for y in (cos, sin)))
+                return match.site.emit(Rotate(), x, cos, sin, fusing=match.nodes())
+    raise NoMatchError
+
+
+fuse_rotation = rule_for((Add, _rotation))
 transpose_stack = rule_for((Reshape, _transposed_stack))
 fuse_attention = rule_for((MatMul, _attention))
 share_heads = rule_for((FusedAttention, _shared_heads))

@@ -11,11 +11,11 @@ from trilane.workers.compute.importers.from_onnx.attention import (
     swap,
 )
 from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
-from trilane.workers.compute.ir.emitter import ints, rank_of
+from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul, Neg
+from trilane.workers.compute.ops.layers.attention import Rotate
 from trilane.workers.compute.ops.structure.indexing import Lookup
-from trilane.workers.compute.ops.structure.movement import Concat, Slice
+from trilane.workers.compute.ops.structure.movement import Concat
 from trilane.workers.compute.shapes import OperandError
 
 
@@ -32,19 +32,14 @@ def rotate(
     if features and not (x.shape and x.shape[-1] == features):
         rotated = rotate(node, node.cut(x, 3, 0, features), cos, sin, interleaved)
         return node.emit(Concat(3), rotated, node.cut(x, 3, features))
-    axis, pairs = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
+    axis = -1 if interleaved else -2
 
-    def for_both(first: Value, second: Value) -> Value:
-        both = node.emit(Concat(axis), *(node.unsqueeze(y, axis) for y in (first, second)))
-        return node.reshape(both, 0, 0, 1, -1)
+    def for_both(angles: Value) -> Value:
+        column = node.unsqueeze(angles, axis)
+        return node.reshape(node.emit(Concat(axis), column, column), 0, 0, 1, -1)
 
-    x, backwards = swap(node, x), map(ints, ([1], [-3], [axis], [-1]))
-    partners = node.emit(Slice(), node.reshape(x, 0, 0, 0, *pairs), *backwards)
-    own = node.emit(Mul(), x, for_both(cos, cos))
-    other = node.emit(
-        Mul(), node.reshape(partners, 0, 0, 0, -1), for_both(node.emit(Neg(), sin), sin)
-    )
-    return swap(node, node.emit(Add(), own, other))
+    op = Rotate(bool(interleaved))
+    return swap(node, node.emit(op, swap(node, x), for_both(cos), for_both(sin)))
 
 
 class Rotation(Options):

@@ -11,7 +11,7 @@ from functools import wraps
 from typing import Any, Concatenate, NamedTuple, ParamSpec
 
 from trilane.workers.compute.native.kernels.base import Kernel, kernel
-from trilane.workers.compute.native.kernels.formula import Formula, finish
+from trilane.workers.compute.native.kernels.formula import PLAIN, Formula, finish
 from trilane.workers.compute.native.vector.control import Extent, loop
 from trilane.workers.compute.native.vector.functions import exp_nonpositive, log1p
 from trilane.workers.compute.native.vector.memory import Pointer, Span, argument, pointer
@@ -210,6 +210,21 @@ def attend(line: _Line, masked: bool, nan_to_zero: bool) -> None:
     for span, _ in line.spans():
         weights = scores[span] * share
         scores[span] = where(weights.equals(weights), weights, 0) if nan_to_zero else weights
+
+
+@_line_kernel
+def dot(line: _Line) -> None:
+    """Multiply each line by one query."""
+    query = pointer("query", FLOAT)
+    line.store_one(PLAIN, line.sum(lambda span: line[span] * query[span]))
+
+
+@_line_kernel
+def blend(line: _Line, formula: Formula) -> None:
+    """Sum each of the neighbouring lines, with a weight for each place."""
+    weights, zero = pointer("weights", FLOAT), constant(0, FLOAT)
+    total = line.fold(Value.__add__, zero, lambda span, place: line[span] * weights[place])
+    line.store_one(formula, total)
 
 
 @_line_kernel

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, and its cache of keys and values."""
+"""Scaled dot-product attention, its cache of keys and values, and rotary embeddings."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from trilane.workers.compute.shapes import (
     check_same,
     differ,
     is_static,
+    resolve_axis,
     with_dim,
 )
 from trilane.workers.compute.workspace import Workspace
@@ -134,3 +135,31 @@ class ExtendCache(Operator):
             out[item, :, :start] = past[item, :, :start]
             out[item, :, start : start + count] = new[item]
             out[item, :, start + count :] = 0
+
+
+@register
+class Rotate(Operator):
+    """A rotary position embedding: ``x * cos + turned(x) * sin``, with broadcasting.
+
+    The features come in pairs, and turning makes (-b, a) of each (a, b).
+    """
+
+    interleaved: bool = False
+    """Whether a pair is two neighbours. Otherwise it has a feature in each half of the axis."""
+
+    operands = (Operand("x"), Operand("cos"), Operand("sin"))
+    types = WIDE_FLOATS
+    in_onnx = False
+
+    def shape(self, x: TensorMeta, cos: TensorMeta, sin: TensorMeta) -> Shape:
+        features = x.shape[resolve_axis(-1, x.rank)]
+        if differ(features // 2 * 2, features):
+            raise OperandError(f"needs an even number of features, got {features}")
+        for angles in (cos, sin):
+            check_same(angles.shape[-1:], (features,), "row of angles")
+        return (*broadcast(x.shape[:-1], cos.shape[:-1], sin.shape[:-1]), features)
+
+    def run(self, work: Workspace, out: Array, x: Array, cos: Array, sin: Array) -> None:
+        axis, pairs = (-1, (-1, 2)) if self.interleaved else (-2, (2, -1))
+        a, b = np.unstack(x.reshape(*x.shape[:-1], *pairs), axis=axis)
+        np.add(x * cos, np.stack([-b, a], axis).reshape(x.shape) * sin, out)

@@ -1,6 +1,7 @@
 """Functions that each draw a random graph for one kind of native step."""
 
 from tests.workers.compute.native.cases import (  # noqa: F401
+    attention,
     bands,
     blockwise,
     convolutions,

@@ -9,6 +9,7 @@ from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ops.arithmetic.normalisation import (
     LayerNormalization,
     LogSoftmax,
+    RMSNormalization,
     Softmax,
 )
 from trilane.workers.compute.ops.arithmetic.ranking import ArgMax, ArgMin
@@ -123,3 +124,11 @@ def layer_normalisation(draw):
     scale, bias = (draw.operand(shape[axis:]) for _ in range(2))
     y = draw.emit(op, x, scale, bias)
     draw.expect(y, (roundings * abs(draw.reference(scale)) + 2 * abs(draw.reference(y))) * EPSILON)
+
+
+@case("Rescaling", 2)
+def root_mean_square_normalisation(draw):
+    shape, last = _lines(draw, contiguous=True)
+    op, one = RMSNormalization(last, 1e-5), draw.constant((), data=np.float32([1]))
+    y = draw.emit(op, draw.input(shape, data=draw.data(shape) + 2), one)
+    expect_with_epilogue(draw, y, 6 * abs(draw.reference(y)) * EPSILON)

@@ -1,13 +1,11 @@
-"""Dense layers of floats and of bytes, products of two tensors, and attention."""
+"""Dense layers of floats and of bytes, and products of two tensors."""
 
 import itertools
 
 import numpy as np
 
 from tests.workers.compute.native.cases.base import case
-from tests.workers.compute.native.support.drawing import EPSILON
 from tests.workers.compute.native.support.epilogues import expect_with_epilogue
-from trilane.workers.compute.ops.layers.attention import FusedAttention
 from trilane.workers.compute.ops.layers.integers import IntegerMatMul
 from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 
@@ -41,7 +39,7 @@ def _rows(draw):
     return draw.choice([(), *[draw.dims(1, 1, 70)] * 2, draw.dims(2, 1, 7), draw.dims(3, 1, 3)])
 
 
-def _broadcast(draw, dims):
+def some_ones(draw, dims):
     """Some of the sizes become 1."""
     return tuple(draw.dim(1) if draw.chance(0.25) else size for size in dims)
 
@@ -94,8 +92,8 @@ def integer_products_of_extremes(draw):
 def matrix_product(draw, ranks):
     stack, (rows,) = draw.dims(2, 1, 3), draw.dims(1, 1, 30)
     depth, columns = draw.dim(draw.number(1, 40)), draw.dim(draw.width())
-    a = draw.input((*_broadcast(draw, stack), rows, depth)[-ranks[0] :])
-    b = draw.operand((*_broadcast(draw, stack), depth, columns)[-ranks[1] :])
+    a = draw.input((*some_ones(draw, stack), rows, depth)[-ranks[0] :])
+    b = draw.operand((*some_ones(draw, stack), depth, columns)[-ranks[1] :])
     expect_with_epilogue(draw, draw.emit(MatMul(), a, b))
 
 
@@ -114,27 +112,3 @@ def product_over_nothing(draw):
     a = draw.input((*stack, *draw.dims(1, 1, 9), depth))
     b = draw.input((*stack, depth, draw.dim(draw.width(2))))
     expect_with_epilogue(draw, draw.emit(MatMul(), a, b))
-
-
-@case("Attention", 2, {"plain": False, "masked": True})
-def attention(draw, masked):
-    (batch, heads), (queries, depth) = draw.dims(2, 1, 3), draw.dims(2, 1, 36)
-    keys, width = draw.dim(draw.width(6)), draw.dim(draw.width(3))
-    q = draw.input((batch, queries, heads, depth))
-    k, v = (
-        draw.input((*_broadcast(draw, [batch]), keys, *_broadcast(draw, [heads]), size))
-        for size in (depth, width)
-    )
-    mask, nan_to_zero = None, masked and draw.chance()
-    if masked:
-        shape = _broadcast(draw, (batch, heads, queries, keys))[draw.number(0, 3) :]
-        hidden = np.float32([-np.inf, np.finfo(np.float32).min, -1e4])
-        terms = draw.sprinkled(draw.data(shape), hidden, 0.3)
-        terms[..., draw.number(0, shape[-1] - 1)] = 0  # Only the first query may see no key.
-        if draw.chance():
-            terms[(0,) * (terms.ndim - 1)] = -np.inf
-        mask = draw.operand(shape, data=terms)
-    y = draw.emit(FusedAttention(2.0 ** -draw.number(1, 4), nan_to_zero), q, k, v, mask)
-    # The scores are exact, and a result is a weighted mean of the values.
-    error = (8 + keys**0.5) * EPSILON * abs(draw.reference(v)).max()
-    expect_with_epilogue(draw, y, error, columns=False)
