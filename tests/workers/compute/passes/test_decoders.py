@@ -70,6 +70,7 @@ def decoder(repeat_axis=2):
     counts, sizes = [2, 3] if repeat_axis == 2 else [3, 2], b.Concat(batch, [6], total, [8], axis=0)
     spread = b.Concat(batch, counts, total, [8], axis=0)
     k, v = (b.Reshape(b.Expand(b.Unsqueeze(x, [repeat_axis]), spread), sizes) for x in presents)
+    batch, total = b.Shape(k, end=1), b.Shape(k, start=2, end=3)
     stack = b.Transpose(b.Reshape(k, b.Concat([-1], total, [8], axis=0)), perm=[0, 2, 1])
     k = b.Reshape(stack, b.Concat(batch, [6, 8], total, axis=0))
     weights = b.Softmax(b.Add(b.MatMul(b.Mul(q, 0.6), b.Mul(k, 0.6)), mask))
