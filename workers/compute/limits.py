@@ -24,6 +24,8 @@ SMALL_PLAN_BYTES = 8 * MIB
 SPARED_PLANS = 4
 MAX_PLANS = 48
 """How many plans are cached for each stage of a model."""
+MAX_TEMPLATE_BYTES = 256 << 10
+"""A step's calls are kept for reuse by other steps if they and their lists take at most this."""
 
 MAX_FOLDED_BYTES = 16 * MIB
 """The largest constant that the compiler computes, if it is larger than its operands."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import bisect
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.executor.memo import Memo, Outcome, Role, Templates, facts_of
 from trilane.workers.compute.executor.schedule import Action, BoundStep, Schedule, StepError
 from trilane.workers.compute.executor.stages import Stage
 from trilane.workers.compute.ir.program import Program, Step
@@ -19,7 +20,7 @@ from trilane.workers.compute.limits import KEPT_BYTES, MIB
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.ops.structure.branches import Route
 from trilane.workers.compute.ops.structure.views import Identity, View
-from trilane.workers.compute.shapes import OperandError, TensorMeta, TooLargeError, is_small
+from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, TooLargeError, is_small
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -48,129 +49,146 @@ class Plan:
     """
 
     def __init__(
-        self, program: Program, stage: Stage, slots: Mapping[int, Array], work: Workspace
+        self,
+        program: Program,
+        stage: Stage,
+        slots: Mapping[int, Array],
+        work: Workspace,
+        memo: Memo,
     ) -> None:
         self._program, self._stage = program, stage
-        self._tensors = {slot: TensorMeta(a.shape, a) for slot, a in stage.constants.items()}
+        kinds, constants, facts = memo.digest(stage)
+        self._tensors, facts = constants.copy(), facts.copy()
         self._owners: dict[int, int] = {}
         """For each slot in the arena, the slot that owns its bytes: itself, unless it is a view."""
-        self._steps: list[Step] = []
+        self._sizes: dict[int, int] = {}
+        self._steps: list[tuple[Step, Templates]] = []
         self._precomputed_bytes = 0
         self._inputs = [slot for slot in stage.inputs if slot in slots]
         for slot in self._inputs:
             data = slots[slot].copy() if slot in stage.deciding else None
-            self._tensors[slot] = TensorMeta(slots[slot].shape, data)
-            self._owners[slot] = slot
-        for step in stage.steps:
+            self._tensors[slot] = tensor = TensorMeta(slots[slot].shape, data)
+            self._owners[slot], facts[slot] = slot, facts_of(tensor)
+            self._sizes[slot] = aligned(slots[slot].size * program.dtypes[slot].itemsize)
+        for listed, kind in zip(stage.steps, kinds, strict=True):
             work.checkpoint()
             try:
-                if taken := self._resolve_branch(step):
-                    self._add(taken, work)
+                step = self._follow(listed) if isinstance(listed.op, Route) else listed
+                if not step or not all(map(facts.__contains__, step.inputs)):
+                    continue  # It is in a branch that is not taken.
+                key = kind, *map(facts.__getitem__, step.inputs)
+                if outcome := memo.outcomes.get(key):
+                    memo.outcomes.move_to_end(key)
+                else:
+                    memo.remember(key, outcome := self._work_out(step, work))
             except OperandError as error:
-                raise StepError(step, error) from None
+                raise StepError(listed, error) from None
+            self._add(step, outcome, facts)
         self._offsets, self.size = self._place()
 
     def bind(
-        self, memory: mmap.mmap, library: Library | None, work: Workspace
+        self, memory: mmap.mmap, library: Library | None, work: Workspace, *, is_long: bool
     ) -> tuple[BoundPlan, Schedule]:
         """Lay the plan over ``memory``, and record the calls of its steps."""
-        dtypes = self._program.dtypes
-        known = {slot: x.data for slot, x in self._tensors.items() if x.data is not None}
+        dtypes, tensors, offsets = self._program.dtypes, self._tensors, self._offsets
+        known = {slot: x.data for slot, x in tensors.items() if x.data is not None}
         arrays = known | {
-            slot: np.ndarray(self._shape(slot), dtypes[slot], memory, self._offsets[owner])
+            slot: np.ndarray(tensors[slot].shape, dtypes[slot], memory, offsets[owner])  # type: ignore[arg-type]
             for slot, owner in self._owners.items()
         }
         # Scheduling reads the inputs that decide shapes before they are in the arena: use copies.
-        operands = arrays | known
+        operands: dict[int | None, Array] = {**arrays, **known}  # type: ignore[dict-item]
         steps = [
-            BoundStep(
-                step, tuple(None if s is None else operands[s] for s in step.outputs + step.inputs)
-            )
-            for step in self._steps
-            if any(arrays[slot].size for slot in step.outputs)
+            BoundStep(step, tuple(map(operands.get, step.outputs + step.inputs)))
+            for step, _ in self._steps
         ]
         inputs = [(slot, arrays[slot]) for slot in self._inputs]
         outputs = [slot for slot in self._stage.outputs if slot in arrays]
-        schedule = Schedule(steps, library, work)
+        known_calls = [templates for _, templates in self._steps]
+        schedule = Schedule(steps, library, work, known_calls, is_long=is_long)
         results = [arrays[slot] for slot in outputs]
         scratch = schedule.table.scratch_bytes if schedule.table else 0
         sizes = self.size, scratch, schedule.wish
         return BoundPlan(inputs, schedule.actions, results, outputs, *sizes), schedule
 
-    def _shape(self, slot: int) -> tuple[int, ...]:
-        return cast("tuple[int, ...]", self._tensors[slot].shape)
+    def _bytes(self, slot: int, shape: Shape) -> int:
+        return aligned(
+            math.prod(cast("tuple[int, ...]", shape)) * self._program.dtypes[slot].itemsize
+        )
 
-    def _bytes(self, slot: int) -> int:
-        return aligned(math.prod(self._shape(slot)) * self._program.dtypes[slot].itemsize)
+    def _follow(self, step: Step) -> Step | None:
+        """Turn a ``Gate`` or ``Merge`` into an ``Identity`` of the operand that it lets through."""
+        assert isinstance(step.op, Route)
+        condition = self._tensors.get(step.reads[0])
+        if condition is None or (position := step.op.passes(condition)) is None:
+            return None
+        return step._replace(op=Identity(), inputs=(step.reads[position],))
 
-    def _resolve_branch(self, step: Step) -> Step | None:
-        """Return the step to run, or ``None`` if it is in a branch that is not taken.
-
-        A ``Gate`` or ``Merge`` that lets an operand through becomes an ``Identity`` of that
-        operand.
-        """
-        if isinstance(step.op, Route) and step.reads[0] in self._tensors:
-            position = step.op.passes(self._tensors[step.reads[0]])
-            if position is None:
-                return None
-            step = step._replace(op=Identity(), inputs=(step.reads[position],))
-        return step if all(slot in self._tensors for slot in step.reads) else None
-
-    def _add(self, step: Step, work: Workspace) -> None:
+    def _work_out(self, step: Step, work: Workspace) -> Outcome:
         """Infer a step's shapes, then make it a view, compute it at once or keep it for the run."""
-        op, tensors = step.op, self._tensors
-        operands = [None if slot is None else tensors[slot] for slot in step.inputs]
+        op = step.op
+        role: Role = "precomputed"
+        operands = [None if slot is None else self._tensors[slot] for slot in step.inputs]
         shapes = op.result_shapes(operands)
-        tensors.update(zip(step.outputs, map(TensorMeta, shapes), strict=True))
-        if isinstance(op, View):
-            (view,), source = step.outputs, step.reads[0]
-            if (data := tensors[source].data) is not None:
-                tensors[view].data = data.reshape(self._shape(view))
-            else:
-                self._owners[view] = self._owners[source]
-        elif self._precomputes(step):
+        if isinstance(op, View) and operands[0] and operands[0].data is not None:
+            results = [TensorMeta(shapes[0], operands[0].data.reshape(shapes[0]))]  # type: ignore[arg-type]
+        elif not isinstance(op, View) and self._precomputes(step, operands, shapes):
             dtypes = [self._program.dtypes[slot] for slot in step.outputs]
-            for slot, data in zip(
-                step.outputs, op.evaluate(work, operands, shapes, dtypes), strict=True
-            ):
-                tensors[slot].data = data
+            results = list(map(TensorMeta, shapes, op.evaluate(work, operands, shapes, dtypes)))
         else:
-            self._owners.update((slot, slot) for slot in step.outputs)
-            self._steps.append(step)
+            is_empty = all(0 in shape for shape in shapes)
+            role = "view" if isinstance(op, View) else "empty" if is_empty else "run"
+            results = list(map(TensorMeta, shapes))
+        sizes = list(map(self._bytes, step.outputs, shapes))
+        return Outcome(role, list(zip(results, map(facts_of, results), sizes, strict=True)), {})
 
-    def _precomputes(self, step: Step) -> bool:
+    def _precomputes(
+        self, step: Step, operands: list[TensorMeta | None], shapes: list[Shape]
+    ) -> bool:
         """Whether to compute a step now, once, and keep its results in the plan."""
         if not step.op.reads_data:
             return True
         if not self._stage.deciding.isdisjoint(step.outputs):
-            self._precomputed_bytes += sum(map(self._bytes, step.outputs))
+            self._precomputed_bytes += sum(map(self._bytes, step.outputs, shapes))
             if self._precomputed_bytes > KEPT_BYTES:
                 raise TooLargeError(f"needs over {KEPT_BYTES // MIB} MiB just to compute a shape")
             return True
-        known = all(self._tensors[slot].data is not None for slot in step.reads)
-        return known and step.op.foldable and all(map(is_small, map(self._shape, step.outputs)))
+        known = step.op.foldable and all(x.data is not None for x in operands if x)
+        return known and all(map(is_small, shapes))
+
+    def _add(self, step: Step, outcome: Outcome, facts: dict[int | None, Hashable]) -> None:
+        role, results, templates = outcome
+        for slot, result in zip(step.outputs, results, strict=True):
+            self._tensors[slot], facts[slot], self._sizes[slot] = result
+            if role != "precomputed":
+                self._owners[slot] = self._owners[step.inputs[0]] if role == "view" else slot  # type: ignore[index]
+        if role == "run":
+            self._steps.append((step, templates))
 
     def _place(self) -> tuple[dict[int, int], int]:
         """Give each owner an offset, and return those with the total size.
 
         The space of a tensor is reused once no later step reads it.
         """
-        owners, space = self._owners, _FirstFit()
+        owners, sizes, space = self._owners, self._sizes, _FirstFit()
         last_use = {
-            owners[slot]: step
-            for step in self._steps
+            owners[slot]: index
+            for index, (step, _) in enumerate(self._steps)
             for slot in step.outputs + step.inputs
             if slot in owners
         }
         for slot in self._stage.outputs:
             last_use.pop(owners.get(slot, -1), None)
-        offsets = {slot: space.allocate(self._bytes(slot)) for slot in self._inputs}
-        for step in self._steps:
+        freed: list[list[int]] = [[] for _ in self._steps]
+        for owner, index in last_use.items():
+            freed[index].append(owner)
+        offsets = dict.fromkeys(owners, 0)  # An empty tensor can be anywhere.
+        offsets.update((slot, space.allocate(sizes[slot])) for slot in self._inputs)
+        for (step, _), unused in zip(self._steps, freed, strict=True):
             for slot in step.outputs:
-                offsets[slot] = space.allocate(self._bytes(slot))
-            for owner in {owners[slot] for slot in step.outputs + step.inputs if slot in owners}:
-                if last_use.get(owner) is step:
-                    space.free(offsets[owner], self._bytes(owner))
+                offsets[slot] = space.allocate(sizes[slot])
+            for owner in unused:
+                space.free(offsets[owner], sizes[owner])
         return offsets, space.size
 
 

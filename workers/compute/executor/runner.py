@@ -13,6 +13,7 @@ import numpy as np
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.executor.loops import StageRunner, nest
+from trilane.workers.compute.executor.memo import Memo
 from trilane.workers.compute.executor.plan import BoundPlan, Plan
 from trilane.workers.compute.executor.schedule import Checkpoint, StepError
 from trilane.workers.compute.executor.stages import Stage, split_stages
@@ -33,8 +34,9 @@ class _PlannedStage:
     """A stage and its most recently used plans."""
 
     def __init__(
-        self, program: Program, stage: Stage, library: Library | None, threads: int
+        self, program: Program, stage: Stage, library: Library | None, threads: int, memo: Memo
     ) -> None:
+        self._memo, self._was_long = memo, False
         self.program, self.stage, self._library, self._threads = program, stage, library, threads
         self.plans: OrderedDict[Hashable, BoundPlan] = OrderedDict()
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
@@ -75,8 +77,10 @@ class _PlannedStage:
     def _plan(
         self, key: Hashable, slots: Mapping[int, Array], stage_runner: StageRunner | None
     ) -> BoundPlan:
-        plan = Plan(self.program, self.stage, slots, WORKSPACE)
-        bound, schedule = plan.bind(WORKSPACE.tensors.take(plan.size), self._library, WORKSPACE)
+        plan = Plan(self.program, self.stage, slots, WORKSPACE, self._memo)
+        memory = WORKSPACE.tensors.take(plan.size)
+        bound, schedule = plan.bind(memory, self._library, WORKSPACE, is_long=self._was_long)
+        self._was_long = schedule.is_long
         # A larger plan is not cached, since that would keep its memory.
         if bound.fits(KEPT_BYTES):
             self.plans[key] = bound
@@ -110,9 +114,10 @@ class Runner:
     def __init__(self, program: Program, threads: int = 1) -> None:
         self._inputs, self._ties = program.signature.inputs, program.ties
         self.constants = set(program.constants)
+        self._memo = Memo(program)
         library = program.code and Library(program.code)
         items = [
-            _PlannedStage(program, x, library, threads) if isinstance(x, Stage) else x
+            _PlannedStage(program, x, library, threads, self._memo) if isinstance(x, Stage) else x
             for x in split_stages(program)
         ]
         self._stages = [x for x in items if isinstance(x, _PlannedStage)]
@@ -142,12 +147,14 @@ class Runner:
 
     def trim_in_steps(self) -> Iterator[None]:
         """Drop the large plans and the old ones, and give back the pages that only they used."""
+        self._memo.clear()
         for planned in self._stages:
             yield from planned.drop_plans(SPARED_PLANS)
         yield from _trim_arenas()
 
     def close_in_steps(self) -> Iterator[None]:
         """Drop the plans, and shrink the arenas to what the other open models need."""
+        self._memo.clear()
         for planned in self._stages:
             yield from planned.drop_plans(spared=0)
         _open_stages.difference_update(self._stages)

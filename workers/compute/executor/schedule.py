@@ -8,6 +8,8 @@ from itertools import groupby, starmap
 from typing import NamedTuple, TypeAlias
 
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.executor import templates
+from trilane.workers.compute.executor.memo import Templates
 from trilane.workers.compute.ir.program import Step
 from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.table import Library, Table
@@ -37,12 +39,24 @@ class BoundStep(NamedTuple):
 
 
 class Schedule:
-    """All that a stage does in a run, with the calls of its native steps recorded in one table."""
+    """All that a stage does in a run, with the calls of its native steps recorded in one table.
+
+    ``known`` has the templates of each step, to which it adds those that are missing. ``is_long``
+    is a guess that the run is long enough to share, which saves time and changes no outcome.
+    """
 
     def __init__(
-        self, steps: Sequence[BoundStep], library: Library | None, work: Workspace
+        self,
+        steps: Sequence[BoundStep],
+        library: Library | None,
+        work: Workspace,
+        known: Sequence[Templates] = (),
+        *,
+        is_long: bool = False,
     ) -> None:
-        self.steps, self._work = steps, work
+        self.steps, self._work, self._known = steps, work, known or [{} for _ in steps]
+        if is_long and self._record(library, shares=True) and self.is_long:
+            return
         # A short run is never shared, so it is spared the finer tasks that sharing needs.
         if not self._record(library, shares=False):
             self._record(library, shares=True)
@@ -53,16 +67,25 @@ class Schedule:
         self._starts = [0]
         self._fallible: list[tuple[int, BoundStep]] = []
         """The steps whose kernels check their operands, each with where its records end."""
-        for bound in self.steps:
+        for bound, known in zip(self.steps, self._known, strict=True):
             if self.table and isinstance(op := bound.step.op, Native):
                 self._work.checkpoint()
-                self.table.start_step(x for x in bound.arrays if x is not None)
-                op.record(self.table, *bound.arrays)
-                self._fallible += [(len(self.table.words), bound)] * op.checks
+                self.table.start_step(bound.arrays)
+                if template := known.get(shares):
+                    template.replay(self.table, bound.arrays)
+                else:
+                    known[shares] = templates.record(self.table, op, bound.arrays)
+                if op.checks:
+                    self._fallible.append((len(self.table.words), bound))
                 if not shares and self.table.cycles >= phases.LEAST_SHARED_CYCLES:
                     return False
             self._starts.append(len(self.table.words) if self.table else 0)
         return True
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the run is well past the length from which it is shared."""
+        return self.table is not None and self.table.cycles >= 2 * phases.LEAST_SHARED_CYCLES
 
     @property
     def actions(self) -> list[Action]:

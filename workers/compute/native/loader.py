@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import mmap
 import os
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 import numpy as np
@@ -12,9 +15,33 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.runtime.system import linux, shm
 from trilane.runtime.tensors import Array
 
+FIRST_MARK = 2
+"""What ``marking`` adds to an address in its first tensor, in units of 2⁶⁴."""
+
+_word_at = ctypes.c_size_t.from_address
+_marked: list[tuple[int, int, int]] = []
+
 
 def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    # This is numpy's PyArray_DATA. Its ways to get that in Python take ten times as long.
+    address = _word_at(id(array) + object.__basicsize__).value
+    for start, end, mark in _marked:
+        if start <= address < end:
+            return address + mark
+    return address
+
+
+@contextlib.contextmanager
+def marking(spans: Mapping[int, tuple[int, int]]) -> Iterator[None]:
+    """Have ``address_of`` say, above an address's 64 bits, which of these tensors it lies in.
+
+    The mark outlasts arithmetic on the address, so a table can tell which of its words to move.
+    """
+    _marked[:] = [(*span, FIRST_MARK + position << 64) for position, span in spans.items()]
+    try:
+        yield
+    finally:
+        _marked.clear()
 
 
 def executable(text: memoryview) -> Array:

@@ -13,11 +13,13 @@ depend on the number of threads, so neither do its results.
 While a table is recorded, a loop's counter is the integer ``1 << 64 * (level + 1)``. Sums and
 multiples of counters are then ordinary arithmetic, and ``call`` reads each stride back as a digit.
 The first two levels are no loops. They are 0 for a run's owner, and for a helper they are the
-address of its private scratch space and 1.
+address of its private scratch space and 1. A larger digit for the first level is the mark of one of
+the step's tensors (see ``loader.marking``).
 """
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import ctypes
 import math
@@ -107,6 +109,9 @@ class Table:
         """Without ``shares``, it gets no phases, and work is cut only as one thread needs."""
         self.held: list[Array] = []
         """The constants that steps have made for their calls, such as lists of offsets."""
+        self._held_in_step: set[int] = set()
+        self.pointers: list[tuple[int, int]] = []
+        """The place of each word that had a mark, with the position of the tensor that it marks."""
         self.scratch_bytes = 0
         self._temporaries, self._used, self._depth = temporaries, 0, FIRST_LEVEL
         self.cycles, self._turns = 0, 1
@@ -118,14 +123,16 @@ class Table:
         self._task_cycles = self._phase_start = self._private_bytes = 0
         self._scratch = temporaries.take(0)
         self._owners: dict[int, object] = {id(self._scratch): self._scratch}
-        """All the memory that the records point to."""
+        """The memory of the tensors and the scratch space that the records point to."""
 
-    def start_step(self, tensors: Iterable[Array]) -> None:
+    def start_step(self, tensors: Iterable[Array | None]) -> None:
         """Keep a step's tensors alive, and let it reuse the scratch space."""
         self._used = 0
+        self._held_in_step.clear()
         for tensor in tensors:
-            owner = tensor if tensor.base is None else tensor.base
-            self._owners[id(owner)] = owner
+            if tensor is not None:
+                owner = tensor if tensor.base is None else tensor.base
+                self._owners[id(owner)] = owner
 
     def scratch(self, dtype: DType, *shape: int) -> Array:
         """Take an uninitialised array from the scratch space. It lasts to the end of the step."""
@@ -155,11 +162,14 @@ class Table:
 
     def hold(self, constant: Array) -> int:
         """Keep an array for as long as the table lives, and give its address."""
-        owner = constant if constant.base is None else constant.base
-        if id(owner) not in self._owners:
-            self._owners[id(owner)] = owner
+        address = address_of(constant)
+        owner: object = constant if constant.base is None else constant.base
+        is_scratch = owner is self._scratch or getattr(owner, "base", None) is self._scratch
+        is_kept = is_scratch or address > _WORD  # A marked address is in one of the step's tensors.
+        if constant.size and not is_kept and id(owner) not in self._held_in_step:
+            self._held_in_step.add(id(owner))
             self.held.append(constant)
-        return address_of(constant)
+        return address
 
     def call(self, kernel: int, cycles: int, /, **arguments: int) -> None:
         """Record a call of about this many cycles. The kernel gets only the arguments it uses."""
@@ -170,7 +180,11 @@ class Table:
             if not -_HALF <= word < _HALF:
                 words[place], level = (word + _HALF & _WORD) - _HALF, 0
                 while word := word + _HALF >> 64:
-                    if stride := (word + _HALF & _WORD) - _HALF:
+                    stride = (word + _HALF & _WORD) - _HALF
+                    if not level and stride >= loader.FIRST_MARK:
+                        at = len(self.words) + 4 + place
+                        self.pointers.append((at, stride - loader.FIRST_MARK))
+                    elif stride:
                         strides += place, level, stride
                     level += 1
         words += [0] * (-len(words) % WORD_GROUP)
@@ -254,6 +268,8 @@ class Table:
             end = body + len(self.words) - start
             head = Head(PHASE_MARK, cycles, root.tasks, batch, self._depth, body, end)
             self.words[start:start] = array("q", [*head, *index])
+            moved = bisect.bisect(self.pointers, (start,))
+            self.pointers[moved:] = [(at + body, x) for at, x in self.pointers[moved:]]
             self.phases[-(-root.tasks // batch), cycles] += self._turns
 
     def blocks(self, total: int, size: int) -> Iterator[tuple[int, int]]:

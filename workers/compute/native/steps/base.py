@@ -107,7 +107,11 @@ class Native(Operator, kw_only=True):
         self.schedule(table, arguments, *arrays[:count])
 
     def schedule(self, table: Table, epilogue: Arguments, *arrays: Any, **_: Any) -> None:
-        """Record the calls for the head's results and operands, given the epilogue's arguments."""
+        """Record the calls for the head's results and operands, given the epilogue's arguments.
+
+        They may depend on the elements only of operands that decide shapes, since other steps with
+        the same fields and shapes reuse them.
+        """
         raise NotImplementedError
 
     def explain(self, *arrays: Any, **_: Any) -> None:

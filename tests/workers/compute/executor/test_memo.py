@@ -1,0 +1,88 @@
+"""A step reuses the planning of an earlier one that is like it, and of no other."""
+
+import numpy as np
+import pytest
+
+from tests.workers.compute.models import Builder, Core, assert_close, check, noise, run_onnxruntime
+from trilane.workers.compute.executor import templates
+from trilane.workers.compute.limits import KEPT_BYTES
+from trilane.workers.compute.native.team import phases
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """The names of the steps that are recorded, rather than copied."""
+    names, record = [], templates.record
+
+    def noting(table, op, tensors):
+        names.append(op.name)
+        return record(table, op, tensors)
+
+    monkeypatch.setattr(templates, "record", noting)
+    return names
+
+
+def stack(layers):
+    b = Builder()
+    x = b.input("x", (1, 16, "n"))
+    for seed in range(layers):
+        y = b.Conv(x, noise(16, 16, 3, seed=seed) / 7, noise(16, seed=seed), pads=[1, 1])
+        mixed = b.MatMul(b.Softmax(b.MatMul(y, b.Transpose(x, perm=[0, 2, 1]))), y)
+        x = b.Tanh(b.Add(x, b.Slice(b.Pad(mixed, [0, 0, 2, 0, 0, 0]), [0], [-2], [2])))
+    return b.build(x)
+
+
+@pytest.mark.parametrize("least", [0, 1 << 62], ids=["with phases", "without"])
+def test_further_layers_record_nothing(monkeypatch, recorded, least):
+    monkeypatch.setattr(phases, "LEAST_SHARED_CYCLES", least)
+    counts = []
+    for layers in (3, 7):
+        core, x = Core(model := stack(layers)), noise(1, 16, 3000) / 30
+        recorded.clear()
+        assert_close(core.run(x), run_onnxruntime(model, x), 1e-3)
+        counts.append(len(recorded))
+    assert 0 < counts[0] == counts[1]
+
+
+def test_a_plan_gives_the_same_bytes_whatever_was_planned_before():
+    model = stack(3)
+    used = Core(model)
+    for length in (5, 20_000, 6, 700, 20_001, 7):
+        x = noise(1, 16, length)
+        assert used.run(x)[0].tobytes() == Core(model).run(x)[0].tobytes()
+
+
+def test_only_the_steps_whose_shapes_change_are_recorded_again(recorded):
+    b = Builder()
+    token = b.Softmax(b.MatMul(b.input("token", (1, 8)), noise(8, 8)))
+    core = Core(model := b.build(b.Concat(b.input("past", ("n", 8)), token, axis=0)))
+    for length in (3, 4):
+        recorded.clear()
+        inputs = noise(1, 8, seed=length), noise(length, 8)
+        assert_close(core.run(*inputs), run_onnxruntime(model, *inputs))
+    assert recorded == ["Concat"]
+
+
+def test_a_step_whose_operands_are_one_tensor_is_no_pattern_for_others():
+    b = Builder()
+    x, y = b.input("x", ("n", "n")), b.input("y", ("n", "n"))
+    check(b.build(b.Concat(x, x, axis=0), b.Concat(x, y, axis=0)), noise(4, 4), noise(4, 4, seed=1))
+
+
+def test_steps_that_differ_only_in_their_constants():
+    b = Builder()
+    x = b.input("x", ("n", 50))
+    slices = [b.Slice(x, [start], [start + 9], [1]) for start in (0, 7)]
+    pads = [b.Pad(x, [0, 1, 0, 1], value) for value in (1.0, 2.0)]
+    picks = [b.Gather(x, np.random.default_rng(seed).permutation(50), axis=1) for seed in (0, 1)]
+    sizes = [b.Gather(np.arange(99) * factor, b.Shape(x)) for factor in (2, 3)]
+    check(b.build(*slices, *pads, *picks, *sizes), noise(3, 50))
+
+
+def test_a_plan_that_is_too_large_to_keep_is_not_recorded_again(recorded):
+    b = Builder()
+    core = Core(b.build(b.ReduceMax(b.Neg(b.input("x", ("n",))))))
+    for number in (1, 2):
+        recorded.clear()
+        assert core.run(np.full(KEPT_BYTES // 4, number, np.float32))[0] == -number
+    assert not recorded
