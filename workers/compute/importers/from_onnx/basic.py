@@ -9,10 +9,10 @@ import numpy as np
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
 from trilane.workers.compute.importers.from_onnx.quantised import multiply
-from trilane.workers.compute.importers.from_onnx.tensors import element_type
+from trilane.workers.compute.importers.from_onnx.tensors import bits_in, element_type
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Div
 from trilane.workers.compute.ops.base import FLOATS
 from trilane.workers.compute.ops.structure.movement import Expand, Shape, Transpose
 from trilane.workers.compute.ops.structure.views import Identity
@@ -45,8 +45,11 @@ def _constant_of_shape(node: SourceNode) -> Value:
 def _cast(node: SourceNode) -> Value:
     for only_for_float8 in ("saturate", "round_mode"):
         node.attributes.pop(only_for_float8, None)
-    like = node.optional_input(1)
-    return node.cast(node.input(0), like.dtype if like else element_type(node.attributes.pop("to")))
+    x, like = node.input(0), node.optional_input(1)
+    dtype = like.dtype if like else element_type(node.attributes.pop("to"))
+    if bits_in(dtype) < 8:
+        raise NotSupportedError(f"a result of {bits_in(dtype)} bits")
+    return node.emit(Cast(dtype.name), x) if bits_in(x.dtype) < 8 else node.cast(x, dtype)
 
 
 @translates("Dropout")

@@ -89,6 +89,7 @@ class SourceNode(Emitter):
 
 
 Translator = Callable[[SourceNode], Value | Sequence[Value]]
+_Translator = TypeVar("_Translator", bound=Translator)
 _TRANSLATORS: dict[str, Translator] = {}
 
 
@@ -111,10 +112,10 @@ def translate(node: SourceNode) -> Sequence[Value]:
     return [result] if isinstance(result, Value) else result
 
 
-def translates(*op_types: str) -> Callable[[Translator], Translator]:
+def translates(*op_types: str) -> Callable[[_Translator], _Translator]:
     """Register a function as the translator of these operators: "Conv", or "domain.Conv"."""
 
-    def register(translator: Translator) -> Translator:
+    def register(translator: _Translator) -> _Translator:
         _TRANSLATORS.update(dict.fromkeys(op_types, translator))
         return translator
 

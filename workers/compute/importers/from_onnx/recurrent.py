@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.quantised import multiply
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic import activations
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
-from trilane.workers.compute.ops.layers.matmul import MatMul
 from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
 from trilane.workers.compute.ops.structure.indexing import Gather
 from trilane.workers.compute.ops.structure.movement import Concat
@@ -28,8 +28,19 @@ _ACTIVATIONS: dict[str, Any] = {
 }
 
 
+_Matrix: TypeAlias = Callable[[SourceNode, int, int], Value]
+
+
+def _float_matrix(node: SourceNode, position: int, direction: int) -> Value:
+    return node.transpose(node.emit(Gather(), node.input(position), ints(direction)), 1, 0)
+
+
 @translates("RNN", "GRU", "LSTM")
-def _recurrent(node: SourceNode) -> Sequence[Value]:
+def recur(node: SourceNode, matrix: _Matrix = _float_matrix, **fields: bool) -> Sequence[Value]:
+    """``matrix`` emits one direction's part of the weights at a position, as (input, gate).
+
+    ``fields`` are further attributes of the layers.
+    """
     node.accept("input_forget", 0)
     directions = _REVERSED.get(node.attributes.pop("direction", "forward"))
     if directions is None:
@@ -40,8 +51,10 @@ def _recurrent(node: SourceNode) -> Sequence[Value]:
             if value := node.optional_input(position):
                 node.inputs[position] = node.transpose(value, 1, 0, 2)
     _check_sizes(node, len(directions))
-    ops = _operators(node, directions)
-    outputs, *states = zip(*(_one_way(node, op, i) for i, op in enumerate(ops)), strict=True)
+    ops = _operators(node, directions, fields)
+    outputs, *states = zip(
+        *(_one_way(node, op, i, matrix) for i, op in enumerate(ops)), strict=True
+    )
     results = [
         node.emit(Concat(axis), *(node.unsqueeze(part, axis) for part in parts))
         for parts, axis in [(outputs, 1), *((state, int(batch_first)) for state in states)]
@@ -75,14 +88,16 @@ def _activations(node: SourceNode, directions: int) -> list[activations.Activati
     return chosen
 
 
-def _operators(node: SourceNode, directions: list[bool]) -> list[Recurrent]:
+def _operators(
+    node: SourceNode, directions: list[bool], fields: dict[str, bool]
+) -> list[Recurrent]:
     """Make one recurrent operator for each direction."""
     functions = iter(_activations(node, len(directions)))
     clip, linear = node.attributes.pop("clip", None), node.attributes.pop("linear_before_reset", 0)
     ops: list[Recurrent] = []
     for reverse in directions:
         f, *rest = (next(functions) for _ in _DEFAULTS[node.op_type])
-        shared: dict[str, Any] = {"reverse": reverse, "clip": clip}
+        shared: dict[str, Any] = {"reverse": reverse, "clip": clip, **fields}
         if node.op_type == "RNN":
             ops.append(RnnLayer(activation=f, **shared))
         elif node.op_type == "GRU":
@@ -94,18 +109,15 @@ def _operators(node: SourceNode, directions: list[bool]) -> list[Recurrent]:
     return ops
 
 
-def _one_way(node: SourceNode, op: Recurrent, direction: int) -> Sequence[Value]:
+def _one_way(node: SourceNode, op: Recurrent, direction: int, matrix: _Matrix) -> Sequence[Value]:
     """Emit the layer for one direction, with that direction's part of each weight and state."""
 
     def part(position: int) -> Value | None:
         value = node.optional_input(position)
         return value and node.emit(Gather(), value, ints(direction))
 
-    weights, recurrent = (
-        node.transpose(node.emit(Gather(), node.input(position), ints(direction)), 1, 0)
-        for position in (1, 2)
-    )
-    x, last_bias = node.emit(MatMul(), node.input(0), weights), None
+    weights, recurrent = (matrix(node, position, direction) for position in (1, 2))
+    x, last_bias = multiply(node, node.input(0), weights), None
     if biases := part(3):
         rows = node.reshape(biases, 2, op.gates, -1)
         first, second = (node.emit(Gather(), rows, ints(index)) for index in (0, 1))

@@ -124,7 +124,7 @@ def _shifted_weights(form: Blocks, run: Pointer, step: int, vector: int) -> Valu
     """Return weights as floats, times ``1 / _unit``. That saves a shift for most of them."""
     row, bit = form.place(step)
     words = _words(run, row, vector)
-    return ((words >> 16 if bit >= 16 else words) & (2**form.bits - 1 << bit % 16)).to(FLOAT)
+    return ((words >> 16 if bit >= 16 else words) & ((1 << form.bits) - 1 << bit % 16)).to(FLOAT)
 
 
 def _unit(form: Blocks, step: int) -> float:

@@ -10,7 +10,16 @@ from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.terms import activate
 from trilane.workers.compute.native.vector.control import Extent, leave_if, loop
 from trilane.workers.compute.native.vector.memory import Span, argument, pointer
-from trilane.workers.compute.native.vector.values import FLOAT, INDEX, Value, clamp, where
+from trilane.workers.compute.native.vector.values import (
+    FLOAT,
+    INDEX,
+    Value,
+    clamp,
+    constant,
+    maximum,
+    minimum,
+    where,
+)
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
 from trilane.workers.compute.workspace import DType
@@ -78,6 +87,21 @@ def reset(encoded: bytes, units: Extent) -> None:
     op = msgspec.msgpack.decode(encoded, type=GruLayer)
     for cell in _cells(op, units, None):
         cell.write("reset", cell.read("state") * cell.activate(op.gate, cell.term(1)))
+
+
+@kernel
+def round_state(size: Extent) -> None:
+    """Round the batch's state as ``RoundToBytes`` does, ahead of its product."""
+    state, ends = pointer("state", FLOAT), [constant(0, FLOAT, size.lanes)] * 2
+    for span in size.spans(1, ends):
+        x = span.padded(state[span], 0)
+        ends[:] = minimum(ends[0], x), maximum(ends[1], x)
+    low, high = ends[0].folded(minimum), ends[1].folded(maximum)
+    scale = where(high.equals(low), 1, (high - low) / 255)
+    first = (low / scale).apply("roundeven")
+    for span in size.spans():
+        steps = clamp((state[span] / scale).apply("roundeven"), first, first + 255)
+        pointer("reset", FLOAT)[span] = steps * scale
 
 
 def _gru(op: GruLayer, cell: _Cell, biased: bool) -> Value:

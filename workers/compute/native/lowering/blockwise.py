@@ -17,7 +17,12 @@ from trilane.workers.compute.native.lowering.families import (
 from trilane.workers.compute.native.lowering.products import choose_tile, tile_product
 from trilane.workers.compute.native.steps.blockwise import BlockwiseLayer
 from trilane.workers.compute.native.steps.products import Product
-from trilane.workers.compute.ops.layers.blockwise import BlockwiseMatMul, pack_bits, unpack_bits
+from trilane.workers.compute.ops.layers.blockwise import (
+    BlockwiseMatMul,
+    pack_bits,
+    unpack_bits,
+    zero_points,
+)
 from trilane.workers.compute.passes.rewrite import operand
 
 
@@ -70,5 +75,9 @@ def _panels(form: Blocks, width: int, weights: Array, scales: Array, zeros: Arra
         rows = padded.reshape(-1, width, *part.shape[1:]).transpose(0, 2, 3, 1)
         return np.ascontiguousarray(rows).reshape(len(rows), blocks, -1).view(np.uint8)
 
-    parts = scales[..., None], zeros[..., None], words.view(np.uint32)[..., 0]
+    parts = (
+        scales[..., None],
+        zero_points(zeros, form.bits, blocks)[..., None],
+        words.view(np.uint32)[..., 0],
+    )
     return np.concatenate(list(map(by_panel, parts)), -1).reshape(-(-columns // width), -1)

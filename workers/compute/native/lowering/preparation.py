@@ -10,23 +10,25 @@ from trilane.workers.compute.ir.graph import IrGraph, Value, constant
 from trilane.workers.compute.native.lowering.families import is_constant
 from trilane.workers.compute.native.lowering.lines import is_bare_normalisation, line_axes
 from trilane.workers.compute.native.lowering.phases import untranspose_convolution
+from trilane.workers.compute.native.lowering.products import has_byte_weights
 from trilane.workers.compute.native.steps.base import FLOAT
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Mul, Sub
 from trilane.workers.compute.ops.arithmetic.normalisation import LayerNormalization
 from trilane.workers.compute.ops.arithmetic.reductions import ReduceL2, ReduceMean, Reduction
 from trilane.workers.compute.ops.layers.conv import Conv, Convolution
-from trilane.workers.compute.ops.layers.matmul import Linear
+from trilane.workers.compute.ops.layers.integers import IntegerMatMul
+from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 from trilane.workers.compute.ops.layers.pool import AveragePool
 from trilane.workers.compute.ops.structure.indexing import Gather
 from trilane.workers.compute.ops.structure.movement import Transpose
 from trilane.workers.compute.passes import duplicates, rewrite_graph
-from trilane.workers.compute.passes.rewrite import Rule, Site
+from trilane.workers.compute.passes.rewrite import Rule, Site, operand
 from trilane.workers.compute.passes.simplify import drop_identity, fold_constants
 from trilane.workers.compute.shapes import is_static
 
 
 def prepare(graph: IrGraph) -> IrGraph:
-    first: list[Rule] = [untranspose_convolution, pool_by_reduction, split_bias]
+    first: list[Rule] = [untranspose_convolution, pool_by_reduction, split_bias, multiply_as_floats]
     tidy: list[Rule] = [drop_identity, fold_constants]
     second = [repeat_channels, split_normalisation, split_reduction, reshape_for_transpose]
     return rewrite_graph(graph, [first, [*tidy, *second], duplicates.RULES])
@@ -41,6 +43,22 @@ def split_bias(site: Site) -> Value | None:
         return None
     # The reshape checks the bias's size, which Add would broadcast.
     return site.emit(Add(), y, site.reshape(bias, *filters))
+
+
+def multiply_as_floats(site: Site) -> Value | None:
+    """Multiply bytes as floats where no integer kernel takes them, and floats are wanted anyway.
+
+    That is so in quantised attention. The sums stay exact up to 2²⁴.
+    """
+    node = site.sole_producer(site.operand(0), IntegerMatMul) if isinstance(site.op, Cast) else None
+    if not node or site.result.dtype != FLOAT or has_byte_weights(node):
+        return None
+    x, weights, *zeros = (site.cast(operand(node, position), FLOAT) for position in range(4))
+    steps = [
+        site.unbroadcast(site.emit(Sub(), y, z), y)
+        for y, z in zip((x, weights), zeros, strict=True)
+    ]
+    return site.emit(MatMul(), *steps, fusing=[node])
 
 
 def split_normalisation(site: Site) -> Value | None:

@@ -297,4 +297,6 @@ def _recurrence(draft: StepDraft) -> StepSpec:
     fields = {"product": chosen, "advance": draft.number(advance)}
     if isinstance(op, GruLayer) and not op.linear_before_reset:
         fields["reset"] = draft.number(recurrent.reset(encoded, extent))
+    if isinstance(op, LstmLayer) and op.rounds_state:
+        fields["round_state"] = draft.number(recurrent.round_state(draft.extent("size", None)))
     return StepSpec(Recurrence, fields)

@@ -25,6 +25,7 @@ class Recurrence(Native, kw_only=True):
     advance: int
     reset: int | None = None
     """The kernel of a GRU's reset gate, if that comes before the candidate's product."""
+    round_state: int | None = None
 
     checks = True
 
@@ -36,6 +37,8 @@ class Recurrence(Native, kw_only=True):
             copy(table, state, zero if first is None else first)
         extra = next(iter(others[op.states :]), None)
         most = min(max(TASK_CYCLES // (_CYCLES_PER_UNIT * units + 1), 1), max(batch, 1))
+        if self.round_state is not None:  # The range is that of the whole batch.
+            most = max(batch, 1)
         recalled = table.scratch(FLOAT, most, op.gates * units)
         reset = table.scratch(FLOAT, most, units)
         arguments = {"units": units, "times": times, "recalled": address_of(recalled)}
@@ -70,9 +73,11 @@ class Recurrence(Native, kw_only=True):
             )
 
         early = gates - (self.reset is not None)
+        if self.round_state is not None:
+            table.call(self.round_state, units * count, **arguments, size=units * count)
         with table.shared(early * self.product.cycles(count, units, units)):
             for gate in table.loop(early):
-                recall("state", gate)
+                recall("state" if self.round_state is None else "reset", gate)
         if self.reset is not None:
             table.call(self.reset, cycles, **arguments)
             recall("reset", gates - 1)

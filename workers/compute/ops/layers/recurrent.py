@@ -12,6 +12,7 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.activations import Activation
+from trilane.workers.compute.ops.arithmetic.quantisation import RoundToBytes
 from trilane.workers.compute.ops.base import INDICES, WIDE_FLOATS, Operand, Operator, register
 from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, check_same
 from trilane.workers.compute.workspace import DType, Workspace
@@ -155,6 +156,8 @@ class LstmLayer(Recurrent, kw_only=True):
     cell_activation: Activation | None
     cell_clip: float | None = None
     projection_clip: float | None = None
+    rounds_state: bool = False
+    """Whether the batch's state is quantised to 8 bits over its range, for its product."""
 
     operands = (
         *Recurrent.operands,
@@ -171,6 +174,9 @@ class LstmLayer(Recurrent, kw_only=True):
 
     def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
         state, cell, peepholes, projection, bias = others
+        if self.rounds_state:
+            state, exact = np.empty_like(state), state
+            RoundToBytes(0, symmetric=False).run(work, state, exact)
         terms = (x + state @ weights).reshape(len(x), 4, -1)
         if peepholes is not None:
             terms[:, 0:3:2] += peepholes[0:3:2] * cell[:, None]

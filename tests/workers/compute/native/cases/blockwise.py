@@ -11,12 +11,17 @@ from trilane.workers.compute.ops.layers.blockwise import BlockwiseMatMul
 _BITS = {f"{bits}-bits": bits for bits in (2, 4, 8)}
 
 
+def _packed(numbers, width):
+    bits = np.unpackbits(numbers[..., None], axis=-1, count=width, bitorder="little")
+    return np.packbits(bits.reshape(*numbers.shape[:-1], -1), axis=-1, bitorder="little")
+
+
 def _multiply(draw, op, x, numbers, scales, zeros):
     """``numbers`` is (column, block, place). Also give the exact result, were nothing rounded."""
-    bits = np.unpackbits(numbers[..., None], axis=-1, count=op.bits, bitorder="little")
-    packed = np.packbits(bits.reshape(*scales.shape, -1), axis=-1, bitorder="little")
     weights = (numbers.astype(float) - zeros[..., None]) * scales[..., None]
-    operands = (draw.constant((), data=array) for array in (packed, scales, zeros))
+    op.float_zeros = zeros.dtype == np.float32
+    zeros = zeros if op.float_zeros else _packed(zeros, op.bits)
+    operands = (draw.constant((), data=y) for y in (_packed(numbers, op.bits), scales, zeros))
     return draw.emit(op, x, *operands), draw.reference(x) @ weights.reshape(len(scales), -1).T
 
 
@@ -53,7 +58,7 @@ def rounded_rows_by_blocks(draw, bits):
         steps[..., draw.number(0, shape[-1] - 1)] = draw.choice([-127, 127])
         return np.float32(steps * draw.rng.choice([0, 0.5, 1, 1], (*shape[:-1], 1)))
 
-    _expect_product(draw, BlockwiseMatMul(bits, True), draw.dims(1, 1, 23), whole_steps)
+    _expect_product(draw, BlockwiseMatMul(bits, rounds=True), draw.dims(1, 1, 23), whole_steps)
 
 
 @case("BlockwiseLayer", multiplies_bytes=True)
@@ -63,5 +68,5 @@ def blocks_of_extremes(draw):
     for bits, zero in itertools.product((4, 8), (0, 15)):
         numbers, scales = np.full((3, 1, 64), 2**bits - 1, np.uint8), np.ones((3, 1), np.float32)
         zeros = np.full((3, 1), zero, np.uint8)
-        y, exact = _multiply(draw, BlockwiseMatMul(bits, True), x, numbers, scales, zeros)
+        y, exact = _multiply(draw, BlockwiseMatMul(bits, rounds=True), x, numbers, scales, zeros)
         draw.expect(y, oracle=exact)

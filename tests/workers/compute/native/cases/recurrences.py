@@ -70,3 +70,14 @@ def lstm(draw):
         cell_activation=activations["cell_"],
         cell_clip=draw.choice([None, 0.5]),
     )
+
+
+@case("Recurrence", 2)
+def lstm_that_rounds_its_state(draw):
+    """It takes one step, since a rounding that went the other way would change the next."""
+    op = LstmLayer(gate=Sigmoid(), activation=Tanh(), cell_activation=Tanh(), rounds_state=True)
+    (batch,), units = draw.dims(1, 1, 11), draw.width(4)
+    weights = draw.constant((), data=draw.noise((units, 4 * units), 0.5 / units**0.5))
+    state = draw.operand((batch, units), data=draw.noise((batch, units), draw.choice([0, 1, 1])))
+    y = draw.emit(op, draw.input((1, batch, 4 * units)), weights, None, state)
+    draw.expect(y, _ROUNDINGS * EPSILON)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from msgspec import field
 from onnx import helper
 
 from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.importers.from_onnx.microsoft.standard import standard_node
 from trilane.workers.compute.importers.from_onnx.node import (
     Options,
     RefusedWithinError,
@@ -22,7 +22,6 @@ from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ops.arithmetic.activations import Clamp, Gelu, Sigmoid
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
-from trilane.workers.compute.shapes import OperandError
 
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"], ()),
@@ -104,14 +103,6 @@ def _activated(node: SourceNode, x: Value, name: str, parameters: Sequence[float
     return RefusedWithinError.check(node.read_graph(graph, {"x": x}, node.scope.apart()))[0]
 
 
-def _as_standard(node: SourceNode, op_type: str, attributes: dict[str, Any]) -> Value:
-    """Translate the node's first three inputs as a standard operator would."""
-    inputs = node.inputs[:3]
-    return translate(
-        replace(node, domain="", op_type=op_type, inputs=inputs, attributes=attributes)
-    )[0]
-
-
 @translates("com.microsoft.FusedGemm")
 def _fused_gemm(node: SourceNode) -> Value:
     how = node.options(_Gemm)
@@ -122,7 +113,7 @@ def _fused_gemm(node: SourceNode) -> Value:
         "transB": how.trans_b,
     }
     given = how.activation_alpha, how.activation_beta, how.activation_gamma
-    y = _as_standard(node, "Gemm", attributes)
+    (y,) = translate(standard_node(node, "Gemm", node.inputs[:3], attributes))
     return _activated(node, y, how.activation, [x for x in given if x is not None])
 
 
@@ -131,8 +122,6 @@ def _fused_conv(node: SourceNode) -> Value:
     names = [name for name in node.attributes if not name.startswith("activation")]
     attributes = {name: node.attributes.pop(name) for name in names}
     how = node.options(_Convolution)
-    if not isinstance(attributes.get("kernel_shape", []), list):
-        raise OperandError("has the wrong type for attribute kernel_shape")
-    y = _as_standard(node, "Conv", attributes)
+    (y,) = translate(standard_node(node, "Conv", node.inputs[:3], attributes))
     y = node.emit(Add(), y, addend) if (addend := node.optional_input(3)) else y
     return _activated(node, y, how.activation, how.activation_params)

@@ -10,6 +10,7 @@ import numpy as np
 from trilane.workers.compute.importers.from_onnx.attention import in_float32, positions, size
 from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
 from trilane.workers.compute.importers.from_onnx.normalisation import statistics
+from trilane.workers.compute.importers.from_onnx.quantised import gather
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Add
@@ -51,14 +52,14 @@ def _skip_normalisation(node: SourceNode) -> Sequence[Value]:
 
 @translates("com.microsoft.EmbedLayerNormalization")
 @in_float32
-def _embed_normalisation(node: SourceNode) -> Sequence[Value]:
+def embed_and_normalise(node: SourceNode) -> Sequence[Value]:
     """The second result counts the ones in each row of the mask."""
     ids, segments, mask, places = node.input(0), *map(node.optional_input, (1, 7, 8))
     x = _total(
         node,
-        node.emit(Lookup(), node.input(2), ids),
-        node.emit(Lookup(), node.input(3), places or positions(node, ids, 1)),
-        segments and node.emit(Lookup(), node.input(4), segments),
+        gather(node, Lookup(), node.input(2), ids),
+        gather(node, Lookup(), node.input(3), places or positions(node, ids, 1)),
+        segments and gather(node, Lookup(), node.input(4), segments),
     )
     op = LayerNormalization(epsilon=node.options(_Embedding).epsilon)
     if mask:
