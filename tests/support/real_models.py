@@ -58,13 +58,18 @@ def onnxruntime_session(model: bytes | Path, *, optimise=True) -> onnxruntime.In
 
 
 class LiteRT:
-    """An interpreter on one thread, with the reference kernels or the default ones."""
+    """An interpreter on one thread, with the reference kernels or the default ones.
 
-    def __init__(self, model: bytes, *, reference=True):
+    Its inputs get the shapes of the arrays in ``like``, if there are any.
+    """
+
+    def __init__(self, model: bytes, *, reference=True, like=()):
         kernels = OpResolverType.BUILTIN_REF if reference else OpResolverType.AUTO
         self.interpreter = Interpreter(
             model_content=model, num_threads=1, experimental_op_resolver_type=kernels
         )
+        for detail, array in zip(self.interpreter.get_input_details(), like, strict=False):
+            self.interpreter.resize_tensor_input(detail["index"], array.shape)
         self.interpreter.allocate_tensors()
         self.inputs = self.interpreter.get_input_details()
         self.outputs = self.interpreter.get_output_details()

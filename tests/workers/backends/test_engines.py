@@ -82,16 +82,10 @@ def test_auto_gives_tflite_to_the_core_and_no_run_on_litert_sees_anothers_state(
         np.testing.assert_array_equal(model.run(inputs)[0], expected)
 
 
-def test_auto_leaves_graphs_and_exposed_state_to_the_core(client):
+def test_auto_leaves_graphs_to_the_core(client):
     graph = trilane.Graph()
     graph.output("y", graph.input("x", [4]) + 1)
     assert client.load(graph).device == "core"
-    weights = [np.ones((2, 4), "f"), np.ones((2, 2), "f"), np.zeros(2, "f")]
-    operands = [given(X[None]), *weights, tflite_files.variable(1, 2)]
-    rnn = tflite_files.pack(tflite_files.one_operator("RNN", operands, options="RNN")[0])
-    assert client.load(rnn).device == "core"
-    with pytest.raises(trilane.NotSupportedError, match="RNN keeps state between runs"):
-        client.load(rnn, device="litert")
 
 
 def mostly(heavy, light):
@@ -118,9 +112,11 @@ def test_what_the_core_lacks_runs_on_the_engines(client):
     model = client.load(beyond_the_core())
     assert model.device == "onnxruntime" and model.inputs[0].shape == (None, 2, 2)
     assert model.run(np.eye(2)[None])[0].tolist() == [[[2, 0], [0, 2]]]
-    cumsum, _ = tflite_files.one_operator("CUMSUM", [given(X), 0], [result(shape=[4])], "Cumsum")
-    model = client.load(tflite_files.pack(cumsum))
-    assert model.device == "litert" and model.run(X)[0].tolist() == [0, 1, 3, 6]
+    spread, _ = tflite_files.one_operator(
+        "DILATE", [given(X), [2], np.array(9, "f")], [result(shape=[7])]
+    )
+    model = client.load(tflite_files.pack(spread))
+    assert model.device == "litert" and model.run(X)[0].tolist() == [0, 9, 1, 9, 2, 9, 3]
 
 
 def test_stale_shapes_in_the_file_change_no_result(client):

@@ -20,7 +20,7 @@ from trilane.workers.compute.builder.recorder import Recorder, as_array
 from trilane.workers.compute.builder.recurrences import RecurrentOperators
 from trilane.workers.compute.builder.registry import DEFINITIONS, checked, dtype_name
 from trilane.workers.compute.builder.spatial import SpatialOperators
-from trilane.workers.compute.builder.tensor import Tensor
+from trilane.workers.compute.builder.tensor import Tensor, spread_quant
 from trilane.workers.compute.builder.unary import UnaryOperators
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.shapes import OperandError, Unknown, check_limits, resolve_axis
@@ -97,7 +97,8 @@ class Graph(
             )
             check_limits(call.shape)
             value = constant(np.frombuffer(call.data, array.dtype).reshape(call.shape))
-            return self._recorder.record(call, [self._lower.with_quant(value, _spread(call))])[0]
+            spread = call.quant and spread_quant(call.quant, call.shape, call.axis)
+            return self._recorder.record(call, [self._lower.with_quant(value, spread)])[0]
 
     def output(self, name: str, tensor: Tensor) -> None:
         """Add a tensor to the results of each request, after the outputs that came before."""
@@ -143,20 +144,6 @@ def _new_name(name: object, taken: Mapping[str, Tensor]) -> str:
     if not isinstance(name, str) or not name or not name.isprintable() or name in taken:
         raise OperandError("needs a name of its own, as printable text")
     return name
-
-
-def _spread(call: calls.Constant) -> tuple[Array, Array] | None:
-    """Return a constant's scale and zero point, shaped to broadcast with it."""
-    if call.quant is None:
-        return None
-    scale, zero = np.array(call.quant[0], np.float64), np.array(call.quant[1], np.float64)
-    if scale.size == zero.size == 1:
-        return scale.reshape(()), zero.reshape(())
-    axis = resolve_axis(call.axis, len(call.shape))
-    if not {scale.size, zero.size} <= {1, call.shape[axis]}:
-        raise OperandError(f"needs {call.shape[axis]} scales and zero points for axis {axis}")
-    shape = [-1 if other == axis else 1 for other in range(len(call.shape))]
-    return np.broadcast_to(scale, call.shape[axis]).reshape(shape), zero.reshape(shape)
 
 
 def _describe(call: calls.RecordedOp) -> str:

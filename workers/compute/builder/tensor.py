@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from trilane.runtime.tensors import Array, Quant
 from trilane.workers.compute.ir.graph import Value
-from trilane.workers.compute.shapes import OperandError, public_dims
+from trilane.workers.compute.shapes import OperandError, public_dims, resolve_axis
 from trilane.workers.compute.workspace import DType
 
 
@@ -37,6 +37,20 @@ def check_quant(dtype: DType, scale: ArrayLike, zero_point: ArrayLike) -> None:
         raise OperandError(f"needs a scale above 0, got {scales}")
     if not ((limits.min <= zeros) & (zeros <= limits.max)).all():
         raise OperandError(f"needs a zero point that fits {dtype}, got {zeros}")
+
+
+def spread_quant(
+    quant: tuple[ArrayLike, ArrayLike], shape: tuple[int, ...], axis: int
+) -> tuple[Array, Array]:
+    """Return a constant's scales and zero points, shaped to broadcast with it."""
+    scale, zero = np.array(quant[0], np.float64), np.array(quant[1], np.float64)
+    if scale.size == zero.size == 1:
+        return scale.reshape(()), zero.reshape(())
+    axis = resolve_axis(axis, len(shape))
+    if not {scale.size, zero.size} <= {1, shape[axis]}:
+        raise OperandError(f"needs {shape[axis]} scales and zero points for axis {axis}")
+    sizes = [-1 if other == axis else 1 for other in range(len(shape))]
+    return np.broadcast_to(scale, shape[axis]).reshape(sizes), zero.reshape(sizes)
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:

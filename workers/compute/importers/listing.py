@@ -41,7 +41,7 @@ def list_nodes(data: memoryview, max_nesting: int) -> tuple[str, list[ListedNode
     kind = formats.identify(data)
     if kind in ("onnx", "ort"):
         return kind, list(_of_onnx(ort_file.as_onnx(data) if kind == "ort" else data, max_nesting))
-    return kind, list((_of_tflite if kind == "tflite" else _of_graph)(data))
+    return kind, list(_of_tflite(data, max_nesting) if kind == "tflite" else _of_graph(data))
 
 
 def weight_type(data: memoryview, kind: str | None, max_nesting: int) -> str:
@@ -51,7 +51,8 @@ def weight_type(data: memoryview, kind: str | None, max_nesting: int) -> str:
         tensors = onnx_model.parse(data, max_nesting).graph.initializer
         weights = [(_ONNX_TYPES.get(x.data_type, ""), x.dims) for x in tensors]
     elif kind == "tflite":
-        weights = [(x.type, x.shape) for x in tflite_file.parse(data).tensors if x.data]
+        subgraphs = tflite_file.parse(data, max_nesting).subgraphs.values()
+        weights = [(x.type, x.shape) for graph in subgraphs for x in graph.tensors if x.data]
     elif kind == "graph":
         made = (call for call, _ in from_graph.rebuild(data).recorder.calls)
         weights = [(x.dtype, x.shape) for x in made if isinstance(x, calls.Constant)]
@@ -73,12 +74,12 @@ def _of_onnx(data: memoryview, max_nesting: int) -> Iterator[ListedNode]:
             yield ListedNode(text(node.name) or f"#{index}", text(node.op_type), *tensors)
 
 
-def _of_tflite(data: memoryview) -> Iterator[ListedNode]:
-    file = tflite_file.parse(data)
-    for index, operator in enumerate(file.operators):
-        sides = operator.inputs, operator.outputs
-        tensors = ([file.tensors[i].name for i in side if i != -1] for side in sides)
-        yield ListedNode(file.node_name(index), operator.name, *tensors)
+def _of_tflite(data: memoryview, max_nesting: int) -> Iterator[ListedNode]:
+    for graph in tflite_file.parse(data, max_nesting).subgraphs.values():
+        for index, operator in enumerate(graph.operators):
+            sides = operator.inputs, operator.outputs
+            tensors = ([graph.tensors[i].name for i in side if i != -1] for side in sides)
+            yield ListedNode(graph.node_name(index), operator.name, *tensors)
 
 
 def _of_graph(data: memoryview) -> Iterator[ListedNode]:

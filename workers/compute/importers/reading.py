@@ -24,8 +24,10 @@ def read_model(
         raise NotSupportedError(
             "the core does not read .ort files, which are for the device 'onnxruntime'."
         )
+    if kind == "tflite":
+        return tflite_model.import_model(data, max_nesting)
     if kind != "onnx":
-        return (tflite_model.import_model if kind == "tflite" else from_graph.import_graph)(data)
+        return from_graph.import_graph(data)
     model = onnx_model.parse(data, max_nesting)
     if not external_files.keys() >= set(names := onnx_model.external_file_names(model)):
         raise NeedsFilesError(*names)

@@ -1,5 +1,7 @@
 """The importer of TFLite files.
 
-``file`` parses the flatbuffer, ``model`` walks it, and ``node`` is what a translator sees.
-Translators call the methods of the ``builder``'s graph, which handle quantisation.
+``file`` and ``options`` parse the flatbuffer, and ``weights`` decodes its constants. ``ports``
+names a model's inputs and outputs, for LiteRT too. ``model`` and ``walk`` go through the subgraphs,
+and show each operator as a ``node`` to its translator in ``operators``. Translators call the
+methods of the ``builder``'s graph, which handle quantisation.
 """

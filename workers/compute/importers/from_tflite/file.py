@@ -1,30 +1,67 @@
 """Parses a TFLite flatbuffer into plain records.
 
-A damaged file's offsets can point anywhere, so the whole file is read and checked at once.
+A damaged file's offsets can point anywhere, so all that a run can reach is read and checked at
+once. That is the first subgraph, which LiteRT's interpreter runs, and the subgraphs that it calls.
 """
 
 from __future__ import annotations
 
 import struct
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tflite
 from flatbuffers.number_types import Int32Flags
 
-from trilane.runtime.errors import InvalidModelError
-from trilane.workers.compute.limits import MAX_LIST, MAX_NODES
+from trilane.runtime.errors import InvalidModelError, NotSupportedError
+from trilane.runtime.tensors import Array
+from trilane.workers.compute.importers.from_tflite.options import (
+    names_of,
+    numbers,
+    raw,
+    read_options,
+    slot,
+)
+from trilane.workers.compute.limits import MAX_DEPTH, MAX_NODES, MAX_RANK
 
 _SCHEMA_VERSION = 3
-_BUILTIN_CODE_SLOT = 10
 _LONGEST_NAME = 1000
-_EMPTY_TABLE = struct.pack("<IHHi", 8, 4, 4, 4)
+_TYPES = names_of(tflite.TensorType) | {19: "INT2", 20: "UINT4"}
+_BLOCKWISE = 2
+_INDEX_VECTORS = {1: tflite.Int32Vector, 2: tflite.Uint16Vector, 3: tflite.Uint8Vector}
+_BUILTIN_CODE, _EXTERNAL_GROUPS, _BLOCK_SHAPE = slot(3), slot(8), slot(3)
 
 _T = TypeVar("_T")
+
+
+class Level(NamedTuple):
+    """One level of a sparse tensor's tree.
+
+    Each entry of the level above has ``size`` children if this level is dense. Otherwise entry i
+    has those at ``indices[segments[i] : segments[i + 1]]``.
+    """
+
+    size: int
+    segments: Array | None = None
+    indices: Array | None = None
+
+
+class Sparsity(NamedTuple):
+    """How a sparse tensor is stored. Axes past its rank count within blocks of ``blocked`` axes."""
+
+    order: list[int]
+    blocked: list[int]
+    levels: list[Level]
+
+
+class Blocks(NamedTuple):
+    """Blockwise quantisation: the tensor of this index has a scale for each ``size`` weights."""
+
+    scales: int
+    size: int
 
 
 @dataclass
@@ -41,6 +78,8 @@ class FileTensor:
     zero_points: list[int]
     axis: int
     is_variable: bool
+    sparsity: Sparsity | None
+    blocks: Blocks | None
     unsupported: str | None
     """A feature of the tensor that the core cannot read, if it has one."""
 
@@ -50,18 +89,26 @@ class FileOperator:
     """An operator as the file has it. Its inputs and outputs are indices of tensors."""
 
     name: str
+    version: int
     inputs: list[int]
     outputs: list[int]
+    intermediates: list[int]
+    """Tensors without elements, which hold the quant of values within the operator."""
     options: dict[str, Any]
     non_default: set[str]
     """The options that are not at their defaults. A translator removes those that it reads."""
     custom_options: memoryview | None
 
+    def callees(self) -> list[int]:
+        """List the subgraphs that the operator calls."""
+        return [index for name, index in self.options.items() if name.endswith("SubgraphIndex")]
+
 
 @dataclass
-class File:
-    """The main subgraph. Only control flow, which is refused, could call the others."""
+class Subgraph:
+    """A list of operators in the order in which they run, with tensors of its own."""
 
+    index: int
     tensors: list[FileTensor]
     operators: list[FileOperator]
     inputs: list[int]
@@ -74,147 +121,196 @@ class File:
     def node_name(self, number: int) -> str:
         """Name a node after its first output, since the format gives nodes no names."""
         outputs = self.operators[number].outputs
-        return self.tensor_name(outputs[0]) if outputs else f"#{number}"
+        name = self.tensor_name(outputs[0]) if outputs else f"#{number}"
+        return f"subgraph {self.index}/{name}" if self.index else name
 
 
-def parse(data: memoryview) -> File:
+@dataclass
+class File:
+    """The subgraphs that a run can reach, by their indices, and the first one's signatures."""
+
+    subgraphs: dict[int, Subgraph]
+    input_aliases: list[tuple[str, int]]
+    """The names that signatures give to the main subgraph's inputs, each with a tensor's index."""
+    output_aliases: list[tuple[str, int]]
+    size: int
+
+    @property
+    def main(self) -> Subgraph:
+        return self.subgraphs[0]
+
+
+def custom_name(name: str) -> str:
+    return f"custom operator '{name}'"
+
+
+def parse(data: memoryview, max_nesting: int) -> File:
     try:
-        model = tflite.Model.GetRootAs(data)
-        if model.Version() != _SCHEMA_VERSION or not model.SubgraphsLength():
-            raise ValueError("its header is wrong")
-        graph = model.Subgraphs(0)
-        names = _each(model, "OperatorCodes", _operator_name)
-        buffers = _each(model, "Buffers", lambda buffer: _contents(buffer, data))
-        file = File(
-            _each(graph, "Tensors", lambda tensor: _tensor(tensor, buffers)),
-            _each(graph, "Operators", lambda operator: _operator(operator, names)),
-            _numbers(graph, "Inputs"),
-            _numbers(graph, "Outputs"),
-        )
-        _check_indices(file)
+        return _Parser(data, min(max_nesting, MAX_DEPTH)).read()
     except InvalidModelError:
         raise
     except (struct.error, ValueError, TypeError, LookupError, OverflowError) as error:
         raise InvalidModelError(
             f"the model file is truncated or damaged ({error}). Download or convert it again."
         ) from None
-    return file
 
 
-def _each(table: Any, field: str, read: Callable[[Any], _T]) -> list[_T]:
-    """Read each table in a list of tables, after checking the list's length."""
-    if (count := getattr(table, f"{field}Length")()) > MAX_NODES:
-        raise InvalidModelError(
-            f"the model has {count:,} {field.lower()}; the limit is {MAX_NODES:,}"
+class _Parser:
+    def __init__(self, data: memoryview, max_nesting: int) -> None:
+        self._model = model = tflite.Model.GetRootAs(data)
+        if model.Version() != _SCHEMA_VERSION or not model.SubgraphsLength():
+            raise ValueError("its header is wrong")
+        if (groups := raw(model).Offset(_EXTERNAL_GROUPS)) and raw(model).VectorLen(groups):
+            raise NotSupportedError(
+                "the model keeps its weights in other files, and the daemon opens no path that a"
+                " client names. Convert it with its weights inside."
+            )
+        self._data, self._max_nesting, self._counts = data, max_nesting, Counter[str]()
+        self._codes = self._each(model, "OperatorCodes", _operator_code)
+        self._buffers = self._each(model, "Buffers", self._contents)
+        self._subgraphs: dict[int, Subgraph] = {}
+        self._deepest: dict[int, int] = {}
+
+    def read(self) -> File:
+        self._visit(0, 0)
+        if not self._subgraphs[0].outputs:
+            raise ValueError("it has no outputs")
+        signatures = self._each(self._model, "SignatureDefs", lambda signature: signature)
+        inputs, outputs = (
+            [
+                alias
+                for signature in signatures
+                if signature.SubgraphIndex() == 0
+                for alias in self._each(signature, side, _alias)
+            ]
+            for side in ("Inputs", "Outputs")
         )
-    return [read(getattr(table, field)(index)) for index in range(count)]
+        return File(self._subgraphs, inputs, outputs, len(self._data))
+
+    def _visit(self, index: int, depth: int) -> None:
+        """Read a subgraph and those that it calls. Recursion meets the limit on nesting."""
+        if depth > self._max_nesting:
+            raise InvalidModelError(
+                f"the model's subgraphs nest deeper than the daemon's limit of {self._max_nesting}"
+                " (max_model_nesting), or call themselves."
+            )
+        if self._deepest.get(index, -1) >= depth:
+            return
+        self._deepest[index] = depth
+        if index not in self._subgraphs:
+            self._subgraphs[index] = self._subgraph(index)
+        for operator in self._subgraphs[index].operators:
+            for callee in operator.callees():
+                self._visit(callee, depth + 1)
+
+    def _each(self, table: Any, field: str, read: Callable[[Any], _T]) -> list[_T]:
+        """Read each table in a list of tables, after checking how many of its kind there are."""
+        count = getattr(table, f"{field}Length")()
+        self._counts[field] += count
+        if (total := self._counts[field]) > MAX_NODES:
+            raise InvalidModelError(
+                f"the model has {total:,} {field.lower()}; the limit is {MAX_NODES:,}"
+            )
+        return [read(getattr(table, field)(index)) for index in range(count)]
+
+    def _subgraph(self, index: int) -> Subgraph:
+        if not 0 <= index < self._model.SubgraphsLength():
+            raise ValueError("it calls a subgraph that it does not have")
+        table = self._model.Subgraphs(index)
+        graph = Subgraph(
+            index,
+            self._each(table, "Tensors", self._tensor),
+            self._each(table, "Operators", self._operator),
+            numbers(table, "Inputs"),
+            numbers(table, "Outputs"),
+        )
+        indices = (
+            graph.inputs + graph.outputs + [x.blocks.scales for x in graph.tensors if x.blocks]
+        )
+        for operator in graph.operators:  # -1 stands for an operand that is left out.
+            indices += {*operator.inputs} - {-1} | {*operator.outputs, *operator.intermediates}
+        if not all(0 <= i < len(graph.tensors) for i in indices):
+            raise ValueError("it refers to a tensor that it does not have")
+        return graph
+
+    def _contents(self, buffer: Any) -> memoryview | None:
+        if buffer.Offset() > 1:  # Weights that lie after the flatbuffer, as in files over 2 GiB.
+            return np.frombuffer(self._data, np.uint8, buffer.Size(), buffer.Offset()).data
+        return buffer.DataAsNumpy().data if buffer.DataLength() else None
+
+    def _tensor(self, tensor: Any) -> FileTensor:
+        quant, shape = tensor.Quantization(), numbers(tensor, "Shape")
+        detailed = bool(quant and quant.DetailsType())
+        blocks, most = _blocks(quant) if detailed else None, max([1, *shape])
+        return FileTensor(
+            name=_text(tensor.Name()),
+            type=_TYPES.get(tensor.Type(), str(tensor.Type())).lower(),
+            shape=shape,
+            signature=numbers(tensor, "ShapeSignature") or shape,
+            data=self._buffers[tensor.Buffer()] if tensor.Buffer() else None,
+            scales=[] if detailed else numbers(quant, "Scale", most),
+            zero_points=[] if detailed else numbers(quant, "ZeroPoint", most),
+            axis=quant.QuantizedDimension() if quant else 0,
+            is_variable=tensor.IsVariable(),
+            sparsity=_sparsity(tensor.Sparsity()),
+            blocks=blocks,
+            unsupported="custom quantisation" if detailed and not blocks else None,
+        )
+
+    def _operator(self, operator: Any) -> FileOperator:
+        name, version = self._codes[operator.OpcodeIndex()]
+        inputs, outputs, within = (
+            numbers(operator, side) for side in ("Inputs", "Outputs", "Intermediates")
+        )
+        custom = operator.CustomOptionsAsNumpy().data if operator.CustomOptionsLength() else None
+        return FileOperator(name, version, inputs, outputs, within, *read_options(operator), custom)
 
 
-def _numbers(table: Any, field: str, most: int = MAX_LIST) -> list[Any]:
-    """Read a list of numbers, after checking its length."""
-    count = getattr(table, f"{field}Length")() if table else 0
-    if count > most:
-        raise ValueError(f"it lists {count:,} of {field.lower()}")
-    return getattr(table, f"{field}AsNumpy")().tolist() if count else []
+def _text(encoded: bytes | None) -> str:
+    return (encoded or b"")[:_LONGEST_NAME].decode(errors="backslashreplace")
 
 
-def _text(raw: bytes | None) -> str:
-    return (raw or b"")[:_LONGEST_NAME].decode(errors="backslashreplace")
+def _alias(entry: Any) -> tuple[str, int]:
+    return _text(entry.Name()), entry.TensorIndex()
 
 
-@cache
-def _names(kind: type) -> dict[int, str]:
-    """Map the codes of one of the schema's enums to their names."""
-    return {code: name for name, code in vars(kind).items() if not name.startswith("_")}
+def _operator_code(code: Any) -> tuple[str, int]:
+    """Return an operator's name and version.
 
-
-def _operator_name(code: Any) -> str:
-    """Name an operator from its number.
-
-    That is in an old field or a new one, and the ``tflite`` package reads only one of them.
+    Its number is in an old field or a new one, and the ``tflite`` package reads only one of them.
     """
-    table = code._tab  # noqa: SLF001 (every class that FlatBuffers generates has it)
-    number = max(code.DeprecatedBuiltinCode(), table.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags))
+    number = max(code.DeprecatedBuiltinCode(), raw(code).GetSlot(_BUILTIN_CODE, 0, Int32Flags))
     if number == tflite.BuiltinOperator.CUSTOM:
-        return f"custom operator '{_text(code.CustomCode())}'"
-    return _names(tflite.BuiltinOperator).get(number, f"operator {number}")
+        return custom_name(_text(code.CustomCode())), code.Version()
+    return names_of(tflite.BuiltinOperator).get(number, f"operator {number}"), code.Version()
 
 
-def _contents(buffer: Any, data: memoryview) -> memoryview | None:
-    if buffer.Offset() > 1:  # Weights that lie after the flatbuffer, as in files over 2 GiB.
-        return np.frombuffer(data, np.uint8, buffer.Size(), buffer.Offset()).data
-    return buffer.DataAsNumpy().data if buffer.DataLength() else None
+def _blocks(quant: Any) -> Blocks | None:
+    """Read the details of a quantisation, if it is symmetric in blocks along the last axis."""
+    table = quant.Details()
+    if quant.DetailsType() != _BLOCKWISE or table is None or table.Offset(_BLOCK_SHAPE):
+        return None
+    scales, zero_points, size = (table.GetSlot(slot(i), 0, Int32Flags) for i in range(3))
+    return Blocks(scales, size) if zero_points <= 0 else None
 
 
-def _tensor(tensor: Any, buffers: list[memoryview | None]) -> FileTensor:
-    quant, shape = tensor.Quantization(), _numbers(tensor, "Shape")
-    unsupported = "sparsity" if tensor.Sparsity() else None
-    if quant and quant.DetailsType():
-        unsupported = "blockwise or custom quantisation"
-    most = max([1, *shape])
-    return FileTensor(
-        name=_text(tensor.Name()),
-        type=_names(tflite.TensorType).get(tensor.Type(), str(tensor.Type())).lower(),
-        shape=shape,
-        signature=_numbers(tensor, "ShapeSignature") or shape,
-        data=buffers[tensor.Buffer()] if tensor.Buffer() else None,
-        scales=[] if unsupported else _numbers(quant, "Scale", most),
-        zero_points=[] if unsupported else _numbers(quant, "ZeroPoint", most),
-        axis=quant.QuantizedDimension() if quant else 0,
-        is_variable=tensor.IsVariable(),
-        unsupported=unsupported,
-    )
+def _sparsity(table: Any) -> Sparsity | None:
+    if table is None:
+        return None
+    order, blocked = (numbers(table, x, 2 * MAX_RANK) for x in ("TraversalOrder", "BlockMap"))
+    if table.DimMetadataLength() != len(order):
+        raise ValueError("a sparse tensor lacks some of its levels")
+    return Sparsity(order, blocked, [_level(table.DimMetadata(i)) for i in range(len(order))])
 
 
-def _operator(operator: Any, names: list[str]) -> FileOperator:
-    options, non_default = _options(operator)
-    inputs, outputs = _numbers(operator, "Inputs"), _numbers(operator, "Outputs")
-    custom = operator.CustomOptionsAsNumpy().data if operator.CustomOptionsLength() else None
-    name = names[operator.OpcodeIndex()]
-    return FileOperator(name, inputs, outputs, options, non_default, custom)
+def _level(table: Any) -> Level:
+    def vector(field: str) -> Array:
+        reader, place = _INDEX_VECTORS[getattr(table, f"{field}Type")()](), getattr(table, field)()
+        if place is None:
+            raise ValueError("a sparse tensor lacks its indices")
+        reader.Init(place.Bytes, place.Pos)
+        return reader.ValuesAsNumpy() if reader.ValuesLength() else np.zeros(0, np.int32)
 
-
-def _options(operator: Any) -> tuple[dict[str, Any], set[str]]:
-    """Return an operator's options, and the names of those that are not at their defaults."""
-    table, kind = operator.BuiltinOptions(), operator.BuiltinOptionsType()
-    if table is None or not kind:
-        return {}, set()
-    if kind not in _names(tflite.BuiltinOptions):
-        return {}, {"of a newer schema"}
-    reader, defaults, slots = _schema(_names(tflite.BuiltinOptions)[kind])
-    given = reader()
-    given.Init(table.Bytes, table.Pos)
-    options = _fields(given)
-    non_default = {name for name, value in options.items() if value != defaults[name]}
-    if any(table.Offset(4 + 2 * slot) for slot in range(slots, slots + 16)):
-        non_default.add("of a newer schema")
-    return options, non_default
-
-
-@cache
-def _schema(name: str) -> tuple[Any, dict[str, Any], int]:
-    """Return a table's class, its defaults, and how many of its fields ``tflite`` knows."""
-    reader, counts = getattr(tflite, name), list[int]()
-    getattr(tflite, f"{name}Start")(SimpleNamespace(StartObject=counts.append))
-    return reader, _fields(reader.GetRootAs(_EMPTY_TABLE)), counts[0]
-
-
-def _fields(table: Any) -> dict[str, Any]:
-    """Read all the fields of a table of options, through its generated methods."""
-    methods = [name for name in vars(type(table)) if name[0] != "_" and name != "Init"]
-    helpers = ("AsNumpy", "Length", "IsNone", "Identifier")
-    return {
-        name: _numbers(table, name) if f"{name}AsNumpy" in methods else getattr(table, name)()
-        for name in methods
-        if not name.startswith("GetRootAs") and not name.endswith(helpers)
-    }
-
-
-def _check_indices(file: File) -> None:
-    """Check that every tensor index is in range. -1 stands for an operand that is left out."""
-    read = [index for operator in file.operators for index in operator.inputs if index != -1]
-    made = [index for operator in file.operators for index in operator.outputs]
-    if not all(0 <= i < len(file.tensors) for i in (*file.inputs, *file.outputs, *read, *made)):
-        raise ValueError("it refers to a tensor that it does not have")
-    if not file.outputs:
-        raise ValueError("it has no outputs")
+    if table.Format() == tflite.DimensionType.DENSE:
+        return Level(table.DenseSize())
+    return Level(0, vector("ArraySegments"), vector("ArrayIndices"))

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.builder.lowering import make
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.node import SourceNode, translates
-from trilane.workers.compute.ops.structure.indexing import GatherND
+from trilane.workers.compute.limits import MAX_RANK
+from trilane.workers.compute.ops.arithmetic.bits import BitCast
+from trilane.workers.compute.ops.structure.indexing import ReverseSequence
+from trilane.workers.compute.ops.structure.movement import Split
 from trilane.workers.compute.shapes import OperandError, resolve_axis
 
 _FAR = 2**62
@@ -43,6 +49,30 @@ def _fill(node: SourceNode) -> Tensor:
 def _shape(node: SourceNode) -> Tensor:
     node.ignore("OutType")
     return node.graph.cast(node.graph.shape(node[0]), node.dtype, saturate=False)
+
+
+@translates("RANK")
+def _rank(node: SourceNode) -> Tensor:
+    return node.graph.constant(node.rank(0), np.int32)
+
+
+@translates("ZEROS_LIKE")
+def _zeros_like(node: SourceNode) -> Tensor:
+    return node.graph.broadcast_to(np.zeros((), node.dtype), node.graph.shape(node[0]))
+
+
+@translates("BROADCAST_ARGS")
+def _broadcast_args(node: SourceNode) -> Tensor:
+    graph, lengths = node.graph, [node.known_size(position, 0) for position in (0, 1)]
+    a, b = (graph.pad(node[i], [[max(lengths) - lengths[i], 0]], value=1) for i in (0, 1))
+    return graph.where(graph.compare(a, "==", 1), b, a)
+
+
+@translates("BITCAST")
+def _bitcast(node: SourceNode) -> Tensor:
+    if node[0].dtype.itemsize != node.dtype.itemsize:
+        raise NotSupportedError("types of different widths")
+    return node.emit(BitCast(node.dtype.name), node[0])
 
 
 @translates("TRANSPOSE")
@@ -80,39 +110,63 @@ def _split(node: SourceNode) -> Sequence[Tensor]:
 @translates("SPLIT_V")
 def _split_v(node: SourceNode) -> Sequence[Tensor]:
     node.ignore("NumSplits")
-    sizes, axis = node.numbers(1), resolve_axis(node.number(2), node.rank(0))
-    if -1 in sizes:
-        if (total := (node[0].shape or ())[axis]) is None:
-            raise NotSupportedError("the rest of a dynamic axis")
-        sizes[sizes.index(-1)] = total - sum(sizes) - 1
-    return node.graph.split(node[0], tuple(sizes), axis)
+    graph, sizes, axis = node.graph, node.wide(node[1]), node.number(2)
+    rest = node.size(node[0], axis) - graph.sum(sizes, [0]) - 1
+    if node.value(sizes).array is None or -1 in node.numbers(1):
+        sizes = graph.where(graph.compare(sizes, "==", -1), rest, sizes)
+    op = make(Split, num_outputs=len(node.operator.outputs), axis=axis)
+    return node.emit_all(op, node[0], sizes)
 
 
-@translates("GATHER")
-def _gather(node: SourceNode) -> Tensor:
-    return node.graph.gather(node[0], node[1], node.option("Axis", 0))
+@translates("REVERSE_V2")
+def _reverse(node: SourceNode) -> Tensor:
+    count = node.known_size(1, 0)
+    if not 0 < count <= MAX_RANK:
+        raise NotSupportedError(f"{count} axes")
+    starts, ends = [-1] * count, [-_FAR] * count
+    return node.graph.slice(node[0], starts, ends, axes=node[1], steps=starts)
 
 
-@translates("GATHER_ND")
-def _gather_nd(node: SourceNode) -> Tensor:
-    recorder = node.graph.recorder
-    x = recorder.ir_tensor(node[0])
-    return recorder.add_tensor(recorder.lowering.moved(GatherND(), x, node.stored(1)))
+@translates("REVERSE_SEQUENCE")
+def _reverse_sequence(node: SourceNode) -> Tensor:
+    op = ReverseSequence(node.option("BatchDim"), node.option("SeqDim"))
+    return node.emit(op, node[0], node[1])
 
 
-@translates("EMBEDDING_LOOKUP")
-def _embedding_lookup(node: SourceNode) -> Tensor:
-    graph, table = node.graph, node[1]
-    if node.dtype.kind != "f" or table.dtype == node.dtype:
-        return graph.lookup(node[0], table)
-    if table.quant is None:
-        return graph.lookup(node[0], graph.dequantize(table))
-    return graph.dequantize(graph.lookup(node[0], table))
+def _block(node: SourceNode) -> list[int]:
+    """Return the size of a block on each axis between the batch and the channels."""
+    block = node.numbers(1)
+    if len(block) != node.rank(0) - 2 or min(block, default=0) < 1 or math.prod(block) >= 2**31:
+        raise OperandError(f"cannot cut shape {node[0].shape} into blocks of {block}")
+    return block
 
 
-@translates("HASHTABLE_LOOKUP")
-def _hashtable_lookup(node: SourceNode) -> Sequence[Tensor]:
-    return node.graph.lookup(node[0], node[2], keys=node[1])
+@translates("SPACE_TO_BATCH_ND")
+def _space_to_batch(node: SourceNode) -> Tensor:
+    graph, block = node.graph, _block(node)
+    none, count = np.zeros((1, 2), np.int64), len(block)
+    x = graph.pad(node[0], graph.concatenation([none, node.wide(node[2]), none], 0))
+    batch, *sizes, channels = (node.size(x, axis) for axis in range(count + 2))
+    sizes = [size / step for size, step in zip(sizes, block, strict=True)]
+    parts = (part for pair in zip(sizes, block, strict=True) for part in pair)
+    x = graph.reshape(x, node.join(batch, *parts, channels))
+    x = graph.transpose(x, (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2)))
+    return graph.reshape(x, node.join(batch * math.prod(block), *sizes, channels))
+
+
+@translates("BATCH_TO_SPACE_ND")
+def _batch_to_space(node: SourceNode) -> Tensor:
+    graph, block = node.graph, _block(node)
+    count = len(block)
+    batch, *sizes, channels = (node.size(node[0], axis) for axis in range(count + 2))
+    batch /= math.prod(block)
+    x = graph.reshape(node[0], node.join(*block, batch, *sizes, channels))
+    pairs = (axis for inner in range(count) for axis in (count + 1 + inner, inner))
+    x = graph.transpose(x, (count, *pairs, 2 * count + 1))
+    whole = node.join(*sizes) * block
+    x = graph.reshape(x, node.join(batch, whole, channels))
+    before, after = (graph.gather(node.wide(node[2]), side, 1) for side in (0, 1))
+    return graph.slice(x, before, whole - after, axes=list(range(1, count + 1)))
 
 
 @translates("PAD", "PADV2")
@@ -144,6 +198,8 @@ def _strided_slice(node: SourceNode) -> Tensor:
         kind: node.option(f"{kind}Mask", 0)
         for kind in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")
     }
+    if node.option("Offset", False):
+        node = replace(node, inputs=[node[0], node[1], node[1] + node[2], node[3]])
     if not any(masks.values()):
         return node.graph.slice(node[0], node[1], node[2], steps=node[3])
     steps = node.numbers(3)

@@ -15,7 +15,7 @@ QUANTISED += ["mobilenet_v1_025_128_uint8", "mobilenet_v2_224_uint8"]
 
 
 def read(name):
-    return shared_file(f"models/{name}.tflite").read_bytes()
+    return shared_file(f"{name}.tflite" if "/" in name else f"models/{name}.tflite").read_bytes()
 
 
 @functools.lru_cache(1)
@@ -66,6 +66,13 @@ def test_the_segmenter_differs_in_no_more_pixels_than_litert_does():
     )
     person = 15
     assert 0.3 < (ours == person).mean() < 0.8
+
+
+@pytest.mark.parametrize("name", ["basic_pitch", "selfie_segmentation"])
+def test_floats_match_the_default_kernels(name):
+    core, theirs = load(f"more_models/{name}"), LiteRT(read(f"more_models/{name}"), reference=False)
+    x = sample(core.signature.inputs[0])
+    assert_close(core.run(x), theirs.run(x))
 
 
 def test_the_signature_is_literts():

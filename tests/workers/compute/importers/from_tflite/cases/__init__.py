@@ -1,0 +1,1 @@
+"""Tables of models of one TFLite operator each."""
