@@ -1,30 +1,50 @@
 """The backend "litert", which runs TFLite files on LiteRT with its default kernels.
 
-The image is the TFLite file, then a byte that says whether it has variables.
+The image is the TFLite file, then its ``_Usage`` in msgpack, and then the length of that.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import os
+import re
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, NotSupportedError, ResourceExhaustedError
 from trilane.runtime.reports import Performance
 from trilane.runtime.system import pages, shm
-from trilane.runtime.tensors import Array, Quant, Signature, TensorSpec
+from trilane.runtime.tensors import DTYPES, Array, Quant, Signature, TensorSpec
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.core import common_signature
+from trilane.workers.backends.signatures import agreed_signature
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.importers.refusals import UnsupportedNodesError
 
-_STATEFUL = {"LSTM", "RNN", "SVDF", "VAR_HANDLE", "HASHTABLE", "CALL_ONCE"}
-_BUILT_IN = "TFLite_Detection_PostProcess", "AudioSpectrogram", "Mfcc"
-"""The custom operators that the interpreter comes with."""
+if TYPE_CHECKING:
+    from trilane.workers.compute.importers.from_tflite.file import File, FileTensor
+    from trilane.workers.compute.importers.from_tflite.ports import Port
+
+_LENGTH_BYTES = 4
+
+
+class _Usage(msgspec.Struct):
+    """What a worker must know to run a file, which it does not parse. Tensors go by index."""
+
+    inputs: list[int]
+    outputs: list[int]
+    is_dynamic: bool
+    """Whether an input has a dynamic size. What the file stores in its place may not work."""
+    has_variable_tensors: bool
+    keeps_state: bool
+    """Whether a run leaves state behind that only a new interpreter is rid of."""
+    memories: dict[int, int]
+    """The steps that each state of an SVDF remembers."""
 
 
 class LiteRtBackend(Backend):
@@ -40,47 +60,101 @@ class LiteRtBackend(Backend):
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
         from trilane.workers.compute.importers.from_tflite.file import parse
+        from trilane.workers.compute.importers.from_tflite.ports import ports_of
 
-        signature = common_signature(source)
-        reasons = {
-            node.name: why for node in source.nodes() if (why := _why_unsupported(node.operator))
-        }
-        if reasons:
-            causes = "; ".join(dict.fromkeys(reasons.values()))
-            raise UnsupportedNodesError(f"LiteRT cannot run it: {causes}.", reasons)
-        try:
-            interpreter = _interpreter(bytes(source.data), threads=1)
-        except (ValueError, RuntimeError) as error:
-            raise NotSupportedError(f"LiteRT refuses it: {' '.join(str(error).split())}") from None
-        sides = interpreter.get_input_details(), interpreter.get_output_details()
-        del interpreter  # It holds a repacked copy of the weights.
+        file, common = parse(source.data, source.max_nesting), common_signature(source)
+        inputs, outputs = ports_of(file)
+        usage = _usage(file, inputs, outputs)
+        shapes = _allocated_shapes(source, usage)
+        encoded = msgspec.msgpack.encode(usage)
         image.write(source.data)
-        image.write(bytes([any(tensor.is_variable for tensor in parse(source.data).tensors)]))
-        return signature or Signature(*(tuple(map(_spec, details)) for details in sides))
+        image.write(encoded + len(encoded).to_bytes(_LENGTH_BYTES))
+        given, made = (
+            [_spec(port, file.main.tensors[port.tensor], shapes.get(port.tensor)) for port in side]
+            for side in (inputs, outputs)
+        )
+        if common:  # It has inferred the shapes of outputs, and the file's own may be stale.
+            made = [dataclasses.replace(spec, shape=None) for spec in made]
+        return agreed_signature(Signature(tuple(given), tuple(made)), common)
 
     def open(self, image: memoryview, threads: int) -> Executable:
         return _Interpreter(image, threads)
 
 
-def _why_unsupported(operator: str) -> str | None:
-    if operator in _STATEFUL:
-        return f"{operator} keeps state between runs, which clients and workers cannot share"
-    if operator.startswith("custom") and not any(f"'{name}'" in operator for name in _BUILT_IN):
-        return f"it lacks the {operator}"
-    return None
+def _usage(file: File, inputs: list[Port], outputs: list[Port]) -> _Usage:
+    main, graphs = file.main, file.subgraphs.values()
+    operators = [operator for graph in graphs for operator in graph.operators]
+    repeated = {0, *(i for x in operators if x.name != "CALL_ONCE" for i in x.callees())}
+    names = {x.name for index in repeated for x in file.subgraphs[index].operators}
+    with_variables = {graph.index for graph in graphs if any(x.is_variable for x in graph.tensors)}
+    return _Usage(
+        inputs=[port.tensor for port in inputs],
+        outputs=[port.tensor for port in outputs],
+        is_dynamic=any(-1 in main.tensors[index].signature for index in main.inputs),
+        has_variable_tensors=0 in with_variables,
+        keeps_state=bool(names & {"ASSIGN_VARIABLE", "HASHTABLE_IMPORT"} or with_variables - {0}),
+        memories={
+            x.inputs[4]: shape[-1]
+            for x in main.operators
+            if x.name == "SVDF"
+            and len(x.inputs) == 5
+            and (shape := main.tensors[x.inputs[2]].shape)
+        },
+    )
+
+
+def _allocated_shapes(source: ModelSource, usage: _Usage) -> dict[int, list[int]]:
+    """Check that LiteRT takes a model, and return the shapes that it gives the outputs."""
+    _refuse_custom(
+        source, r"Flex.*", "the daemon runs no TensorFlow operators, which can open files"
+    )
+    interpreter = None
+    try:
+        interpreter = _interpreter(bytes(source.data), threads=1)
+        _allocate(interpreter)
+    except (ValueError, RuntimeError) as error:
+        cause = " ".join(str(error).split())
+        if unresolved := re.search(r"unresolved custom op: (.*?)\.(See| |$)", cause):
+            _refuse_custom(source, re.escape(unresolved[1]), "it lacks that operator")
+        if interpreter is None or not usage.is_dynamic:
+            raise NotSupportedError(f"LiteRT refuses it: {cause}") from None
+        return {}
+    return {x["index"]: x["shape_signature"].tolist() for x in interpreter.get_output_details()}
+
+
+def _refuse_custom(source: ModelSource, pattern: str, why: str) -> None:
+    """Raise if the model has custom operators whose names fit a pattern."""
+    found = (
+        x for x in source.nodes() if re.fullmatch(f"custom operator '{pattern}'", x.operator, re.S)
+    )
+    if reasons := {x.name: f"LiteRT cannot run the {x.operator}: {why}" for x in found}:
+        raise UnsupportedNodesError(f"{'; '.join(dict.fromkeys(reasons.values()))}.", reasons)
+
+
+def _spec(port: Port, tensor: FileTensor, shape: list[int] | None) -> TensorSpec:
+    if tensor.type not in (*DTYPES, "string"):
+        raise NotSupportedError(
+            f"its {port.name!r} is of the type {tensor.type}, which a request cannot carry."
+        )
+    sizes = [None if size < 0 else size for size in (tensor.signature if shape is None else shape)]
+    quantised = len(tensor.scales) == 1 and tensor.scales[0]
+    quant = Quant(tensor.scales[0], (tensor.zero_points or [0])[0]) if quantised else None
+    dtype = DTYPES.get(tensor.type, bytes)
+    return TensorSpec(port.name, sizes, dtype, quant=quant, aliases=port.aliases)
 
 
 def _interpreter(model: bytes | shm.Fd, threads: int) -> Any:
     """Make an interpreter for a model's bytes, or for a file that starts with them."""
     from ai_edge_litert.interpreter import Interpreter
 
+    if isinstance(model, bytes):
+        return Interpreter(model_content=model, num_threads=threads)
+    return Interpreter(f"/proc/self/fd/{model.number}", num_threads=threads)
+
+
+def _allocate(interpreter: Any) -> None:
     with _quiet():
-        if isinstance(model, bytes):
-            interpreter = Interpreter(model_content=model, num_threads=threads)
-        else:
-            interpreter = Interpreter(f"/proc/self/fd/{model.number}", num_threads=threads)
         interpreter.allocate_tensors()
-    return interpreter
 
 
 @contextlib.contextmanager
@@ -94,41 +168,39 @@ def _quiet() -> Iterator[None]:
             os.dup2(saved.fileno(), 2)
 
 
-def _spec(details: dict[str, Any]) -> TensorSpec:
-    shape = tuple(None if size < 0 else size for size in details["shape_signature"].tolist())
-    scale, zero_point = details["quantization"]
-    quant = Quant(scale, zero_point) if scale else None
-    return TensorSpec(details["name"], shape, np.dtype(details["dtype"]), quant=quant)
-
-
 class _Interpreter(Executable):
     """A model on LiteRT. It has no checkpoints, so only killing the worker ends a run early."""
 
     def __init__(self, image: memoryview, threads: int) -> None:
-        self._has_state, self._threads = image[-1], threads
-        self._errno = pages.c_errno()
+        end = -_LENGTH_BYTES - int.from_bytes(image[-_LENGTH_BYTES:])
+        self._usage = msgspec.msgpack.decode(image[end:-_LENGTH_BYTES], type=_Usage)
+        self._threads, self._errno = threads, pages.c_errno()
         mapping = image.obj  # LiteRT copies nothing only if it maps the file itself.
-        self._model = mapping.file if isinstance(mapping, shm.FrozenMapping) else bytes(image[:-1])
+        self._model = mapping.file if isinstance(mapping, shm.FrozenMapping) else bytes(image[:end])
         self._start()
 
     def _start(self) -> None:
         self._interpreter: Any = None  # There may be no room for two.
-        interpreter = self._interpreter = _interpreter(self._model, self._threads)
-        inputs, outputs = interpreter.get_input_details(), interpreter.get_output_details()
-        self._inputs, self._outputs = ([x["index"] for x in side] for side in (inputs, outputs))
-        self._shapes = [tuple(details["shape"].tolist()) for details in inputs]
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._is_spent = False
+        interpreter = _interpreter(self._model, self._threads)
+        if not self._usage.is_dynamic:
+            _allocate(interpreter)
+        self._interpreter = interpreter
 
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
-        if self._interpreter is None:
+        usage = self._usage
+        if self._interpreter is None or self._is_spent:
             self._start()
-        self._errno.value = 0
+        self._errno.value, self._is_spent = 0, usage.keeps_state
         try:
-            if [array.shape for array in inputs] != self._shapes:
+            if usage.is_dynamic and [array.shape for array in inputs] != self._shapes:
                 self._resize(inputs)
-            if self._has_state:
+            if usage.has_variable_tensors:
                 self._interpreter.reset_all_variables()  # Each sequence's state starts from zeros.
-            for index, array in zip(self._inputs, inputs):  # noqa: B905
-                self._interpreter.set_tensor(index, array)
+            for index, array in zip(usage.inputs, inputs):  # noqa: B905
+                given = np.roll(array, 1) if index in usage.memories else array
+                self._interpreter.set_tensor(index, given)
             self._interpreter.invoke()
         except (ValueError, RuntimeError, MemoryError) as error:
             # XNNPACK words a refused allocation as it does a wrong shape.
@@ -139,23 +211,30 @@ class _Interpreter(Executable):
                 raise ResourceExhaustedError(f"LiteRT ran out of memory: {cause}") from None
             self._start()
             raise InvalidDataError(f"LiteRT cannot run these inputs: {cause}") from None
-        return list(map(self._output, self._outputs))
+        return list(map(self._output, usage.outputs))
 
     def trim(self) -> None:
         """Make a new interpreter, since one never shrinks its arenas."""
         self._start()
 
     def _resize(self, inputs: Sequence[Array]) -> None:
-        for index, array in zip(self._inputs, inputs, strict=True):
+        for index, array in zip(self._usage.inputs, inputs, strict=True):
             self._interpreter.resize_tensor_input(index, array.shape)
-        self._interpreter.allocate_tensors()
+        _allocate(self._interpreter)
         self._shapes = [array.shape for array in inputs]
 
     def _output(self, index: int) -> Array:
         try:
-            return np.asarray(self._interpreter.get_tensor(index))
+            array = np.asarray(self._interpreter.get_tensor(index))
         except ValueError:  # LiteRT raises this for an empty tensor.
-            details = self._interpreter.get_output_details()[self._outputs.index(index)]
+            details = self._interpreter.get_output_details()[self._usage.outputs.index(index)]
             if 0 not in details["shape"]:
                 raise
-            return np.empty(details["shape"], details["dtype"])
+            return np.empty(
+                details["shape"], object if details["dtype"] is np.bytes_ else details["dtype"]
+            )
+        if memory := self._usage.memories.get(index):
+            # LiteRT shifts an SVDF's memory before a step, and the state that we give is shifted.
+            array = np.roll(array, -1)
+            array.reshape(-1, memory)[:, -1] = 0
+        return array
