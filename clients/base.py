@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar, Unpack
 
 from numpy.typing import DTypeLike
@@ -159,8 +159,8 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
         return self._registration.outputs
 
     @property
-    def metadata(self) -> Mapping[str, str]:
-        """The keys and values that the model's file carries, such as its class names."""
+    def metadata(self) -> dict[str, str]:
+        """A copy of the keys and values in the model's file, such as its class names."""
         return self._registration.metadata
 
     @property

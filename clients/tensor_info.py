@@ -94,7 +94,8 @@ def _scaling(info: TensorInfo) -> Scaling:
             f"quant, mean and std must be for one number of channels, got {sorted(counts)}."
         )
     scale, zero, mean, std = np.broadcast_arrays(*(np.array(x, float, ndmin=1) for x in figures))
-    return Scaling(tuple((scale / std).tolist()), tuple((zero + mean / scale).tolist()))
+    with np.errstate(all="ignore"):  # The daemon refuses what has overflowed.
+        return Scaling(tuple((scale / std).tolist()), tuple((zero + mean / scale).tolist()))
 
 
 def _layout(option: str, given: object, known: Mapping[str, str]) -> Any:

@@ -23,6 +23,8 @@ WIRE_DTYPES = EDGE_DTYPES | {name: _PACKED[element] for name, element in ELEMENT
 """The type of the array that lies in shared memory, by each name of a type on the wire."""
 WIRE_NAMES = {dtype: name for name, dtype in WIRE_DTYPES.items()}
 
+_BYTES = bytes, bytearray, memoryview
+_ROWS = list, tuple, np.ndarray
 _OUTLINE = msgspec.msgpack.Decoder(tuple[Shape, msgspec.Raw])
 _ITEMS = {str: msgspec.msgpack.Decoder(list[str]), bytes: msgspec.msgpack.Decoder(list[bytes])}
 _BYTES_PER_ITEM = 80
@@ -56,23 +58,30 @@ def as_strings(value: object, element: Element) -> Array:
     Text and bytes convert to each other as UTF-8.
     """
     try:
-        array = np.array(bytes(value) if isinstance(value, bytearray) else value, object)
+        array = np.array(_with_bytes(value), object)
     except Exception as error:  # Other libraries' arrays raise what they like.
-        raise ValueError(f"a {type(value).__name__} that is no array: {error}") from None
+        raise ValueError(f"a {type(value).__name__} that cannot be made an array: {error}") from None
     items = array.reshape(-1).tolist()
     if set(map(type, items)) <= {element}:
         return array
     return np.array([_as_element(item, element) for item in items], object).reshape(array.shape)
 
 
+def _with_bytes(value: object) -> object:
+    """Make bytes of each bytearray and memoryview, which numpy would take for a row of numbers."""
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {str, bytes}:
+        return list(map(_with_bytes, value))
+    return bytes(value) if isinstance(value, bytearray | memoryview) else value
+
+
 def _as_element(item: object, element: Element) -> Any:
     if isinstance(item, str):
         return str.__str__(item) if element is str else _utf8(item)
-    if not isinstance(item, bytes | bytearray):
-        uneven = ", so its rows differ in length" if isinstance(item, list | tuple) else ""
+    if not isinstance(item, _BYTES):
+        uneven = ", so its rows differ in length" if isinstance(item, _ROWS) else ""
         raise ValueError(f"an item of type {type(item).__name__}{uneven}")
     try:
-        return item.decode() if element is str else bytes(memoryview(item))
+        return str(item, "utf-8") if element is str else bytes(memoryview(item))
     except UnicodeDecodeError as error:
         raise ValueError(f"bytes that are not UTF-8 at position {error.start}") from None
 
@@ -113,9 +122,8 @@ def unpack(packed: Array, check_memory: Callable[[int], None] | None = None) -> 
             raise ValueError(f"it has {count:,} items for the shape {shape}")
         if check_memory:
             check_memory(count * _BYTES_PER_ITEM + len(outline))
-        return np.array(_ITEMS[PACKED_ELEMENTS[packed.dtype]].decode(encoded), object).reshape(
-            shape
-        )
+        items = _ITEMS[PACKED_ELEMENTS[packed.dtype]].decode(encoded)
+        return np.array(items, object).reshape(shape)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
 

@@ -161,11 +161,10 @@ def fits(wanted: tuple[int | None, ...] | None, shape: tuple[int, ...]) -> bool:
     )
 
 
-def check_shape(model: str, spec: TensorSpec, shape: tuple[int, ...]) -> None:
-    """Refuse an input of the wrong shape, with the remedy if the mistake is a common one."""
+def check_shape(model: str, spec: TensorSpec, shape: tuple[int, ...], remedy: str = "") -> None:
+    """Refuse an input of the wrong shape. A common mistake gets its own remedy."""
     if spec.shape == shape or fits(spec.shape, shape):
         return
-    remedy = ""
     if fits(spec.shape, (1, *shape)):
         remedy = " Add the batch axis with array[None]."
     elif len(shape) == 4 and fits(spec.shape, (shape[0], shape[3], shape[1], shape[2])):

@@ -10,7 +10,6 @@ from collections import Counter, deque
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
-from types import MappingProxyType
 from typing import Any, Unpack
 
 import distributed
@@ -130,11 +129,11 @@ class Model(Closing):
         self._closed = False
 
     @property
-    def metadata(self) -> Mapping[str, str]:
-        """The keys and values that the model's file carries."""
+    def metadata(self) -> dict[str, str]:
+        """A copy of the keys and values in the model's file."""
         if isinstance(self._metadata, NotSupportedError):
             raise self._metadata
-        return MappingProxyType(self._metadata)
+        return dict(self._metadata)
 
     def submit(self, *inputs: Any, **constraints: Unpack[Overrides]) -> distributed.Future[Result]:
         """Start a request, as a Dask future whose ``cancel`` stops it. Inputs may be futures."""

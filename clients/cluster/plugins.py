@@ -162,7 +162,7 @@ async def prepare(
     model = await in_thread(partial(_model, dask_worker, name))
     signature = Signature(model.inputs, model.outputs)
     try:
-        return signature, dict(model.metadata), model.cores
+        return signature, model.metadata, model.cores
     except NotSupportedError as error:
         return signature, error, model.cores
 

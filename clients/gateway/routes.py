@@ -198,7 +198,7 @@ class Gateway:
 
 def _metadata_of(model: Model) -> dict[str, str]:
     try:
-        return dict(model.metadata)
+        return model.metadata
     except NotSupportedError:  # An older daemon's models are described without it.
         return {}
 

@@ -8,10 +8,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 
 from msgspec.structs import replace
 
@@ -125,13 +124,13 @@ class Registration:
         load.device = self.device  # after a restart it goes to the device that it had
 
     @property
-    def metadata(self) -> Mapping[str, str]:
+    def metadata(self) -> dict[str, str]:
         if not self._knows_notes:
             raise NotSupportedError(
                 f"the daemon at {self.endpoint.address} is of an older release, which lacks a "
                 "model's metadata. Restart it with this release of Trilane, and load again."
             )
-        return MappingProxyType(self.notes.metadata)
+        return dict(self.notes.metadata)
 
     def is_open(self) -> bool:
         return self._message is not None and self.endpoint.usable

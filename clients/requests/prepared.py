@@ -191,8 +191,8 @@ class PreparedRequest:
         return RequestTimeoutError(
             f"request {self.id} on {self.model.name!r} missed its timeout of "
             f"{self.constraints.timeout_ms:g} ms while its {format_size(self.bytes_to_copy)} of "
-            "inputs were being copied. Raise timeout_ms, or fill a client.buffer, which needs no "
-            "copy."
+            "inputs were being copied. Raise timeout_ms, or for numbers fill a client.buffer, "
+            "which needs no copy."
         )
 
     def _guess_sizes(self) -> Sequence[int]:

@@ -22,6 +22,10 @@ SCALARS = int, float, complex, str, bytes, np.generic
 LISTS = list, tuple, range
 
 _FAMILY = {"f": "float", "i": "integer", "u": "integer", "b": "bool", "c": "complex"}
+_FOR_A_PICTURE = (
+    " A picture is (height, width, channels). Change those with its resize and convert, or if the"
+    " model has its channels first, load it with input_info=TensorInfo(layout='NHWC')."
+)
 
 
 class _UnsuitableError(Exception):
@@ -40,7 +44,7 @@ def as_input(model: str, spec: TensorSpec, value: Any) -> Array:
             raise _UnsuitableError(f"{array.ndim} axes; the limit is {MAX_RANK}")
         if not fits(spec.shape, array.shape):
             array = _with_implied_axes(spec, value, array)
-            check_shape(model, spec, array.shape)
+            check_shape(model, spec, array.shape, _FOR_A_PICTURE if is_picture(value) else "")
         if spec.element:
             return strings.pack(array, spec.element)
     except InvalidDataError:

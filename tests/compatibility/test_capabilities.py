@@ -89,7 +89,7 @@ def test_a_daemon_that_would_ignore_an_option_is_not_asked(serve, downgrade, tmp
     with pytest.raises(NotSupportedError, match="lacks tensors of text and bytes"):
         client.model("echo").run(["a"])
     with pytest.raises(NotSupportedError, match="lacks a model's metadata"):
-        dict(client.model("add").metadata)
+        len(client.model("add").metadata)
     assert len(client.stats()["models"]) == 2 and client.model("add").run(X)[0][0] == 1
 
 

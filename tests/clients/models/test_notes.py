@@ -59,8 +59,8 @@ def test_it_is_what_the_engine_reads_on_each_device_and_in_each_form(client, tmp
     loaded = [client.load(source, device=device) for device in ("core", "core", "onnxruntime")]
     for model in (*loaded, client.load(tmp_path / "twice")):
         assert model.metadata == METADATA and model.run(X)[0][0] == 1
-    with pytest.raises(TypeError):
-        model.metadata["stride"] = "8"
+    model.metadata.clear()
+    assert json.loads(json.dumps(model.metadata)) == METADATA
     assert client.load(models.add()).metadata == client.model("aliased").metadata == {}
 
 

@@ -64,7 +64,9 @@ def test_text_survives_in_any_container(use, value, expected):
 def test_bytes_survive_whatever_they_hold_and_however_large(use):
     items = [b"", b"\0\0", bytes(range(256)), b"\xff" * 2**22]
     assert use["blobs"].run(items)[0].tolist() == items
-    assert_holds(use["blobs"].run(bytearray(b"\xff\0"))[0], b"\xff\0")
+    for kind in (bytearray, memoryview):
+        assert_holds(use["blobs"].run(kind(b"\xff\0"))[0], b"\xff\0")
+        assert_holds(use["blobs"].run([kind(b"ab"), kind(b"cd")])[0], [b"ab", b"cd"])
 
 
 @pytest.mark.parametrize(

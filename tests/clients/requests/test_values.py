@@ -150,6 +150,8 @@ def test_a_picture_gets_its_batch_axis_and_a_grey_one_its_channel(client, mirror
     for value in (picture, [picture]):
         np.testing.assert_array_equal(model.run(value)[0], pixels[None])
     np.testing.assert_array_equal(model.run(picture.getchannel(0))[0], pixels[None, ..., :1])
+    with pytest.raises(InvalidDataError, match=r"got \(4, 2, 3\).* resize and convert"):
+        model.run(picture.resize((2, 4)))
     info = TensorInfo(layout="NHWC", model_layout="NCHW", dtype="uint8", std=255)
     scaled = client.load(identity("float32", (1, 3, 2, 4)), input_info=info).run(picture)[0]
     np.testing.assert_allclose(scaled[0], pixels.transpose(2, 0, 1) / 255, rtol=1e-6)
