@@ -25,6 +25,7 @@ from trilane.workers.compute.native.vector.memory import (
     Pointer,
     Span,
     argument,
+    on_stack,
     pointer,
 )
 from trilane.workers.compute.native.vector.values import (
@@ -193,8 +194,14 @@ def _sum_tile(form: Blocks, row: Value, height: int, vectors: int) -> list[list[
     blocks, size = argument("blocks"), height * vectors
     step = blocks * form.left_bytes
     rows = [pointer("left", BYTE) + (row + i) * step for i in range(height)]
-    totals = [constant(0, FLOAT, lanes())] * size
-    for number in loop(0, blocks, 1, totals):
+    # The totals are kept in memory, which leaves the registers to the sums of a block.
+    totals, spans = (
+        on_stack(FLOAT, size * lanes()),
+        [Span(i * lanes(), lanes()) for i in range(size)],
+    )
+    for span in spans:
+        totals[span] = 0
+    for number in loop(0, blocks):
         block = _Block(form, number)
         lefts = [(start + number * form.left_bytes).of(form.left_type) for start in rows]
         sums: list[Any] = [None] * size
@@ -210,8 +217,8 @@ def _sum_tile(form: Blocks, row: Value, height: int, vectors: int) -> list[list[
                 facts, place = (left + form.size).of(FLOAT), i * vectors + j
                 steps = offsets.multiply_add(facts[0], sums[place].to(FLOAT))
                 scale = scales * facts[1] if form.rounds else scales
-                totals[place] = steps.multiply_add(scale, totals[place])
-    return [totals[i * vectors : (i + 1) * vectors] for i in range(height)]
+                totals[spans[place]] = steps.multiply_add(scale, totals[spans[place]])
+    return [[totals[spans[i * vectors + j]] for j in range(vectors)] for i in range(height)]
 
 
 def _added(total: Value | None, term: Value) -> Value:
@@ -245,20 +252,23 @@ def _multiply_bytes(
     digit = min(form.bits, 4 if dot.saturates or dot.activations == "int8" else 8)
     zeros = constant(0, INT32, lanes())
     totals = [zeros] * (len(lefts) * vectors)
+    mask = int(np.full(4, 2**digit - 1, BYTE).view(INT32)[0])
     for low in range(0, form.bits, digit):
-        sums: list[Any] = [None if dot.saturates else zeros] * len(totals)
-        for step in range(0, form.run, 4):
-            row, bit = form.place(step)
-            mask = int(np.full(4, 2**digit - 1, BYTE).view(INT32)[0])
-            planes = [(_words(run, row, j) >> bit + low) & mask for j in range(vectors)]
-            for i, left in enumerate(lefts):
-                x = (left + step).of(INT32)[0].broadcast(lanes()).bits_as(dot.weights)
-                for place, plane in enumerate(planes, i * vectors):
-                    weights = plane.bits_as(dot.activations)
-                    if dot.saturates:
-                        sums[place] = _added(sums[place], pair_products(dot, weights, x))
-                    else:
-                        sums[place] = dot_add(dot, sums[place], weights, x)
+        sums = [constant(0, "int16", 2 * lanes()) if dot.saturates else zeros] * len(totals)
+        # Were this loop unrolled, LLVM would reorder it and spill the registers.
+        for first in loop(0, form.run, turn := max(8, 32 // form.bits), sums):
+            words = run + first * (VECTORS * lanes() * form.bits // 32)
+            for step in range(0, turn, 4):
+                row, bit = form.place(step)
+                planes = [(_words(words, row, j) >> bit + low) & mask for j in range(vectors)]
+                for i, left in enumerate(lefts):
+                    x = (left + first + step).of(INT32)[0].broadcast(lanes()).bits_as(dot.weights)
+                    for place, plane in enumerate(planes, i * vectors):
+                        weights = plane.bits_as(dot.activations)
+                        if dot.saturates:
+                            sums[place] += pair_products(dot, weights, x)
+                        else:
+                            sums[place] = dot_add(dot, sums[place], weights, x)
         totals = [
             add_pairs(total, part, 1 << low) if dot.saturates else total + (part << low)
             for total, part in zip(totals, sums, strict=True)

@@ -14,7 +14,7 @@ from trilane.workers.compute.native.steps.products import Product
 from trilane.workers.compute.native.steps.strides import grid_offsets
 from trilane.workers.compute.native.table import Table, even_size
 
-_MOST_PACKED_ROWS = 4
+_MOST_PACKED_ROWS = 8
 """For more rows of floats than this, it pays to dequantise each panel first."""
 _LEAST_REUSE = 96
 """A dequantised panel serves at least this many rows, even if they overflow the cache."""

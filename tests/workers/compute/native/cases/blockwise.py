@@ -40,13 +40,13 @@ def _expect_product(draw, op, rows, draw_left):
 
 @case("BlockwiseLayer", 1, _BITS)
 def few_rows_by_blocks(draw, bits):
-    rows = draw.choice([(), draw.dims(1, 1, 4), draw.dims(2, 1, 2)])
+    rows = draw.choice([(), draw.dims(1, 1, 8), draw.dims(2, 1, 2)])
     _expect_product(draw, BlockwiseMatMul(bits), rows, draw.data)
 
 
 @case("BlockwiseLayer", 1, _BITS)
 def many_rows_by_blocks(draw, bits):
-    rows = draw.choice([draw.dims(1, 5, 130), draw.dims(2, 3, 7)])
+    rows = draw.choice([draw.dims(1, 9, 130), draw.dims(2, 3, 7)])
     _expect_product(draw, BlockwiseMatMul(bits), rows, draw.data)
 
 
