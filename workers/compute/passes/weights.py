@@ -51,11 +51,15 @@ def fuse_scale_or_shift(site: Site) -> Value | None:
         offsets = bias.array if bias else np.zeros_like(vector)
         if weights.array is None or offsets is None:
             continue
-        if not site.budget.spend(offsets.nbytes + isinstance(site.op, Mul) * weights.array.nbytes):
-            continue
-        if isinstance(site.op, Add):
-            bias = constant(offsets + vector)
-        else:
-            weights, bias = constant(weights.array * vector), bias and constant(offsets * vector)
-        return site.emit(node.op, x, weights, bias, fusing=[node])
+        # Layers that share their weights, as ALBERT's do, go on sharing them.
+        key, scales = (type(site.op), weights, bias, other), isinstance(site.op, Mul)
+        if key not in site.seen:
+            if not site.budget.spend(offsets.nbytes + scales * weights.array.nbytes):
+                continue
+            site.seen[key] = (
+                (constant(weights.array * vector), bias and constant(offsets * vector))
+                if scales
+                else (weights, constant(offsets + vector))
+            )
+        return site.emit(node.op, x, *site.seen[key], fusing=[node])
     return None

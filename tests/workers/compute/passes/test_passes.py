@@ -197,6 +197,19 @@ def test_a_large_constant_is_left_to_run_time():
     assert core.run(np.float32([1]))[0] == 9_000_001
 
 
+def test_layers_that_share_weights_and_biases_keep_one_copy():
+    b = Builder()
+    x, weights, bias = (
+        b.input("x", (1, 256)),
+        b.Identity(noise(256, 256) / 16),
+        b.Identity(noise(256)),
+    )
+    for _ in range(12):
+        x = b.Tanh(b.Add(b.MatMul(x, weights), bias))
+    model = b.build(x)
+    assert len(check(model, noise(1, 256)).image) < 2 * len(model)
+
+
 @pytest.mark.parametrize("layer", ["MatMul", "Conv", "ConvTranspose"])
 def test_reused_weights_do_not_multiply_without_bound(monkeypatch, layer):
     monkeypatch.setattr(rewrite, "BUDGET_BYTES", 0)
