@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.workers.compute.models import Builder, Core, check, noise
+from tests.workers.compute.models import Builder, Core, assert_close, check, noise, run_onnxruntime
 from trilane.runtime.errors import NotSupportedError
 
 CONVOLUTIONS = {
@@ -86,6 +86,20 @@ def test_winograd(shape, attributes, dynamic):
     residual = b.Conv(x, noise(40, channels, 3, 3, seed=1), **attributes)
     core = check(b.build(first, b.Relu(b.Add(second, residual))), noise(*shape))
     assert core.operators().count("WinogradConv") == 3
+
+
+@pytest.mark.parametrize(
+    ("taps", "dilation"),
+    [(2, 1), (3, 1), (3, 12), (4, 2), (5, 6), (6, 1), (7, 3), (11, 5), (13, 1)],
+)
+def test_winograd_along_one_axis(taps, dilation):
+    b, half = Builder(), taps * dilation // 2
+    x = b.input("x", (None, 72, None))
+    y = b.Conv(x, noise(100, 72, taps), noise(100), dilations=[dilation], pads=[half, half + 1])
+    core = Core(model := b.build(b.LeakyRelu(y)))
+    assert "WinogradConv" in core.operators()
+    for shape in [(1, 72, 1), (3, 72, 50), (2, 72, 3001)]:
+        assert_close(core.run(noise(*shape)), run_onnxruntime(model, noise(*shape)), 1e-5)
 
 
 @pytest.mark.parametrize(("shape", "kernel", "attributes"), STEMS)

@@ -41,7 +41,7 @@ def _blockwise_layer(draft: StepDraft) -> StepSpec:
     (columns, blocks, size), width = weights.shape, VECTORS * target.lanes
     dot = target.bytes if op.rounds else None
     form = Blocks(op.bits, size * 8 // op.bits, zeros.dtype, op.rounds, dot)
-    draft.pack(1, ("blocks", op.bits), lambda: _panels(form, width, weights, scales, zeros))
+    draft.pack(1, ("blocks", op.bits), lambda: pack_panels(form, width, weights, scales, zeros))
     draft.absorb(2)
     draft.absorb(3)
     rows, first = (4 if op.rounds else 2), min(columns, width)
@@ -63,7 +63,7 @@ def _blockwise_layer(draft: StepDraft) -> StepSpec:
     return StepSpec(BlockwiseLayer, fields)
 
 
-def _panels(form: Blocks, width: int, weights: Array, scales: Array, zeros: Array) -> Array:
+def pack_panels(form: Blocks, width: int, weights: Array, scales: Array, zeros: Array) -> Array:
     """Pack the operands as (panel, bytes), in the layout that the kernels describe."""
     (columns, blocks), planes = scales.shape, 8 // form.bits
     numbers = unpack_bits(weights, form.bits).reshape(columns, blocks, -1, planes, 4)

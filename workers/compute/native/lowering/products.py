@@ -102,7 +102,9 @@ def tile_product(draft: StepDraft, tile: Tile, columns: Dim, formula: Formula) -
     )
 
 
-def _panels(matrices: Array, width: int, first_rows: Array | None = None, depth: int = 1) -> Array:
+def pack_panels(
+    matrices: Array, width: int, first_rows: Array | None = None, depth: int = 1
+) -> Array:
     """Pack (matrix, row, column) as (matrix, panel, bytes), with zeros where it falls short.
 
     ``depth`` rows are interleaved. ``first_rows``, of 32-bit numbers, go before the others.
@@ -121,7 +123,7 @@ def _panels(matrices: Array, width: int, first_rows: Array | None = None, depth:
         blocks = part.reshape(count, steps, depth, int(number), used).transpose(0, 3, 1, 4, 2)
         panels[:, first : first + number, :, :used] = blocks
     if first_rows is not None:
-        packed[..., :start] = _panels(first_rows[:, None], width)
+        packed[..., :start] = pack_panels(first_rows[:, None], width)
     return packed
 
 
@@ -168,7 +170,7 @@ def _float_layer(draft: StepDraft) -> StepSpec:
     )
     chosen = tile_product(draft, tile, columns, draft.formula)
     biases = np.zeros((groups, columns), FLOAT) if bias is None else bias.reshape(groups, columns)
-    draft.pack(1, (groups, chosen.width), lambda: _panels(matrices, chosen.width, biases))
+    draft.pack(1, (groups, chosen.width), lambda: pack_panels(matrices, chosen.width, biases))
     draft.absorb(2)
     return StepSpec(Layer, {"product": chosen})
 
@@ -188,7 +190,7 @@ def _integer_layer(draft: StepDraft) -> StepSpec:
     def arrange() -> Array:
         matrices = _by_group(draft, (weights.astype(np.int16) - moved).astype(dot.weights))
         sums = matrices.sum(1, np.int32) if as_bytes else None
-        return _panels(matrices, chosen.width, sums, dot.depth)
+        return pack_panels(matrices, chosen.width, sums, dot.depth)
 
     draft.pack(1, (groups, chosen.width), arrange)
     itemsize, x = np.dtype(dot.activations).itemsize, operand(draft.node, 0)
@@ -242,7 +244,7 @@ def _winograd_layer(draft: StepDraft, side: int) -> StepSpec:
     def arrange() -> Array:
         matrix = winograd.filter_transform(side, taps)
         planes = np.kron(matrix, matrix).astype(FLOAT) @ weights.reshape(taps * taps, -1)
-        return _panels(planes.reshape(-1, channels, filters), chosen.width)
+        return pack_panels(planes.reshape(-1, channels, filters), chosen.width)
 
     draft.pack(1, ("winograd", side), arrange)
     draft.pack(2, "bias", lambda: np.zeros(filters, FLOAT) if bias is None else bias)
@@ -291,7 +293,7 @@ def _recurrence(draft: StepDraft) -> StepSpec:
     encoded = msgspec.msgpack.encode(msgspec.structs.replace(op, reverse=False))
     chosen = tile_product(draft, choose_tile(draft.target, units, units), units, PLAIN)
     matrices = weights.reshape(units, op.gates, units).swapaxes(0, 1)
-    draft.pack(1, ("gates", op.gates), lambda: _panels(matrices, chosen.width))
+    draft.pack(1, ("gates", op.gates), lambda: pack_panels(matrices, chosen.width))
     extent, extra = draft.extent("units", units), any(draft.inputs[3 + op.states :][:1])
     advance = recurrent.advance(encoded, extent, lengths.dtype if lengths else None, extra)
     fields = {"product": chosen, "advance": draft.number(advance)}

@@ -121,11 +121,13 @@ class Product(msgspec.Struct, frozen=True, kw_only=True):
     ) -> None:
         """Record a product of floats without biases, of the shape (rows, depth, columns).
 
-        The left matrix is at the address ``a``, with its rows ``stride`` bytes apart.
+        The left matrix is at the address ``a``, with its rows ``stride`` bytes apart. A row may
+        be in ``segments`` of equal length.
         """
         rows, depth, columns = shape
         most = even_size(rows, self.block_rows(4 * depth, depth, 4 * depth * columns), self.rows)
-        result.update(offsets=table.hold(grid_offsets((most,), (stride,))), depth=depth)
+        result.update(offsets=table.hold(grid_offsets((most,), (stride,))))
+        result["depth"] = depth // result.get("segments", 1)
         with table.shared(self.cycles(*shape)):
             for row, count in table.blocks(rows, most):
                 start = origin + row * result["out_step"]

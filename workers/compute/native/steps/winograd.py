@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, 
 from trilane.workers.compute.native.steps.products import Product
 from trilane.workers.compute.native.steps.strides import staggered
 from trilane.workers.compute.native.table import TASK_CYCLES, Table, even_size
+
+LINE_BLOCK = 4
+"""How many results a block along one axis has."""
 
 _MANY_WEIGHTS, _BLOCKS_FOR_MANY = 4 << 20, 64
 """From this size the weights miss the cache, so each pass over them must serve many blocks."""
@@ -26,63 +30,59 @@ class _Planes(NamedTuple):
     address: int
     plane: int
     step: int
+    places: int
+    pieces: Sequence[int]
+    """The blocks that make one row of a product, counted from the row's own."""
 
     @classmethod
-    def take(cls, table: Table, places: int, blocks: int, channels: int) -> _Planes:
+    def take(
+        cls, table: Table, places: int, blocks: int, channels: int, pieces: Sequence[int] = (0,)
+    ) -> _Planes:
         """The planes are an odd number of cache lines apart."""
         step = staggered(4 * channels) // 4
         plane = blocks * step | 16
-        return cls(table.private(FLOAT, places, plane), plane, step)
+        return cls(table.private(FLOAT, places, plane), plane, step, places, pieces)
 
 
-@register
-class WinogradLayer(Native, kw_only=True):
-    """The step of a Winograd convolution. Its weights are (place in the square, panel, bytes)."""
+class _Winograd(Native, kw_only=True):
+    """The base of Winograd's convolutions. Their weights are (place, panel, bytes)."""
 
     side: int
     product: Product
     transform_inputs: int
     transform_results: int
 
-    def schedule(
-        self, table: Table, epilogue: Arguments, out: Array, x: Array, weights: Array, bias: Array
+    def _convolve(
+        self,
+        table: Table,
+        reading: Arguments,
+        writing: Arguments,
+        weights: Array,
+        count: int,
+        pieces: Sequence[int] = (0,),
     ) -> None:
-        taps, _, channels, filters = self.packed[1]
-        block, places, product = self.side - taps + 1, self.side**2, self.product
-        vertical, horizontal = self.axes(x.shape)
-        grid = {"down": -(-out.shape[1] // block), "across": -(-out.shape[2] // block)}
-        count = len(x) * grid["down"] * grid["across"]
-        fitting = product.block_rows(4 * places * (channels + filters), channels, _MANY_WEIGHTS)
-        most = max(fitting, _BLOCKS_FOR_MANY * (weights.nbytes >= _MANY_WEIGHTS))
+        """Record so many blocks. Each sums the products of the blocks that are ``pieces`` ahead."""
+        *_, channels, filters = self.packed[1]
+        places, product, depth = len(weights), self.product, channels * len(pieces)
+        fitting = product.block_rows(4 * places * (channels + filters), depth, _MANY_WEIGHTS)
+        most = max(fitting, _BLOCKS_FOR_MANY * (weights.nbytes >= _MANY_WEIGHTS), 2 * pieces[-1])
         most = even_size(count, most, product.rows)
-        reading = dict(
-            grid,
-            x=address_of(x),
-            image_bytes=x.strides[0],
-            height=x.shape[1],
-            width=x.shape[2],
-            channels=channels,
-            pixel_bytes=4 * channels,
-            top=vertical.before,
-            left=horizontal.before,
-            filling=table.hold(np.zeros(channels, FLOAT)),
-        )
-        writing = dict(grid, **epilogue, height=out.shape[1], width=out.shape[2])
-        writing.update(out_step=filters, bias=address_of(bias))
+        reading.update(channels=channels, filling=table.hold(np.zeros(channels, FLOAT)))
         # A task takes a group through to the results of a few panels, in one thread's cache.
         # Where that would be too much, the threads share each of the three parts instead.
-        each = places * product.cycles(most, channels, product.width)
+        each = places * product.cycles(most, depth, product.width)
         is_private = 4 * places * most * channels <= _PRIVATE_INPUTS and each <= TASK_CYCLES
-        phase = table.shared(places * product.cycles(count, channels, filters))
+        phase = table.shared(places * product.cycles(count, depth, filters))
         with phase if is_private and table.shares else contextlib.nullcontext(0) as limit:
             panels = max(min(2 * limit, TASK_CYCLES) // each, 1) if limit else filters
             width = min(even_size(filters, panels * product.width, product.width), filters)
-            inputs, results = (_Planes.take(table, places, most, n) for n in (channels, width))
+            inputs = _Planes.take(table, places, most + pieces[-1], channels, pieces)
+            results = _Planes.take(table, places, most, width)
             for first, blocks in table.blocks(count, most):
-                group = first, blocks
+                group, read = (first, blocks), (first, blocks + pieces[-1])
                 with table.prepared():
                     with table.task():
-                        self._transform(table, self.transform_inputs, reading, inputs, *group)
+                        self._transform(table, self.transform_inputs, reading, inputs, *read)
                     for column, columns in table.blocks(filters, width):
                         writing.update(column=column, filters=columns)
                         with table.task():
@@ -101,11 +101,12 @@ class WinogradLayer(Native, kw_only=True):
     ) -> None:
         """Record each place's product, for so many filters from the panel at ``column`` on."""
         *_, channels, filters = self.packed[1]
-        shape = blocks, channels, columns
+        shape = blocks, channels * len(inputs.pieces), columns
+        segments = table.hold(np.array(inputs.pieces, np.int64) * 4 * inputs.step)
         place_bytes, panel_bytes, _ = weights.strides
         panels = address_of(weights) + column * (panel_bytes // self.product.width)
-        with table.shared(self.side**2 * self.product.cycles(*shape)):
-            for place in table.loop(self.side**2):
+        with table.shared(inputs.places * self.product.cycles(*shape)):
+            for place in table.loop(inputs.places):
                 self.product.multiply(
                     table,
                     inputs.address + place * 4 * inputs.plane,
@@ -113,6 +114,8 @@ class WinogradLayer(Native, kw_only=True):
                     4 * inputs.step,
                     panels + place * place_bytes,
                     origin=place * results.plane,
+                    segments=len(inputs.pieces),
+                    segment_offsets=segments,
                     out=results.address,
                     out_step=results.step,
                     next_panel=panel_bytes if columns == filters else place_bytes,
@@ -121,7 +124,7 @@ class WinogradLayer(Native, kw_only=True):
     def _transform(
         self, table: Table, kernel: int, image: Arguments, planes: _Planes, first: int, blocks: int
     ) -> None:
-        each = planes.step * self.side**2 * (8 + self.formula.cost) // 16
+        each = planes.step * planes.places * (8 + self.formula.cost) // 16
         with table.shared(blocks * each) as limit:
             for start, count in table.blocks(blocks, max(limit // each, 1)):
                 table.call(
@@ -134,3 +137,46 @@ class WinogradLayer(Native, kw_only=True):
                     first=first + start,
                     count=count,
                 )
+
+
+@register
+class WinogradLayer(_Winograd, kw_only=True):
+    """The step of a convolution of images, whose blocks are square."""
+
+    def schedule(
+        self, table: Table, epilogue: Arguments, out: Array, x: Array, weights: Array, bias: Array
+    ) -> None:
+        taps, _, channels, filters = self.packed[1]
+        block, (vertical, horizontal) = self.side - taps + 1, self.axes(x.shape)
+        grid = {"down": -(-out.shape[1] // block), "across": -(-out.shape[2] // block)}
+        reading = dict(
+            grid,
+            x=address_of(x),
+            image_bytes=x.strides[0],
+            height=x.shape[1],
+            width=x.shape[2],
+            pixel_bytes=4 * channels,
+            top=vertical.before,
+            left=horizontal.before,
+        )
+        writing = dict(grid, **epilogue, height=out.shape[1], width=out.shape[2])
+        writing.update(out_step=filters, bias=address_of(bias))
+        self._convolve(table, reading, writing, weights, len(x) * grid["down"] * grid["across"])
+
+
+@register
+class WinogradLine(_Winograd, kw_only=True):
+    """The step of a convolution along one axis. ``kernels/winograd_lines.py`` has the method."""
+
+    pieces: int
+
+    def schedule(
+        self, table: Table, epilogue: Arguments, out: Array, x: Array, weights: Array, bias: Array
+    ) -> None:
+        (axis,) = self.axes(x.shape)
+        pieces = range(0, self.pieces * axis.dilation, axis.dilation)
+        blocks = -(-axis.outputs // (LINE_BLOCK * axis.dilation)) * axis.dilation + pieces[-1]
+        reading = {"x": address_of(x), "length": x.shape[1], "before": axis.before}
+        writing = dict(epilogue, length=axis.outputs, out_step=out.shape[2], bias=address_of(bias))
+        reading["blocks"] = writing["blocks"] = blocks
+        self._convolve(table, reading, writing, weights, len(x) * blocks - pieces[-1], pieces)

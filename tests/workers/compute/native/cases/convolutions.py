@@ -12,7 +12,7 @@ from tests.workers.compute.native.cases.products import (
 )
 from tests.workers.compute.native.support.drawing import EPSILON
 from tests.workers.compute.native.support.epilogues import expect_with_epilogue
-from trilane.workers.compute.native.lowering import products
+from trilane.workers.compute.native.lowering import products, winograd_lines
 from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
 from trilane.workers.compute.ops.layers.integers import IntegerConv
@@ -99,6 +99,7 @@ def _convolve_plainly(op, x, weights):
 def _use_winograd(draw, side):
     """Overrule the estimate of which is faster. A side of 0 stands for direct convolution."""
     draw.patches.append((products, "_winograd_side", lambda _: side))
+    draw.patches.append((winograd_lines, "_pays", lambda _: bool(side)))
 
 
 @case("Layer", 2, {f"{rank}d": rank for rank in (1, 2, 3)})
@@ -142,15 +143,35 @@ def winograd_convolution(draw, form, more_filters=0):
     shape = taps, taps, draw.width(2), draw.width(4) + more_filters
     sizes = [draw.dim(max(draw.number(1, 15), taps - sum(pads[axis::2]))) for axis in (0, 1)]
     y = _convolve_floats(draw, {"pads": pads, "group": 1}, sizes, shape)
+    _expect_within(draw, y, _WINOGRAD_ERRORS[form])
+
+
+def _expect_within(draw, y, roundings):
     x, weights, _ = (value and abs(draw.reference(value)) for value in y.node.inputs)
     sums = draw.emit(y.node.op, draw.constant((), data=x), draw.constant((), data=weights))
-    roundings = _WINOGRAD_ERRORS[form]
     expect_with_epilogue(draw, y, roundings * EPSILON * draw.reference(sums).max())
 
 
 @case("WinogradLayer", 2)
 def winograd_convolution_of_several_panels(draw):
     winograd_convolution(draw, (3, 6), more_filters=128)
+
+
+@case("WinogradLine", 1, {f"{taps}-taps": taps for taps in (2, 3, 5, 7, 9, 11)})
+def winograd_line(draw, taps, more_filters=0):
+    _use_winograd(draw, True)
+    dilation = draw.choice([1, 1, 2, 3, 5])
+    reach = (taps - 1) * dilation
+    pads = draw.numbers(2, 0, reach)
+    size = draw.dim(max(draw.number(1, 70), reach + 1 - sum(pads)))
+    attributes = {"pads": pads, "dilations": (dilation,), "group": 1}
+    shape = taps, draw.width(2), draw.width(4) + more_filters
+    _expect_within(draw, _convolve_floats(draw, attributes, [size], shape), 16)
+
+
+@case("WinogradLine", 2)
+def winograd_line_of_several_panels(draw):
+    winograd_line(draw, 8, more_filters=128)
 
 
 @case("Layer", 3)
