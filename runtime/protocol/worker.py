@@ -54,6 +54,9 @@ class CheckPlugins(Message):
 class Proceed(Message):
     """Go on compiling. If the daemon had what was offered, it would kill the compiler instead."""
 
+    core_crash: str | None = None
+    """How an earlier compiler ended while the compute core had this model, if one did."""
+
 
 # To a worker.
 

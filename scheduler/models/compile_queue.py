@@ -25,6 +25,12 @@ class _Compilation:
     task: Task
     source: Fd | None
     compiler: Child | None = None
+    core_crash: str | None = None
+    """How an earlier compiler ended while the compute core had the model."""
+
+    @property
+    def is_for_any_device(self) -> bool:
+        return not isinstance(self.task, Load) or self.task.device == "auto"
 
 
 class CompileQueue:
@@ -60,6 +66,11 @@ class CompileQueue:
             compilation.compiler = None
             self._start_more()
 
+    def restart(self, model: Model) -> None:
+        """Give a model's compilation a new process, since its own has died."""
+        self._compilations[model].compiler = None
+        self._start_more()
+
     def _start_more(self) -> None:
         busy: list[Client | Model] = []
         # Highest first, and within a priority those that have begun, and then the oldest.
@@ -76,7 +87,7 @@ class _Compiler(Child):
     def __init__(self, queue: CompileQueue, compilation: _Compilation) -> None:
         super().__init__(queue.fork_server, "compile", compilation.priority)
         self._queue, self._compilation = queue, compilation
-        self._hint = ""
+        self._device: str | None = None
 
     def on_reply(self, reply: Reply, fd: Fd | None) -> None:
         queue, model = self._queue, self._compilation.model
@@ -91,12 +102,19 @@ class _Compiler(Child):
             queue.remove(model)
             queue.on_result(model, reply, fd)
         elif isinstance(reply, messages.Offer):
-            self._hint = f" It was on the device {reply.device!r}; another may do."
+            self._device = reply.device
             if queue.on_offer(model, reply.key):
                 queue.remove(model)
             else:
-                self.send(messages.Proceed())
+                self.send(messages.Proceed(self._compilation.core_crash))
 
     def on_death(self, cause: str) -> None:
-        error = OperationFailedError(f"the compiler {cause}.{self._hint}")
+        """Fail the load, unless the compute core had the model and another device may take it."""
+        compilation = self._compilation
+        if self._device == "core" and compilation.is_for_any_device and not compilation.core_crash:
+            compilation.core_crash = cause
+            self._queue.restart(compilation.model)
+            return
+        hint = f" It was on the device {self._device!r}; another may do." if self._device else ""
+        error = OperationFailedError(f"the compiler {cause}.{hint}")
         self.on_reply(messages.NotCompiled(Failure.of(error)), None)

@@ -119,9 +119,17 @@ def objection(source: ModelSource) -> TrilaneError | None:
     return _objections.get(source)
 
 
-def keep_away(source: ModelSource, reason: TrilaneError) -> None:
-    """Have the compute core answer with ``reason``, whenever it is asked to read this model."""
+def keep_away(source: ModelSource, crash: str) -> None:
+    """Have the compute core refuse a model on which it has ended another compiler."""
+    if source not in _objections:
+        reason = f"the compiler {crash} on the device 'core'."
+        log.error("trilane: %s The model goes to another device, if one runs it.", reason)
+        _object(source, OperationFailedError(reason))
+
+
+def _object(source: ModelSource, reason: TrilaneError) -> None:
     _objections[source] = copy.copy(reason)  # A copy has no traceback, which would hold the model.
+    _selections.pop(source, None)
 
 
 @contextlib.contextmanager
@@ -138,8 +146,7 @@ def _judging(source: ModelSource) -> Iterator[None]:
         except MissingSidecarsError:
             raise
         except Exception as error:
-            keep_away(source, _explained(error))
-            _selections.pop(source, None)
+            _object(source, _explained(error))
     raise copy.copy(_objections[source])
 
 

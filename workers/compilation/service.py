@@ -161,9 +161,11 @@ class Compiler:
         key = cache_keys.key_of(image_key, load.input_conversions, load.output_conversions)
         try:
             self._broker.send(messages.Offer(key, backend.name))
-            self._broker.receive()
+            answer, _ = self._broker.receive()
         except (EOFError, ConnectionError):
             raise _BrokerGoneError from None
+        if isinstance(answer, messages.Proceed) and answer.core_crash:
+            core.keep_away(source, answer.core_crash)
         image = self._cache.find(image_key) if backend.caches else None
         if image is None:
             _refuse_if_lookup(load)

@@ -35,6 +35,7 @@ def read_model(data, *rest, read=reading.read_model):
 
 def compile(self, target, compile=Selection.compile):
     if amount == 104: raise AssertionError("a slip in a kernel")
+    if amount == 105: os.kill(os.getpid(), signal.SIGKILL)  # its own process, as a crash in LLVM
     return compile(self, target)
 
 reading.read_model, Selection.compile = read_model, compile
@@ -44,6 +45,7 @@ FAULTS = {
     102: (trilane.OperationFailedError, "KeyError: 'a slip in the importer'"),
     103: (trilane.ResourceExhaustedError, "out of memory"),
     104: (trilane.OperationFailedError, "AssertionError: a slip in a kernel"),
+    105: (trilane.OperationFailedError, "the compiler was killed by SIGKILL"),
 }
 
 
