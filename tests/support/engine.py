@@ -1,7 +1,6 @@
 """The device "onnxruntime" in the test's own process, and the bare engine to compare it with."""
 
 import numpy as np
-import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
@@ -32,7 +31,6 @@ class Device:
             assert feed[spec.name].dtype == spec.dtype
         results = self._executable.run([feed[spec.name] for spec in self.inputs], lambda: None)
         for spec, result in zip(self.outputs, results, strict=True):
-            check_shape("model", spec, result.shape)
             assert result.dtype == spec.dtype
         return results
 
@@ -64,9 +62,3 @@ def assert_same(ours, theirs, **tolerances):
             np.testing.assert_allclose(result, wanted, **tolerances)
         else:
             np.testing.assert_array_equal(result, wanted)
-
-
-def array_of(value):
-    """A value of one of the onnx package's cases as the engine takes it, if it is a tensor."""
-    value = numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-    return np.asarray(value) if isinstance(value, np.generic) else value

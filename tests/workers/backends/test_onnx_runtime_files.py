@@ -292,3 +292,24 @@ def test_a_model_that_loads_only_as_its_file_has_it():
     inputs = [tensor("x", "i8", []), tensor("shape", "i8", [None])]
     file = model_of(nodes, inputs, ["y"], {"shape": [1], "zero": 0, "one": 1}).SerializeToString()
     assert Device(file).run({"x": np.array(3)})[0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("size", [4, 4096])
+@pytest.mark.parametrize("as_node", [False, True])
+def test_the_engine_chooses_between_two_constants_with_one_name(size, as_node):
+    model = model_of([make_node("Add", ["x", "c"], ["y"])], IN, ["y"], {"c": noise(size, 4)})
+    last = numpy_helper.from_array(-noise(size, 4), "c")
+    if as_node:
+        model.graph.node.insert(0, make_node("Constant", [], ["c"], value=last))
+    else:
+        model.graph.initializer.append(last)
+    file = model.SerializeToString()
+    assert_same(Device(file).run({"x": X}), bare(file).run(None, {"x": X}))
+
+
+def test_a_warm_up_uses_none_of_the_numbers_that_a_seed_gives(client):
+    nodes = [make_node("RandomNormalLike", ["x"], ["y"], seed=3.0)]
+    file = model_of(nodes, IN, OUT).SerializeToString()
+    model, session = client.load(file, device="onnxruntime"), bare(file)
+    for _ in range(2):
+        assert_same(model.run(X), session.run(None, {"x": X}))

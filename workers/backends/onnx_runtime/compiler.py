@@ -21,7 +21,7 @@ from trilane.workers.backends.source import MissingSidecarsError, ModelSource
 from trilane.workers.compute.importers import ort_file
 from trilane.workers.compute.importers.from_onnx.in_place import with_itself, without_weights
 from trilane.workers.compute.importers.from_onnx.model import external_file_names, parse
-from trilane.workers.compute.importers.from_onnx.order import stored_tensors
+from trilane.workers.compute.importers.from_onnx.order import all_nodes, stored_tensors
 
 LARGEST_OPTIMISED_BYTES = 2**30  # The engine saves a graph as one protobuf, of 2 GiB at most.
 _SAVED = "/optimised"
@@ -95,11 +95,19 @@ def _write(
     model: ModelProto, files: Mapping[str, memoryview], image: BinaryIO, flags: Flags
 ) -> Signature:
     """Write a model's image, open it as a worker will, and return its signature."""
+    if _has_seed(model):
+        flags |= Flags.UNTRIED
     image.truncate(image.seek(0))
     weights.write(model, files, image)
     finish(image, model.SerializeToString(), flags)
     written = mmap.mmap(image.fileno(), 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     return _signature(open_image(memoryview(written), _checking_options()), model)
+
+
+def _has_seed(model: ModelProto) -> bool:
+    """Whether a run advances a sequence of random numbers that the file determines."""
+    nodes = all_nodes(node for holder in (model.graph, *model.functions) for node in holder.node)
+    return any(attribute.name == "seed" for node in nodes for attribute in node.attribute)
 
 
 def _checking_options() -> Any:

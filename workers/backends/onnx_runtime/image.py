@@ -15,11 +15,12 @@ _TRAILER = struct.Struct("<QB")
 
 
 class Flags(enum.Flag):
-    """What the engine must leave undone when it opens an image."""
+    """What a worker must leave undone when it loads an image: optimising, packing, a trial run."""
 
     NONE = 0
     OPTIMISED = 1
     UNPACKED = 2
+    UNTRIED = 4
 
 
 def graph_of(image: memoryview) -> bytes:

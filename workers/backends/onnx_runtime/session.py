@@ -11,7 +11,7 @@ from typing import Any
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
 from trilane.runtime.reports import Timing
 from trilane.runtime.system import pages
-from trilane.runtime.tensors import Array
+from trilane.runtime.tensors import Array, Signature
 from trilane.workers.backends.base import Checkpoint, Executable
 from trilane.workers.backends.onnx_runtime import engine
 from trilane.workers.backends.onnx_runtime.image import Flags, flags_of, graph_of
@@ -60,6 +60,10 @@ class Session(Executable):
                     ) from None
                 options.terminate = False
                 engine.held_blocks.clear()
+
+    def warm(self, signature: Signature, checkpoint: Checkpoint) -> None:
+        if Flags.UNTRIED not in flags_of(self._image):
+            super().warm(signature, checkpoint)
 
     def interrupt(self) -> None:
         self._run_options.terminate = True

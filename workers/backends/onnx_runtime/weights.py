@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
@@ -12,6 +13,7 @@ from onnx import ModelProto, TensorProto
 from trilane.runtime.errors import InvalidModelError
 from trilane.runtime.system.shm import aligned
 from trilane.workers.backends.onnx_runtime.image import WEIGHTS
+from trilane.workers.compute.importers.from_onnx.order import stored_names
 from trilane.workers.compute.importers.from_onnx.tensors import external_bytes, external_entries
 from trilane.workers.compute.shapes import OperandError
 
@@ -25,13 +27,16 @@ _BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8}
 def write(model: ModelProto, files: Mapping[str, memoryview], image: BinaryIO) -> None:
     """Write the main graph's large weights to an image, and put all others into ``model``.
 
-    No tensor keeps a location that the model's author chose, since the engine would open it.
+    No tensor keeps a location that the model's author chose, since the engine would open it. Tensors
+    of one name stay in ``model``: the engine would find only one of them in the image.
     """
-    external = []
+    external, names = [], Counter(stored_names(model.graph))
+    names.update(name for node in model.graph.node for name in node.output)
     for tensor in model.graph.initializer:
         data = _take_bytes(tensor, files)
         may_be_sizes = len(tensor.dims) == 1 and tensor.data_type in (tensor.INT32, tensor.INT64)
-        if len(data) >= (_LARGE_SIZES_BYTES if may_be_sizes else _LARGE_BYTES):
+        is_large = len(data) >= (_LARGE_SIZES_BYTES if may_be_sizes else _LARGE_BYTES)
+        if is_large and names[tensor.name] == 1:
             external.append((tensor, image.seek(aligned(image.tell())), image.write(data)))
         elif data:
             tensor.raw_data = bytes(data)
