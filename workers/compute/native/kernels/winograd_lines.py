@@ -26,12 +26,15 @@ from trilane.workers.compute.native.vector.values import FLOAT, Value, where
 from trilane.workers.compute.native.vector.writer import lanes
 
 _POINTS = {
-    5: (0, 1, -1, 0.5),
+    5: (0.375, -0.375, 1.25, -1.25),
     6: (0, 0.625, -0.625, 1.5, -1.5),
-    7: (0, 1, -1, 0.5, -0.5, 2),
+    7: (0.25, -0.25, 0.75, -0.75, 1.75, -1.75),
     8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
-"""Where the polynomials are evaluated, besides at infinity, by the number of a block's inputs."""
+"""Where the polynomials are evaluated, besides at infinity, by the number of a block's inputs.
+
+Of the short binary fractions, these round least.
+"""
 
 
 class Transforms(NamedTuple):
