@@ -19,7 +19,7 @@ import numpy as np
 from trilane.runtime.errors import InvalidDataError, NotSupportedError, ResourceExhaustedError
 from trilane.runtime.reports import Performance
 from trilane.runtime.system import pages, shm
-from trilane.runtime.tensors import DTYPES, Array, Quant, Signature, TensorSpec
+from trilane.runtime.tensors import EDGE_DTYPES, Array, Quant, Signature, TensorSpec
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.core import common_signature
 from trilane.workers.backends.signatures import agreed_signature
@@ -132,14 +132,14 @@ def _refuse_custom(source: ModelSource, pattern: str, why: str) -> None:
 
 
 def _spec(port: Port, tensor: FileTensor, shape: list[int] | None) -> TensorSpec:
-    if tensor.type not in (*DTYPES, "string"):
+    if tensor.type not in (*EDGE_DTYPES, "string"):
         raise NotSupportedError(
             f"its {port.name!r} is of the type {tensor.type}, which a request cannot carry."
         )
     sizes = [None if size < 0 else size for size in (tensor.signature if shape is None else shape)]
     quantised = len(tensor.scales) == 1 and tensor.scales[0]
     quant = Quant(tensor.scales[0], (tensor.zero_points or [0])[0]) if quantised else None
-    dtype = DTYPES.get(tensor.type, bytes)
+    dtype = EDGE_DTYPES.get(tensor.type, bytes)
     return TensorSpec(port.name, sizes, dtype, quant=quant, aliases=port.aliases)
 
 
@@ -200,7 +200,7 @@ class _Interpreter(Executable):
                 self._interpreter.reset_all_variables()  # Each sequence's state starts from zeros.
             for index, array in zip(usage.inputs, inputs):  # noqa: B905
                 given = np.roll(array, 1) if index in usage.memories else array
-                self._interpreter.set_tensor(index, given)
+                self._interpreter.set_tensor(index, given if given.ndim else _as_scalar(given))
             self._interpreter.invoke()
         except (ValueError, RuntimeError, MemoryError) as error:
             # XNNPACK words a refused allocation as it does a wrong shape.
@@ -238,3 +238,9 @@ class _Interpreter(Executable):
             array = np.roll(array, -1)
             array.reshape(-1, memory)[:, -1] = 0
         return array
+
+
+def _as_scalar(array: Array) -> Array:
+    """Hold a lone string in the array itself. LiteRT would take an object's address for it."""
+    item = array.item()
+    return np.ndarray((), f"S{len(item)}", item) if isinstance(item, bytes) else array

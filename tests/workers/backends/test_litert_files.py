@@ -130,11 +130,24 @@ def test_strings_go_through_a_hash_table(client):
         assert (numbers.tolist(), found.tolist()) == (known, [texts[i] for i in known])
 
 
+def test_a_lone_string_arrives_as_it_is(client):
+    w = Writer()
+    model = client.load(w.build(w.input(0, type=STRING)), timeout_ms=None)
+    for text in (b"word", b"", b"nul\0"):
+        assert model.run(text)[0].tolist() == text
+
+
+def test_complex_numbers_go_in_and_come_out(client):
+    z = np.complex64([3 + 4j, -1j])
+    size = one_operator("COMPLEX_ABS", [given(z)])[0]
+    assert client.load(pack(size), timeout_ms=None).run(z)[0].tolist() == [5, 1]
+    cast = one_operator("CAST", [given(z.real)], [result(np.complex64)])[0]
+    (answer,) = client.load(pack(cast), timeout_ms=None).run(z.real)
+    np.testing.assert_array_equal(answer, np.complex64([3, 0]), strict=True)
+
+
 def test_what_litert_cannot_run_is_refused_with_the_reason(client):
     for name, reason in (("Odd", "lacks that operator"), ("FlexReadFile", "can open files")):
         source = pack(one_operator("CUSTOM", [given(noise(2))], None, name)[0])
         with pytest.raises(trilane.NotSupportedError, match=f"'{name}': .*{reason}"):
             client.load(source, device="litert")
-    cast = one_operator("CAST", [given(noise(2))], [result(np.complex64)])[0]
-    with pytest.raises(trilane.NotSupportedError, match="complex64, which a request cannot carry"):
-        client.load(pack(cast))
