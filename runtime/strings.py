@@ -52,18 +52,22 @@ def element_of(value: object) -> Element | None:
     return None
 
 
-def as_strings(value: object, element: Element) -> Array:
+def as_strings(value: object, element: Element, *, spell: bool = False) -> Array:
     """Make an array of objects that are all of this type. ``ValueError`` says what came instead.
 
-    Text and bytes convert to each other as UTF-8.
+    Text and bytes convert to each other as UTF-8. With ``spell``, any other item becomes its text.
     """
     try:
         array = np.array(_with_bytes(value), object)
     except Exception as error:  # Other libraries' arrays raise what they like.
-        raise ValueError(f"a {type(value).__name__} that cannot be made an array: {error}") from None
+        raise ValueError(
+            f"a {type(value).__name__} that cannot be made an array: {error}"
+        ) from None
     items = array.reshape(-1).tolist()
     if set(map(type, items)) <= {element}:
         return array
+    if spell:
+        items = [x if isinstance(x, (str, *_BYTES, *_ROWS)) else str(x) for x in items]
     return np.array([_as_element(item, element) for item in items], object).reshape(array.shape)
 
 

@@ -53,7 +53,7 @@ def bind_inputs(
             bound.append(shared := _share(model, "input", spec, value))
             check_shape(model.name, spec, shared.shape)
         else:
-            bound.append(as_input(model.name, spec, value))
+            bound.append(as_input(model.name, spec, value, model.device))
     return bound
 
 

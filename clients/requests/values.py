@@ -32,14 +32,18 @@ class _UnsuitableError(Exception):
     """It says what came instead of an input's type. ``as_input`` adds which input it was."""
 
 
-def as_input(model: str, spec: TensorSpec, value: Any) -> Array:
+def as_input(model: str, spec: TensorSpec, value: Any, device: str = "") -> Array:
     """Check a value against an input, and return its array, which for strings is packed.
 
     An array of another type is not cast here, but when it is copied to shared memory. The
     values of a large one are checked only then too, by ``copy_input``.
     """
     try:
-        array = strings.as_strings(value, spec.element) if spec.element else _numbers(spec, value)
+        if spec.element:  # onnxruntime spells objects, such as the NaN of a table's empty cell.
+            spell = device == "onnxruntime" and _holds_objects(value)
+            array = strings.as_strings(value, spec.element, spell=spell)
+        else:
+            array = _numbers(spec, value)
         if array.ndim > MAX_RANK:
             raise _UnsuitableError(f"{array.ndim} axes; the limit is {MAX_RANK}")
         if not fits(spec.shape, array.shape):
@@ -96,6 +100,14 @@ def view(value: Any) -> Array:
         if hasattr(value, "numpy"):
             return np.asarray(value.numpy())
     return array
+
+
+def _holds_objects(value: object) -> bool:
+    if isinstance(value, LISTS):
+        return True
+    with contextlib.suppress(Exception):  # Converting it says what is wrong.
+        return hasattr(value, "__array__") and view(value).dtype.kind == "O"
+    return False
 
 
 def _numbers(spec: TensorSpec, value: Any) -> Array:

@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 from PIL import Image
 
 from tests.support import models
@@ -142,6 +142,17 @@ def test_onnxruntime_gets_any_shape_for_a_scalar_as_it_does_bare(mirror):
     for value in (GRID, GRID[0, :1], np.array(1, np.float32)):
         (answer,) = mirror("float32", (), "onnxruntime").run(value)
         np.testing.assert_array_equal(answer, engine(identity("float32", ()), x=value), strict=True)
+
+
+def test_onnxruntime_spells_a_tables_missing_values_as_it_does_bare(client):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.STRING, [None]) for name in "xy")
+    source = models.build([helper.make_node("Identity", "x", "y")], [x], [y])
+    model, cells = client.load(source, timeout_ms=None), ["a", None, float("nan"), 3]
+    for value in (cells, np.array(cells, object)):
+        assert model.run(value)[0].tolist() == engine(source, x=value).tolist()
+    for value in (np.arange(2), None, [["a"], "b"]):
+        with pytest.raises(InvalidDataError, match="needs str, got an item of type"):
+            model.run(value)
 
 
 def test_a_picture_gets_its_batch_axis_and_a_grey_one_its_channel(client, mirror):
