@@ -88,7 +88,7 @@ class TensorMeta:
 
     def dims(self) -> Shape:
         """Return the elements of a list of sizes, some of which may be ``Unknown``."""
-        if self.rank > 1:
+        if any(differ(dim, 1) for dim in self.shape[:-1]):
             raise OperandError(f"needs a list of sizes or axes, got shape {self.shape}")
         if self.data is None:
             raise UndecidedError

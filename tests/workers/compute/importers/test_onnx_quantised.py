@@ -374,3 +374,18 @@ def test_a_convolution_and_a_pool_with_channels_last(last):
     operands = b.input("x", x.shape, x.dtype), *affine(np.uint8, 0.02), *filters
     y = b.QLinearConv(*operands, *affine(np.uint8, 0.2), **_WINDOW, channels_last=last, **MICROSOFT)
     check_steps(b, b.NhwcMaxPool(y, **_WINDOW, **MICROSOFT), x)
+
+
+@pytest.mark.parametrize("dtype", [*BYTES, np.int16])
+@pytest.mark.parametrize("zeros", [(), (35,)])
+def test_a_nan_is_quantised_to_the_lowest_number(dtype, zeros):
+    b, x = Builder(21), np.resize(np.float32([np.nan, np.inf, -np.inf, 1e30, 1]), (2, 35))
+    y = b.QuantizeLinear(b.input("x", x.shape), scales(*zeros), np.full(zeros, 3, dtype))
+    check(b.build(y), x)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_interpolating_bytes(dtype):
+    b, x = Builder(), integers(dtype, 1, 3, 9, 8)
+    y = b.Resize(b.input("x", x.shape, dtype), "", np.float32([1, 1, 2, 0.5]), mode="linear")
+    check_native(b, y, x)

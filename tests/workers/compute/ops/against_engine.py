@@ -18,13 +18,15 @@ class Drawn(NamedTuple):
     attributes: dict
     opset: int
     outputs: int
+    static: bool
+    """Whether the model must declare the sizes of its inputs."""
 
 
-def node(op_type, *operands, opset=21, outputs=1, **attributes):
+def node(op_type, *operands, opset=21, outputs=1, static=False, **attributes):
     """An attribute of ``None`` is left out."""
     given = {name: value for name, value in attributes.items() if value is not None}
     arrays = [None if x is None else np.asarray(x, order="C") for x in operands]
-    return Drawn(op_type, arrays, given, opset, outputs)
+    return Drawn(op_type, arrays, given, opset, outputs, static)
 
 
 class Dice:
@@ -87,7 +89,8 @@ def as_model(drawn, dice):
         if x is None or (position and dice.pick(True, False)):
             operands.append("" if x is None else x)
         else:
-            operands.append(b.input(f"x{position}", dice.pick(x.shape, [None] * x.ndim), x.dtype))
+            shape = dice.pick(x.shape, x.shape if drawn.static else [None] * x.ndim)
+            operands.append(b.input(f"x{position}", shape, x.dtype))
             inputs.append(x)
     y = getattr(b, drawn.op_type)(*operands, outputs=drawn.outputs, **drawn.attributes)
     return b.build(*y) if drawn.outputs > 1 else b.build(y), inputs

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.workers.compute.models import Builder, Core, check, noise
+from tests.workers.compute.ops import drawn_layers  # noqa: F401
 from tests.workers.compute.ops.against_engine import compare
 from tests.workers.compute.ops.drawn_nodes import DRAWS
 from trilane.runtime.errors import InvalidDataError

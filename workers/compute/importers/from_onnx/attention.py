@@ -28,15 +28,21 @@ from trilane.workers.compute.shapes import OperandError, Unknown, differ
 
 
 def in_float32(translator: Translator) -> Translator:
-    """Make a translator see float16 inputs as float32, and narrow its float32 results again."""
+    """Make a translator see float16 inputs as float32, and narrow its float32 results again.
+
+    The results have the type of the first input that is of floats.
+    """
 
     @wraps(translator)
     def widened(node: SourceNode) -> Value | Sequence[Value]:
-        halves = [x for x in node.inputs if x and x.dtype == np.float16]
-        node.inputs = [node.cast(x, np.float32) if x and x in halves else x for x in node.inputs]
+        floats = [x.dtype for x in node.inputs if x and x.dtype.kind == "f"]
+        narrows = floats[:1] == [np.float16]
+        node.inputs = [
+            node.cast(x, np.float32) if x and x.dtype == np.float16 else x for x in node.inputs
+        ]
         results = translator(node)
         return [
-            node.emit(Narrow("float16"), y) if halves and y.dtype == np.float32 else y
+            node.emit(Narrow("float16"), y) if narrows and y.dtype == np.float32 else y
             for y in ([results] if isinstance(results, Value) else results)
         ]
 
@@ -179,6 +185,8 @@ def _attention(node: SourceNode) -> Value | Sequence[Value]:
     precision = node.attributes.pop("softmax_precision", TensorProto.FLOAT)
     if precision != TensorProto.FLOAT or node.input(0).rank is None:
         return node.expand()
+    if node.input(0).dtype.kind != "f":
+        raise OperandError(f"needs queries of floats, got {node.input(0).dtype}")
     return _fused_attention(node)
 
 

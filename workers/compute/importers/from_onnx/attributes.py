@@ -59,6 +59,9 @@ def check_node(node: NodeProto, opset: int) -> None:
     schema = onnx.defs.get_schema(node.op_type, opset, domain)
     if not schema.min_input <= len(node.input) <= schema.max_input:
         raise OperandError(f"cannot take {len(node.input)} inputs in opset {opset}")
+    for position, (formal, name) in enumerate(zip(schema.inputs, node.input, strict=False)):
+        if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
+            raise OperandError(f"lacks input {position}")
     if not schema.min_output <= len(node.output) <= schema.max_output:
         raise OperandError(f"cannot give {len(node.output)} outputs")
     _check_attributes(node, schema.attributes, opset)

@@ -111,3 +111,12 @@ def _group_normalization(node: SourceNode) -> Value:
         spread = [1] * (1 if by_group else rank - 2)
         result = node.emit(combine, result, node.reshape(parameter, -1, *spread))
     return node.reshape_like(result, x) if by_group else result
+
+
+@translates("MeanVarianceNormalization")
+def _mean_variance_normalization(node: SourceNode) -> Value:
+    """The specification's function loses a variance that is small, or is small beside the mean."""
+    x, axes = node.input(0), constant(node.attributes.pop("axes", (0, 2, 3)), np.int64)
+    centred = node.emit(Sub(), x, node.emit(ReduceMean(), x, axes))
+    variance = node.emit(ReduceMean(), node.emit(Mul(), centred, centred), axes)
+    return node.emit(Div(), centred, node.emit(Sqrt(), variance))

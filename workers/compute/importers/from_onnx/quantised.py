@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
 from trilane.workers.compute.importers.from_onnx.spatial import convolve
@@ -26,7 +27,7 @@ from trilane.workers.compute.shapes import OperandError, check_same
 @translates("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def _quantize(node: SourceNode) -> Value:
     node.attributes.pop("saturate", None)  # Only for float8.
-    node.accept("precision", 0)
+    node.accept("precision", 0, TensorProto.FLOAT)
     code = node.attributes.pop("output_dtype", 0)
     scale, zero = node.input(1), node.optional_input(2)
     dtype = stored_type(code) if code else zero.dtype if zero else np.dtype(np.uint8)

@@ -7,6 +7,7 @@ pass cancels most of those.
 from __future__ import annotations
 
 import numpy as np
+from msgspec.structs import replace
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
@@ -51,7 +52,7 @@ def convolve(
 def _conv_transpose(node: SourceNode) -> Value:
     x, weights = node.input(0), node.input(1)
     rank = window_rank(node, x, weights)
-    if len(node.attributes.get("output_shape", ())) == rank:
+    if len(node.attributes.get("output_shape", ())) == rank > 2:
         del node.attributes["output_shape"][:2]  # Exporters may list the batch and channels too.
     weights = node.transpose(weights, *range(2, rank), 0, 1)
     return channels_last(node, node.operator(), rank, x, weights, node.optional_input(2))
@@ -61,18 +62,18 @@ def _conv_transpose(node: SourceNode) -> Value:
 def _pool(node: SourceNode) -> Value:
     node.attributes.pop("storage_order", None)  # Only for MaxPool's indices, which are refused.
     rank = window_rank(node, node.input(0))
-    return channels_last(node, _refuse_disputed(node.operator()), rank, node.input(0))
+    return channels_last(node, _as_in_onnxruntime(node.operator()), rank, node.input(0))
 
 
-def _refuse_disputed(op: Operator) -> Operator:
-    """Refuse the pools on whose results the specification and the engines disagree."""
+def _as_in_onnxruntime(op: Operator) -> Operator:
+    """Let a pool overhang a small image. Refuse those on which engines and specification differ."""
     if isinstance(op, Pool) and op.auto_pad != "NOTSET":
         gaps = (stride - taps for stride, taps in zip(op.strides, op.kernel_shape, strict=False))
         if op.auto_pad == "VALID" and op.ceil_mode:
             raise NotSupportedError("attributes: ceil_mode with auto_pad VALID")
         if op.auto_pad != "VALID" and max((*op.dilations, *gaps, 1)) > 1:
             raise NotSupportedError("attributes: auto_pad SAME with dilations or negative padding")
-    return op
+    return replace(op, overhangs=True) if isinstance(op, Pool) else op
 
 
 @translates("LpPool")
@@ -82,7 +83,7 @@ def _lp_pool(node: SourceNode) -> Value:
         raise OperandError(f"has no norm of order {power}")
     rank, wide = window_rank(node, x), np.promote_types(x.dtype, np.float32)
     powers = node.emit(Pow(), node.emit(Abs(), node.cast(x, wide)), constant(power, wide))
-    sums = channels_last(node, _refuse_disputed(node.operator(SumPool)), rank, powers)
+    sums = channels_last(node, _as_in_onnxruntime(node.operator(SumPool)), rank, powers)
     return node.cast(node.emit(Pow(), sums, constant(1 / power, wide)), x.dtype)
 
 
@@ -100,6 +101,16 @@ def _global_pool(node: SourceNode) -> Value:
 
 @translates("Resize", "Upsample")
 def _resize(node: SourceNode) -> Value:
+    """Integers are interpolated as floats, and then truncated."""
+    dtype = node.input(0).dtype
+    if dtype.kind not in "iu" or node.attributes.get("mode") != "linear":
+        return _resized(node)
+    node.accept("antialias", 0)
+    node.inputs[0] = node.cast(node.input(0), np.float32)
+    return node.cast(_resized(node), dtype)
+
+
+def _resized(node: SourceNode) -> Value:
     if node.op_type == "Resize" and node.opset > 10:
         op, (x, roi, scales, sizes) = node.operator(), map(node.optional_input, range(4))
         assert isinstance(op, Resize)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from trilane.runtime.errors import NotSupportedError
+from trilane.workers.compute.importers.from_onnx.attention import in_float32
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
 from trilane.workers.compute.importers.from_onnx.spatial import channels_last, window_rank
-from trilane.workers.compute.ir.emitter import rank_of
-from trilane.workers.compute.ir.graph import Value
-from trilane.workers.compute.ops.arithmetic.elementwise import Mul
+from trilane.workers.compute.ir.emitter import ints, rank_of
+from trilane.workers.compute.ir.graph import Value, constant
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mul, Sub
+from trilane.workers.compute.ops.arithmetic.logic import Less, Where
+from trilane.workers.compute.ops.arithmetic.sequences import Range
 from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.warping import DeformedTaps, GridSample
+from trilane.workers.compute.ops.structure.indexing import Gather
 from trilane.workers.compute.ops.structure.movement import Concat, Split
 from trilane.workers.compute.shapes import OperandError
 
@@ -18,6 +22,7 @@ _MOST_OFFSET_GROUPS = 1024
 
 
 @translates("GridSample")
+@in_float32
 def _grid_sample(node: SourceNode) -> Value:
     x, points, mode = node.input(0), node.input(1), node.attributes.get("mode", "linear")
     node.attributes["mode"] = _OLD_MODES.get(mode, mode)
@@ -25,7 +30,36 @@ def _grid_sample(node: SourceNode) -> Value:
     return channels_last(node, node.operator(), rank, x, points)
 
 
+@translates("AffineGrid")
+@in_float32
+def _affine_grid(node: SourceNode) -> Value:
+    """The specification's function fails on a batch of one."""
+    theta, sizes = node.input(0), node.input(1)
+    counts = [theta.shape[1]] if theta.rank == 3 and theta.shape else []
+    counts += [sizes.shape[0] - 2] if sizes.rank == 1 and sizes.shape else []
+    if not (rank := next((n for n in (2, 3) if n in counts), 0)):
+        raise NotSupportedError("a number of axes that is not known until the model runs")
+    aligned, sizes = node.attributes.pop("align_corners", 0), node.reshape(sizes, rank + 2)
+    matrix = node.reshape(theta, 0, *[1] * rank, rank, rank + 1)
+    grid = node.emit(Gather(-1), matrix, ints(rank))
+    for column in range(rank):
+        size = node.emit(Gather(), sizes, ints(-1 - column))
+        places = node.cast(node.emit(Range(), ints(0), size, ints(1)), theta.dtype)
+        last = node.plus(node.cast(size, theta.dtype), -1)
+        distance = node.emit(Sub(), node.times(places, 2), last)
+        coordinates = node.emit(Div(), distance, last if aligned else node.plus(last, 1))
+        if aligned:  # A single pixel lies at the end, as in onnxruntime.
+            one = constant(1, theta.dtype)
+            coordinates = node.emit(Where(), node.emit(Less(), last, one), one, coordinates)
+        along = node.reshape(coordinates, -1, *[1] * (column + 1))
+        grid = node.emit(
+            Add(), grid, node.emit(Mul(), along, node.emit(Gather(-1), matrix, ints(column)))
+        )
+    return grid
+
+
 @translates("RoiAlign", "MaxRoiPool")
+@in_float32
 def _region_pool(node: SourceNode) -> Value:
     if node.op_type == "RoiAlign" and node.opset < 16:
         node.attributes["coordinate_transformation_mode"] = "output_half_pixel"
@@ -33,6 +67,7 @@ def _region_pool(node: SourceNode) -> Value:
 
 
 @translates("DeformConv")
+@in_float32
 def _deform_conv(node: SourceNode) -> Value:
     """Sample every tap of every result along a new axis, and then convolve along that axis."""
     groups, rank = (

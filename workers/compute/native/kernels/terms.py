@@ -43,7 +43,7 @@ class Function(NamedTuple):
 def _quantise(x: Value, low: Value, high: Value, zero: Value, to: str) -> Value:
     """Round and store. The second clamp changes nothing, but lets LLVM use saturating packs."""
     limits = np.iinfo(to)
-    whole = clamp(x, low, high).nearest_integer() + zero.nearest_integer()
+    whole = at_most(where(x > low, x, low), high).nearest_integer() + zero.nearest_integer()
     return clamp(whole, limits.min, limits.max).to(to)
 
 

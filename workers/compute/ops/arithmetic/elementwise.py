@@ -86,10 +86,9 @@ class Pow(Elementwise):
             np.square(base, out=out)
         elif "f" in (base.dtype.kind, exponent.dtype.kind):
             np.power(base, exponent, out=out, casting="unsafe")
-        elif exponent.min() < 0:
-            raise OperandError("raises an integer to a negative power")
         else:
             np.power(base.astype(np.uint64), exponent.astype(np.uint64), out=out, casting="unsafe")
+            np.copyto(out, 0, where=(exponent < 0) & (abs(base) != 1))  # Fractions are truncated.
 
 
 @register

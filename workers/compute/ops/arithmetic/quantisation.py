@@ -33,7 +33,10 @@ from trilane.workers.compute.workspace import DType, Workspace
 
 @register
 class Quantise(Elementwise):
-    """Round to a whole number of steps from ``low`` to ``high``, and store it plus ``zero``."""
+    """Round to a whole number of steps from ``low`` to ``high``, and store it plus ``zero``.
+
+    A NaN becomes the lowest, as in onnxruntime.
+    """
 
     low: float
     high: float
@@ -47,7 +50,7 @@ class Quantise(Elementwise):
         return np.dtype(self.to)
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
-        np.copyto(out, np.rint(np.clip(x, self.low, self.high)) + self.zero, "unsafe")
+        np.copyto(out, np.rint(np.fmin(np.fmax(x, self.low), self.high)) + self.zero, "unsafe")
 
     @classmethod
     def saturating(cls, dtype: DType, zero: int = 0) -> Quantise:
@@ -167,4 +170,4 @@ class RoundToBytes(Operator):
 def saturate(out: Array, whole: Array) -> None:
     """Clamp whole numbers in place to a type of up to 16 bits, and store them in ``out``."""
     limits = np.iinfo(out.dtype)
-    np.copyto(out, whole.clip(limits.min, limits.max, out=whole), "unsafe")
+    np.copyto(out, np.fmin(np.fmax(whole, limits.min, whole), limits.max, whole), "unsafe")

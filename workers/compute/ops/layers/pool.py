@@ -18,6 +18,11 @@ class Pool(Windowed, kw_only=True):
 
     kernel_shape: tuple[WindowSize, ...]
     ceil_mode: Literal[0, 1] = 0
+    overhangs: bool = False
+    """Whether a window that is larger than the image is allowed, as onnxruntime allows it.
+
+    It gives one output if the excess is less than the stride, and none up to twice the stride.
+    """
 
     combine: ClassVar[Any]
 
@@ -26,8 +31,11 @@ class Pool(Windowed, kw_only=True):
         if any(pad >= taps for pad, taps in zip(self.pads, self.kernel_shape * 2, strict=False)):
             raise ValueError("pads as large as the kernel")
 
-    def rounds_up(self) -> bool:
-        return bool(self.ceil_mode)
+    def rounds_up(self, room: int) -> bool:
+        return bool(self.ceil_mode) or (self.overhangs and room < 0)
+
+    def fewest_outputs(self) -> int:
+        return int(not self.overhangs)
 
     def shape(self, x: TensorMeta) -> Shape:
         spatial = self.spatial_shape(x.shape, self.kernel_shape)

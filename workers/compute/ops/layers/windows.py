@@ -61,9 +61,15 @@ class Windowed(Operator, kw_only=True):
         if self.auto_pad != "NOTSET" and any(self.pads):
             raise ValueError("both pads and auto_pad")
 
-    def rounds_up(self) -> bool:
-        """Whether a last window that overhangs the padded input still gives an output."""
+    def rounds_up(self, room: int) -> bool:
+        """Whether a last window that overhangs the padded input still gives an output.
+
+        ``room`` is how much longer that input is than the window.
+        """
         return False
+
+    def fewest_outputs(self) -> int:
+        return 1
 
     def check_rank(self, x: Shape, rank: int, *others: Sequence[int]) -> None:
         lengths = {len(by_axis) or rank for by_axis in (self.strides, self.dilations, *others)}
@@ -85,7 +91,7 @@ class Windowed(Operator, kw_only=True):
             axis = self._axis(index, MAX_WINDOW, taps, rank)
             return size if axis.stride == 1 and axis.outputs == MAX_WINDOW else Unknown()
         outputs = self._axis(index, size, taps, rank).outputs
-        if min(size, taps, outputs) < 1:
+        if min(size, taps) < 1 or outputs < self.fewest_outputs():
             raise OperandError(f"cannot fit a window of {taps} in an axis of size {size}")
         return outputs
 
@@ -101,7 +107,7 @@ class Windowed(Operator, kw_only=True):
             return Axis(taps, stride, dilation, before, total - before, outputs)
         room = size + before + after - reach
         outputs = room // stride + 1
-        if self.rounds_up() and room % stride and outputs * stride < size + before:
+        if self.rounds_up(room) and room % stride and outputs * stride < size + before:
             outputs += 1
         return Axis(taps, stride, dilation, before, after, outputs)
 

@@ -26,7 +26,7 @@ def standard_node(
     if attributes is None:
         attributes, node.attributes = node.attributes, {}
     given = {name: value for name, value in attributes.items() if value != []}
-    proto = helper.make_node(op_type, ["x"] * len(inputs), ["y"])
+    proto = helper.make_node(op_type, ["x" if x else "" for x in inputs], ["y"])
     proto.attribute.extend(helper.make_attribute(*item) for item in given.items())
     check_node(proto, opset)
     return replace(
