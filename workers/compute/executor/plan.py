@@ -19,7 +19,7 @@ from trilane.workers.compute.ir.program import Program, Step
 from trilane.workers.compute.limits import KEPT_BYTES, MIB
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.ops.structure.branches import Route
-from trilane.workers.compute.ops.structure.views import Identity, View
+from trilane.workers.compute.ops.structure.views import Identity
 from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, TooLargeError, is_small
 from trilane.workers.compute.workspace import Workspace
 
@@ -130,14 +130,16 @@ class Plan:
         role: Role = "precomputed"
         operands = [None if slot is None else self._tensors[slot] for slot in step.inputs]
         shapes = op.result_shapes(operands)
-        if isinstance(op, View) and operands[0] and operands[0].data is not None:
-            results = [TensorMeta(shapes[0], operands[0].data.reshape(shapes[0]))]  # type: ignore[arg-type]
-        elif not isinstance(op, View) and self._precomputes(step, operands, shapes):
+        x = operands[0] if operands else None
+        is_view = x is not None and op.is_view(x.shape, shapes[0])
+        if is_view and x and x.data is not None:
+            results = [TensorMeta(shapes[0], x.data.reshape(shapes[0]))]  # type: ignore[arg-type]
+        elif not is_view and self._precomputes(step, operands, shapes):
             dtypes = [self._program.dtypes[slot] for slot in step.outputs]
             results = list(map(TensorMeta, shapes, op.evaluate(work, operands, shapes, dtypes)))
         else:
             is_empty = all(0 in shape for shape in shapes)
-            role = "view" if isinstance(op, View) else "empty" if is_empty else "run"
+            role = "view" if is_view else "empty" if is_empty else "run"
             results = list(map(TensorMeta, shapes))
         sizes = list(map(self._bytes, step.outputs, shapes))
         return Outcome(role, list(zip(results, map(facts_of, results), sizes, strict=True)), {})

@@ -103,6 +103,10 @@ class Operator(msgspec.Struct, tag=True, forbid_unknown_fields=True):
         """
         raise NotImplementedError
 
+    def is_view(self, x: Shape, result: Shape) -> bool:
+        """Whether, at these shapes, the result is the bytes of the first operand as they are."""
+        return False
+
     def operand(self, position: int) -> Operand:
         return self.operands[min(position, len(self.operands) - 1)]
 

@@ -91,7 +91,7 @@ def _unrepeated(match: Match, value: Value) -> tuple[Value, int]:
     if not (isinstance(heads, int) and isinstance(count, int) and heads * count):
         raise NoMatchError
     require(_sizes(repeated) == (batch, heads * count, length, width))
-    # Nothing shows yet that the other axes are not broadcast. If they are not, a plan drops this.
+    # Nothing shows yet that the other axes are not broadcast. If they are not, this is a view.
     site = match.site
     x = site.emit(Expand(), x, site.emit(Gather(), sizes, ints([0, 1, 3, 4])))
     return transposed(site, x, _SWAP), count

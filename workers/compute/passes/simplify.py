@@ -10,7 +10,7 @@ from trilane.workers.compute.ir.graph import WORKSPACE, Value, constant
 from trilane.workers.compute.limits import MAX_FOLDED_BYTES, MIB
 from trilane.workers.compute.ops.arithmetic.activations import Clamp, Clip
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast
-from trilane.workers.compute.ops.structure.movement import Expand, Transpose
+from trilane.workers.compute.ops.structure.movement import Transpose
 from trilane.workers.compute.ops.structure.views import Identity, Reshape
 from trilane.workers.compute.passes.rewrite import Site, scalar
 from trilane.workers.compute.shapes import is_static
@@ -42,7 +42,7 @@ def drop_identity(site: Site) -> Value | None:
     op, x = site.op, site.operand(0)
     same_type = isinstance(op, Cast) and x.dtype == site.result.dtype
     same_order = isinstance(op, Transpose) and x.rank and op.perm == tuple(range(x.rank))
-    same_shape = isinstance(op, Expand) and x.shape is not None and x.shape == site.result.shape
+    same_shape = isinstance(op, Reshape) and x.shape is not None and x.shape == site.result.shape
     return x if isinstance(op, Identity) or same_type or same_order or same_shape else None
 
 

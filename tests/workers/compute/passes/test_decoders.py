@@ -107,3 +107,21 @@ def test_heads_that_repeat_in_another_order_are_not_shared():
 def test_a_mask_of_the_wrong_length_is_refused():
     with pytest.raises(InvalidDataError, match="broadcast"):
         Core(decoder()).run(*step_inputs([noise(1, 2, 4, 8)] * 2, 1, total=3))
+
+
+def test_one_token_moves_no_keys_but_into_the_cache():
+    """At that size the transposes and the broadcasts move nothing, so they are views."""
+    core, cache = Core(decoder()), [noise(2, 2, 4, 8)] * 2
+    for new, expected in ((1, set()), (3, {"Transpose"})):
+        (timings,) = core.executable.profile(step_inputs(cache, new), lambda: None, 1)
+        assert {"Transpose", "Expand"} & {timing.operator for timing in timings} == expected
+
+
+def test_a_batch_that_a_reshape_works_out_is_known_to_be_the_same():
+    """So the sum becomes an epilogue, and the reshape that changes nothing is dropped."""
+    b = Builder()
+    x = b.input("x", ("n", 5, 12))
+    heads = b.Transpose(b.Reshape(x, [-1, 5, 3, 4]), perm=[0, 2, 1, 3])
+    joined = b.Reshape(b.Transpose(b.Reshape(heads, [-1, 3, 5, 4]), perm=[0, 2, 1, 3]), [-1, 5, 12])
+    core = check(b.build(b.Add(b.MatMul(joined, noise(12, 12)), x)), noise(2, 5, 12))
+    assert set(core.operators()) <= {"Reshape", "Linear"}

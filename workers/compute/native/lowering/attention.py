@@ -14,7 +14,7 @@ from trilane.workers.compute.native.steps.copies import SQUARE
 from trilane.workers.compute.ops.layers.attention import FusedAttention, Rotate
 
 
-@lowers([FusedAttention], is_float, "plain", first=True)
+@lowers([FusedAttention], is_float, "plain")
 def _attention(draft: StepDraft) -> StepSpec:
     (_, queries, _, depth), width, target = draft.shape(0), draft.shape(2)[3], draft.target
     keys = draft.shape(2)[1 + draft.op.heads_first[1]]

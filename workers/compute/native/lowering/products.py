@@ -9,9 +9,8 @@ import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node
-from trilane.workers.compute.native.kernels import lines, product, recurrent, winograd
+from trilane.workers.compute.native.kernels import product, recurrent, winograd
 from trilane.workers.compute.native.kernels.formula import PLAIN, Formula
-from trilane.workers.compute.native.kernels.movement import transpose
 from trilane.workers.compute.native.kernels.product import Tile
 from trilane.workers.compute.native.lowering.families import (
     StepDraft,
@@ -20,16 +19,13 @@ from trilane.workers.compute.native.lowering.families import (
     lowers,
     shape_of,
 )
-from trilane.workers.compute.native.steps.attention import Attention
 from trilane.workers.compute.native.steps.base import FLOAT
-from trilane.workers.compute.native.steps.copies import SQUARE
 from trilane.workers.compute.native.steps.layers import Layer, Packing, is_one_segment
 from trilane.workers.compute.native.steps.products import UNROLL, Matrices, Product
 from trilane.workers.compute.native.steps.recurrent import Recurrence
 from trilane.workers.compute.native.steps.winograd import WinogradLayer
 from trilane.workers.compute.native.target import Dot, Target
 from trilane.workers.compute.native.vector.control import Extent
-from trilane.workers.compute.ops.layers.attention import FusedAttention
 from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.integers import IntegerConv, IntegerMatMul
 from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
@@ -265,20 +261,6 @@ def _matrices(draft: StepDraft) -> StepSpec:
     columns = draft.shape(1)[-1] if len(draft.shape(1)) > 1 else 1
     tile = choose_tile(draft.target, columns, draft.shape(0)[-1])
     return StepSpec(Matrices, {"product": tile_product(draft, tile, columns, draft.formula)})
-
-
-@lowers([FusedAttention], is_float, "plain")
-def _attention(draft: StepDraft) -> StepSpec:
-    depth, width, target = draft.shape(0)[3], draft.shape(2)[3], draft.target
-    keys = draft.shape(2)[1 + draft.op.heads_first[1]]
-    rows = lines.Lines(FLOAT, True, draft.extent("size", keys), 4)
-    fields = {
-        "scoring": tile_product(draft, choose_tile(target, keys, depth), keys, PLAIN),
-        "attend": draft.number(lines.attend(rows, bool(draft.inputs[3]), draft.op.nan_to_zero)),
-        "blending": tile_product(draft, choose_tile(target, width, keys), width, draft.formula),
-        "transposers": {SQUARE: draft.number(transpose(SQUARE, SQUARE))},
-    }
-    return StepSpec(Attention, fields)
 
 
 def _is_plain_recurrence(node: Node) -> bool:

@@ -12,6 +12,7 @@ from trilane.workers.compute.native.steps.base import Arguments, Native, registe
 from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
 from trilane.workers.compute.native.table import COPY, Table
 from trilane.workers.compute.ops.structure.movement import Concat, Split
+from trilane.workers.compute.shapes import Shape
 
 SQUARE = 8
 """The side of the blocks that are transposed in registers."""
@@ -113,6 +114,9 @@ class Copies(Native, kw_only=True):
     """The step of any ``Copying`` operator."""
 
     transposers: dict[int, int]
+
+    def is_view(self, x: Shape, result: Shape) -> bool:
+        return bool(self.head.is_view(x, result))
 
     def schedule(self, table: Table, epilogue: Arguments, *arrays: Any) -> None:
         copies = list(self.head.copies(*arrays))

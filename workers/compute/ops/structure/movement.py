@@ -115,6 +115,9 @@ class Expand(Copying):
     def shape(self, x: TensorMeta, shape: TensorMeta) -> shapes.Shape:
         return broadcast(x.shape, shape.dims())
 
+    def is_view(self, x: shapes.Shape, result: shapes.Shape) -> bool:
+        return x == result
+
     def copies(self, out: Array, x: Array, shape: Array) -> CopyPairs:
         yield out, x
 
@@ -133,6 +136,10 @@ class Transpose(Copying):
         if sorted(order) != list(range(x.rank)):
             raise OperandError(f"cannot put the axes of shape {x.shape} in the order {order}")
         return tuple(x.shape[axis] for axis in order)
+
+    def is_view(self, x: shapes.Shape, result: shapes.Shape) -> bool:
+        moved = [axis for axis in self.order(len(x)) if x[axis] != 1]
+        return moved == sorted(moved)
 
     def copies(self, out: Array, x: Array) -> CopyPairs:
         yield out, x.transpose(self.perm)

@@ -18,6 +18,9 @@ class View(Operator):
 
     only_moves = True
 
+    def is_view(self, x: Shape, result: Shape) -> bool:
+        return True
+
     def run(self, work: Workspace, out: Array, x: Array, *others: Any, **_: Any) -> None:
         np.copyto(out, x.reshape(out.shape))
 
@@ -44,9 +47,9 @@ class Reshape(View):
         if -1 in wanted:
             # Leaving the kept axes out of the division makes it work for empty and unknown ones.
             free = wanted.index(-1)
-            have = product(dim for axis, dim in enumerate(x.shape) if axis not in kept)
+            have = [dim for axis, dim in enumerate(x.shape) if axis not in kept]
             used = product(dim for axis, dim in enumerate(result) if axis not in (free, *kept))
-            result[free] = have // used if used != 0 else -1
+            result[free] = _quotient(have, used) if used != 0 else -1
         invalid = any(isinstance(dim, int) and dim < 0 for dim in result)
         if invalid or shapes.differ(product(result), product(x.shape)):
             raise OperandError(f"cannot reshape {x.shape} to {wanted}")
@@ -59,6 +62,14 @@ class Reshape(View):
                 raise OperandError(f"cannot keep axis {axis} of shape {x.shape}")
             return True
         return axis < x.rank and dim == x.shape[axis]
+
+
+def _quotient(factors: list[shapes.Dim], divisor: shapes.Dim) -> shapes.Dim:
+    """Divide a product. If all its factors cancel but one that is unknown, return that one."""
+    unknown = [dim for dim in factors if not isinstance(dim, int)]
+    if len(unknown) == 1 and product(dim for dim in factors if isinstance(dim, int)) == divisor:
+        return unknown[0]
+    return product(factors) // divisor
 
 
 @register
