@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import trilane
+from trilane.workers.backends.versions import OLDEST
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -19,6 +20,12 @@ def test_every_folder_of_source_is_packaged():
     }
     assert found == set(setuptools["packages"])
     assert importlib.resources.files(trilane).joinpath("py.typed").is_file()
+
+
+def test_the_daemon_holds_the_engines_to_the_bounds_of_their_extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for device, version in OLDEST.items():
+        assert project["optional-dependencies"][device][0].endswith(f">={version}")
 
 
 def test_ci_runs_the_readmes_test_command():

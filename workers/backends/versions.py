@@ -1,23 +1,20 @@
-"""Whether an engine is as recent as Trilane's extra for it asks, according to pyproject.toml."""
+"""The oldest release of each engine that Trilane works with."""
 
 from __future__ import annotations
 
-import contextlib
 import re
-from importlib import metadata
+
+OLDEST = {"onnxruntime": "1.31.1", "litert": "2.1"}
+"""By device. The extras in pyproject.toml ask for the same, but an engine may come without them."""
 
 
 class TooOldError(Exception):
     """An engine is installed, but in a release that Trilane does not work with."""
 
 
-def check_version(extra: str, found: str) -> None:
-    """Raise ``TooOldError`` if the package's own metadata wants a later version for an extra."""
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        for requirement in metadata.requires("trilane") or ():
-            bound = re.fullmatch(r"([\w.-]+) ?>= ?([\d.]+) ?; extra == ['\"](.+)['\"]", requirement)
-            if bound and bound[3] == extra and _numbers(found) < _numbers(bound[2]):
-                raise TooOldError(f"{bound[1]} is {found}, and Trilane needs {bound[2]} or later")
+def check_version(device: str, found: str) -> None:
+    if device in OLDEST and _numbers(found) < _numbers(OLDEST[device]):
+        raise TooOldError(f"it is {found}, and Trilane needs {OLDEST[device]} or later")
 
 
 def _numbers(version: str) -> list[int]:

@@ -21,8 +21,6 @@ from trilane.runtime.reports import Device, Performance, Verdict
 from trilane.runtime.system import shm
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.core import CoreBackend, is_mostly_native, objection
-from trilane.workers.backends.litert import LiteRtBackend
-from trilane.workers.backends.onnx_runtime.backend import OnnxRuntimeBackend
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.backends.versions import TooOldError, check_version
@@ -122,17 +120,12 @@ def _candidates(
 
 def _version(backend: Backend) -> str:
     try:
-        _check_age(backend, version := backend.version())
+        check_version(backend.name, version := backend.version())
     except Exception as error:
         raise _UnreadyError(
             f"the device {backend.name!r} might run it, but {_why_unready(backend, error)}"
         ) from None
     return version
-
-
-def _check_age(backend: Backend, version: str) -> None:
-    if isinstance(backend, OnnxRuntimeBackend | LiteRtBackend):
-        check_version(backend.name, version)
 
 
 def _why_unready(backend: Backend, error: Exception) -> str:
@@ -178,7 +171,7 @@ def _describe(backend: Backend) -> Device:
     started = time.perf_counter()
     try:
         version, boot_ms = backend.version(), (time.perf_counter() - started) * 1000
-        _check_age(backend, version)
+        check_version(backend.name, version)
     except Exception as error:
         failure = error
     is_core = isinstance(backend, CoreBackend)

@@ -1,8 +1,6 @@
 """ONNX Runtime and LiteRT as devices, and the choice among devices."""
 
-import os
 import re
-import sys
 
 import numpy as np
 import onnx
@@ -175,13 +173,13 @@ def test_without_the_extras_auto_is_the_core_and_names_the_extra_that_would_help
 
 
 def test_an_engine_that_is_too_old_shows_in_devices_and_auto_says_that_it_skips_it(serve, tmp_path):
-    (tmp_path / "onnxruntime.py").write_text("__version__ = '1.9.1'")
+    (tmp_path / "onnxruntime.py").write_text("__version__ = '1.30.0'")
     (tmp_path / "ai_edge_litert").mkdir()
-    (tmp_path / "ai_edge_litert" / "__init__.py").write_text("__version__ = '1.0.1'")
+    (tmp_path / "ai_edge_litert" / "__init__.py").write_text("__version__ = '2.0.3'")
     (tmp_path / "ai_edge_litert" / "interpreter.py").touch()
-    daemon = serve(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
+    daemon = serve(env={"PYTHONPATH": str(tmp_path)})
     client = daemon.connect()
-    for device, version in zip(client.devices()[1:], ("1.9.1", "1.0.1"), strict=True):
+    for device, version in zip(client.devices()[1:], ("1.30.0", "2.0.3"), strict=True):
         assert (device.status, device.version) == ("error", version)
         needs = rf"too old .* is {version}, and Trilane needs [\d.]+ or later.* '{device.name}'"
         assert re.search(needs, device.detail)

@@ -27,8 +27,8 @@ _BITS = {"FLOAT": 32, "DOUBLE": 64, "BOOL": 8}
 def write(model: ModelProto, files: Mapping[str, memoryview], image: BinaryIO) -> None:
     """Write the main graph's large weights to an image, and put all others into ``model``.
 
-    No tensor keeps a location that the model's author chose, since the engine would open it. Tensors
-    of one name stay in ``model``: the engine would find only one of them in the image.
+    No tensor keeps a location that the model's author chose, since the engine would open it.
+    Tensors of one name stay in ``model``: the engine would find only one of them in the image.
     """
     external, names = [], Counter(stored_names(model.graph))
     names.update(name for node in model.graph.node for name in node.output)
