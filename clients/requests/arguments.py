@@ -105,6 +105,10 @@ def describe_inputs(model: str, given: Sequence[Any]) -> list[TensorSpec]:
         raise InvalidDataError(
             f"{model!r} declares no inputs, so pass up to {MAX_TENSORS} arrays as arguments."
         )
+    if any(isinstance(value, str) for value in given):  # It is more often a file's name.
+        raise InvalidDataError(
+            f"{model!r} declares no inputs, so pass text as a list or an array, not as a str."
+        )
     return [undeclared("input", index, _type_of(value)) for index, value in enumerate(given)]
 
 
