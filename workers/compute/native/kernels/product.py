@@ -55,6 +55,8 @@ class Tile(NamedTuple):
     dot: Dot | None = None
     row_terms: bool = False
     """Whether each row's integer sums start from a term of that row."""
+    remainders: bool = False
+    """Whether a panel of bytes ends with the further steps of ``lowering/remainders.py``."""
     prefetches: bool = False
     """Whether it fetches the lines of its results and their residuals while it sums."""
 
@@ -132,6 +134,12 @@ def _sum_tile(
         else:
             for k in loop(unrolled, depth, 1, state):
                 advance(starts, k, 1)
+    if tile.remainders:
+        with repeat(state) as keep_going:
+            number = state[-2].of(INT32)[0].to(INDEX)
+            keep_going(number > 0)
+            state[-2] += width
+            advance(starts, number - 1, 1)
     sums = [sum(state[place + size : -2 : size], state[place]) for place in range(size)]
     return [sums[i * vectors : (i + 1) * vectors] for i in range(height)], state[-1]
 

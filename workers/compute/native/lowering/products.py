@@ -20,14 +20,13 @@ from trilane.workers.compute.native.lowering.families import (
     shape_of,
 )
 from trilane.workers.compute.native.steps.base import FLOAT
-from trilane.workers.compute.native.steps.layers import Layer, Packing, is_one_segment
+from trilane.workers.compute.native.steps.layers import Layer, is_one_segment
 from trilane.workers.compute.native.steps.products import UNROLL, Matrices, Product
 from trilane.workers.compute.native.steps.recurrent import Recurrence
 from trilane.workers.compute.native.steps.winograd import WinogradLayer
 from trilane.workers.compute.native.target import Dot, Target
-from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.layers.conv import Conv
-from trilane.workers.compute.ops.layers.integers import IntegerConv, IntegerMatMul
+from trilane.workers.compute.ops.layers.integers import IntegerConv
 from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, RnnLayer
 from trilane.workers.compute.passes.rewrite import operand
@@ -41,8 +40,6 @@ _HELD_STEPS = 128
 """The first-level cache holds the widest panel up to this depth."""
 _LONG_STEPS = 48
 """From this depth, a tile's sums take long enough to hide the prefetching of its results."""
-_BYTE_SHIFTS = {"int8": 0, "uint8": 128}
-"""What to subtract to make weights signed, as every instruction for bytes wants them."""
 _TYPICAL_SIDE = 32
 """The side assumed for an image of dynamic size."""
 _TRANSFORM_CYCLES = 4
@@ -123,13 +120,13 @@ def pack_panels(
     return packed
 
 
-def _by_group(draft: StepDraft, weights: Array) -> Array:
+def by_group(draft: StepDraft, weights: Array) -> Array:
     """View the weights as (group, element of a patch, filter)."""
     groups = getattr(draft.op, "group", 1)
     return weights.reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
 
 
-def _segment_length(draft: StepDraft) -> int:
+def segment_length(draft: StepDraft) -> int:
     """Count the elements of a patch that lie next to each other in the input."""
     *kernel, depth, _ = draft.array(1).shape
     dilation = kernel and (draft.op.dilations or [1])[-1]
@@ -155,8 +152,8 @@ def has_byte_weights(node: Node) -> bool:
 def _float_layer(draft: StepDraft) -> StepSpec:
     if side := _winograd_side(draft):
         return _winograd_layer(draft, side)
-    matrices, bias = _by_group(draft, draft.array(1)), draft.array(2)
-    length = _segment_length(draft)
+    matrices, bias = by_group(draft, draft.array(1)), draft.array(2)
+    length = segment_length(draft)
     (groups, depth, columns), filters = matrices.shape, draft.array(1).shape[-1]
     tile = choose_tile(draft.target, columns, length, segments=depth // length)
     # The processor prefetches a single stream by itself.
@@ -169,45 +166,6 @@ def _float_layer(draft: StepDraft) -> StepSpec:
     draft.pack(1, (groups, chosen.width), lambda: pack_panels(matrices, chosen.width, biases))
     draft.absorb(2)
     return StepSpec(Layer, {"product": chosen})
-
-
-@lowers([IntegerConv, IntegerMatMul], has_byte_weights, "columns")
-def _integer_layer(draft: StepDraft) -> StepSpec:
-    weights, zeros, target = draft.array(1), draft.array(3), draft.target
-    dot = _dot(draft)
-    as_bytes = dot is target.bytes
-    moved = _BYTE_SHIFTS[weights.dtype.name] if as_bytes else zeros
-    left = int(zeros.min()) - moved if as_bytes else 0
-    groups, depth, columns = _by_group(draft, weights).shape
-    tile = choose_tile(target, columns, -(-depth // dot.depth), dot)
-    tile = tile._replace(biased=as_bytes, row_terms=bool(left))
-    chosen = tile_product(draft, tile, columns, draft.formula)
-
-    def arrange() -> Array:
-        matrices = _by_group(draft, (weights.astype(np.int16) - moved).astype(dot.weights))
-        sums = matrices.sum(1, np.int32) if as_bytes else None
-        return pack_panels(matrices, chosen.width, sums, dot.depth)
-
-    draft.pack(1, (groups, chosen.width), arrange)
-    itemsize, x = np.dtype(dot.activations).itemsize, operand(draft.node, 0)
-    length = Extent.of("depth", _segment_length(draft), 4 * target.lanes // itemsize)
-    packer = draft.number(product.pack_rows(dot, x.dtype, length, bool(left)))
-    packing = Packing(packer, itemsize, dot.depth, left)
-    return StepSpec(Layer, {"product": chosen, "packing": packing})
-
-
-def _dot(draft: StepDraft) -> Dot:
-    """Choose the instruction for an integer product.
-
-    Bytes are multiplied as they are if the weights have one zero point and the sums cannot
-    saturate. Otherwise they are widened to 16 bits.
-    """
-    weights, zeros, dot = draft.array(1), draft.array(3), draft.target.bytes
-    if not dot or zeros.min() != zeros.max():
-        return draft.target.words
-    shift = _BYTE_SHIFTS[weights.dtype.name]
-    largest = max(int(weights.max()) - shift, shift - int(weights.min()))
-    return draft.target.words if dot.saturates and 2 * 255 * largest >= 2**15 else dot
 
 
 def _winograd_side(draft: StepDraft) -> int:

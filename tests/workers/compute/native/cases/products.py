@@ -15,10 +15,13 @@ BYTE_PAIRS = {"-by-".join(pair): pair for pair in itertools.product(["int8", "ui
 
 def draw_byte_weights(draw, shape, dtype):
     """Some are so small that an instruction which saturates at 16 bits may multiply them."""
-    if draw.chance(0.6):
+    if draw.chance(0.4):
         return draw.constant(shape, dtype)
     ends = np.array([-64, 64]) + _middle(dtype)
     small = draw.sprinkled(draw.rng.integers(*ends, shape, dtype, endpoint=True), ends, 0.3)
+    if draw.chance():  # It may also do so if few weights are large.
+        limits = np.iinfo(dtype)
+        small = draw.sprinkled(small, np.array([limits.min, limits.max]), 0.003)
     return draw.constant(shape, data=small)
 
 
@@ -86,6 +89,21 @@ def integer_products_of_extremes(draw):
             given = draw.input((), data=zeros[0]), draw.constant((), data=zeros[1])
             y, exact = _multiply_bytes(draw, x, weights, given)
             draw.expect(y, oracle=exact)
+
+
+@case("Layer", 1, BYTE_PAIRS, multiplies_bytes=True)
+def integer_product_with_outliers(draw, types):
+    """A few pairs of weights would saturate: in the first step, in the last, and in any panel."""
+    depth, columns = draw.number(100, 150) * 2, draw.width(6)
+    steps = draw.rng.integers(-30, 31, (depth, columns))
+    for first in (0, depth - 2, 2 * draw.number(1, 49)):
+        steps[first : first + 2, draw.number(0, columns - 1)] = draw.choice([-128, -65, 65, 127])
+    highest = np.iinfo(types[0]).max
+    x = draw.input((9, depth), data=draw.sprinkled(draw.data((9, depth), types[0]), [highest], 0.7))
+    weights = draw.constant((), data=(steps + _middle(types[1])).astype(types[1]))
+    zeros = draw.operand((), types[0]), draw.constant((), types[1])
+    y, exact = _multiply_bytes(draw, x, weights, zeros)
+    draw.expect(y, oracle=exact)
 
 
 @case("Matrices", 1, {f"{a}d-by-{b}d": (a, b) for a, b in [(2, 2), (4, 3), (3, 4), (3, 2)]})
