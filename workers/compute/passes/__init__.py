@@ -27,16 +27,16 @@ from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
 
 _FIRST_PASS: list[Rule] = [
     simplify.drop_identity,
-    simplify.fold_constants,
+    duplicates.fold_once,
     attention.transpose_stack,
     simplify.fix_reshape,
     simplify.fix_clip,
 ]
 _LATER_PASSES: list[list[Rule]] = [
     [patterns.fuse_patterns, attention.fuse_attention, decompose.decompose_composite],
-    [simplify.fold_constants, *duplicates.RULES],
+    [duplicates.fold_once, *duplicates.RULES],
     [
-        simplify.fold_constants,
+        duplicates.fold_once,
         attention.share_heads,
         layout.merge_transposes,
         layout.sink_past_elementwise,
@@ -47,7 +47,7 @@ _LATER_PASSES: list[list[Rule]] = [
     ],
     [
         simplify.drop_identity,
-        simplify.fold_constants,
+        duplicates.fold_once,
         attention.read_cache_in_place,
         attention.fuse_rotation,
         weights.use_linear,

@@ -22,10 +22,11 @@ from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.ops.structure.movement import Concat, Expand, Shape, Slice, Transpose
 from trilane.workers.compute.ops.structure.views import Reshape
 from trilane.workers.compute.passes.rewrite import Rule, Site, operand, producer
+from trilane.workers.compute.passes.simplify import fold_constants
 from trilane.workers.compute.shapes import Unknown, broadcast, is_small
 
 
-def _identity(value: Value | None) -> Hashable:
+def identity(value: Value | None) -> Hashable:
     """Return what tells a value from others. Small constants with the same elements are alike."""
     if value and value.array is not None and is_small(value.shape):
         return value.dtype, value.shape, value.array.tobytes()
@@ -34,13 +35,24 @@ def _identity(value: Value | None) -> Hashable:
 
 def _first(site: Site, node: Node) -> Node:
     """Return the first node of this pass that does what this one does."""
-    key = msgspec.msgpack.encode(node.op), *map(_identity, node.inputs)
+    key = msgspec.msgpack.encode(node.op), *map(identity, node.inputs)
     first: Node = site.seen.setdefault(key, node)
     return first
 
 
 def _emit_once(site: Site, op: Operator, *inputs: Value) -> Value:
     return _first(site, make_node(op, inputs, site.sources)).outputs[0]
+
+
+def fold_once(site: Site) -> Value | None:
+    """Fold constants, so that nodes that rearrange the same weights alike share one copy."""
+    if any(x and x.array is None for x in site.node.inputs):
+        return fold_constants(site)
+    key = fold_once, _first(site, site.node)
+    if key not in site.seen:
+        site.seen[key] = fold_constants(site)
+    folded: Value | None = site.seen[key]
+    return folded
 
 
 def merge_duplicate(site: Site) -> Sequence[Value] | None:

@@ -14,6 +14,7 @@ from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.base import Operator
+from trilane.workers.compute.passes.duplicates import identity
 from trilane.workers.compute.shapes import Dims, Shape, public_dims
 
 
@@ -60,7 +61,7 @@ class StepDraft:
         Nodes with the same constants and the same ``form`` share the result.
         """
         constants = (x if x and x.array is not None else None for x in self.node.inputs[1:])
-        key, module = (position, form, *constants), self._module
+        key, module = (position, form, *map(identity, constants)), self._module
         if key not in module.packed:
             module.packed[key] = constant(array := arrange())
             module.packed_bytes += array.nbytes
