@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from trilane.workers.compute.builder import lowering
-from trilane.workers.compute.builder.lowering import Activation, Form, QuantOption, stored
+from trilane.workers.compute.builder.lowering import Activation, Form, QuantOption, Rounding, stored
 from trilane.workers.compute.builder.recorder import OperatorFamily
 from trilane.workers.compute.builder.registry import operator
 from trilane.workers.compute.builder.tensor import Indices, IrTensor, Operand, Tensor
@@ -26,14 +26,17 @@ class ArithmeticOperators(OperatorFamily):
     ) -> Tensor:
         """Apply an operator that commutes with scaling both its operands, as addition does."""
         operands = (self._lower.real(x, form.unit, form) for x in (a, b))
-        return self._lower.finish(self._lower.emit(op, *operands), form, activation)
+        rounding = Rounding.of_sum(a, b, form) if form.quant else None
+        return self._lower.finish(self._lower.emit(op, *operands), form, activation, rounding)
 
     def _combine(
         self, op: Operator, a: Operand, b: Operand, form: Form, activation: Activation = None
     ) -> Tensor:
         """Apply an operator to the real values of both operands, and then scale its result."""
         y = self._lower.emit(op, *(self._lower.real(x, 1, form) for x in (a, b)))
-        return self._lower.finish(self._lower.times(y, 1 / form.unit), form, activation)
+        is_product = isinstance(op, elementwise.Mul) and lowering.tensor(b).quant
+        rounding = Rounding.twice(a, b, form) if is_product else None
+        return self._lower.finish(self._lower.times(y, 1 / form.unit), form, activation, rounding)
 
     @operator(13)
     def add(

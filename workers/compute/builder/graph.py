@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.tensors import DTYPES, Array
+from trilane.runtime.tensors import DTYPES
 from trilane.workers.compute.builder import calls
 from trilane.workers.compute.builder.arithmetic import ArithmeticOperators
 from trilane.workers.compute.builder.movement import MovementOperators
@@ -23,7 +23,7 @@ from trilane.workers.compute.builder.spatial import SpatialOperators
 from trilane.workers.compute.builder.tensor import Tensor, spread_quant
 from trilane.workers.compute.builder.unary import UnaryOperators
 from trilane.workers.compute.ir.graph import Value, constant
-from trilane.workers.compute.shapes import OperandError, Unknown, check_limits, resolve_axis
+from trilane.workers.compute.shapes import OperandError, Unknown, check_limits
 
 if TYPE_CHECKING:
 

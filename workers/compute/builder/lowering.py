@@ -126,8 +126,15 @@ class Rounding(NamedTuple):
         return cls(np.array([2.0**-12]), origin)
 
     @classmethod
+    def of_sum(cls, a: Operand, b: Operand, form: Form) -> Rounding | None:
+        """Round a sum's ties away from zero, if the scales are such that ties are common."""
+        quants = tensor(a).quant, tensor(b).quant, form.quant
+        ratios = np.array([quant.scale / form.unit if quant else np.nan for quant in quants])
+        return cls.half_away(0) if (ratios % 1).any() and not (ratios * 256 % 1).any() else None
+
+    @classmethod
     def twice(cls, x: Operand, weights: Operand, form: Form) -> Rounding | None:
-        """Round as a convolution does, which scales by a fraction and then by a power of two.
+        """Round as a product does, which scales by a fraction and then by a power of two.
 
         It rounds after each of the two.
         """

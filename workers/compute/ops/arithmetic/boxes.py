@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import SINGLE, Operand, Operator, register, sizes
 from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, check_same
 from trilane.workers.compute.workspace import DType, Workspace

@@ -4,12 +4,15 @@ import functools
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from PIL import Image
 
 from tests.support.real_models import LiteRT, shared_file
+from tests.support.tflite_files import pack
 from tests.workers.compute.models import Core, assert_close
 
 FLOAT = {"resnet8_float": 1e-3, "vww_96_float": 1e-3, "mnist_lstm_float": 1e-3, "kws_hybrid": 2e-2}
+POSE = "more_models/movenet_lightning_int8"
 QUANTISED = ["ad01_int8", "kws_int8", "micro_speech_int8", "resnet8_int8", "vww_96_int8"]
 QUANTISED += ["mobilenet_v1_025_128_uint8", "mobilenet_v2_224_uint8"]
 
@@ -29,7 +32,8 @@ def sample(spec, seed=0):
     if len(shape) == 4 and shape[3] == 3:
         picture = Image.open(shared_file("samples/grace_hopper.bmp")).convert("RGB")
         pixels = np.asarray(picture.rotate(37 * seed).resize(shape[2:0:-1], Image.BILINEAR), int)
-        values = pixels[None] + np.iinfo(spec.dtype).min if spec.quant else pixels[None] / 255
+        whole = spec.dtype.kind != "f"
+        values = pixels[None] + np.iinfo(spec.dtype).min if whole else pixels[None] / 255
     else:
         values = np.random.default_rng(seed).standard_normal(shape)
         values = (values * 25 + spec.quant.zero_point).clip(-128, 127) if spec.quant else values
@@ -73,6 +77,44 @@ def test_floats_match_the_default_kernels(name):
     core, theirs = load(f"more_models/{name}"), LiteRT(read(f"more_models/{name}"), reference=False)
     x = sample(core.signature.inputs[0])
     assert_close(core.run(x), theirs.run(x))
+
+
+def test_the_pose_is_as_near_the_reference_as_literts_is():
+    """Only the face and the shoulders are in the picture. The other points are anywhere."""
+    ours, reference, default = (x[0, 0, 0, :7, :2] for x in answers(POSE, 1))
+    assert abs(ours - reference).max() <= abs(default - reference).max() < 0.1
+
+
+def test_each_operator_of_the_pose_estimator_is_within_a_step_of_the_reference():
+    """The network turns one step into many, so each operator gets the reference's own operands."""
+    model = schema.ModelT.InitFromPackedBuf(read(POSE))
+    main, model.signatureDefs = model.subgraphs[0], None
+    main.outputs = made = [index for operator in main.operators for index in operator.outputs]
+    x = sample(load(POSE).signature.inputs[0])
+    expected = LiteRT(pack(model)).run(x)
+    twins = {index: len(main.tensors) + place for place, index in enumerate(made)}
+    main.tensors += [main.tensors[index] for index in made]
+    main.inputs = [*main.inputs, *twins.values()]
+    for operator in main.operators:
+        operator.inputs = [twins.get(index, index) for index in operator.inputs]
+    results = Core(pack(model)).run(x, *expected)
+    gaps = [abs(a.astype(float) - b).ravel() for a, b in zip(results, expected, strict=True)]
+    assert np.concatenate(gaps).max() <= 1 and np.concatenate(gaps).mean() < 1e-4
+
+
+def test_the_wake_word_models_state_after_a_step_is_literts():
+    """From a fresh state its answer is always 0, so this looks at all that it assigns too."""
+    model = schema.ModelT.InitFromPackedBuf(read("more_models/wake_word_streaming_int8"))
+    main, codes = model.subgraphs[0], [code.builtinCode for code in model.operatorCodes]
+    assigning = codes.index(schema.BuiltinOperator.ASSIGN_VARIABLE)
+    states = [x.inputs[1] for x in main.operators if x.opcodeIndex == assigning]
+    main.outputs = [*main.outputs, *states]
+    core = Core(pack(model))
+    for seed in range(3):
+        x = sample(core.signature.inputs[0], seed)
+        expected = LiteRT(pack(model)).run(x)
+        assert_close(core.run(x), expected, 0)
+        assert len(states) > 5 and all(state.std() > 1 for state in expected[1:])
 
 
 def test_the_signature_is_literts():

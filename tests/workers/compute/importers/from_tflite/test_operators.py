@@ -5,7 +5,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from tests.support.real_models import LiteRT
-from tests.support.tflite_files import Writer, one_operator, pack, result
+from tests.support.tflite_files import Writer, given, one_operator, pack, result
 from tests.workers.compute.importers.from_tflite import (
     test_control,
     test_mediapipe,
@@ -53,6 +53,15 @@ def test_a_single_step_takes_and_returns_its_state(name, operands, to, options, 
     for step in range(5):
         y, *states = core.run(x + step / 3, *states)
         assert_close([y], theirs.run(x + step / 3, fresh=step == 0), 1e-5)
+
+
+@pytest.mark.parametrize(("name", "scale"), [("ADD", 0.1), ("SUB", 0.1), ("MUL", 0.037)])
+def test_common_ties_round_as_the_reference_does(name, scale):
+    """Scales of 1 to 2 are usual where a model centres its pixels."""
+    a, b = np.meshgrid(*[np.arange(-128, 128, dtype=np.int8)] * 2)
+    operands = given(a, (0.1, 5)), given(b, (0.05, -128))
+    model = pack(one_operator(name, operands, [result(np.int8, (scale, -1))])[0])
+    assert_close(Core(model).run(a, b), LiteRT(model).run(a, b), 0)
 
 
 def test_every_operator_has_a_case():

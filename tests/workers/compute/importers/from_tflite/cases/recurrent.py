@@ -58,17 +58,19 @@ def sequence_cases():
 
 
 def bidirectional_cases():
+    """With the batch first, LiteRT's LSTM gives varying results for any sequence but the first."""
     for major, merge in ((True, False), (False, True)):
-        x = given(noise(6, 2, 4) if major else noise(2, 6, 4))
+        x = given(noise(6, 2, 4) if major else noise(1, 6, 4))
         fields = {"timeMajor": major, "mergeOutputs": merge, "fusedActivationFunction": 4}
         fields["to"] = [result()] * (2 - merge)
+        batch = 2 if major else 1
         ahead, back = lstm_operands(x), lstm_operands(x, coupled=True, peepholes=True)
-        operands = *ahead[:18], *back[1:18], *ahead[18:], *back[18:], *[None] * 9
+        operands = *ahead[:18], *back[1:18], *[variable(batch, 5)] * 4, *[None] * 9
         table = "BidirectionalSequenceLSTM"
         yield case("BIDIRECTIONAL_SEQUENCE_LSTM", *operands, options=table, **fields)
         operands = [x]
         for units in (5, 3):
-            operands += [noise(units, 4), noise(units, units), noise(units), variable(2, units)]
+            operands += [noise(units, 4), noise(units, units), noise(units), variable(batch, units)]
         table = "BidirectionalSequenceRNN"
         yield case("BIDIRECTIONAL_SEQUENCE_RNN", *operands, *[None] * 3, options=table, **fields)
 
