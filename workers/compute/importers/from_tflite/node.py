@@ -13,13 +13,13 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import msgspec
 import numpy as np
-from flatbuffers import flexbuffers
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.graph import InternalGraph
 from trilane.workers.compute.builder.lowering import Activation, Lowering, QuantOption
 from trilane.workers.compute.builder.tensor import Operand, Tensor
 from trilane.workers.compute.importers.from_tflite.file import FileOperator, FileTensor, Subgraph
+from trilane.workers.compute.importers.from_tflite.options import read_custom_options
 from trilane.workers.compute.importers.from_tflite.weights import dtype_of, is_quantised
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant
@@ -235,7 +235,7 @@ class SourceNode:
         """Decode a custom operator's map of options, and check it against a type."""
         encoded = self.operator.custom_options
         try:
-            options = dict(flexbuffers.Loads(bytes(encoded))) if encoded else {}
+            options = read_custom_options(bytes(encoded)) if encoded else {}
         except (ValueError, TypeError, LookupError, RecursionError, OverflowError, struct.error):
             raise NotSupportedError("options that are no FlexBuffers map") from None
         try:

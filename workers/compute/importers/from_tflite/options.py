@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Sized
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
 import tflite
+from flatbuffers import flexbuffers
 
 from trilane.workers.compute.limits import MAX_LIST
 
@@ -57,6 +59,25 @@ def read_options(operator: Any) -> tuple[dict[str, Any], set[str]]:
     if any(table.Offset(slot(field)) for field in range(count, count + 16)):
         non_default.add(_NEWER)
     return options, non_default
+
+
+def read_custom_options(encoded: bytes) -> dict[str, Any]:
+    """Decode a FlexBuffers map. Its entries may share bytes, so what they expand to is limited."""
+    room = MAX_LIST + 4 * len(encoded)
+
+    def decode(entry: Any) -> Any:
+        nonlocal room
+        if entry.IsMap:
+            return dict(
+                zip(map(decode, entry.AsMap.Keys), map(decode, entry.AsMap.Values), strict=True)
+            )
+        value = list(map(decode, entry.AsVector)) if entry.IsVector else entry.Value
+        room -= 1 + (len(value) if isinstance(value, Sized) else 0)
+        if room < 0:
+            raise ValueError("the options expand too far")
+        return value
+
+    return dict(decode(flexbuffers.GetRoot(encoded)))
 
 
 @cache

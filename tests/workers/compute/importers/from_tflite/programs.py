@@ -40,8 +40,8 @@ def read(w, name, like):
     return w.READ_VARIABLE(handle(w, name), to=[like])
 
 
-def join(w, a, b):
-    return w.CONCATENATION(a, b, options="Concatenation")
+def join(w, *parts):
+    return w.CONCATENATION(*parts, options="Concatenation")
 
 
 def branches():
@@ -68,6 +68,29 @@ def recurrence():
         return [w.LESS(i, count, to=TRUTH)]
 
     return w.build(*repeat(w, goes_on, body, [0], count, x, w.NEG(x), noise(4, 4))[2:4])
+
+
+def counted(steps=6, width=4, weights=None):
+    """Takes x, and goes through its rows as Keras's layers do: the counter cuts a list in two."""
+    w = Writer()
+    x, weights = (
+        w.input(noise(steps, width)),
+        noise(width, width) / 16 if weights is None else weights,
+    )
+
+    some = [result(shape=[1, width], shapeSignature=[-1, width])]
+
+    def body(i, rows, state, x):
+        row, following = w.GATHER(x, i, options="Gather"), w.ADD(i, [1])
+        state = w.TANH(
+            w.FULLY_CONNECTED(w.ADD(state, row), weights, None, options="FullyConnected")
+        )
+        before = w.SLICE(rows, [0, 0], join(w, i, [-1]), to=some)
+        after = w.SLICE(rows, join(w, following, [0]), [-1, -1], to=some)
+        return [following, join(w, before, state, after), state, x]
+
+    zeros = (np.zeros((count, width), "f") for count in (steps, 1))
+    return w.build(repeat(w, lambda i, *_: [w.LESS(i, [steps], to=TRUTH)], body, [0], *zeros, x)[1])
 
 
 def endless(*, grows=False):

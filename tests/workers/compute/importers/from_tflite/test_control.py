@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import trilane
-from tests.support.tflite_files import Writer, result
+from tests.support.tflite_files import Writer, result, stored
 from tests.workers.compute.importers.from_tflite import programs
 from tests.workers.compute.importers.from_tflite.comparing import check, refusal
 from tests.workers.compute.importers.from_tflite.programs import ONE, TRUTH, choose, repeat
-from tests.workers.compute.models import Core, noise
+from tests.workers.compute.models import Core, integers, noise
 from trilane.runtime.errors import InvalidModelError
 from trilane.workers.compute.importers.from_tflite import walk
+from trilane.workers.compute.importers.from_tflite.operators import control
 
 TESTED = ["IF", "WHILE", "STABLEHLO_COMPOSITE"]
 TESTED += ["CALL_ONCE", "VAR_HANDLE", "ASSIGN_VARIABLE", "READ_VARIABLE"]
@@ -28,6 +29,18 @@ def test_a_loop_carries_and_grows_and_its_weights_stay_constants():
     core = check(programs.recurrence(), *[(np.int32([n]), noise(1, 4)) for n in (3, 0, 1, 7)])
     assert [spec.shape for spec in core.signature.outputs] == [(1, 4), (None, 4)]
     assert "Linear" in core.operators()
+
+
+@pytest.mark.parametrize("weights", [None, stored(integers(np.int8, 256, 256) // 2, (0.002, 0))])
+def test_a_counted_loop_is_written_out_with_one_copy_of_its_weights(weights):
+    model = programs.counted(6, 256, weights)
+    core = check(model, [noise(6, 256)])
+    assert "LoopStart" not in core.operators() and len(core.image) < 3 * len(model)
+
+
+def test_a_longer_one_stays_a_loop(monkeypatch):
+    monkeypatch.setattr(control, "_MOST_UNROLLED_ITERATIONS", 4)
+    assert "LoopStart" in check(programs.counted(), [noise(6, 4)]).operators()
 
 
 def test_a_composite_is_its_decomposition():

@@ -8,9 +8,11 @@ import random
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 from tests.support.tflite_files import one_operator, pack
 from tests.workers.compute.importers.from_tflite import programs, test_mediapipe
+from tests.workers.compute.importers.from_tflite.comparing import refusal
 from tests.workers.compute.importers.from_tflite.test_operators import CASES, STEPWISE
 from trilane.runtime.errors import InvalidModelError, TrilaneError
 from trilane.workers.compute import passes
@@ -19,12 +21,18 @@ from trilane.workers.compute.importers.reading import read_model
 from trilane.workers.compute.ir.lower import lower
 
 PROGRAMS = [programs.branches, programs.recurrence, programs.streaming, programs.counting]
-PROGRAMS += [programs.composite, programs.spectrum, programs.pruned, programs.blockwise]
+PROGRAMS += [
+    programs.composite,
+    programs.counted,
+    programs.spectrum,
+    programs.pruned,
+    programs.blockwise,
+]
 PROGRAMS += [test_mediapipe.pooling, test_mediapipe.cropping]
 NUMBERS = [-(2**31), -2, -1, 0, 1, 2, 3, 4, 5, 7, 9, 17, 2**16, 2**31 - 1]
 
 
-class Stopped(Exception):
+class StoppedError(Exception):
     pass
 
 
@@ -34,7 +42,7 @@ def outcome(model):
 
     def checkpoint():
         if next(turns, None) is None:
-            raise Stopped
+            raise StoppedError
 
     try:
         program = lower(passes.optimise(read_model(memoryview(model), {}, 16)))
@@ -43,7 +51,7 @@ def outcome(model):
         ]
         if max(map(math.prod, shapes)) < 100_000:
             inputs = map(np.ones, shapes, (spec.dtype for spec in program.signature.inputs))
-            with contextlib.suppress(Stopped):
+            with contextlib.suppress(StoppedError):
                 Runner(program).run(list(inputs), checkpoint)
     except TrilaneError as error:
         return error.code
@@ -94,6 +102,14 @@ def with_other_fields(original, chance):
 def test_damaged_programs(program, damage):
     original, chance = program(), random.Random(0)
     assert {outcome(damage(original, chance)) for _ in range(80)} >= {None, InvalidModelError.code}
+
+
+def test_options_whose_entries_share_their_bytes_do_not_expand_for_ever():
+    """Each list holds the one before it twice: a length, two offsets and two types."""
+    encoded = bytes([0, 0, 0, 0, 0]) + bytes([2, 5, 6, 40, 40]) * 60 + bytes([4, 40, 1])
+    model, _ = one_operator("CUSTOM", [[1]], None, "Mfcc", encoded=encoded)
+    assert "options that are no FlexBuffers map" in refusal(pack(model))
+    assert flexbuffers.Loads(encoded[:15] + encoded[-3:]) == [[[], []]] * 2
 
 
 def test_damaged_operators():

@@ -76,6 +76,16 @@ def test_a_4_bit_table_and_4_bit_weights_for_floats(scales):
     assert "BlockwiseMatMul" in check(w.build(rows, y), w.inputs).operators()
 
 
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_8_bit_weights_for_floats_are_multiplied_as_integers(asymmetric):
+    w, x = Writer(), noise(2, 3, 40) + np.float32([[0], [5], [-2]])
+    x[1, 1] = 0
+    weights = stored(integers(np.int8, 7, 40).clip(-127), (np.linspace(0.01, 0.02, 7), 0))
+    fields = {"asymmetricQuantizeInputs": asymmetric, "keepNumDims": True}
+    y = w.FULLY_CONNECTED(w.input(x), weights, noise(7), options="FullyConnected", **fields)
+    assert "IntegerMatMul" in check(w.build(y), [x]).operators()
+
+
 def test_blockwise_weights():
     core = check(programs.blockwise(), [noise(3, 64)], reference=False)
     assert "BlockwiseMatMul" in core.operators()

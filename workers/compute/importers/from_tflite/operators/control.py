@@ -27,6 +27,8 @@ from trilane.workers.compute.ir.loops import Iteration, emit_loop
 from trilane.workers.compute.ops.structure.branches import Gate, Merge, holds
 from trilane.workers.compute.shapes import OperandError
 
+_MOST_UNROLLED_ITERATIONS, _MOST_UNROLLED_TENSORS = 512, 30_000
+
 
 def _operands(node: SourceNode) -> list[Item]:
     if not all(node.inputs):
@@ -169,10 +171,38 @@ def _if(node: SourceNode) -> Sequence[Item]:
 @translates("WHILE")
 def _while(node: SourceNode) -> Sequence[Item]:
     """Emit the loop again for as long as that shows it to assign further variables."""
+    if (results := _unrolled(node)) is not None:
+        return results
     loop = _Loop(node)
     while (results := loop.emit()) is None:
         pass
     return results
+
+
+def _goes_on(node: SourceNode, operands: Sequence[Item]) -> Value:
+    results = _call(node, "Cond", operands, replace(node.context, repeats=True))
+    if len(results) != 1 or not isinstance(results[0], Tensor):
+        raise OperandError("needs a condition with one output")
+    return node.value(results[0])
+
+
+def _unrolled(node: SourceNode) -> list[Item] | None:
+    """Write a loop out, if constants decide its length and the model stays small enough.
+
+    Keras makes such loops of its recurrent layers. Their counter sets the shapes of slices, so as
+    loops they would be planned anew in each iteration.
+    """
+    node.ignore("BodySubgraphIndex")
+    operands, before = _operands(node), dict(node.variables.current)
+    for _ in range(_MOST_UNROLLED_ITERATIONS):
+        goes_on = _goes_on(node, operands)
+        if goes_on.array is None or len(node.graph.recorder.tensors) > _MOST_UNROLLED_TENSORS:
+            break
+        if not holds(goes_on.meta):
+            return operands
+        operands = _call(node, "Body", operands, replace(node.context, repeats=True))
+    node.variables.current = before
+    return None
 
 
 class _Loop:
@@ -189,7 +219,7 @@ class _Loop:
             if body.inputs[place] != body.outputs[place] and not isinstance(item, Handle)
         ]
         self._context = replace(node.context, repeats=True)
-        self._begins = self._goes_on(self._operands)
+        self._begins = _goes_on(node, self._operands)
         if branch := node.context.branch:
             (self._begins,) = node.lowering.emit_exactly(Gate(branch[1]), [branch[0], self._begins])
         self._before = node.variables.current
@@ -207,12 +237,6 @@ class _Loop:
             node.variables.current = self._before
         return None if last is None else self._unpack(last)
 
-    def _goes_on(self, operands: Sequence[Item]) -> Value:
-        results = _call(self._node, "Cond", operands, self._context)
-        if len(results) != 1 or not isinstance(results[0], Tensor):
-            raise OperandError("needs a condition with one output")
-        return self._node.value(results[0])
-
     def _iteration(self, _: Value, given: Sequence[Value]) -> Iteration | None:
         variables = self._node.variables
         variables.current = dict(self._before)
@@ -221,7 +245,7 @@ class _Loop:
         results = _call(self._node, "Body", operands, self._context)
         if any(isinstance(a, Handle) and a != b for a, b in zip(operands, results, strict=True)):
             raise NotSupportedError("a body that swaps its variables")
-        goes_on = self._goes_on(results)
+        goes_on = _goes_on(self._node, results)
         changed = (name for name, x in entered.items() if x and x is not variables.current[name])
         self._missed = [name for name in changed if name not in self._assigned]
         return (

@@ -9,9 +9,11 @@ from trilane.workers.compute.builder.lowering import make
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.node import Blockwise, SourceNode, translates
 from trilane.workers.compute.importers.from_tflite.operators.arithmetic import same_name
-from trilane.workers.compute.ops.layers.blockwise import Bits, BlockwiseMatMul, pack_bits
+from trilane.workers.compute.ops.arithmetic.quantisation import Quantise
+from trilane.workers.compute.ops.layers.blockwise import Bits, BlockwiseMatMul, PackBits
 from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
+from trilane.workers.compute.ops.layers.integers import IntegerMatMul, sums_fit
 
 _BITS: dict[str, Bits] = {"int2": 2, "int4": 4}
 
@@ -24,21 +26,45 @@ def _fully_connected(node: SourceNode) -> Tensor:
     if _is_hybrid(node):
         if not keep_axes:
             x = node.graph.reshape(x, [-1, *node.declared(1).shape[1:]])
-        x = node.graph.dynamic_fake_quant(x, axis=-1, symmetric=symmetric)
-        if (weights := node.blockwise(1)) and (y := _packed_product(node, x, weights)):
+        weights = node.blockwise(1)
+        if weights and (y := _hybrid_product(node, x, weights, symmetric=symmetric)):
             return node.graph.add(y, node.optional(2) or 0, activation=node.activation)
+        x = node.graph.dynamic_fake_quant(x, axis=-1, symmetric=symmetric)
     operands = x, node[1], node.optional(2)
     return same_name(node, *operands, keep_axes=keep_axes, activation=node.activation)
 
 
-def _packed_product(node: SourceNode, x: Tensor, weights: Blockwise) -> Tensor | None:
-    """Multiply by weights that stay packed, unless they are plain bytes or do not fill bytes."""
-    steps, bits = node.value(weights.steps).array, _BITS.get(node.declared(1).type, 8)
-    if steps is None or weights.size * bits % 8 or (bits == 8 and not node.declared(1).blocks):
+def _hybrid_product(
+    node: SourceNode, x: Tensor, weights: Blockwise, *, symmetric: bool
+) -> Tensor | None:
+    """Multiply rounded rows by weights that stay integers, if their form allows."""
+    graph, bits = node.graph, _BITS.get(node.declared(1).type, 8)
+    if bits == 8 and not node.declared(1).blocks:
+        fits = sums_fit(node.value(weights.steps).meta, np.zeros(1, np.int8), 0)
+        return _integer_product(node, x, weights, symmetric=symmetric) if fits else None
+    if weights.size * bits % 8:
         return None
-    middle, shape = np.uint8(2 ** (bits - 1)), [size or 0 for size in weights.scales.shape or ()]
-    packed = pack_bits((steps.view(np.uint8) + middle).reshape(*shape, weights.size), bits)
-    return node.emit(BlockwiseMatMul(bits), x, packed, weights.scales, np.full(shape, middle))
+    shape = graph.shape(weights.scales)
+    packed = node.emit(PackBits(bits), graph.reshape(weights.steps, node.join(shape, weights.size)))
+    zeros = node.emit(PackBits(bits), graph.broadcast_to(np.int8(0), shape))
+    rounded = graph.dynamic_fake_quant(x, axis=-1, symmetric=symmetric)
+    return node.emit(BlockwiseMatMul(bits), rounded, packed, weights.scales, zeros)
+
+
+def _integer_product(node: SourceNode, x: Tensor, weights: Blockwise, *, symmetric: bool) -> Tensor:
+    """Each row becomes (bytes + offset) * scale. Its offset multiplies the sums of the weights."""
+    graph, zero = node.graph, np.int8(0)
+    low = graph.minimum(graph.min(x, [-1], keep_axes=True), 0)
+    high = graph.maximum(graph.max(x, [-1], keep_axes=True), 0)
+    scale = graph.maximum(high, graph.neg(low)) / 127 if symmetric else (high - low) / 255
+    scale = graph.where(graph.compare(scale, "==", 0), 1, scale)
+    steps, offset = graph.round(x / scale), graph.round(low / scale) + 128
+    left = node.emit(Quantise.saturating(zero.dtype), steps if symmetric else steps - offset)
+    sums = node.emit(IntegerMatMul(), left, graph.transpose(weights.steps, (1, 0)), zero, zero)
+    y = graph.cast(sums, np.float32)
+    if not symmetric:
+        y += offset * graph.sum(graph.cast(weights.steps, np.float32), [1])
+    return y * scale * graph.reshape(weights.scales, [-1])
 
 
 def _is_hybrid(node: SourceNode) -> bool:
