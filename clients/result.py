@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import overload
 
 import numpy as np
@@ -12,6 +13,12 @@ from numpy.typing import DTypeLike
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidDataError
 from trilane.runtime.tensors import Array
+
+
+@cache
+def numbered_outputs(count: int) -> tuple[str, ...]:
+    """Return the names of the outputs of a model that declares none."""
+    return tuple(f"output_{index}" for index in range(count))
 
 
 @dataclass(eq=False, repr=False, slots=True)

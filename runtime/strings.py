@@ -26,7 +26,10 @@ WIRE_NAMES = {dtype: name for name, dtype in WIRE_DTYPES.items()}
 _BYTES = bytes, bytearray, memoryview
 _ROWS = list, tuple, np.ndarray
 _OUTLINE = msgspec.msgpack.Decoder(tuple[Shape, msgspec.Raw])
-_ITEMS = {str: msgspec.msgpack.Decoder(list[str]), bytes: msgspec.msgpack.Decoder(list[bytes])}
+_ITEMS: dict[Element, msgspec.msgpack.Decoder[Any]] = {
+    str: msgspec.msgpack.Decoder(list[str]),
+    bytes: msgspec.msgpack.Decoder(list[bytes]),
+}
 _BYTES_PER_ITEM = 80
 """The most that a string takes in Python beyond its characters, with its places in two lists."""
 

@@ -251,7 +251,7 @@ def by_number(inputs: dict[str, Array]) -> list[Array]:
     return [inputs[name] for name in names]
 
 
-def check_outputs(inference: Inference, names: Sequence[str], aliases: Container[str]) -> None:
+def check_outputs(inference: Inference, names: Sequence[str], aliases: Container[Any]) -> None:
     for name in inference.outputs:
         if name not in names and name not in aliases:
             raise InvalidArgumentError(

@@ -24,7 +24,7 @@ from trilane.clients.requests.copying import copy_input
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import BoundRequest, place_in_buffers
 from trilane.clients.requests.waiter import Waiter
-from trilane.clients.result import Result
+from trilane.clients.result import Result, numbered_outputs
 from trilane.clients.transport.connection import OUTCOME_WAIT_S
 from trilane.runtime.constraints import (
     Constraints,
@@ -102,7 +102,7 @@ class BurstDriver:
         self._targets = [buffer.array for buffer in self.inputs]
         pairs = zip(self._placement.layout.specs, self.inputs, strict=True)
         self._specs = [replace(spec, shape=buffer.shape) for spec, buffer in pairs]
-        self._names = model.output_names or tuple(f"output_{i}" for i in range(len(self.outputs)))
+        self._names = model.output_names or numbered_outputs(len(self.outputs))
         ring, done = model.endpoint.eventfd(), model.endpoint.eventfd()
         block = model.endpoint.allocate(control_block.SIZE)
         self._placement.segments += ring, done, block  # so that they are attached with the buffers

@@ -28,7 +28,7 @@ from trilane.clients.requests.arguments import (
     describe_out,
 )
 from trilane.clients.requests.copying import copy_input
-from trilane.clients.result import Result
+from trilane.clients.result import Result, numbered_outputs
 from trilane.clients.transport.connection import Connection
 from trilane.runtime import strings
 from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
@@ -240,7 +240,7 @@ class PreparedRequest:
             arrays = self._collect(placement, outcome.outputs, spill)
         return Result(
             arrays,
-            self.model.output_names or tuple(f"output_{index}" for index in range(len(arrays))),
+            self.model.output_names or numbered_outputs(len(arrays)),
             self.id,
             self.constraints.priority,
             outcome.queue_ms,
@@ -264,7 +264,7 @@ class PreparedRequest:
                 arrays.append(view.view() if placement.output_slots[index].strict else view.copy())
         if self._input_bytes and not self.model.static_sizes:
             self.model.remember_sizes(self._input_bytes, arrays)
-        return tuple(strings.unpack(x) if x.dtype.names else x for x in arrays)
+        return tuple([strings.unpack(x) if x.dtype.names else x for x in arrays])
 
     def release(self) -> None:
         """Let go of the shared memory, and of the model's lease."""

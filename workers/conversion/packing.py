@@ -8,6 +8,8 @@ from trilane.runtime import strings
 from trilane.runtime.errors import InvalidDataError, OperationFailedError
 from trilane.runtime.tensors import Array, Element, Signature, fits
 
+_STRINGS = "OSTU"  # the kinds of numpy's types that hold them
+
 
 class Packing:
     """Converts a model's packed tensors. One that declares no tensors may have any."""
@@ -17,10 +19,16 @@ class Packing:
         self._check_memory = check_memory
 
     def unpack_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        return [self._unpack(i, x) if x.dtype.names else x for i, x in enumerate(inputs)]
+        for array in inputs:  # A tiny request of numbers would notice the cost of a new list.
+            if array.dtype.names:
+                return [self._unpack(i, x) if x.dtype.names else x for i, x in enumerate(inputs)]
+        return inputs
 
     def pack_outputs(self, outputs: Sequence[Array]) -> Sequence[Array]:
-        return [self._pack(i, x) if x.dtype.kind in "OSTU" else x for i, x in enumerate(outputs)]
+        for array in outputs:
+            if array.dtype.kind in _STRINGS:
+                return [self._pack(index, x) for index, x in enumerate(outputs)]
+        return outputs
 
     def _unpack(self, index: int, packed: Array) -> Array:
         spec = self._inputs[index] if self._inputs else None
@@ -35,6 +43,8 @@ class Packing:
         return array
 
     def _pack(self, index: int, array: Array) -> Array:
+        if array.dtype.kind not in _STRINGS:
+            return array
         spec = self._outputs[index] if index < len(self._outputs) else None
         element: Element | None = spec.element if spec else strings.element_of(array)
         if element is None:
