@@ -83,7 +83,7 @@ def _report(result: Result, specs: Sequence[TensorSpec], device: str, as_json: b
         times = {"run_ms": result.run_ms, "queue_ms": result.queue_ms, "total_ms": result.total_ms}
         print_json({"device": device, "outputs": outputs, **times})
         return
-    headers = list(max(outputs, key=len))
+    headers = list({header: None for output in outputs for header in output})
     cells = ([output.get(header) for header in headers] for output in outputs)
     rows = ([f"{v:.6g}" if isinstance(v, float) else v for v in row] for row in cells)
     print_table(headers, rows, labels=3)
