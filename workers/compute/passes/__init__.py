@@ -21,6 +21,7 @@ from trilane.workers.compute.passes import (
     layout,
     patterns,
     simplify,
+    tables,
     weights,
 )
 from trilane.workers.compute.passes.rewrite import Budget, Rule, apply_rules
@@ -52,6 +53,7 @@ _LATER_PASSES: list[list[Rule]] = [
         attention.fuse_rotation,
         weights.use_linear,
         weights.fuse_scale_or_shift,
+        tables.tabulate,
     ],
 ]
 

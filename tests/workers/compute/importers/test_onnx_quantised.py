@@ -389,3 +389,21 @@ def test_interpolating_bytes(dtype):
     b, x = Builder(), integers(dtype, 1, 3, 9, 8)
     y = b.Resize(b.input("x", x.shape, dtype), "", np.float32([1, 1, 2, 0.5]), mode="linear")
     check_native(b, y, x)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_a_quantised_silu_is_one_table(dtype):
+    b, x = Builder(), np.arange(256).astype(dtype).reshape(8, 32)
+    given, gate, result = (
+        affine(dtype, 0.05),
+        affine(dtype, 1 / 256, -128),
+        affine(dtype, 0.03, -99),
+    )
+    gates = b.QLinearSigmoid(b.input("x", (None, 32), dtype), *given, *gate, **MICROSOFT)
+    y = b.QLinearMul("x", *given, gates, *gate, *result, **MICROSOFT)
+    check_steps(b, y, x)
+    assert Core(b.build(y)).operators() == ["MapBytes"]
+    for other in (x[3], x[3:4, None, :1], b.Gather("x", np.arange(8)[::-1])):  # These need more.
+        check_steps(
+            b, b.QLinearAdd(other, *affine(dtype, 0.011), gates, *gate, *result, **MICROSOFT), x
+        )

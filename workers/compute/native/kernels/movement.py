@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.formula import Formula, finish
@@ -64,6 +65,18 @@ def gather(index_type: DType) -> None:
         return index
 
     _copy_runs(checked)
+
+
+@kernel
+def map_bytes() -> None:
+    """Replace each byte by its entry in a table. The results are stored eight at a time."""
+    x, out, table = (pointer(name, BYTE) for name in ("x", "out", "table"))
+    size = argument("size")
+    for first in loop(0, size & -8, 8):
+        entries = [table[(x + first)[i].to(INDEX)].to(INDEX) << 8 * i for i in range(8)]
+        (out + first).of(INDEX)[0] = reduce(Value.__or__, entries)
+    for place in loop(size & -8, size):
+        out[place] = table[x[place].to(INDEX)]
 
 
 @kernel

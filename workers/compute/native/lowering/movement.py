@@ -10,10 +10,10 @@ from trilane.workers.compute.native.kernels.formula import PLAIN
 from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.copies import SQUARE, Copies
-from trilane.workers.compute.native.steps.gathering import Gathering, Resizing
+from trilane.workers.compute.native.steps.gathering import ByteMapping, Gathering, Resizing
 from trilane.workers.compute.ops.base import OPERATORS, Copying
 from trilane.workers.compute.ops.layers.resize import Resize
-from trilane.workers.compute.ops.structure.indexing import Gather, Lookup
+from trilane.workers.compute.ops.structure.indexing import Gather, Lookup, MapBytes
 from trilane.workers.compute.ops.structure.movement import Transpose
 
 _MOST_INTERLEAVED = 4
@@ -33,6 +33,11 @@ def _copies(draft: StepDraft) -> StepSpec:
 def _gathering(draft: StepDraft) -> StepSpec:
     assert draft.inputs[1]
     return StepSpec(Gathering, {"kernel": draft.number(kernels.gather(draft.inputs[1].dtype))})
+
+
+@lowers([MapBytes], lambda _: True)
+def _byte_mapping(draft: StepDraft) -> StepSpec:
+    return StepSpec(ByteMapping, {"kernel": draft.number(kernels.map_bytes())})
 
 
 def _is_nearest(node: Node) -> bool:

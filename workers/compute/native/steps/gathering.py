@@ -60,6 +60,21 @@ class Gathering(Native, kw_only=True):
 
 
 @register
+class ByteMapping(Native, kw_only=True):
+    """The step of ``MapBytes``."""
+
+    kernel: int
+
+    def schedule(
+        self, table: Table, epilogue: Arguments, out: Array, x: Array, entries: Array
+    ) -> None:
+        with table.shared(x.size) as limit:
+            for start, size in table.blocks(x.size, limit):
+                places = {"x": address_of(x) + start, "out": address_of(out) + start}
+                table.call(self.kernel, size, **places, table=address_of(entries), size=size)
+
+
+@register
 class Resizing(Native, kw_only=True):
     """The step of ``Resize``, which makes one pass for each axis that changes.
 

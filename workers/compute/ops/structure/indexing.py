@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute import shapes
-from trilane.workers.compute.ops.base import INDICES, NUMBERS, Operand, Operator, register
+from trilane.workers.compute.ops.base import BYTES, INDICES, NUMBERS, Operand, Operator, register
 from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta
 from trilane.workers.compute.workspace import DType, Workspace
 
@@ -51,6 +51,22 @@ class Lookup(Gather):
 
     in_onnx = False
     from_end = False
+
+
+@register
+class MapBytes(Operator):
+    """Replaces each byte by its entry in a table of 256, counting a signed byte as unsigned."""
+
+    operands = (Operand("x", BYTES), Operand("table"))
+    types = BYTES
+    in_onnx = False
+
+    def shape(self, x: TensorMeta, table: TensorMeta) -> Shape:
+        shapes.check_same(table.shape, (256,), "table")
+        return x.shape
+
+    def run(self, work: Workspace, out: Array, x: Array, table: Array) -> None:
+        table.take(x.view(np.uint8), None, out, "clip")
 
 
 @register
@@ -107,7 +123,7 @@ def element_places(shape: tuple[int, ...], indices: Array, axis: int) -> Array:
     """Return where in a flattened tensor the elements are that ``indices`` names along an axis."""
     steps = [math.prod(shape[other + 1 :]) for other in range(len(shape))]
     places, step = _from_start(indices, shape[axis]), steps.pop(axis)
-    positions = list(np.indices(indices.shape, sparse=True))
+    positions: list[Array] = list(np.indices(indices.shape, sparse=True))
     del positions[axis]
     starts = sum(map(np.multiply, positions, steps))
     return np.add(places if step == 1 else places * step, starts)

@@ -12,7 +12,7 @@ from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import constant, make_node
 from trilane.workers.compute.ops.layers.resize import Resize
 from trilane.workers.compute.ops.structure.blocks import DepthToSpace, SpaceToDepth
-from trilane.workers.compute.ops.structure.indexing import Gather, Lookup
+from trilane.workers.compute.ops.structure.indexing import Gather, Lookup, MapBytes
 from trilane.workers.compute.ops.structure.movement import (
     Concat,
     Expand,
@@ -137,6 +137,14 @@ def gathering(draw, kind):
     ends = np.array([-size * (kind is Gather), size - 1])
     indices = draw.sprinkled(draw.rng.integers(*ends, count, dtype, endpoint=True), ends, 0.3)
     draw.expect(draw.emit(kind(axis), _tensor(draw, shape), draw.operand(count, data=indices)))
+
+
+@case("ByteMapping", 2)
+def byte_mapping(draw):
+    given, wanted = (draw.choice(["int8", "uint8"]) for _ in range(2))
+    x, table = draw.input((*draw.dims(2, 1, 5), draw.width()), given), draw.operand([256], wanted)
+    entries = draw.reference(table)[draw.reference(x).astype(int) % 256]
+    draw.expect(draw.emit(MapBytes(), x, table), oracle=entries)
 
 
 def _resize(draw, mode, dtype):
