@@ -12,9 +12,10 @@ from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic import activations
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul
+from trilane.workers.compute.ops.arithmetic.logic import Greater, Where
 from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, Recurrent, RnnLayer
 from trilane.workers.compute.ops.structure.indexing import Gather
-from trilane.workers.compute.ops.structure.movement import Concat
+from trilane.workers.compute.ops.structure.movement import Concat, Shape
 from trilane.workers.compute.shapes import (
     OperandError,
     differ,
@@ -23,9 +24,20 @@ from trilane.workers.compute.shapes import (
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: dict[str, Any] = {
-    name.lower(): getattr(activations, name)
-    for name in ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "HardSigmoid", "Elu", "Softplus")
+    "affine": activations.ScaleAndShift,
+    "elu": activations.Elu,
+    "hardsigmoid": activations.HardSigmoid,
+    "leakyrelu": activations.LeakyRelu,
+    "relu": activations.Relu,
+    "scaledtanh": activations.ScaledTanh,
+    "sigmoid": activations.Sigmoid,
+    "softplus": activations.Softplus,
+    "softsign": activations.Softsign,
+    "tanh": activations.Tanh,
+    "thresholdedrelu": activations.ThresholdedRelu,
 }
+_ZERO_BY_DEFAULT = activations.ScaleAndShift, activations.ScaledTanh, activations.ThresholdedRelu
+"""The activations whose parameters onnxruntime takes to be 0 if the node lists too few."""
 
 
 _Matrix: TypeAlias = Callable[[SourceNode, int, int], Value]
@@ -41,7 +53,8 @@ def recur(node: SourceNode, matrix: _Matrix = _float_matrix, **fields: bool) -> 
 
     ``fields`` are further attributes of the layers.
     """
-    node.accept("input_forget", 0)
+    if node.attributes.pop("input_forget", 0) == 1:
+        fields["input_forget"] = True
     directions = _REVERSED.get(node.attributes.pop("direction", "forward"))
     if directions is None:
         raise OperandError("has an unknown direction")
@@ -83,7 +96,9 @@ def _activations(node: SourceNode, directions: int) -> list[activations.Activati
         if name.lower() not in _ACTIVATIONS:
             raise NotSupportedError(f"activation {name}")
         kind = _ACTIVATIONS[name.lower()]
-        parameters = {key: lists[key].pop(0) for key in kind.__struct_fields__ if lists[key]}
+        keys = kind.__struct_fields__
+        parameters = dict.fromkeys(keys, 0.0) if kind in _ZERO_BY_DEFAULT else {}
+        parameters |= {key: lists[key].pop(0) for key in keys if lists[key]}
         chosen.append(kind(**parameters))
     return chosen
 
@@ -94,6 +109,8 @@ def _operators(
     """Make one recurrent operator for each direction."""
     functions = iter(_activations(node, len(directions)))
     clip, linear = node.attributes.pop("clip", None), node.attributes.pop("linear_before_reset", 0)
+    if clip is not None and clip < 0:
+        clip = None
     ops: list[Recurrent] = []
     for reverse in directions:
         f, *rest = (next(functions) for _ in _DEFAULTS[node.op_type])
@@ -125,10 +142,20 @@ def _one_way(node: SourceNode, op: Recurrent, direction: int, matrix: _Matrix) -
             last_bias = node.emit(Gather(), second, ints(2))
             second = node.emit(Mul(), second, constant([[1], [1], [0]], second.dtype))
         x = node.emit(Add(), x, node.reshape(node.emit(Add(), first, second), -1))
-    operands = [x, recurrent, node.optional_input(4), part(5)]
+    operands = [x, recurrent, node.optional_input(4), _unless_empty(node, part(5))]
     if isinstance(op, LstmLayer):
         peepholes = part(7)
-        operands += [part(6), peepholes and node.reshape(peepholes, 3, -1)]
+        operands += [_unless_empty(node, part(6)), peepholes and node.reshape(peepholes, 3, -1)]
     elif isinstance(op, GruLayer):
         operands.append(last_bias)
     return node.emit_all(op, operands)
+
+
+def _unless_empty(node: SourceNode, state: Value | None) -> Value | None:
+    """Zero the first state of a sequence of length 0, since onnxruntime gives zeros as its last."""
+    x, lengths = node.input(0), node.optional_input(4)
+    if not state or (not lengths and x.shape and differ(x.shape[0], 0)):
+        return state
+    lengths = node.unsqueeze(lengths or node.emit(Shape(0, 1), x), 1)
+    has_steps = node.emit(Greater(), lengths, constant(0, lengths.dtype))
+    return node.emit(Where(), has_steps, state, constant(0, state.dtype))

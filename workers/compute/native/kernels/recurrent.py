@@ -122,6 +122,8 @@ def _lstm(op: LstmLayer, cell: _Cell, peepholes: bool) -> Value:
         )
 
     old, candidate = cell.read("memory"), cell.activate(op.activation, cell.term(3))
-    new = _limit(gate(2, old) * old + gate(0, old) * candidate, op.cell_clip)
+    taken = gate(0, old)
+    kept = 1 - taken if op.input_forget else gate(2, old)
+    new = _limit(kept * old + taken * candidate, op.cell_clip)
     cell.write("memory", new)
     return gate(1, new) * activate(op.cell_activation, new)

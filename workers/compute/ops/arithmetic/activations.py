@@ -163,7 +163,64 @@ class HardSwish(Elementwise):
         out[...] = x * np.clip(x * (1 / 6) + 0.5, 0, 1)
 
 
+@register
+class Softsign(Elementwise):
+    types = WIDE_FLOATS
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        np.divide(x, 1 + abs(x), out)
+
+
+@register
+class ThresholdedRelu(Elementwise):
+    alpha: float = 1.0
+
+    types = WIDE_FLOATS
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        out[...] = np.where(x > self.alpha, x, 0)
+
+
+@register
+class ScaledTanh(Elementwise):
+    alpha: float = 1.0
+    beta: float = 1.0
+
+    types = WIDE_FLOATS
+    in_onnx = False
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        out[...] = self.alpha * np.tanh(self.beta * x)
+
+
+@register
+class ScaleAndShift(Elementwise):
+    """What ONNX's recurrent layers call ``Affine``."""
+
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    types = WIDE_FLOATS
+    in_onnx = False
+
+    def run(self, work: Workspace, out: Array, x: Array) -> None:
+        out[...] = self.alpha * x + self.beta
+
+
 Activation: TypeAlias = (
-    Relu | Clamp | Gelu | Sigmoid | Tanh | LeakyRelu | Elu | Softplus | HardSigmoid | HardSwish
+    Relu
+    | Clamp
+    | Gelu
+    | Sigmoid
+    | Tanh
+    | LeakyRelu
+    | Elu
+    | Softplus
+    | HardSigmoid
+    | HardSwish
+    | Softsign
+    | ThresholdedRelu
+    | ScaledTanh
+    | ScaleAndShift
 )
 """The activations that a recurrent layer can have as an attribute."""

@@ -93,7 +93,7 @@ class Recurrent(Operator, kw_only=True):
 
 
 def check_lengths(lengths: Array | None, times: int) -> None:
-    if lengths is not None and not 0 <= lengths.min() <= lengths.max() <= times:
+    if lengths is not None and lengths.size and not 0 <= lengths.min() <= lengths.max() <= times:
         raise OperandError(f"needs lengths from 0 to {times}, got {lengths.tolist()}")
 
 
@@ -158,6 +158,8 @@ class LstmLayer(Recurrent, kw_only=True):
     projection_clip: float | None = None
     rounds_state: bool = False
     """Whether the batch's state is quantised to 8 bits over its range, for its product."""
+    input_forget: bool = False
+    """Whether the forget gate is 1 less the input gate."""
 
     operands = (
         *Recurrent.operands,
@@ -182,7 +184,8 @@ class LstmLayer(Recurrent, kw_only=True):
             terms[:, 0:3:2] += peepholes[0:3:2] * cell[:, None]
         gates = self.activate(work, self.gate, terms[:, :3])
         candidate = self.activate(work, self.activation, terms[:, 3])
-        cell = _limit(gates[:, 2] * cell + gates[:, 0] * candidate, self.cell_clip)
+        kept = 1 - gates[:, 0] if self.input_forget else gates[:, 2]
+        cell = _limit(kept * cell + gates[:, 0] * candidate, self.cell_clip)
         if peepholes is not None:  # The output gate's peephole sees the new cell.
             gates[:, 1] = self.activate(work, self.gate, terms[:, 1] + peepholes[1] * cell)
         state = gates[:, 1] * _apply(work, self.cell_activation, cell)

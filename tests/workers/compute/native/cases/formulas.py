@@ -26,7 +26,7 @@ _VARIANTS = {
 _ROUNDINGS = {
     **dict.fromkeys([elementwise.Exp, elementwise.Log, elementwise.Sin, elementwise.Cos], (8, 0)),
     **dict.fromkeys([activations.Sigmoid, activations.Tanh, activations.Erf], (8, 0)),
-    **dict.fromkeys([activations.Elu, activations.Softplus], (8, 0)),
+    **dict.fromkeys([activations.Elu, activations.Softplus, activations.ScaledTanh], (8, 0)),
     **dict.fromkeys([rare.Tan, rare.Atan, rare.Asin, rare.Acos, rare.Atanh], (12, 0)),
     **dict.fromkeys([rare.Sinh, rare.Cosh, rare.Log1p, rare.Expm1], (16, 0)),
     activations.HardSigmoid: (0, 1),

@@ -19,6 +19,9 @@ _ACTIVATIONS = (
     activations.Softplus(),
     activations.HardSwish(),
     activations.Gelu(),
+    activations.Softsign(),
+    activations.ScaledTanh(0.8, 1.2),
+    activations.ScaleAndShift(0.5, 0.1),
 )
 _ROUNDINGS = 24
 """Of the largest state, or of 1. The weights are small enough that errors fade with time."""
@@ -69,6 +72,7 @@ def lstm(draw):
         activation=activations[""],
         cell_activation=activations["cell_"],
         cell_clip=draw.choice([None, 0.5]),
+        input_forget=draw.chance(0.3),
     )
 
 
