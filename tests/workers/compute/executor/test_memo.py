@@ -24,10 +24,11 @@ def recorded(monkeypatch):
 
 def stack(layers):
     b = Builder()
-    x = b.input("x", (1, 16, "n"))
+    x = b.input("x", (1, 40, "n"))
     for seed in range(layers):
-        y = b.Conv(x, noise(16, 16, 3, seed=seed) / 7, noise(16, seed=seed), pads=[1, 1])
-        mixed = b.MatMul(b.Softmax(b.MatMul(y, b.Transpose(x, perm=[0, 2, 1]))), y)
+        y = b.Conv(x, noise(40, 40, 3, seed=seed) / 11, noise(40, seed=seed), pads=[1, 1])
+        scores = b.Div(b.MatMul(y, b.Transpose(x, perm=[0, 2, 1])), 3000.0)
+        mixed = b.MatMul(b.Softmax(scores), y)
         x = b.Tanh(b.Add(x, b.Slice(b.Pad(mixed, [0, 0, 2, 0, 0, 0]), [0], [-2], [2])))
     return b.build(x)
 
@@ -37,9 +38,9 @@ def test_further_layers_record_nothing(monkeypatch, recorded, least):
     monkeypatch.setattr(phases, "LEAST_SHARED_CYCLES", least)
     counts = []
     for layers in (3, 7):
-        core, x = Core(model := stack(layers)), noise(1, 16, 3000) / 30
+        core, x = Core(model := stack(layers)), noise(1, 40, 3000)
         recorded.clear()
-        assert_close(core.run(x), run_onnxruntime(model, x), 1e-3)
+        assert_close(core.run(x), run_onnxruntime(model, x))
         counts.append(len(recorded))
     assert 0 < counts[0] == counts[1]
 
@@ -48,7 +49,7 @@ def test_a_plan_gives_the_same_bytes_whatever_was_planned_before():
     model = stack(3)
     used = Core(model)
     for length in (5, 20_000, 6, 700, 20_001, 7):
-        x = noise(1, 16, length)
+        x = noise(1, 40, length)
         assert used.run(x)[0].tobytes() == Core(model).run(x)[0].tobytes()
 
 
