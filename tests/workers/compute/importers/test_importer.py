@@ -113,10 +113,10 @@ def test_external_data_out_of_place(entries):
 def test_one_message_names_all_that_is_unsupported():
     b = Builder()
     x = b.input("x", (1, 1, 4, 4))
-    _, indices = b.MaxPool(x, kernel_shape=[2, 2], outputs=2)
+    _, further, _ = b.BatchNormalization(x, *noise(4, 1), outputs=3)
     inner = b.Relu(b.Binarizer(x, domain=BEYOND_THE_CORE))
     outputs = [b.Scaler(inner, domain=BEYOND_THE_CORE), b.Binarizer(x, domain=BEYOND_THE_CORE)]
-    outputs += [b.Relu(x, slope=2), indices]
+    outputs += [b.Relu(x, slope=2), further]
     outputs += [
         b.Cast(x, to=TensorProto.STRING),
         b.AveragePool(x, kernel_shape=[1, 1], auto_pad="X"),
@@ -128,7 +128,7 @@ def test_one_message_names_all_that_is_unsupported():
         "Binarizer with domain 'ai.onnx.ml' (node 'binarizer1', node 'binarizer4')",
         "Scaler with domain 'ai.onnx.ml' (node 'scaler3')",
         "Relu with attribute slope",
-        "MaxPool with output 1",
+        "BatchNormalization with training mode",
         "Cast with type string",
         "auto_pad",
         "Add with domain 'org.example' (node 'mine')",

@@ -122,17 +122,10 @@ def test_pool(op_type, mode, shape, attributes):
 
 
 @pytest.mark.parametrize(
-    "attributes",
-    [
-        {"auto_pad": "SAME_UPPER", "strides": [4]},
-        {"auto_pad": "SAME_UPPER", "dilations": [2]},
-        {"auto_pad": "VALID", "ceil_mode": 1},
-        {"dilations": [2], "ceil_mode": 1, "count_include_pad": 1},
-        {"pads": [2, 0]},
-    ],
+    "attributes", [{"auto_pad": "SAME_UPPER"}, {"ceil_mode": 1, "count_include_pad": 1}]
 )
-def test_pools_whose_meaning_is_disputed_are_refused(attributes):
+def test_dilated_averages_whose_meaning_is_disputed_are_refused(attributes):
     b = Builder(opset=19)
-    y = b.AveragePool(b.input("x", (1, 1, 12)), kernel_shape=[2], **attributes)
+    y = b.AveragePool(b.input("x", (1, 1, 12)), kernel_shape=[2], dilations=[2], **attributes)
     with pytest.raises(NotSupportedError, match="AveragePool with attributes"):
         Core(b.build(y))

@@ -7,7 +7,6 @@ pass cancels most of those.
 from __future__ import annotations
 
 import numpy as np
-from msgspec.structs import replace
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
@@ -18,8 +17,9 @@ from trilane.workers.compute.ops.arithmetic.ranking import SuppressOverlaps
 from trilane.workers.compute.ops.arithmetic.reductions import ReduceMax, ReduceMean
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.ops.layers.conv import Convolution
-from trilane.workers.compute.ops.layers.pool import Pool, SumPool
+from trilane.workers.compute.ops.layers.pool import MaxPool, SumPool
 from trilane.workers.compute.ops.layers.resize import Resize
+from trilane.workers.compute.ops.layers.unpool import ArgMaxPool
 from trilane.workers.compute.ops.structure.movement import Slice
 from trilane.workers.compute.shapes import (
     OperandError,
@@ -40,12 +40,18 @@ def window_rank(node: SourceNode, *operands: Value) -> int:
     return len(kernel) + 2 if kernel else rank_of(*operands)
 
 
+def _window(node: SourceNode, kind: type[Operator] | None = None) -> Operator:
+    """Make a convolution or a pool, which behaves as onnxruntime's does."""
+    node.attributes["as_onnxruntime"] = True
+    return node.operator(kind)
+
+
 def convolve(
     node: SourceNode, kind: type[Convolution], x: Value, weights: Value, *others: Value | None
 ) -> Value:
     rank = window_rank(node, x, weights)
     weights = node.transpose(weights, *range(2, rank), 1, 0)
-    return channels_last(node, node.operator(kind), rank, x, weights, *others)
+    return channels_last(node, _window(node, kind), rank, x, weights, *others)
 
 
 @translates("ConvTranspose")
@@ -55,25 +61,43 @@ def _conv_transpose(node: SourceNode) -> Value:
     if len(node.attributes.get("output_shape", ())) == rank > 2:
         del node.attributes["output_shape"][:2]  # Exporters may list the batch and channels too.
     weights = node.transpose(weights, *range(2, rank), 0, 1)
-    return channels_last(node, node.operator(), rank, x, weights, node.optional_input(2))
+    return channels_last(node, _window(node), rank, x, weights, node.optional_input(2))
 
 
-@translates("MaxPool", "AveragePool", "LRN")
-def _pool(node: SourceNode) -> Value:
-    node.attributes.pop("storage_order", None)  # Only for MaxPool's indices, which are refused.
-    rank = window_rank(node, node.input(0))
-    return channels_last(node, _as_in_onnxruntime(node.operator()), rank, node.input(0))
+def _pooled(node: SourceNode, x: Value, kind: type[Operator] | None = None) -> Value:
+    if node.attributes.get("auto_pad", "NOTSET") != "NOTSET":
+        node.attributes.pop("pads", None)
+    rank = window_rank(node, x)
+    return channels_last(node, _window(node, kind), rank, x)
 
 
-def _as_in_onnxruntime(op: Operator) -> Operator:
-    """Let a pool overhang a small image. Refuse those on which engines and specification differ."""
-    if isinstance(op, Pool) and op.auto_pad != "NOTSET":
-        gaps = (stride - taps for stride, taps in zip(op.strides, op.kernel_shape, strict=False))
-        if op.auto_pad == "VALID" and op.ceil_mode:
-            raise NotSupportedError("attributes: ceil_mode with auto_pad VALID")
-        if op.auto_pad != "VALID" and max((*op.dilations, *gaps, 1)) > 1:
-            raise NotSupportedError("attributes: auto_pad SAME with dilations or negative padding")
-    return replace(op, overhangs=True) if isinstance(op, Pool) else op
+@translates("AveragePool")
+def _average_pool(node: SourceNode) -> Value:
+    return _pooled(node, node.input(0))
+
+
+@translates("MaxPool")
+def _max_pool(node: SourceNode) -> list[Value]:
+    order, attributes = node.attributes.pop("storage_order", 0), dict(node.attributes)
+    results = [_pooled(node, node.input(0), MaxPool)]
+    if node.output_count > 1:
+        node.attributes = attributes | {"storage_order": order}
+        results.append(_pooled(node, node.input(0), ArgMaxPool))
+    return results
+
+
+@translates("MaxUnpool")
+def _max_unpool(node: SourceNode) -> Value:
+    """The specification and onnxruntime read the indices differently if the result is enlarged."""
+    y, wanted = node.emit(node.operator(), node.input(0), node.input(1)), node.optional_input(2)
+    if wanted and (wanted.data is None or tuple(wanted.data.flat) != y.shape):
+        raise NotSupportedError("an output_shape that may differ from what its attributes give")
+    return y
+
+
+@translates("LRN")
+def _local_response(node: SourceNode) -> Value:
+    return channels_last(node, node.operator(), rank_of(node.input(0)), node.input(0))
 
 
 @translates("LpPool")
@@ -81,9 +105,9 @@ def _lp_pool(node: SourceNode) -> Value:
     x, power = node.input(0), node.attributes.pop("p", 2)
     if power < 1:
         raise OperandError(f"has no norm of order {power}")
-    rank, wide = window_rank(node, x), np.promote_types(x.dtype, np.float32)
+    wide = np.promote_types(x.dtype, np.float32)
     powers = node.emit(Pow(), node.emit(Abs(), node.cast(x, wide)), constant(power, wide))
-    sums = channels_last(node, _as_in_onnxruntime(node.operator(SumPool)), rank, powers)
+    sums = _pooled(node, powers, SumPool)
     return node.cast(node.emit(Pow(), sums, constant(1 / power, wide)), x.dtype)
 
 
@@ -111,19 +135,14 @@ def _resize(node: SourceNode) -> Value:
 
 
 def _resized(node: SourceNode) -> Value:
+    node.attributes["as_onnxruntime"] = True
     if node.op_type == "Resize" and node.opset > 10:
         op, (x, roi, scales, sizes) = node.operator(), map(node.optional_input, range(4))
         assert isinstance(op, Resize)
-        if op.crops and not (sizes and sizes.shape != (0,)):
-            raise NotSupportedError("tf_crop_and_resize by scales")  # Engines disagree on the size.
         return node.emit(op, x, roi if op.crops else None, scales, sizes)
     listed = node.attributes.pop("scales", None)
     scales = node.input(1) if listed is None else constant(listed, np.float32)
-    shrinks = scales.array is not None and (scales.array < 1).any()
-    if shrinks and node.attributes.get("mode", "nearest") == "nearest":
-        # Engines disagree on which pixels are kept.
-        raise NotSupportedError(f"nearest shrinking in opset {node.opset}")
-    node.attributes.update(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    node.attributes.update(coordinate_transformation_mode="asymmetric", nearest_mode="simple")
     return node.emit(node.operator(Resize), node.input(0), None, scales)
 
 

@@ -35,13 +35,17 @@ def _is_depthwise(node: Node) -> bool:
         return False
     *kernel, depth, filters = cast("tuple[int, ...]", shape_of(node.inputs[1]))
     small = len(kernel) <= 2 and math.prod(kernel) <= (_MOST_TAPS if floats else _MOST_BYTE_TAPS)
-    return small and depth == 1 and filters == op.group > 1
+    return small and not op.may_skip_start(kernel) and depth == 1 and filters == op.group > 1
 
 
 def _is_small_pool(node: Node) -> bool:
     assert isinstance(node.op, Pool)
     small = len(node.op.kernel_shape) <= 2 and math.prod(node.op.kernel_shape) <= _MOST_TAPS
-    return small and node.outputs[0].dtype in (FLOAT, *BYTES)
+    return (
+        small
+        and not node.op.may_skip_start(node.op.kernel_shape)
+        and node.outputs[0].dtype in (FLOAT, *BYTES)
+    )
 
 
 @lowers([Conv, IntegerConv], _is_depthwise, "columns", first=True)

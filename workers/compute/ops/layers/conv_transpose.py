@@ -17,7 +17,10 @@ from trilane.workers.compute.workspace import Workspace
 
 @register
 class ConvTranspose(Windowed, kw_only=True):
-    """Weights are (*kernel, input channels, output channels of a group)."""
+    """Weights are (*kernel, input channels, output channels of a group).
+
+    In onnxruntime, ``SAME`` only ever shortens the result.
+    """
 
     group: Annotated[int, Meta(ge=1)] = 1
     kernel_shape: tuple[int, ...] = ()
@@ -57,6 +60,7 @@ class ConvTranspose(Windowed, kw_only=True):
         before, after = self.pads[index::rank] or (0, 0)
         if self.output_shape or self.auto_pad.startswith("SAME"):
             total = whole - (self.output_shape[index] if self.output_shape else size * stride)
+            total = max(total, 0) if self.as_onnxruntime and not self.output_shape else total
             before = (max(total, 0) + (self.auto_pad != "SAME_UPPER")) // 2
             after = total - before
         return Axis(taps, stride, dilation, before, after, whole - before - after)

@@ -14,15 +14,14 @@ from trilane.workers.compute.workspace import Workspace
 
 
 class Pool(Windowed, kw_only=True):
-    """The base of the pools. ``combine`` is the numpy function that merges two taps."""
+    """The base of the pools. ``combine`` is the numpy function that merges two taps.
+
+    In onnxruntime a window may be larger than the image. It gives one output if the excess is less
+    than the stride, and none up to twice the stride. Its ``SAME`` pads as if without dilation.
+    """
 
     kernel_shape: tuple[WindowSize, ...]
     ceil_mode: Literal[0, 1] = 0
-    overhangs: bool = False
-    """Whether a window that is larger than the image is allowed, as onnxruntime allows it.
-
-    It gives one output if the excess is less than the stride, and none up to twice the stride.
-    """
 
     combine: ClassVar[Any]
 
@@ -32,10 +31,13 @@ class Pool(Windowed, kw_only=True):
             raise ValueError("pads as large as the kernel")
 
     def rounds_up(self, room: int) -> bool:
-        return bool(self.ceil_mode) or (self.overhangs and room < 0)
+        return bool(self.ceil_mode) or (self.as_onnxruntime and room < 0)
 
     def fewest_outputs(self) -> int:
-        return int(not self.overhangs)
+        return int(not self.as_onnxruntime)
+
+    def same_padding(self, spare: int, taps: int, dilation: int) -> int:
+        return taps - spare if self.as_onnxruntime else super().same_padding(spare, taps, dilation)
 
     def shape(self, x: TensorMeta) -> Shape:
         spatial = self.spatial_shape(x.shape, self.kernel_shape)
@@ -76,9 +78,10 @@ class AveragePool(Pool, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # onnxruntime and the specification's own cases divide an overhanging window differently.
-        if self.ceil_mode and self.count_include_pad and max(self.dilations, default=1) > 1:
-            raise ValueError("dilations with ceil_mode and count_include_pad")
+        # onnxruntime and the specification's own cases give different results for these.
+        overhangs = self.ceil_mode and self.count_include_pad
+        if max(self.dilations, default=1) > 1 and (overhangs or "SAME" in self.auto_pad):
+            raise ValueError("dilations with SAME, or with ceil_mode and count_include_pad")
 
     def run(self, work: Workspace, out: Array, x: Array) -> None:
         super().run(work, out, x)

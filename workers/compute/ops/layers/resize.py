@@ -34,6 +34,8 @@ class _Stretch(NamedTuple):
     size: int
     length: int
     exact: float
+    scale: float | None
+    """The scale, unless only the length was given."""
 
 
 class AxisResize(NamedTuple):
@@ -58,9 +60,10 @@ class Resize(Operator):
         "tf_half_pixel_for_nn",
         "tf_crop_and_resize",
     ] = "half_pixel"
-    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = (
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"] = (
         "round_prefer_floor"
     )
+    """How to round a place. ``simple`` rounds up on an axis that shrinks, and otherwise down."""
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch"
     antialias: Literal[0, 1] = 0
     exclude_outside: Literal[0, 1] = 0
@@ -69,6 +72,8 @@ class Resize(Operator):
     axes: tuple[int, ...] = ()
     in_float32: bool = False
     """Whether to find places in float32 as TFLite does, where they may just miss a whole number."""
+    as_onnxruntime: bool = False
+    """Whether to find places as onnxruntime does: in float32, and only where the scale is not 1."""
 
     operands = (
         Operand("x"),
@@ -97,7 +102,7 @@ class Resize(Operator):
         axes, result = self.resized_axes(x.rank), list(x.shape)
         if self.crops:
             shapes.check_same(roi.shape if roi else (), (2 * len(axes),), "region")
-        for axis, (_, length, _) in zip(axes, self._stretches(x.shape, *targets), strict=True):
+        for axis, (_, length, *_) in zip(axes, self._stretches(x.shape, *targets), strict=True):
             if x.shape[axis] == 0 and isinstance(length, int) and length:
                 raise OperandError(f"cannot stretch the empty axis {axis} of shape {x.shape}")
             result[axis] = length
@@ -120,25 +125,29 @@ class Resize(Operator):
         if given[0] is scales:
             return list(map(_scaled, have, numbers))
         if self.keep_aspect_ratio_policy == "stretch":
-            return [(size, length, length) for size, length in zip(have, numbers, strict=True)]
+            return [
+                (size, length, length, None) for size, length in zip(have, numbers, strict=True)
+            ]
         if not shapes.is_static((*have, *numbers)):
             return [(size, Unknown(), None) for size in have]
         ratios: list[float] = [
             length / max(size, 1) for size, length in zip(have, numbers, strict=True)
         ]
         scale = min(ratios) if self.keep_aspect_ratio_policy == "not_larger" else max(ratios)
-        return [(size, math.floor(size * scale + 0.5), size * scale) for size in have]
+        return [(size, math.floor(size * scale + 0.5), size * scale, scale) for size in have]
 
     def moves(self, shape: Sequence[int], roi: Array | None, *targets: Any) -> list[AxisResize]:
         """List the axes that change, in the order in which it costs least to change them."""
         axes = self.resized_axes(len(shape))
         regions = roi.reshape(2, -1).T.tolist() if roi is not None and self.crops else None
-        moves = []
-        for index, stretch in enumerate(
-            self._stretches(tuple(shape), *map(TensorMeta.of, targets))
-        ):
-            stretch = _Stretch(*stretch)
-            places = self._places(stretch, regions[index] if regions else (0, 1))
+        stretches = [
+            _Stretch(*x) for x in self._stretches(tuple(shape), *map(TensorMeta.of, targets))
+        ]
+        if self.as_onnxruntime and all(x.size == x.length for x in stretches):
+            return []
+        moves, find = [], self._rounded_places if self.as_onnxruntime else self._places
+        for index, stretch in enumerate(stretches):
+            places = find(stretch, regions[index] if regions else (0, 1))
             if stretch.size != stretch.length or (places != np.arange(stretch.size)).any():
                 outside = (places < 0) | (places > stretch.size - 1)
                 neighbours, weights = self._taps(stretch, places)
@@ -163,7 +172,7 @@ class Resize(Operator):
 
     def _places(self, stretch: _Stretch, region: Sequence[float]) -> Array:
         """Find where in the input each result lies. Dividing last keeps whole numbers exact."""
-        (size, length, exact), index = stretch, np.arange(stretch.length, dtype=np.float64)
+        (size, length, exact, _), index = stretch, np.arange(stretch.length, dtype=np.float64)
         mode = self.coordinate_transformation_mode
         if self.in_float32:
             corners = mode == "align_corners" and length > 1
@@ -185,13 +194,42 @@ class Resize(Operator):
                 return (index + 0.5) * size / exact - 0.5 + size / 2 * (1 - length / exact)
         return (index + 0.5) * size / exact - 0.5
 
+    def _rounded_places(self, stretch: _Stretch, region: Sequence[float]) -> Array:
+        """Find the places with onnxruntime's roundings, which decide what pixel is the nearest."""
+        size, length, start, end = np.float32([stretch.size, stretch.length, *region])
+        scale, index = np.float32(stretch.scale or length / size), np.arange(length, dtype="f4")
+        if scale == 1 or (self.antialias and size == length):
+            return index.astype(float)
+        match self.coordinate_transformation_mode:
+            case "asymmetric":
+                places = index / scale
+            case "tf_half_pixel_for_nn":
+                places = (index + 0.5) / scale
+            case "align_corners":
+                places = index * (size - 1) / max(length - 1, 1)
+            case "tf_crop_and_resize" if length > 1:
+                places = start * (size - 1) + index * (end - start) * (size - 1) / (length - 1)
+            case "tf_crop_and_resize":
+                places = index + (start + end) / 2 * (size - 1)
+            case "pytorch_half_pixel" if length == 1:
+                places = index
+            case "half_pixel_symmetric":
+                offset = size / 2 * (1 - length / (scale * size))
+                places = (offset + (index.astype(float) + 0.5) / scale - 0.5).astype("f4")
+            case _:
+                places = (index + 0.5) / scale - 0.5
+        return np.asarray(places, float)
+
     def _taps(self, stretch: _Stretch, places: Array) -> tuple[Array, Array]:
         """Return the indices and weights of each result's neighbours, as (tap, result).
 
         When an axis shrinks, antialiasing widens the filter.
         """
         if self.mode == "nearest":
-            nearest = _NEAREST[self.nearest_mode](places[None])
+            simple = np.ceil if stretch.exact < stretch.size else np.floor
+            if self.as_onnxruntime:  # It takes a place that is so near a half to be that half.
+                places = np.where(abs(places % 1 - 0.5) < 1e-6, np.floor(places) + 0.5, places)
+            nearest = _NEAREST.get(self.nearest_mode, simple)(places[None])
             return nearest.astype(np.intp), np.ones_like(places[None])
         narrowing = min(stretch.exact / stretch.size, 1) if self.antialias else 1
         reach = math.ceil((1 if self.mode == "linear" else 2) / narrowing)
@@ -220,6 +258,6 @@ def _scaled(size: Any, scale: float) -> tuple[Any, ...]:
     if not 0 < scale < 2**31:
         raise OperandError(f"cannot resize by a scale of {scale}")
     if isinstance(size, Unknown):
-        return size, size if scale == 1 else Unknown(), None
+        return size, size if scale == 1 else Unknown(), None, scale
     exact = size if scale == 1 else float(np.float32(size) * np.float32(scale))
-    return size, math.floor(exact), exact
+    return size, math.floor(exact), exact, scale

@@ -54,6 +54,12 @@ class Windowed(Operator, kw_only=True):
     pads: tuple[Padding, ...] = ()
     """The padding before each axis, and then the padding after each."""
     auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"
+    as_onnxruntime: bool = False
+    """Whether to follow onnxruntime where it departs from ONNX's specification and from TFLite.
+
+    Its ``SAME`` padding is negative where a stride skips many elements. A convolution may have an
+    empty input, if padding makes room. ``Pool`` and ``ConvTranspose`` have further differences.
+    """
 
     foldable = False
 
@@ -70,6 +76,16 @@ class Windowed(Operator, kw_only=True):
 
     def fewest_outputs(self) -> int:
         return 1
+
+    def same_padding(self, spare: int, taps: int, dilation: int) -> int:
+        """Return the sum of an axis's ``SAME`` pads, if the last window has so many elements."""
+        total = (taps - 1) * dilation + 1 - spare
+        return total + (total < 0) if self.as_onnxruntime else max(total, 0)
+
+    def may_skip_start(self, kernel: Sequence[int]) -> bool:
+        """Whether the padding before some axis can be negative."""
+        gaps = (stride - taps for stride, taps in zip(self.strides, kernel, strict=False))
+        return self.as_onnxruntime and self.auto_pad.startswith("SAME") and max((0, *gaps)) > 1
 
     def check_rank(self, x: Shape, rank: int, *others: Sequence[int]) -> None:
         lengths = {len(by_axis) or rank for by_axis in (self.strides, self.dilations, *others)}
@@ -91,7 +107,7 @@ class Windowed(Operator, kw_only=True):
             axis = self._axis(index, MAX_WINDOW, taps, rank)
             return size if axis.stride == 1 and axis.outputs == MAX_WINDOW else Unknown()
         outputs = self._axis(index, size, taps, rank).outputs
-        if min(size, taps) < 1 or outputs < self.fewest_outputs():
+        if min(size + self.as_onnxruntime, taps) < 1 or outputs < self.fewest_outputs():
             raise OperandError(f"cannot fit a window of {taps} in an axis of size {size}")
         return outputs
 
@@ -101,10 +117,9 @@ class Windowed(Operator, kw_only=True):
         before, after = self.pads[index::rank] or (0, 0)
         reach = (taps - 1) * dilation + 1
         if self.auto_pad.startswith("SAME"):
-            outputs = -(-size // stride)
-            total = max((outputs - 1) * stride + reach - size, 0)
-            before = (total + (self.auto_pad == "SAME_LOWER")) // 2
-            return Axis(taps, stride, dilation, before, total - before, outputs)
+            total = self.same_padding((size - 1) % stride + 1, taps, dilation)
+            before = int((total + (self.auto_pad == "SAME_LOWER")) / 2)
+            after = total - before
         room = size + before + after - reach
         outputs = room // stride + 1
         if self.rounds_up(room) and room % stride and outputs * stride < size + before:
