@@ -125,3 +125,11 @@ def test_a_batch_that_a_reshape_works_out_is_known_to_be_the_same():
     joined = b.Reshape(b.Transpose(b.Reshape(heads, [-1, 3, 5, 4]), perm=[0, 2, 1, 3]), [-1, 5, 12])
     core = check(b.build(b.Add(b.MatMul(joined, noise(12, 12)), x)), noise(2, 5, 12))
     assert set(core.operators()) <= {"Reshape", "Linear"}
+
+
+@pytest.mark.parametrize(("dropped_bits", "share"), [(16, 0.5), (13, 0.5), (12, 1)])
+def test_weights_that_fit_16_bits_take_half_the_space(dropped_bits, share):
+    b, weights = Builder(), 1 + abs(noise(512, 512))
+    weights = (weights.view(np.uint32) >> dropped_bits << dropped_bits).view(np.float32)
+    core = check(b.build(b.MatMul(b.input("x", ("n", 512)), weights)), noise(1, 512))
+    assert len(core.image) == pytest.approx(share * weights.nbytes, rel=0.1)

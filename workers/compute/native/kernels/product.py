@@ -8,7 +8,7 @@ of a convolution does.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -40,6 +40,8 @@ from trilane.workers.compute.workspace import DType
 _BUSY_SUMS = 8
 """How many independent sums keep two multipliers busy, at a latency of four cycles."""
 
+HalfType: TypeAlias = Literal["bfloat16", "float16"]
+
 
 class Tile(NamedTuple):
     """The block of results that is summed in registers, and the form of its operands."""
@@ -59,6 +61,8 @@ class Tile(NamedTuple):
     """Whether a panel of bytes ends with the further steps of ``lowering/remainders.py``."""
     prefetches: bool = False
     """Whether it fetches the lines of its results and their residuals while it sums."""
+    half_type: HalfType | None = None
+    """The type of a panel's floats, if they have 16 bits. Two rows of bfloat16 are interleaved."""
 
 
 @kernel
@@ -103,19 +107,22 @@ def _sum_tile(
     """
     dot, size = tile.dot, height * vectors
     chains = min(max(_BUSY_SUMS // (height * tile.vectors), 1), UNROLL)
-    panel = pointer("panel", dot.weights if dot else FLOAT)
+    panel = pointer("panel", dot.weights if dot else np.float16 if tile.half_type else FLOAT)
     width = tile.vectors * lanes() * (dot.depth if dot else 1)
     first = _first_sums(tile, panel, row, height, vectors)
     zeros = [constant(0, first[0].dtype, lanes())] * (size * (chains - 1))
-    state: list[Any] = [*first, *zeros, panel + width * tile.biased, ahead]
+    weights = (panel.of(INT32) + tile.vectors * lanes() * tile.biased).of(panel.dtype)
+    state: list[Any] = [*first, *zeros, weights, ahead]
     offsets, depth = pointer("offsets", INDEX) + row, argument("depth")
     unit = np.dtype(f"i{dot.depth * np.dtype(dot.activations).itemsize}") if dot else FLOAT
+    tiles = 1 if tile.half_type else 2  # So many tiles prefetch the whole of the next panel.
 
     def advance(starts: Sequence[Pointer], k: Index, steps: int) -> None:
         for step in range(steps):
             chain = slice(step % chains * size, (step % chains + 1) * size)
             lefts = [start + k + step for start in starts]
-            state[chain] = _add_products(dot, state[chain], lefts, state[-2] + step * width)
+            rights = _panel_row(tile, state[-2], step, width, vectors)
+            state[chain] = _add_products(dot, state[chain], lefts, rights)
         state[-2] += steps * width
 
     for segment in loop(0, argument("segments"), 1, state) if tile.segmented else [None]:
@@ -124,8 +131,7 @@ def _sum_tile(
         )
         starts, unrolled = [(a + offsets[i]).of(unit) for i in range(height)], depth & -UNROLL
         for k in loop(0, unrolled, UNROLL, state):
-            # Prefetch enough cache lines that two tiles cover the whole of the next panel.
-            for line in range(-(-UNROLL * width * panel.dtype.itemsize // (2 * LINE_BYTES))):
+            for line in range(-(-UNROLL * width * panel.dtype.itemsize // (tiles * LINE_BYTES))):
                 (state[-1] + line * LINE_BYTES).prefetch()
             state[-1] += argument("ahead_step")
             advance(starts, k, UNROLL)
@@ -144,12 +150,24 @@ def _sum_tile(
     return [sums[i * vectors : (i + 1) * vectors] for i in range(height)], state[-1]
 
 
+def _panel_row(tile: Tile, start: Pointer, step: int, width: int, vectors: int) -> list[Value]:
+    """Load the first vectors of a panel's row, which is ``step`` rows of this width further on."""
+    one = width // tile.vectors
+    spans = [Span(j * one, one) for j in range(vectors)]
+    if tile.half_type == "bfloat16":
+        # A word holds the upper halves of two rows. The first row's are loaded from two bytes
+        # earlier, so that both rows need only a mask, which does not compete with multiplications.
+        words = (start + (step - step % 2) * width + (step % 2 - 1)).of(INT32)
+        return [(words[span] & -(1 << 16)).bits_as(FLOAT) for span in spans]
+    row = start + step * width
+    return [row[span].to(FLOAT) if tile.half_type else row[span] for span in spans]
+
+
 def _add_products(
-    dot: Dot | None, sums: Sequence[Value], lefts: Sequence[Pointer], right: Pointer
+    dot: Dot | None, sums: Sequence[Value], lefts: Sequence[Pointer], weights: Sequence[Value]
 ) -> list[Value]:
     """Add one step to the sums: the outer product of a left column and a right row."""
-    vectors, width = len(sums) // len(lefts), lanes() * (dot.depth if dot else 1)
-    weights, results = [right[Span(j * width, width)] for j in range(vectors)], []
+    vectors, results = len(weights), []
     for i, left in enumerate(lefts):
         x = left[0].broadcast(lanes())
         for total, w in zip(sums[i * vectors :], weights, strict=False):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import msgspec
 import numpy as np
@@ -11,7 +12,7 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import product, recurrent, winograd
 from trilane.workers.compute.native.kernels.formula import PLAIN, Formula
-from trilane.workers.compute.native.kernels.product import Tile
+from trilane.workers.compute.native.kernels.product import HalfType, Tile
 from trilane.workers.compute.native.lowering.families import (
     StepDraft,
     StepSpec,
@@ -40,6 +41,8 @@ _HELD_STEPS = 128
 """The first-level cache holds the widest panel up to this depth."""
 _LONG_STEPS = 48
 """From this depth, a tile's sums take long enough to hide the prefetching of its results."""
+_FEWEST_HALVED, _MOST_HALVED_ROWS = 1 << 16, 64
+"""Fewer weights cost little to read, and so do weights that are each used for more rows."""
 _TYPICAL_SIDE = 32
 """The side assumed for an image of dynamic size."""
 _TRANSFORM_CYCLES = 4
@@ -48,6 +51,10 @@ _STREAMED_BYTES = 8
 """How many bytes of weights can be read in a cycle, even when they are prefetched."""
 _FREE_BYTES = 2 << 20
 """Weights beyond this size are also charged for their memory, in cycles for each number."""
+_HALVE: dict[HalfType, Callable[[Array], Array]] = {
+    "bfloat16": lambda x: x[..., None].view(np.uint16)[..., 1],
+    "float16": lambda x: x.astype(np.float16),
+}
 
 
 def _step_cycles(rows: int, vectors: int) -> float:
@@ -59,13 +66,19 @@ def _step_cycles(rows: int, vectors: int) -> float:
 
 
 def choose_tile(
-    target: Target, columns: Dim, depth: Dim, dot: Dot | None = None, segments: int = 1
+    target: Target,
+    columns: Dim,
+    depth: Dim,
+    dot: Dot | None = None,
+    segments: int = 1,
+    half_type: HalfType | None = None,
 ) -> Tile:
     """Choose the fastest tile for a product.
 
-    Integer products need a spare register, which the tile of 4 rows and 3 vectors does not leave.
+    Integers and bfloat16 need a spare register, which a tile of 4 rows and 3 vectors lacks.
     """
-    shapes = [s for s in _TILES[target.registers] if not (dot and s == (4, 3))]
+    spare = dot or half_type == "bfloat16"
+    shapes = [s for s in _TILES[target.registers] if not (spare and s == (4, 3))]
     if target.machine == "aarch64" and not dot:  # On ARM, LLVM spills a sixth row of floats.
         shapes = [(5, 4), (6, 3), *shapes[2:]]
     if target.lanes == 16 and not dot and isinstance(depth, int) and depth * segments > _HELD_STEPS:
@@ -76,7 +89,8 @@ def choose_tile(
             key=lambda s: vectors // s[1] * _step_cycles(*s) + _step_cycles(s[0], vectors % s[1])
         )
         shapes = [s for s in shapes if s[1] <= vectors] or shapes
-    return Tile(*shapes[0], depth % UNROLL if isinstance(depth, int) else None, dot=dot)
+    leftover = depth % UNROLL if isinstance(depth, int) else None
+    return Tile(*shapes[0], leftover, dot=dot, half_type=half_type)
 
 
 def tile_product(draft: StepDraft, tile: Tile, columns: Dim, formula: Formula) -> Product:
@@ -155,7 +169,8 @@ def _float_layer(draft: StepDraft) -> StepSpec:
     matrices, bias = by_group(draft, draft.array(1)), draft.array(2)
     length = segment_length(draft)
     (groups, depth, columns), filters = matrices.shape, draft.array(1).shape[-1]
-    tile = choose_tile(draft.target, columns, length, segments=depth // length)
+    half_type = _half_type(draft)
+    tile = choose_tile(draft.target, columns, length, None, depth // length, half_type)
     # The processor prefetches a single stream by itself.
     scattered = filters > tile.vectors * draft.target.lanes
     tile = tile._replace(
@@ -163,9 +178,32 @@ def _float_layer(draft: StepDraft) -> StepSpec:
     )
     chosen = tile_product(draft, tile, columns, draft.formula)
     biases = np.zeros((groups, columns), FLOAT) if bias is None else bias.reshape(groups, columns)
-    draft.pack(1, (groups, chosen.width), lambda: pack_panels(matrices, chosen.width, biases))
+
+    def arrange() -> Array:
+        weights = _HALVE[half_type](matrices) if half_type else matrices
+        return pack_panels(weights, chosen.width, biases, 1 + (half_type == "bfloat16"))
+
+    draft.pack(1, (groups, chosen.width, half_type), arrange)
     draft.absorb(2)
     return StepSpec(Layer, {"product": chosen})
+
+
+def _half_type(draft: StepDraft) -> HalfType | None:
+    """Find a type of 16 bits that holds a dense layer's weights exactly, if reading them matters.
+
+    Most language models are trained in one, and a run for one token does little but read weights.
+    """
+    weights, rows = draft.array(1), math.prod(n for n in draft.shape(0)[:-1] if isinstance(n, int))
+    if not isinstance(draft.op, Linear) or weights.size < _FEWEST_HALVED or len(weights) % 2:
+        return None
+    if rows > _MOST_HALVED_ROWS:
+        return None
+    # The first row alone settles it for most other weights.
+    parts = weights[:1], weights
+    if not any(np.bitwise_or.reduce(x.view(np.uint32), None) & 0xFFFF for x in parts):
+        return "bfloat16"
+    with np.errstate(over="ignore"):
+        return "float16" if all((x.astype(np.float16) == x).all() for x in parts) else None
 
 
 def _winograd_side(draft: StepDraft) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.workers.compute.native.cases.base import case
 from tests.workers.compute.native.support.epilogues import expect_with_epilogue
+from trilane.workers.compute.native.lowering import products
 from trilane.workers.compute.ops.layers.integers import IntegerMatMul
 from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 
@@ -53,6 +54,18 @@ def linear(draw):
     x, weights = draw.input((*_rows(draw), draw.dim(depth))), draw.constant((depth, columns))
     bias = draw.operand([columns]) if draw.chance(0.8) else None
     expect_with_epilogue(draw, draw.emit(Linear(), x, weights, bias))
+
+
+@case("Layer", 2, {"bfloat16": 8, "float16": 11, "float32": 12})
+def linear_with_weights_of_few_bits(draw, bits):
+    """Weights of up to 8 or 11 significant bits are stored in half the space, and lose nothing."""
+    draw.patches.append((products, "_FEWEST_HALVED", 0))
+    depth, columns = 2 * draw.number(1, 15) + draw.chance(0.1), draw.width(9)
+    weights = draw.rng.integers(-(2**bits), 2**bits, (depth, columns)).astype(np.float32) / 512
+    weights[0] = draw.data([columns])  # The first row has fewer bits than the others.
+    x = draw.input((*_rows(draw), draw.dim(depth)))
+    y = draw.emit(Linear(), x, draw.constant((), data=weights), draw.constant([columns]))
+    expect_with_epilogue(draw, y)
 
 
 def _multiply_bytes(draw, x, weights, zeros):
