@@ -6,6 +6,7 @@ import math
 
 from trilane.workers.compute.ir.graph import Node, Value
 from trilane.workers.compute.native.lowering.selection import Selection
+from trilane.workers.compute.ops.arithmetic.spectra import DFT, Frames
 from trilane.workers.compute.ops.layers.attention import FusedAttention
 from trilane.workers.compute.ops.layers.conv import Convolution
 from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
@@ -24,6 +25,8 @@ _PER_ELEMENT = 8
 """Reading or writing an element takes about as long as this many multiply-adds in a product."""
 _PER_ITERATION = 500_000
 """The runner's Python takes about as long as this many for each iteration of a loop."""
+_AS_FAST = DFT | Frames
+"""These count as native, since their numpy kernels are no slower than the other engines' own."""
 
 
 def native_share(selection: Selection) -> float:
@@ -37,7 +40,7 @@ def native_share(selection: Selection) -> float:
             repeats //= _TYPICAL_SIZE
         elif node not in selection.precomputed and not isinstance(node.op, View | Route):
             total += (work := repeats * _work(node))
-            native += work * selection.is_native(node)
+            native += work * (selection.is_native(node) or isinstance(node.op, _AS_FAST))
     return native / total if total else 1
 
 

@@ -7,6 +7,8 @@ from tests.support.tflite_files import Writer, result
 from tests.workers.compute.importers.from_tflite import programs
 from tests.workers.compute.importers.from_tflite.comparing import check, refusal
 from tests.workers.compute.models import noise
+from trilane.workers.backends.core import is_mostly_native
+from trilane.workers.backends.source import ModelSource
 
 TESTED = ["RFFT2D", "REAL", "IMAG", "COMPLEX_ABS"]
 
@@ -17,6 +19,10 @@ TESTED = ["RFFT2D", "REAL", "IMAG", "COMPLEX_ABS"]
 )
 def test_a_transform_pads_or_cuts_its_input(shape, lengths):
     check(programs.spectrum(shape, lengths), [noise(*shape)])
+
+
+def test_auto_gives_a_spectrogram_to_the_core():
+    assert is_mostly_native(ModelSource(memoryview(programs.spectrum((98, 1, 400), (1, 512)))))
 
 
 def test_complex_constants_and_casts():
