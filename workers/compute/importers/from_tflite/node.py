@@ -184,6 +184,11 @@ class SourceNode:
         x = self[position]
         return self.graph.dequantize(x) if self.graph.recorder.ir_tensor(x).quantised else x
 
+    def like_output(self, position: int) -> Tensor:
+        """Return an input with the first output's quant, for the kernels that ignore its own."""
+        x = self[position]
+        return x if x.quant == self.quant else self.tensor(self.value(x), self.quant)
+
     def finish(self, real: Tensor) -> Tensor:
         """Quantise real values, if the first output is quantised."""
         return self.graph.quantize(real, self.dtype, self.quant) if self.quant else real

@@ -27,7 +27,6 @@ _RENAMED = {
 }
 _PLAIN: dict[str, Operator] = {
     "BITWISE_XOR": BitwiseXor(),
-    "FLOOR_MOD": Mod(),
     "LOGICAL_AND": logic.And(),
     "LOGICAL_NOT": logic.Not(),
     "LOGICAL_OR": logic.Or(),
@@ -52,7 +51,7 @@ def same_name(node: SourceNode, *operands: object, **options: object) -> Tensor:
     return node.apply(name, *operands, quant=node.quant, **options)
 
 
-@translates("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "NEG", "ROUND", "SIN", "SQRT")
+@translates("ABS", "CEIL", "COS", "EXP", "FLOOR", "LOG", "ROUND", "SIN", "SQRT")
 @translates("L2_NORMALIZATION")
 @translates("ELU", "HARD_SWISH", "LOGISTIC", "LOG_SOFTMAX", "RELU", "RELU6", "RELU_N1_TO_1", "TANH")
 def _unary(node: SourceNode) -> Tensor:
@@ -127,20 +126,36 @@ def _arithmetic(node: SourceNode) -> Tensor:
     return same_name(node, node[0], node[1], activation=node.activation)
 
 
-@translates("MAXIMUM", "MINIMUM", "POW", "PRELU")
+@translates("MAXIMUM", "MINIMUM")
+def _extremum(node: SourceNode) -> Tensor:
+    return same_name(node, node.like_output(0), node.like_output(1))
+
+
+@translates("POW", "PRELU")
 def _binary(node: SourceNode) -> Tensor:
     return same_name(node, node[0], node[1])
 
 
+@translates("NEG")
+def _neg(node: SourceNode) -> Tensor:
+    """This and the floored divisions take the stored integers, whatever their quant."""
+    return node.graph.neg(node.tensor(node.value(node[0])))
+
+
+@translates("FLOOR_MOD")
+def _floor_mod(node: SourceNode) -> Tensor:
+    return node.emit(Mod(), node[0], node[1])
+
+
 @translates("FLOOR_DIV")
 def _floor_div(node: SourceNode) -> Tensor:
-    """Integer division rounds towards zero, so the remainder is taken off first."""
-    a, b = node[0], node[1]
-    if a.quant or b.quant:
-        raise NotSupportedError("quantised operands")
+    """Integer division rounds towards zero, which is one too high where the remainders differ."""
+    a, b = (node.tensor(node.value(node[position])) for position in (0, 1))
     if a.dtype.kind == "f":
         return node.graph.floor(a / b)
-    return (a - node.emit(Mod(), a, b)) / b
+    quotient = a / b
+    is_above = node.graph.compare(a - quotient * b, "!=", node.emit(Mod(), a, b))
+    return quotient - node.graph.cast(is_above, a.dtype)
 
 
 @translates("SQUARE", "SQUARED_DIFFERENCE", "RSQRT")
@@ -160,7 +175,7 @@ def _select(node: SourceNode) -> Tensor:
     condition = node[0]
     if node.operator.name == "SELECT" and node.rank(0) == 1:  # A 1-d condition picks whole rows.
         condition = node.graph.expand_dims(condition, list(range(1, node.rank(1))))
-    return node.graph.where(condition, node[1], node[2], quant=node.quant)
+    return node.graph.where(condition, node.like_output(1), node.like_output(2))
 
 
 @translates("LEAKY_RELU")
@@ -196,7 +211,12 @@ def _axes(node: SourceNode) -> Tensor | list[int]:
 
 @translates("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD")
 def _reduce(node: SourceNode) -> Tensor:
-    return same_name(node, node[0], _axes(node), keep_axes=node.option("KeepDims", False))
+    graph, x, axes, keep = node.graph, node[0], _axes(node), node.option("KeepDims", False)
+    if node.operator.name != "MEAN" or x.quant or x.dtype.kind == "f":
+        return same_name(node, x, axes, keep_axes=keep)
+    ones = graph.broadcast_to(np.int64(1), graph.shape(x))
+    total, count = (graph.sum(terms, axes, keep_axes=keep) for terms in (node.wide(x), ones))
+    return graph.cast(total / graph.maximum(count, 1), x.dtype, saturate=False)
 
 
 @translates("REDUCE_ANY", "REDUCE_ALL")

@@ -169,9 +169,8 @@ def _conv_3d(node: SourceNode) -> Tensor:
 @translates("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
 def _pool(node: SourceNode) -> Tensor:
     size, stride = node.pair("Filter{}", "Height", "Width"), node.pair("Stride{}")
-    return same_name(
-        node, node[0], size, stride=stride, padding=node.padding, activation=node.activation
-    )
+    x, padding = node.like_output(0), node.padding
+    return same_name(node, x, size, stride=stride, padding=padding, activation=node.activation)
 
 
 @translates("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")

@@ -88,7 +88,10 @@ def _blocks(node: SourceNode) -> Tensor:
 
 @translates("CONCATENATION", "PACK")
 def _concatenation(node: SourceNode) -> Tensor:
-    parts, axis = [node[position] for position in range(len(node.inputs))], node.option("Axis", 0)
+    """LiteRT changes the scales of parts only if it concatenates uint8."""
+    rescales = node.operator.name == "CONCATENATION" and node.dtype == np.uint8
+    parts = [node[i] if rescales else node.like_output(i) for i in range(len(node.inputs))]
+    axis = node.option("Axis", 0)
     if node.operator.name == "PACK":
         node.ignore("ValuesCount")
         parts = [node.graph.expand_dims(part, [axis]) for part in parts]

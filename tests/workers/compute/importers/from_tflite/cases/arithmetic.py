@@ -135,6 +135,7 @@ def float_cases():
         )
     for name in ("REDUCE_ANY", "REDUCE_ALL"):
         yield case(name, given(X.array > 0), [0, -1], to=[result(bool)], options="Reducer")
+    yield case("MEAN", WHOLE, [0], to=[result(np.int32)], options="Reducer")
     yield case("SUM", X, given(np.int32([1, -1])), options="Reducer")
     for exclusive, reverse in ((False, False), (True, False), (True, True)):
         yield case("CUMSUM", X, -2, options="Cumsum", exclusive=exclusive, reverse=reverse)

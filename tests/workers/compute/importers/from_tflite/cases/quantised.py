@@ -75,6 +75,14 @@ def quantised_cases(dtype):
         yield case(
             name, x, to=same, options="Pool2D", filterHeight=2, filterWidth=2, strideH=1, strideW=2
         )
+    # These ignore that the scales differ.
+    yield case("MAXIMUM", x, other, to=wide)
+    yield case("SELECT_V2", given(X.array > 0), x, other, to=wide)
+    yield case("MAX_POOL_2D", x, to=wide, options="Pool2D", filterHeight=2, filterWidth=2, **WINDOW)
+    if dtype != np.uint8:
+        yield case("NEG", x, to=wide)
+        yield case("FLOOR_MOD", x, stored(dtype([7, -9, 20, 3]), own), to=wide)
+        yield case("FLOOR_DIV", x, stored(dtype([7, -9, 20, 3]), own), to=wide)
     yield case("MEAN", x, [1, 2], to=wide, options="Reducer", keepDims=True)
     yield case("RELU", x, to=wide)
     yield case("LEAKY_RELU", x, to=wide, options="LeakyRelu", alpha=0.2)
