@@ -60,7 +60,8 @@ def _pays(node: Node) -> bool:
     weights = side * pieces * channels * filters
     transforms = blocks * side * (channels + filters) * _TRANSFORM_PRODUCTS
     direct = (lines * length + _STREAMED_ROWS) * taps * channels * filters
-    return 4 * weights <= _MOST_BYTES and (blocks + _STREAMED_ROWS) * weights + transforms < direct
+    is_faster = (blocks + _STREAMED_ROWS) * weights + transforms < direct
+    return bool(is_faster and 4 * weights <= _MOST_BYTES)
 
 
 @lowers([Conv], _suits, "columns", first=True)

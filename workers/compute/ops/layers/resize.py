@@ -196,7 +196,7 @@ class Resize(Operator):
 
     def _rounded_places(self, stretch: _Stretch, region: Sequence[float]) -> Array:
         """Find the places with onnxruntime's roundings, which decide what pixel is the nearest."""
-        size, length, start, end = np.float32([stretch.size, stretch.length, *region])
+        size, length, start, end = np.array([stretch.size, stretch.length, *region], np.float32)
         scale, index = np.float32(stretch.scale or length / size), np.arange(length, dtype="f4")
         if scale == 1 or (self.antialias and size == length):
             return index.astype(float)
