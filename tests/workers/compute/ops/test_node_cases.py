@@ -77,7 +77,8 @@ def test_every_case_passes_or_is_refused(cases):
             check_case(case, Core(with_constant_operands(case).SerializeToString()))
             passed.append(case)
         except NotSupportedError as error:
-            assert re.search(r"\((node|input|output|tensor) '|opset \d", str(error)), case.name
+            if not re.search(r"\((node|input|output|tensor) '|opset \d", str(error)):
+                wrong[case.name] = f"The refusal names nothing: {error}"
         except Exception as error:
             wrong[case.name] = repr(error)[:300]
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())

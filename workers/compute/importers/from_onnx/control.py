@@ -64,9 +64,8 @@ def _if(node: SourceNode) -> Sequence[Value]:
             fault = f"takes a branch in which {error}"
     sides = [RefusedWithinError.check(results[:count]) for results in branches.values()]
     if fault:
-        return [
-            node.emit_exactly(Gate(*branches, fault=fault), [condition, x])[0] for x in sides[0]
-        ]
+        (sound,) = branches
+        return [node.emit_exactly(Gate(sound, fault), [condition, x])[0] for x in sides[0]]
     return [node.emit(Merge(), condition, a, b) for a, b in zip(*sides, strict=True)]
 
 

@@ -61,7 +61,7 @@ def own_functions(model: onnx.ModelProto) -> dict[Key, FunctionProto]:
 def defined_operators() -> dict[tuple[str, str], list[Any]]:
     """Map each operator that the specification defines as a function to the schemas that do."""
     found: dict[tuple[str, str], list[Any]] = {}
-    schemas: list[Any] = onnx.defs.get_all_schemas_with_history()
+    schemas: Sequence[Any] = onnx.defs.get_all_schemas_with_history()
     for schema in sorted(schemas, key=lambda schema: schema.since_version):
         if schema.has_function or schema.has_context_dependent_function:
             found.setdefault((schema.domain, schema.name), []).append(schema)
