@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
-from trilane.workers.compute.shapes import OperandError
+from trilane.workers.compute.shapes import OperandError, UndecidedError
 
 _NODES_NAMED = 5
 """How many nodes the error names for each cause."""
@@ -46,8 +46,9 @@ class Refusals:
         except OperandError as error:
             kind = f" ({op_type})" if op_type else ""
             raise InvalidModelError(f"{subject}{kind} {error}") from None
-        except NotSupportedError as error:
-            cause = " with ".join(filter(None, [op_type, str(error)]))
+        except (NotSupportedError, UndecidedError) as error:
+            detail = "an input of unknown rank" if isinstance(error, UndecidedError) else str(error)
+            cause = " with ".join(filter(None, [op_type, detail]))
             self._subjects[cause][subject] = None
             if part == "node":
                 self._reasons[listed or name] = f"the core does not support {cause}"

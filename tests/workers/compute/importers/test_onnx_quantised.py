@@ -42,7 +42,8 @@ def assert_native(core):
     """Only arithmetic on sizes may be left to numpy."""
     program = read_image(core.image)
     for step in program.steps:
-        assert isinstance(step.op, Native | View) or program.dtypes[step.outputs[0]] == np.int64
+        result = program.dtypes[step.outputs[0]]
+        assert isinstance(step.op, Native | View) or result in (np.int64, bool)
 
 
 def check_steps(b, y, *inputs):

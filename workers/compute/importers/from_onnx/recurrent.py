@@ -41,6 +41,7 @@ _ZERO_BY_DEFAULT = activations.ScaleAndShift, activations.ScaledTanh, activation
 
 
 _Matrix: TypeAlias = Callable[[SourceNode, int, int], Value]
+_Layer: TypeAlias = Callable[[SourceNode, Recurrent, list[Value | None]], Sequence[Value]]
 
 
 def _float_matrix(node: SourceNode, position: int, direction: int) -> Value:
@@ -48,13 +49,13 @@ def _float_matrix(node: SourceNode, position: int, direction: int) -> Value:
 
 
 @translates("RNN", "GRU", "LSTM")
-def recur(node: SourceNode, matrix: _Matrix = _float_matrix, **fields: bool) -> Sequence[Value]:
+def recur(
+    node: SourceNode, matrix: _Matrix = _float_matrix, layer: _Layer = SourceNode.emit_all
+) -> Sequence[Value]:
     """``matrix`` emits one direction's part of the weights at a position, as (input, gate).
 
-    ``fields`` are further attributes of the layers.
+    ``layer`` emits one direction's layer.
     """
-    if node.attributes.pop("input_forget", 0) == 1:
-        fields["input_forget"] = True
     directions = _REVERSED.get(node.attributes.pop("direction", "forward"))
     if directions is None:
         raise OperandError("has an unknown direction")
@@ -64,9 +65,9 @@ def recur(node: SourceNode, matrix: _Matrix = _float_matrix, **fields: bool) -> 
             if value := node.optional_input(position):
                 node.inputs[position] = node.transpose(value, 1, 0, 2)
     _check_sizes(node, len(directions))
-    ops = _operators(node, directions, fields)
+    ops = _operators(node, directions)
     outputs, *states = zip(
-        *(_one_way(node, op, i, matrix) for i, op in enumerate(ops)), strict=True
+        *(_one_way(node, op, i, matrix, layer) for i, op in enumerate(ops)), strict=True
     )
     results = [
         node.emit(Concat(axis), *(node.unsqueeze(part, axis) for part in parts))
@@ -103,18 +104,17 @@ def _activations(node: SourceNode, directions: int) -> list[activations.Activati
     return chosen
 
 
-def _operators(
-    node: SourceNode, directions: list[bool], fields: dict[str, bool]
-) -> list[Recurrent]:
+def _operators(node: SourceNode, directions: list[bool]) -> list[Recurrent]:
     """Make one recurrent operator for each direction."""
     functions = iter(_activations(node, len(directions)))
     clip, linear = node.attributes.pop("clip", None), node.attributes.pop("linear_before_reset", 0)
     if clip is not None and clip < 0:
         clip = None
+    coupled = node.attributes.pop("input_forget", 0) == 1
     ops: list[Recurrent] = []
     for reverse in directions:
         f, *rest = (next(functions) for _ in _DEFAULTS[node.op_type])
-        shared: dict[str, Any] = {"reverse": reverse, "clip": clip, **fields}
+        shared: dict[str, Any] = {"reverse": reverse, "clip": clip}
         if node.op_type == "RNN":
             ops.append(RnnLayer(activation=f, **shared))
         elif node.op_type == "GRU":
@@ -122,11 +122,21 @@ def _operators(
                 GruLayer(gate=f, activation=rest[0], linear_before_reset=bool(linear), **shared)
             )
         else:
-            ops.append(LstmLayer(gate=f, activation=rest[0], cell_activation=rest[1], **shared))
+            ops.append(
+                LstmLayer(
+                    gate=f,
+                    activation=rest[0],
+                    cell_activation=rest[1],
+                    input_forget=coupled,
+                    **shared,
+                )
+            )
     return ops
 
 
-def _one_way(node: SourceNode, op: Recurrent, direction: int, matrix: _Matrix) -> Sequence[Value]:
+def _one_way(
+    node: SourceNode, op: Recurrent, direction: int, matrix: _Matrix, layer: _Layer
+) -> Sequence[Value]:
     """Emit the layer for one direction, with that direction's part of each weight and state."""
 
     def part(position: int) -> Value | None:
@@ -148,7 +158,7 @@ def _one_way(node: SourceNode, op: Recurrent, direction: int, matrix: _Matrix) -
         operands += [_unless_empty(node, part(6)), peepholes and node.reshape(peepholes, 3, -1)]
     elif isinstance(op, GruLayer):
         operands.append(last_bias)
-    return node.emit_all(op, operands)
+    return layer(node, op, operands)
 
 
 def _unless_empty(node: SourceNode, state: Value | None) -> Value | None:

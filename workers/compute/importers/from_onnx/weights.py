@@ -92,7 +92,7 @@ class QuantisedWeights(NamedTuple):
         whole = not size and all(x.shape in ((), (1,)) for x in (self.scale, self.zero) if x)
         if not (size or whole) and along < axis:
             return None
-        blocks = ints(np.arange(sizes[along]) // max(size, 1))
+        blocks = ints(np.arange(sizes[along]) // size) if size else None
 
         def spread(parameter: Value, bits: int) -> Value:
             """Pick scales or zero points, and shape them to broadcast with the picked numbers."""

@@ -9,15 +9,15 @@ import msgspec
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.terms import activate
 from trilane.workers.compute.native.vector.control import Extent, leave_if, loop
-from trilane.workers.compute.native.vector.memory import Span, argument, pointer
+from trilane.workers.compute.native.vector.memory import BYTE, Span, argument, pointer
 from trilane.workers.compute.native.vector.values import (
     FLOAT,
     INDEX,
     Value,
+    at_least,
+    at_most,
     clamp,
     constant,
-    maximum,
-    minimum,
     where,
 )
 from trilane.workers.compute.ops.base import Operator
@@ -90,18 +90,17 @@ def reset(encoded: bytes, units: Extent) -> None:
 
 
 @kernel
-def round_state(size: Extent) -> None:
-    """Round the batch's state as ``RoundToBytes`` does, ahead of its product."""
+def quantise_state(size: Extent) -> None:
+    """Quantise the batch's state to uint8 over its range, and store the scale and zero point."""
     state, ends = pointer("state", FLOAT), [constant(0, FLOAT, size.lanes)] * 2
     for span in size.spans(1, ends):
         x = span.padded(state[span], 0)
-        ends[:] = minimum(ends[0], x), maximum(ends[1], x)
-    low, high = ends[0].folded(minimum), ends[1].folded(maximum)
-    scale = where(high.equals(low), 1, (high - low) / 255)
-    first = (low / scale).apply("roundeven")
+        ends[:] = at_most(ends[0], x), at_least(ends[1], x)
+    low, high = ends[0].folded(at_most), ends[1].folded(at_least)
+    pointer("scale", FLOAT)[0] = scale = where(high.equals(low), 1, (high - low) / 255)
+    pointer("zero", BYTE)[0] = zero = (-low / scale).apply("roundeven")
     for span in size.spans():
-        steps = clamp((state[span] / scale).apply("roundeven"), first, first + 255)
-        pointer("reset", FLOAT)[span] = steps * scale
+        pointer("a", BYTE)[span] = clamp((state[span] / scale).apply("roundeven") + zero, 0, 255)
 
 
 def _gru(op: GruLayer, cell: _Cell, biased: bool) -> Value:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-import msgspec
 import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node
-from trilane.workers.compute.native.kernels import product, recurrent, winograd
+from trilane.workers.compute.native.kernels import product, winograd
 from trilane.workers.compute.native.kernels.formula import PLAIN, Formula
 from trilane.workers.compute.native.kernels.product import HalfType, Tile
 from trilane.workers.compute.native.lowering.families import (
@@ -23,13 +22,11 @@ from trilane.workers.compute.native.lowering.families import (
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.layers import Layer, is_one_segment
 from trilane.workers.compute.native.steps.products import UNROLL, Matrices, Product
-from trilane.workers.compute.native.steps.recurrent import Recurrence
 from trilane.workers.compute.native.steps.winograd import WinogradLayer
 from trilane.workers.compute.native.target import Dot, Target
 from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.integers import IntegerConv
 from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
-from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, RnnLayer
 from trilane.workers.compute.passes.rewrite import operand
 from trilane.workers.compute.shapes import Dim
 
@@ -147,19 +144,19 @@ def segment_length(draft: StepDraft) -> int:
     return int(depth * (kernel[-1] if kernel and is_one_segment(dilation, draft.op.group) else 1))
 
 
-def _has_constant_weights(node: Node) -> bool:
+def has_constant_weights(node: Node) -> bool:
     weights = operand(node, 1).array
     return weights is not None and weights.size > 0
 
 
 def has_float_weights(node: Node) -> bool:
-    return _has_constant_weights(node) and is_constant(node.inputs[2]) and is_float(node)
+    return has_constant_weights(node) and is_constant(node.inputs[2]) and is_float(node)
 
 
 def has_byte_weights(node: Node) -> bool:
     _, weights, zero, weights_zero = (operand(node, position) for position in range(4))
     matrix = isinstance(node.op, IntegerConv) or (weights.rank == 2 and weights_zero.rank in (0, 1))
-    return matrix and _has_constant_weights(node) and not zero.rank and is_constant(weights_zero)
+    return matrix and has_constant_weights(node) and not zero.rank and is_constant(weights_zero)
 
 
 @lowers([Conv, Linear], has_float_weights, "columns")
@@ -257,26 +254,3 @@ def _matrices(draft: StepDraft) -> StepSpec:
     columns = draft.shape(1)[-1] if len(draft.shape(1)) > 1 else 1
     tile = choose_tile(draft.target, columns, draft.shape(0)[-1])
     return StepSpec(Matrices, {"product": tile_product(draft, tile, columns, draft.formula)})
-
-
-def _is_plain_recurrence(node: Node) -> bool:
-    projects = isinstance(node.op, LstmLayer) and node.inputs[-2]
-    return is_float(node) and _has_constant_weights(node) and not projects
-
-
-@lowers([RnnLayer, GruLayer, LstmLayer], _is_plain_recurrence)
-def _recurrence(draft: StepDraft) -> StepSpec:
-    op, weights, lengths = draft.op, draft.array(1), draft.inputs[2]
-    units = len(weights)
-    encoded = msgspec.msgpack.encode(msgspec.structs.replace(op, reverse=False))
-    chosen = tile_product(draft, choose_tile(draft.target, units, units), units, PLAIN)
-    matrices = weights.reshape(units, op.gates, units).swapaxes(0, 1)
-    draft.pack(1, ("gates", op.gates), lambda: pack_panels(matrices, chosen.width))
-    extent, extra = draft.extent("units", units), any(draft.inputs[3 + op.states :][:1])
-    advance = recurrent.advance(encoded, extent, lengths.dtype if lengths else None, extra)
-    fields = {"product": chosen, "advance": draft.number(advance)}
-    if isinstance(op, GruLayer) and not op.linear_before_reset:
-        fields["reset"] = draft.number(recurrent.reset(encoded, extent))
-    if isinstance(op, LstmLayer) and op.rounds_state:
-        fields["round_state"] = draft.number(recurrent.round_state(draft.extent("size", None)))
-    return StepSpec(Recurrence, fields)

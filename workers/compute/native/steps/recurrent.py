@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from trilane.runtime.system.shm import ALIGNMENT
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import FLOAT, Arguments, Native, register
 from trilane.workers.compute.native.steps.copies import copy
+from trilane.workers.compute.native.steps.layers import Packing
 from trilane.workers.compute.native.steps.products import Product
+from trilane.workers.compute.native.steps.strides import grid_offsets
 from trilane.workers.compute.native.table import TASK_CYCLES, Table
 from trilane.workers.compute.ops.layers.recurrent import check_lengths
 
 _CYCLES_PER_UNIT = 16
+_BYTE = np.dtype(np.uint8)
 
 
 @register
@@ -25,7 +29,6 @@ class Recurrence(Native, kw_only=True):
     advance: int
     reset: int | None = None
     """The kernel of a GRU's reset gate, if that comes before the candidate's product."""
-    round_state: int | None = None
 
     checks = True
 
@@ -36,9 +39,7 @@ class Recurrence(Native, kw_only=True):
         for state, first in zip(states, others, strict=False):
             copy(table, state, zero if first is None else first)
         extra = next(iter(others[op.states :]), None)
-        most = min(max(TASK_CYCLES // (_CYCLES_PER_UNIT * units + 1), 1), max(batch, 1))
-        if self.round_state is not None:  # The range is that of the whole batch.
-            most = max(batch, 1)
+        most = max(self._together(batch, units), 1)
         recalled = table.scratch(FLOAT, most, op.gates * units)
         reset = table.scratch(FLOAT, most, units)
         arguments = {"units": units, "times": times, "recalled": address_of(recalled)}
@@ -54,9 +55,14 @@ class Recurrence(Native, kw_only=True):
                 for name, tensor in (("x", x), ("y", out)):
                     start = 4 * (time * batch + item) * tensor.shape[2]
                     arguments[name] = address_of(tensor) + start
-                self._step(table, arguments | {"time": time, "batch": count}, weights)
+                self._step(table, arguments | {"time": time, "batch": count}, weights, others[-2:])
 
-    def _step(self, table: Table, arguments: Arguments, weights: Array) -> None:
+    def _together(self, batch: int, units: int) -> int:
+        """Choose how many sequences go through all their times together."""
+        return min(TASK_CYCLES // (_CYCLES_PER_UNIT * units + 1), batch)
+
+    def _step(self, table: Table, arguments: Arguments, weights: Array, last: list[Array]) -> None:
+        """Record one time step. ``last`` holds the layer's last two operands."""
         units, count, gates = arguments["units"], arguments["batch"], self.head.gates
         cycles = _CYCLES_PER_UNIT * units * count
 
@@ -73,11 +79,9 @@ class Recurrence(Native, kw_only=True):
             )
 
         early = gates - (self.reset is not None)
-        if self.round_state is not None:
-            table.call(self.round_state, units * count, **arguments, size=units * count)
         with table.shared(early * self.product.cycles(count, units, units)):
             for gate in table.loop(early):
-                recall("state" if self.round_state is None else "reset", gate)
+                recall("state", gate)
         if self.reset is not None:
             table.call(self.reset, cycles, **arguments)
             recall("reset", gates - 1)
@@ -85,3 +89,29 @@ class Recurrence(Native, kw_only=True):
 
     def explain(self, out: Array, *arrays: Any) -> None:
         check_lengths(arrays[self.head.states + 2], len(out))
+
+
+@register
+class QuantisedRecurrence(Recurrence, kw_only=True):
+    """The step of ``QuantisedLstmLayer``. Its weights are packed as those of an integer layer."""
+
+    quantise: int
+    packing: Packing
+
+    def _together(self, batch: int, units: int) -> int:
+        return batch  # They share the range of their state.
+
+    def _step(self, table: Table, arguments: Arguments, weights: Array, last: list[Array]) -> None:
+        units, count = arguments["units"], arguments["batch"]
+        sizes = count * units, 1, 4, count * self.packing.stride(units) + ALIGNMENT, 4 * count + 4
+        stored, zero, scale, packed, terms = (address_of(table.scratch(_BYTE, n)) for n in sizes)
+        block = {"a": stored, "zero": zero, "scale": scale, "scales": address_of(last[0])}
+        table.call(self.quantise, count * units, **arguments, **block, size=count * units)
+        block.update(rows=count, depth=units, segments=1, origin=0, out_step=4 * units)
+        block.update(out=arguments["recalled"], segment_offsets=table.hold(grid_offsets((), ())))
+        block["offsets"] = table.hold(grid_offsets((count,), (units,)))
+        block = self.packing.record(table, packed, terms, block)
+        self.product.multiply_block(
+            table, address_of(weights), weights.strides[1], 4 * units, **block
+        )
+        table.call(self.advance, _CYCLES_PER_UNIT * units * count, **arguments)

@@ -13,7 +13,15 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.arithmetic.activations import Activation
 from trilane.workers.compute.ops.arithmetic.quantisation import RoundToBytes
-from trilane.workers.compute.ops.base import INDICES, WIDE_FLOATS, Operand, Operator, register
+from trilane.workers.compute.ops.base import (
+    BYTES,
+    INDICES,
+    SINGLE,
+    WIDE_FLOATS,
+    Operand,
+    Operator,
+    register,
+)
 from trilane.workers.compute.shapes import Dim, OperandError, Shape, TensorMeta, check_same
 from trilane.workers.compute.workspace import DType, Workspace
 
@@ -156,8 +164,6 @@ class LstmLayer(Recurrent, kw_only=True):
     cell_activation: Activation | None
     cell_clip: float | None = None
     projection_clip: float | None = None
-    rounds_state: bool = False
-    """Whether the batch's state is quantised to 8 bits over its range, for its product."""
     input_forget: bool = False
     """Whether the forget gate is 1 less the input gate."""
 
@@ -176,9 +182,6 @@ class LstmLayer(Recurrent, kw_only=True):
 
     def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
         state, cell, peepholes, projection, bias = others
-        if self.rounds_state:
-            state, exact = np.empty_like(state), state
-            RoundToBytes(0, symmetric=False).run(work, state, exact)
         terms = (x + state @ weights).reshape(len(x), 4, -1)
         if peepholes is not None:
             terms[:, 0:3:2] += peepholes[0:3:2] * cell[:, None]
@@ -192,3 +195,36 @@ class LstmLayer(Recurrent, kw_only=True):
         if projection is not None:
             state = _limit(state @ projection + (0 if bias is None else bias), self.projection_clip)
         return [state, cell]
+
+
+@register
+class QuantisedLstmLayer(LstmLayer, kw_only=True):
+    """An LSTM whose recurrent weights are bytes, with a scale and a zero point for each column.
+
+    For their product, the batch's state is quantised to 8 bits over its range at each time.
+    """
+
+    operands = (
+        Operand("x"),
+        Operand("recurrent weights", BYTES),
+        *LstmLayer.operands[2:-2],
+        Operand("list of scales"),
+        Operand("list of zero points", BYTES),
+    )
+    types = SINGLE
+
+    def other_shapes(self, units: Dim, outputs: Dim) -> list[Shape]:
+        return [(3, units), *[(units * self.gates,)] * 2]
+
+    def projects(self, *others: TensorMeta | None) -> bool:
+        return False
+
+    def run(self, work: Workspace, out: Array, *arrays: Any) -> None:
+        state, cell, x, weights, *others, scales, zeros = arrays
+        real = (weights.astype(np.float32) - zeros) * scales
+        super().run(work, out, state, cell, x, real, *others, None, None)
+
+    def step(self, work: Workspace, x: Array, weights: Array, *others: Any) -> list[Array]:
+        rounded = np.empty_like(others[0])
+        RoundToBytes(0, symmetric=False).run(work, rounded, others[0])
+        return super().step(work, x, weights, rounded, *others[1:])

@@ -3,11 +3,17 @@
 import numpy as np
 
 from tests.workers.compute.native.cases.base import case
+from tests.workers.compute.native.cases.products import draw_byte_weights
 from tests.workers.compute.native.support.drawing import EPSILON
 from trilane.workers.compute.ir.graph import make_node
 from trilane.workers.compute.ops.arithmetic import activations
 from trilane.workers.compute.ops.arithmetic.activations import HardSigmoid, Sigmoid, Tanh
-from trilane.workers.compute.ops.layers.recurrent import GruLayer, LstmLayer, RnnLayer
+from trilane.workers.compute.ops.layers.recurrent import (
+    GruLayer,
+    LstmLayer,
+    QuantisedLstmLayer,
+    RnnLayer,
+)
 
 _GATES = Sigmoid(), Sigmoid(), HardSigmoid(0.25, 0.5)
 _ACTIVATIONS = (
@@ -76,12 +82,15 @@ def lstm(draw):
     )
 
 
-@case("Recurrence", 2)
-def lstm_that_rounds_its_state(draw):
+@case("QuantisedRecurrence", 2, multiplies_bytes=True)
+def quantised_lstm(draw):
     """It takes one step, since a rounding that went the other way would change the next."""
-    op = LstmLayer(gate=Sigmoid(), activation=Tanh(), cell_activation=Tanh(), rounds_state=True)
-    (batch,), units = draw.dims(1, 1, 11), draw.width(4)
-    weights = draw.constant((), data=draw.noise((units, 4 * units), 0.5 / units**0.5))
+    op = QuantisedLstmLayer(gate=Sigmoid(), activation=Tanh(), cell_activation=Tanh())
+    (batch,), units, dtype = draw.dims(1, 1, 11), draw.width(4), draw.choice(["int8", "uint8"])
+    weights = draw_byte_weights(draw, (units, 4 * units), dtype)
+    scales = draw.operand([4 * units], data=draw.noise([4 * units], 0.003 / units**0.5))
+    zeros = np.resize(draw.data([draw.choice([1, 4 * units])], dtype), 4 * units)
     state = draw.operand((batch, units), data=draw.noise((batch, units), draw.choice([0, 1, 1])))
-    y = draw.emit(op, draw.input((1, batch, 4 * units)), weights, None, state)
+    x, parameters = draw.input((1, batch, 4 * units)), (scales, draw.constant((), data=zeros))
+    y = draw.emit(op, x, weights, None, state, None, None, *parameters)
     draw.expect(y, _ROUNDINGS * EPSILON)

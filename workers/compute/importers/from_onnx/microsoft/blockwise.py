@@ -140,10 +140,11 @@ def _multiply_by_codes(node: SourceNode) -> Value:
 def _gather_blocks(node: SourceNode) -> Value:
     """An index that is out of range gives zeros."""
     how, table, indices, scales = node.options(_Table), *map(node.input, range(3))
-    if table.shape is None or not is_static(shape := table.shape):
+    zeros, shape = node.optional_input(3), table.meta.shape
+    if not is_static(shape) or not all(is_static(x.meta.shape) for x in (scales, zeros) if x):
         raise NotSupportedError("a table of dynamic shape")
     axis, along = (resolve_axis(each, len(shape)) for each in (how.gather_axis, how.quantize_axis))
-    bits, zeros = how.bits if bits_in(table.dtype) == 8 else 8, node.optional_input(3)
+    bits = how.bits if bits_in(table.dtype) == 8 else 8
     if bits < 8 and axis in (along, len(shape) - 1):
         raise OperandError("cannot gather along an axis that is packed or cut into blocks")
     full = (*shape[:-1], shape[-1] * 8 // bits)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
+from msgspec.structs import asdict
 
 from trilane.workers.compute.importers.from_onnx.microsoft.attention import attend_to_self
 from trilane.workers.compute.importers.from_onnx.microsoft.normalisation import embed_and_normalise
@@ -21,7 +22,9 @@ from trilane.workers.compute.ops.arithmetic.quantisation import (
     DynamicQuantizeLinear,
 )
 from trilane.workers.compute.ops.layers.matmul import MatMul
+from trilane.workers.compute.ops.layers.recurrent import QuantisedLstmLayer, Recurrent
 from trilane.workers.compute.ops.structure.indexing import Gather
+from trilane.workers.compute.ops.structure.movement import Expand, Shape
 
 _Quantised = Sequence[Value | None]
 """Bytes, their scale and their zero point, which may be left out."""
@@ -92,4 +95,15 @@ def _lstm(node: SourceNode) -> Sequence[Value]:
     x = node.emit(DequantizeLinear(), *node.emit_all(DynamicQuantizeLinear(), [node.input(0)]))
     weights = (node.transpose(node.input(position), 0, 2, 1) for position in (1, 2))
     plain = standard_node(node, "LSTM", [x, *weights, *node.inputs[3:8]])
-    return recur(plain, matrix, rounds_state=True)
+    return recur(plain, matrix, _quantised_layer)
+
+
+def _quantised_layer(
+    node: SourceNode, op: Recurrent, operands: list[Value | None]
+) -> Sequence[Value]:
+    x, real, *others = operands
+    assert real and real.node
+    stored, *parameters = real.node.inputs
+    columns = node.emit(Shape(1), stored)
+    parameters = [node.emit(Expand(), parameter, columns) for parameter in parameters]
+    return node.emit_all(QuantisedLstmLayer(**asdict(op)), [x, stored, *others, *parameters])
