@@ -169,6 +169,12 @@ def check_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:
         raise OperandError(f"needs a {name} that broadcasts to {target}, got shape {shape}")
 
 
+def check_range(indices: Array, size: int, *, from_end: bool = True) -> None:
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not (-size if from_end else 0) <= index < size:
+            raise OperandError(f"got index {index}, out of range for {size} entries")
+
+
 def resolve_axis(axis: int, rank: int) -> int:
     """Check an axis, and turn one that counts from the end into one that counts from 0."""
     if not -rank <= axis < rank:

@@ -279,13 +279,14 @@ def test_a_dynamically_quantised_lstm(dtype, direction, gates, batch):
     b, ways = Builder(), 1 + (direction == "bidirectional")
     parameters = scales(ways, *gates) / 4, np.full((ways, *gates), 128 * (dtype == np.uint8), dtype)
     results = b.DynamicQuantizeLSTM(
-        b.input("x", (None, batch, 12)),
-        *(weights(dtype, ways, rows, 36) for rows in (12, 9)),
-        *(noise(ways, 72), "", noise(ways, batch, 9), "", ""),
+        b.input("x", (None, batch, 16)),
+        *(weights(dtype, ways, rows, 36) for rows in (16, 9)),
+        *(noise(ways, 72), "", b.input("state", (ways, batch, 9)), "", ""),
         *parameters * 2,
         **{"hidden_size": 9, "direction": direction, "outputs": 3, **MICROSOFT},
     )
-    check_native(b, results, noise(6, batch, 12))
+    core = check_native(b, results, noise(6, batch, 16), noise(ways, batch, 9))
+    assert "IntegerMatMul" in core.operators()
 
 
 @pytest.mark.parametrize(("dtype", "columns", "causal"), [(np.int8, (), 0), (np.uint8, (48,), 1)])

@@ -124,12 +124,13 @@ def _through_integers(node: SourceNode, x: Value, weights: Value, filters: int) 
 
 
 def _is_constant(stored: Value) -> bool:
-    """Whether bytes are constant, or are quantised from constants within the graph.
+    """Whether bytes are constant, or are quantised or picked from constants within the graph.
 
-    An export after quantisation-aware training has its weights in the second form.
+    An export after quantisation-aware training quantises its weights, and a recurrent layer picks
+    those of one direction.
     """
-    quantised = stored.node and isinstance(stored.node.op, QuantizeLinear)
-    sources = stored.node.inputs if stored.node and quantised else [stored]
+    derived = stored.node and isinstance(stored.node.op, QuantizeLinear | Gather)
+    sources = stored.node.inputs if stored.node and derived else [stored]
     return all(value.array is not None for value in sources if value)
 
 

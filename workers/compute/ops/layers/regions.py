@@ -12,8 +12,14 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import MAX_WINDOW
 from trilane.workers.compute.ops.base import INDICES, WIDE_FLOATS, Operand, Operator, register
 from trilane.workers.compute.ops.layers.windows import WindowSize
-from trilane.workers.compute.ops.structure.indexing import check_range
-from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta, check_same, differ
+from trilane.workers.compute.shapes import (
+    OperandError,
+    Shape,
+    TensorMeta,
+    check_range,
+    check_same,
+    differ,
+)
 from trilane.workers.compute.workspace import Workspace
 
 
@@ -75,7 +81,7 @@ class RoiAlign(Operator):
         return corners[:, :2], (sizes if self.centred else np.maximum(sizes, 1)) / counts
 
     def _pool_rows(self, work: Workspace, x: Array, start: Array, size: Array, bins: int) -> Array:
-        samples = self.sampling_ratio or math.ceil(max(size, 0))
+        samples = self.sampling_ratio or math.ceil(max(float(size), 0))
         total = np.zeros((bins, *x.shape[1:]), x.dtype)
         if self.mode == "max" and samples:
             total -= np.inf

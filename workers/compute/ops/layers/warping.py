@@ -30,9 +30,9 @@ _CUBIC = -0.75
 
 
 class Tap(NamedTuple):
-    """One neighbour of each point along one axis. Its index is only valid where it is inside."""
+    """One neighbour of each point along one axis. Its place is only valid where it is inside."""
 
-    index: Array
+    place: Array
     weight: Array
     inside: Array
 

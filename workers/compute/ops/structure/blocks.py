@@ -85,6 +85,7 @@ class Col2Im(Windowed):
         axes = self.axes(planes.shape, block)
         windows = x.reshape(len(planes), *block, *(axis.outputs for axis in axes))
         planes.fill(0)
+        by_tap = np.moveaxis(windows, 0, len(axes))
         for tap, places, pixels in taps_of(axes, planes.shape):
             work.checkpoint()
-            planes[pixels] += windows[:, *tap][places]
+            planes[pixels] += by_tap[tap][places]

@@ -15,12 +15,6 @@ from trilane.workers.compute.shapes import OperandError, Shape, TensorMeta
 from trilane.workers.compute.workspace import DType, Workspace
 
 
-def check_range(indices: Array, size: int, *, from_end: bool = True) -> None:
-    for index in (indices.min(), indices.max()) if indices.size else ():
-        if not (-size if from_end else 0) <= index < size:
-            raise OperandError(f"got index {index}, out of range for {size} entries")
-
-
 @register
 class Gather(Operator):
     axis: int = 0
@@ -36,7 +30,7 @@ class Gather(Operator):
 
     def check(self, x: Array, indices: Array) -> None:
         """Raise if an index is out of range. The native step calls it to explain a failure."""
-        check_range(indices, x.shape[self.axis], from_end=self.from_end)
+        shapes.check_range(indices, x.shape[self.axis], from_end=self.from_end)
 
     def run(self, work: Workspace, out: Array, x: Array, indices: Array) -> None:
         self.check(x, indices)
@@ -103,7 +97,7 @@ def _from_start(indices: Array, size: int) -> Array:
     """Check indices, and turn those that count from the end into ones that count from 0."""
     places = indices.astype(np.intp, copy=False)
     if places.size and places.view(np.uintp).max() >= size:  # As unsigned, negatives are huge.
-        check_range(places, size)
+        shapes.check_range(places, size)
         return places + (places < 0) * size
     return places
 
