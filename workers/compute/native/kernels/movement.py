@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
 
@@ -74,7 +75,7 @@ def map_bytes() -> None:
     size = argument("size")
     for first in loop(0, size & -8, 8):
         entries = [table[(x + first)[i].to(INDEX)].to(INDEX) << 8 * i for i in range(8)]
-        (out + first).of(INDEX)[0] = reduce(Value.__or__, entries)
+        (out + first).of(INDEX)[0] = reduce(operator.or_, entries)
     for place in loop(size & -8, size):
         out[place] = table[x[place].to(INDEX)]
 

@@ -24,8 +24,7 @@ def _steps(panels: Array, width: int) -> Array:
 def saturating_steps(panels: Array, width: int) -> Array:
     """Tell for each step of each panel whether it has a pair of weights that could saturate."""
     steps = _steps(panels, width)
-    found: Array = (abs(steps[..., ::2].astype(np.int16) + steps[..., 1::2]) > 128).any(-1)
-    return found
+    return np.asarray((abs(steps[..., ::2].astype(np.int16) + steps[..., 1::2]) > 128).any(-1))
 
 
 def with_remainders(panels: Array, width: int, saturating: Array) -> Array:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal
 
+import numpy as np
+
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ops.base import Copying, CopyPairs, Operand, register, sizes
 from trilane.workers.compute.ops.layers.windows import Windowed, WindowSize, taps_of
