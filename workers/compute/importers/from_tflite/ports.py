@@ -35,7 +35,7 @@ def ports_of(file: File) -> tuple[list[Port], list[Port]]:
 
 def _named(main: Subgraph, indices: list[int], aliases: list[tuple[str, int]]) -> list[Port]:
     """Name tensors, adding primes to a name that is taken."""
-    ports, others = dict[str, Port](), defaultdict(list)
+    ports, others = dict[str, Port](), defaultdict[int, list[str]](list)
     for alias, index in aliases:
         others[index] += [alias] if alias and alias.isprintable() else []
     for index in indices:

@@ -60,7 +60,7 @@ class Weights:
             bits, kind = _PACKED[tensor.type]
             self._spend(len(data) * 8 // bits)
             # The first element is in a byte's lowest bits. Shifting it down extends its sign.
-            shifts = np.arange(8 - bits, -1, -bits, kind)
+            shifts = np.arange(8 - bits, -1, -bits).astype(kind)
             values = ((data.view(kind)[:, None] << shifts) >> (8 - bits)).reshape(-1)
             values = values[:count] if len(values) < count + 8 // bits else values
         elif len(data) % (dtype := _COMPLEX.get(tensor.type) or dtype_of(tensor)).itemsize:
@@ -74,7 +74,7 @@ class Weights:
             raise OperandError(
                 f"reads {len(data)} bytes, which do not make {tensor.type} {tensor.shape}"
             )
-        return values.reshape(tensor.shape)
+        return np.reshape(values, tensor.shape)
 
 
 def _densified(values: Array, shape: list[int], sparsity: Sparsity) -> Array:

@@ -22,7 +22,7 @@ from tests.workers.compute.importers.from_tflite.cases import (
 from tests.workers.compute.importers.from_tflite.cases.base import FIELDS, ROW, X
 from tests.workers.compute.importers.from_tflite.cases.recurrent import STEPWISE
 from tests.workers.compute.importers.from_tflite.comparing import refusal
-from tests.workers.compute.models import Core, assert_close, noise, run_unoptimised
+from tests.workers.compute.models import Core, assert_close, integers, noise, run_unoptimised
 from trilane.workers.compute.importers.from_tflite.model import supported_operators
 
 CASES = [
@@ -53,6 +53,16 @@ def test_a_single_step_takes_and_returns_its_state(name, operands, to, options, 
     for step in range(5):
         y, *states = core.run(x + step / 3, *states)
         assert_close([y], theirs.run(x + step / 3, fresh=step == 0), 1e-5)
+
+
+def test_a_single_step_of_the_integer_lstm():
+    model, _ = one_operator("LSTM", *recurrent.integer_lstm(steps=[2], norms=True), "LSTM")
+    core, theirs = Core(pack(model)), LiteRT(pack(model))
+    states = [np.zeros(spec.shape, spec.dtype) for spec in core.signature.inputs[1:]]
+    for step in range(5):
+        y, *states = core.run(x := integers(np.int8, 2, 4, seed=step), *states)
+        (expected,) = theirs.run(x, fresh=step == 0)
+        assert abs(y.astype(int) - expected).max() <= 1 < expected.std()
 
 
 @pytest.mark.parametrize(("name", "scale"), [("ADD", 0.1), ("SUB", 0.1), ("MUL", 0.037)])
