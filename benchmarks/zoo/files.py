@@ -35,9 +35,18 @@ def _files() -> Iterator[File]:
         if export.short_name == "smollm_token":
             yield File("smollm_decoding", "SmolLM2, a growing cache", read, _decoding)
     yield File("piper", "piper, 24 phonemes", speech.piper, partial(_repeat, speech.piper_inputs))
-    yield File("piper_lengths", "piper, new lengths", speech.piper, _sentences)
+    yield File(
+        "piper_lengths",
+        "piper, new lengths",
+        speech.piper,
+        partial(_sentences, speech.piper_inputs),
+    )
     voice = partial(_repeat, speech.kokoro_inputs)
-    yield File("kokoro", "Kokoro, 12 phonemes", speech.kokoro, voice)
+    sentences = partial(_sentences, speech.kokoro_inputs)
+    for short_name, name in (("kokoro", "Kokoro"), ("kokoro_int8", "Kokoro int8")):
+        read = partial(speech.kokoro, quantised=short_name.endswith("int8"))
+        yield File(short_name, f"{name}, 12 phonemes", read, voice)
+        yield File(f"{short_name}_lengths", f"{name}, new lengths", read, sentences)
     for stem, name in _SHARED.items():
         if (path := real_models.SHARED_DATA / f"more_models/{stem}.tflite").exists():
             yield File(stem, name, path.read_bytes)
@@ -55,5 +64,5 @@ def _decoding() -> Iterator[Inputs]:
     return (continuation(1, past) for past in itertools.count(64))
 
 
-def _sentences() -> Iterator[Inputs]:
-    return map(speech.piper_inputs, itertools.count(10))
+def _sentences(inputs: Callable[[int], Inputs]) -> Iterator[Inputs]:
+    return map(inputs, itertools.count(10))

@@ -77,7 +77,7 @@ def _waves(points: int, real: type[Any]) -> Array:
     two needs no chirp, and gets the exact matrix.
     """
     if points.bit_count() == 1:
-        return np.fft.fft(np.eye(points))
+        return np.asarray(np.fft.fft(np.eye(points)))
 
     def turned(angles: Array) -> Array:
         return np.exp(-1j * angles.astype(float)).astype(np.promote_types(real, np.complex64))
@@ -86,14 +86,14 @@ def _waves(points: int, real: type[Any]) -> Array:
         if (size := x.shape[-1]) == 1:
             return x
         even, odd = (np.tile(halving(x[..., first::2]), 2) for first in (0, 1))
-        return even + odd * turned(np.arange(size, dtype=real) * real(2 * np.pi / size))
+        return np.asarray(even + odd * turned(np.arange(size, dtype=real) * real(2 * np.pi / size)))
 
     size, times = 1 << (2 * points).bit_length(), np.arange(points, dtype=real)
     chirp, bins = turned(real(np.pi) * times * times / points), np.arange(points)
     echo = np.zeros(size, complex)
     echo[bins] = echo[-bins] = chirp.conj()
     spectra = halving(np.eye(points, size, dtype=complex) * chirp[:, None]) * halving(echo)
-    return halving(spectra)[:, -bins] * chirp / size
+    return np.asarray(halving(spectra)[:, -bins] * chirp / size)
 
 
 @translates("MelWeightMatrix")
