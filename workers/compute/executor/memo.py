@@ -18,6 +18,9 @@ from trilane.workers.compute.limits import MAX_PRECOMPUTED_ELEMENTS, MAX_RANK
 from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.shapes import TensorMeta
 
+REMEMBERED_PER_CHECKPOINT = 32
+"""Reusing a step takes little longer than a checkpoint, so this many steps share one."""
+
 Role: TypeAlias = Literal["precomputed", "view", "empty", "run"]
 Templates: TypeAlias = dict[bool, Template | None]
 """A native step's templates, by whether their table has phases."""

@@ -12,7 +12,14 @@ import numpy as np
 
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.executor.memo import Memo, Outcome, Role, Templates, facts_of
+from trilane.workers.compute.executor.memo import (
+    REMEMBERED_PER_CHECKPOINT,
+    Memo,
+    Outcome,
+    Role,
+    Templates,
+    facts_of,
+)
 from trilane.workers.compute.executor.schedule import Action, BoundStep, Schedule, StepError
 from trilane.workers.compute.executor.stages import Stage
 from trilane.workers.compute.ir.program import Program, Step
@@ -70,8 +77,9 @@ class Plan:
             self._tensors[slot] = tensor = TensorMeta(slots[slot].shape, data)
             self._owners[slot], facts[slot] = slot, facts_of(tensor)
             self._sizes[slot] = aligned(slots[slot].size * program.dtypes[slot].itemsize)
-        for listed, kind in zip(stage.steps, kinds, strict=True):
-            work.checkpoint()
+        for index, (listed, kind) in enumerate(zip(stage.steps, kinds, strict=True)):
+            if not index % REMEMBERED_PER_CHECKPOINT:
+                work.checkpoint()
             try:
                 step = self._follow(listed) if isinstance(listed.op, Route) else listed
                 if not step or not all(map(facts.__contains__, step.inputs)):
@@ -80,6 +88,7 @@ class Plan:
                 if outcome := memo.outcomes.get(key):
                     memo.outcomes.move_to_end(key)
                 else:
+                    work.checkpoint()
                     memo.remember(key, outcome := self._work_out(step, work))
             except OperandError as error:
                 raise StepError(listed, error) from None

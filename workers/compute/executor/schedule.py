@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.executor import templates
-from trilane.workers.compute.executor.memo import Templates
+from trilane.workers.compute.executor.memo import REMEMBERED_PER_CHECKPOINT, Templates
 from trilane.workers.compute.ir.program import Step
 from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.table import Library, Table
@@ -67,13 +67,15 @@ class Schedule:
         self._starts = [0]
         self._fallible: list[tuple[int, BoundStep]] = []
         """The steps whose kernels check their operands, each with where its records end."""
-        for bound, known in zip(self.steps, self._known, strict=True):
-            if self.table and isinstance(op := bound.step.op, Native):
+        for index, (bound, known) in enumerate(zip(self.steps, self._known, strict=True)):
+            if not index % REMEMBERED_PER_CHECKPOINT:
                 self._work.checkpoint()
+            if self.table and isinstance(op := bound.step.op, Native):
                 self.table.start_step(bound.arrays)
                 if template := known.get(shares):
                     template.replay(self.table, bound.arrays)
                 else:
+                    self._work.checkpoint()
                     known[shares] = templates.record(self.table, op, bound.arrays)
                 if op.checks:
                     self._fallible.append((len(self.table.words), bound))
