@@ -1,7 +1,7 @@
 """Runs a compiled ``Program`` in a worker.
 
 ``runner`` is the entry point. ``stages`` cuts the program where a shape depends on computed data,
-``plan`` lays a stage out in memory for given input shapes, and ``schedule`` turns a plan's steps
-into the calls of a run. This package may import ``ir``, ``ops`` and the parts of ``native`` that
-run code, but none that generate it.
+``plan`` and ``placement`` lay a stage out in memory for given input shapes, and ``schedule`` turns
+a plan's steps into the calls of a run. This package may import ``ir``, ``ops`` and the parts of
+``native`` that run code, but none that generate it.
 """

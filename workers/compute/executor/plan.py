@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import bisect
+import copy
 import math
 import mmap
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from trilane.workers.compute.executor.memo import (
     Templates,
     facts_of,
 )
+from trilane.workers.compute.executor.placement import place
 from trilane.workers.compute.executor.schedule import Action, BoundStep, Schedule, StepError
 from trilane.workers.compute.executor.stages import Stage
 from trilane.workers.compute.ir.program import Program, Step
@@ -52,7 +53,8 @@ class Plan:
     """The shapes of a stage's tensors, and their offsets in the arena.
 
     Making a plan runs the shape rules and the model's arithmetic on shapes, and touches no arena.
-    The slots of a branch that is not taken get no tensor.
+    The slots of a branch that is not taken get no tensor. If the inputs are seen to grow, as a
+    language model's cache does, ``grows`` leaves each tensor room to be a quarter larger.
     """
 
     def __init__(
@@ -62,63 +64,109 @@ class Plan:
         slots: Mapping[int, Array],
         work: Workspace,
         memo: Memo,
+        *,
+        grows: bool = False,
     ) -> None:
-        self._program, self._stage = program, stage
+        self._program, self._stage, self._work, self._memo = program, stage, work, memo
         kinds, constants, facts = memo.digest(stage)
-        self._tensors, facts = constants.copy(), facts.copy()
+        self._tensors, self._facts = constants.copy(), facts.copy()
         self._owners: dict[int, int] = {}
         """For each slot in the arena, the slot that owns its bytes: itself, unless it is a view."""
         self._sizes: dict[int, int] = {}
         self._steps: list[tuple[Step, Templates]] = []
+        self._roles: list[tuple[Step, int, Role, int]] = []
+        """Each step as the stage has it, its kind, its role, and its place among those that run."""
         self._precomputed_bytes = 0
-        self._inputs = [slot for slot in stage.inputs if slot in slots]
-        for slot in self._inputs:
-            data = slots[slot].copy() if slot in stage.deciding else None
-            self._tensors[slot] = tensor = TensorMeta(slots[slot].shape, data)
-            self._owners[slot], facts[slot] = slot, facts_of(tensor)
-            self._sizes[slot] = aligned(slots[slot].size * program.dtypes[slot].itemsize)
+        self._take(slots)
         for index, (listed, kind) in enumerate(zip(stage.steps, kinds, strict=True)):
             if not index % REMEMBERED_PER_CHECKPOINT:
                 work.checkpoint()
-            try:
-                step = self._follow(listed) if isinstance(listed.op, Route) else listed
-                if not step or not all(map(facts.__contains__, step.inputs)):
-                    continue  # It is in a branch that is not taken.
-                key = kind, *map(facts.__getitem__, step.inputs)
-                if outcome := memo.outcomes.get(key):
-                    memo.outcomes.move_to_end(key)
-                else:
-                    work.checkpoint()
-                    memo.remember(key, outcome := self._work_out(step, work))
-            except OperandError as error:
-                raise StepError(listed, error) from None
-            self._add(step, outcome, facts)
-        self._offsets, self.size = self._place()
+            self._roles.append((listed, kind, self._add(listed, kind), len(self._steps) - 1))
+        steps = [step for step, _ in self._steps]
+        self.has_room = grows and not any(isinstance(step.op, Route) for step in stage.steps)
+        """Whether its tensors can grow in their places, so that it can be revised."""
+        if self.has_room:
+            sizes = {slot: _with_room(size) for slot, size in self._sizes.items()}
+            self._offsets, self.size = place(stage, steps, self._owners, sizes)
+            self.has_room = self.size <= KEPT_BYTES
+        if not self.has_room:
+            self._offsets, self.size = place(stage, steps, self._owners, self._sizes)
 
     def bind(
-        self, memory: mmap.mmap, library: Library | None, work: Workspace, *, is_long: bool
+        self, memory: mmap.mmap, library: Library | None, *, is_long: bool
     ) -> tuple[BoundPlan, Schedule]:
         """Lay the plan over ``memory``, and record the calls of its steps."""
-        dtypes, tensors, offsets = self._program.dtypes, self._tensors, self._offsets
-        known = {slot: x.data for slot, x in tensors.items() if x.data is not None}
-        arrays = known | {
-            slot: np.ndarray(tensors[slot].shape, dtypes[slot], memory, offsets[owner])  # type: ignore[arg-type]
-            for slot, owner in self._owners.items()
-        }
-        # Scheduling reads the inputs that decide shapes before they are in the arena: use copies.
-        operands: dict[int | None, Array] = {**arrays, **known}  # type: ignore[dict-item]
-        steps = [
-            BoundStep(step, tuple(map(operands.get, step.outputs + step.inputs)))
-            for step, _ in self._steps
-        ]
-        inputs = [(slot, arrays[slot]) for slot in self._inputs]
-        outputs = [slot for slot in self._stage.outputs if slot in arrays]
+        self._memory, self._arrays, self._operands = memory, dict[int, Array](), dict[Any, Array]()
+        self._lay_out(self._tensors)
+        steps = [self._bound(step) for step, _ in self._steps]
         known_calls = [templates for _, templates in self._steps]
-        schedule = Schedule(steps, library, work, known_calls, is_long=is_long)
-        results = [arrays[slot] for slot in outputs]
+        self._schedule = Schedule(steps, library, self._work, known_calls, is_long=is_long)
+        return self._finish(self._schedule), self._schedule
+
+    def revise(self, slots: Mapping[int, Array]) -> BoundPlan | None:
+        """Derive the plan for larger inputs from this one, which has room and has been bound.
+
+        Only the steps whose operands differ are planned again. That fails, with ``None``, if a
+        step gets another role, or if a tensor shrinks or outgrows its place.
+        """
+        return copy.copy(self)._grow(slots)  # noqa: SLF001
+
+    def _grow(self, slots: Mapping[int, Array]) -> BoundPlan | None:
+        """Revise a shallow copy of a plan, leaving what it shares with the original as it is."""
+        inputs, facts, sizes = self._inputs, self._facts, self._sizes
+        self._facts, self._sizes = facts.copy(), sizes.copy()
+        self._tensors, self._owners = self._tensors.copy(), self._owners.copy()
+        self._steps, self._precomputed_bytes, positions = [], 0, []
+        self._take(slots)
+        if self._inputs != inputs:
+            return None
+        changed = {slot for slot in inputs if self._facts[slot] != facts[slot]}
+        for step, kind, role, position in self._roles:
+            if not changed.isdisjoint(step.inputs):
+                if self._add(step, kind) != role:
+                    return None
+                changed.update(slot for slot in step.outputs if self._facts[slot] != facts[slot])
+                positions += [position] * (role == "run")
+        placed = changed & self._owners.keys()
+        if not all(sizes[slot] <= self._sizes[slot] <= _with_room(sizes[slot]) for slot in placed):
+            return None
+        self._arrays, self._operands = self._arrays.copy(), self._operands.copy()
+        self._lay_out(changed)
+        steps = ((self._bound(step), templates) for step, templates in self._steps)
+        return self._finish(self._schedule.revised(dict(zip(positions, steps, strict=True))))
+
+    def _take(self, slots: Mapping[int, Array]) -> None:
+        """Note what is known of the stage's inputs."""
+        self._inputs = [slot for slot in self._stage.inputs if slot in slots]
+        for slot in self._inputs:
+            data = slots[slot].copy() if slot in self._stage.deciding else None
+            self._tensors[slot] = tensor = TensorMeta(slots[slot].shape, data)
+            self._owners[slot], self._facts[slot] = slot, facts_of(tensor)
+            self._sizes[slot] = aligned(slots[slot].size * self._program.dtypes[slot].itemsize)
+
+    def _lay_out(self, slots: Iterable[int]) -> None:
+        """Make the arrays of these slots."""
+        dtypes, owners = self._program.dtypes, self._owners
+        for slot in slots:
+            tensor = self._tensors[slot]
+            array: Any = tensor.data
+            if slot in owners:
+                offset = self._offsets[owners[slot]]
+                array = np.ndarray(tensor.shape, dtypes[slot], self._memory, offset)  # type: ignore[arg-type]
+            self._arrays[slot] = array
+            # Scheduling reads an input that decides a shape before it is in the arena: use a copy.
+            self._operands[slot] = array if tensor.data is None else tensor.data
+
+    def _bound(self, step: Step) -> BoundStep:
+        return BoundStep(step, tuple(map(self._operands.get, step.outputs + step.inputs)))
+
+    def _finish(self, schedule: Schedule) -> BoundPlan:
+        inputs = [(slot, self._arrays[slot]) for slot in self._inputs]
+        outputs = [slot for slot in self._stage.outputs if slot in self._arrays]
+        results = [self._arrays[slot] for slot in outputs]
         scratch = schedule.table.scratch_bytes if schedule.table else 0
         sizes = self.size, scratch, schedule.wish
-        return BoundPlan(inputs, schedule.actions, results, outputs, *sizes), schedule
+        return BoundPlan(inputs, schedule.actions, results, outputs, *sizes)
 
     def _bytes(self, slot: int, shape: Shape) -> int:
         return aligned(
@@ -167,7 +215,21 @@ class Plan:
         known = step.op.foldable and all(x.data is not None for x in operands if x)
         return known and all(map(is_small, shapes))
 
-    def _add(self, step: Step, outcome: Outcome, facts: dict[int | None, Hashable]) -> None:
+    def _add(self, listed: Step, kind: int) -> Role:
+        """Plan a step, as the memo has it if it can. One in a branch that is not taken is empty."""
+        facts, memo = self._facts, self._memo
+        try:
+            step = self._follow(listed) if isinstance(listed.op, Route) else listed
+            if not step or not all(map(facts.__contains__, step.inputs)):
+                return "empty"
+            key = kind, *map(facts.__getitem__, step.inputs)
+            if outcome := memo.outcomes.get(key):
+                memo.outcomes.move_to_end(key)
+            else:
+                self._work.checkpoint()
+                memo.remember(key, outcome := self._work_out(step, self._work))
+        except OperandError as error:
+            raise StepError(listed, error) from None
         role, results, templates = outcome
         for slot, result in zip(step.outputs, results, strict=True):
             self._tensors[slot], facts[slot], self._sizes[slot] = result
@@ -175,60 +237,8 @@ class Plan:
                 self._owners[slot] = self._owners[step.inputs[0]] if role == "view" else slot  # type: ignore[index]
         if role == "run":
             self._steps.append((step, templates))
-
-    def _place(self) -> tuple[dict[int, int], int]:
-        """Give each owner an offset, and return those with the total size.
-
-        The space of a tensor is reused once no later step reads it.
-        """
-        owners, sizes, space = self._owners, self._sizes, _FirstFit()
-        last_use = {
-            owners[slot]: index
-            for index, (step, _) in enumerate(self._steps)
-            for slot in step.outputs + step.inputs
-            if slot in owners
-        }
-        for slot in self._stage.outputs:
-            last_use.pop(owners.get(slot, -1), None)
-        freed: list[list[int]] = [[] for _ in self._steps]
-        for owner, index in last_use.items():
-            freed[index].append(owner)
-        offsets = dict.fromkeys(owners, 0)  # An empty tensor can be anywhere.
-        offsets.update((slot, space.allocate(sizes[slot])) for slot in self._inputs)
-        for (step, _), unused in zip(self._steps, freed, strict=True):
-            for slot in step.outputs:
-                offsets[slot] = space.allocate(sizes[slot])
-            for owner in unused:
-                space.free(offsets[owner], sizes[owner])
-        return offsets, space.size
+        return role
 
 
-class _FirstFit:
-    """Allocates offsets by first fit, from a sorted list of the gaps as (start, end)."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._gaps: list[tuple[int, int]] = []
-
-    def allocate(self, size: int) -> int:
-        if not size:
-            return 0
-        for index, (start, end) in enumerate(self._gaps):
-            if end - start >= size or end == self.size:
-                self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
-                self.size = max(self.size, start + size)
-                return start
-        self.size += size
-        return self.size - size
-
-    def free(self, start: int, size: int) -> None:
-        if not size:
-            return
-        gaps, end = self._gaps, start + size
-        index = bisect.bisect(gaps, (start, end))
-        if index < len(gaps) and gaps[index][0] == end:
-            end = gaps.pop(index)[1]
-        if index and gaps[index - 1][1] == start:
-            index -= 1
-            start = gaps.pop(index)[0]
-        gaps.insert(index, (start, end))
+def _with_room(size: int) -> int:
+    return aligned(size + size // 4)

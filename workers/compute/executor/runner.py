@@ -39,6 +39,10 @@ class _PlannedStage:
         self._memo, self._was_long = memo, False
         self.program, self.stage, self._library, self._threads = program, stage, library, threads
         self.plans: OrderedDict[Hashable, BoundPlan] = OrderedDict()
+        self._elements = 0
+        """How many elements the inputs of the last new plan had."""
+        self._roomy: Plan | None = None
+        """The plan to revise, while each new request is a little larger than the one before."""
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
     def run(
@@ -77,19 +81,33 @@ class _PlannedStage:
     def _plan(
         self, key: Hashable, slots: Mapping[int, Array], stage_runner: StageRunner | None
     ) -> BoundPlan:
-        plan = Plan(self.program, self.stage, slots, WORKSPACE, self._memo)
+        before, self._elements = (
+            self._elements,
+            sum(slots[slot].size for slot in self.stage.inputs if slot in slots),
+        )
+        grows = self._was_long and 0 < self._elements - before <= before // 8
+        if grows and self._roomy and not stage_runner and (bound := self._roomy.revise(slots)):
+            return self._keep(key, bound)
+        plan = Plan(self.program, self.stage, slots, WORKSPACE, self._memo, grows=grows)
         memory = WORKSPACE.tensors.take(plan.size)
-        bound, schedule = plan.bind(memory, self._library, WORKSPACE, is_long=self._was_long)
+        bound, schedule = plan.bind(memory, self._library, is_long=self._was_long)
         self._was_long = schedule.is_long
-        # A larger plan is not cached, since that would keep its memory.
+        can_revise = plan.has_room and schedule.is_long and bound.fits(KEPT_BYTES)
+        self._roomy = plan if can_revise else None
+        self._keep(key, bound)
+        return bound._replace(actions=[partial(stage_runner, schedule)]) if stage_runner else bound
+
+    def _keep(self, key: Hashable, bound: BoundPlan) -> BoundPlan:
+        """Cache a plan, unless it is too large for the arenas and so would keep its own memory."""
         if bound.fits(KEPT_BYTES):
             self.plans[key] = bound
             if len(self.plans) > MAX_PLANS:
                 self.plans.popitem(last=False)
-        return bound._replace(actions=[partial(stage_runner, schedule)]) if stage_runner else bound
+        return bound
 
     def drop_plans(self, spared: int) -> Iterator[None]:
         """Drop one plan for each item, and spare this many of the latest small ones."""
+        self._roomy = None
         small = [key for key, bound in self.plans.items() if bound.fits(SMALL_PLAN_BYTES)]
         for key in self.plans.keys() - small[::-1][:spared]:
             self.plans.pop(key, None)

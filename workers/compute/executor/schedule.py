@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import groupby, starmap
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.executor import templates
@@ -54,7 +55,7 @@ class Schedule:
         *,
         is_long: bool = False,
     ) -> None:
-        self.steps, self._work, self._known = steps, work, known or [{} for _ in steps]
+        self.steps, self._work, self._known = list(steps), work, known or [{} for _ in steps]
         if is_long and self._record(library, shares=True) and self.is_long:
             return
         # A short run is never shared, so it is spared the finer tasks that sharing needs.
@@ -65,24 +66,52 @@ class Schedule:
         """Fill a new table. Without phases, give up as soon as the run is long enough to share."""
         self.table = Table(library, self._work.temporaries, shares=shares) if library else None
         self._starts = [0]
-        self._fallible: list[tuple[int, BoundStep]] = []
-        """The steps whose kernels check their operands, each with where its records end."""
         for index, (bound, known) in enumerate(zip(self.steps, self._known, strict=True)):
             if not index % REMEMBERED_PER_CHECKPOINT:
                 self._work.checkpoint()
-            if self.table and isinstance(op := bound.step.op, Native):
-                self.table.start_step(bound.arrays)
-                if template := known.get(shares):
-                    template.replay(self.table, bound.arrays)
-                else:
-                    self._work.checkpoint()
-                    known[shares] = templates.record(self.table, op, bound.arrays)
-                if op.checks:
-                    self._fallible.append((len(self.table.words), bound))
-                if not shares and self.table.cycles >= phases.LEAST_SHARED_CYCLES:
-                    return False
-            self._starts.append(len(self.table.words) if self.table else 0)
+            self._add(bound, known)
+            if not shares and self.table and self.table.cycles >= phases.LEAST_SHARED_CYCLES:
+                return False
         return True
+
+    def _add(self, bound: BoundStep, known: Templates) -> None:
+        """Record the next step, if it is native."""
+        if (table := self.table) and isinstance(op := bound.step.op, Native):
+            table.start_step(bound.arrays)
+            if template := known.get(table.shares):
+                template.replay(table, bound.arrays)
+            else:
+                self._work.checkpoint()
+                known[table.shares] = templates.record(table, op, bound.arrays)
+        self._starts.append(len(table.words) if table else 0)
+
+    def revised(self, changes: Mapping[int, tuple[BoundStep, Templates]]) -> Schedule:
+        """Return a schedule in which the steps at these places, which ascend, are replaced.
+
+        This one must be long. The new one keeps its wish, which is only an estimate.
+        """
+        return copy.copy(self)._replace_steps(changes, self.wish)  # noqa: SLF001
+
+    def _replace_steps(
+        self, changes: Mapping[int, tuple[BoundStep, Templates]], wish: int
+    ) -> Schedule:
+        old, starts = self.table, self._starts
+        assert old
+        self.table = table = Table(old.library, self._work.temporaries, base=old)
+        self.steps, self._starts, self.wish = list(self.steps), [0], wish
+
+        def copy_steps_before(end: int) -> None:
+            first = len(self._starts) - 1
+            shift = len(table.words) - starts[first]
+            table.words += old.words[starts[first] : starts[end]]
+            self._starts += [start + shift for start in starts[first + 1 : end + 1]]
+
+        for index, (bound, known) in changes.items():
+            copy_steps_before(index)
+            self.steps[index] = bound
+            self._add(bound, known)
+        copy_steps_before(len(self.steps))
+        return self
 
     @property
     def is_long(self) -> bool:
@@ -102,7 +131,7 @@ class Schedule:
             actions += starmap(self.action, spans)
         return actions
 
-    @property
+    @cached_property
     def wish(self) -> int:
         """The most threads that a run uses well."""
         if not self.table or not self.table.phases:
@@ -119,7 +148,9 @@ class Schedule:
         """Make the action for these steps, which are all native or else one numpy step."""
         if not self.table or not self._is_native(first):
             return partial(_run_with_numpy, self._work, self.steps[first])
-        explain = partial(_explain_failure, self._fallible)
+        ends = zip(self._starts[first + 1 : last + 2], self.steps[first : last + 1], strict=True)
+        fallible = [(end, bound) for end, bound in ends if cast(Native, bound.step.op).checks]
+        explain = partial(_explain_failure, fallible)
         return self.table.runner(self._starts[first], self._starts[last + 1], explain)
 
 

@@ -104,7 +104,14 @@ class _Poller:
 class Table:
     """The recorded calls of one plan's native steps, and the memory that they point to."""
 
-    def __init__(self, library: Library, temporaries: Arena, *, shares: bool = True) -> None:
+    def __init__(
+        self,
+        library: Library,
+        temporaries: Arena,
+        *,
+        shares: bool = True,
+        base: Table | None = None,
+    ) -> None:
         self.library, self.words, self.shares = library, array("q"), shares
         """Without ``shares``, it gets no phases, and work is cut only as one thread needs."""
         self.held: list[Array] = []
@@ -112,7 +119,9 @@ class Table:
         self._held_in_step: set[int] = set()
         self.pointers: list[tuple[int, int]] = []
         """The place of each word that had a mark, with the position of the tensor that it marks."""
-        self.scratch_bytes = 0
+        self._base = base
+        """The table that it copies records from, and whose memory it therefore needs."""
+        self.scratch_bytes: int = base.scratch_bytes if base else 0
         self._temporaries, self._used, self._depth = temporaries, 0, FIRST_LEVEL
         self.cycles, self._turns = 0, 1
         """The cost of all the calls, each counted once for each turn of its loops."""

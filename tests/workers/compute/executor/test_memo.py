@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from tests.workers.compute.models import Builder, Core, assert_close, check, noise, run_onnxruntime
+from trilane import InvalidDataError
 from trilane.workers.compute.executor import templates
+from trilane.workers.compute.executor.plan import Plan
 from trilane.workers.compute.limits import KEPT_BYTES
 from trilane.workers.compute.native.team import phases
 
@@ -87,3 +89,44 @@ def test_a_plan_that_is_too_large_to_keep_is_not_recorded_again(recorded):
         recorded.clear()
         assert core.run(np.full(KEPT_BYTES // 4, number, np.float32))[0] == -number
     assert not recorded
+
+
+def growing():
+    """Looks tokens up, appends them to a cache and sums over that, with steps of every role."""
+    b = Builder()
+    token, past = b.input("token", (1,), np.int64), b.input("past", ("n", 64))
+    cache = b.Concat(past, b.MatMul(b.Gather(noise(9, 64), token), noise(64, 64)), axis=0)
+    places = b.Range(0, b.Gather(b.Shape(cache), 0), 1)
+    weights = b.Unsqueeze(b.Softmax(b.Sin(b.Cast(places, to=1))), [0])
+    mixed = b.MatMul(weights, b.CumSum(b.Tanh(cache), 0))
+    return b.build(b.Gather(b.MatMul(mixed, noise(64, 9)), token, axis=1), cache)
+
+
+def test_a_cache_that_grows_revises_its_plan(monkeypatch):
+    monkeypatch.setattr(phases, "LEAST_SHARED_CYCLES", 0)
+    made, bind = [], Plan.bind
+    monkeypatch.setattr(Plan, "bind", lambda *args, **named: made.append(1) or bind(*args, **named))
+    core, fresh, cache = Core(model := growing()), Core(model), noise(30, 64)
+    revised = 0
+    for step in range(120):
+        inputs, before = (np.int64([step % 9]), cache), len(made)
+        y, cache = core.run(*inputs)
+        revised += len(made) == before
+        fresh.executable.trim()
+        assert [y.tobytes(), cache.tobytes()] == [x.tobytes() for x in fresh.run(*inputs)]
+    assert revised > 100
+    assert_close([y, cache], run_onnxruntime(model, *inputs))
+
+
+def test_a_revised_plan_explains_a_failure_and_leaves_the_earlier_ones_as_they_were(monkeypatch):
+    monkeypatch.setattr(phases, "LEAST_SHARED_CYCLES", 0)
+    core, requests = (
+        Core(model := growing()),
+        [(np.int64([1]), noise(n, 64)) for n in range(80, 85)],
+    )
+    for inputs in requests:
+        core.run(*inputs)
+    with pytest.raises(InvalidDataError, match="index 9, out of range"):
+        core.run(np.int64([9]), noise(85, 64))
+    for inputs in [*requests, (np.int64([2]), noise(86, 64))]:
+        assert_close(core.run(*inputs), run_onnxruntime(model, *inputs))
