@@ -21,6 +21,8 @@ from trilane.workers.compute.shapes import Shape
 
 _SWAP = (0, 2, 1, 3)
 """The order that swaps heads and positions."""
+_MOST_TERMS = 2
+"""What is added to the scores may be a mask, and a bias for the positions."""
 
 
 def _attention(match: Match) -> Value:
@@ -35,8 +37,10 @@ def _attention(match: Match) -> Value:
         raise NoMatchError
     (scores,) = match.made_by(weights, Softmax)
     mask, scale = None, 1.0
-    if producer(scores, Add):
-        scores, mask = sorted(match.made_by(scores, Add), key=_is_product, reverse=True)
+    for _ in range(_MOST_TERMS):
+        if producer(scores, Add):
+            scores, term = sorted(match.made_by(scores, Add), key=_has_product, reverse=True)
+            mask = site.emit(Add(), term, mask) if mask else term
     if not producer(scores, MatMul):
         scores, scale = match.scaled(scores)
     q, k = match.made_by(scores, MatMul)
@@ -49,8 +53,10 @@ def _attention(match: Match) -> Value:
     return transposed(site, site.emit(op, q, k, v, mask, fusing=match.nodes()), _SWAP)
 
 
-def _is_product(value: Value) -> bool:
-    """Whether a value is a matrix product, scaled or not."""
+def _has_product(value: Value, terms: int = _MOST_TERMS - 1) -> bool:
+    """Whether a value is a matrix product, scaled or not, and plus up to this many terms."""
+    if terms and (total := producer(value, Add)):
+        return any(_has_product(operand(total, i), terms - 1) for i in (0, 1))
     scaling = producer(value, Mul, Div)
     candidates = [operand(scaling, 0), operand(scaling, 1)] if scaling else [value]
     return any(producer(candidate, MatMul) for candidate in candidates)

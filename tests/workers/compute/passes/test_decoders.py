@@ -133,3 +133,13 @@ def test_weights_that_fit_16_bits_take_half_the_space(dropped_bits, share):
     weights = (weights.view(np.uint32) >> dropped_bits << dropped_bits).view(np.float32)
     core = check(b.build(b.MatMul(b.input("x", ("n", 512)), weights)), noise(1, 512))
     assert len(core.image) == pytest.approx(share * weights.nbytes, rel=0.1)
+
+
+@pytest.mark.parametrize("mask_first", [False, True])
+def test_attention_with_a_bias_and_a_mask(mask_first):
+    b, shapes = Builder(), [(2, 3, 5, 4), (2, 3, 4, 7), (2, 3, 7, 6), (3, 5, 7), (2, 1, 1, 7)]
+    q, k, v, bias, mask = (b.input(f"x{i}", shape) for i, shape in enumerate(shapes))
+    terms = b.Add(bias, b.Div(b.MatMul(q, k), 2.0)), mask
+    y = b.MatMul(b.Softmax(b.Add(*terms[:: -1 if mask_first else 1])), v)
+    core = check(b.build(y), *(noise(*shape) for shape in shapes))
+    assert "FusedAttention" in core.operators()

@@ -134,7 +134,7 @@ class Heads:
         if self.softcap or self.sink:
             return node.emit(MatMul(), self.stages()[-1], self._repeated(self.v))
         q, scale = self._scaled()
-        op = FusedAttention(scale, self.nan_to_zero, repeats=None)
+        op = FusedAttention(scale, self.nan_to_zero, repeats=None, broadcasts=False)
         return swap(node, node.emit(op, *(swap(node, x) for x in (q, self.k, self.v)), self.bias))
 
     def stages(self) -> list[Value]:

@@ -38,7 +38,7 @@ def rotate(
         column = node.unsqueeze(angles, axis)
         return node.reshape(node.emit(Concat(axis), column, column), 0, 0, 1, -1)
 
-    op = Rotate(bool(interleaved))
+    op = Rotate(bool(interleaved), broadcasts=False)
     return swap(node, node.emit(op, swap(node, x), for_both(cos), for_both(sin)))
 
 

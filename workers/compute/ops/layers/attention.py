@@ -41,6 +41,8 @@ class FusedAttention(Operator):
     """How many neighbouring heads share each of k and v. ``None`` means as many as q needs."""
     heads_first: tuple[bool, bool] = (False, False)
     """Whether k, and whether v, is (batch, head, position, feature) instead, as a cache is."""
+    broadcasts: bool = True
+    """Whether q may be broadcast. If not, the result is known to have q's first three sizes."""
 
     operands = (Operand("q"), Operand("k"), Operand("v"), Operand("mask", optional=True))
     types = WIDE_FLOATS
@@ -58,7 +60,8 @@ class FusedAttention(Operator):
         scores = MatMul().shape(_permuted(q, 0, 2, 1, 3), _permuted(k, 0, 1, 3, 2))
         scores = broadcast(scores, mask.shape) if mask else scores
         result = MatMul().shape(TensorMeta(scores), v)
-        return _permuted(TensorMeta(result), 0, 2, 1, 3).shape
+        result = _permuted(TensorMeta(result), 0, 2, 1, 3).shape
+        return result if self.broadcasts else _like(q, result)
 
     def _repeated(self, q: TensorMeta, k: TensorMeta, v: TensorMeta) -> list[TensorMeta]:
         if self.repeats == 1:
@@ -87,6 +90,13 @@ class FusedAttention(Operator):
         if self.nan_to_zero:
             scores[np.isnan(scores)] = 0
         out[...] = (scores @ v).swapaxes(1, 2)
+
+
+def _like(x: TensorMeta, result: Shape) -> Shape:
+    """Check that a result has the sizes of ``x`` on all axes but the last, and give it those."""
+    if len(result) != x.rank or any(map(differ, result[:-1], x.shape)):
+        raise OperandError(f"has operands that would broadcast shape {x.shape} to {result}")
+    return (*x.shape[:-1], result[-1])
 
 
 def _permuted(x: TensorMeta, *order: int) -> TensorMeta:
@@ -146,6 +156,8 @@ class Rotate(Operator):
 
     interleaved: bool = False
     """Whether a pair is two neighbours. Otherwise it has a feature in each half of the axis."""
+    broadcasts: bool = True
+    """Whether x may be broadcast. If not, the result is known to have its shape."""
 
     operands = (Operand("x"), Operand("cos"), Operand("sin"))
     types = WIDE_FLOATS
@@ -157,7 +169,8 @@ class Rotate(Operator):
             raise OperandError(f"needs an even number of features, got {features}")
         for angles in (cos, sin):
             check_same(angles.shape[-1:], (features,), "row of angles")
-        return (*broadcast(x.shape[:-1], cos.shape[:-1], sin.shape[:-1]), features)
+        result = (*broadcast(x.shape[:-1], cos.shape[:-1], sin.shape[:-1]), features)
+        return result if self.broadcasts else _like(x, result)
 
     def run(self, work: Workspace, out: Array, x: Array, cos: Array, sin: Array) -> None:
         axis, pairs = (-1, (-1, 2)) if self.interleaved else (-2, (2, -1))
