@@ -1,5 +1,7 @@
 """What LiteRT runs, the device "litert" runs, and it looks the same on the core."""
 
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -78,6 +80,8 @@ def test_a_dynamic_size_that_the_file_stores_as_1_need_not_work(client, device):
     for length in (40, 17):
         x = noise(1, 1, length, 2)
         assert_close(model.run(x), LiteRT(source, like=[x]).run(x), 1e-5)
+        if device == "litert" and version("ai-edge-litert").startswith("2.1."):
+            continue  # That release crashes on an input that is too short.
         with pytest.raises(trilane.InvalidDataError):
             model.run(noise(1, 1, 1, 2))
 

@@ -152,7 +152,7 @@ def spectrum(shape=(2, 1, 12), lengths=(1, 16)):
     w = Writer()
     z = w.RFFT2D(w.input(noise(*shape)), lengths, to=[result(np.complex64)])
     z = w.RESHAPE(w.MUL(z, z), [2, -1])
-    z = w.STRIDED_SLICE(z, [0, 1], [2, 99], [1, 1], options="StridedSlice")
+    z = w.SQUEEZE(w.EXPAND_DIMS(z, 1), options="Squeeze")
     return w.build(*(part(z, to=[result()]) for part in (w.REAL, w.IMAG, w.COMPLEX_ABS)))
 
 

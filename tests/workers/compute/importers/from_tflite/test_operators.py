@@ -28,12 +28,14 @@ from trilane.workers.compute.importers.from_tflite.model import supported_operat
 CASES = [
     x for table in (arithmetic, detection, movement, quantised, recurrent) for x in table.CASES
 ]
+NO_REFERENCE = {"LOCAL_RESPONSE_NORMALIZATION", "CEIL", "ELU", "ROUND", "SEGMENT_SUM"}
+"""The first one's reference kernel lacks a channel of its window. Older LiteRTs lack the others."""
 
 
 @pytest.mark.parametrize(FIELDS, CASES)
 def test_operator(name, operands, to, options, fields):
     model, inputs = one_operator(name, operands, to, options, **fields)
-    reference = name != "LOCAL_RESPONSE_NORMALIZATION"  # whose window there lacks its last channel
+    reference = name not in NO_REFERENCE
     core, expected = Core(pack(model)), LiteRT(pack(model), reference=reference).run(*inputs)
     for results in (core.run(*inputs), run_unoptimised(pack(model), *inputs)):
         if core.signature.outputs[0].quant:
