@@ -36,6 +36,11 @@ def test_an_activation(op_type, attributes, x):
     compare(op_type, x, **attributes)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int64"])
+def test_shrinking_integers(dtype):
+    compare("Shrink", np.array([-128, -3, -2, -1, 0, 1, 2, 3, 127], dtype), bias=1.5, lambd=1.5)
+
+
 def test_swish():
     """Against the definition, since onnxruntime's sigmoid has few digits near 0."""
     b, x = Builder(24), FINITE.astype(float)
