@@ -105,7 +105,7 @@ def grouped(b, lengths, length, past, *extra, packed=False, **options):
     batch = len(lengths)
     widths = [128] if packed else [64, 32, 32]
     operands = [*(b.noise(batch, length, width) for width in widths), "", ""][:3]
-    operands += [b.noise(batch, 2, past, 16) for _ in "kv"]
+    operands += ["" if past is None else b.noise(batch, 2, past, 16) for _ in "kv"]
     operands += [b.feed(np.int32(lengths) - 1, 0), b.feed(np.array(max(lengths), np.int32))]
     options |= {"num_heads": 4, "kv_num_heads": 2, **MICROSOFT}
     return b.GroupQueryAttention(*operands, *extra, outputs=3, **options)
@@ -114,7 +114,10 @@ def grouped(b, lengths, length, past, *extra, packed=False, **options):
 @pytest.mark.parametrize("seed", range(32))
 def test_group_query_attention(seed):
     pick, b = random.Random(seed).choice, Fed()
-    prompts, steps = [([6, 6], 6, 0), ([6], 6, 9)], [([8, 5], 1, 7), ([4], 1, 9), ([9], 3, 6)]
+    prompts, steps = (
+        [([6, 6], 6, 0), ([6], 6, 9), ([6], 6, None)],
+        [([8, 5], 1, 7), ([4], 1, 9), ([9], 3, 6)],
+    )
     lengths, length, past = pick(prompts + steps)
     options = pick([{}, {"local_window_size": 3}, {"softcap": 1.5}, {"smooth_softmax": 1}])
     options |= {"do_rotary": pick([0, 1]), "rotary_interleaved": pick([0, 1])}

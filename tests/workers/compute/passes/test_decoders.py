@@ -143,3 +143,12 @@ def test_attention_with_a_bias_and_a_mask(mask_first):
     y = b.MatMul(b.Softmax(b.Add(*terms[:: -1 if mask_first else 1])), v)
     core = check(b.build(y), *(noise(*shape) for shape in shapes))
     assert "FusedAttention" in core.operators()
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize(("keys", "depth"), [(0, 4), (3, 0), (20_000, 4)])
+def test_attention_at_the_extremes(queries, keys, depth):
+    b, shapes = Builder(), [(1, 2, queries, depth), (1, 2, depth, keys), (1, 2, keys, 6)]
+    q, k, v = (b.input(name, [None] * 4) for name in "qkv")
+    core = check(b.build(b.MatMul(b.Softmax(b.MatMul(q, k)), v)), *(noise(*x) for x in shapes))
+    assert "FusedAttention" in core.operators()

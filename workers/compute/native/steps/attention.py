@@ -56,7 +56,7 @@ class Attention(Native, kw_only=True):
         k = spread(k, (*k.shape[:2], keys, depth))
         in_place = self.in_place if queries <= FEW_QUERIES else None
         if in_place:
-            tile, each = 1, keys * (depth + width + 64) // 8
+            tile, each = 1, (keys + 8) * (depth + width + 64) // 8
         else:
             with table.shared((k.nbytes + v.nbytes) // 2):
                 k = self.scoring.pack(table, k.swapaxes(2, 3), self.transposers)

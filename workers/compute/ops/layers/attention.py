@@ -112,8 +112,8 @@ class ExtendCache(Operator):
     """
 
     operands = (
-        Operand("past", optional=True),
         Operand("new"),
+        Operand("past", optional=True),
         Operand("kept", INDICES),
         Operand("length", INDICES, decides_shape=True),
     )
@@ -121,7 +121,7 @@ class ExtendCache(Operator):
     in_onnx = False
 
     def shape(
-        self, past: TensorMeta | None, new: TensorMeta, kept: TensorMeta, length: TensorMeta
+        self, new: TensorMeta, past: TensorMeta | None, kept: TensorMeta, length: TensorMeta
     ) -> Shape:
         if new.rank != 4 or (past and past.rank != 4):
             raise OperandError("needs keys and values of rank 4")
@@ -132,7 +132,7 @@ class ExtendCache(Operator):
         return with_dim(new.shape, 2, max(sizes) if is_static(sizes) else Unknown())
 
     def run(
-        self, work: Workspace, out: Array, past: Array | None, new: Array, kept: Array, _: Array
+        self, work: Workspace, out: Array, new: Array, past: Array | None, kept: Array, _: Array
     ) -> None:
         past, count = new[:, :, :0] if past is None else past, new.shape[2]
         for item, start in enumerate(kept.tolist()):

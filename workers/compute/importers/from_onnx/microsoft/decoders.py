@@ -37,8 +37,8 @@ class _Rotation(Rotation):
 
 
 class _Grouping(Options):
-    num_heads: Annotated[int, Meta(ge=1)]
-    kv_num_heads: Annotated[int, Meta(ge=1)]
+    num_heads: Annotated[int, Meta(ge=1, le=2**31)]
+    kv_num_heads: Annotated[int, Meta(ge=1, le=2**31)]
     scale: float = 0
     softcap: float = 0
     causal: Literal[0, 1] = 1
@@ -106,7 +106,7 @@ def _group_query_attention(node: SourceNode) -> Sequence[Value]:
             rotate(node, x, cos, sin, how.rotary_interleaved, 2 * last_size(cos)) for x in (q, k)
         )
     k, v = (
-        node.emit(ExtendCache(), node.optional_input(position), new, kept, node.input(6))
+        node.emit(ExtendCache(), new, node.optional_input(position), kept, node.input(6))
         for position, new in ((3, k), (4, v))
     )
     if how.smooth_softmax == 1 and not sink:

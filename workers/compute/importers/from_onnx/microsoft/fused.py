@@ -37,7 +37,7 @@ class _Quick(Options):
 
 
 class _Product(Options, rename="camel"):
-    alpha: float = 1
+    alpha: float = 1.0
     trans_a: int = 0
     trans_b: int = 0
     trans_batch_a: int = 0
@@ -45,8 +45,8 @@ class _Product(Options, rename="camel"):
 
 
 class _Gemm(Options):
-    alpha: float = 1
-    beta: float = 1
+    alpha: float = 1.0
+    beta: float = 1.0
     trans_a: int = field(default=0, name="transA")
     trans_b: int = field(default=0, name="transB")
     activation: str = ""
