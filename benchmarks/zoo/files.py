@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -39,10 +40,10 @@ def _files() -> Iterator[File]:
         "piper_lengths",
         "piper, new lengths",
         speech.piper,
-        partial(_sentences, speech.piper_inputs),
+        partial(_sentences, speech.piper_inputs, 120),
     )
     voice = partial(_repeat, speech.kokoro_inputs)
-    sentences = partial(_sentences, speech.kokoro_inputs)
+    sentences = partial(_sentences, speech.kokoro_inputs, 40)
     for short_name, name in (("kokoro", "Kokoro"), ("kokoro_int8", "Kokoro int8")):
         read = partial(speech.kokoro, quantised=short_name.endswith("int8"))
         yield File(short_name, f"{name}, 12 phonemes", read, voice)
@@ -64,5 +65,6 @@ def _decoding() -> Iterator[Inputs]:
     return (continuation(1, past) for past in itertools.count(64))
 
 
-def _sentences(inputs: Callable[[int], Inputs]) -> Iterator[Inputs]:
-    return map(inputs, itertools.count(10))
+def _sentences(inputs: Callable[[int], Inputs], longest: int) -> Iterator[Inputs]:
+    """Yield sentences of 10 phonemes and more in no order, each of a length that is new."""
+    return map(inputs, random.Random(0).sample(range(10, longest), longest - 10))

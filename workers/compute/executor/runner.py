@@ -165,7 +165,7 @@ class Runner:
 
     def trim_in_steps(self) -> Iterator[None]:
         """Drop the large plans and the old ones, and give back the pages that only they used."""
-        self._memo.clear()
+        self._memo.outcomes.clear()
         for planned in self._stages:
             yield from planned.drop_plans(SPARED_PLANS)
         yield from _trim_arenas()

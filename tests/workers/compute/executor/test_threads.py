@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import real_models
+from tests.workers.compute.executor.test_memo import stack
 from tests.workers.compute.executor.test_runner import Stopped, stop_at
 from tests.workers.compute.helpers import (
     helped,
@@ -46,6 +47,7 @@ def _minilm():
 
 _MODELS = {
     "dense": lambda: (dense(), noise(333, 200)),
+    "repeated layers": lambda: (stack(4), noise(1, 40, 9000)),
     "resnet18": lambda: (architectures.resnet18(size=100), noise(1, 3, 100, 100)),
     "mobilenet": _mobilenet,
     "minilm": _minilm,
