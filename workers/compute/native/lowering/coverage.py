@@ -60,5 +60,5 @@ def _work(node: Node) -> int:
     elif isinstance(op, MatMul | Linear | IntegerMatMul | Einsum):
         depth = math.prod(operands[0][-1:])
     elif isinstance(op, FusedAttention):
-        depth = 2 * operands[1][1]
+        depth = 2 * operands[1][1 + op.heads_first[0]]
     return results * depth + _PER_ELEMENT * max(results, largest)
