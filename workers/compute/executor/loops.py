@@ -74,7 +74,8 @@ class Loop(NamedTuple):
         if len({x.shape[:1] for x in sliced}) > 1 or not all(x.ndim for x in sliced):
             shapes = [x.shape for x in sliced]
             raise OperandError(f"needs scanned inputs of one length, got shapes {shapes}")
-        stacks = [_Stack(row) for row in self.end.op.rows]
+        stacks = [*map(_Stack, self.end.op.rows), *(_Join(()) for _ in range(self.end.op.joined))]
+        held = 0
         for number in range(min([_only(most), *map(len, sliced)])):
             if not _only(goes_on):
                 break
@@ -87,7 +88,7 @@ class Loop(NamedTuple):
                 return []  # The body reads from a branch that is not taken.
             goes_on, carried = results[1], results[2 + count : 2 + 2 * count]
             if rows := results[2 + 2 * count :]:
-                check_memory(sum([x.nbytes for x in rows]) * (number + 1))
+                check_memory(held := held + sum([x.nbytes for x in rows]))
                 for stack, row in zip(stacks, rows, strict=True):
                     stack.push(row)
         dtypes = (self.program.dtypes[slot] for slot in self.end.outputs[count:])
@@ -114,4 +115,12 @@ class _Stack:
         if self.shape[0] and row.shape != self.shape[1:]:
             raise OperandError(f"cannot stack rows of shapes {self.shape[1:]} and {row.shape}")
         self.shape = self.shape[0] + 1, *row.shape
+        self.data += row.tobytes()
+
+
+class _Join(_Stack):
+    """Vectors of any lengths, end to end."""
+
+    def push(self, row: Array) -> None:
+        self.shape = (self.shape[0] + row.size,)
         self.data += row.tobytes()

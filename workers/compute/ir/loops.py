@@ -19,6 +19,8 @@ class Iteration(NamedTuple):
     carried: Sequence[Value]
     stacked: Sequence[Value] = ()
     """Values that the loop collects along a new first axis."""
+    joined: Sequence[Value] = ()
+    """Vectors that the loop collects end to end."""
 
 
 def emit_loop(
@@ -30,7 +32,7 @@ def emit_loop(
     most: Value | None = None,
     sliced: Sequence[Value] = (),
 ) -> Sequence[Value] | None:
-    """Emit a loop, and return its last carried values followed by its stacks.
+    """Emit a loop, and return its last carried values followed by what it has collected.
 
     ``body`` takes the iteration's number, and the carried values followed by a row of each of
     ``sliced``. It is first emitted for the initial shapes, and then again for as long as that shows
@@ -52,8 +54,9 @@ def emit_loop(
             break
         changing = wider
     rows = tuple(tuple(n or 0 for n in public_dims(x.shape) or ()) for x in result.stacked)
-    values = *given[: len(initial)], *result.carried, *result.stacked
-    return emitter.emit_exactly(LoopEnd(len(initial), rows), [number, result.goes_on, *values])
+    values = *given[: len(initial)], *result.carried, *result.stacked, *result.joined
+    end = LoopEnd(len(initial), rows, len(result.joined))
+    return emitter.emit_exactly(end, [number, result.goes_on, *values])
 
 
 def _changing_axes(

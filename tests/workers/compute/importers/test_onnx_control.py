@@ -318,6 +318,85 @@ def test_sequences_within_a_graph():
     check(SEQUENCES, noise(5, 7), np.array(True))
 
 
+@pytest.mark.parametrize("rows", [2, "n"])
+def test_parts_of_size_1_lose_their_axis_as_in_pytorchs_unbind(rows):
+    model = parsed(f"""
+        main (float[{rows}, 3] x) => (y) <int64 one = {{1}}> {{
+            parts = SplitToSequence <keepdims = 0> (x, one)  y = SequenceAt (parts, one)
+        }}""")
+    check(model, noise(2, 3))
+
+
+def collecting(item, join, split="SplitToSequence <keepdims = 0> (x)", start="SequenceEmpty ()"):
+    """A loop over a tensor's parts that appends to a list, as a scripted PyTorch module does."""
+    return parsed(f"""
+        main (float[n, 2, m] x, int64[k] sizes, bool wanted) => (y, count, total)
+            <int64 one = {{1}}, int64 two = {{2}}, int64 back = {{-1}}, float zero = {{0}}> {{
+            parts = {split}
+            y, count, total = If (wanted) <
+                else_branch = no () => (a, b, c) {{
+                    a = Neg (x)  b = Neg (two)  c = Neg (zero)
+                }},
+                then_branch = yes () => (joined, length, sum) {{
+                most = SequenceLength (parts)  empty = {start}
+                list, sum = Loop (most, , empty, zero) <body = body
+                    (int64 i, bool go, old, float s) => (bool on, new, float t) {{
+                    on = Identity (go)  part = SequenceAt (parts, i)
+                    from_end = Sub (back, i)  other = SequenceAt (parts, from_end)
+                    more = ReduceSum <keepdims = 0> (other)  t = Add (s, more)
+                    item = {item}  longer = SequenceInsert (old, item)  new = Identity (longer)
+                }}>
+                joined = ConcatFromSequence <{join}> (list)  length = SequenceLength (list)
+            }}>
+        }}""")
+
+
+COLLECTING = collecting("Mul (part, t)", "axis = 0", "SplitToSequence (x, two)")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        COLLECTING,
+        collecting("Mul (part, t)", "axis = 0", "SplitToSequence (x, sizes)"),
+        collecting("Mul (part, t)", "axis = 0"),
+        collecting("Mul (part, t)", "axis = 1", "SplitToSequence (x)"),
+        collecting("Mul (part, t)", "axis = -1, new_axis = 1"),
+        collecting("Identity (t)", "axis = 0, new_axis = 1"),
+        collecting("Neg (part)", "axis = 0", "SplitToSequence <keepdims = 0> (x, one)"),
+        collecting("Expand (t, sizes)", "axis = 0"),
+        collecting("Expand (t, sizes)", "axis = 0, new_axis = 1"),
+    ],
+    ids=["ragged", "listed", "rows", "later", "stack", "scalars", "unbind", "any", "any stack"],
+)
+def test_a_loop_over_parts_collects_a_sequence(model):
+    core = Core(model)
+    for shape, sizes, wanted in (
+        ((5, 2, 3), [1, 0, 4], 1),
+        ((1, 2, 0), [1], 1),
+        ((0, 2, 1), [], 0),
+    ):
+        inputs = noise(*shape), np.array(sizes, np.int64), np.array(wanted, bool)
+        if wanted:
+            assert_close(core.run(*inputs), run_onnxruntime(model, *inputs))
+        else:
+            assert core.run(*inputs)[0].shape == shape
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (collecting("Neg (part)", "axis = 1"), "sizes may differ on an axis after the first"),
+        (collecting("Neg (part)", "axis = 0", start="SequenceConstruct (x)"), "start empty"),
+        (collecting("SequenceLength (old)", "axis = 0"), "depends on the run"),
+    ],
+    ids=["ragged", "filled", "read"],
+)
+def test_other_sequences_in_a_loop_are_refused(model, words):
+    with pytest.raises(NotSupportedError, match=words):
+        Core(model)
+
+
 def test_a_sequence_that_only_a_run_can_tell_is_refused():
     model = parsed("""
         main (float[n] x) => (y) {
@@ -358,7 +437,9 @@ def exercise(runner, signature):
         runner.run(inputs, stop_after(200))
 
 
-@pytest.mark.parametrize("name", ["FUNCTIONS", "RECURRENCE", "NESTED", "TURNED", "SEQUENCES"])
+@pytest.mark.parametrize(
+    "name", ["FUNCTIONS", "RECURRENCE", "NESTED", "TURNED", "SEQUENCES", "COLLECTING"]
+)
 def test_damaged_files_give_only_our_errors(name):
     original, chance, outcomes = globals()[name], random.Random(0), set()
     for _ in range(400):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
@@ -13,13 +13,14 @@ from trilane.workers.compute.importers.from_onnx.node import (
     SourceNode,
     translates,
 )
+from trilane.workers.compute.importers.from_onnx.open_sequences import Appended, Collected
 from trilane.workers.compute.importers.from_onnx.order import stored_names
 from trilane.workers.compute.importers.from_onnx.scope import Scope, TensorList
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ir.loops import Iteration, emit_loop
 from trilane.workers.compute.ops.structure.branches import Gate, Merge, holds
-from trilane.workers.compute.ops.structure.movement import Slice
+from trilane.workers.compute.ops.structure.movement import Shape, Slice
 from trilane.workers.compute.shapes import OperandError, resolve_axis
 
 
@@ -29,14 +30,18 @@ def _formal_inputs(graph: GraphProto) -> list[ValueInfoProto]:
 
 
 def _read(
-    node: SourceNode, graph: GraphProto, values: Sequence[Value], scope: Scope
+    node: SourceNode,
+    graph: GraphProto,
+    values: Sequence[Value],
+    scope: Scope,
+    sequences: Container[int] = (),
 ) -> list[Value | None]:
-    """Translate a graph within a node, on these inputs."""
+    """Translate a graph within a node, on these inputs. ``sequences`` says where it may give one."""
     names = [info.name for info in _formal_inputs(graph)]
     if not len(set(names)) == len(names) == len(values):
         raise OperandError(f"has a graph of {len(names)} inputs, where {len(values)} are given")
     results = node.read_graph(graph, dict(zip(names, values, strict=True)), scope)
-    if any(isinstance(x, TensorList) for x in results):
+    if any(isinstance(x, TensorList) for i, x in enumerate(results) if i not in sequences):
         raise NotSupportedError("a sequence as a result")
     return results
 
@@ -76,22 +81,54 @@ def _as_declared(node: SourceNode, scalar: Value, info: ValueInfoProto) -> Value
 
 @translates("Loop")
 def _loop(node: SourceNode) -> Sequence[Value]:
-    """As in onnxruntime, the body's condition counts even if the node has none."""
+    """As in onnxruntime, the body's condition counts even if the node has none.
+
+    A sequence must start empty and gain one item in each iteration. It is not carried, since the
+    loop can collect those items and their shapes.
+    """
     graph = node.attributes.pop("body")
     initial = [node.input(position) for position in range(2, len(node.inputs))]
     formal = _formal_inputs(graph)
-    if len(formal) < 2 or not graph.output:
-        raise OperandError("has a body without a count and a condition")
+    if len(formal) < 2 or len(graph.output) <= len(initial):
+        raise OperandError("has a body without a count, a condition or a carried value")
+    lists = {i: x for i, x in enumerate(initial) if isinstance(x, TensorList)}
+    if any(x.tensors or type(x) is not TensorList for x in lists.values()):
+        raise NotSupportedError("a sequence that does not start empty")
+    tensors = [x for i, x in enumerate(initial) if i not in lists]
+    items: list[Value] = []
 
     def body(number: Value, carried: Sequence[Value]) -> Iteration:
         first = _as_declared(node, number, formal[0]), _as_declared(node, constant(True), formal[1])
+        empty = {i: Appended() for i in lists}
+        given = *first, *_among(carried, empty)
         goes_on, *results = RefusedWithinError.check(
-            _read(node, graph, [*first, *carried], Scope(node.scope))
+            _read(node, graph, given, Scope(node.scope), {1 + i for i in lists})
         )
-        return Iteration(goes_on, results[: len(initial)], results[len(initial) :])
+        items[:] = (_only_new_item(x, results[i]) for i, x in empty.items())
+        results = [x for i, x in enumerate(results) if i not in lists]
+        shapes = (node.emit(Shape(), x) for x in items)
+        flat = [node.reshape(x, -1) for x in items]
+        return Iteration(
+            goes_on, results[: len(tensors)], [*results[len(tensors) :], *shapes], flat
+        )
 
     begins = node.scope.gated(node.optional_input(1) or constant(True))
-    return emit_loop(node, begins, initial, body, most=node.optional_input(0)) or ()
+    results = emit_loop(node, begins, tensors, body, most=node.optional_input(0)) or ()
+    count = len(results) - 2 * len(items)
+    collected = map(Collected, results[count + len(items) :], results[count:], items)
+    return _among(results[:count], dict(zip(lists, collected, strict=True)))
+
+
+def _among(values: Sequence[Value], placed: Mapping[int, Value]) -> list[Value]:
+    """Put values among others, each at its own position."""
+    rest = iter(values)
+    return [placed.get(i) or next(rest) for i in range(len(values) + len(placed))]
+
+
+def _only_new_item(before: Appended, after: Value) -> Value:
+    if isinstance(after, Appended) and after.origin is before.origin and len(after.tensors) == 1:
+        return after.tensors[0]
+    raise NotSupportedError("a sequence that does not gain one item in each iteration")
 
 
 @translates("Scan")

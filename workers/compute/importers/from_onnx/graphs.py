@@ -27,7 +27,7 @@ from trilane.workers.compute.importers.from_onnx.scope import Scope, TensorList
 from trilane.workers.compute.importers.from_onnx.tensors import read_sparse, read_tensor, text
 from trilane.workers.compute.importers.refusals import Refusals
 from trilane.workers.compute.ir.graph import Value, constant
-from trilane.workers.compute.limits import MAX_DEPTH, MAX_READ_NODES
+from trilane.workers.compute.limits import MAX_DEPTH, MAX_NODES, MAX_READ_NODES
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS, Custom, full_name
 from trilane.workers.compute.shapes import OperandError
 
@@ -35,10 +35,12 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())
 """Later opsets are refused, since they could change what an operator means."""
 
-_TAKE_A_SEQUENCE = {
-    "ConcatFromSequence",
-    *(f"Sequence{x}" for x in ("At", "Erase", "Insert", "Length")),
+_PLACES_OF_SEQUENCES = {
+    **{f"Sequence{x}": range(1) for x in ("At", "Erase", "Insert", "Length")},
+    "ConcatFromSequence": range(1),
+    "Loop": range(2, MAX_NODES),
 }
+"""The inputs of each operator that may be sequences."""
 
 
 class TooComplexError(Exception):
@@ -130,7 +132,9 @@ class GraphReader:
             self._survey(attributes, scope)
             raise RefusedWithinError
         lists = [i for i, x in enumerate(inputs) if isinstance(x, TensorList)]
-        if lists not in ([], [0] * (op_type in _TAKE_A_SEQUENCE)):
+        if lists and operator == "Identity":
+            return RefusedWithinError.check(inputs)
+        if any(i not in _PLACES_OF_SEQUENCES.get(operator, ()) for i in lists):
             raise NotSupportedError("a sequence")
         count = max((i + 1 for i, output in enumerate(node.output) if output), default=1)
         expand = partial(self._expand, node, name, opset, inputs, scope)

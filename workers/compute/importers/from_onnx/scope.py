@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -15,14 +17,17 @@ from trilane.workers.compute.ops.structure.branches import Gate
 class TensorList(Value):
     """A sequence of tensors. It is no tensor, so only the translators of sequences accept it.
 
-    ``items`` is ``None`` if their number depends on the run. ``pick`` then emits any one of them.
+    ``tensors`` are its items. A subclass, whose length depends on the run, has other tensors there.
     """
 
-    def __init__(
-        self, items: Sequence[Value] | None, pick: Callable[[Emitter, int], Value] | None = None
-    ) -> None:
+    def __init__(self, tensors: Iterable[Value]) -> None:
         super().__init__(np.dtype(object), None)
-        self.items, self.pick = items, pick
+        self.tensors = list(tensors)
+
+    def with_tensors(self, tensors: Iterable[Value]) -> Self:
+        twin = copy.copy(self)
+        twin.tensors = list(tensors)
+        return twin
 
 
 class Scope:
@@ -51,8 +56,8 @@ class Scope:
         return self._values[name]
 
     def _enter(self, value: Value) -> Value:
-        if isinstance(value, TensorList) and value.items is not None:
-            return TensorList(list(map(self._enter, value.items)))
+        if isinstance(value, TensorList):
+            return value.with_tensors(map(self._enter, value.tensors))
         return self.gated(value) if value.array is None else value
 
     def branch(self, node: Emitter, condition: Value, truth: bool) -> Scope:

@@ -1,7 +1,8 @@
 """Translators for sequences and optionals within a graph, which cost nothing in a run.
 
 PyTorch exports ``split``, ``chunk`` and ``unbind`` as a sequence from which it picks by constant
-positions. The importer follows such sequences itself, and refuses one that only a run can tell.
+positions. The importer follows such sequences itself. Those whose length only a run can tell are in
+``open_sequences``, and allow less.
 """
 
 from __future__ import annotations
@@ -10,13 +11,12 @@ import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.open_sequences import Appended, Collected, Parts
 from trilane.workers.compute.importers.from_onnx.scope import TensorList
-from trilane.workers.compute.ir.emitter import Emitter, ints
+from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.limits import MAX_LIST
-from trilane.workers.compute.ops.arithmetic.elementwise import Mul
-from trilane.workers.compute.ops.structure.indexing import Gather
-from trilane.workers.compute.ops.structure.movement import Concat, Slice, Split
+from trilane.workers.compute.ops.structure.movement import Concat, Split
 from trilane.workers.compute.shapes import OperandError, resolve_axis
 
 
@@ -27,9 +27,9 @@ def _sequence(node: SourceNode) -> TensorList:
 
 
 def _items(node: SourceNode) -> list[Value]:
-    if (items := _sequence(node).items) is None:
+    if type(sequence := _sequence(node)) is not TensorList:
         raise NotSupportedError("a sequence whose length depends on the run")
-    return list(items)
+    return list(sequence.tensors)
 
 
 def _position(value: Value, count: int, *, inserting: bool = False) -> int:
@@ -49,11 +49,12 @@ def _construct(node: SourceNode) -> Value:
 
 @translates("SequenceInsert")
 def _insert(node: SourceNode) -> Value:
-    items, at = _items(node), node.optional_input(2)
+    sequence, at = _sequence(node), node.optional_input(2)
+    items = list(sequence.tensors) if isinstance(sequence, Appended) and not at else _items(node)
     if len(items) >= MAX_LIST:
         raise NotSupportedError(f"a sequence of over {MAX_LIST:,} tensors")
     items.insert(_position(at, len(items), inserting=True) if at else len(items), node.input(1))
-    return TensorList(items)
+    return sequence.with_tensors(items)
 
 
 @translates("SequenceErase")
@@ -65,50 +66,52 @@ def _erase(node: SourceNode) -> Value:
 
 @translates("SequenceLength")
 def _length(node: SourceNode) -> Value:
+    sequence = _sequence(node)
+    if isinstance(sequence, Parts | Collected):
+        return sequence.length(node)
     return ints(len(_items(node)))
 
 
 @translates("SequenceAt")
 def _at(node: SourceNode) -> Value:
     sequence, at = _sequence(node), node.input(1)
-    if sequence.pick and at.array is not None and at.meta.number() >= 0:
-        return sequence.pick(node, int(at.meta.number()))
+    if isinstance(sequence, Parts):
+        return sequence.item(node, node.reshape(node.cast(at, np.int64)))
     items = _items(node)
     return items[_position(at, len(items))]
 
 
 @translates("ConcatFromSequence")
 def _concat(node: SourceNode) -> Value:
-    items, axis = _items(node), node.attributes.pop("axis")
-    if node.attributes.pop("new_axis", 0):
-        items = [node.unsqueeze(x, axis) for x in items]
+    axis, on_new_axis = node.attributes.pop("axis"), bool(node.attributes.pop("new_axis", 0))
+    if isinstance(sequence := _sequence(node), Collected):
+        return sequence.joined(node, axis, on_new_axis=on_new_axis)
+    items = [node.unsqueeze(x, axis) if on_new_axis else x for x in _items(node)]
     return node.emit(Concat(axis), *items)
 
 
 @translates("SplitToSequence")
 def _split(node: SourceNode) -> Value:
-    x, sizes = node.input(0), node.optional_input(1)
-    axis, keeps_axis = node.attributes.pop("axis", 0), node.attributes.pop("keepdims", 1) or sizes
-    if sizes and sizes.rank != 0:
-        count = sizes.shape[0] if sizes.shape else None
-        if not isinstance(count, int) or not 0 < count <= MAX_LIST:
-            raise NotSupportedError(f"a number of parts that is not fixed, or over {MAX_LIST:,}")
-        return TensorList(node.emit_all(Split(axis=axis, num_outputs=count), [x, sizes]))
-    size = node.cast(sizes, np.int64) if sizes else ints(1)
-    if size.array is not None and size.array.item() < 1:
-        raise OperandError(f"cannot split into parts of size {size.array.item()}")
-
-    def pick(reader: Emitter, position: int) -> Value:
-        if not keeps_axis:
-            return reader.emit(Gather(axis), x, ints(position))
-        start, end = (reader.emit(Mul(), size, ints([position + n])) for n in (0, 1))
-        return reader.emit(Slice(), x, start, end, ints([axis]))
-
+    """As in onnxruntime, ``keepdims`` counts for a size of 1 too, which is PyTorch's ``unbind``."""
+    x, sizes = node.input(0), node.cast(node.optional_input(1) or ints(1), np.int64)
+    axis, keeps_axis = node.attributes.pop("axis", 0), node.attributes.pop("keepdims", 1)
+    if not keeps_axis and not rank_of(sizes):
+        if sizes.array is None:
+            raise NotSupportedError("keepdims=0 with a size that the model computes")
+        keeps_axis = sizes.array != 1
+    parts = Parts(x, sizes, axis, bool(keeps_axis or rank_of(sizes)))
+    if rank_of(sizes):
+        count = sizes.meta.shape[0]
+        if isinstance(count, int) and 0 < count <= MAX_LIST:
+            return TensorList(node.emit_all(Split(axis=axis, num_outputs=count), [x, sizes]))
+        return parts
+    if sizes.array is not None and sizes.array.item() < 1:
+        raise OperandError(f"cannot split into parts of size {sizes.array.item()}")
     length = None if x.shape is None else x.shape[resolve_axis(axis, len(x.shape))]
-    if isinstance(length, int) and size.array is not None and length <= MAX_LIST:
-        count = -(-length // size.array.item())
-        return TensorList([pick(node, position) for position in range(count)])
-    return TensorList(None, pick)
+    if isinstance(length, int) and sizes.array is not None and length <= MAX_LIST:
+        count = -(-length // sizes.array.item())
+        return TensorList(parts.item(node, ints(position)) for position in range(count))
+    return parts
 
 
 @translates("Optional", "OptionalGetElement")

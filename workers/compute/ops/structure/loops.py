@@ -74,22 +74,23 @@ class LoopStart(Bracket):
 
 @register
 class LoopEnd(Bracket):
-    """Gives the last carried values, and stacks of values that each iteration computed.
+    """Gives the last carried values, and what it has collected from each iteration.
 
     It takes the iteration's number, whether to go on, the carried values as ``LoopStart`` gave
-    them, their next values, and the values to stack.
+    them, their next values, the values to stack, and the vectors to join end to end.
     """
 
     carried: Annotated[int, msgspec.Meta(ge=0)]
     rows: tuple[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], ...]
     """The shape of a row of each stack, for a loop without iterations."""
+    joined: Annotated[int, msgspec.Meta(ge=0)] = 0
 
     def result_dtypes(self, dtypes: Sequence[DType | None]) -> list[DType]:
         count = self.carried
         values = self.value_dtypes(dtypes, 2 * count)
         if values[:count] != values[count : 2 * count]:
             raise OperandError("has a body that changes the type of a carried value")
-        if len(values) != 2 * count + len(self.rows) or not values:
+        if len(values) != 2 * count + len(self.rows) + self.joined or not values:
             raise OperandError("has a body with the wrong number of outputs")
         return values[count:]
 
@@ -99,6 +100,7 @@ class LoopEnd(Bracket):
         condition.number()
         rows = (
             [n if isinstance(n, int) else Unknown() for n in x.shape]
-            for x in values[2 * self.carried :]
+            for x in values[2 * self.carried :][: len(self.rows)]
         )
-        return [*(x.shape for x in values[: self.carried]), *((Unknown(), *row) for row in rows)]
+        collected = [(Unknown(), *row) for row in (*rows, *[()] * self.joined)]
+        return [*(x.shape for x in values[: self.carried]), *collected]
