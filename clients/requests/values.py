@@ -123,8 +123,8 @@ def _numbers(spec: TensorSpec, value: Any) -> Array:
         return array
     if not array.size:
         return np.empty(array.shape, spec.dtype)
-    if array.dtype.kind in "fiubOUS" and _is_written_out(value):
-        return _by_value(value, spec.dtype)
+    if array.dtype.kind in "fiubOUS" and isinstance(value, (*LISTS, numbers.Number, np.bool_)):
+        return _by_value(value, array, spec.dtype)
     got = array.dtype if family or isinstance(value, np.ndarray) else f"a {type(value).__name__}"
     if family in (None, "complex"):
         raise _UnsuitableError(f"{got}, which does not hold numbers of such a type")
@@ -135,28 +135,26 @@ def _numbers(spec: TensorSpec, value: Any) -> Array:
     )
 
 
-def _is_written_out(value: object) -> bool:
-    """Whether this is a number, or a list of single values, whose type the caller never chose."""
-    if not isinstance(value, LISTS):
-        return isinstance(value, numbers.Number | np.bool_)
-    while isinstance(value, LISTS):  # It has been made an array, so it ends, and is not empty.
-        value = value[0]
-    return not np.ndim(view(value))
+def _by_value(value: Any, viewed: Array, dtype: np.dtype[Any]) -> Array:
+    """Convert a list or a number to any type, or name the first value that it cannot hold.
 
-
-def _by_value(value: Any, dtype: np.dtype[Any]) -> Array:
-    """Convert single values to any type, or name the first that it cannot hold."""
-    if (array := _converted(value, dtype)) is not None:
+    A list is converted as onnxruntime does it, so it loses any fractions. A number must be kept.
+    """
+    try:
+        array = _converted(value, dtype)
+    except RuntimeError:  # Only ``view`` reads a list of tensors that have gradients.
+        array = _converted(value := viewed.tolist(), dtype)
+    if array is not None and (isinstance(value, LISTS) or dtype.kind in "fc" or array == value):
         return array
     misfit = next((x for x in np.array(value, object).flat if _converted(x, dtype) is None), value)
     raise _UnsuitableError(f"the value {reprlib.repr(misfit)}, which that type cannot hold")
 
 
 def _converted(value: Any, dtype: np.dtype[Any]) -> Array | None:
-    """Convert as onnxruntime does, unless that fails. Only a float type may round a number."""
+    """Convert values, unless that fails or one is out of an integer type's range."""
     with contextlib.suppress(TypeError, ValueError, ArithmeticError), np.errstate(all="ignore"):
         array = np.array(value, dtype)
-        if dtype.kind in "fc" or (array == np.array(value, float)).all():
+        if dtype.kind in "fcb" or (np.abs(array - np.array(value, float)) < 1).all():
             return array
     return None
 

@@ -48,7 +48,11 @@ def mirror(shared_daemon):
         ("int32", [["7", Decimal(2)]]),
         ("int64", [[2.0, 2**53 + 1, True]]),
         ("uint64", [[2**64 - 1, 1]]),
-        ("bool", [[0, 1, 1.0]]),
+        ("int64", [[1.5, -1.5]]),
+        ("bool", [[0, 1, 1.0, 2, 0.5]]),
+        ("float32", [np.array([5, 1], np.uint8), [2, 3]]),
+        ("float32", [[2, 3], np.array([5, 1])]),
+        ("uint8", [np.float32([255.5, 1])]),
     ],
 )
 def test_a_list_converts_by_its_values_as_in_the_engine(mirror, dtype, value):
@@ -59,18 +63,17 @@ def test_a_list_converts_by_its_values_as_in_the_engine(mirror, dtype, value):
 @pytest.mark.parametrize(
     ("dtype", "value", "complaint"),
     [
-        ("int64", [[1, 1.5]], "the value 1.5, which that type cannot hold"),
+        ("int64", 1.5, "the value 1.5, which that type cannot hold"),
+        ("uint8", [np.float32([1, 300])], "the value 300"),
         ("int64", [[float("nan")]], "the value nan"),
         ("int64", [[1, 2**70]], f"the value {2**70}"),
         ("uint64", [[np.float64(-1)]], r"the value .*-1\.0"),
-        ("bool", [[0, 2]], "the value 2"),
+        ("bool", 2, "the value 2"),
         ("int64", [[1, None]], "the value None"),
-        ("bool", [["0"]], "the value '0'"),
         ("float32", [[1, "picture.png"]], "the value 'picture.png'"),
         ("float32", [[1, {}]], "the value {}"),
         ("float32", [[np.complex64(1j)]], "complex64, which does not hold numbers"),
         ("float32", np.array([[5, 1]]), "int64. An array is not converted .* scaled"),
-        ("float32", [np.array([5, 1], np.uint8)], "uint8. An array is not converted"),
         ("float32", Image.new("L", (2, 2)), "uint8.*input_info"),
     ],
 )
@@ -124,6 +127,11 @@ class WithGradient:
 )
 def test_whatever_numpy_can_view_will_do(mirror, value):
     np.testing.assert_array_equal(mirror("float32").run(value)[0], GRID, strict=True)
+
+
+def test_a_list_of_tensors_with_gradients_converts_by_its_values(mirror):
+    rows = [WithGradient(row) for row in GRID]
+    assert mirror("int64").run(rows)[0].tolist() == GRID.tolist()
 
 
 def test_bytes_are_numbers_for_an_input_of_numbers(mirror):
