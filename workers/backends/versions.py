@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-OLDEST = {"onnxruntime": "1.31.1", "litert": "2.1"}
+OLDEST = {"onnxruntime": "1.31.1", "litert": "2.2"}
 """By device. The extras in pyproject.toml ask for the same, but an engine may come without them."""
 
 

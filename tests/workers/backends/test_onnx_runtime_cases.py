@@ -10,8 +10,8 @@ from onnx.backend.test.loader import load_model_tests
 from tests.support.engine import Device, assert_same, bare
 from trilane.runtime.errors import NotSupportedError
 
-FEWEST_RUNS = 1500
-"""onnxruntime 1.31.1 runs over 1,600 of the cases."""
+FEWEST_RUNS = 1450
+"""onnxruntime 1.31.1 runs 1,476 of the cases, and 1.32 runs 1,676."""
 
 
 def as_fed(value):
