@@ -65,7 +65,7 @@ def _graph(stored: _Table, graph: GraphProto) -> None:
         _tensor(tensor.table(1), sparse.indices)
     infos = {info.name: info for info in map(_value_info, stored.tables(1))}
     for side, slot in ((graph.input, 5), (graph.output, 6)):
-        names = (ValueInfoProto(name=name) for name in stored.texts(slot))
+        names = (ValueInfoProto(name=name.decode()) for name in stored.texts(slot))
         side.extend(infos.get(bare.name, bare) for bare in names)
     for node in stored.tables(2):
         made = graph.node.add(name=node.text(0), domain=node.text(2), op_type=node.text(5))
@@ -115,7 +115,7 @@ def _attribute(stored: _Table, attribute: AttributeProto) -> None:
 
 
 def _value_info(stored: _Table) -> ValueInfoProto:
-    info = ValueInfoProto(name=stored.text(0))
+    info = ValueInfoProto(name=stored.text(0).decode())
     _type(stored.table(2), info.type)
     return info
 

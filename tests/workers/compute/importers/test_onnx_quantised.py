@@ -107,6 +107,8 @@ def by_bits(b, x, depth, columns, bits=4, size=32, zeros=None, more=(), dtype=np
     ],
 )
 def test_a_product_with_weights_of_a_few_bits(bits, size, depth, zeros, level):
+    if size > 256:
+        pytest.importorskip("onnxruntime", "1.32")  # An earlier one refuses such blocks.
     b = Builder()
     x = b.input("x", (2, "rows", depth))
     y = by_bits(b, x, depth, 37, bits, size, zeros, ("", noise(37)), accuracy_level=level)

@@ -14,6 +14,9 @@ SEEDS, COMPILED = 100, 4
 
 @pytest.mark.parametrize("draw", DRAWS, ids=lambda draw: draw.__name__)
 def test_the_core_agrees_with_onnxruntime(draw):
+    if draw.__name__ in ("one_hot", "searches", "reductions"):
+        # An earlier one answers otherwise for empty tensors, and for indices with fractions.
+        pytest.importorskip("onnxruntime", "1.32")
     ran = [compare(draw, seed, compiled=seed < COMPILED) for seed in range(SEEDS)]
     assert sum(ran) > SEEDS / 3, "too few of the nodes are valid for the comparison to mean much"
 
