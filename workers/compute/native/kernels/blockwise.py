@@ -257,7 +257,7 @@ def _multiply_bytes(
         sums = [constant(0, "int16", 2 * lanes()) if dot.saturates else zeros] * len(totals)
         # Were this loop unrolled, LLVM would reorder it and spill the registers.
         for first in loop(0, form.run, turn := max(8, 32 // form.bits), sums):
-            words = run + first * (VECTORS * lanes() * form.bits // 32)
+            words = (run.of(BYTE) + first * (VECTORS * lanes() * form.bits // 8)).of(INT32)
             for step in range(0, turn, 4):
                 row, bit = form.place(step)
                 planes = [(_words(words, row, j) >> bit + low) & mask for j in range(vectors)]
