@@ -70,6 +70,7 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         source: Source,
         *,
         device: str = "auto",
+        signature: str | None = None,
         warm: Warm = None,
         max_cores: int | None = None,
         load_timeout_ms: float | None = None,
@@ -82,10 +83,10 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         ``priority``, ``timeout_ms`` and ``notimode`` become its requests' defaults. ``warm`` lists
         the priorities whose workers prepare it ahead, by default its own. Its requests hold at most
         ``max_cores`` at once. ``input_info`` and ``output_info`` take a ``TensorInfo`` for all
-        tensors, or a list or a mapping by name.
+        tensors, or a list or a mapping by name. ``signature`` chooses among those of a TFLite file.
         """
         model = Registration(self._endpoint, warm, max_cores, load_timeout_ms, constraints)
-        model.upload(source, device, input_info, output_info)
+        model.upload(source, device, signature, input_info, output_info)
         return self._model_type(model)
 
     def model(

@@ -13,7 +13,7 @@ from trilane.cli.render.text import note
 from trilane.clients.requests.arguments import in_order
 from trilane.clients.sync.client import Client, Model, connect, embedded
 from trilane.runtime.constraints import Overrides
-from trilane.runtime.errors import UnavailableError
+from trilane.runtime.errors import InvalidArgumentError, UnavailableError
 from trilane.runtime.tensors import Array
 
 
@@ -36,13 +36,28 @@ def find_model(
     client: Client,
     given: str,
     device: str,
+    signature: str | None,
     max_cores: int | None = None,
     **constraints: Unpack[Overrides],
 ) -> Model:
     """Load a file, or the installed model of that name if there is no such file."""
     if not os.path.lexists(os.path.expanduser(given)) and given in client.stats()["installed"]:
-        return client.model(given, max_cores=max_cores, **constraints)
-    return client.load(given, device=device, max_cores=max_cores, **constraints)
+        return use_installed(client, given, signature, max_cores, **constraints)
+    return client.load(
+        given, device=device, signature=signature, max_cores=max_cores, **constraints
+    )
+
+
+def use_installed(
+    client: Client,
+    name: str,
+    signature: str | None,
+    max_cores: int | None,
+    **constraints: Unpack[Overrides],
+) -> Model:
+    if signature is not None:
+        raise InvalidArgumentError(f"{name!r} is an installed model, and a signature needs a file.")
+    return client.model(name, max_cores=max_cores, **constraints)
 
 
 @contextlib.contextmanager
@@ -50,7 +65,9 @@ def one_request(arguments: argparse.Namespace) -> Iterator[tuple[Model, list[Arr
     """Give the model and the inputs that the flags of ``run`` and ``profile`` describe."""
     with connect_or_embed(arguments, cores=1) as client:
         constraints = Overrides(priority=arguments.priority, timeout_ms=arguments.timeout_ms)
-        model = find_model(client, arguments.model, arguments.device, **constraints)
+        model = find_model(
+            client, arguments.model, arguments.device, arguments.signature, **constraints
+        )
         given = parse_inputs(model, arguments.input)
         if not given:
             note("No --input was given, so the inputs are random.")

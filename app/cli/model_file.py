@@ -17,17 +17,23 @@ from trilane.runtime.tensors import Signature
 from trilane.workers.backends.core import write_portable
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
+from trilane.workers.compute.importers.from_tflite.signatures import signature_names
 
-_MAX_BYTES = Settings().max_model_mb * MIB
+_MAX_BYTES, _MAX_NESTING = Settings().max_model_mb * MIB, Settings().max_model_nesting
 
 
 class ModelFile:
     """A file that is read as ``load`` would read it, within a daemon's default limits."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, signature: str | None) -> None:
         self.path = Path(os.path.expanduser(path))
         self._snapshot = model_files.snapshot(path, self.path, _MAX_BYTES)
-        self.data = shm.map_frozen(self._snapshot.fd)
+        self.data = unpack(self._snapshot, _MAX_NESTING, signature).data
+
+    def signatures(self) -> list[str]:
+        """Name all the signatures of a TFLite file, whichever was chosen."""
+        whole = unpack(self._snapshot, _MAX_NESTING)
+        return signature_names(whole.data) if whole.format == "tflite" else []
 
     def compile(self) -> tuple[Signature, memoryview]:
         """Return the model's signature and its portable image."""
@@ -54,4 +60,4 @@ class ModelFile:
             whole = model_files.with_external_files(
                 self._snapshot, self.path, missing.names, _MAX_BYTES
             )
-        return compile_source(unpack(whole, Settings().max_model_nesting))
+        return compile_source(unpack(whole, _MAX_NESTING))

@@ -104,18 +104,21 @@ def _add_request(parser: argparse.ArgumentParser) -> None:
     _add_option(parser, "--priority", "PRIORITY", "mid", "low, mid or high")
     parser.add_argument("--timeout-ms", type=float, metavar="MS", help="default: no limit")
     _add_option(parser, "--device", "DEVICE", "auto", "what to run on; see `trilane devices`")
+    _add_signature(parser)
     _add_address(parser)
     _add_json(parser)
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model file")
+    _add_signature(parser)
     parser.add_argument("--graph", action="store_true", help="list the nodes too")
     _add_json(parser)
 
 
 def _compile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model file")
+    _add_signature(parser)
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the file to write")
 
 
@@ -174,6 +177,7 @@ def _loadgen(parser: argparse.ArgumentParser) -> None:
     one.add_argument("--timeout-ms", type=float, metavar="MS", help="inf for none (default: 3000)")
     one.add_argument("--notimode", help="interrupt or polling (default: interrupt)")
     one.add_argument("--device", help="what to run on (default: auto)")
+    _add_signature(one)
     one.add_argument(
         "--max-cores", type=int, metavar="N", help="the most cores that its requests hold at once"
     )
@@ -208,6 +212,11 @@ def _add_option(
     """Add a flag that takes a value of its default's type, and whose help shows that default."""
     text = f"{meaning} (default: {str(default).removesuffix('.0')})"
     parser.add_argument(flag, type=type(default), default=default, metavar=metavar, help=text)
+
+
+def _add_signature(parser: argparse._ActionsContainer) -> None:
+    meaning = "a signature of a TFLite file (default: the file's first subgraph)"
+    parser.add_argument("--signature", metavar="NAME", help=meaning)
 
 
 def _add_address(parser: argparse.ArgumentParser) -> None:

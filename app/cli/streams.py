@@ -12,7 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from trilane.cli.connecting import find_model
+from trilane.cli.connecting import find_model, use_installed
 from trilane.cli.files import blaming, relative_to_file
 from trilane.cli.inputs import given_or_random, parse_inputs
 from trilane.cli.mix_file import Plan
@@ -116,11 +116,12 @@ def _load(client: Client, stream: Stream, path: str, file: str | None) -> Model:
     constraints = Overrides(
         priority=stream.priority, timeout_ms=stream.timeout_ms, notimode=stream.notimode
     )
+    options = stream.signature, stream.max_cores
     if file and not os.path.lexists(path):
-        if stream.model in client.stats()["installed"]:
-            return client.model(stream.model, max_cores=stream.max_cores, **constraints)
-        raise InvalidArgumentError(
-            f"bad setting 'model': {path!r} does not exist. Give a path from this file's folder, "
-            "or the name of a model that the daemon has installed."
-        )
-    return find_model(client, path, stream.device, stream.max_cores, **constraints)
+        if stream.model not in client.stats()["installed"]:
+            raise InvalidArgumentError(
+                f"bad setting 'model': {path!r} does not exist. Give a path from this file's "
+                "folder, or the name of a model that the daemon has installed."
+            )
+        return use_installed(client, stream.model, *options, **constraints)
+    return find_model(client, path, stream.device, *options, **constraints)

@@ -26,6 +26,7 @@ class Stream(msgspec.Struct, kw_only=True):
     model: Annotated[str, Meta(min_length=1)]
     name: Annotated[str, Meta(max_length=MAX_NAME_CHARS)] = ""
     device: str = "auto"
+    signature: str | None = None
     max_cores: Annotated[int, Meta(ge=1)] | None = None
     priority: PriorityName = "mid"
     timeout_ms: Annotated[float, Meta(gt=0)] = 3000

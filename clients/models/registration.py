@@ -33,6 +33,7 @@ from trilane.runtime.protocol.client import (
     MAX_CORES,
     NOTES,
     SCALING,
+    SIGNATURE,
     Load,
     Loaded,
     Notes,
@@ -109,13 +110,20 @@ class Registration:
             self._adopt(self._offer(Use(0, self.name, self._warm, self.max_cores), None))
 
     def upload(
-        self, source: model_files.Source, device: str, input_info: Infos, output_info: Infos
+        self,
+        source: model_files.Source,
+        device: str,
+        signature: str | None,
+        input_info: Infos,
+        output_info: Infos,
     ) -> None:
         """Send the client's own model, and wait until the daemon has compiled it."""
         path = model_files.path_of(source)
         self.name, device = model_files.name_of(path), parse_name("device", device, "core")
         load = Load(0, self.name, device, self._warm, 0, (), max_cores=self.max_cores)
         load.priority = max((self.defaults.priority, *self._warm))
+        if signature is not None:
+            load.signature = parse_name("signature", signature, "serving_default")
         load.input_conversions = parse_infos("input_info", input_info)
         load.output_conversions = parse_infos("output_info", output_info)
         with self._loading("load", path):
@@ -221,6 +229,8 @@ class Registration:
         """Send a message under a new id, unless this daemon would ignore one of its options."""
         if message.max_cores is not None:
             connection.require(MAX_CORES, "max_cores")
+        if isinstance(message, Load) and message.signature is not None:
+            connection.require(SIGNATURE, "the choice of a signature")
         if isinstance(message, Load) and any(
             each.scaling for each in (*message.input_conversions, *message.output_conversions)
         ):

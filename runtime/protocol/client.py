@@ -28,8 +28,8 @@ MAX_BUNDLE = 32
 _MAX_ERROR_CHARS = 8000
 
 MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
-TYPES, NOTES, SCALING = "types", "notes", "scaling"
-CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING
+TYPES, NOTES, SCALING, SIGNATURE = "types", "notes", "scaling", "signature"
+CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING, SIGNATURE
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
 LATER_TYPES = frozenset(("str", "bytes", "complex64", "complex128"))
 """The types of tensor that need the capability ``TYPES``."""
@@ -209,7 +209,8 @@ class Load(Message):
 
     ``warm`` lists the priorities whose workers load it ahead of its requests. With ``if_known`` it
     may carry any file, and loads only what the daemon has compiled already. Its requests hold at
-    most ``max_cores`` at once, and its compiler works at ``priority``.
+    most ``max_cores`` at once, and its compiler works at ``priority``. ``signature`` chooses
+    among those of a TFLite file.
     """
 
     model: Count
@@ -223,6 +224,7 @@ class Load(Message):
     if_known: bool = False
     max_cores: Count | None = None
     priority: Priority = Priority.MID
+    signature: Name | None = None
 
 
 class Use(Message):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -61,8 +62,11 @@ class MissingSidecarsError(Exception):
         self.names = tuple(names)
 
 
-def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
-    """Map a snapshot, and split it into the model and its external files."""
+def unpack(snapshot: Snapshot, max_nesting: int, signature: str | None = None) -> ModelSource:
+    """Map a snapshot, and split it into the model and its external files.
+
+    With a ``signature``, the model is a TFLite file whose first subgraph is that signature's.
+    """
     try:
         view, files = shm.map_frozen(snapshot.fd), snapshot.external_files
     except (OSError, ValueError) as error:
@@ -70,4 +74,13 @@ def unpack(snapshot: Snapshot, max_nesting: int) -> ModelSource:
     if any(file.offset + file.size > len(view) for file in files):
         raise InvalidArgumentError("an external file lies outside the model's memfd.")
     sidecars = {file.name: view[file.offset : file.offset + file.size] for file in files}
-    return ModelSource(view[: snapshot.size], sidecars, max_nesting)
+    data = view[: snapshot.size]
+    if signature is not None:
+        from trilane.workers.compute.importers.from_tflite import signatures  # This loads a parser.
+
+        if ModelSource(data).format != "tflite":
+            raise InvalidArgumentError("it is no TFLite file, and only those have signatures.")
+        # Only the few pages that change are copied.
+        data = memoryview(mmap.mmap(snapshot.fd.number, len(data), access=mmap.ACCESS_COPY))
+        signatures.put_first(data, signature)
+    return ModelSource(data.toreadonly(), sidecars, max_nesting)

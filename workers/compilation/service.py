@@ -100,12 +100,12 @@ class Compiler:
                         raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
                 return _query_result(0, None)
 
-    def _open(self, snapshot: model_files.Snapshot) -> ModelSource:
+    def _open(self, snapshot: model_files.Snapshot, signature: str | None = None) -> ModelSource:
         """Limit this process's time and memory by the model's size, and map the model."""
         _limit(resource.RLIMIT_CPU, MAX_CPU_SECONDS)
         size = os.fstat(snapshot.fd.number).st_size
         _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * size)
-        return unpack(snapshot, self._settings.max_model_nesting)
+        return unpack(snapshot, self._settings.max_model_nesting, signature)
 
     def _install(self, given: str) -> tuple[Compiled, Fd]:
         """Compile a model from the settings, which is a path or a reference to a factory."""
@@ -124,7 +124,7 @@ class Compiler:
         return self._load(snapshot, load)
 
     def _load(self, snapshot: model_files.Snapshot, load: Load) -> tuple[Compiled, Fd]:
-        source = self._open(snapshot)
+        source = self._open(snapshot, load.signature)
         content = cache_keys.content_key(source)
         attempt = partial(self._load_on, source, content, load)
         suits_core = partial(self._suits_core, source, content, load)

@@ -19,7 +19,7 @@ from trilane.workers.compute.formats import compiled_file
 def main(arguments: argparse.Namespace) -> int:
     target = Path(os.path.realpath(os.path.expanduser(arguments.output)))
     with blaming(f"cannot compile {arguments.model!r}"):
-        file = ModelFile(arguments.model)
+        file = ModelFile(arguments.model, arguments.signature)
         if target.exists() and (target.samefile(file.path) or not target.is_file()):
             raise InvalidArgumentError(f"{arguments.output!r} is the model itself, or is no file.")
         _, image = file.compile()

@@ -26,7 +26,8 @@ _SHOWN_CHARS = 100
 
 def main(arguments: argparse.Namespace) -> int:
     with blaming(f"cannot inspect {arguments.model!r}"):
-        report = _describe(ModelFile(arguments.model), with_nodes=arguments.graph)
+        file = ModelFile(arguments.model, arguments.signature)
+        report = _describe(file, with_nodes=arguments.graph)
     if arguments.json:
         print_json(report)
     else:
@@ -45,6 +46,7 @@ def _describe(file: ModelFile, *, with_nodes: bool) -> dict[str, Any]:
     report["runs_on"] = runs and runs[0]
     for side, specs in runs[1]._asdict().items() if runs else ():
         report[side] = [msgspec.structs.asdict(to_wire(spec)) for spec in specs]
+    report["signatures"] = file.signatures()
     report["metadata"] = read_notes(file.data).metadata
     if kind == "npubin":
         container = npubin.read(file.data)
@@ -62,6 +64,7 @@ def _print_report(report: dict[str, Any]) -> None:
     print(plain(f"It cannot run: {why}") if why else "It runs on the core.")
     if why and device:
         print(plain(f"That holds for the core alone: the device {device!r} runs it."))
+    print_section(["signature"], [[name] for name in report["signatures"]])
     for side in ("input", "output"):
         specs = report.get(f"{side}s", ())
         keys = _SPEC_KEYS + (["aliases"] if any(spec["aliases"] for spec in specs) else [])

@@ -11,8 +11,9 @@ from distributed import Client, LocalCluster
 import trilane
 import trilane.dask
 from tests.clients.models.test_notes import onnx_file
-from tests.support import edge_models, models
+from tests.support import edge_models, models, signatures
 from tests.support.models import ENDLESS, QUICK, X
+from tests.support.tflite_files import pack
 from tests.support.waiting import until
 
 pytestmark = [
@@ -67,6 +68,8 @@ def test_strings_scalars_aliases_and_metadata_cross_the_cluster(dask, folder):
         results = repeat.map([("é\0", 2.0), {"w": np.array(["a", ""]), "count": 3}])
         assert [result["l"].tolist() for result in results] == [["é\0é\0"], ["aaa", ""]]
         assert cluster.load(onnx_file({"stride": "32"})).metadata == {"stride": "32"}
+        file = pack(signatures.several())
+        signatures.check(cluster.load(file, signature="decode"), "decode")
 
 
 def test_work_reaches_both_and_high_preempts_low_through_dask(dask, folder):

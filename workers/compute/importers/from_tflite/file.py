@@ -6,9 +6,10 @@ once. That is the first subgraph, which LiteRT's interpreter runs, and the subgr
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -145,8 +146,15 @@ def custom_name(name: str) -> str:
 
 
 def parse(data: memoryview, max_nesting: int) -> File:
-    try:
+    with reporting_damage():
         return _Parser(data, min(max_nesting, MAX_DEPTH)).read()
+
+
+@contextlib.contextmanager
+def reporting_damage() -> Iterator[None]:
+    """Turn what reading a damaged flatbuffer raises into an ``InvalidModelError``."""
+    try:
+        yield
     except InvalidModelError:
         raise
     except (struct.error, ValueError, TypeError, LookupError, OverflowError) as error:
@@ -243,7 +251,7 @@ class _Parser:
         detailed = bool(quant and quant.DetailsType())
         blocks, most = _blocks(quant) if detailed else None, max([1, *shape])
         return FileTensor(
-            name=_text(tensor.Name()),
+            name=decoded(tensor.Name()),
             type=_TYPES.get(tensor.Type(), str(tensor.Type())).lower(),
             shape=shape,
             signature=numbers(tensor, "ShapeSignature") or shape,
@@ -266,12 +274,12 @@ class _Parser:
         return FileOperator(name, version, inputs, outputs, within, *read_options(operator), custom)
 
 
-def _text(encoded: bytes | None) -> str:
+def decoded(encoded: bytes | None) -> str:
     return (encoded or b"")[:_LONGEST_NAME].decode(errors="backslashreplace")
 
 
 def _alias(entry: Any) -> tuple[str, int]:
-    return _text(entry.Name()), entry.TensorIndex()
+    return decoded(entry.Name()), entry.TensorIndex()
 
 
 def _operator_code(code: Any) -> tuple[str, int]:
@@ -281,7 +289,7 @@ def _operator_code(code: Any) -> tuple[str, int]:
     """
     number = max(code.DeprecatedBuiltinCode(), raw(code).GetSlot(_BUILTIN_CODE, 0, Int32Flags))
     if number == tflite.BuiltinOperator.CUSTOM:
-        return custom_name(_text(code.CustomCode())), code.Version()
+        return custom_name(decoded(code.CustomCode())), code.Version()
     return names_of(tflite.BuiltinOperator).get(number, f"operator {number}"), code.Version()
 
 
