@@ -180,3 +180,8 @@ def test_a_forget_gate_that_is_coupled_to_the_input_gate():
 
 def test_a_negative_clip_clips_nothing():
     check(recurrent("RNN", clip=-1.0), noise(4, 2, 3))
+
+
+def test_the_mean_of_no_rows_is_zero():
+    b = Builder()
+    check(b.build(b.ReduceMean(b.input("x", [None, 3]), axes=[0])), noise(0, 3))

@@ -126,4 +126,6 @@ def _reduction(draft: StepDraft) -> StepSpec:
         lines = _lines(draft, Unknown())[0]
         fields |= {"piece": piece, "piecewise": draft.number(kernel(lines, mode, PLAIN))}
     fields |= {"kernel": draft.number(kernel(lines, mode, draft.formula)), "cost": 3}
-    return StepSpec(Reducing, fields | {"averages": isinstance(draft.op, ReduceMean)})
+    if isinstance(draft.op, ReduceMean):
+        fields |= {"averages": True, "zero_if_empty": draft.op.zero_if_empty}
+    return StepSpec(Reducing, fields)

@@ -81,13 +81,14 @@ class Reducing(_AlongLines, kw_only=True):
     """The step of a reduction or a search, which gives one result for each line."""
 
     averages: bool = False
+    zero_if_empty: bool = False
     piece: int = 0
     piecewise: int = 0
     """The kernel that first reduces pieces of the length ``piece``, if lines can be longer."""
 
     def schedule(self, table: Table, epilogue: Arguments, out: Array, x: Array, *_: Any) -> None:
         outer, size, inner = self.sizes(x)
-        divisor = size if self.averages else 1
+        divisor = (size or int(self.zero_if_empty)) if self.averages else 1
         while self.piece and size > self.piece:
             whole, rest = divmod(size, self.piece)
             partial = table.scratch(FLOAT, outer, whole + bool(rest), inner)
