@@ -133,11 +133,16 @@ def selectors(specs: Sequence[TensorSpec]) -> dict[str, int]:
     return {alias: index for alias, index in reversed(pairs) if alias not in names}
 
 
-def as_checked(inputs: tuple[TensorSpec, ...], device: str) -> tuple[TensorSpec, ...]:
-    """Return the specs that inputs are held to. onnxruntime takes any shape for a scalar."""
-    if device != "onnxruntime":
-        return inputs
-    return tuple(replace(spec, shape=None) if spec.shape == () else spec for spec in inputs)
+def as_checked(spec: TensorSpec, device: str) -> TensorSpec:
+    """Return the spec that an input is held to, since the engines take more than a file declares.
+
+    onnxruntime takes any shape for a scalar, and LiteRT resizes the inputs of a signature.
+    """
+    if device == "onnxruntime" and spec.shape == ():
+        return replace(spec, shape=None)
+    if device == "litert" and spec.aliases and spec.layout in (None, "NHWC", "NCHW"):
+        return replace(spec, shape=spec.shape and (None,) * len(spec.shape))
+    return spec
 
 
 def undeclared(side: str, index: int, dtype: DTypeLike) -> TensorSpec:

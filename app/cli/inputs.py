@@ -91,7 +91,7 @@ def given_or_random(
         elif source is not None:
             inputs |= random_inputs([TensorSpec(spec.name, source, spec.element or spec.dtype)])
         if source is not None and model.outputs:
-            check_array(model.name, spec, inputs[spec.name])
+            check_array(model.name, spec, inputs[spec.name], model.device)
     shapes = {name: array.shape for name, array in inputs.items()}
     for spec in complete_shapes(specs, shapes, file):
         inputs |= random_inputs([spec])

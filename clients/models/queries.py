@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,6 +46,12 @@ class ModelLease:
         self.connection = connection
         self.model = query.model
         self.reply = connection.ask(query, source)
+
+    def drop_file(self) -> None:
+        """Keep the reply without its memfd, which would cost a descriptor as long as the lease."""
+        whole, bare = self.reply, Future[Reply]()
+        whole.add_done_callback(lambda done: bare.set_result((done.result()[0], None)))
+        self.reply = bare
 
     def __del__(self) -> None:
         self.connection.unload(self.model)

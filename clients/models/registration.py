@@ -45,7 +45,6 @@ from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import (
     Array,
     TensorSpec,
-    as_checked,
     selectors,
     signature_from_wire,
     static_size,
@@ -70,8 +69,6 @@ class Registration:
     device: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    checked_inputs: tuple[TensorSpec, ...]
-    """The inputs as a request's values are held to them."""
     sent_inputs: tuple[TensorSpec, ...]
     """The inputs as they lie in shared memory."""
     output_names: tuple[str, ...]
@@ -95,6 +92,7 @@ class Registration:
         self._lookup: _Lookup | None = None
         self._lease: ModelLease | None = None
         self._message: tuple[Load | Use, Fd | None] | None = None
+        self._is_adopted = False
         _registrations.add(self)
         endpoint.check_usable()
         self.defaults = endpoint.defaults.override(**constraints)
@@ -161,6 +159,8 @@ class Registration:
             if self._lease is None or self._lease.connection is not connection:
                 assert self._message is not None
                 self._lease = self._send(connection, *self._message)
+                if self._is_adopted:  # Its notes have been read already.
+                    self._lease.drop_file()
             return self._lease
 
     def retry_if_refused(self) -> None:
@@ -265,12 +265,13 @@ class Registration:
         assert isinstance(loaded, Loaded)
         self.device = loaded.device
         self.inputs, self.outputs = signature_from_wire(loaded.inputs, loaded.outputs)
-        self.checked_inputs = as_checked(self.inputs, self.device)
-        self.sent_inputs = tuple(map(as_sent, self.checked_inputs))
+        self.sent_inputs = tuple(map(as_sent, self.inputs))
         self.output_names = tuple(spec.name for spec in self.outputs)
         self.output_aliases = selectors(self.outputs) or None
         self.notes = read_answer((loaded, notes), Notes) if loaded.has_notes else Notes()
         assert self._lease is not None
+        self._lease.drop_file()
+        self._is_adopted = True
         self._knows_notes = NOTES in self._lease.connection.wait_for_welcome().capabilities
         self._sizes = [static_size(spec) for spec in self.outputs]
         self.static_sizes = [] if None in self._sizes else [size or 0 for size in self._sizes]

@@ -20,6 +20,7 @@ from trilane.runtime.tensors import (
     DTYPES,
     Array,
     TensorSpec,
+    as_checked,
     check_shape,
     fits,
     selectors,
@@ -35,9 +36,11 @@ Buffers: TypeAlias = Sequence[Buffer] | Mapping[str, Buffer] | Buffer
 def bind_inputs(
     model: Registration, specs: Sequence[TensorSpec], given: Sequence[Any]
 ) -> list[Array | Shared]:
-    """Check the inputs, and return an array or a buffer's memory for each, in the model's order."""
-    if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
-        given = in_order(model.name, specs, given[0], defaults=model.notes.defaults)
+    """Check the inputs, and return an array or a buffer's memory for each, in the model's order.
+
+    The model's own ``specs`` allow whatever shapes its device takes, and any others only their own.
+    """
+    given = _by_position(model, specs, given)
     if len(given) != len(specs):
         why = _why_no_override(model.notes.defaults) if len(given) > len(specs) else ""
         raise InvalidDataError(
@@ -45,16 +48,40 @@ def bind_inputs(
             f"Pass them as separate arguments, or as one mapping by name.{why}"
         )
     bound: list[Array | Shared] = []
+    device = model.device if specs is model.inputs else ""
     for index, spec in enumerate(specs):
         value = given[index]
         if type(value) is np.ndarray and value.dtype is spec.dtype and _fits(spec, value):
             bound.append(value)
         elif isinstance(value, Buffer):
             bound.append(shared := _share(model, "input", spec, value))
-            check_shape(model.name, spec, shared.shape)
+            check_shape(model.name, as_checked(spec, device), shared.shape)
         else:
-            bound.append(as_input(model.name, spec, value, model.device))
+            bound.append(as_input(model.name, spec, value, device))
     return bound
+
+
+def _by_position(
+    model: Registration, specs: Sequence[TensorSpec], given: Sequence[Any]
+) -> Sequence[Any]:
+    if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
+        return in_order(model.name, specs, given[0], defaults=model.notes.defaults)
+    return given
+
+
+def least_ranks(model: Registration, given: Sequence[Any]) -> list[int]:
+    """Return the fewest axes that each output should have, for inputs that have been checked.
+
+    The compute core drops the axes of one element that is given for a scalar. In onnxruntime they
+    reach each output that the scalar is broadcast to.
+    """
+    values, scalars = _by_position(model, model.inputs, given), model.notes.broadcasts
+    ranks = {
+        spec.name: view(value).ndim
+        for spec, value in zip(model.inputs, values, strict=True)
+        if spec.shape == () and not isinstance(value, Buffer)
+    }
+    return [max([0, *(ranks.get(x, 0) for x in scalars.get(y, ()))]) for y in model.output_names]
 
 
 def _fits(spec: TensorSpec, array: Array) -> bool:

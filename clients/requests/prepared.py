@@ -26,6 +26,7 @@ from trilane.clients.requests.arguments import (
     bind_out,
     describe_inputs,
     describe_out,
+    least_ranks,
 )
 from trilane.clients.requests.copying import copy_input
 from trilane.clients.result import Result, numbered_outputs
@@ -55,7 +56,7 @@ class PreparedRequest:
     __slots__ = (
         *("cancelled", "constraints", "id", "inputs", "model", "submitted_at"),
         *("_block", "_input_bytes", "_layout", "_lease", "_out", "_owns_inputs"),
-        *("_placement", "_pool", "_specs"),
+        *("_placement", "_pool", "_ranks", "_specs"),
     )
 
     def __init__(
@@ -73,6 +74,7 @@ class PreparedRequest:
         self._lease: ModelLease | None = None
         self._placement: Placement | None = None
         self._out: Sequence[Shared | None] | None = None
+        self._ranks: Sequence[int] = ()
         layout = self._layout = model.last_layout
         """The layout of the model's last request, if this one's inputs are just like those."""
         if out is None and layout and layout.takes(inputs):
@@ -86,11 +88,13 @@ class PreparedRequest:
         model, given = self.model, self.inputs
         specs: Sequence[TensorSpec]
         if model.outputs:
-            specs, self._specs = model.checked_inputs, model.sent_inputs
+            specs, self._specs = model.inputs, model.sent_inputs
         else:
             specs = describe_inputs(model.name, given)
             self._specs = tuple(map(strings.as_sent, specs))
         self.inputs = bind_inputs(model, specs, given)
+        if model.notes.broadcasts and model.device == "core":
+            self._ranks = least_ranks(model, given)
         if out is not None:
             self._out = bind_out(model, model.outputs or describe_out(out), out, self.inputs)
 
@@ -238,6 +242,8 @@ class PreparedRequest:
             arrays = tuple(map(_copy, placement.last_views))
         else:
             arrays = self._collect(placement, outcome.outputs, spill)
+        if self._ranks:
+            arrays = tuple(map(_with_rank, arrays, self._ranks))
         return Result(
             arrays,
             self.model.output_names or numbered_outputs(len(arrays)),
@@ -284,7 +290,7 @@ class BoundRequest(PreparedRequest):
         self.model, self._placement, self.constraints = model, placement, constraints
         self.inputs, self.cancelled = (), False
         self._block = self._layout = None
-        self._input_bytes = 0
+        self._input_bytes, self._ranks = 0, ()
         self.id = next(model.endpoint.request_ids)
 
     def stage(self, connection: Connection, pool: Pool) -> Submit:
@@ -299,7 +305,7 @@ def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Pl
     model.check_open()
     given = as_buffers("inputs", model.name, model.inputs, inputs)
     out = as_buffers("outputs", model.name, model.outputs, outputs)
-    specs = model.checked_inputs if model.outputs else describe_inputs(model.name, given)
+    specs = model.inputs if model.outputs else describe_inputs(model.name, given)
     shared = bind_inputs(model, specs, given)
     output_slots = bind_out(model, model.outputs or describe_out(out), out, shared)
     return Placement(
@@ -327,6 +333,10 @@ class ProfileRequest(PreparedRequest):
     @staticmethod
     def read(result: Result) -> Profile:
         return msgspec.msgpack.decode(result[0].data, type=Profile)
+
+
+def _with_rank(array: Array, least: int) -> Array:
+    return array if array.ndim >= least else array[(None,) * (least - array.ndim)]
 
 
 def _read_spilled(output: Output, spill: Fd | None) -> Array:

@@ -16,7 +16,7 @@ from trilane.clients.memory.placement import PIECE_ELEMENTS
 from trilane.runtime import strings
 from trilane.runtime.errors import InvalidDataError
 from trilane.runtime.protocol.client import MAX_RANK
-from trilane.runtime.tensors import Array, TensorSpec, check_shape, fits, type_name
+from trilane.runtime.tensors import Array, TensorSpec, as_checked, check_shape, fits, type_name
 
 SCALARS = int, float, complex, str, bytes, np.generic
 LISTS = list, tuple, range
@@ -26,15 +26,17 @@ _FOR_A_PICTURE = (
     " A picture is (height, width, channels). Change those with its resize and convert, or if the"
     " model has its channels first, load it with input_info=TensorInfo(layout='NHWC')."
 )
+_FOR_RESIZING = " To have LiteRT resize the model, load it with device='litert'."
 
 
 class _UnsuitableError(Exception):
     """It says what came instead of an input's type. ``as_input`` adds which input it was."""
 
 
-def as_input(model: str, spec: TensorSpec, value: Any, device: str = "") -> Array:
+def as_input(model: str, spec: TensorSpec, value: Any, device: str) -> Array:
     """Check a value against an input, and return its array, which for strings is packed.
 
+    ``spec`` is the input as it is declared. On the model's ``device`` it may take other shapes too.
     An array of another type is not cast here, but when it is copied to shared memory. The
     values of a large one are checked only then too, by ``copy_input``.
     """
@@ -46,9 +48,10 @@ def as_input(model: str, spec: TensorSpec, value: Any, device: str = "") -> Arra
             array = _numbers(spec, value)
         if array.ndim > MAX_RANK:
             raise _UnsuitableError(f"{array.ndim} axes; the limit is {MAX_RANK}")
-        if not fits(spec.shape, array.shape):
+        if not _takes(device, spec, array):
             array = _with_implied_axes(spec, value, array)
-            check_shape(model, spec, array.shape, _FOR_A_PICTURE if is_picture(value) else "")
+            if not _takes(device, spec, array):
+                check_shape(model, spec, array.shape, _remedy(spec, value, array, device))
         if spec.element:
             return strings.pack(array, spec.element)
     except InvalidDataError:
@@ -62,6 +65,16 @@ def as_input(model: str, spec: TensorSpec, value: Any, device: str = "") -> Arra
     return array
 
 
+def _takes(device: str, spec: TensorSpec, array: Array) -> bool:
+    return fits(as_checked(spec, device).shape, array.shape)
+
+
+def _remedy(spec: TensorSpec, value: object, array: Array, device: str) -> str:
+    if is_picture(value):
+        return _FOR_A_PICTURE
+    return _FOR_RESIZING if device == "core" and _takes("litert", spec, array) else ""
+
+
 def check_range(model: str, spec: TensorSpec, array: Array) -> None:
     """Refuse integers that do not fit the input's type."""
     if spec.dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, spec.dtype):
@@ -73,9 +86,9 @@ def check_range(model: str, spec: TensorSpec, array: Array) -> None:
             )
 
 
-def check_array(model: str, spec: TensorSpec, array: Array) -> None:
+def check_array(model: str, spec: TensorSpec, array: Array, device: str) -> None:
     """Raise what a request would raise for this array as that input."""
-    check_range(model, spec, as_input(model, spec, array))
+    check_range(model, spec, as_input(model, spec, array, device))
 
 
 def is_picture(value: object) -> bool:

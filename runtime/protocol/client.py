@@ -139,10 +139,14 @@ class ExternalFile(Record):
 
 
 class Notes(Record):
-    """What a model's file says of itself. ``defaults`` names the inputs that it gives a value."""
+    """What a model's file says of itself. ``defaults`` names the inputs that it gives a value.
+
+    ``broadcasts`` has, by an output's name, the scalar inputs that are broadcast to that output.
+    """
 
     metadata: dict[str, str] = {}
     defaults: tuple[str, ...] = ()
+    broadcasts: dict[str, list[str]] = {}
 
 
 class Scaling(Record):

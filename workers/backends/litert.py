@@ -38,8 +38,8 @@ class _Usage(msgspec.Struct):
 
     inputs: list[int]
     outputs: list[int]
-    is_dynamic: bool
-    """Whether an input has a dynamic size. What the file stores in its place may not work."""
+    shapes: list[tuple[int, ...]] | None
+    """The inputs' shapes, unless one is dynamic. What the file stores in its place may not work."""
     has_variable_tensors: bool
     keeps_state: bool
     """Whether a run leaves state behind that only a new interpreter is rid of."""
@@ -87,10 +87,11 @@ def _usage(file: File, inputs: list[Port], outputs: list[Port]) -> _Usage:
     repeated = {0, *(i for x in operators if x.name != "CALL_ONCE" for i in x.callees())}
     names = {x.name for index in repeated for x in file.subgraphs[index].operators}
     with_variables = {graph.index for graph in graphs if any(x.is_variable for x in graph.tensors)}
+    is_dynamic = any(-1 in main.tensors[index].signature for index in main.inputs)
     return _Usage(
         inputs=[port.tensor for port in inputs],
         outputs=[port.tensor for port in outputs],
-        is_dynamic=any(-1 in main.tensors[index].signature for index in main.inputs),
+        shapes=None if is_dynamic else [tuple(main.tensors[x.tensor].shape) for x in inputs],
         has_variable_tensors=0 in with_variables,
         keeps_state=bool(names & {"ASSIGN_VARIABLE", "HASHTABLE_IMPORT"} or with_variables - {0}),
         memories={
@@ -116,7 +117,7 @@ def _allocated_shapes(source: ModelSource, usage: _Usage) -> dict[int, list[int]
         cause = " ".join(str(error).split())
         if unresolved := re.search(r"unresolved custom op: (.*?)\.(See| |$)", cause):
             _refuse_custom(source, re.escape(unresolved[1]), "it lacks that operator")
-        if interpreter is None or not usage.is_dynamic:
+        if interpreter is None or usage.shapes is not None:
             raise NotSupportedError(f"LiteRT refuses it: {cause}") from None
         return {}
     return {x["index"]: x["shape_signature"].tolist() for x in interpreter.get_output_details()}
@@ -181,10 +182,10 @@ class _Interpreter(Executable):
 
     def _start(self) -> None:
         self._interpreter: Any = None  # There may be no room for two.
-        self._shapes: list[tuple[int, ...]] | None = None
+        self._shapes = self._usage.shapes
         self._is_spent = False
         interpreter = _interpreter(self._model, self._threads)
-        if not self._usage.is_dynamic:
+        if self._shapes is not None:
             _allocate(interpreter)
         self._interpreter = interpreter
 
@@ -193,8 +194,9 @@ class _Interpreter(Executable):
         if self._interpreter is None or self._is_spent:
             self._start()
         self._errno.value, self._is_spent = 0, usage.keeps_state
+        shapes = [array.shape for array in inputs]
         try:
-            if usage.is_dynamic and [array.shape for array in inputs] != self._shapes:
+            if shapes != self._shapes:
                 self._resize(inputs)
             if usage.has_variable_tensors:
                 self._interpreter.reset_all_variables()  # Each sequence's state starts from zeros.
@@ -210,6 +212,8 @@ class _Interpreter(Executable):
             if lacks_memory:  # The trim that follows makes a new interpreter.
                 raise ResourceExhaustedError(f"LiteRT ran out of memory: {cause}") from None
             self._start()
+            if usage.shapes not in (None, shapes):
+                cause += f" The model is made for the shapes {usage.shapes}, and got {shapes}."
             raise InvalidDataError(f"LiteRT cannot run these inputs: {cause}") from None
         return list(map(self._output, usage.outputs))
 

@@ -53,6 +53,7 @@ def _of_onnx(data: memoryview) -> Notes:
     from onnx import ModelProto
 
     from trilane.workers.backends.onnx_runtime import zip_maps
+    from trilane.workers.compute.importers.from_onnx.broadcasts import broadcast_scalars
     from trilane.workers.compute.importers.from_onnx.in_place import without_weights
 
     try:
@@ -62,7 +63,7 @@ def _of_onnx(data: memoryview) -> Notes:
     own = {_text(entry.key): _text(entry.value) for entry in model.metadata_props}
     stored = {tensor.name for tensor in model.graph.initializer}
     defaults = tuple(_text(info.name) for info in model.graph.input if info.name in stored)
-    return Notes(zip_maps.classes(model) | own, defaults)
+    return Notes(zip_maps.classes(model) | own, defaults, broadcast_scalars(model.graph))
 
 
 def _of_tflite(data: memoryview) -> Notes:

@@ -35,7 +35,7 @@ class LoadedModel:
         self.executable = registry.open(compiled.device, image, threads)
         self.interruptible = type(self.executable).interrupt is not Executable.interrupt
         inputs, outputs = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
-        callers = Signature(as_checked(inputs, compiled.device), outputs)
+        callers = Signature(tuple(as_checked(x, compiled.device) for x in inputs), outputs)
         self.signature = Signature(*(tuple(map(as_sent, specs)) for specs in callers))
         self._compiled = compiled
         self._preparations: list[_Step] = []

@@ -13,7 +13,7 @@ from trilane.cli.model_file import ModelFile
 from trilane.cli.render.tables import print_json, print_section
 from trilane.runtime import npubin
 from trilane.runtime.config.settings import Settings
-from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.system.shm import format_size
 from trilane.runtime.tensors import Signature, to_wire
 from trilane.runtime.text import plain
@@ -41,8 +41,10 @@ def _describe(file: ModelFile, *, with_nodes: bool) -> dict[str, Any]:
     report["operators"] = dict(Counter(node.operator for node in nodes).most_common())
     try:
         runs: tuple[str, Signature] | None = "core", file.compile()[0]
-    except NotSupportedError as error:
+    except (NotSupportedError, InvalidModelError) as error:
         report["unsupported"], runs = str(error), file.try_engines()
+        if not runs and isinstance(error, InvalidModelError):
+            raise
     report["runs_on"] = runs and runs[0]
     for side, specs in runs[1]._asdict().items() if runs else ():
         report[side] = [msgspec.structs.asdict(to_wire(spec)) for spec in specs]

@@ -55,6 +55,27 @@ def test_inspect_shows_the_tensors_and_metadata_of_what_only_an_engine_runs(tril
     assert "cat cat" in text and "all 401 characters" in text and "\x1b" not in text
 
 
+def test_the_cores_opinion_of_a_file_does_not_bind_inspect(trilane, tmp_path):
+    """The core finds the body malformed, and onnxruntime runs the loop for a count of 0."""
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]>
+        main (int64 n, float[2] x) => (float[?] y) <int64[1] seven = {7}> {
+            y = Loop (n, , x) <body = body (int64 i, bool c, float[?] a) => (bool d, float[?] b) {
+                d = Identity (c)  b = Reshape (x, seven)
+            }>
+        }""")
+    onnx.save(model, path := tmp_path / "m.onnx")
+    assert json.loads(trilane("inspect", path, "--json"))["runs_on"] == "onnxruntime"
+
+
+def test_run_takes_the_shapes_that_the_device_takes(trilane, daemon, tmp_path):
+    x, y = (models.tensor(name, "float32", ()) for name in "xy")
+    (path := tmp_path / "m.onnx").write_bytes(
+        models.build([helper.make_node("Neg", "x", "y")], [x], [y])
+    )
+    options = "--address", daemon.address, "--device=onnxruntime", "--input=x=2,3", "--json"
+    assert json.loads(trilane("run", path, *options))["outputs"][0]["shape"] == [2, 3]
+
+
 def test_inspect_shows_aliases(trilane):
     assert "sequential" in trilane("inspect", shared_file("models/mnist_lstm_float.tflite"))
 

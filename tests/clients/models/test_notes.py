@@ -1,7 +1,9 @@
 """A model's metadata, and the aliases of its tensors."""
 
 import base64
+import glob
 import json
+import os
 import pickle
 import random
 
@@ -132,3 +134,13 @@ def test_a_signatures_names_select_conversions_and_outlast_compiling(client, tmp
     )
     assert model.inputs[0].dtype == np.float64
     assert trilane.TensorSpec("x", [], int, aliases="y").aliases == ("y",)
+
+
+def test_it_costs_the_client_no_descriptor(client):
+    def open_notes():
+        paths = (os.path.realpath(path) for path in glob.glob("/proc/self/fd/*"))
+        return [path for path in paths if "trilane-notes" in path]
+
+    model = client.load(onnx_file())
+    model.run(X)  # The thread that read the answer has then read another.
+    assert model.metadata == METADATA and not open_notes()

@@ -6,12 +6,14 @@ from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from PIL import Image
 
 from tests.support import models
+from tests.support.engine import assert_same
 from trilane import InvalidDataError, TensorInfo
 
 
@@ -141,9 +143,22 @@ def test_bytes_are_numbers_for_an_input_of_numbers(mirror):
 def test_a_scalar_gets_the_axes_that_it_needs(mirror):
     assert mirror("float32").run(5)[0].tolist() == [[5.0]]
     for value in (5, np.int8(5), [5], np.float32([[5]])):
-        assert mirror("float32", ()).run(value)[0].tolist() == 5.0
+        assert mirror("float32", ()).run(value)[0].item() == 5.0
     with pytest.raises(InvalidDataError, match=r"needs shape \(\), got \(2,\)"):
         mirror("float32", ()).run([1, 2])
+
+
+def test_one_element_for_a_scalar_gives_the_shapes_that_onnxruntime_does(client):
+    source = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]>
+        main (float[2] x, float s, int64 n) => (scaled, clipped, next, mixed, size) {
+            scaled = Mul (x, s)  clipped = Clip (x, s)  next = Add (n, n)
+            real = Cast <to = 1> (n)  sum = Sum (s, real)  mixed = Tanh (sum)  size = Size (s)
+        }""").SerializeToString()
+    model, session = client.load(source, device="core"), onnxruntime.InferenceSession(source)
+    for s, n in (((1,), ()), ((), ()), ((), (1, 1)), ((1,), (1,))):
+        feed = {"x": GRID[0, :2], "s": np.full(s, 0.5, np.float32), "n": np.full(n, 3)}
+        for result in (model.run(feed), model.run(*feed.values())):
+            assert_same(result, session.run(None, feed), rtol=1e-6)
 
 
 def test_onnxruntime_gets_any_shape_for_a_scalar_as_it_does_bare(mirror):

@@ -66,6 +66,24 @@ def test_of_several_signatures_the_first_subgraphs_give_aliases(client, device):
     assert_close([results[name] for name in expected], expected.values(), 0)
 
 
+def test_litert_resizes_the_fixed_inputs_of_a_signature(client):
+    w = Writer()
+    window = {"options": "Conv2D", "padding": 1, "strideH": 1, "strideW": 1}
+    w.build(w.CONV_2D(w.input(noise(1, 4, 4, 2)), noise(2, 3, 3, 2), noise(2), **window))
+    w.model.signatureDefs = [signature("serving_default", 0, {"image": 0}, {"features": 3})]
+    model = client.load(source := pack(w.model), device="litert", timeout_ms=None)
+    runner = Interpreter(model_content=source).get_signature_runner()
+    assert model.inputs[0].shape == (1, 4, 4, 2)
+    for x in (noise(3, 4, 4, 2), noise(1, 4, 4, 2), noise(1, 40, 3, 2)):
+        assert_close(model.run(x), runner(image=x).values(), 0)
+    with pytest.raises(trilane.InvalidDataError, match=r"made for the shapes \[\(1, 4, 4, 2\)\]"):
+        model.run(noise(1, 4, 4, 3))
+    with pytest.raises(trilane.InvalidDataError, match="Add the batch axis"):
+        model.run(noise(4, 4, 2))
+    with pytest.raises(trilane.InvalidDataError, match="load it with device='litert'"):
+        client.load(source, device="core").run(noise(3, 4, 4, 2))
+
+
 @on_both
 def test_a_dynamic_size_that_the_file_stores_as_1_need_not_work(client, device):
     w = Writer()
