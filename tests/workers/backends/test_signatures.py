@@ -54,12 +54,13 @@ async def test_the_signature_outlives_a_restart(serve):
 
 
 def test_the_first_subgraphs_order_of_nodes_does_not_bind_another(client):
-    """The metadata has a version, a count of subgraphs, and a list of edges for each."""
+    """The metadata has a version, a count of subgraphs, and a list of edges for each.
+
+    This one's only edge puts node 5 before node 0, and stores their numbers doubled.
+    """
     model = several()
-    first = model.subgraphs[0]
-    first.operators *= 6  # So that it has as many nodes as the edge names.
     count = len(model.subgraphs)
-    model.buffers.append(schema.BufferT(np.uint8([1, count, 1, 5, 0, *[0] * (count - 1)])))
+    model.buffers.append(schema.BufferT(np.uint8([1, count, 1, 2 * 5, 0, *[0] * (count - 1)])))
     model.metadata = [schema.MetadataT("model_control_dependencies", len(model.buffers) - 1)]
     check(client.load(pack(model), device="litert", signature="decode"), "decode")
 
