@@ -59,6 +59,17 @@ def test_kokoro_says_sentences_of_the_same_length(client):
             assert np.median(abs(sound)) == pytest.approx(np.median(abs(expected)), rel=0.2)
 
 
+def test_quantised_kokoro_says_sentences_of_about_the_same_length(client):
+    """Weights that differ by two millionths change onnxruntime's own length by up to 8%."""
+    source, inputs = speech.kokoro(quantised=True), speech.kokoro_inputs(8)
+    (expected,) = onnxruntime_session(source).run(None, inputs)
+    with client.load(source, timeout_ms=None) as model:
+        assert model.device == "core"
+        (sound,) = model.run(inputs, timeout_ms=None)
+        assert sound.size == pytest.approx(expected.size, rel=0.15)
+        assert np.isfinite(sound).all()
+
+
 def exact_session(model):
     """A session whose integer products do not saturate, as on AVX2 they otherwise do."""
     options = onnxruntime.SessionOptions()

@@ -160,11 +160,12 @@ def test_a_sequence_of_length_0_ends_in_zeros(op_type):
     check_all(recurrent(op_type, lengths=True, direction="bidirectional"), requests)
 
 
-def test_an_input_without_time_steps_ends_in_zeros():
-    """On such an input onnxruntime's GRU ends the process, and its RNN gives stale memory."""
-    check_all(recurrent("LSTM"), ([noise(times, 2, 3)] for times in (0, 2)))
-    for op_type in ("RNN", "GRU"):
-        assert not Core(recurrent(op_type)).run(noise(0, 2, 3))[1].any()
+@pytest.mark.parametrize("op_type", ["RNN", "GRU", "LSTM"])
+def test_an_input_without_time_steps_ends_in_zeros(op_type):
+    """onnxruntime does so if it is given lengths. Without, it gives stale memory or aborts."""
+    x, lengths = noise(0, 2, 3), np.int32([0, 0])
+    session = onnxruntime_session(recurrent(op_type, lengths=True), optimise=False)
+    assert_close(Core(recurrent(op_type)).run(x), run_session(session, x, lengths))
 
 
 @pytest.mark.parametrize("parameters", [{}, {"activation_alpha": [0.3], "activation_beta": [0.6]}])

@@ -80,7 +80,7 @@ def _waves(points: int, real: type[Any]) -> Array:
         return np.asarray(np.fft.fft(np.eye(points)))
 
     def turned(angles: Array) -> Array:
-        return np.exp(-1j * angles.astype(float)).astype(np.promote_types(real, np.complex64))
+        return np.asarray(np.exp(-1j * angles.astype(float)), np.promote_types(real, np.complex64))
 
     def halving(x: Array) -> Array:
         if (size := x.shape[-1]) == 1:
