@@ -36,14 +36,11 @@ def _files() -> Iterator[File]:
         if export.short_name == "smollm_token":
             yield File("smollm_decoding", "SmolLM2, a growing cache", read, _decoding)
     yield File("piper", "piper, 24 phonemes", speech.piper, partial(_repeat, speech.piper_inputs))
-    yield File(
-        "piper_lengths",
-        "piper, new lengths",
-        speech.piper,
-        partial(_sentences, speech.piper_inputs, 120),
-    )
+    for short_name, lengths in (("piper_phrases", range(5, 30)), ("piper_lengths", range(30, 120))):
+        name = f"piper, new lengths of {lengths[0]} to {lengths[-1]}"
+        yield File(short_name, name, speech.piper, partial(_new, speech.piper_inputs, lengths))
     voice = partial(_repeat, speech.kokoro_inputs)
-    sentences = partial(_sentences, speech.kokoro_inputs, 40)
+    sentences = partial(_new, speech.kokoro_inputs, range(10, 40))
     for short_name, name in (("kokoro", "Kokoro"), ("kokoro_int8", "Kokoro int8")):
         read = partial(speech.kokoro, quantised=short_name.endswith("int8"))
         yield File(short_name, f"{name}, 12 phonemes", read, voice)
@@ -65,6 +62,6 @@ def _decoding() -> Iterator[Inputs]:
     return (continuation(1, past) for past in itertools.count(64))
 
 
-def _sentences(inputs: Callable[[int], Inputs], longest: int) -> Iterator[Inputs]:
-    """Yield sentences of 10 phonemes and more in no order, each of a length that is new."""
-    return map(inputs, random.Random(0).sample(range(10, longest), longest - 10))
+def _new(inputs: Callable[[int], Inputs], lengths: range) -> Iterator[Inputs]:
+    """Yield a sentence of each of these numbers of phonemes, in no order."""
+    return map(inputs, random.Random(0).sample(lengths, len(lengths)))

@@ -108,10 +108,17 @@ def test_minilm_takes_an_empty_batch(minilm):
 
 
 @pytest.mark.download
-def test_minilm_names_what_is_wrong_with_its_inputs(minilm):
+def test_minilm_broadcasts_one_mask_as_onnxruntime_does(minilm, minilm_session):
     ids, mask, kinds = tokens(2, 8)
-    with pytest.raises(InvalidDataError, match=r"axis 0.*'attention_mask' of shape \(1, 8\)"):
-        minilm.run(ids, mask[:1], kinds)
+    inputs = ids, mask[:1], kinds
+    assert_close(minilm.run(*inputs), run_session(minilm_session, *inputs), TOLERANCE)
+
+
+@pytest.mark.download
+def test_minilm_names_what_is_wrong_with_its_inputs(minilm):
+    ids, mask, kinds = tokens(3, 8)
+    with pytest.raises(InvalidDataError, match=r"'attention_mask' of shape \(2, 8\)"):
+        minilm.run(ids, mask[:2], kinds)
     with pytest.raises(InvalidDataError, match=r"index 30522, out of range.*'input_ids'"):
         minilm.run(np.full_like(ids, 30522), mask, kinds)
     with pytest.raises(InvalidDataError, match=r"\(1, 513, 384\) and \(1, 512, 384\)"):
