@@ -59,7 +59,7 @@ class LiteRtBackend(Backend):
         return str(ai_edge_litert.__version__)
 
     def compile(self, source: ModelSource, image: BinaryIO) -> Signature:
-        from trilane.workers.compute.importers.from_tflite.file import parse
+        from trilane.workers.compute.importers.from_tflite.parser import parse
         from trilane.workers.compute.importers.from_tflite.ports import ports_of
 
         file, common = parse(source.data, source.max_nesting), common_signature(source)

@@ -17,7 +17,7 @@ from trilane.workers.compute.importers.from_image import import_image
 from trilane.workers.compute.importers.from_onnx import model as onnx_model
 from trilane.workers.compute.importers.from_onnx.order import all_graphs
 from trilane.workers.compute.importers.from_onnx.tensors import text
-from trilane.workers.compute.importers.from_tflite import file as tflite_file
+from trilane.workers.compute.importers.from_tflite import parser as tflite_parser
 from trilane.workers.compute.ir.lower import lower
 
 _WEIGHT_TYPES = {"float16": "float16", "float32": "float32", "int8": "quant8", "uint8": "quant8"}
@@ -51,7 +51,7 @@ def weight_type(data: memoryview, kind: str | None, max_nesting: int) -> str:
         tensors = onnx_model.parse(data, max_nesting).graph.initializer
         weights = [(_ONNX_TYPES.get(x.data_type, ""), x.dims) for x in tensors]
     elif kind == "tflite":
-        subgraphs = tflite_file.parse(data, max_nesting).subgraphs.values()
+        subgraphs = tflite_parser.parse(data, max_nesting).subgraphs.values()
         weights = [(x.type, x.shape) for graph in subgraphs for x in graph.tensors if x.data]
     elif kind == "graph":
         made = (call for call, _ in from_graph.rebuild(data).recorder.calls)
@@ -75,7 +75,7 @@ def _of_onnx(data: memoryview, max_nesting: int) -> Iterator[ListedNode]:
 
 
 def _of_tflite(data: memoryview, max_nesting: int) -> Iterator[ListedNode]:
-    for graph in tflite_file.parse(data, max_nesting).subgraphs.values():
+    for graph in tflite_parser.parse(data, max_nesting).subgraphs.values():
         for index, operator in enumerate(graph.operators):
             sides = operator.inputs, operator.outputs
             tensors = ([graph.tensors[i].name for i in side if i != -1] for side in sides)

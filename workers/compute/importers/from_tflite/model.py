@@ -6,7 +6,6 @@ import dataclasses
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.tensor import Tensor
-from trilane.workers.compute.importers.from_tflite.file import parse
 from trilane.workers.compute.importers.from_tflite.node import TRANSLATORS, Context, quant_of
 from trilane.workers.compute.importers.from_tflite.operators import (  # noqa: F401
     arithmetic,
@@ -18,6 +17,7 @@ from trilane.workers.compute.importers.from_tflite.operators import (  # noqa: F
     movement,
     recurrent,
 )
+from trilane.workers.compute.importers.from_tflite.parser import parse
 from trilane.workers.compute.importers.from_tflite.ports import ports_of
 from trilane.workers.compute.importers.from_tflite.walk import Made, Walk
 from trilane.workers.compute.importers.from_tflite.weights import dtype_of

@@ -258,7 +258,13 @@ class SourceNode:
 
     @property
     def activation(self) -> Activation:
-        return activation_of(self.option("FusedActivationFunction", 0))
+        """The fused activation, as LiteRT's recurrent and hybrid dense layers apply it."""
+        return _activation_of(self.option("FusedActivationFunction", 0))
+
+    @property
+    def clamp(self) -> Activation:
+        """The fused activation, as LiteRT's other kernels apply it."""
+        return clamp_of(self.option("FusedActivationFunction", 0))
 
     @property
     def padding(self) -> Literal["same", "valid"]:
@@ -267,7 +273,13 @@ class SourceNode:
         return "valid" if code else "same"
 
 
-def activation_of(code: int) -> Activation:
+def clamp_of(code: int) -> Activation:
+    """Most of LiteRT's kernels can only limit their results to a range, and so ignore a tanh."""
+    activation = _activation_of(code)
+    return None if activation == "tanh" else activation
+
+
+def _activation_of(code: int) -> Activation:
     if not 0 <= code < len(_ACTIVATIONS):
         raise NotSupportedError(f"fused activation {code}")
     return _ACTIVATIONS[code]

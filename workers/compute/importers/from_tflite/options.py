@@ -14,6 +14,7 @@ from flatbuffers import flexbuffers
 from trilane.workers.compute.limits import MAX_LIST
 
 _EMPTY_TABLE = struct.pack("<IHHi", 8, 4, 4, 4)
+_LONGEST_TEXT = 1000
 _NEWER = "of a newer schema"
 _UNREAD = "CompositeAttributes"
 """A composite's attributes may be long, and its decomposition has them built in."""
@@ -25,6 +26,15 @@ def numbers(table: Any, field: str, most: int = MAX_LIST) -> list[Any]:
     if count > most:
         raise ValueError(f"it lists {count:,} of {field.lower()}")
     return getattr(table, f"{field}AsNumpy")().tolist() if count else []
+
+
+def text(table: Any, field: int) -> str:
+    """Read the start of the text in a slot. The generated methods would copy all of a long one."""
+    reader = raw(table)
+    if not (place := reader.Offset(field)):
+        return ""
+    start, length = reader.Vector(place), min(reader.VectorLen(place), _LONGEST_TEXT)
+    return bytes(reader.Bytes[start : start + length]).decode(errors="backslashreplace")
 
 
 def raw(table: Any) -> Any:

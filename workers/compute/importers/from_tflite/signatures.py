@@ -11,18 +11,19 @@ from typing import Any
 import tflite
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.workers.compute.importers.from_tflite.file import decoded, reporting_damage
-from trilane.workers.compute.importers.from_tflite.options import raw, slot
+from trilane.workers.compute.importers.from_tflite.options import raw, slot, text
+from trilane.workers.compute.importers.from_tflite.parser import reporting_damage
 from trilane.workers.compute.limits import MAX_LIST
 
 _SUBGRAPHS, _SIGNATURES, _SUBGRAPH_INDEX, _DATA = slot(2), slot(7), slot(4), slot(0)
+_KEY, _NAME = slot(2), slot(0)
 _WORD = struct.Struct("<I")
 
 
 def signature_names(data: memoryview) -> list[str]:
     with reporting_damage():
         signatures = _tables(tflite.Model.GetRootAs(data), "SignatureDefs")
-        return [decoded(signature.SignatureKey()) for signature in signatures]
+        return [text(signature, _KEY) for signature in signatures]
 
 
 def put_first(data: memoryview, name: str) -> None:
@@ -52,7 +53,7 @@ def _drop_control_dependencies(data: memoryview, model: Any) -> None:
     Without it, LiteRT keeps all the nodes that have side effects in the file's order.
     """
     for entry in _tables(model, "Metadata"):
-        is_order = entry.Name() == b"model_control_dependencies"
+        is_order = text(entry, _NAME) == "model_control_dependencies"
         if is_order and (buffer := model.Buffers(entry.Buffer())) and buffer.DataLength():
             _shorten(data, _list_at(buffer, _DATA), 0)
 

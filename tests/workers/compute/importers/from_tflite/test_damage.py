@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import random
 
@@ -10,7 +11,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from tests.support.tflite_files import one_operator, pack
+from tests.support.tflite_files import one_operator, pack, stored
 from tests.workers.compute.importers.from_tflite import programs, test_mediapipe
 from tests.workers.compute.importers.from_tflite.comparing import refusal
 from tests.workers.compute.importers.from_tflite.test_operators import CASES, STEPWISE
@@ -110,6 +111,14 @@ def test_options_whose_entries_share_their_bytes_do_not_expand_for_ever():
     model, _ = one_operator("CUSTOM", [[1]], None, "Mfcc", encoded=encoded)
     assert "options that are no FlexBuffers map" in refusal(pack(model))
     assert flexbuffers.Loads(encoded[:15] + encoded[-3:]) == [[[], []]] * 2
+
+
+def test_tensors_that_share_a_long_list_are_not_each_given_a_copy():
+    model, _ = one_operator("NEG", [stored(np.zeros(50_000, np.int8), (np.ones(50_000), 0))])
+    tensors = model.subgraphs[0].tensors
+    tensors[0].Pack = functools.cache(tensors[0].Pack)  # Each entry then points to one table.
+    tensors += tensors[:1] * 200
+    assert "its lists add up to more than it can hold" in refusal(pack(model), InvalidModelError)
 
 
 def test_damaged_operators():

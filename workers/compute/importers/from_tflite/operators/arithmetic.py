@@ -123,7 +123,7 @@ def _multinomial(node: SourceNode) -> Tensor:
 @translates("ADD", "SUB", "MUL", "DIV")
 def _arithmetic(node: SourceNode) -> Tensor:
     node.ignore("PotScaleInt16")
-    return same_name(node, node[0], node[1], activation=node.activation)
+    return same_name(node, node[0], node[1], activation=node.clamp)
 
 
 @translates("MAXIMUM", "MINIMUM")

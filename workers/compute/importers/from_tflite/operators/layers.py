@@ -23,15 +23,16 @@ def _fully_connected(node: SourceNode) -> Tensor:
     node.ignore("QuantizedBiasType")
     x, keep_axes = node[0], node.option("KeepNumDims", False)
     symmetric = not (node.option("AsymmetricQuantizeInputs", False) or node.declared(1).blocks)
+    activation = node.activation if _is_hybrid(node) else node.clamp
     if _is_hybrid(node):
         if not keep_axes:
             x = node.graph.reshape(x, [-1, *node.declared(1).shape[1:]])
         weights = node.blockwise(1)
         if weights and (y := _hybrid_product(node, x, weights, symmetric=symmetric)):
-            return node.graph.add(y, node.optional(2) or 0, activation=node.activation)
+            return node.graph.add(y, node.optional(2) or 0, activation=activation)
         x = node.graph.dynamic_fake_quant(x, axis=-1, symmetric=symmetric)
     operands = x, node[1], node.optional(2)
-    return same_name(node, *operands, keep_axes=keep_axes, activation=node.activation)
+    return same_name(node, *operands, keep_axes=keep_axes, activation=activation)
 
 
 def _hybrid_product(
@@ -114,7 +115,7 @@ def _conv(node: SourceNode) -> Tensor:
         stride=node.pair("Stride{}"),
         dilation=node.pair("Dilation{}Factor"),
         padding=node.padding,
-        activation=node.activation,
+        activation=node.clamp,
         **options,
     )
 
@@ -125,7 +126,7 @@ def _transpose_conv(node: SourceNode) -> Tensor:
     listed = node.value(node[0]).data  # Some sizes, such as the batch, may be unknown.
     size = [] if listed is None else listed.reshape(-1).tolist()[1:3]
     stride, operands = node.pair("Stride{}"), (node[1], node.optional(3))
-    options = {"stride": stride, "activation": node.activation}
+    options = {"stride": stride, "activation": node.clamp}
     if list(map(type, size)) == [int, int]:
         return same_name(node, node[2], *operands, padding=node.padding, size=size, **options)
     whole = same_name(node, _extended(node), *operands, **options)
@@ -163,14 +164,14 @@ def _conv_3d(node: SourceNode) -> Tensor:
         y = node.emit(make(ConvTranspose, **window), _extended(node), weights, node.optional(3))
         spans = [(node.known_size(1, axis) - 1) * dilations[axis] + 1 for axis in range(3)]
         y = _cropped(node, y, strides, spans)
-    return graph.add(y, 0, activation=node.activation) if node.activation else y
+    return graph.add(y, 0, activation=node.clamp) if node.clamp else y
 
 
 @translates("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
 def _pool(node: SourceNode) -> Tensor:
     size, stride = node.pair("Filter{}", "Height", "Width"), node.pair("Stride{}")
     x, padding = node.like_output(0), node.padding
-    return same_name(node, x, size, stride=stride, padding=padding, activation=node.activation)
+    return same_name(node, x, size, stride=stride, padding=padding, activation=node.clamp)
 
 
 @translates("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")

@@ -17,7 +17,7 @@ import numpy as np
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.file import custom_name
-from trilane.workers.compute.importers.from_tflite.node import SourceNode, activation_of, translates
+from trilane.workers.compute.importers.from_tflite.node import SourceNode, clamp_of, translates
 from trilane.workers.compute.importers.from_tflite.operators.arithmetic import angle
 from trilane.workers.compute.limits import MAX_LIST
 from trilane.workers.compute.ops.layers.warping import GridSample
@@ -83,7 +83,7 @@ def _max_pool_with_argmax(node: SourceNode) -> list[Tensor]:
         places = graph.where(
             graph.compare(tap, "==", largest), row * size[1] + column + 0.1, places
         )
-    return [graph.add(largest, 0, activation=activation_of(activation)), places]
+    return [graph.add(largest, 0, activation=clamp_of(activation)), places]
 
 
 @translates(custom_name("MaxUnpooling2D"))

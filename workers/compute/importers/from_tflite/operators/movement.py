@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -174,7 +173,7 @@ def _batch_to_space(node: SourceNode) -> Tensor:
 
 @translates("PAD", "PADV2")
 def _pad(node: SourceNode) -> Tensor:
-    return node.graph.pad(node[0], node[1], value=node.optional(2))
+    return node.graph.pad(node.like_output(0), node[1], value=node.optional(2))
 
 
 @translates("MIRROR_PAD")
@@ -201,9 +200,7 @@ def _strided_slice(node: SourceNode) -> Tensor:
         kind: node.option(f"{kind}Mask", 0)
         for kind in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")
     }
-    if node.option("Offset", False):
-        node = replace(node, inputs=[node[0], node[1], node[1] + node[2], node[3]])
-    if not any(masks.values()):
+    if not node.option("Offset", False) and not any(masks.values()):
         return node.graph.slice(node[0], node[1], node[2], steps=node[3])
     steps = node.numbers(3)
     if not node[1].shape == node[2].shape == (len(steps),):
@@ -232,5 +229,10 @@ def _cut(node: SourceNode, x: Tensor, axis: int, entry: int, kinds: set[str], st
         return graph.gather(x, [0] if "Begin" in kinds else begin, axis)
     if {"Begin", "End"} <= kinds and step == 1:
         return x
+    if node.option("Offset", False):  # The end counts from where the slice really begins.
+        size, backwards = node.size(x, axis), int(step < 0)
+        start = graph.constant([-far]) if "Begin" in kinds else node.wide(begin)
+        start = graph.where(graph.compare(start, "<", 0), start + size, start)
+        end = graph.minimum(graph.maximum(start, -backwards), size - backwards) + node.wide(end)
     bounds = [-far] if "Begin" in kinds else begin, [far] if "End" in kinds else end
     return graph.slice(x, *bounds, axes=[axis], steps=[step])

@@ -155,4 +155,11 @@ def volume_cases():
         yield case("TRANSPOSE_CONV", *operands, options="TransposeConv", padding=padding, **WINDOW)
 
 
-CASES = [*elementwise_cases(), *float_cases(), *volume_cases()]
+def ignored_tanh_cases():
+    window = WINDOW | {"fusedActivationFunction": 4}
+    yield case("MUL", X, ROW, options="Mul", fusedActivationFunction=4)
+    yield case("CONV_2D", X, noise(3, 2, 2, 4), noise(3), options="Conv2D", **window)
+    yield case("MAX_POOL_2D", X, options="Pool2D", filterHeight=2, filterWidth=2, **window)
+
+
+CASES = [*elementwise_cases(), *float_cases(), *volume_cases(), *ignored_tanh_cases()]

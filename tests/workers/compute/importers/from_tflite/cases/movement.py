@@ -65,6 +65,9 @@ def moving_cases():
         yield case("STRIDED_SLICE", X, *computed, bounds[2], options="StridedSlice", **masks)
     offsets = [0, 1, 2, 0], [2, 3, 2, 4], [1, 1, 1, 2]
     yield case("STRIDED_SLICE", X, *offsets, options="StridedSlice", offset=True)
+    from_the_end = given(np.int32([-1, -2, 5, -9])), [1, 2, -3, 2], [1, 1, -1, 1]
+    for masks in ({}, {"beginMask": 6}, {"endMask": 2, "shrinkAxisMask": 1}):
+        yield case("STRIDED_SLICE", X, *from_the_end, options="StridedSlice", offset=True, **masks)
     sizes = given(np.int32([2, -1, 1]))
     yield case("SPLIT_V", X, sizes, 2, to=[result()] * 3, options="SplitV", numSplits=3)
     yield case("RANK", X, to=[result(np.int32)])

@@ -87,6 +87,7 @@ def quantised_cases(dtype):
     yield case("RELU", x, to=wide)
     yield case("LEAKY_RELU", x, to=wide, options="LeakyRelu", alpha=0.2)
     yield case("PAD", x, [[0, 0], [1, 2], [0, 3], [0, 0]], to=same)
+    yield case("PAD", x, [[0, 0], [1, 2], [0, 3], [0, 0]], to=wide)
     yield case("RESIZE_NEAREST_NEIGHBOR", x, [9, 9], to=same, options="ResizeNearestNeighbor")
     yield case("TRANSPOSE", x, [3, 0, 2, 1], to=same)
     yield case(
@@ -144,6 +145,15 @@ def hybrid_cases():
             None,
             options="FullyConnected",
             asymmetricQuantizeInputs=asymmetric,
+        )
+        yield case(
+            "FULLY_CONNECTED",
+            given(x.array / 20),
+            weights(5, 28, scales=1),
+            noise(5),
+            options="FullyConnected",
+            asymmetricQuantizeInputs=asymmetric,
+            fusedActivationFunction=4,
         )
 
 
