@@ -327,6 +327,16 @@ def test_parts_of_size_1_lose_their_axis_as_in_pytorchs_unbind(rows):
     check(model, noise(2, 3))
 
 
+def test_a_computed_position_among_parts_is_checked():
+    model = parsed("""
+        main (float[n] x, int64 at) => (y) <int64 two = {2}> {
+            parts = SplitToSequence (x, two)  y = SequenceAt (parts, at)
+        }""")
+    core = check(model, noise(5), np.array(-1))
+    with pytest.raises(InvalidDataError):
+        core.run(noise(5), np.array(3))
+
+
 def collecting(item, join, split="SplitToSequence <keepdims = 0> (x)", start="SequenceEmpty ()"):
     """A loop over a tensor's parts that appends to a list, as a scripted PyTorch module does."""
     return parsed(f"""

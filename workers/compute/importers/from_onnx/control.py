@@ -36,7 +36,10 @@ def _read(
     scope: Scope,
     sequences: Container[int] = (),
 ) -> list[Value | None]:
-    """Translate a graph within a node, on these inputs. ``sequences`` says where it may give one."""
+    """Translate a graph within a node, on these inputs.
+
+    Only its outputs at the positions ``sequences`` may be sequences.
+    """
     names = [info.name for info in _formal_inputs(graph)]
     if not len(set(names)) == len(names) == len(values):
         raise OperandError(f"has a graph of {len(names)} inputs, where {len(values)} are given")

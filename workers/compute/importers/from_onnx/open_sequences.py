@@ -9,8 +9,9 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.scope import TensorList
 from trilane.workers.compute.ir.emitter import Emitter, ints, rank_of
 from trilane.workers.compute.ir.graph import Value
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mod, Mul
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mul
 from trilane.workers.compute.ops.arithmetic.reductions import ReduceSum
+from trilane.workers.compute.ops.arithmetic.sequences import Range
 from trilane.workers.compute.ops.structure.indexing import Gather
 from trilane.workers.compute.ops.structure.movement import Concat, Shape, Slice
 from trilane.workers.compute.ops.structure.views import Reshape
@@ -39,8 +40,9 @@ class Parts(TensorList):
         whole, sizes = self.tensors
         if not self._keeps_axis:
             return node.emit(Gather(self._axis), whole, position)
-        if position.array is None or position.array < 0:
-            position = node.emit(Mod(), position, self.length(node))
+        if position.array is None or position.array < 0:  # Gather counts from the end, and checks.
+            positions = node.emit(Range(), ints(0), self.length(node), ints(1))
+            position = node.emit(Gather(), positions, position)
         position = node.reshape(position, 1)
         if rank_of(sizes):
             start = node.emit(ReduceSum(), node.emit(Slice(), sizes, ints([0]), position))
