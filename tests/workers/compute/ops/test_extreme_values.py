@@ -55,7 +55,7 @@ def test_a_reduction(op_type):
     compare(op_type, np.stack([EXTREMES, EXTREMES / 2, np.ones_like(EXTREMES)]), [0])
 
 
-@pytest.mark.parametrize(("scale", "mean"), [(0, 0), (2**-20, 0), (2**50, 0), (1, 2**14)])
+@pytest.mark.parametrize(("scale", "mean"), [(2**-20, 0), (2**50, 0), (1, 2**14)])
 def test_normalising_mean_and_variance(scale, mean):
     x = noise(2, 3, 4, 4).round() * np.float32(scale) + np.float32(mean)
     compare("MeanVarianceNormalization", x)

@@ -10,7 +10,7 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant
-from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Div, Mul, Sqrt, Sub
+from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Div, Max, Mul, Sqrt, Sub
 from trilane.workers.compute.ops.arithmetic.normalisation import (
     LayerNormalization,
     RMSNormalization,
@@ -115,8 +115,13 @@ def _group_normalization(node: SourceNode) -> Value:
 
 @translates("MeanVarianceNormalization")
 def _mean_variance_normalization(node: SourceNode) -> Value:
-    """The specification's function loses a variance that is small, or is small beside the mean."""
+    """The specification's function loses a variance that is small, or is small beside the mean.
+
+    Equal values give 0, as the specification says, though onnxruntime gives NaN.
+    """
     x, axes = node.input(0), constant(node.attributes.pop("axes", (0, 2, 3)), np.int64)
     centred = node.emit(Sub(), x, node.emit(ReduceMean(), x, axes))
     variance = node.emit(ReduceMean(), node.emit(Mul(), centred, centred), axes)
-    return node.emit(Div(), centred, node.emit(Sqrt(), variance))
+    wide = np.float64 if x.dtype == np.float64 else np.float32
+    least = constant(np.finfo(wide).tiny, wide)
+    return node.emit(Div(), centred, node.emit(Max(), node.emit(Sqrt(), variance), least))
