@@ -63,6 +63,8 @@ class Tile(NamedTuple):
     """Whether it fetches the lines of its results and their residuals while it sums."""
     half_type: HalfType | None = None
     """The type of a panel's floats, if they have 16 bits. Two rows of bfloat16 are interleaved."""
+    widens: bool = False
+    """Whether a panel holds bytes, although the instruction takes weights of 16 bits."""
 
 
 @kernel
@@ -107,7 +109,8 @@ def _sum_tile(
     """
     dot, size = tile.dot, height * vectors
     chains = min(max(_BUSY_SUMS // (height * tile.vectors), 1), UNROLL)
-    panel = pointer("panel", dot.weights if dot else np.float16 if tile.half_type else FLOAT)
+    stored = dot.weights if dot else np.float16 if tile.half_type else FLOAT
+    panel = pointer("panel", np.int8 if tile.widens else stored)
     width = tile.vectors * lanes() * (dot.depth if dot else 1)
     first = _first_sums(tile, panel, row, height, vectors)
     zeros = [constant(0, first[0].dtype, lanes())] * (size * (chains - 1))
@@ -115,7 +118,7 @@ def _sum_tile(
     state: list[Any] = [*first, *zeros, weights, ahead]
     offsets, depth = pointer("offsets", INDEX) + row, argument("depth")
     unit = np.dtype(f"i{dot.depth * np.dtype(dot.activations).itemsize}") if dot else FLOAT
-    tiles = 1 if tile.half_type else 2  # So many tiles prefetch the whole of the next panel.
+    tiles = 1 if tile.half_type or tile.widens else 2  # So many prefetch all of the next panel.
 
     def advance(starts: Sequence[Pointer], k: Index, steps: int) -> None:
         for step in range(steps):
@@ -160,6 +163,8 @@ def _panel_row(tile: Tile, start: Pointer, step: int, width: int, vectors: int) 
         words = (start + (step - step % 2) * width + (step % 2 - 1)).of(INT32)
         return [(words[span] & -(1 << 16)).bits_as(FLOAT) for span in spans]
     row = start + step * width
+    if tile.widens:
+        return [row[span].to(np.dtype(np.int16)) for span in spans]
     return [row[span].to(FLOAT) if tile.half_type else row[span] for span in spans]
 
 

@@ -15,6 +15,7 @@ from trilane.workers.compute.native.lowering.products import (
     by_group,
     choose_tile,
     has_byte_weights,
+    is_bound_by_weights,
     pack_panels,
     segment_length,
     tile_product,
@@ -32,16 +33,19 @@ _BYTE_SHIFTS = {"int8": 0, "uint8": 128}
 @lowers([IntegerConv, IntegerMatMul], has_byte_weights, "columns")
 def _integer_layer(draft: StepDraft) -> StepSpec:
     dtype = operand(draft.node, 0).dtype
-    return StepSpec(Layer, integer_product(draft, dtype, draft.array(3), draft.formula))
+    compact = isinstance(draft.op, IntegerMatMul) and is_bound_by_weights(draft)
+    fields = integer_product(draft, dtype, draft.array(3), draft.formula, compact=compact)
+    return StepSpec(Layer, fields)
 
 
 def integer_product(
-    draft: StepDraft, dtype: DType, zeros: Array, formula: Formula
+    draft: StepDraft, dtype: DType, zeros: Array, formula: Formula, *, compact: bool = False
 ) -> dict[str, Any]:
     """Pack the second operand, and return the step's "product" and "packing" for rows of ``dtype``.
 
     Bytes are multiplied as they are if the weights have one zero point, and few of their sums
-    could saturate. Otherwise they are widened to 16 bits.
+    could saturate. Otherwise they are widened to 16 bits. If ``compact``, the kernel does that
+    as it reads the weights, provided that they fit a signed byte without their zero points.
     """
     weights, target, dot = draft.array(1), draft.target, draft.target.bytes
     groups, depth, columns = by_group(draft, weights).shape
@@ -51,7 +55,7 @@ def integer_product(
     def moved(by: int | Array, to: str) -> Array:
         return by_group(draft, (weights.astype(np.int16) - by).astype(to))
 
-    panels, saturating = None, np.zeros((), bool)
+    panels, widens, saturating = None, False, np.zeros((), bool)
     if dot and zeros.min() == zeros.max():
         matrices = moved(shift, dot.weights)
         panels = pack_panels(matrices, width, matrices.sum(1, np.int32), dot.depth)
@@ -61,9 +65,12 @@ def integer_product(
         packed = remainders.with_remainders(panels, width, saturating) if splits else panels
     else:
         dot, left, splits = target.words, 0, False
-        packed = pack_panels(moved(zeros, dot.weights), width, None, dot.depth)
-    draft.pack(1, (groups, width), lambda: packed)
-    tile = choose_tile(target, columns, -(-depth // dot.depth), dot)
+        widens = compact and bool((zeros == shift).all())
+        packed = pack_panels(
+            moved(zeros, "int8" if widens else dot.weights), width, None, dot.depth
+        )
+    draft.pack(1, (groups, width, widens), lambda: packed)
+    tile = choose_tile(target, columns, -(-depth // dot.depth), dot)._replace(widens=widens)
     tile = tile._replace(biased=dot is target.bytes, row_terms=bool(left), remainders=splits)
     itemsize = np.dtype(dot.activations).itemsize
     length = Extent.of("depth", segment_length(draft), 4 * target.lanes // itemsize)

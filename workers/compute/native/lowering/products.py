@@ -185,15 +185,19 @@ def _float_layer(draft: StepDraft) -> StepSpec:
     return StepSpec(Layer, {"product": chosen})
 
 
+def is_bound_by_weights(draft: StepDraft) -> bool:
+    """Whether reading its weights may take much of a dense layer's time."""
+    rows = math.prod(n for n in draft.shape(0)[:-1] if isinstance(n, int))
+    return draft.array(1).size >= _FEWEST_HALVED and rows <= _MOST_HALVED_ROWS
+
+
 def _half_type(draft: StepDraft) -> HalfType | None:
     """Find a type of 16 bits that holds a dense layer's weights exactly, if reading them matters.
 
     Most language models are trained in one, and a run for one token does little but read weights.
     """
-    weights, rows = draft.array(1), math.prod(n for n in draft.shape(0)[:-1] if isinstance(n, int))
-    if not isinstance(draft.op, Linear) or weights.size < _FEWEST_HALVED or len(weights) % 2:
-        return None
-    if rows > _MOST_HALVED_ROWS:
+    weights = draft.array(1)
+    if not isinstance(draft.op, Linear) or not is_bound_by_weights(draft) or len(weights) % 2:
         return None
     # The first row alone settles it for most other weights.
     parts = weights[:1], weights

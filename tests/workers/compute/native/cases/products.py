@@ -85,6 +85,17 @@ def integer_product(draw, types):
     expect_with_epilogue(draw, y, oracle=exact)
 
 
+@case("Layer", 1, BYTE_PAIRS, multiplies_bytes=True)
+def integer_product_that_widens_as_it_reads(draw, types):
+    draw.patches.append((products, "_FEWEST_HALVED", 0))
+    depth, columns = draw.number(1, 150), draw.width(6)
+    x = draw.input((*_rows(draw), draw.dim(depth)), types[0])
+    middle = draw.constant((), data=np.array(_middle(types[1]), types[1]))
+    zeros = draw.operand((), types[0]), middle
+    y, exact = _multiply_bytes(draw, x, draw.constant((depth, columns), types[1]), zeros)
+    expect_with_epilogue(draw, y, oracle=exact)
+
+
 @case("Layer", multiplies_bytes=True)
 def integer_products_of_extremes(draw):
     """Pairs of products that just fit 16 bits, that just do not, and that are the largest.
