@@ -58,28 +58,25 @@ class PickBoxes(Operator):
         low, high = np.minimum(corners[:2], corners[2:]), np.maximum(corners[:2], corners[2:])
         areas, overlap, floor = (high - low).prod(0), overlap.item(), floor.item()
         best, rows, taken = np.fmax.reduce(scores, 1, initial=-np.inf), {}, [0] * len(scores)
+        softness = 0 if sigma is None else sigma.item()
+        zeros = np.zeros_like(low)  # numpy compares with these faster than with a number.
         for filled in range(len(places)):
             work.checkpoint()
-            if not best[kind := best.argmax()] > floor:
+            if not best[kind := int(best.argmax())] > floor:
                 break
             if kind not in rows:
                 rows[kind] = np.fmax(scores[kind], -np.inf)  # This drops each NaN.
             row = rows[kind]
-            box = row.argmax()
-            places[filled], classes[filled], picked[filled], count[()] = (
-                box,
-                kind,
-                row[box],
-                filled + 1,
-            )
-            sides = np.minimum(high, high[:, box, None]) - np.maximum(low, low[:, box, None])
-            np.maximum(sides, 0, out=sides)
+            box = int(row.argmax())
+            places[filled], classes[filled], picked[filled] = box, kind, row[box]
+            count[()] = filled + 1
+            sides = np.minimum(high, high[:, box, None])
+            sides -= np.maximum(low, low[:, box, None])
+            np.maximum(sides, zeros, out=sides)
             shared = sides[0] * sides[1]
-            shares = np.fmax(shared / (areas + areas[box] - shared), 0)
-            if sigma is not None and sigma.item() > 0:
-                row[:] = np.where(
-                    row > floor, row * np.exp(shares**2 / (-2 * sigma.item())), -np.inf
-                )
+            shares = np.fmax(shared / (areas + areas[box] - shared), zeros[0])
+            if softness > 0:
+                row[:] = np.where(row > floor, row * np.exp(shares**2 / (-2 * softness)), -np.inf)
             row[shares >= overlap] = row[box] = -np.inf
             taken[kind] += 1
-            best[kind] = -np.inf if taken[kind] == self.per_class else row.max()
+            best[kind] = -np.inf if taken[kind] == self.per_class else row[row.argmax()]
