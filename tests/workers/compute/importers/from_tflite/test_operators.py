@@ -76,6 +76,11 @@ def test_common_ties_round_as_the_reference_does(name, scale):
     assert_close(Core(model).run(a, b), LiteRT(model).run(a, b), 0)
 
 
+def test_a_new_shape_may_be_a_matrix_of_one_row():
+    model, (x,) = one_operator("RESHAPE", [X, [[4, -1]]])
+    assert_close(Core(pack(model)).run(x), LiteRT(pack(model), reference=False).run(x), 0)
+
+
 def test_every_operator_has_a_case():
     others = test_control, test_mediapipe, test_spectra, test_weights
     tested = {each.id for each in CASES + STEPWISE} | {x for each in others for x in each.TESTED}

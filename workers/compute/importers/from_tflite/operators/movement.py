@@ -23,8 +23,11 @@ _FAR = 2**62
 @translates("RESHAPE")
 def _reshape(node: SourceNode) -> Tensor:
     listed, given = node.option("NewShape", []), node.optional(1)
-    if given and node.rank(1) == 1 and given.dtype.kind == "i":
+    if given and given.dtype.kind == "i" and node.rank(1) == 1:
         return node.graph.reshape(node[0], given)
+    if given and given.dtype.kind == "i" and set((given.shape or ())[:-1]) == {1}:
+        # LiteRT's default kernels also take the sizes from a matrix of one row.
+        return node.graph.reshape(node[0], node.graph.reshape(given, [-1]))
     # Old files write the shape of a scalar as [0].
     return node.graph.reshape(node[0], [] if listed == [0] else listed)
 
