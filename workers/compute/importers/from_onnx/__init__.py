@@ -1,7 +1,8 @@
 """The importer of ONNX files. Importing this package registers every translator.
 
 ``model`` reads the file, ``graphs`` walks its graphs and functions, and ``node`` translates one
-node. Translators emit operators from ``ops`` straight into the ``ir``, and do not use the builder.
+node. The translators, in ``operators`` and ``microsoft``, emit operators from ``ops`` straight into
+the ``ir``, and do not use the builder.
 """
 
 import importlib

@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.importers.from_onnx.attention import (
+from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.operators.attention import (
     Heads,
     in_float32,
     join_heads,
@@ -17,7 +18,6 @@ from trilane.workers.compute.importers.from_onnx.attention import (
     split_heads,
     with_past,
 )
-from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Sub

@@ -9,8 +9,8 @@ import numpy as np
 from msgspec import Meta
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.importers.from_onnx.attention import in_float32
 from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.operators.attention import in_float32
 from trilane.workers.compute.importers.from_onnx.tensors import bits_in
 from trilane.workers.compute.importers.from_onnx.weights import (
     QuantisedWeights,

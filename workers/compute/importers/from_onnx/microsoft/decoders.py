@@ -9,7 +9,9 @@ from typing import Annotated, Literal
 import numpy as np
 from msgspec import Meta
 
-from trilane.workers.compute.importers.from_onnx.attention import (
+from trilane.workers.compute.importers.from_onnx.microsoft.attention import last_size, refuse_inputs
+from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.operators.attention import (
     Heads,
     in_float32,
     join_heads,
@@ -17,9 +19,7 @@ from trilane.workers.compute.importers.from_onnx.attention import (
     size,
     split_heads,
 )
-from trilane.workers.compute.importers.from_onnx.microsoft.attention import last_size, refuse_inputs
-from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
-from trilane.workers.compute.importers.from_onnx.rotary import Rotation, embed, rotate
+from trilane.workers.compute.importers.from_onnx.operators.rotary import Rotation, embed, rotate
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Max, Sub

@@ -12,8 +12,8 @@ from trilane.workers.compute.importers.from_onnx.microsoft.attention import atte
 from trilane.workers.compute.importers.from_onnx.microsoft.normalisation import embed_and_normalise
 from trilane.workers.compute.importers.from_onnx.microsoft.standard import standard_node
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
-from trilane.workers.compute.importers.from_onnx.quantised import along, integer_product
-from trilane.workers.compute.importers.from_onnx.recurrent import recur
+from trilane.workers.compute.importers.from_onnx.operators.quantised import along, integer_product
+from trilane.workers.compute.importers.from_onnx.operators.recurrent import recur
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Mul

@@ -17,7 +17,7 @@ from trilane.workers.compute.importers.from_onnx.node import (
     translate,
     translates,
 )
-from trilane.workers.compute.importers.from_onnx.quantised import multiply
+from trilane.workers.compute.importers.from_onnx.operators.quantised import multiply
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ops.arithmetic.activations import Clamp, Gelu, Sigmoid

@@ -7,10 +7,14 @@ from functools import reduce
 
 import numpy as np
 
-from trilane.workers.compute.importers.from_onnx.attention import in_float32, positions, size
 from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
-from trilane.workers.compute.importers.from_onnx.normalisation import statistics
-from trilane.workers.compute.importers.from_onnx.quantised import gather
+from trilane.workers.compute.importers.from_onnx.operators.attention import (
+    in_float32,
+    positions,
+    size,
+)
+from trilane.workers.compute.importers.from_onnx.operators.normalisation import statistics
+from trilane.workers.compute.importers.from_onnx.operators.quantised import gather
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Add

@@ -13,7 +13,7 @@ from trilane.workers.compute.importers.from_onnx.node import (
     translate,
     translates,
 )
-from trilane.workers.compute.importers.from_onnx.quantised import along, integer_product
+from trilane.workers.compute.importers.from_onnx.operators.quantised import along, integer_product
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Floor, Mul, Reciprocal

@@ -8,7 +8,7 @@ import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, same_name, translates
-from trilane.workers.compute.importers.from_onnx.quantised import multiply
+from trilane.workers.compute.importers.from_onnx.operators.quantised import multiply
 from trilane.workers.compute.importers.from_onnx.tensors import bits_in, element_type
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-from trilane.workers.compute.importers.from_onnx.attention import (
+from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
+from trilane.workers.compute.importers.from_onnx.operators.attention import (
     in_float32,
     join_heads,
     split_heads,
     swap,
 )
-from trilane.workers.compute.importers.from_onnx.node import Options, SourceNode, translates
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ops.layers.attention import Rotate

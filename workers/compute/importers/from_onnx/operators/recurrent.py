@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
-from trilane.workers.compute.importers.from_onnx.quantised import multiply
+from trilane.workers.compute.importers.from_onnx.operators.quantised import multiply
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic import activations

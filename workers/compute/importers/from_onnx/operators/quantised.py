@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
-from trilane.workers.compute.importers.from_onnx.spatial import convolve
+from trilane.workers.compute.importers.from_onnx.operators.spatial import convolve
 from trilane.workers.compute.importers.from_onnx.tensors import bits_in, element_type, stored_type
 from trilane.workers.compute.importers.from_onnx.weights import QuantisedWeights
 from trilane.workers.compute.ir.emitter import rank_of

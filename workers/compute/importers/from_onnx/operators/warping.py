@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.compute.importers.from_onnx.attention import in_float32
 from trilane.workers.compute.importers.from_onnx.node import SourceNode, translates
-from trilane.workers.compute.importers.from_onnx.spatial import channels_last, window_rank
+from trilane.workers.compute.importers.from_onnx.operators.attention import in_float32
+from trilane.workers.compute.importers.from_onnx.operators.spatial import channels_last, window_rank
 from trilane.workers.compute.ir.emitter import ints, rank_of
 from trilane.workers.compute.ir.graph import Value, constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Div, Mul, Sub

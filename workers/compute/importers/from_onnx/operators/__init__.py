@@ -1,0 +1,1 @@
+"""The translators of ONNX's own operators, by family."""
