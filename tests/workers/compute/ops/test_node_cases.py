@@ -16,7 +16,7 @@ from trilane.runtime.errors import NotSupportedError
 from trilane.workers.compute.importers.from_onnx.node import supported_operators
 from trilane.workers.compute.ops.base import ALL_TYPES
 
-FEWEST_PASSES = 1329
+FEWEST_PASSES = 1333
 """Of the 1,383 cases that are not function bodies, and take and give tensors of numpy's types."""
 TESTED_ELSEWHERE = {
     *("Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "MaxRoiPool", "Optional"),
