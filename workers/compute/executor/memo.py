@@ -85,8 +85,9 @@ class Memo:
             types = (None if slot is None else dtypes[slot].char for slot in inputs + outputs)
             kind = msgspec.msgpack.encode(op), stage.deciding.isdisjoint(outputs), *types
             kinds.append(self._kinds.setdefault(kind, len(self._kinds)))
-            if not isinstance(op, Native):
-                inspected.update(slot for slot in inputs if slot is not None)
+            # A native step may turn out to be a view, whose elements are its first operand's.
+            read = inputs[:1] if isinstance(op, Native) else inputs
+            inspected.update(slot for slot in read if slot is not None)
         constants = {slot: TensorMeta(x.shape, x) for slot, x in stage.constants.items()}
         facts: dict[int | None, Hashable] = {None: None}
         for slot, x in stage.constants.items():

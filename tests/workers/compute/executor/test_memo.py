@@ -82,6 +82,13 @@ def test_steps_that_differ_only_in_their_constants():
     check(b.build(*slices, *pads, *picks, *sizes), noise(3, 50))
 
 
+def test_constants_that_need_no_expanding_keep_their_own_elements():
+    b = Builder()
+    x = b.input("x", ("n", 1, 64))
+    tokens = [b.Expand(noise(1, 1, 64, seed=seed), b.Shape(x)) for seed in (1, 2)]
+    check(b.build(b.Concat(*tokens, x, axis=1)), noise(1, 1, 64))
+
+
 def test_a_plan_that_is_too_large_to_keep_is_not_recorded_again(recorded):
     b = Builder()
     core = Core(b.build(b.ReduceMax(b.Neg(b.input("x", ("n",))))))
