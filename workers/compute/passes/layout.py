@@ -138,7 +138,7 @@ def sink_past_normalisation(site: Site) -> Value | None:
     rank, (_, scale, bias) = len(order), site.node.inputs
     if order != (0, rank - 1, *range(1, rank - 1)) or op.axis % rank != 2:
         return None
-    if bias or scalar(scale) != 1:
+    if bias or scalar(scale) != 1 or not op.centres:
         return None
     x, spatial = _untransposed(site, x, order), ints(range(1, rank - 1))
     mean = site.emit(ReduceMean(), x, spatial)

@@ -52,7 +52,8 @@ def fuse_scale_or_shift(site: Site) -> Value | None:
         if weights.array is None or offsets is None:
             continue
         # Layers that share their weights, as ALBERT's do, go on sharing them.
-        key, scales = (type(site.op), weights, bias, other), isinstance(site.op, Mul)
+        scales = isinstance(site.op, Mul)
+        key = scales, weights, bias, other, len(vector)
         if key not in site.seen:
             if not site.budget.spend(offsets.nbytes + scales * weights.array.nbytes):
                 continue

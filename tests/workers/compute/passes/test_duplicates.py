@@ -87,3 +87,17 @@ def test_instance_normalisation_between_convolutions_needs_no_transposes(shape):
     y = b.InstanceNormalization(b.Add(x, 30.0), noise(channels), noise(channels, seed=1))
     core = check(b.build(b.Conv(y, noise(4, channels, *window))), noise(*shape))
     assert core.operators().count("Transpose") <= 2
+
+
+def test_rms_normalisation_after_a_transpose_subtracts_no_mean():
+    b = Builder()
+    x = b.Transpose(b.input("x", (2, 8, 5)), perm=[0, 2, 1])
+    power = b.ReduceMean(b.Mul(x, x), axes=[-1])
+    check(b.build(b.Div(x, b.Sqrt(b.Add(power, 1e-5)))), noise(2, 8, 5) + 1)
+
+
+def test_normalisations_of_two_widths_share_their_constants():
+    b = Builder()
+    scale, factor = b.Identity(np.float32([3])), b.Identity(2.0)
+    ys = [b.Mul(b.LayerNormalization(b.input(f"x{n}", (2, n)), scale), factor) for n in (4, 6)]
+    check(b.build(*ys), noise(2, 4), noise(2, 6))
