@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from tests.workers.compute.importers import test_importer
-from tests.workers.compute.models import Builder, Core, noise
+from tests.workers.compute.importers.test_onnx_quantised import MICROSOFT, build
+from tests.workers.compute.models import Builder, Core, integers, noise
 from trilane.runtime import npubin
 from trilane.runtime.errors import InvalidModelError, TrilaneError
 from trilane.workers.backends.core import write_portable
@@ -27,6 +28,25 @@ def wide():
     x = b.Conv(b.Conv(x, noise(64, 64, 1, 1)), noise(64, 32, 2, 2), group=2, strides=[2, 2])
     boxes = b.Reshape(x, [1, -1, 4])
     return b.build(b.NonMaxSuppression(boxes, b.Transpose(boxes, perm=[0, 2, 1]), [9], 0.0))
+
+
+def decoder():
+    b, ids = Builder(23), np.int64([[0, 1, 2]])
+    x = b.RMSNormalization(b.input("x", (1, None, 16)), noise(16))
+    packed = integers(np.uint8, 16, 1, 8), noise(16, 1)
+    x = b.MatMulNBits(x, *packed, K=16, N=16, bits=4, block_size=16, **MICROSOFT)
+    x = b.Tile(x, [1, 3, 1])
+    turned = b.RotaryEmbedding(x, *noise(2, 3, 4), ids, num_heads=2)
+    return build(b, b.Attention(turned, x, x, q_num_heads=2, kv_num_heads=2, is_causal=1))
+
+
+def sampler():
+    b = Builder(20)
+    x = b.input("x", (1, 2, 4, 4))
+    x = b.GridSample(x, b.Transpose(x, perm=[0, 2, 3, 1]))
+    x = b.RoiAlign(x, b.Reshape(x, [8, 4]), np.zeros(8, np.int64), output_height=2)
+    x = b.ScatterElements(x, np.zeros((8, 2, 2, 1), np.int64), x, axis=1, reduction="add")
+    return b.build(b.DFT(x))
 
 
 def altered(image, chance):
@@ -74,7 +94,8 @@ def as_file(image):
 
 
 @pytest.mark.parametrize(
-    "source", [test_importer.varied, test_importer.branching, test_importer.built, wide]
+    "source",
+    [test_importer.varied, test_importer.branching, test_importer.built, wide, decoder, sampler],
 )
 def test_an_altered_image_is_refused_or_shows_nothing_of_earlier_runs(source):
     image, chance, ran = portable(source()), random.Random(0), 0
