@@ -73,7 +73,7 @@ class Failure(Record):
         return error_from_code(self.code, self.message)
 
 
-class Spec(Record, omit_defaults=True):
+class Spec(Record):
     """A ``TensorSpec`` on the wire."""
 
     name: str
@@ -156,7 +156,7 @@ class Scaling(Record):
     zeros: Annotated[tuple[float, ...], Meta(min_length=1)]
 
 
-class ConversionSpec(Record, omit_defaults=True):
+class ConversionSpec(Record):
     """The layout and type in which the caller wants a tensor. ``None`` keeps the model's.
 
     ``tensor`` is the tensor's name or its index, or ``None`` for every tensor.
@@ -333,7 +333,7 @@ class Started(Message):
     """An embedded daemon tells its owner that it is ready. If it fails, it sends ``Disconnect``."""
 
 
-class Loaded(Message, omit_defaults=True):
+class Loaded(Message):
     """A model is ready. One without ``outputs`` declares nothing, and takes any tensors.
 
     Carries the model's ``Notes`` as msgpack in a memfd, if it ``has_notes``.
@@ -344,6 +344,23 @@ class Loaded(Message, omit_defaults=True):
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]
     has_notes: bool = False
+
+
+class ShortLoaded(Message, tag="loaded"):
+    """``Loaded`` for a client that lacks ``NOTES``: as in the first release, without aliases."""
+
+    model: int
+    device: str
+    inputs: list[tuple[object, ...]]
+    outputs: list[tuple[object, ...]]
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> ShortLoaded:
+        inputs, outputs = (
+            [(spec.name, spec.shape, spec.dtype, spec.layout, spec.quant) for spec in side]
+            for side in (loaded.inputs, loaded.outputs)
+        )
+        return cls(loaded.model, loaded.device, inputs, outputs)
 
 
 class NotLoaded(Message):

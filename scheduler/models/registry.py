@@ -91,7 +91,10 @@ class ModelRegistry:
     def announce(self, reference: pool.Reference) -> None:
         """Tell a client that its model is loaded, once the pool has warmed it as far as it can."""
         client, loaded, notes = self._unannounced.pop(reference)
-        client.lifeline.send(loaded, notes)
+        if client.takes_notes:
+            client.lifeline.send(loaded, notes)
+        else:
+            client.lifeline.send(messages.ShortLoaded.of(loaded))
 
     def release(self, ref: ModelRef) -> None:
         """Free the reference once it is closed and no request uses it.
@@ -211,7 +214,7 @@ class ModelRegistry:
             self._on_no_model(ref, NotCompiled(Failure.of(messages.lacks_types())), None)
             return
         log.info("app %r loaded %r on %s", client.name, ref.name, compiled.device)
-        notes = ref.model.notes if client.takes_notes else None
+        notes = ref.model.notes
         loaded = messages.Loaded(
             ref.id, compiled.device, compiled.inputs, compiled.outputs, notes is not None
         )

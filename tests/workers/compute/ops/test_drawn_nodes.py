@@ -14,7 +14,7 @@ SEEDS, COMPILED = 100, 4
 
 @pytest.mark.parametrize("draw", DRAWS, ids=lambda draw: draw.__name__)
 def test_the_core_agrees_with_onnxruntime(draw):
-    if draw.__name__ in ("one_hot", "searches", "reductions"):
+    if draw.__name__ in ("one_hot", "products", "searches", "reductions"):
         # An earlier one answers otherwise for empty tensors, and for indices with fractions.
         pytest.importorskip("onnxruntime", "1.32")
     ran = [compare(draw, seed, compiled=seed < COMPILED) for seed in range(SEEDS)]
