@@ -7,6 +7,7 @@ descriptor sent with it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -351,8 +352,8 @@ class ShortLoaded(Message, tag="loaded"):
 
     model: int
     device: str
-    inputs: list[tuple[object, ...]]
-    outputs: list[tuple[object, ...]]
+    inputs: Sequence[tuple[object, ...]]
+    outputs: Sequence[tuple[object, ...]]
 
     @classmethod
     def of(cls, loaded: Loaded) -> ShortLoaded:
