@@ -3,8 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from benchmarks.zoo.exports import EXPORTS, continuation, noise, text
 from tests.support.real_models import minilm, onnxruntime_session
@@ -89,10 +88,10 @@ def decode(step, prompts, count):
 
 @chosen(lambda name: name.startswith(("smollm_token", "smollm_4bit")))
 def test_decoding(client, export):
-    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
-    tokenizer, session = Tokenizer.from_file(path).compile(), onnxruntime_session(export.path())
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    session = onnxruntime_session(export.path())
     texts = "The capital of France is", "One, two, three, four, five, six,"
-    prompts = [tokenizer.encode(prompt).ids for prompt in texts]
+    prompts = [tokenizer.encode(prompt) for prompt in texts]
     with client.load(export.path(), device="core", timeout_ms=None) as model:
         ours = list(decode(lambda inputs: run(model, inputs), prompts, 24))
     theirs = decode(lambda inputs: session.run(None, inputs), prompts, 24)
