@@ -9,6 +9,8 @@ from benchmarks.zoo.exports import EXPORTS, continuation, noise, text
 from tests.support.real_models import minilm, onnxruntime_session
 from tests.workers.compute.models import assert_close
 
+pytestmark = pytest.mark.timeout(1800)  # The first test of a file exports it, which takes minutes.
+
 TOLERANCE = 1e-4
 ROUNDS_TO_BYTES = "static", "dynamic"
 OTHER_INPUTS = {
