@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 
 from benchmarks.support.harness import options, print_report
-from tests.support.chaos import run_chaos
+from tests.support.chaos.phases import run_chaos
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.chaos import run_chaos
+from tests.support.chaos.phases import run_chaos
 
 
 @pytest.mark.daemon

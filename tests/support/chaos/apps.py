@@ -1,34 +1,19 @@
-"""Apps that do everything at once, while the daemon's processes and other apps are killed.
-
-Beside ordinary requests they call Python models that hold a file lock or run a subprocess, and one
-of them loads and unloads models, frees large buffers, overloads the daemon and leaves in a hurry.
-
-The seed fixes what each app and the killer choose; how those interleave is up to the machine.
-Only processes that descend from this one's daemon or scripts are signalled.
-"""
+"""The apps of the chaos test, each of which checks every answer that it gets."""
 
 import contextlib
-import gc
-import os
 import random
-import threading
-import time
 from collections import Counter
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, wait
 from functools import partial
 
 import numpy as np
-import psutil
 from onnx import helper
 
 import trilane
 from tests.support import busy_models, models
-from tests.support.daemon import Daemon, holdings, memfds, stop_being
 from tests.support.real_models import onnxruntime_session
-from tests.support.scripts import script
 from tests.support.waiting import PATIENCE_S, until
 
-APPS = 3
 PHASE_S = 3
 LEVELS = ["low", "mid", "high"]
 MOST_OPEN = 256
@@ -53,15 +38,10 @@ OUTCOMES = {
 }
 KILLED_MEANWHILE = trilane.UnavailableError, trilane.OperationFailedError
 """What a call that is not a request raises if the broker or its compiler is killed."""
-DOOMED_APP = """
-    client = trilane.connect(sys.argv[1], name="doomed", wait_ms=None)
-    work, x = client.load(sys.argv[2], device="core", timeout_ms=200), client.buffer(320, "float32")
-    spawning, folder = client.model("spawning"), np.frombuffer(sys.argv[3].encode(), "uint8")
-    sleeper = spawning.submit(folder, 1.0, 120, priority="low", timeout_ms=None)
-    while True:
-        jobs = [work.submit(x, [320, 320], priority=level) for level in ("low", "mid", "high")]
-        [job.exception() for job in jobs]
-"""
+
+
+def subprocess_ids(daemon):
+    return daemon.folder / "subprocesses"
 
 
 def undisturbed_answers(daemon):
@@ -88,7 +68,7 @@ class App:
         self._open, self._heard, self._submitted = [], [], []
         self._locking, self._spawning = map(self.client.model, INSTALLED)
         self._lock_file = busy_models.path_tensor(daemon.folder / "lock")
-        self._ids = busy_models.path_tensor(_subprocess_ids(daemon))
+        self._ids = busy_models.path_tensor(subprocess_ids(daemon))
         self.outcomes, self.acts = Counter(), Counter()
 
     def _acts(self, stop):
@@ -283,188 +263,3 @@ class Neighbour(App):
         for job in jobs:
             with contextlib.suppress(*tuple(OUTCOMES)[1:]):
                 assert job.result(0)[0].tobytes() == self._answers[-1].tobytes()
-
-
-class Killer:
-    def __init__(self, daemon, seed):
-        self._daemon, self._chance = daemon, random.Random(seed)
-        self._model_file = daemon.folder / "work.onnx"
-        self._model_file.write_bytes(WORK)
-        self.kills = Counter()
-
-    def rampage(self, *, kill_broker):
-        """One phase, in the course of which another app comes and is killed."""
-        moments = [self._chance.uniform(0, PHASE_S) for _ in range(10)]
-        acts = [self._kill_child] * 9 + [self._kill_broker if kill_broker else self._kill_child]
-        started = time.monotonic()
-        arguments = self._daemon.address, self._model_file, _subprocess_ids(self._daemon)
-        with script(DOOMED_APP, *arguments) as doomed:
-            for moment, index in sorted(zip(moments, range(10), strict=True)):
-                time.sleep(max(started + moment - time.monotonic(), 0))
-                acts[index]()
-                _check_totals(self._daemon.stats()["totals"])
-            self.kills["clients"] += doomed.poll() is None
-
-    def _kill_child(self):
-        fork_servers = self._daemon.processes()[0].children()
-        kind = self._chance.choices(["workers and compilers", "fork servers"], [12, 1])[0]
-        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            children = [child for fork_server in fork_servers for child in fork_server.children()]
-            self._chance.choice(fork_servers if kind == "fork servers" else children).kill()
-            self.kills[kind] += 1
-
-    def _kill_broker(self):
-        family = self._daemon.processes()
-        self._daemon.kill()
-        stop_being(family)
-        self._daemon.start()
-        self.kills["brokers"] += 1
-
-
-def _subprocess_ids(daemon):
-    return daemon.folder / "subprocesses"
-
-
-def _check_totals(totals):
-    ended = sum(totals.get(outcome, 0) for outcome in OUTCOMES.values())
-    assert totals["submitted"] == ended + totals["open"], totals
-
-
-def _differences(daemon, apps):
-    """By how much each app's own count of outcomes is ahead of the daemon's."""
-    ahead = Counter({(app.name, o): count for app in apps for o, count in app.outcomes.items()})
-    for row in daemon.settled()["usage"]:
-        if any(row["name"] == app.name for app in apps):
-            ahead.subtract({(row["name"], o): row.get(o, 0) for o in OUTCOMES.values()})
-    return ahead
-
-
-def _phase(daemon, apps, killer, *, kill_broker):
-    """A dead broker takes its counts with it. In any other phase they must equal the apps'."""
-    before, stop = _differences(daemon, apps), threading.Event()
-    with ThreadPoolExecutor(len(apps)) as threads:
-        acting = [threads.submit(app.act_until, stop) for app in apps]
-        try:
-            killer.rampage(kill_broker=kill_broker)
-        except BaseException:
-            daemon.kill()  # which frees the apps' threads
-            raise
-        finally:
-            stop.set()
-        _wait_for(daemon, acting)
-    assert kill_broker or _differences(daemon, apps) == before
-    ids = _subprocess_ids(daemon)
-    until(lambda: not busy_models.living_subprocesses(ids), "no subprocess outlives its request")
-
-
-def _wait_for(daemon, acting):
-    """An app may hang in a request without a timeout. Only the daemon's death frees its thread."""
-    if wait(acting, PATIENCE_S).not_done:
-        stats = daemon.stats()
-        daemon.kill()
-        raise AssertionError(f"requests hang: {stats['queues']}, {stats['workers']}")
-    for future in acting:
-        future.result()
-
-
-def _end_workers_of_installed_models(daemon):
-    """An installed model is never unloaded, so the workers that ran it may stay.
-
-    Check that they are few and hold no client's memory. With them gone, the daemon is as it began.
-    """
-    lasting = {"trilane-image", "trilane-loans"}
-    until(lambda: set(_at_rest(daemon)["memfds"]) == lasting, "only images and loans are left")
-    stats = daemon.stats()
-    installed = {model["id"] for model in stats["models"] if model["installed"]}
-    workers = [psutil.Process(w["pid"]) for w in stats["workers"] if installed & set(w["models"])]
-    assert len(workers) <= len(INSTALLED) * len(LEVELS) * stats["cores"], stats["workers"]
-    for worker in workers:
-        worker.kill()
-    stop_being(workers)
-
-
-def _at_rest(daemon):
-    """The holdings of a daemon without clients, once two looks at them agree."""
-
-    def steady():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            first = _without_first_uses(daemon)
-            return first == _without_first_uses(daemon) and first
-
-    return until(steady, "the daemon is at rest")
-
-
-def _without_first_uses(daemon):
-    """The holdings, less what a worker keeps from its first helper and its first convoy."""
-    held, stats = holdings(daemon), daemon.stats()
-    of_broker = set(_open_files(stats["pid"]))
-    for worker in (psutil.Process(row["pid"]) for row in stats["workers"] if row["pid"]):
-        names = [psutil.Process(thread.id).name() for thread in worker.threads()]
-        files, helpers = _open_files(worker.pid), names.count("trilane-helper")
-        code = sum("trilane-code" in name for name in files)
-        tickets = sum(name.startswith("socket:") and name in of_broker for name in files)
-        assert helpers < stats["cores"] and code <= 1 and tickets <= 1
-        held["threads"] -= helpers
-        held["descriptors"] -= code + 3 * tickets  # The broker holds both ends of that socket.
-    held["memfds"] = [name for name in held["memfds"] if name != "trilane-code"]
-    return held
-
-
-def _open_files(pid):
-    """Name a process's descriptors, apart from the standard ones."""
-    try:
-        return [
-            os.readlink(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd") if int(n) > 2
-        ]
-    except FileNotFoundError:
-        raise psutil.NoSuchProcess(pid) from None
-
-
-def _footprint(daemon):
-    """What the daemon and this process hold, and the daemon's PSS in MB."""
-    with trilane.connect(daemon.address) as client:
-        client.load(models.add(), device="core")  # which brings back the compilers' fork server
-    del client
-    gc.collect()  # errors that were caught hold their frames, and so buffers
-    me = psutil.Process()
-    held = _at_rest(daemon), me.num_fds(), me.num_threads(), memfds(me), len(me.children())
-    return held, until(partial(_pss_mb, daemon))
-
-
-def _pss_mb(daemon):
-    """Give None if a spare worker exits meanwhile."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return sum(process.memory_full_info().pss for process in daemon.processes()) / 1e6
-
-
-def run_chaos(seed, phases=1, seconds=0):
-    """Go on for at least so many phases and seconds, and give the counts. Raises on any fault."""
-    cores = min(len(os.sched_getaffinity(0)), 2)
-    settings = {"max_client_requests": MOST_OPEN, **busy_models.installing(*INSTALLED)}
-    with Daemon(cores=cores, low_yields=False, **settings) as daemon:
-        (daemon.folder / "lock").touch()
-        (ids := _subprocess_ids(daemon)).mkdir()
-        answers = undisturbed_answers(daemon)
-        held, pss_before = _footprint(daemon)
-        apps = [App(daemon, f"app {i}", seed, answers) for i in range(APPS)]
-        apps.append(Neighbour(daemon, "neighbour", seed, answers))
-        killer, phase, end = Killer(daemon, seed), 0, time.monotonic() + seconds
-        try:
-            while phase < phases or time.monotonic() < end:
-                _phase(daemon, apps, killer, kill_broker=phase % 4 == 0)
-                phase += 1
-        finally:
-            for app in apps:
-                app.client.close()
-            busy_models.kill_subprocesses(ids)  # of which there are none, unless a phase has failed
-        acts = sum((app.acts for app in apps), Counter())
-        acts["subprocesses started"] = busy_models.spawned_count(ids)
-        outcomes = sum((app.outcomes for app in apps), Counter())
-        del apps, app
-        _end_workers_of_installed_models(daemon)
-        with contextlib.suppress(AssertionError):  # the comparison below says more
-            until(lambda: _footprint(daemon)[0] == held)
-        held_after, pss_after = _footprint(daemon)
-        assert held_after == held, f"{held} became {held_after}: {daemon.stats()['workers']}"
-    pss_mb = pss_before, pss_after
-    return {"outcomes": outcomes, "acts": acts, "kills": killer.kills, "pss_mb": pss_mb}

@@ -1,0 +1,87 @@
+"""What a daemon at rest holds, which must be the same before the chaos and after it."""
+
+import contextlib
+import gc
+import os
+from functools import partial
+
+import psutil
+
+import trilane
+from tests.support import models
+from tests.support.chaos.apps import (
+    INSTALLED,
+    LEVELS,
+)
+from tests.support.daemon import holdings, memfds, stop_being
+from tests.support.waiting import until
+
+
+def end_workers_of_installed_models(daemon):
+    """An installed model is never unloaded, so the workers that ran it may stay.
+
+    Check that they are few and hold no client's memory. With them gone, the daemon is as it began.
+    """
+    lasting = {"trilane-image", "trilane-loans"}
+    until(lambda: set(_at_rest(daemon)["memfds"]) == lasting, "only images and loans are left")
+    stats = daemon.stats()
+    installed = {model["id"] for model in stats["models"] if model["installed"]}
+    workers = [psutil.Process(w["pid"]) for w in stats["workers"] if installed & set(w["models"])]
+    assert len(workers) <= len(INSTALLED) * len(LEVELS) * stats["cores"], stats["workers"]
+    for worker in workers:
+        worker.kill()
+    stop_being(workers)
+
+
+def _at_rest(daemon):
+    """The holdings of a daemon without clients, once two looks at them agree."""
+
+    def steady():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            first = _without_first_uses(daemon)
+            return first == _without_first_uses(daemon) and first
+
+    return until(steady, "the daemon is at rest")
+
+
+def _without_first_uses(daemon):
+    """The holdings, less what a worker keeps from its first helper and its first convoy."""
+    held, stats = holdings(daemon), daemon.stats()
+    of_broker = set(_open_files(stats["pid"]))
+    for worker in (psutil.Process(row["pid"]) for row in stats["workers"] if row["pid"]):
+        names = [psutil.Process(thread.id).name() for thread in worker.threads()]
+        files, helpers = _open_files(worker.pid), names.count("trilane-helper")
+        code = sum("trilane-code" in name for name in files)
+        tickets = sum(name.startswith("socket:") and name in of_broker for name in files)
+        assert helpers < stats["cores"] and code <= 1 and tickets <= 1
+        held["threads"] -= helpers
+        held["descriptors"] -= code + 3 * tickets  # The broker holds both ends of that socket.
+    held["memfds"] = [name for name in held["memfds"] if name != "trilane-code"]
+    return held
+
+
+def _open_files(pid):
+    """Name a process's descriptors, apart from the standard ones."""
+    try:
+        return [
+            os.readlink(f"/proc/{pid}/fd/{n}") for n in os.listdir(f"/proc/{pid}/fd") if int(n) > 2
+        ]
+    except FileNotFoundError:
+        raise psutil.NoSuchProcess(pid) from None
+
+
+def footprint(daemon):
+    """What the daemon and this process hold, and the daemon's PSS in MB."""
+    with trilane.connect(daemon.address) as client:
+        client.load(models.add(), device="core")  # which brings back the compilers' fork server
+    del client
+    gc.collect()  # errors that were caught hold their frames, and so buffers
+    me = psutil.Process()
+    held = _at_rest(daemon), me.num_fds(), me.num_threads(), memfds(me), len(me.children())
+    return held, until(partial(_pss_mb, daemon))
+
+
+def _pss_mb(daemon):
+    """Give None if a spare worker exits meanwhile."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(process.memory_full_info().pss for process in daemon.processes()) / 1e6
