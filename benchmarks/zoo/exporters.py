@@ -17,6 +17,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from onnxruntime.transformers.optimizer import optimize_model
 
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BATCH, _LENGTH, _PAST = "batch", "length", "past"
 
 
@@ -80,8 +81,7 @@ def reranker(path: Path, opset: int | None) -> None:
 
 
 def language_model(path: Path, opset: int | None) -> None:
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
     config = model.config
     inputs = {
         "input_ids": _tokens(5),

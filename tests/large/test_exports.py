@@ -5,6 +5,7 @@ import onnx
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.zoo.exporters import LANGUAGE_MODEL
 from benchmarks.zoo.exports import EXPORTS, continuation, noise, text
 from tests.support.real_models import minilm, onnxruntime_session
 from tests.workers.compute.models import assert_close
@@ -90,7 +91,7 @@ def decode(step, prompts, count):
 
 @chosen(lambda name: name.startswith(("smollm_token", "smollm_4bit")))
 def test_decoding(client, export):
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
     session = onnxruntime_session(export.path())
     texts = "The capital of France is", "One, two, three, four, five, six,"
     prompts = [tokenizer.encode(prompt) for prompt in texts]
