@@ -1,0 +1,1 @@
+"""What sessions, pipelines, generators and reloads cost. Each module is a command of its own."""
