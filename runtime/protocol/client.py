@@ -30,10 +30,13 @@ _MAX_ERROR_CHARS = 8000
 
 MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
 TYPES, NOTES, SCALING, SIGNATURE = "types", "notes", "scaling", "signature"
-CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING, SIGNATURE
+STATE = "state"
+CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING, SIGNATURE, STATE
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
 LATER_TYPES = frozenset(("str", "bytes", "complex64", "complex128"))
 """The types of tensor that need the capability ``TYPES``."""
+UNCHANGED = -1
+"""The ``spill_offset`` of a state's output that is the same as its input, and was not written."""
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**62)]
 Shape: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
@@ -42,6 +45,8 @@ Token: TypeAlias = Annotated[bytes, Meta(min_length=TOKEN_BYTES, max_length=TOKE
 Seconds: TypeAlias = Annotated[float, Meta(ge=0)]
 Priorities: TypeAlias = Annotated[tuple[Priority, ...], Meta(max_length=len(Priority))]
 Capabilities: TypeAlias = Annotated[tuple[Name, ...], Meta(max_length=256)]
+StatePairs: TypeAlias = Annotated[tuple[tuple[Count, Count], ...], Meta(max_length=MAX_TENSORS)]
+"""For each tensor of a session's state, the index of its output and then that of its input."""
 
 
 def lacks_types() -> NotSupportedError:
@@ -104,7 +109,10 @@ class OutputSlot(Record):
 
 
 class Output(Record):
-    """An output. It is in its slot, or at ``spill_offset`` in the memfd that comes with it."""
+    """An output. It is in its slot, or at ``spill_offset`` in the memfd that comes with it.
+
+    One that is state may be ``UNCHANGED`` instead.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -282,7 +290,7 @@ class QueryDevices(Message, tag="devices"):
 
 
 class Submit(Message):
-    """Start a request, which gets exactly one ``Outcome``."""
+    """Start a request, which gets exactly one ``Outcome``. One with ``state`` is a step."""
 
     request: Count
     model: Count
@@ -295,6 +303,7 @@ class Submit(Message):
     outputs: Annotated[tuple[OutputSlot, ...], Meta(max_length=MAX_TENSORS)]
     profile_runs: Annotated[int, Meta(ge=0, le=MAX_PROFILE_RUNS)] = 0
     burst: BurstChannel | None = None
+    state: StatePairs = ()
 
 
 class Submits(Message):

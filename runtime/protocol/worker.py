@@ -95,6 +95,7 @@ class Run(Message):
     burst: wire.BurstChannel | None
     wish: int = 1
     takes_later_types: bool = True  # whether its client has the capability
+    state: wire.StatePairs = ()
 
 
 class RunConvoy(Message):

@@ -62,6 +62,7 @@ class WorkerProcess(Child):
             submit.burst,
             wish * self._cpus_per_core,
             request.client.takes_later_types,
+            submit.state,
         )
         if request.convoy:
             self._run_convoy(run, request.convoy)

@@ -14,7 +14,7 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import BinaryIO, ClassVar, TypeAlias
 
 import numpy as np
@@ -32,6 +32,11 @@ Call it every few milliseconds, so that a cancelled request can end without its 
 What it raises derives from ``BaseException`` and must be let through.
 """
 
+Places: TypeAlias = Mapping[int, tuple[int, Array]]
+"""By the index of each output that is state: its input's index, and the bytes that it will go to.
+
+Those are a writable 1-D array of uint8, aligned to 64 bytes, which may be too short.
+"""
 
 _WARM_SIZE = 8
 """The size of a dynamic dimension in the trial run. A dynamic first dimension gets 1."""
@@ -59,6 +64,16 @@ class Executable(ABC):
         executable of this process. A tensor whose spec has an ``element`` is an array of objects,
         all of that type.
         """
+
+    def step(
+        self, inputs: Sequence[Array], places: Places, checkpoint: Checkpoint
+    ) -> Sequence[Array]:
+        """Do as ``run``, for a step of a session. A backend overrides this to save copies.
+
+        State is not copied if its output is its input array, or lies at the start of its place.
+        A place holds nothing of use beforehand, and nobody reads it unless the step succeeds.
+        """
+        return self.run(inputs, checkpoint)
 
     def warm(self, signature: Signature, checkpoint: Checkpoint) -> None:
         """Do ahead of time whatever would make the first ``run`` slow. The default runs zeros."""

@@ -14,7 +14,14 @@ from trilane.runtime.errors import (
     OperationFailedError,
     ResourceExhaustedError,
 )
-from trilane.runtime.protocol.client import MAX_TENSORS, Input, Output, OutputSlot, lacks_types
+from trilane.runtime.protocol.client import (
+    MAX_TENSORS,
+    UNCHANGED,
+    Input,
+    Output,
+    OutputSlot,
+    lacks_types,
+)
 from trilane.runtime.protocol.worker import Run
 from trilane.runtime.strings import PACKED_ELEMENTS, WIRE_DTYPES, WIRE_NAMES
 from trilane.runtime.system import shm
@@ -67,7 +74,7 @@ class IoBinding:
         forms = [(array.shape, array.dtype) for array in arrays]
         outputs, targets, spill = self._outputs, self._targets, None
         if forms != self._forms:
-            outputs, targets, spill = self._place_all(arrays)
+            outputs, targets, spill = self._place_all(arrays, {})
             if spill is None:
                 self._forms, self._outputs, self._targets = forms, outputs, targets
         for target, array in zip(targets, arrays):  # noqa: B905
@@ -75,18 +82,24 @@ class IoBinding:
         return outputs, spill
 
     def _place_all(
-        self, arrays: Sequence[Array]
+        self, arrays: Sequence[Array], unchanged: Mapping[int, Array]
     ) -> tuple[tuple[Output, ...], list[Array], Fd | None]:
+        """Find each output a target. That of one which is ``unchanged`` is given."""
         specs, slots = self._specs_of(arrays), dict(enumerate(self._run.outputs))
         outputs, size = [], 0
         for index, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
             offset = None
-            if index not in slots or not self._fits(spec, slots[index], array):
+            if index in unchanged:
+                offset = UNCHANGED
+            elif index not in slots or not self._fits(spec, slots[index], array):
                 offset, size = size, size + shm.aligned(array.nbytes or 1)
             outputs.append(Output(WIRE_NAMES[spec.dtype], array.shape, offset))
         spill = self._allocate(size) if size else None
         extra, targets = Segment(spill), []
         for index, (spec, output) in enumerate(zip(specs, outputs, strict=True)):
+            if index in unchanged:
+                targets.append(unchanged[index])
+                continue
             if output.spill_offset is None:
                 segment, start = (
                     self._segments[self._run.client, slots[index].segment],

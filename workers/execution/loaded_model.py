@@ -15,7 +15,7 @@ from trilane.runtime.strings import as_sent
 from trilane.runtime.system import pages, shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, Signature, as_checked, signature_from_wire
-from trilane.workers.backends.base import Checkpoint, Executable
+from trilane.workers.backends.base import Checkpoint, Executable, Places
 from trilane.workers.backends.registry import Registry
 from trilane.workers.compute.workspace import check_memory
 from trilane.workers.conversion.packing import Packing
@@ -39,6 +39,7 @@ class LoadedModel:
         self.signature = Signature(*(tuple(map(as_sent, specs)) for specs in callers))
         self._compiled = compiled
         self._preparations: list[_Step] = []
+        self._completions: list[_Step] = []
         self.run: Compute = self.executable.run
         if compiled.own is not None:
             self._own = signature_from_wire(*compiled.own)
@@ -50,7 +51,19 @@ class LoadedModel:
 
     def _wrap(self, before: _Step, after: _Step) -> None:
         self._preparations.insert(0, before)
+        self._completions.append(after)
         self.run = partial(_between, before, after, self.run)
+
+    def step(
+        self, places: Places, inputs: Sequence[Array], checkpoint: Checkpoint
+    ) -> Sequence[Array]:
+        """Do as ``run``, for a step of a session."""
+        for prepare in self._preparations:
+            inputs = prepare(inputs)
+        outputs = self.executable.step(inputs, places, checkpoint)
+        for complete in self._completions:
+            outputs = complete(outputs)
+        return outputs
 
     def warm(self, checkpoint: Checkpoint) -> None:
         """Do a trial run. Its errors are ignored, since a real request will report them."""

@@ -33,6 +33,7 @@ from trilane.workers.execution.io_binding import Delivery, IoBinding
 from trilane.workers.execution.loaded_model import Compute, LoadedModel
 from trilane.workers.execution.segments import Imported, Segment
 from trilane.workers.execution.spreading import Spreading
+from trilane.workers.execution.step_binding import StepBinding
 from trilane.workers.execution.surplus import LONG_RUN_S
 
 _MAX_BINDINGS = 512
@@ -65,7 +66,7 @@ class Worker:
         self._spreading = Spreading(broker, self._threads)
         self._tickets: Fd | None = None
         self._bindings: dict[tuple[int, ...], IoBinding] = {}
-        """The recent bindings, by client, model and the place of the first input."""
+        """The recent bindings, by client, model and the first input's place, or all for a step."""
         self._interrupter = Interrupter(self._interrupt)
         self._unwound: TracebackType | None = None
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
@@ -199,12 +200,17 @@ class Worker:
             key: tuple[int, ...] = run.client, run.model
             if run.inputs:
                 key += run.inputs[0].segment, run.inputs[0].offset
+            if run.state:
+                for tensor in run.inputs:
+                    key += tensor.segment, tensor.offset
             binding = self._bindings.get(key)
             if binding is None or not binding.matches(run):
                 binding = self._bind(key, run, model)
             if run.burst:
                 return self._burst(run, run.burst, partial(self._compute, model.run, binding))
             compute = model.profiler(run.profile_runs) if run.profile_runs else model.run
+            if type(binding) is StepBinding:
+                compute = partial(model.step, binding.places)
             outputs, spill = self._compute(compute, binding)
         except _Interrupted as stop:
             self._unwound = stop.__traceback__
@@ -218,7 +224,8 @@ class Worker:
     def _bind(self, key: tuple[int, ...], run: Run, model: LoadedModel) -> IoBinding:
         if len(self._bindings) >= _MAX_BINDINGS:
             self._bindings.clear()
-        binding = IoBinding(run, model.signature, self._segments, self._max_spill_bytes)
+        kind = StepBinding if run.state else IoBinding
+        binding = kind(run, model.signature, self._segments, self._max_spill_bytes)
         self._bindings[key] = binding
         return binding
 
