@@ -6,10 +6,10 @@ import argparse
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trilane.cli.files import blaming, read_toml, relative_to_file
 from trilane.clients.loadgen.mix import MAX_ARRIVALS, Mix, Stream
 from trilane.clients.loadgen.summary import Check, parse_check
 from trilane.runtime.config import validation
+from trilane.runtime.config.files import blaming, read_toml, relative_to_file
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.model_files import name_of
 

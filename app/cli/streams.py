@@ -13,13 +13,13 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from trilane.cli.connecting import find_model, use_installed
-from trilane.cli.files import blaming, relative_to_file
 from trilane.cli.inputs import given_or_random, parse_inputs
 from trilane.cli.mix_file import Plan
 from trilane.clients.loadgen.driver import Driver, Tally
 from trilane.clients.loadgen.mix import Stream
 from trilane.clients.sync.client import Client, InternalModel, Model
 from trilane.clients.transport.endpoint import connect
+from trilane.runtime.config.files import blaming, relative_to_file
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.errors import InvalidArgumentError, OperationFailedError, TrilaneError
 from trilane.runtime.system import linux

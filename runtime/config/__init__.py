@@ -1,4 +1,4 @@
-"""The daemon's settings and its address, and the checking of options that people write.
+"""The daemon's settings, their sources and its address, and the checking of what people write.
 
 It may import ``runtime.errors``, and the limits in ``runtime.protocol``.
 """

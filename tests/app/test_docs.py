@@ -23,9 +23,9 @@ from tests.support.daemon import TRILANE, Daemon
 from tests.support.gateway import gateway
 from tests.support.scripts import output_of
 from tests.support.waiting import PATIENCE_S
-from trilane.cli.config import read_config
 from trilane.cli.mix_file import plan_from
 from trilane.cli.parser import build_parser
+from trilane.runtime.config.sources import read_config
 from trilane.scheduler.pool.worker import TRANSITIONS
 from trilane.workers.backends.registry import ENTRY_POINT_GROUP
 

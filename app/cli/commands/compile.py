@@ -6,9 +6,10 @@ import argparse
 import os
 from pathlib import Path
 
-from trilane.cli.files import blaming, write_atomically
+from trilane.cli.files import write_atomically
 from trilane.cli.model_file import ModelFile
 from trilane.cli.render.text import note
+from trilane.runtime.config.files import blaming
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.model_files import name_of
 from trilane.runtime.system.shm import format_size

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from trilane.cli.files import blaming
 from trilane.cli.model_file import ModelFile
 from trilane.cli.render.tables import print_json, print_section
 from trilane.runtime import npubin
+from trilane.runtime.config.files import blaming
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.runtime.system.shm import format_size

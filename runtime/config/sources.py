@@ -1,14 +1,39 @@
-"""The daemon's config file."""
+"""Where a daemon's settings come from: its config file and its flags."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
-from trilane.cli.files import blaming, read_toml, relative_to_file
+from trilane.runtime.config.files import blaming, read_toml, relative_to_file
 from trilane.runtime.config.import_paths import is_reference
-from trilane.runtime.config.settings import normalise_keys, parse_settings
+from trilane.runtime.config.settings import Settings, normalise_keys, parse_settings
 from trilane.runtime.errors import InvalidArgumentError
+
+
+class Sources(NamedTuple):
+    """The path of a config file, if there is one, and the settings that flags give."""
+
+    config: str | None
+    flags: dict[str, Any]
+
+    def read(self) -> Settings:
+        """Combine the file with the flags, which win over it and add to its lists and tables."""
+        flags, stored = dict(self.flags), {} if self.config is None else read_config(self.config)
+        if "cores" in flags or "cpus" in flags:
+            stored |= {"cores": None, "cpus": None}
+        for key in flags.keys() & {"user_priority", "model"}:
+            flags[key] = stored.get(key, {}) | flags[key]
+        for key in flags.keys() & {"backend", "import_path"}:
+            flags[key] = [*flags[key], *stored.get(key, ())]
+        return parse_settings(stored | flags)
+
+    def can_be_read_again(self) -> bool:
+        """Whether there is a file that another process would find, unlike a pipe or stdin."""
+        if self.config is None:
+            return False
+        path = os.path.abspath(os.path.expanduser(self.config))
+        return os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/", "/proc/"))
 
 
 def read_config(path: str) -> dict[str, Any]:
