@@ -5,13 +5,21 @@ found by an entry point in the group ``trilane.backends``, or by ``trilane serve
 module:Class``.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from trilane.runtime.reports import Performance, Timing
 from trilane.runtime.tensors import Signature
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
+from trilane.workers.backends.context import CONTEXT, checkpoint
 from trilane.workers.backends.function import Function
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
 from trilane.workers.compute.importers.refusals import UnsupportedNodesError
 from trilane.workers.compute.ops.custom import CustomOperator
+
+if TYPE_CHECKING:
+    from trilane.clients.sync.calls import CalledModel
 
 __all__ = [
     "Backend",
@@ -25,4 +33,16 @@ __all__ = [
     "Signature",
     "Timing",
     "UnsupportedNodesError",
+    "checkpoint",
+    "model",
 ]
+
+
+def model(name: str) -> CalledModel:
+    """Return another installed model, whose ``run`` and ``map`` work inside a request.
+
+    Its calls have that request's priority, deadline and app, and end if the request does.
+    """
+    from trilane.clients.sync.calls import CalledModel  # Few workers need a client.
+
+    return CalledModel(name, CONTEXT)

@@ -94,8 +94,9 @@ class Span(Struct, gc=False):
     """One unbroken stretch of a request on a core. Its times are on CLOCK_MONOTONIC.
 
     ``began`` is "started", "resumed" or "moved", or "running" if it is older than the trace.
-    ``ended`` is "suspended", "moved" or the name of an outcome, or "running" if it has not ended.
-    A helper's stretch begins with "borrowed" and ends with "returned".
+    ``ended`` is "suspended", "waiting", "moved" or the name of an outcome, or "running" if it has
+    not ended. A helper's stretch begins with "borrowed" and ends with "returned". A call has the
+    ``request`` and ``app`` that it belongs to, and the model that made it as its ``caller``.
     """
 
     core: int
@@ -107,3 +108,4 @@ class Span(Struct, gc=False):
     began: str
     end_s: float
     ended: str
+    caller: str | None = None

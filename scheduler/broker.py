@@ -24,7 +24,7 @@ from trilane.scheduler.policy import events
 from trilane.scheduler.policy.scheduler import Scheduler
 from trilane.scheduler.pool.events import Announce
 from trilane.scheduler.processes.forkserver import ForkServers
-from trilane.scheduler.processes.workers import WorkerProcesses
+from trilane.scheduler.processes.workers import WorkerProcess, WorkerProcesses
 from trilane.scheduler.state import Client, OpenRequest
 from trilane.scheduler.stats.counters import Counters
 from trilane.scheduler.stats.trace import Tracer
@@ -48,15 +48,23 @@ class Broker:
         )
         self.dispatcher = Dispatcher(self.cores, policy, settings.power)
         self.counters = Counters()
+        workers: dict[int, WorkerProcess] = {}
         self.requests = Requests(
-            loop, settings, self.cores, policy, self.counters, self.decide, self._release
+            loop, settings, self.cores, policy, self.counters, workers, self.decide, self._release
         )
         self._open, self._outbox = self.requests.by_id, self.requests.outbox
         self.tracer = Tracer(loop, self.cores, self._open)
         self.fork_servers = ForkServers(loop, settings)
         self.registry = ModelRegistry(loop, settings, self.fork_servers.compilers, self.decide)
         self.processes = WorkerProcesses(
-            self.fork_servers, settings, cpus, self._open, self.registry.models, self.decide
+            self.fork_servers,
+            settings,
+            cpus,
+            workers,
+            self._open,
+            self.registry.models,
+            self.decide,
+            self.requests.generators.on_yielded,
         )
         self._survey = Survey(
             loop, cpus, self.cores, self.dispatcher.pool.lanes, self.processes, self.decide
@@ -77,6 +85,7 @@ class Broker:
             events.Lend: self._on_lent,
             events.PassOver: self._on_passed_over,
             events.Suspend: self._on_suspended,
+            events.Wait: self._on_waiting,
             events.Interrupt: lambda _: None,  # The pool has turned these two into its own actions.
             events.Kill: lambda _: None,
             events.Report: self._report,
@@ -141,6 +150,8 @@ class Broker:
         elif isinstance(message, messages.Trim):
             if ref := client.models.get(message.model):
                 self._trim(ref.model.id)
+        elif isinstance(message, messages.Taken):
+            self.requests.generators.on_taken(client, message.request)
         elif isinstance(message, messages.StreamCounts):
             self.counters.record_stream(client, message)
         elif isinstance(message, messages.ModelQuery):
@@ -210,6 +221,11 @@ class Broker:
             self.requests.disband_later(request.convoy, 0)
         self.counters.preemptions += 1
         self.tracer.end(request, "suspended", self._now)
+
+    def _on_waiting(self, wait: events.Wait) -> None:
+        request = self._open[wait.id]
+        request.show(_RUNNING)
+        self.tracer.end(request, "waiting", self._now)
 
     def _on_lent(self, lend: events.Lend) -> None:
         request = self._open[lend.id]

@@ -46,12 +46,14 @@ def wrong_route(message: Message) -> InvalidArgumentError:
 def _timeout(request: OpenRequest, report: Report) -> RequestTimeoutError:
     timings = report.timings
     spent = {"queued": timings.queue_s, "running": timings.run_s, "suspended": timings.paused_s}
+    spent["waiting for its calls" + " or its reader" * request.submit.generates] = timings.waiting_s
     where = ", ".join(f"{s * 1000:.0f} ms {state}" for state, s in spent.items() if s)
     if request.needed_s:
         where += f"; others went first, since those like it took {request.needed_s * 1000:.0f} ms"
+    each = " for a result" if request.submit.generates else ""
     return RequestTimeoutError(
         f"request {request.submit.request} on {request.ref.name!r} missed its timeout of "
-        f"{(request.submit.timeout_s or 0) * 1000:g} ms ({where}). "
+        f"{(request.submit.timeout_s or 0) * 1000:g} ms{each} ({where}). "
         "Raise timeout_ms, or pass None for no limit."
     )
 

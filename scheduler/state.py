@@ -33,6 +33,10 @@ class Client:
     max_priority: Priority
     takes_later_types: bool = False
     takes_notes: bool = False
+    worker: int = 0
+    """The id of the worker in whose process it is, if a Python model has opened it."""
+    is_for_calls: bool = False
+    """Whether it is that worker's own, for ``backend.model``. Such a client is no app."""
     lifeline: Connection[Message] = field(init=False)
     direct: dict[int, Connection[Message]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
@@ -156,6 +160,17 @@ class OpenRequest(Struct, eq=False, gc=False):
     convoy: Convoy | None = None
     ahead_s: float = 0.0  # For a convoy's last request, this is how long those before it ran,
     later_s: float = 0.0  # and this how long after the first it was sent.
+    parent: OpenRequest | None = None  # It has one if it is a call.
+    depth: int = 0
+
+    @property
+    def root(self) -> OpenRequest:
+        """The app's request to which this one belongs."""
+        return self.parent.root if self.parent else self
+
+    @property
+    def caller(self) -> str | None:
+        return self.parent.ref.name if self.parent else None
 
     def trade_places(self, other: OpenRequest) -> None:
         """Exchange what was submitted with another request of the same convoy."""

@@ -13,12 +13,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from trilane.runtime.config.address import served_at
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.protocol.channel import Channel, Incoming
 from trilane.runtime.protocol.worker import COMMANDS, FORKS, TASKS, Exited, Fork, Ready, Role
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
 from trilane.workers import os_priority, signals
+from trilane.workers.backends.context import CONTEXT
 from trilane.workers.backends.core import preload_compiler
 from trilane.workers.backends.registry import Registry
 from trilane.workers.execution.worker import Worker
@@ -127,6 +129,9 @@ class _ForkServer:
                 linux.kill_group_at_exit()
                 signals.restore_in_forks()
                 linux.accept_fences()
+                if self._role != "compilers":
+                    address = served_at(self._settings.address, self._settings.group)
+                    CONTEXT.daemon = address, fork.priority
                 self._work(socket.socket(fileno=far_end.number))
         except (EOFError, ConnectionError):
             pass

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Coroutine, Generator, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+)
 from functools import partial, wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
@@ -20,6 +28,7 @@ from trilane.clients.base import (
 from trilane.clients.closing import AsyncClosing
 from trilane.clients.requests.arguments import Out
 from trilane.clients.requests.burst import BurstDriver
+from trilane.clients.requests.generation import Generation
 from trilane.clients.requests.map_window import MapWindow
 from trilane.clients.requests.prepared import PreparedRequest, ProfileRequest
 from trilane.clients.requests.stream import FrameQueue
@@ -139,6 +148,23 @@ class Burst(BurstHandle, AsyncClosing):
         return self
 
 
+class Results(AsyncIterator[Result], AsyncClosing):
+    """The results of ``model.generate``. Closing or dropping this cancels the request."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    async def __anext__(self) -> Result:
+        if (result := await self._generation.next()) is None:
+            raise StopAsyncIteration
+        return result
+
+    async def close(self) -> None:
+        await self._generation.close()
+
+    aclose = close
+
+
 def _threaded(
     method: Callable[Concatenate[BlockingCalls[Model], _P], _T],
 ) -> Callable[Concatenate[Client, _P], Coroutine[Any, Any, _T]]:
@@ -208,6 +234,10 @@ class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
             self._registration, WAITER, items, max_in_flight, return_exceptions, constraints
         )
         return _results(window, items)
+
+    def generate(self, *inputs: Any, **constraints: Unpack[Overrides]) -> Results:
+        """Give a result for each ``yield``, to ``async for``. This copies as ``submit`` does."""
+        return Results(Generation(self._registration, WAITER, inputs, constraints))
 
     async def profile(
         self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]

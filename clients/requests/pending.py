@@ -147,15 +147,18 @@ class PendingRequest:
         if self.again is None:
             prepared.release()
         self.outcome, self.overloaded, self.withdraw = status, outcome.overloaded, None
+        self.finish(value)
+        connection, self.connection = self.connection, None
+        if connection is not None and self._slot is not None:
+            connection.status_table.give_back(self._slot)
+
+    def finish(self, value: Result | Exception) -> None:
         self.value = value
         if self._listeners:
             self._tell_listeners()
         self.done = True
         if self._listeners:  # Another thread has added one meanwhile.
             self._tell_listeners()
-        connection, self.connection = self.connection, None
-        if connection is not None and self._slot is not None:
-            connection.status_table.give_back(self._slot)
 
     def result(self) -> Result:
         """Return the result, or raise the error, of a request that has ended."""

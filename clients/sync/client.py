@@ -16,6 +16,7 @@ from trilane.clients.base import (
 from trilane.clients.closing import Closing
 from trilane.clients.requests.arguments import Out
 from trilane.clients.requests.burst import BurstDriver
+from trilane.clients.requests.generation import Generation
 from trilane.clients.requests.job import Job
 from trilane.clients.requests.map_window import MapWindow
 from trilane.clients.requests.pending import PendingRequest
@@ -123,6 +124,21 @@ class Burst(BurstHandle, Closing):
         complete(self._driver.close())
 
 
+class Results(Iterator[Result], Closing):
+    """The results of ``model.generate``. Closing or dropping this cancels the request."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+
+    def __next__(self) -> Result:
+        if (result := complete(self._generation.next())) is None:
+            raise StopIteration
+        return result
+
+    def close(self) -> None:
+        complete(self._generation.close())
+
+
 class Client(BlockingCalls["Model"], Closing):
     """A connection to a daemon, which threads may share and which survives its restarts."""
 
@@ -182,6 +198,13 @@ class Model(ModelHandle[Job, Request, Stream, Burst], Closing):
             self._registration, WAITER, items, max_in_flight, return_exceptions, constraints
         )
         return _results(window, iter(items))
+
+    def generate(self, *inputs: Any, **constraints: Unpack[Overrides]) -> Results:
+        """Start one request to a function that yields, and give a result for each ``yield``.
+
+        ``timeout_ms`` is for each result. Any other model gives one result.
+        """
+        return Results(Generation(self._registration, WAITER, inputs, constraints))
 
     def profile(self, *inputs: Any, runs: int = 5, **constraints: Unpack[Overrides]) -> Profile:
         """Time each step of the model, as one request that has no timeout unless given one."""

@@ -116,6 +116,9 @@ class Connection:
     def trim(self, model: int) -> None:
         self._send_control(messages.Trim(model))
 
+    def taken(self, request: int) -> None:
+        self._send_control(messages.Taken(request))
+
     def unload(self, model: int) -> None:
         self._queries.pop(model, None)
         self._send_control(messages.Unload(model))
@@ -123,6 +126,7 @@ class Connection:
     def submit(self, submit: Submit, on_outcome: OnOutcome, hold: bool = False) -> None:
         """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread.
 
+        Before that, it is called with each ``Partial`` of a generator.
         With ``hold`` it may wait for others to share a bundle with. It then leaves on ``flush``,
         ahead of any request that is not held, or when the next outcome arrives.
         """
@@ -265,7 +269,8 @@ class Connection:
 
     def _deliver(self, answer: messages.Response, fd: Fd | None) -> None:
         if isinstance(answer, Outcome):
-            if entry := self._requests.pop(answer.request, None):
+            find = self._requests.get if type(answer) is messages.Partial else self._requests.pop
+            if entry := find(answer.request, None):
                 entry[1](answer, fd)
         elif isinstance(answer, messages.Outcomes):
             for outcome in answer.outcomes:

@@ -61,10 +61,7 @@ def runtime_directory() -> Path:
 
 
 def candidates(address: PathLike | None) -> list[Address]:
-    """Return the addresses that a client tries, in order.
-
-    A private daemon serves at the first, and one that is shared with a group at the last.
-    """
+    """Return the addresses that a client tries, in order."""
     given = address if address is not None else os.environ.get("TRILANE_ADDRESS") or None
     if given is None:
         own = runtime_directory() / f"trilane-{os.geteuid()}"
@@ -74,3 +71,8 @@ def candidates(address: PathLike | None) -> list[Address]:
             f"address must be the directory of the daemon's sockets, got {given!r}."
         )
     return [Address(Path(os.path.abspath(os.path.expanduser(given))))]
+
+
+def served_at(address: PathLike | None, group: str | int | None) -> Address:
+    """Return a daemon's address: a client's first candidate, or if it is shared the last."""
+    return candidates(address)[0 if group is None else -1]

@@ -96,6 +96,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_client_requests: Annotated[
         int, _number("limit on a client's open requests of each priority", le=16384)
     ] = 1024
+    max_generators: Annotated[int, _number("limit on all open generators of each priority")] = 64
+    max_client_generators: Annotated[
+        int, _number("limit on a client's open generators of each priority")
+    ] = 32
     max_client_memory_mb: Annotated[int, _number("limit on a client's MiB of segments")] = 4096
     max_client_buffers: Annotated[int, _number("limit on a client's shared segments")] = 1024
     max_client_models: Annotated[int, _number("limit on a client's loaded models")] = 128

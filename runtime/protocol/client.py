@@ -30,8 +30,8 @@ _MAX_ERROR_CHARS = 8000
 
 MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
 TYPES, NOTES, SCALING, SIGNATURE = "types", "notes", "scaling", "signature"
-STATE = "state"
-CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING, SIGNATURE, STATE
+STATE, GENERATE = "state", "generate"
+CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING, SIGNATURE, STATE, GENERATE
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
 LATER_TYPES = frozenset(("str", "bytes", "complex64", "complex128"))
 """The types of tensor that need the capability ``TYPES``."""
@@ -271,6 +271,12 @@ class StreamCounts(Message, tag="frames"):
     dropped: Count
 
 
+class Taken(Message):
+    """A generator's reader has taken a result, which makes room for another."""
+
+    request: Count
+
+
 class QuerySupport(Message, tag="survey"):
     """Ask which nodes of a model a device supports. Carries the model, as ``Load`` does."""
 
@@ -304,6 +310,7 @@ class Submit(Message):
     profile_runs: Annotated[int, Meta(ge=0, le=MAX_PROFILE_RUNS)] = 0
     burst: BurstChannel | None = None
     state: StatePairs = ()
+    generates: bool = False  # Its results come as ``Partial``, ahead of its outcome.
 
 
 class Submits(Message):
@@ -405,6 +412,10 @@ class Outcome(Message):
     cores: int = 1
 
 
+class Partial(Outcome):
+    """One result of a generator, whose request stays open. Carries all of its outputs."""
+
+
 class Outcomes(Message):
     """A bundle of outcomes that carry no file, for requests that came in bundles."""
 
@@ -413,9 +424,11 @@ class Outcomes(Message):
 
 Greeting: TypeAlias = Hello | Join
 ModelQuery: TypeAlias = Load | Use | QuerySupport | QueryDevices
-ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim | StreamCounts
+ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim | StreamCounts | Taken
 RequestMessage: TypeAlias = Submit | Submits | Cancel
-Response: TypeAlias = Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome | Outcomes
+Response: TypeAlias = (
+    Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome | Outcomes | Partial
+)
 
 CLIENT_MESSAGES: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(
     Greeting | ControlMessage | RequestMessage

@@ -20,6 +20,9 @@ INTERRUPT_SIGNAL = signal.SIGSTKFLT
 A model's subprocesses inherit it as blocked, so it is a signal that no program uses.
 """
 
+CALLS_CLIENT = "<calls>"
+"""The name of the client through which a worker's Python models call other models."""
+
 # To a fork server, and back.
 
 
@@ -96,6 +99,7 @@ class Run(Message):
     wish: int = 1
     takes_later_types: bool = True  # whether its client has the capability
     state: wire.StatePairs = ()
+    generates: bool = False
 
 
 class RunConvoy(Message):
@@ -122,6 +126,10 @@ class Interrupt(Message):
     If that has ended already, the worker reads this while it is idle and ignores it, so it cannot
     affect a later one.
     """
+
+
+class Next(Message):
+    """Go on with a generator, whose reader has room for another result."""
 
 
 class DropSegment(Message):
@@ -215,6 +223,23 @@ class Wish(Message):
     cpus: int
 
 
+class Cooperating(Message):
+    """A Python model has reached a checkpoint. Carries a memfd of one byte.
+
+    That byte is 1 while the worker may be writing outputs. The worker sets it and then looks for an
+    ``Interrupt``, and the broker sends one and then reads it. So at least one sees the other.
+    """
+
+    model: int
+
+
+class Yielded(Message):
+    """A generator has a result of ``size`` bytes, which this carries. It waits for ``Next``."""
+
+    outputs: tuple[wire.Output, ...]
+    size: int
+
+
 class Done(Message):
     """A request has ended, or with no ``request`` a trial run. Carries any spilled outputs.
 
@@ -230,7 +255,7 @@ class Done(Message):
 
 Task: TypeAlias = wire.Load | Install | wire.QuerySupport | wire.QueryDevices | CheckPlugins
 CompileResult: TypeAlias = Compiled | NotCompiled | wire.QueryResult
-Notice: TypeAlias = Spread | Share | Interrupt | DropSegment | DropModel | TrimModel | Poll
+Notice: TypeAlias = Spread | Share | Interrupt | Next | DropSegment | DropModel | TrimModel | Poll
 Command: TypeAlias = LoadModel | Trial | Run | RunConvoy | Notice
 Reply: TypeAlias = (
     Ready
@@ -241,6 +266,8 @@ Reply: TypeAlias = (
     | SegmentDropped
     | ModelDropped
     | Wish
+    | Cooperating
+    | Yielded
     | Done
 )
 

@@ -19,6 +19,7 @@ from trilane.runtime.errors import TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import decode
 from trilane.runtime.protocol.client import CLIENT_MESSAGES, TOKEN_BYTES, Failure, Message
+from trilane.runtime.protocol.worker import CALLS_CLIENT
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.broker import Broker
@@ -160,8 +161,13 @@ class ClientConnections:
 
     def _on_hello(self, key: int, hello: messages.Hello, peer: linux.Peer, fd: Fd | None) -> None:
         """Make a pending connection the lifeline of a new client."""
-        self._check_hello(hello, peer.uid)
-        status_table, limit = _map_status_table(fd), self._limits.of(peer.uid)
+        self._check_hello(hello)
+        worker = self._broker.processes.with_pid(peer.pid)
+        is_for_calls = bool(worker) and hello.name == CALLS_CLIENT
+        if not is_for_calls:
+            self._check_room(peer.uid)
+        status_table = _map_status_table(fd)
+        limit = Priority.HIGH if is_for_calls else self._limits.of(peer.uid)
         client = Client(
             next(self._client_ids),
             hello.name,
@@ -171,11 +177,13 @@ class ClientConnections:
             limit,
             takes_later_types=messages.TYPES in hello.capabilities,
             takes_notes=messages.NOTES in hello.capabilities,
+            worker=worker,
+            is_for_calls=is_for_calls,
         )
         on_control = partial(self._broker.on_control, client)
         client.lifeline = self._promote(key, on_control, partial(self._on_leaving, client))
         self.clients[client.token] = client
-        self._clients_by_uid[peer.uid] += 1
+        self._clients_by_uid[peer.uid] += not is_for_calls
         log.info("app %r connected (pid %d, uid %d)", client.name, peer.pid, peer.uid)
         settings = self._broker.settings
         client.lifeline.send(
@@ -190,19 +198,21 @@ class ClientConnections:
             )
         )
 
-    def _check_hello(self, hello: messages.Hello, uid: int) -> None:
+    def _check_hello(self, hello: messages.Hello) -> None:
         if hello.version != messages.PROTOCOL_VERSION:
             raise errors.NotSupportedError(
                 f"the client speaks protocol version {hello.version} and the daemon "
                 f"{messages.PROTOCOL_VERSION}. Install the same release of Trilane for both."
             )
-        if not self._broker.requests.accepting:
-            raise UnavailableError("the daemon is shutting down.")
         if hello.token in self.clients:
             raise errors.InvalidArgumentError("that token is in use.")
-        if len(self.clients) >= self._broker.settings.max_clients:
+
+    def _check_room(self, uid: int) -> None:
+        if not self._broker.requests.accepting:
+            raise UnavailableError("the daemon is shutting down.")
+        if (count := self._clients_by_uid.total()) >= self._broker.settings.max_clients:
             raise errors.ResourceExhaustedError(
-                f"the daemon has {len(self.clients)} clients, which is its max_clients."
+                f"the daemon has {count} clients, which is its max_clients."
             )
         if (count := self._clients_by_uid[uid]) >= max_user_clients(self._broker.settings):
             raise errors.ResourceExhaustedError(
@@ -243,7 +253,7 @@ class ClientConnections:
             return
         client.gone, client.at_fault = True, error is not None
         del self.clients[client.token]
-        self._clients_by_uid[client.peer.uid] -= 1
+        self._clients_by_uid[client.peer.uid] -= not client.is_for_calls
         client.lifeline.stop_reading()
         if error is None:
             log.info("app %r left", client.name)

@@ -54,7 +54,7 @@ def is_like(submit: Submit, first: Submit, pace: Pace) -> bool:
         and submit.model == first.model
         and submit.priority is first.priority
         and submit.direct == first.direct
-        and not (submit.burst or submit.profile_runs or submit.state)
+        and not (submit.burst or submit.profile_runs or submit.state or submit.generates)
         and len(submit.outputs) == len(pace.outputs)
         and _forms_of(submit) == pace.forms
     )

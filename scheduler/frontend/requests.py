@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from trilane.runtime.config.settings import Settings
@@ -14,12 +14,14 @@ from trilane.runtime.errors import InvalidArgumentError, TrilaneError, Unavailab
 from trilane.runtime.protocol.client import Failure, Outcome, Submit
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.errors import explain
-from trilane.scheduler.frontend import convoys
+from trilane.scheduler.frontend import calls, convoys
 from trilane.scheduler.frontend.admission import check_burst, resolve
+from trilane.scheduler.frontend.generators import Generators
 from trilane.scheduler.frontend.outbox import MAX_OUTPUTS, Outbox
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.policy import events
 from trilane.scheduler.policy.scheduler import Scheduler
+from trilane.scheduler.processes.workers import WorkerProcess
 from trilane.scheduler.state import Client, Convoy, OpenRequest
 from trilane.scheduler.stats.counters import Counters
 
@@ -41,6 +43,7 @@ class Requests:
         cores: Cores,
         policy: Scheduler,
         counters: Counters,
+        workers: Mapping[int, WorkerProcess],
         decide: Callable[[events.Event], None],
         release: Callable[[OpenRequest], None],
     ) -> None:
@@ -52,7 +55,9 @@ class Requests:
         self.by_id: dict[int, OpenRequest] = {}
         """Those that the policy knows of, which leaves out the followers of convoys."""
         self.bursts: dict[int, OpenRequest] = {}
+        self.generators = Generators(settings, policy, workers, decide)
         self.outbox = Outbox()
+        self._workers = workers
 
     # How they arrive.
 
@@ -67,7 +72,7 @@ class Requests:
             for submit in submits:
                 if client.gone or (request := self._open(client, submit)) is None:
                     continue
-                request.is_bundled = True
+                request.is_bundled = request.parent is None
                 if room and leader and self._follow(leader, request):
                     room -= 1
                     continue
@@ -82,11 +87,12 @@ class Requests:
         """Check a request, and hold what it uses. If it is refused, answer it and return None."""
         if submit.request in client.requests:
             raise InvalidArgumentError(f"request {submit.request} is open already.")
-        self._counters.submitted += 1
-        client.total_requests += 1
         try:
-            if not self.accepting:
+            parent = self._adopt(client, submit) if client.worker else None
+            if not (self.accepting or parent):
                 raise UnavailableError("the daemon is shutting down.")
+            if submit.generates:
+                self.generators.check(client, submit)
             if submit.burst:
                 check_burst(submit, len(self.bursts), self._cores.count)
             ref, segments = resolve(client, submit)
@@ -95,15 +101,32 @@ class Requests:
             return None
         sent_at = submit.submitted_at if submit.submitted_at < (now := time.monotonic()) else now
         request = OpenRequest(next(self._ids), submit, client, ref, segments, sent_at)
+        if parent:
+            request.parent, request.depth = parent, parent.depth + 1
+        self._hold(request)
+        return request
+
+    def _hold(self, request: OpenRequest) -> None:
+        client, submit = request.client, request.submit
         client.requests[submit.request] = request
+        self._counters.submitted += 1
+        client.total_requests += 1
+        if submit.generates:
+            self.generators.open(request)
         if submit.burst:
             self.bursts[request.id] = request
         if submit.priority is _HIGH and not client.is_urgent:
             client.hurry()
-        ref.users += 1
-        for segment in segments:
+        request.ref.users += 1
+        for segment in request.segments:
             segment.users += 1
-        return request
+
+    def _adopt(self, client: Client, submit: Submit) -> OpenRequest | None:
+        """Return the request of which this one is a call, if any, and raise it to that priority."""
+        worker = self._workers.get(client.worker)
+        if parent := calls.parent_of(client, submit, worker.request if worker else None):
+            submit.priority = max(submit.priority, parent.submit.priority)
+        return parent
 
     def _refuse(self, client: Client, submit: Submit, error: TrilaneError) -> None:
         failed = submit.model in client.failed_loads
@@ -112,7 +135,8 @@ class Requests:
         if client.gone:
             outcome = Outcome(submit.request, status := _CANCELLED)
         client.direct.get(submit.direct, client.lifeline).send(outcome)
-        self._counters.record(client, submit, None, status, events.Timings())
+        if not client.is_for_calls:
+            self._counters.record_refusal(client, submit, status)
 
     def _schedule(self, request: OpenRequest, is_unwanted: bool = False) -> None:
         """Give a request to the policy. One that is unwanted is cancelled before it can start."""
@@ -131,8 +155,13 @@ class Requests:
             submit.burst is not None,
             len(request.convoy.followers) if request.convoy else 0,
         )
-        if ref.max_cores:
-            for_policy.cap = events.Cap(client.id, ref.id, ref.max_cores // self._cpus_per_core)
+        capped = ref
+        if request.parent:
+            for_policy.parent, for_policy.depth = request.parent.id, request.depth
+            for_policy.client, capped = request.root.client.id, request.root.ref
+        if capped.max_cores:
+            cores = capped.max_cores // self._cpus_per_core
+            for_policy.cap = events.Cap(for_policy.client, capped.id, cores)
         if ref.held or ref.model.compiled is None:
             ref.held[request_id] = None
         is_unwanted |= client.gone
@@ -144,7 +173,9 @@ class Requests:
 
     def _room_behind(self, leader: OpenRequest, most: int) -> int:
         priority = leader.submit.priority
-        if leader.ref.pace is None or not self._policy.has_room(leader.client.id, priority, most):
+        if leader.ref.pace is None or leader.parent:
+            return 0
+        if not self._policy.has_room(leader.client.id, priority, most):
             return 0
         is_behind = self._policy.count_waiting(priority) >= self._cores.count
         return convoys.room_behind(leader, convoys.LONG_S if is_behind else convoys.SHORT_S)
@@ -218,27 +249,19 @@ class Requests:
     ) -> None:
         """Send the caller its outcome, and then count the request and release what it used."""
         client, submit, ref, outputs = request.client, request.submit, request.ref, request.outputs
-        outcome = Outcome(
-            submit.request,
-            status,
-            failure,
-            overloaded,
-            outputs,
-            timings.queue_s * 1000,
-            timings.run_s * 1000,
-            timings.paused_s * 1000,
-            timings.preemptions,
-            timings.cores * self._cpus_per_core,
-        )
+        figures = timings.as_reported(self._cpus_per_core)
+        outcome = Outcome(submit.request, status, failure, overloaded, outputs, *figures)
         connection = client.direct.get(submit.direct, client.lifeline)
         if request.is_bundled and not (failure or request.spill or len(outputs) > MAX_OUTPUTS):
             self.outbox.put(connection, outcome)
         else:
             connection.send(outcome, request.spill)
-        self._counters.record(client, submit, ref, status, timings)
+        self._counters.record(request, status, timings)
         del client.requests[submit.request]
         if submit.burst:
             del self.bursts[request.id]
+        elif submit.generates:
+            self.generators.close(request)
         if ref.held:
             ref.held.pop(request.id, None)
         ref.users -= 1

@@ -13,16 +13,19 @@ from trilane.scheduler.cores import Claim
 from trilane.scheduler.heap import IdHeap
 from trilane.scheduler.policy.estimates import Estimate, Estimates
 from trilane.scheduler.policy.events import Cap, Request, Timings
-from trilane.scheduler.policy.queues import QUEUES, BestChance, Fifo
+from trilane.scheduler.policy.queues import QUEUES, BestChance, DeepestFirst, Fifo
 
 PENDING, RUNNING, PAUSED = RequestStatus.PENDING, RequestStatus.RUNNING, RequestStatus.PAUSED
 
-SUSPENDED, OWED, QUEUED, PASSED = range(4)
+SUSPENDED, CALLED, OWED, QUEUED, PASSED = range(5)
 """Where a request can wait, in the order in which they get cores.
 
+A call is CALLED, since it goes on with the work of a request that has had its turn.
 One that is too late to finish when its turn comes is PASSED, and starts only if nothing else waits.
 The next request of its kind to arrive is OWED that turn, so that overload shuts no kind out.
 """
+READER = 0
+"""What a generator awaits while its reader is behind. No request has this id."""
 
 
 class Entry(Struct, gc=False):
@@ -42,6 +45,8 @@ class Entry(Struct, gc=False):
     claim: Claim = Claim.NONE  # It is that of its helpers.
     borrowed: tuple[int, ...] = ()
     borrowed_at: float = 0.0
+    awaited: frozenset[int] = frozenset()
+    """Its open calls, and perhaps READER. While there are any it is PAUSED, and in no queue."""
 
     def borrow(self, cores: tuple[int, ...], now: float) -> None:
         """Change its helpers' cores, and add the time that they had the old ones to the timings."""
@@ -55,9 +60,20 @@ class Entry(Struct, gc=False):
             self.timings.run_s += now - self.since
         elif self.status is PENDING:
             self.timings.queue_s += now - self.since
+        elif self.awaited:
+            self.timings.waiting_s += now - self.since
         else:
             self.timings.paused_s += now - self.since
         self.status, self.since = status, now
+
+    def measure(self, outcome: RequestStatus, now: float) -> None:
+        """Tell its estimate, once, how long it has taken."""
+        estimate, self.estimate, timings = self.estimate, None, self.timings
+        took_s = timings.run_s + timings.paused_s + timings.waiting_s
+        if estimate and outcome is RequestStatus.FINISHED:
+            estimate.finished(took_s, now)
+        elif estimate and outcome is RequestStatus.TIMED_OUT:
+            estimate.missed(took_s, timings.queue_s, now)
 
 
 class Backlog:
@@ -70,6 +86,8 @@ class Backlog:
         self._estimates = Estimates()
         self._owed: set[Estimate] = set()
         self.open = self.waiting = self.running = 0
+        self.calls = 0
+        """How many calls are open. They are not in ``open`` or ``by_client``, nor in any limit."""
         self._followers = Counter[int]()
         self.caps = 0
         """How many caps have requests waiting."""
@@ -93,10 +111,23 @@ class Backlog:
         if not self._followers[client]:
             del self._followers[client]
 
+    def forget(self, request: Request) -> None:
+        """Stop counting a request that has ended."""
+        self.open -= 1
+        if request.followers:
+            self.count_followers(request.client, -request.followers)
+        own = self.by_client[request.client]
+        del own[request.id]
+        if not own:
+            del self.by_client[request.client]
+            self.departed.discard(request.client)
+
     def add(self, entry: Entry) -> None:
         """Queue a request that has not started."""
         tier = QUEUED
-        if entry.request.deadline < math.inf:
+        if entry.request.parent:
+            tier = CALLED
+        elif entry.request.deadline < math.inf:
             entry.estimate = self._estimates.of(entry.request)
             if entry.estimate in self._owed:
                 self._owed.remove(entry.estimate)
@@ -166,4 +197,4 @@ class Backlog:
 
 
 def _queues_around(queued: Fifo) -> list[Fifo]:
-    return [Fifo(), Fifo(), queued, BestChance()]
+    return [Fifo(), DeepestFirst(), Fifo(), queued, BestChance()]

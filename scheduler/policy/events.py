@@ -37,6 +37,9 @@ class Request(Struct, gc=False):
     is_burst: bool = False
     followers: int = 0
     """How many further requests it stands for, as a convoy. They count against the limits."""
+    parent: int = 0
+    """If it is a *call*, this is the request that made it, and that waits for it without a core."""
+    depth: int = 0
 
 
 class Timings(Struct, gc=False):
@@ -49,6 +52,13 @@ class Timings(Struct, gc=False):
     preemptions_caused: int = 0
     helper_s: float = 0.0  # This is the sum over the cores that it borrowed.
     cores: int = 1  # This is the most that it held at once.
+    waiting_s: float = 0.0  # It waited so long for its calls or its reader.
+
+    def as_reported(self, cpus_per_core: int) -> tuple[float, float, float, int, int]:
+        """Return the last fields of an ``Outcome``. To its caller, a request that waits runs."""
+        run_ms = (self.run_s + self.waiting_s) * 1000
+        cpus = self.cores * cpus_per_core
+        return self.queue_s * 1000, run_ms, self.paused_s * 1000, self.preemptions, cpus
 
 
 class Submitted(Struct, gc=False):
@@ -81,6 +91,16 @@ class Wished(RequestEvent):
 
 class Disbanded(RequestEvent):
     """A convoy is a single request from here on. Its followers have ended, or are submitted."""
+
+
+class ReaderReady(RequestEvent):
+    """A generator's reader has room for another result, which is due by a new deadline."""
+
+    deadline: float = math.inf
+
+
+class ReaderBehind(RequestEvent):
+    """A generator's reader has no room. It has no core and no deadline until ``ReaderReady``."""
 
 
 class Finished(RequestEvent):
@@ -130,6 +150,10 @@ class Start(Action):
 
 class Suspend(Action):
     """Take the request's core away, until ``Resume``."""
+
+
+class Wait(Action):
+    """The request waits for its calls or its reader. It has no core until ``Resume``."""
 
 
 class Resume(Action):

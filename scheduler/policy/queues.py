@@ -65,6 +65,13 @@ class BestChance(Fifo):
         return -request.deadline
 
 
+class DeepestFirst(Fifo):
+    """Starts the most deeply nested call, so that few requests wait, each with a worker."""
+
+    def rank(self, request: Request) -> float:
+        return -request.depth
+
+
 class Fair(Fifo):
     """Starts the oldest request of the client that has had a core for the least time.
 

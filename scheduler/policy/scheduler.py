@@ -18,6 +18,7 @@ from trilane.scheduler.policy.backlog import (
     PAUSED,
     PENDING,
     QUEUED,
+    READER,
     RUNNING,
     SUSPENDED,
     Backlog,
@@ -96,7 +97,7 @@ class Scheduler:
         return self._actions
 
     def count_open(self) -> int:
-        return sum(backlog.open for backlog in self._backlogs)
+        return sum(backlog.open + backlog.calls for backlog in self._backlogs)
 
     def has_room(self, client: int, priority: Priority, count: int) -> bool:
         """Whether so many more requests would be within the limits."""
@@ -121,7 +122,7 @@ class Scheduler:
         view = replace(entry, timings=replace(entry.timings))
         view.move(entry.status, now)
         view.borrow(entry.borrowed, now)
-        return view.status, view.timings
+        return RUNNING if entry.awaited - {READER} else entry.status, view.timings
 
     # How requests arrive.
 
@@ -131,13 +132,21 @@ class Scheduler:
             waited = Timings(queue_s=now - request.submitted_at)
             self._actions.append(Report(request.id, TIMED_OUT, timings=waited))
             return
-        if backlog.open >= self._max_either and (refusal := self._refusal(request, now)):
+        entry = Entry(request, backlog, Timings(), request.submitted_at)
+        if request.parent:
+            parent = self._started.get(request.parent)
+            if parent is None or parent.pending_outcome is not None:
+                self._actions.append(Report(request.id, CANCELLED))
+                return
+            self._wait(parent, request.id, now)
+            backlog.calls += 1
+        elif backlog.open >= self._max_either and (refusal := self._refusal(request, now)):
             self._actions.append(refusal)
             return
-        entry = Entry(request, backlog, Timings(), request.submitted_at)
+        else:
+            backlog.by_client.setdefault(request.client, {})[request.id] = entry
+            backlog.open += 1
         self._entries[request.id] = entry
-        backlog.by_client.setdefault(request.client, {})[request.id] = entry
-        backlog.open += 1
         if request.followers:
             backlog.count_followers(request.client, request.followers)
         if request.deadline < self.alarm:
@@ -158,6 +167,34 @@ class Scheduler:
         if backlog.open_of(request.client) >= self._max_client_requests:
             return Report(request.id, REJECTED, "client")
         return Report(request.id, REJECTED, "total") if backlog.open >= self._max_requests else None
+
+    # How they wait for their calls and their readers.
+
+    def _wait(self, entry: Entry, cause: int, now: float) -> None:
+        if not entry.awaited:
+            if entry.status is RUNNING:
+                self._leave_core(entry, now)
+            else:
+                self._dequeue(entry)
+                entry.move(PAUSED, now)
+            self._actions.append(events.Wait(entry.request.id))
+        entry.awaited |= {cause}
+
+    def _wake(self, entry: Entry, cause: int, now: float) -> None:
+        """End one cause of a request's waiting. After the last, it is next in line for a core."""
+        if entry.awaited == {cause}:
+            entry.move(PAUSED, now)
+            entry.backlog.put(entry, SUSPENDED)
+            self._waiting += 1
+        entry.awaited -= {cause}
+
+    def _renew(self, entry: Entry, deadline: float, now: float) -> None:
+        """Give a generator its next deadline. Its kind is measured by its first result."""
+        entry.request = replace(entry.request, deadline=deadline)
+        self.alarm = min(self.alarm, deadline)
+        if entry.estimate is not None:
+            entry.move(entry.status, now)
+            entry.measure(FINISHED, now)
 
     # How they end.
 
@@ -188,11 +225,20 @@ class Scheduler:
             entry.request = replace(entry.request, model=event.model)
             entry.backlog.add(entry)
             self._waiting += 1
+        elif entry.status is PENDING or entry.pending_outcome is not None:
+            return
+        elif isinstance(event, events.ReaderReady):
+            self._renew(entry, event.deadline, now)
+            self._wake(entry, READER, now)
+        elif isinstance(event, events.ReaderBehind):
+            self._renew(entry, math.inf, now)
+            self._wait(entry, READER, now)
 
     def _cancel_client(self, client: int, now: float) -> None:
         """Stop the client's started requests. Its others are overdue from now on."""
         for entry in [e for e in self._started.values() if e.request.client == client]:
-            self._stop(entry, CANCELLED, now)
+            if not entry.request.parent:  # A call ends with its parent.
+                self._stop(entry, CANCELLED, now)
         for backlog in self._backlogs:
             backlog.order.forget(client)
             if client in backlog.by_client:
@@ -202,9 +248,11 @@ class Scheduler:
     def _fire_alarms(self, now: float) -> None:
         """Time out each started request that is past its deadline, or kill it after its grace."""
         for entry in [e for e in self._started.values() if _alarm_of(e) <= now]:
+            if entry.request.id not in self._started:  # It has ended with its parent.
+                continue
             if entry.pending_outcome is None:
                 self._stop(entry, TIMED_OUT, now)
-            else:
+            elif entry.kill_at <= now:
                 self._kill(entry, entry.pending_outcome, now)
 
     def _end_overdue(self, now: float) -> None:
@@ -257,22 +305,26 @@ class Scheduler:
         entry.move(entry.pending_outcome or status, now)
         if not self._started.pop(request.id, None):
             backlog.deadlines.discard(request.id)
-        elif entry.estimate is not None and entry.status is FINISHED:
-            entry.estimate.finished(timings.run_s + timings.paused_s, now)
-        elif entry.estimate is not None and entry.status is TIMED_OUT:
-            entry.estimate.missed(timings.run_s + timings.paused_s, timings.queue_s, now)
+        elif entry.estimate is not None:
+            entry.measure(entry.status, now)
         backlog.order.ended(request, timings.run_s + timings.helper_s)
-        backlog.open -= 1
-        if request.followers:
-            backlog.count_followers(request.client, -request.followers)
-        own = backlog.by_client[request.client]
-        del self._entries[request.id], own[request.id]
-        if not own:
-            del backlog.by_client[request.client]
-            backlog.departed.discard(request.client)
-            if not self._entries:
-                self.alarm = math.inf
+        del self._entries[request.id]
+        if not request.parent:
+            backlog.forget(request)
+        else:
+            backlog.calls -= 1
+            if parent := self._started.get(request.parent):
+                self._wake(parent, request.id, now)
+        if not self._entries:
+            self.alarm = math.inf
         self._actions.append(Report(request.id, entry.status, None, timings, failure))
+        if entry.awaited:
+            self._stop_calls(entry, now)
+
+    def _stop_calls(self, parent: Entry, now: float) -> None:
+        outcome = TIMED_OUT if parent.status is TIMED_OUT else CANCELLED
+        for call in sorted(parent.awaited - {READER}):
+            self._stop(self._entries[call], outcome, now)
 
     # How they get cores.
 
@@ -352,16 +404,19 @@ class Scheduler:
         if victim.pending_outcome is not None:
             self._kill(victim, victim.pending_outcome, now)
             return
-        if self.helpers.wishers:
-            self.helpers.core_left(victim, False, now)
-        self._cores.give_back(victim.core)
-        victim.move(PAUSED, now)
-        victim.backlog.running -= 1
+        self._leave_core(victim, now)
         victim.backlog.put(victim, SUSPENDED)
         self._waiting += 1
         victim.timings.preemptions += 1
         newcomer.timings.preemptions_caused += 1
         self._actions.append(events.Suspend(victim.request.id))
+
+    def _leave_core(self, entry: Entry, now: float) -> None:
+        if self.helpers.wishers:
+            self.helpers.core_left(entry, False, now)
+        self._cores.give_back(entry.core)
+        entry.move(PAUSED, now)
+        entry.backlog.running -= 1
 
     def _dequeue(self, entry: Entry) -> None:
         entry.backlog.remove(entry)

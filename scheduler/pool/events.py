@@ -51,6 +51,12 @@ class Wished(WorkerEvent):
     cores: int
 
 
+class Cooperated(WorkerEvent):
+    """A Python model has reached a checkpoint in this worker, so it can end a run by itself."""
+
+    model: int
+
+
 class Disconnected(WorkerEvent):
     """The worker's socket has closed. ``Died`` follows, once the cause is known."""
 
@@ -147,6 +153,13 @@ class Run(WorkerAction):
 
 class Interrupt(WorkerAction):
     """Ask the worker to end its request or its trial run at the next checkpoint."""
+
+
+class Abandon(WorkerAction):
+    """Interrupt a request whose outcome cannot wait. It writes to no client's memory after this.
+
+    ``Done`` will answer, or ``Died`` if that could be ensured only by killing the process.
+    """
 
 
 class Send(WorkerAction):

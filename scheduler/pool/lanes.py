@@ -13,7 +13,7 @@ from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy.events import Request
 from trilane.scheduler.pool.events import Action, Spawn, Terminate
 from trilane.scheduler.pool.models import Group, Model
-from trilane.scheduler.pool.worker import IDLE, LOADING, STARTING, Worker
+from trilane.scheduler.pool.worker import ABANDONED, IDLE, LOADING, STARTING, Worker
 
 KEPT = 4
 """A group has a worker for each core, but no more than so many until its requests need them."""
@@ -26,7 +26,8 @@ class Lanes:
 
     A worker holds the models of one group, or is blank. A request never waits for a worker that is
     preparing another model. If its group has no other, it takes a blank one or a new one. A group
-    thus grows to at most two workers for each core, for as long as the preparations last.
+    thus grows to at most two workers for each core, for as long as the preparations last. It also
+    grows by a worker for each request that waits for its calls or its reader.
     """
 
     def __init__(self, cores: Cores, actions: list[Action]) -> None:
@@ -61,13 +62,16 @@ class Lanes:
     def grow(self, lane: Priority, group: Group, now: float) -> bool:
         """Double a group's size if a request is about to take its last worker. Say if so."""
         size = self.size_of(lane, group)
-        if size == self._cores.count or len(self._cores.holders) < size:
+        if size >= self._cores.count or len(self._cores.holders) < size:
             return False
         if sum(bool(w.request) for w in self._lanes[lane] if w.group in (group, None)) + 1 < size:
             return False
-        self._grown[lane, group] = min(2 * size, self._cores.count)
-        self._shrinks_at = min(self._shrinks_at, now + SHRINK_S)
+        self._resize(lane, group, min(2 * size, self._cores.count), now)
         return True
+
+    def _resize(self, lane: Priority, group: Group, size: int, now: float) -> None:
+        self._grown[lane, group] = size
+        self._shrinks_at = min(self._shrinks_at, now + SHRINK_S)
 
     def shrink(self, now: float) -> float:
         """Cut the grown groups' sizes to the workers that are in use, and return when to again."""
@@ -96,9 +100,15 @@ class Lanes:
     def choose(self, lane: Priority, model: Model, now: float) -> Worker:
         """Return the worker of a lane that can run a model soonest."""
         best = max(self._lanes[lane], key=partial(_fitness, model), default=None)
-        if best and _fitness(model, best):
+        fitness = _fitness(model, best) if best else 0
+        if best and fitness and best.group is not None:
             return best
         members = self.members(lane, model.group)
+        needed = 1 + sum(worker.request is not None for worker in members)
+        if needed > self.size_of(lane, model.group) and any(worker.waits for worker in members):
+            self._resize(lane, model.group, needed, now)
+        if best and fitness:
+            return best
         if len(members) >= 2 * self._cores.count:
             for worker in [worker for worker in members if worker.request is None][-1:]:
                 self.terminate(worker, now)
@@ -156,5 +166,5 @@ def _fitness(model: Model, worker: Worker) -> int:
     if worker.state is IDLE:
         return 5 if model.id in worker.models else 3
     if worker.preparing is model:
-        return 0 if model.trial_failed and worker.state is not LOADING else 4
+        return 0 if model.trial_failed and worker.state not in (LOADING, ABANDONED) else 4
     return 0

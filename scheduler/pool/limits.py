@@ -17,7 +17,7 @@ def time_limit(worker: Worker, dispensable: bool) -> float:
     """Return the time by which a worker must have left its state.
 
     The load of a model that is still wanted has no limit, or a slow one would be started again
-    for ever. A trial run's limit grows with the model's load time, since killing the worker means
+    for ever. Any other limit grows with the model's load time, since killing the worker means
     loading it again. Only its time on a core counts.
     """
     model = worker.preparing

@@ -20,7 +20,7 @@ from trilane.scheduler.pool.limits import time_limit
 from trilane.scheduler.pool.loans import Lender
 from trilane.scheduler.pool.models import Model, Models
 from trilane.scheduler.pool.warmup import Target, WarmUps
-from trilane.scheduler.pool.worker import IDLE, LOADING, RUNNING, TRIAL, Worker
+from trilane.scheduler.pool.worker import ABANDONED, IDLE, LOADING, RUNNING, TRIAL, Worker
 
 
 class Pool:
@@ -53,6 +53,7 @@ class Pool:
         self.handlers: dict[type, Callable[[Any, float], None]] = {
             policy.Start: self._start,
             policy.Suspend: self._suspend,
+            policy.Wait: self._wait,
             policy.Resume: self._resume,
             policy.Move: self._resume,
             policy.Lend: self._lend,
@@ -64,6 +65,7 @@ class Pool:
             events.Ready: self._on_ready,
             events.Loaded: self._on_loaded,
             events.Wished: self._on_wished,
+            events.Cooperated: self._on_cooperated,
             events.Disconnected: self._on_disconnected,
             events.Died: self._on_died,
             events.Blocked: self._on_blocked,
@@ -87,8 +89,16 @@ class Pool:
     def _suspend(self, suspend: policy.Suspend, now: float) -> None:
         self.assigned[suspend.id].place(None, now)
 
+    def _wait(self, wait: policy.Wait, now: float) -> None:
+        """Stop the process too, since it may have threads that would go on without a core."""
+        worker = self.assigned[wait.id]
+        worker.waits = True
+        self._cores.end_loans(worker.id)
+        worker.place(None, now)
+
     def _resume(self, resume: policy.Resume | policy.Move, now: float) -> None:
         worker = self.assigned[resume.id]
+        worker.waits = False
         self._cores.end_loans(worker.id)
         self._advance(worker, resume.core, now)
 
@@ -104,8 +114,14 @@ class Pool:
             self.for_policy.append(policy.Finished(interrupt.id))
 
     def _kill(self, kill: policy.Kill, now: float) -> None:
+        """End a run now. A cooperating model keeps its worker, and ends on borrowed cores."""
         worker = self.assigned[kill.id]
-        if worker.state is RUNNING:
+        if worker.state is not RUNNING or (request := worker.request) is None:
+            return
+        if request.model in worker.cooperating and not request.is_burst:
+            worker.preparing, self.settled = self.models.of(request.model), False
+            worker.order(events.Abandon(worker.id), now)
+        else:
             self._terminate(worker, now)
 
     def _release(self, report: policy.Report, now: float) -> None:
@@ -114,6 +130,7 @@ class Pool:
             if worker.loaded_for == report.id and report.status is not RequestStatus.FINISHED:
                 self._make_up_for_trial(worker, now)
             worker.request = worker.core = None
+            worker.waits = False
             if worker.state is not IDLE or worker.suspended_at is not None:
                 worker.place(None, now)
             if self._cores.loans:
@@ -179,6 +196,10 @@ class Pool:
         if worker and worker.state is RUNNING and (request := worker.request):
             self.models.of(request.model).note_wish(request.inputs, wished.cores)
             self.for_policy.append(policy.Wished(request.id, wished.cores))
+
+    def _on_cooperated(self, cooperated: events.Cooperated, now: float) -> None:
+        if worker := self.lanes.by_id.get(cooperated.worker):
+            worker.cooperating |= {cooperated.model} & worker.models.keys()
 
     def _on_disconnected(self, disconnected: events.Disconnected, now: float) -> None:
         """Give an idle worker no more work. A busy one takes none anyway."""
@@ -325,7 +346,7 @@ class Pool:
         culprit = worker.preparing
         if worker.request is not None and worker.state is RUNNING:
             culprit = self.models.of(worker.request.model)
-        elif culprit is not None and worker.state is not LOADING:
+        elif culprit is not None and worker.state not in (LOADING, ABANDONED):
             culprit.trial_failed = True
         if culprit is not None and culprit.unloaded_at is None:
             self.models.set_apart(culprit)

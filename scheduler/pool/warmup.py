@@ -66,9 +66,8 @@ class WarmUps:
 
     def size_of(self, lane: Priority, group: Group) -> int:
         """Return how many workers a group keeps. Several models need two, to take turns."""
-        if self._cores.count > 1:
-            return self._lanes.size_of(lane, group)
-        return 2 if len(self._wanted_of(lane, group)) > 1 else 1
+        size = self._lanes.size_of(lane, group)
+        return 2 if size == 1 and len(self._wanted_of(lane, group)) > 1 else size
 
     def refresh(self) -> None:
         """Bring ``cold`` up to date: add what dead workers held, and remove what is warm."""

@@ -21,11 +21,12 @@ class State(enum.StrEnum):
     TRIAL = enum.auto()
     ENDING_TRIAL = enum.auto()
     RUNNING = enum.auto()
+    ABANDONED = enum.auto()
     DISCONNECTED = enum.auto()
     DEAD = enum.auto()
 
 
-STARTING, IDLE, LOADING, TRIAL, ENDING_TRIAL, RUNNING, DISCONNECTED, DEAD = State
+STARTING, IDLE, LOADING, TRIAL, ENDING_TRIAL, RUNNING, ABANDONED, DISCONNECTED, DEAD = State
 
 TRANSITIONS: dict[State, dict[type, State]] = {
     STARTING: {Ready: IDLE},
@@ -33,14 +34,15 @@ TRANSITIONS: dict[State, dict[type, State]] = {
     LOADING: {Loaded: IDLE},
     TRIAL: {Done: IDLE, Interrupt: ENDING_TRIAL},
     ENDING_TRIAL: {Done: IDLE},
-    RUNNING: {Done: IDLE, Interrupt: RUNNING},
+    RUNNING: {Done: IDLE, Interrupt: RUNNING, events.Abandon: ABANDONED},
+    ABANDONED: {Done: IDLE},
     DISCONNECTED: {},
 }
 """The state that follows each action or event. From every state, ``Terminate`` leads to DEAD."""
 for _exits in TRANSITIONS.values():
     _exits[events.Terminate] = DEAD
 
-_BUSY = frozenset({LOADING, TRIAL, ENDING_TRIAL, RUNNING})
+_BUSY = frozenset({LOADING, TRIAL, ENDING_TRIAL, RUNNING, ABANDONED})
 
 
 class Worker:
@@ -57,8 +59,12 @@ class Worker:
         self.since = 0.0
         """When it entered its state, plus its time suspended: ``now - since`` is time on a core."""
         self.request: Request | None = None
+        self.waits = False
+        """Whether its request waits for its calls or its reader, and so has no use for a core."""
         self.preparing: Model | None = None
-        """The model of its load or its trial run."""
+        """The model of its load, its trial run or its abandoned run."""
+        self.cooperating: set[int] = set()
+        """The Python models that have reached a checkpoint here."""
         self.loaded_for = 0
         """The last request that had it load a model, and so took the place of a trial run."""
         self.models: dict[int, Model] = {}
@@ -102,6 +108,7 @@ class Worker:
 
     def drop(self, model: Model, now: float) -> None:
         del self.models[model.id]
+        self.cooperating.discard(model.id)
         self._actions.append(events.Send(self.id, DropModel(model.id)))
         if self.state is IDLE:
             self.since = now

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
@@ -22,6 +23,9 @@ from trilane.scheduler.state import Convoy, Model, OpenRequest, Segment
 log = logging.getLogger("trilane")
 
 
+OnYielded: TypeAlias = Callable[[OpenRequest, messages.Yielded, Fd | None], None]
+
+
 class WorkerProcess(Child):
     """One worker's process, and the segments that it has mapped."""
 
@@ -33,19 +37,21 @@ class WorkerProcess(Child):
         cpus_per_core: int,
         loan_table: Fd | None,
         notify: Callable[[events.Event], None],
+        on_yielded: OnYielded,
     ) -> None:
         super().__init__(fork_server, lane.name.lower(), lane)
-        self._worker, self._notify = worker, notify
+        self._worker, self._notify, self._on_yielded = worker, notify, on_yielded
+        self._writing: Fd | None = None
         self._cpus_per_core, self._loan_table = cpus_per_core, loan_table
         self._tickets: Tickets | None = None
-        self._request: OpenRequest | None = None
+        self.request: OpenRequest | None = None
         self._segments: set[Segment] = set()
         self._unmapping: deque[Segment] = deque()
         self._trimmed: set[int] = set()
 
     @property
     def is_in_burst(self) -> bool:
-        return self._request is not None and self._request.submit.burst is not None
+        return self.request is not None and self.request.submit.burst is not None
 
     def run(self, request: OpenRequest, wish: int) -> None:
         submit, ref = request.submit, request.ref
@@ -63,12 +69,13 @@ class WorkerProcess(Child):
             wish * self._cpus_per_core,
             request.client.takes_later_types,
             submit.state,
+            submit.generates,
         )
         if request.convoy:
             self._run_convoy(run, request.convoy)
         else:
             self.send(run)
-        self._request, request.worker = request, self._worker
+        self.request, request.worker = request, self._worker
         if self._trimmed:
             self._trimmed.clear()
 
@@ -106,6 +113,17 @@ class WorkerProcess(Child):
         self.send(messages.Interrupt())
         self.signal(messages.INTERRUPT_SIGNAL)
 
+    def abandon(self) -> None:
+        """Interrupt the request, and kill the process only if it is writing its outputs."""
+        assert self._writing is not None
+        self.request = None
+        self.interrupt()
+        linux.fence()
+        if os.pread(self._writing.number, 1, 0) != b"\0":
+            self.kill()
+            linux.fence()
+            self._notify(events.Died(self._worker, "was stopped as it wrote its outputs"))
+
     def trim(self, model: int) -> None:
         """Ask at most once after each request or load, so that a flood of these cannot pile up."""
         if model not in self._trimmed:
@@ -128,10 +146,10 @@ class WorkerProcess(Child):
 
     def on_reply(self, reply: messages.Reply, fd: Fd | None) -> None:
         if isinstance(reply, messages.Done):
-            if (request := self._request) is not None:
+            if (request := self.request) is not None:
                 if reply.request != request.id:
                     return
-                request.outputs, request.spill, self._request = reply.outputs, fd, None
+                request.outputs, request.spill, self.request = reply.outputs, fd, None
                 request.took_s = reply.took_s
             self._notify(events.Done(self._worker, reply.failure, reply.is_spent))
         elif isinstance(reply, messages.SegmentDropped) and self._unmapping:
@@ -140,12 +158,20 @@ class WorkerProcess(Child):
             self._notify(events.Loaded(self._worker, reply.failure))
         elif isinstance(reply, messages.Wish):
             self._notify(events.Wished(self._worker, -(-reply.cpus // self._cpus_per_core)))
+        elif isinstance(reply, messages.Yielded) and self.request:
+            self._on_yielded(self.request, reply, fd)
+        elif isinstance(reply, messages.Cooperating) and fd:
+            self._writing = fd
+            self._notify(events.Cooperated(self._worker, reply.model))
         elif isinstance(reply, messages.Ready):
-            if self.priority is Priority.HIGH and self.connection:
-                self.connection.hurry()
-            if self._loan_table:
-                self.send(messages.Spread(self._worker), self._loan_table)
-            self._notify(events.Ready(self._worker))
+            self._on_ready()
+
+    def _on_ready(self) -> None:
+        if self.priority is Priority.HIGH and self.connection:
+            self.connection.hurry()
+        if self._loan_table:
+            self.send(messages.Spread(self._worker), self._loan_table)
+        self._notify(events.Ready(self._worker))
 
     def on_disconnect(self) -> None:
         self._notify(events.Disconnected(self._worker))
@@ -163,18 +189,19 @@ class WorkerProcesses:
         fork_servers: ForkServers,
         settings: Settings,
         cpus: Mapping[int, Sequence[int]],
+        by_id: dict[int, WorkerProcess],
         requests: Mapping[int, OpenRequest],
         models: Mapping[int, Model],
         notify: Callable[[events.Event], None],
+        on_yielded: OnYielded,
     ) -> None:
-        self._fork_servers, self._notify = fork_servers, notify
+        self._fork_servers, self._listeners = fork_servers, (notify, on_yielded)
         self._cpus_per_core, self._spreads = (
             settings.cores_per_worker,
             settings.spread and len(cpus) > 1,
         )
         self.loans = LoanTable(cpus)
-        self.by_id: dict[int, WorkerProcess] = {}
-        by_id = self.by_id
+        self.by_id = by_id
         self.handlers: dict[type, Callable[[Any], None]] = {
             events.Spawn: self._spawn,
             events.Terminate: lambda action: by_id.pop(action.worker).terminate(),
@@ -187,8 +214,13 @@ class WorkerProcesses:
                 requests[action.request], action.wish
             ),
             events.Interrupt: lambda action: by_id[action.worker].interrupt(),
+            events.Abandon: lambda action: by_id[action.worker].abandon(),
             events.Send: lambda action: by_id[action.worker].send(action.command),
         }
+
+    def with_pid(self, pid: int) -> int:
+        """Return the id of the worker that has a pid, or 0."""
+        return next((worker for worker, process in self.by_id.items() if process.pid == pid), 0)
 
     def unmap(self, segment: Segment) -> None:
         for process in self.by_id.values():
@@ -202,5 +234,5 @@ class WorkerProcesses:
         fork_server = self._fork_servers.lanes[spawn.lane]
         loan_table = self.loans.file if self._spreads else None
         self.by_id[spawn.worker] = WorkerProcess(
-            fork_server, spawn.worker, spawn.lane, self._cpus_per_core, loan_table, self._notify
+            fork_server, spawn.worker, spawn.lane, self._cpus_per_core, loan_table, *self._listeners
         )

@@ -20,13 +20,15 @@ from msgspec import Struct, field
 from trilane.runtime.constraints import OUTCOME_NAMES, PRIORITY_NAMES, STATUS_NAMES, RequestStatus
 from trilane.runtime.protocol.client import StreamCounts, Submit
 from trilane.scheduler.policy.events import Timings
-from trilane.scheduler.state import Client, ModelRef
+from trilane.scheduler.state import Client, ModelRef, OpenRequest
 
 log = logging.getLogger("trilane")
 
 _Key = TypeVar("_Key", bound=tuple[object, ...])
 _Row = TypeVar("_Row")
 _Kind = tuple[Client, ModelRef | None, int, RequestStatus]
+Label = tuple[int, int, int | None, int, str | None]
+"""The app's id for a request, the app, the model, the priority, and the model that called it."""
 
 _BATCH = 32
 RECENT = 32
@@ -38,7 +40,9 @@ _MAX_COUNT = 2**62  # Clients choose what is added, and msgpack's integers end a
 BOUNDS_MS = tuple(round(2 ** (step / 4), 5) for step in range(-16, 69))
 """The upper ends of the latency buckets, from 1/16 ms to two minutes. One more has no end."""
 _bucket_of = partial(bisect.bisect_left, [ms / 1000 for ms in BOUNDS_MS])
-_counted_of = attrgetter("run_s", "queue_s", "paused_s", "helper_s", "preemptions_caused")
+_counted_of = attrgetter(
+    "run_s", "queue_s", "paused_s", "helper_s", "waiting_s", "preemptions_caused"
+)
 
 
 class RequestRow(Struct, gc=False):
@@ -52,6 +56,8 @@ class RequestRow(Struct, gc=False):
     paused_ms: float
     preemptions: int
     helper_ms: float
+    waiting_ms: float
+    caller: str | None
 
 
 class ClientRow(Struct, gc=False):
@@ -102,20 +108,27 @@ class LatencyRow(Struct):
     counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_MS) + 1))
 
 
-def describe_request(
-    client: int, submit: Submit, model: int | None, status: RequestStatus, timings: Timings
-) -> RequestRow:
+def label_of(request: OpenRequest) -> Label:
+    root = request.root
+    ids = root.submit.request, root.client.id, request.ref.model.id
+    return *ids, request.submit.priority, request.caller
+
+
+def describe_request(label: Label, status: RequestStatus, timings: Timings) -> RequestRow:
+    number, client, model, priority, caller = label
     return RequestRow(
-        submit.request,
+        number,
         client,
         model,
-        PRIORITY_NAMES[submit.priority],
+        PRIORITY_NAMES[priority],
         STATUS_NAMES[status],
         timings.queue_s * 1000,
         timings.run_s * 1000,
         timings.paused_s * 1000,
         timings.preemptions,
         timings.helper_s * 1000,
+        timings.waiting_s * 1000,
+        caller,
     )
 
 
@@ -145,26 +158,33 @@ class Counters:
         self.streams: dict[tuple[int, str, str, str, str], StreamRow] = {}
         self.latency = {priority: LatencyRow(priority) for priority in PRIORITY_NAMES}
         self.model_latency: dict[tuple[str, str], LatencyRow] = {}
-        self._recent: deque[tuple[int, Submit, int | None, RequestStatus, Timings]] = deque(
-            maxlen=RECENT
-        )
+        self._recent: deque[tuple[Label, RequestStatus, Timings]] = deque(maxlen=RECENT)
         self.departed: deque[Client] = deque()
         self.lingering: deque[Client] = deque(maxlen=MAX_LINGERING)
         """Those that left before the recent ones, and had memory in a worker when last checked."""
 
-    def record(
-        self,
-        client: Client,
-        submit: Submit,
-        ref: ModelRef | None,
-        status: RequestStatus,
-        timings: Timings,
-    ) -> None:
-        """Note a request's outcome. Counting like ones together costs a third as much."""
+    def record(self, request: OpenRequest, status: RequestStatus, timings: Timings) -> None:
+        """Note a request's outcome. A call counts for the app that it belongs to."""
+        client, submit, ref = request.client, request.submit, request.ref
+        if request.parent:
+            client, label = request.root.client, label_of(request)
+        else:
+            label = submit.request, client.id, ref.model.id, submit.priority, None
+        self._note(label, (client, ref, submit.priority, status), timings)
+
+    def record_refusal(self, client: Client, submit: Submit, status: RequestStatus) -> None:
+        """Note a request that was refused before it was opened."""
+        self.submitted += 1
+        client.total_requests += 1
+        label = submit.request, client.id, None, submit.priority, None
+        self._note(label, (client, None, submit.priority, status), Timings())
+
+    def _note(self, label: Label, kind: _Kind, timings: Timings) -> None:
+        """Counting like outcomes together costs a third as much."""
         if self._logs_requests:
-            log.debug("request %d of app %r: %r, %s", submit.request, client.name, status, timings)
-        self._recent.append((client.id, submit, ref.model.id if ref else None, status, timings))
-        self._uncounted[client, ref, submit.priority, status].append(timings)
+            log.debug("request %d of app %r: %r, %s", label[0], kind[0].name, kind[3], timings)
+        self._recent.append((label, kind[3], timings))
+        self._uncounted[kind].append(timings)
         self._room -= 1
         if not self._room:
             self.flush()
@@ -186,6 +206,8 @@ class Counters:
         Each departure checks two of those in turn, so they go faster than they can come.
         """
         self.flush()  # After this, the counters keep none of its models alive.
+        if client.is_for_calls:
+            return
         self.departed.append(client)
         older = [self.lingering.popleft() for _ in range(min(len(self.lingering), 2))]
         if len(self.departed) > RECENT:
@@ -197,7 +219,8 @@ class Counters:
         for (client, ref, priority, status), like in self._uncounted.items():
             usage_key = client.peer.uid, client.name, PRIORITY_NAMES[priority]
             usage = _touch(self.usage, usage_key, UsageRow, MAX_USAGE_ROWS)
-            run_s, queue_s, paused_s, helper_s, caused = zip(*map(_counted_of, like), strict=True)
+            counts = zip(*map(_counted_of, like), strict=True)
+            run_s, queue_s, paused_s, helper_s, waiting_s, caused = counts
             usage.run_ms += sum(run_s) * 1000
             usage.queue_ms += sum(queue_s) * 1000
             usage.paused_ms += sum(paused_s) * 1000
@@ -206,7 +229,9 @@ class Counters:
             self.outcomes[name := STATUS_NAMES[status]] += len(like)
             setattr(usage, name, getattr(usage, name) + len(like))
             if ref and status is RequestStatus.FINISHED:
-                times_s = list(map(math.fsum, zip(run_s, queue_s, paused_s, strict=True)))
+                times_s = list(
+                    map(math.fsum, zip(run_s, queue_s, paused_s, waiting_s, strict=True))
+                )
                 self._time(PRIORITY_NAMES[priority], ref.name, times_s)
         self._uncounted.clear()
         self._room = _BATCH

@@ -18,7 +18,7 @@ from trilane.runtime import VERSION
 from trilane.runtime.constraints import PRIORITY_NAMES, Priority
 from trilane.runtime.protocol import control_block
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.pool.worker import STARTING, Worker
+from trilane.scheduler.pool.worker import ABANDONED, STARTING, Worker
 from trilane.scheduler.state import Client, Model, OpenRequest
 from trilane.scheduler.stats import counters as rows
 
@@ -81,7 +81,9 @@ class Stats:
                 "open": self._policy.count_open(),
             },
             "workers": [self._describe_worker(worker) for worker in self._pool.lanes],
-            "apps": [self._describe_client(client) for client in clients],
+            "apps": [
+                self._describe_client(client) for client in clients if not client.is_for_calls
+            ],
             "usage": list(reversed(counters.usage.values())),
             "streams": list(reversed(counters.streams.values())),
             "latency": {
@@ -115,9 +117,7 @@ class Stats:
         for request_id in dict.fromkeys([*started, *oldest]):
             request = self._open[request_id]
             progress = self._policy.progress(request_id, now)
-            yield rows.describe_request(
-                request.client.id, request.submit, request.ref.model.id, *progress
-            )
+            yield rows.describe_request(rows.label_of(request), *progress)
 
     def _sample(self, now: float) -> None:
         """Measure the CPU and the memory of the few workers that were measured longest ago."""
@@ -139,8 +139,9 @@ class Stats:
             "helpers": request.borrowed if request else (),
             "last_core": worker.pinned_to,
             "state": _state_of(worker),
-            "request": request.submit.request if request else None,
-            "app": request.client.id if request else None,
+            "request": request.root.submit.request if request else None,
+            "app": request.root.client.id if request else None,
+            "caller": request.caller if request else None,
             "model": request.ref.name if request else None,
             "models": sorted(itertools.islice(worker.models, MAX_MODELS)),
             "cpu_percent": sample.cpu_percent,
@@ -165,6 +166,10 @@ def _state_of(worker: Worker) -> str:
     """Sum up a worker's state, its request and its core in the word that operators see."""
     if worker.state is STARTING:
         return "starting"
+    if worker.waits:
+        return "waiting"
+    if worker.state is ABANDONED:
+        return "stopping"
     if worker.core is None and (worker.request or worker.preparing):
         return "paused"
     if worker.preparing is not None:

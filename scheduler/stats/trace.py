@@ -88,5 +88,6 @@ class Tracer:
 
 
 def _span(request: OpenRequest, core: int, how: str, now: float) -> Span:
-    names = request.client.name, request.ref.name, PRIORITY_NAMES[request.submit.priority]
-    return Span(core, request.submit.request, *names, now, how, 0.0, "running")
+    root = request.root
+    names = root.client.name, request.ref.name, PRIORITY_NAMES[request.submit.priority]
+    return Span(core, root.submit.request, *names, now, how, 0.0, "running", request.caller)

@@ -14,7 +14,7 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import BinaryIO, ClassVar, TypeAlias
 
 import numpy as np
@@ -37,6 +37,7 @@ Places: TypeAlias = Mapping[int, tuple[int, Array]]
 
 Those are a writable 1-D array of uint8, aligned to 64 bytes, which may be too short.
 """
+Results: TypeAlias = Generator[Sequence[Array], None, None]
 
 _WARM_SIZE = 8
 """The size of a dynamic dimension in the trial run. A dynamic first dimension gets 1."""
@@ -75,10 +76,16 @@ class Executable(ABC):
         """
         return self.run(inputs, checkpoint)
 
+    def generate(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Results:
+        """Yield each set of outputs, for ``model.generate``. By default there is one."""
+        yield self.run(inputs, checkpoint)
+
     def warm(self, signature: Signature, checkpoint: Checkpoint) -> None:
         """Do ahead of time whatever would make the first ``run`` slow. The default runs zeros."""
         with contextlib.suppress(InvalidDataError, ResourceExhaustedError):
-            self.run([_zeros(spec) for spec in signature.inputs], checkpoint)
+            results = self.generate([_zeros(spec) for spec in signature.inputs], checkpoint)
+            with contextlib.closing(results):
+                next(results, None)
 
     def interrupt(self) -> None:  # noqa: B027
         """Make ``run`` reach a checkpoint soon.

@@ -5,9 +5,10 @@ The image of such a model is the reference to its factory, ``package.module:fact
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ from trilane.runtime.tensors import (
     fits,
     type_name,
 )
-from trilane.workers.backends.base import Checkpoint, Executable
+from trilane.workers.backends.base import Checkpoint, Executable, Results
+from trilane.workers.backends.context import CONTEXT
 
 DEVICE = "python"
 
@@ -31,8 +33,9 @@ DEVICE = "python"
 class Function:
     """What a model's factory returns: a callable on arrays, with its inputs and outputs.
 
-    The callable returns an array, a tuple or list of them, or a mapping by name. A factory may also
-    return a bare callable, whose inputs then go unchecked and which gets no trial run.
+    The callable returns an array, a tuple or list of them, or a mapping by name. For
+    ``model.generate``, it yields those instead. A factory may also return a bare callable, whose
+    inputs then go unchecked and which gets no trial run.
 
     Text and bytes arrive as arrays of objects. An output of them may be any array or list of
     strings, so a list of strings is one output, where a tuple of them is several.
@@ -66,9 +69,33 @@ class PythonModel(Executable):
         self.signature = made.signature if isinstance(made, Function) else Signature((), ())
 
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
-        given, specs = self._call(*inputs), self.signature.outputs
+        CONTEXT.begin(checkpoint)
+        try:
+            return self._outputs_of(self._call(*inputs))
+        finally:
+            CONTEXT.end()
+
+    def generate(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Results:
+        CONTEXT.begin(checkpoint)
+        try:
+            given = self._call(*inputs)
+            if not isinstance(given, Generator):
+                yield self._outputs_of(given)
+                return
+            with contextlib.closing(given):
+                CONTEXT.checkpoint()
+                yield from map(self._outputs_of, given)
+        finally:
+            CONTEXT.end()
+
+    def _outputs_of(self, given: object) -> Sequence[Array]:
+        specs = self.signature.outputs
         if type(given) is np.ndarray:
             values: Sequence[object] = (given,)
+        elif isinstance(given, Generator):
+            raise InvalidArgumentError(
+                "the function yields its results. Read them with model.generate."
+            )
         elif isinstance(given, list) and _is_one_tensor(given, specs):
             values = (given,)
         elif specs and isinstance(given, Mapping):

@@ -52,7 +52,8 @@ class IoBinding:
             types = (WIRE_DTYPES.get(given.dtype, WIRE_DTYPES["float32"]) for given in run.inputs)
             inputs = tuple(undeclared("input", *item) for item in enumerate(types))
         self._declared = () if run.profile_runs else outputs
-        if len(run.inputs) != len(inputs) or len(self._declared) not in (0, len(run.outputs)):
+        has_slots = run.generates or len(self._declared) in (0, len(run.outputs))
+        if len(run.inputs) != len(inputs) or not has_slots:
             raise InvalidDataError(
                 f"{run.name!r} has {len(inputs)} inputs and {len(outputs)} outputs, "
                 f"but the request has {len(run.inputs)} and {len(run.outputs)}."

@@ -15,7 +15,7 @@ from trilane.runtime.strings import as_sent
 from trilane.runtime.system import pages, shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, Signature, as_checked, signature_from_wire
-from trilane.workers.backends.base import Checkpoint, Executable, Places
+from trilane.workers.backends.base import Checkpoint, Executable, Places, Results
 from trilane.workers.backends.registry import Registry
 from trilane.workers.compute.workspace import check_memory
 from trilane.workers.conversion.packing import Packing
@@ -58,12 +58,15 @@ class LoadedModel:
         self, places: Places, inputs: Sequence[Array], checkpoint: Checkpoint
     ) -> Sequence[Array]:
         """Do as ``run``, for a step of a session."""
-        for prepare in self._preparations:
-            inputs = prepare(inputs)
-        outputs = self.executable.step(inputs, places, checkpoint)
-        for complete in self._completions:
-            outputs = complete(outputs)
-        return outputs
+        outputs = self.executable.step(_through(self._preparations, inputs), places, checkpoint)
+        return _through(self._completions, outputs)
+
+    def generate(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Results:
+        """Do as ``run``, for each result of a generator."""
+        results = self.executable.generate(_through(self._preparations, inputs), checkpoint)
+        with contextlib.closing(results):
+            for outputs in results:
+                yield _through(self._completions, outputs)
 
     def warm(self, checkpoint: Checkpoint) -> None:
         """Do a trial run. Its errors are ignored, since a real request will report them."""
@@ -84,12 +87,17 @@ class LoadedModel:
         return partial(self._profile, runs)
 
     def _profile(self, runs: int, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
-        for prepare in self._preparations:
-            inputs = prepare(inputs)
+        inputs = _through(self._preparations, inputs)
         self.executable.run(inputs, checkpoint)
         timings = self.executable.profile(inputs, checkpoint, runs)
         profile = summarise(self._compiled.device, self._compiled.size, timings)
         return [np.frombuffer(msgspec.msgpack.encode(profile), np.uint8)]
+
+
+def _through(steps: Sequence[_Step], arrays: Sequence[Array]) -> Sequence[Array]:
+    for step in steps:
+        arrays = step(arrays)
+    return arrays
 
 
 def _between(

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import select
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -22,11 +20,12 @@ from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel
 from trilane.runtime.protocol.client import BurstChannel
 from trilane.runtime.protocol.worker import Command, Done, Run, RunConvoy
-from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
+from trilane.workers.backends.context import CONTEXT
 from trilane.workers.backends.registry import Registry
 from trilane.workers.errors import failure_of
 from trilane.workers.execution.burst import Burst
+from trilane.workers.execution.checkpoints import Checkpoints, Interrupted
 from trilane.workers.execution.housekeeper import Housekeeper
 from trilane.workers.execution.interrupter import Interrupter
 from trilane.workers.execution.io_binding import Delivery, IoBinding
@@ -42,12 +41,6 @@ _LINGER_S = 0.001
 After a shorter request it waits only as long as that took, to leave a busy machine's cores free."""
 _PROMPT_S = 0.003
 """It stays awake only if that request came this soon after the one before."""
-_UNDISTURBED_S = 0.05
-"""A run makes no way for chores until it has lasted this long."""
-
-
-class _Interrupted(BaseException):
-    """Unwinds a backend at its checkpoint, past any ``except Exception``."""
 
 
 class Worker:
@@ -59,10 +52,7 @@ class Worker:
         self._max_spill_bytes = settings.max_client_memory_mb * MIB
         self._models: dict[int, LoadedModel] = {}
         self._segments: dict[tuple[int, int], Segment] = {}
-        self._deferred: deque[tuple[Command, Fd | None]] = deque()
         self._model_id = 0
-        yields = os.sched_getscheduler(0) == os.SCHED_IDLE
-        self._run_checkpoint = self._yield_and_check if yields else self._checkpoint
         self._spreading = Spreading(broker, self._threads)
         self._tickets: Fd | None = None
         self._bindings: dict[tuple[int, ...], IoBinding] = {}
@@ -71,15 +61,18 @@ class Worker:
         self._unwound: TracebackType | None = None
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
         self._housekeeper = Housekeeper(broker, self._models)
-        self._started = self._ended = 0.0
+        self._ended = 0.0
         self._cpu_s = 0.0
         """The CPU clock after the last long run. Reading it for each would slow tiny ones."""
         self._ran_short = False
         """Whether the last request failed for want of memory."""
         self._awake_until = 0.0
         self._linger_s = 0 if settings.power == "save" else _LINGER_S
-        self._poller = select.poll()
-        self._poller.register(broker.socket, select.POLLIN)
+        checks = Checkpoints(broker, self._housekeeper.unmapping, self._drop_segment)
+        self._checkpoints, self._checkpoint, self._deferred = checks, checks.check, checks.deferred
+        yields = os.sched_getscheduler(0) == os.SCHED_IDLE
+        self._run_checkpoint = checks.yield_and_check if yields else checks.check
+        CONTEXT.cooperate = lambda: checks.cooperate(self._model_id)
 
     def serve(self) -> NoReturn:
         """Serve until the broker is gone, which raises ``EOFError`` or ``ConnectionError``."""
@@ -87,7 +80,7 @@ class Worker:
             while self._deferred:
                 self._handle(*self._deferred.popleft())
             if self._housekeeper.due_at != math.inf or time.monotonic() < self._awake_until:
-                self._housekeeper.wait(self._poller, self._awake_until)
+                self._housekeeper.wait(self._checkpoints.poller, self._awake_until)
             self._handle(*self._broker.receive())
 
     def _handle(self, command: Command, fd: Fd | None) -> None:
@@ -115,29 +108,32 @@ class Worker:
             case messages.Spread():
                 self._spreading.attach(command.worker, fd)
             case messages.DropSegment():
-                self._drop_segment(self._segments.pop((command.client, command.segment)))
+                self._drop_segment(command)
             case messages.DropModel():
                 self._housekeeper.drop_model(command.model, self._models.pop(command.model))
+                self._checkpoints.forget(command.model)
                 self._update_interrupter()
             case messages.TrimModel():
                 self._housekeeper.trim(command.model)
             case messages.Poll():
                 self._awake_until = math.inf if command.on else 0.0
             case _:
-                assert_type(command, messages.Interrupt)  # Its run has ended already.
+                assert_type(
+                    command, messages.Interrupt | messages.Next
+                )  # Its run has ended already.
 
     def _serve_request(self, run: Run, convoy: RunConvoy | None = None) -> None:
-        self._started = started = time.monotonic()
-        self._spreading.known_wish = run.wish
+        self._checkpoints.started = started = time.monotonic()
+        self._checkpoints.is_interrupted, self._spreading.known_wish = False, run.wish
         done, spill = self._run(run)
         if convoy and self._tickets:
             for inputs, outputs in convoy.followers:
                 if spill or done.outputs != convoy.outputs or not tickets.take(self._tickets):
                     break
-                self._started = time.monotonic()
+                self._checkpoints.started = time.monotonic()
                 done, spill = self._run(run := replace(run, inputs=inputs, outputs=outputs))
         self._spreading.known_wish, ended = math.inf, time.monotonic()
-        done.took_s = ended - self._started
+        done.took_s = ended - self._checkpoints.started
         if self._ran_short:
             room = self._housekeeper.surplus.room
             self._after_run(run)
@@ -152,14 +148,15 @@ class Worker:
         if ended - started > LONG_RUN_S:
             self._after_run(run)
 
-    def _drop_segment(self, segment: Segment) -> None:
+    def _drop_segment(self, drop: messages.DropSegment) -> None:
+        segment = self._segments.pop((drop.client, drop.segment))
         self._bindings = {key: x for key, x in self._bindings.items() if segment not in x.used}
         self._housekeeper.drop_segment(segment)
 
     def _after_run(self, run: Run) -> None:
         """Account for a run's memory. If address space is short, give back what can be spared."""
         before_s, self._cpu_s = self._cpu_s, time.thread_time()
-        took_s = min(self._cpu_s - before_s, time.monotonic() - self._started)
+        took_s = min(self._cpu_s - before_s, time.monotonic() - self._checkpoints.started)
         self._housekeeper.record(run, took_s)
         ran_short, self._ran_short = self._ran_short, False
         if self._housekeeper.surplus.is_cramped(ran_short=ran_short):
@@ -171,57 +168,36 @@ class Worker:
         elif ran_short:
             self._housekeeper.trim(run.model)
 
-    def _checkpoint(self) -> None:
-        """Raise if the run is interrupted or the broker is gone. Backends call it between steps."""
-        while self._poller.poll(0):
-            try:
-                command, fd = self._broker.receive()
-            except EOFError:
-                raise _Interrupted from None
-            if isinstance(command, messages.Interrupt):
-                raise _Interrupted
-            if isinstance(command, messages.DropSegment):  # This request does not use it.
-                self._handle(command, fd)
-            else:
-                self._deferred.append((command, fd))
-        unmapping = self._housekeeper.unmapping
-        if unmapping.due_at != math.inf and time.monotonic() > self._started + _UNDISTURBED_S:
-            unmapping.take_turn()
-
-    def _yield_and_check(self) -> None:
-        """Offer the core first. The kernel may have preempted the broker for this worker."""
-        linux.yield_core()
-        self._checkpoint()
-
     def _run(self, run: Run) -> tuple[Done, Fd | None]:
         self._model_id = run.model
         model = self._models[run.model]
         try:
-            key: tuple[int, ...] = run.client, run.model
-            if run.inputs:
-                key += run.inputs[0].segment, run.inputs[0].offset
-            if run.state:
-                for tensor in run.inputs:
-                    key += tensor.segment, tensor.offset
-            binding = self._bindings.get(key)
-            if binding is None or not binding.matches(run):
-                binding = self._bind(key, run, model)
+            binding = self._bind(run, model)
             if run.burst:
                 return self._burst(run, run.burst, partial(self._compute, model.run, binding))
+            if run.generates:
+                return self._generate(run, model, binding)
             compute = model.profiler(run.profile_runs) if run.profile_runs else model.run
             if type(binding) is StepBinding:
                 compute = partial(model.step, binding.places)
             outputs, spill = self._compute(compute, binding)
-        except _Interrupted as stop:
+        except Interrupted as stop:
             self._unwound = stop.__traceback__
             return Done(run.request), None
         except Exception as error:
+            if self._checkpoints.is_interrupted:  # The error only follows from that.
+                return Done(run.request), None
             failure = failure_of(error)
             self._ran_short = isinstance(failure.to_error(), ResourceExhaustedError)
             return Done(run.request, failure=failure), None
         return Done(run.request, outputs), spill
 
-    def _bind(self, key: tuple[int, ...], run: Run, model: LoadedModel) -> IoBinding:
+    def _bind(self, run: Run, model: LoadedModel) -> IoBinding:
+        key: tuple[int, ...] = run.client, run.model
+        for tensor in run.inputs if run.state else run.inputs[:1]:
+            key += tensor.segment, tensor.offset
+        if (binding := self._bindings.get(key)) and binding.matches(run):
+            return binding
         if len(self._bindings) >= _MAX_BINDINGS:
             self._bindings.clear()
         kind = StepBinding if run.state else IoBinding
@@ -234,11 +210,29 @@ class Worker:
             for segment in binding.imported:
                 segment.begin_access()
             arrays = compute(binding.inputs, self._run_checkpoint)
-            self._checkpoint()  # If the broker has died, the caller has its buffers back.
+            self._checkpoints.writing[0] = 1
+            self._checkpoint()  # If it has been abandoned, the caller has its buffers back.
             return binding.deliver(arrays)
         finally:
+            self._checkpoints.writing[0] = 0
             for segment in binding.imported:
                 segment.end_access()
+
+    def _generate(self, run: Run, model: LoadedModel, binding: IoBinding) -> tuple[Done, None]:
+        """Send each result in a memfd of its own, so that no slot is written while it is read."""
+        with contextlib.ExitStack() as stack:
+            for segment in binding.imported:
+                stack.callback(segment.end_access)
+                segment.begin_access()
+            results = model.generate(binding.inputs, self._run_checkpoint)
+            for arrays in stack.enter_context(contextlib.closing(results)):
+                outputs, file = binding.deliver(arrays)
+                size = sum(array.nbytes for array in arrays)
+                with CONTEXT.lock:
+                    self._broker.send(messages.Yielded(outputs, size), file)
+                    del file
+                    self._checkpoints.wait_for_next()
+        return Done(run.request), None
 
     def _burst(
         self, run: Run, channel: BurstChannel, compute: Callable[[], Delivery]
@@ -252,7 +246,7 @@ class Worker:
         segments = {
             n: self._segments[run.client, n] for n in (channel.ring, channel.done, channel.control)
         }
-        self._started = math.inf  # Chores are done between its runs.
+        self._checkpoints.started = math.inf  # Chores are done between its runs.
         Burst(channel, segments, self._spreading.count_cpus).serve(
             compute,
             self._broker.socket.fileno(),
@@ -275,8 +269,8 @@ class Worker:
         return messages.ModelLoaded()
 
     def _trial(self, model_id: int) -> Done:
-        self._model_id = model_id
-        with contextlib.suppress(_Interrupted):
+        self._model_id, self._checkpoints.is_interrupted = model_id, False
+        with contextlib.suppress(Interrupted):
             self._checkpoint()
             self._models[model_id].warm(self._checkpoint)
         return Done(None)

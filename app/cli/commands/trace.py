@@ -37,6 +37,9 @@ def save_trace(recording: Recording, path: str) -> None:
         start_ms = (span.start_s - recording.start_s) * 1000
         time_ms = (span.end_s - span.start_s) * 1000
         name = f"{span.app}: {span.model}, {span.priority.upper()}"
+        if span.caller is not None:
+            facts["caller"] = plain(span.caller)
+            name += f", for {span.caller} {span.request}"
         if start_ms + time_ms > 0:  # Another recorder may have started the trace earlier.
             trace.span(
                 f"core {span.core}", name, max(start_ms, 0), time_ms + min(start_ms, 0), facts

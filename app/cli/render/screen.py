@@ -103,15 +103,7 @@ def _cores(stats: Stats) -> list[list[object]]:
     apps = {app["id"]: app["name"] for app in stats["apps"]}
 
     def describe(workers: Iterable[dict[str, Any]]) -> Text:
-        parts = (
-            Text(
-                plain(
-                    f"{apps.get(w['app'], 'warming')} {w['priority'].upper()} {w['model'] or ''}"
-                ),
-                _STYLES[w["priority"]],
-            )
-            for w in workers
-        )
+        parts = (Text(plain(_work_of(w, apps)), _STYLES[w["priority"]]) for w in workers)
         return Text(", ").join(parts) or Text("-")
 
     return [
@@ -124,6 +116,12 @@ def _cores(stats: Stats) -> list[list[object]]:
         ]
         for core in stats["cpus"][:: stats["cores_per_worker"]]
     ]
+
+
+def _work_of(worker: dict[str, Any], apps: dict[int, str]) -> str:
+    whose = apps.get(worker["app"], "stopping" if worker["state"] == "stopping" else "warming")
+    work = f"{whose} {worker['priority'].upper()} {worker['model'] or ''}"
+    return f"{work}, for {worker['caller']} {worker['request']}" if worker.get("caller") else work
 
 
 def _priority(priority: str) -> Text:

@@ -1,0 +1,140 @@
+"""Calls: how a Python model runs other installed models, through a client in its worker.
+
+The broker knows that client by its name and its pid, and so knows whose calls these are.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from functools import cache
+from typing import Any, Protocol
+
+from trilane.clients.models.queries import parse_name
+from trilane.clients.models.registration import Registration
+from trilane.clients.requests.pending import PendingRequest
+from trilane.clients.requests.prepared import PreparedRequest
+from trilane.clients.result import Result
+from trilane.clients.sync.waiter import run
+from trilane.clients.transport.endpoint import Endpoint
+from trilane.runtime.config.address import Address
+from trilane.runtime.constraints import Constraints, Priority
+from trilane.runtime.errors import InvalidArgumentError, TrilaneError
+from trilane.runtime.protocol.client import MAX_BUNDLE
+from trilane.runtime.protocol.worker import CALLS_CLIENT
+from trilane.runtime.tensors import TensorSpec
+
+_BATCH_BYTES = 64 * 2**20
+
+_lock = threading.RLock()
+_registrations: dict[str, Registration] = {}
+
+
+class Context(Protocol):
+    """What the worker's process provides. ``daemon`` is its address and its lane."""
+
+    daemon: tuple[Address, Priority] | None
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def checkpoint(self) -> None: ...
+
+
+class CalledModel:
+    """An installed model, from ``trilane.backend.model``, for use inside a request.
+
+    Its calls have that request's priority, deadline and app, and each is a checkpoint.
+    """
+
+    def __init__(self, name: str, context: Context) -> None:
+        self.name, self._context = parse_name("name", name, "detector"), context
+        try:
+            self._registration()  # From a factory, this has the model warmed ahead of its calls.
+        except TrilaneError:
+            if context.is_running:
+                raise
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._registration().inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._registration().outputs
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return self._registration().metadata
+
+    def run(self, *inputs: Any) -> Result:
+        """Run the model and wait for the result. The request has no core meanwhile."""
+        self._context.checkpoint()
+        try:
+            return run(self._prepare(inputs))
+        finally:
+            self._context.checkpoint()
+
+    def map(self, items: Iterable[Any]) -> Generator[Result, None, None]:
+        """Lazily give a result for each item, in order. Up to 32 at a time share the free cores.
+
+        An item is a tuple of inputs, a mapping, or one input.
+        """
+        rest = iter(items)
+        while True:
+            batch: list[PendingRequest] = []
+            try:
+                self._run_batch(rest, batch)
+            except Exception:  # The results of the items before it come first.
+                yield from (request.result() for request in batch)
+                raise
+            if not batch:
+                return
+            yield from (request.result() for request in batch)
+
+    def _run_batch(self, items: Iterator[Any], batch: list[PendingRequest]) -> None:
+        """Send calls in one bundle, since the first to arrive stops this process until they end."""
+        self._context.checkpoint()
+        staged, size = [], 0
+        try:
+            for item in items:  # The source may make calls too, so nothing is held back yet.
+                inputs = item if isinstance(item, tuple) else (item,)
+                request = PendingRequest(self._prepare(inputs))
+                if request.stage():
+                    staged.append(request)
+                    size += request.prepared.block_bytes
+                batch.append(request)
+                if len(batch) == MAX_BUNDLE or size >= _BATCH_BYTES:
+                    break
+        finally:
+            for request in staged:
+                request.send(hold=True)
+            if staged:
+                staged[0].endpoint.connection().flush()
+            for request in reversed(staged):
+                request.wait()
+            self._context.checkpoint()
+
+    def _prepare(self, inputs: tuple[Any, ...]) -> PreparedRequest:
+        model = self._registration()
+        return PreparedRequest(model, inputs, None, model.defaults)
+
+    def _registration(self) -> Registration:
+        if self._context.daemon is None:
+            raise InvalidArgumentError(
+                f"{self.name!r} can be used only inside a request, by the worker that runs it."
+            )
+        with _lock:
+            if (model := _registrations.get(self.name)) is None:
+                model = Registration(_endpoint(*self._context.daemon), None, None, None, {})
+                model.use(self.name)
+                _registrations[self.name] = model
+            return model
+
+    def __repr__(self) -> str:
+        return f"<CalledModel {self.name!r}>"
+
+
+@cache
+def _endpoint(address: Address, lane: Priority) -> Endpoint:
+    return Endpoint(address, CALLS_CLIENT, Constraints(lane, None), None)
