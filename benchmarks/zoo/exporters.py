@@ -64,7 +64,9 @@ class _WithCache(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ids, mask, positions, *past = inputs
         cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
-        result = self.model(ids, mask, positions, cache, use_cache=True)
+        result = self.model(
+            ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+        )
         layers = result.past_key_values.layers
         return result.logits, *(x for layer in layers for x in (layer.keys, layer.values))
 

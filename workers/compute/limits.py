@@ -24,6 +24,12 @@ SMALL_PLAN_BYTES = 8 * MIB
 SPARED_PLANS = 4
 MAX_PLANS = 48
 """How many plans are cached for each stage of a model."""
+MAX_REVISERS = 4
+"""How many of those can be revised. Sessions whose caches differ much in length each need one."""
+LEAST_ROOM_BYTES = 4096
+"""A plan that can be revised lets a tensor grow by a quarter, or by this much if that is more."""
+LEAST_OUTSIDE_BYTES = 4096
+"""Smaller tensors of a session's state are copied, since that is quicker than pointing to them."""
 MAX_TEMPLATE_BYTES = 256 << 10
 """A step's calls are kept for reuse by other steps if they and their lists take at most this."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +17,11 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_RUN_BYTES, MIB
 
 DType: TypeAlias = np.dtype[Any]
+Places: TypeAlias = Mapping[int, tuple[int, Array]]
+"""By the index of each output that is state: its input's index, and the bytes that it will go to.
+
+Those are a writable 1-D array of uint8, aligned to 64 bytes, which may be too short.
+"""
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType) -> Array:
@@ -84,3 +89,7 @@ class Workspace:
         """The scratch space of native steps."""
         self.checkpoint: Callable[[], None] = never_interrupt
         """Raises if the run is interrupted. A numpy kernel calls it between parts of long work."""
+        self.places: Places = {}
+        """Where the state goes, during a step of a session."""
+        self.outside: Sequence[Array] = ()
+        """The memory of the running stage's tensors that lie outside the arena."""

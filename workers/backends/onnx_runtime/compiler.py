@@ -14,7 +14,7 @@ from trilane.runtime.system import shm
 from trilane.runtime.tensors import DTYPES, Signature, TensorSpec
 from trilane.workers.backends.core import common_signature
 from trilane.workers.backends.onnx_runtime import engine, refusals, rewrites, weights, zip_maps
-from trilane.workers.backends.onnx_runtime.image import Flags, finish, graph_of
+from trilane.workers.backends.onnx_runtime.image import Flags, finish, graph_of, passed_on
 from trilane.workers.backends.onnx_runtime.session import open_image
 from trilane.workers.backends.signatures import agreed_signature
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
@@ -41,6 +41,8 @@ def compile_model(source: ModelSource, image: BinaryIO) -> Signature:
     is_final = is_ort and not ort_file.awaits_optimising(source.data)
     try:
         zip_maps.bypass(model)
+        if not is_final:
+            rewrites.cut_passed_inputs(model)
         rewrites.hoist_inner_weights(model, files)
         own = None if is_final else _write_optimised(copy.deepcopy(model), files, image)
         own = own or _write(model, files, image, Flags.OPTIMISED if is_final else Flags.NONE)
@@ -128,7 +130,8 @@ def _signature(session: Any, model: ModelProto) -> Signature:
         known = shape or argument.name in ranked  # The engine gives [] for an unknown rank too.
         return TensorSpec(argument.name, shape if known else None, types[kind])
 
-    return Signature(
-        tuple(spec("input", argument) for argument in session.get_inputs()),
-        tuple(spec("output", argument) for argument in session.get_outputs()),
-    )
+    inputs = [spec("input", argument) for argument in session.get_inputs()]
+    results = [spec("output", argument) for argument in session.get_outputs()]
+    for out, (index, name) in passed_on(session).items():
+        results[out] = TensorSpec(name, inputs[index].shape, inputs[index].dtype)
+    return Signature(tuple(inputs), tuple(results))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from onnx import GraphProto, ModelProto, TensorProto, helper, inliner
 
+from trilane.workers.backends.onnx_runtime.image import placeholder
 from trilane.workers.backends.onnx_runtime.weights import external_size
 from trilane.workers.compute.importers.from_onnx.order import (
     all_graphs,
@@ -18,6 +19,7 @@ from trilane.workers.compute.importers.from_onnx.order import (
     stored_tensors,
 )
 
+_STANDARD = "", "ai.onnx"
 _MOST_REPACKED_BYTES = 256 * 2**20
 """Each worker repacks its own copy of the products' float weights, unless they are larger."""
 MOST_INNER_BYTES = 256 * 2**20
@@ -49,6 +51,33 @@ def forget_shapes(model: ModelProto) -> None:
         for info in infos:
             if info.name not in given and info.type.HasField("tensor_type"):
                 info.type.tensor_type.ClearField("shape")
+
+
+def cut_passed_inputs(model: ModelProto) -> None:
+    """Replace each output that only passes on an input of numbers, which the engine would copy.
+
+    Its placeholder is the input's shape. The optimiser then drops the ``Identity`` nodes.
+    """
+    graph, stored = model.graph, set(stored_names(model.graph))
+    if not any(opset.domain in _STANDARD for opset in model.opset_import):
+        return
+    given = [info for info in graph.input if info.name not in stored]
+    sources = {info.name: index for index, info in enumerate(given)}
+    for node in graph.node:
+        is_identity = node.op_type == "Identity" and node.domain in _STANDARD
+        if is_identity and len(node.input) == len(node.output) == 1 and node.input[0] in sources:
+            sources.setdefault(node.output[0], sources[node.input[0]])
+    made = set()
+    for output in graph.output:
+        if (index := sources.get(output.name)) is None:
+            continue
+        kind, name = given[index].type.tensor_type.elem_type, placeholder(index, output.name)
+        is_numbers = kind not in (TensorProto.UNDEFINED, TensorProto.STRING)
+        if is_numbers and output.type.tensor_type.elem_type in (kind, TensorProto.UNDEFINED):
+            if name not in made:
+                made.add(name)
+                graph.node.append(helper.make_node("Shape", [given[index].name], [name]))
+            output.CopyFrom(helper.make_tensor_value_info(name, TensorProto.INT64, None))
 
 
 def hide_large_matrices(model: ModelProto) -> list[TensorProto]:
@@ -99,7 +128,7 @@ def hoist_inner_weights(model: ModelProto, files: Mapping[str, memoryview]) -> N
     for depth, graph in reversed(list(all_graphs(model.graph))):
         for node in graph.node:
             values = [x.t for x in node.attribute if _is_external(x.t)]
-            if node.op_type == "Constant" and node.domain in ("", "ai.onnx") and values:
+            if node.op_type == "Constant" and node.domain in _STANDARD and values:
                 node.input.append(_hoist(values[0], model.graph))
                 node.op_type = "Identity"
                 del node.attribute[:]

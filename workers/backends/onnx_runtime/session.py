@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,9 +13,14 @@ from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
 from trilane.runtime.reports import Timing
 from trilane.runtime.system import pages
 from trilane.runtime.tensors import Array, Signature
-from trilane.workers.backends.base import Checkpoint, Executable
+from trilane.workers.backends.base import Checkpoint, Executable, Places
 from trilane.workers.backends.onnx_runtime import engine
-from trilane.workers.backends.onnx_runtime.image import Flags, flags_of, graph_of
+from trilane.workers.backends.onnx_runtime.image import Flags, flags_of, graph_of, passed_on
+from trilane.workers.backends.onnx_runtime.state import Forecast
+from trilane.workers.compute.native.loader import address_of
+
+_LEAST_BOUND_BYTES = 256 << 10
+"""Less state than this is copied to its places, since binding them would take longer."""
 
 
 def open_image(image: memoryview, options: Any) -> Any:
@@ -37,9 +43,62 @@ class Session(Executable):
         self._inputs = [argument.name for argument in self._session.get_inputs()]
         self._outputs = [argument.name for argument in self._session.get_outputs()]
         self._run_options = engine.module().RunOptions()
+        self._passed = {out: index for out, (index, _) in passed_on(self._session).items()}
+        self._forecast = Forecast()
+        arguments = *self._session.get_inputs(), *self._session.get_outputs()
+        self._can_bind = all(argument.type != "tensor(string)" for argument in arguments)
 
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
-        return self._run(self._session, inputs, checkpoint)
+        outputs = self._run(self._session, inputs, checkpoint)
+        for out, index in self._passed.items():  # Another output's buffer may be that input's.
+            outputs[out] = inputs[index].copy()
+        return outputs
+
+    def step(
+        self, inputs: Sequence[Array], places: Places, checkpoint: Checkpoint
+    ) -> Sequence[Array]:
+        passed, size = self._passed, 0
+        for out, (index, _) in places.items():
+            size += 0 if out in passed else inputs[index].nbytes
+        if size < _LEAST_BOUND_BYTES or not self._can_bind:
+            outputs = self._run(self._session, inputs, checkpoint)
+        else:
+            outputs = self._run_in_place(inputs, places, checkpoint)
+        for out, index in passed.items():
+            is_unchanged = out in places and places[out][0] == index
+            outputs[out] = inputs[index] if is_unchanged else inputs[index].copy()
+        return outputs
+
+    def _run_in_place(
+        self, inputs: Sequence[Array], places: Places, checkpoint: Checkpoint
+    ) -> list[Array]:
+        """Run into the places if the forecast allows, and run as usual if that fails."""
+        outputs, places = None, {out: x for out, x in places.items() if out not in self._passed}
+        if targets := self._forecast.targets(inputs, places):
+            checkpoint()
+            with contextlib.suppress(Exception):  # The engine refuses a target of another shape.
+                outputs = self._run_bound(inputs, targets)
+        outputs = outputs or self._run(self._session, inputs, checkpoint)
+        self._forecast.note(inputs, places, outputs)
+        return outputs
+
+    def _run_bound(self, inputs: Sequence[Array], targets: dict[int, Array]) -> list[Array]:
+        binding = self._session.io_binding()
+        for name, array in zip(self._inputs, inputs, strict=True):
+            binding.bind_cpu_input(name, array)
+        for out, name in enumerate(self._outputs):
+            if (target := targets.get(out)) is None:
+                binding.bind_output(name)
+            else:
+                binding.bind_output(name, "cpu", 0, target.dtype, target.shape, address_of(target))
+        self._session.run_with_iobinding(binding, self._run_options)
+        values = binding.get_outputs_as_ortvaluevector()
+        return [
+            targets[out]
+            if out in targets and values[out].data_ptr() == address_of(targets[out])
+            else values[out].numpy()
+            for out in range(len(self._outputs))
+        ]
 
     def _run(self, session: Any, inputs: Sequence[Array], checkpoint: Checkpoint) -> list[Array]:
         """Run the model.

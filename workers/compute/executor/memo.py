@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import msgspec
 
 from trilane.workers.compute.executor.stages import Stage
-from trilane.workers.compute.executor.templates import Template
+from trilane.workers.compute.executor.templates import Templates
 from trilane.workers.compute.ir.program import Program
 from trilane.workers.compute.limits import MAX_PRECOMPUTED_ELEMENTS, MAX_RANK
 from trilane.workers.compute.native.steps.base import Native
@@ -22,16 +22,15 @@ REMEMBERED_PER_CHECKPOINT = 32
 """Reusing a step takes little longer than a checkpoint, so this many steps share one."""
 
 Role: TypeAlias = Literal["precomputed", "view", "empty", "run"]
-Templates: TypeAlias = dict[bool, Template | None]
-"""A native step's templates, by whether their table has phases."""
+Result: TypeAlias = tuple[TensorMeta, Hashable, int]
+"""A tensor, with its facts and its bytes in the arena."""
 
 
 class Outcome(NamedTuple):
     """What becomes of a step in a plan."""
 
     role: Role
-    results: list[tuple[TensorMeta, Hashable, int]]
-    """Each result, with its facts and its bytes in the arena."""
+    results: list[Result]
     templates: Templates
 
 

@@ -27,7 +27,7 @@ def time_steps(
     counts: dict[tuple[int, ...], Array] = defaultdict(lambda: np.zeros(3, np.int64))
 
     def run_step_by_step(schedule: Schedule, checkpoint: Callable[[], None]) -> None:
-        actions = [schedule.action(index, index) for index in range(len(schedule.steps))]
+        actions = list(map(schedule.action, range(len(schedule.steps))))
         for bound, action in zip(schedule.steps, actions, strict=True):
             started = time.perf_counter()
             action(checkpoint)

@@ -14,15 +14,24 @@ from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, Tri
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.executor.loops import StageRunner, nest
 from trilane.workers.compute.executor.memo import Memo
-from trilane.workers.compute.executor.plan import BoundPlan, Plan
+from trilane.workers.compute.executor.outcomes import Outcomes
+from trilane.workers.compute.executor.outside import resolved
+from trilane.workers.compute.executor.plan import BoundPlan, Pairs, Plan
+from trilane.workers.compute.executor.revision import Reviser
 from trilane.workers.compute.executor.schedule import Checkpoint, StepError
 from trilane.workers.compute.executor.stages import Stage, split_stages
 from trilane.workers.compute.ir.program import Program, describe
-from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, SMALL_PLAN_BYTES, SPARED_PLANS
+from trilane.workers.compute.limits import (
+    KEPT_BYTES,
+    MAX_PLANS,
+    MAX_REVISERS,
+    SMALL_PLAN_BYTES,
+    SPARED_PLANS,
+)
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.native.team import TEAM
 from trilane.workers.compute.shapes import TooLargeError
-from trilane.workers.compute.workspace import Workspace
+from trilane.workers.compute.workspace import Places, Workspace
 
 WORKSPACE = Workspace()
 _open_stages: WeakSet[_PlannedStage] = WeakSet()
@@ -41,61 +50,78 @@ class _PlannedStage:
         self.plans: OrderedDict[Hashable, BoundPlan] = OrderedDict()
         self._elements = 0
         """How many elements the inputs of the last new plan had."""
-        self._roomy: Plan | None = None
-        """The plan to revise, while each new request is a little larger than the one before."""
+        self._revisers: list[Reviser] = []
+        """The plans that can be revised, with the most recently useful one first."""
         self._deciding = [slot for slot in stage.inputs if slot in stage.deciding]
 
     def run(
         self, slots: Mapping[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
-    ) -> BoundPlan:
-        """Run the stage. Plans are cached by the inputs' shapes and the data that decides any."""
-        shapes = [slots[slot].shape if slot in slots else None for slot in self.stage.inputs]
-        key: tuple[Hashable, ...] = tuple(shapes)
-        for slot in self._deciding:
-            key += (slots[slot].tobytes() if slot in slots else None,)
-        if not stage_runner and (bound := self.plans.get(key)):
+    ) -> tuple[BoundPlan, list[Array]]:
+        """Run the stage, and return its plan and its outputs."""
+        if not stage_runner and (bound := self.plans.get(key := self._key(slots))):
             self.plans.move_to_end(key)
         else:
-            bound = self._plan(key, slots, stage_runner)
+            bound = self._plan(slots, stage_runner)
+        outputs, outside = bound.outputs, bound.outside
         try:
             if bound.wish > 1 and self._library:  # The helpers wake while the inputs are copied.
                 TEAM.begin(bound.wish, self._threads, self._library.assist)
             # Copying the inputs fixes their addresses, and stops a client changing them mid-run.
             for slot, target in bound.inputs:
                 target[...] = slots[slot]
+            if outside:
+                WORKSPACE.outside = memories = outside.attach(slots, WORKSPACE.places)
+                outputs = outputs.copy()
+                for position in outside.outputs:
+                    outputs[position] = resolved(outputs[position], memories)
             for action in bound.actions:
                 action(checkpoint)
         finally:
             if bound.wish > 1:
                 TEAM.end()
-        return bound
+            WORKSPACE.outside = ()
+        return bound, outputs
 
     def extend(
         self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
     ) -> None:
-        """Run the stage, and put copies of its results in ``slots``, as the arena is reused."""
-        bound = self.run(slots, checkpoint, stage_runner)
-        for slot, result in zip(bound.output_slots, bound.outputs, strict=True):
-            slots[slot] = result.copy()
+        """Run the stage, and put its results in ``slots``. Those in the arena are copied."""
+        bound, results = self.run(slots, checkpoint, stage_runner)
+        for slot, planned, result in zip(bound.output_slots, bound.outputs, results, strict=True):
+            slots[slot] = result.copy() if result is planned else result
 
-    def _plan(
-        self, key: Hashable, slots: Mapping[int, Array], stage_runner: StageRunner | None
-    ) -> BoundPlan:
-        before, self._elements = (
-            self._elements,
-            sum(slots[slot].size for slot in self.stage.inputs if slot in slots),
-        )
-        grows = self._was_long and 0 < self._elements - before <= before // 8
-        if grows and self._roomy and not stage_runner and (bound := self._roomy.revise(slots)):
+    def _key(self, slots: Mapping[int, Array]) -> Hashable:
+        """Plans are cached by the inputs' shapes, the data that decides any, and what is state."""
+        key: list[Hashable] = [slots[x].shape if x in slots else None for x in self.stage.inputs]
+        for slot in self._deciding:
+            key.append(slots[slot].tobytes() if slot in slots else None)
+        return tuple(key), _state() if WORKSPACE.places else ()
+
+    def _plan(self, slots: Mapping[int, Array], stage_runner: StageRunner | None) -> BoundPlan:
+        # The plan must be the one for its key, even if a client changes an input meanwhile.
+        slots = {**slots, **{x: slots[x].copy() for x in self._deciding if x in slots}}
+        key, state, before = self._key(slots), _state(), self._elements
+        self._elements = sum(slots[slot].size for slot in self.stage.inputs if slot in slots)
+        grows = bool(state) or (self._was_long and 0 < self._elements - before <= before // 8)
+        if grows and not stage_runner and (bound := self._revise(slots, state)):
             return self._keep(key, bound)
-        plan = Plan(self.program, self.stage, slots, WORKSPACE, self._memo, grows=grows)
-        memory = WORKSPACE.tensors.take(plan.size)
-        bound, schedule = plan.bind(memory, self._library, is_long=self._was_long)
+        plan = Plan(
+            self.program, self.stage, slots, WORKSPACE, self._memo, state=state, grows=grows
+        )
+        bound, schedule = plan.bind(self._library, is_long=self._was_long)
         self._was_long = schedule.is_long
-        can_revise = plan.has_room and schedule.is_long and bound.fits(KEPT_BYTES)
-        self._roomy = plan if can_revise else None
+        if plan.has_room and schedule.table and bound.fits(KEPT_BYTES):
+            self._revisers[:] = Reviser(plan, schedule), *self._revisers[: MAX_REVISERS - 1]
         self._keep(key, bound)
         return bound._replace(actions=[partial(stage_runner, schedule)]) if stage_runner else bound
+
+    def _revise(self, slots: Mapping[int, Array], state: Pairs) -> BoundPlan | None:
+        for index, reviser in enumerate(self._revisers):
+            outcomes = Outcomes(self.program, self.stage, WORKSPACE, self._memo)
+            if reviser.state == state and (bound := reviser.revise(slots, outcomes)):
+                self._revisers.insert(0, self._revisers.pop(index))
+                return bound
+        return None
 
     def _keep(self, key: Hashable, bound: BoundPlan) -> BoundPlan:
         """Cache a plan, unless it is too large for the arenas and so would keep its own memory."""
@@ -107,11 +133,15 @@ class _PlannedStage:
 
     def drop_plans(self, spared: int) -> Iterator[None]:
         """Drop one plan for each item, and spare this many of the latest small ones."""
-        self._roomy = None
+        self._revisers.clear()
         small = [key for key, bound in self.plans.items() if bound.fits(SMALL_PLAN_BYTES)]
         for key in self.plans.keys() - small[::-1][:spared]:
             self.plans.pop(key, None)
             yield
+
+
+def _state() -> Pairs:
+    return tuple([(out, index) for out, (index, _) in WORKSPACE.places.items()])
 
 
 def _trim_arenas() -> Iterator[None]:
@@ -156,12 +186,22 @@ class Runner:
         except StepError as failure:
             raise self._explain(failure, inputs) from None
 
+    def step(
+        self, inputs: Sequence[Array], places: Places, checkpoint: Checkpoint
+    ) -> Sequence[Array]:
+        """Do as ``run``, but read a session's state where it lies, and write it to its places."""
+        WORKSPACE.places = places
+        try:
+            return self.run(inputs, checkpoint)
+        finally:
+            WORKSPACE.places = {}
+
     def _run_stages(
         self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
     ) -> list[Array]:
         for part in self._earlier:
             part.extend(slots, checkpoint, stage_runner)
-        return self._stages[-1].run(slots, checkpoint, stage_runner).outputs
+        return self._stages[-1].run(slots, checkpoint, stage_runner)[1]
 
     def trim_in_steps(self) -> Iterator[None]:
         """Drop the large plans and the old ones, and give back the pages that only they used."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+import bisect
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
-from itertools import groupby, starmap
+from itertools import groupby
 from typing import NamedTuple, TypeAlias, cast
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.executor import templates
-from trilane.workers.compute.executor.memo import REMEMBERED_PER_CHECKPOINT, Templates
+from trilane.workers.compute.executor.memo import REMEMBERED_PER_CHECKPOINT
+from trilane.workers.compute.executor.outside import Pointers, is_stand_in, resolved
+from trilane.workers.compute.executor.templates import Template, Templates
 from trilane.workers.compute.ir.program import Step
 from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.table import Library, Table
@@ -39,6 +41,14 @@ class BoundStep(NamedTuple):
     arrays: tuple[Array | None, ...]
 
 
+class Span(NamedTuple):
+    """The steps that one action runs."""
+
+    first: int
+    last: int
+    is_native: bool
+
+
 class Schedule:
     """All that a stage does in a run, with the calls of its native steps recorded in one table.
 
@@ -65,7 +75,9 @@ class Schedule:
     def _record(self, library: Library | None, *, shares: bool) -> bool:
         """Fill a new table. Without phases, give up as soon as the run is long enough to share."""
         self.table = Table(library, self._work.temporaries, shares=shares) if library else None
-        self._starts = [0]
+        self.starts = [0]
+        """Where each step's calls start in the table, and where the last one's end."""
+        self.templates: list[Template | None] = []
         for index, (bound, known) in enumerate(zip(self.steps, self._known, strict=True)):
             if not index % REMEMBERED_PER_CHECKPOINT:
                 self._work.checkpoint()
@@ -76,60 +88,49 @@ class Schedule:
 
     def _add(self, bound: BoundStep, known: Templates) -> None:
         """Record the next step, if it is native."""
+        template = None
         if (table := self.table) and isinstance(op := bound.step.op, Native):
-            table.start_step(bound.arrays)
-            if template := known.get(table.shares):
-                template.replay(table, bound.arrays)
-            else:
+            if table.shares not in known:
                 self._work.checkpoint()
-                known[table.shares] = templates.record(table, op, bound.arrays)
-        self._starts.append(len(table.words) if table else 0)
+            template = templates.add(table, op, bound.arrays, known)
+        self.templates.append(template)
+        self.starts.append(len(table.words) if table else 0)
 
-    def revised(self, changes: Mapping[int, tuple[BoundStep, Templates]]) -> Schedule:
-        """Return a schedule in which the steps at these places, which ascend, are replaced.
-
-        This one must be long. The new one keeps its wish, which is only an estimate.
-        """
-        return copy.copy(self)._replace_steps(changes, self.wish)  # noqa: SLF001
-
-    def _replace_steps(
-        self, changes: Mapping[int, tuple[BoundStep, Templates]], wish: int
-    ) -> Schedule:
-        old, starts = self.table, self._starts
-        assert old
-        self.table = table = Table(old.library, self._work.temporaries, base=old)
-        self.steps, self._starts, self.wish = list(self.steps), [0], wish
-
-        def copy_steps_before(end: int) -> None:
-            first = len(self._starts) - 1
-            shift = len(table.words) - starts[first]
-            table.words += old.words[starts[first] : starts[end]]
-            self._starts += [start + shift for start in starts[first + 1 : end + 1]]
-
-        for index, (bound, known) in changes.items():
-            copy_steps_before(index)
-            self.steps[index] = bound
-            self._add(bound, known)
-        copy_steps_before(len(self.steps))
-        return self
+    def pointers(self) -> Pointers | None:
+        """Find the words of the table that point outside the arena."""
+        found = (
+            start + template.places()
+            for start, template, bound in zip(self.starts, self.templates, self.steps, strict=False)
+            if template and any(map(is_stand_in, bound.arrays))
+        )
+        return Pointers.among(self.table, found)
 
     @property
     def is_long(self) -> bool:
         """Whether the run is well past the length from which it is shared."""
         return self.table is not None and self.table.cycles >= 2 * phases.LEAST_SHARED_CYCLES
 
-    @property
-    def actions(self) -> list[Action]:
-        """One action for each numpy step, and one for each sequence of native steps.
-
-        They hold no reference to the schedule, so a cached plan does not keep it alive.
-        """
-        actions: list[Action] = []
+    @cached_property
+    def spans(self) -> list[Span]:
+        """One span for each numpy step, and one for each sequence of native steps."""
+        spans: list[Span] = []
         for native, run in groupby(range(len(self.steps)), self._is_native):
             indices = list(run)
-            spans = [(indices[0], indices[-1])] if native else [(i, i) for i in indices]
-            actions += starmap(self.action, spans)
-        return actions
+            if native:
+                spans.append(Span(indices[0], indices[-1], is_native=True))
+            else:
+                spans += (Span(index, index, is_native=False) for index in indices)
+        return spans
+
+    @property
+    def actions(self) -> list[Action]:
+        """One action for each span. They keep only the steps that they need, not the schedule."""
+        needed = {
+            index: bound
+            for index, bound in enumerate(self.steps)
+            if not self._is_native(index) or cast(Native, bound.step.op).checks
+        }
+        return make_actions(self.spans, self.table, self.starts, needed.__getitem__, self._work)
 
     @cached_property
     def wish(self) -> int:
@@ -142,32 +143,52 @@ class Schedule:
         return phases.wish(cycles, self.table.phases)
 
     def _is_native(self, index: int) -> bool:
-        return isinstance(self.steps[index].step.op, Native)
+        return self.templates[index] is not None
 
-    def action(self, first: int, last: int) -> Action:
-        """Make the action for these steps, which are all native or else one numpy step."""
-        if not self.table or not self._is_native(first):
-            return partial(_run_with_numpy, self._work, self.steps[first])
-        ends = zip(self._starts[first + 1 : last + 2], self.steps[first : last + 1], strict=True)
-        fallible = [(end, bound) for end, bound in ends if cast(Native, bound.step.op).checks]
-        explain = partial(_explain_failure, fallible)
-        return self.table.runner(self._starts[first], self._starts[last + 1], explain)
+    def action(self, index: int) -> Action:
+        """Make the action for one step."""
+        span = Span(index, index, self._is_native(index))
+        return make_actions([span], self.table, self.starts, self.steps.__getitem__, self._work)[0]
+
+
+def make_actions(
+    spans: Iterable[Span],
+    table: Table | None,
+    starts: Sequence[int],
+    step_at: Callable[[int], BoundStep],
+    work: Workspace,
+) -> list[Action]:
+    """Make an action for each span. ``step_at`` is asked for a native step only if that fails."""
+    explain, actions = partial(_explain_failure, work, starts, step_at), list[Action]()
+    for first, last, is_native in spans:
+        if is_native:
+            assert table
+            actions.append(table.runner(starts[first], starts[last + 1], explain))
+        else:
+            actions.append(partial(_run_with_numpy, work, step_at(first)))
+    return actions
+
+
+def _real_arrays(work: Workspace, bound: BoundStep) -> Sequence[Array | None]:
+    return [resolved(x, work.outside) for x in bound.arrays] if work.outside else bound.arrays
 
 
 def _run_with_numpy(work: Workspace, bound: BoundStep, checkpoint: Checkpoint) -> None:
     checkpoint()
     try:
-        bound.step.op.run(work, *bound.arrays)
+        bound.step.op.run(work, *_real_arrays(work, bound))
     except OperandError as error:
         raise StepError(bound.step, error) from None
 
 
-def _explain_failure(fallible: Sequence[tuple[int, BoundStep]], place: int) -> StepError:
+def _explain_failure(
+    work: Workspace, starts: Sequence[int], step_at: Callable[[int], BoundStep], place: int
+) -> StepError:
     """Find out why the kernel that is called at this place in the table has failed."""
-    step, arrays = next(bound for end, bound in fallible if place < end)
-    assert isinstance(step.op, Native)
+    bound = step_at(bisect.bisect(starts, place) - 1)
+    assert isinstance(bound.step.op, Native)
     try:
-        step.op.explain(*arrays)
+        bound.step.op.explain(*_real_arrays(work, bound))
     except OperandError as error:
-        return StepError(step, error)
-    return StepError(step, OperandError("got an index that is out of range"))
+        return StepError(bound.step, error)
+    return StepError(bound.step, OperandError("got an index that is out of range"))

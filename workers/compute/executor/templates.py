@@ -9,7 +9,9 @@ from __future__ import annotations
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_TEMPLATE_BYTES
@@ -29,6 +31,21 @@ class Template(NamedTuple):
     cycles: int
     phases: Counter[tuple[int, int]]
     scratch_bytes: int
+    is_ambiguous: bool
+    """Whether two operands were one tensor, so that nothing tells which a word points into."""
+
+    def places(self) -> Array:
+        """Return where the words are that point into tensors."""
+        return np.array([place for *_, places in self.pointers for place in places], np.int64)
+
+    def moved(self, addresses: Array) -> list[bytes]:
+        """Return the words for many steps at once. A row has the addresses of one's tensors."""
+        words, size = np.frombuffer(self.words, np.int64), 8 * len(self.words)
+        rows = words[None].repeat(len(addresses), 0)
+        for position, address, places in self.pointers:
+            rows[:, places] += addresses[:, position, None] - address
+        joined = rows.tobytes()
+        return [joined[row * size : (row + 1) * size] for row in range(len(rows))]
 
     def replay(self, table: Table, tensors: Sequence[Array | None]) -> None:
         """Add the same calls to a table, for other tensors of the same shapes."""
@@ -45,8 +62,26 @@ class Template(NamedTuple):
             table.phases[phase] += count
 
 
-def record(table: Table, op: Native, tensors: Sequence[Array | None]) -> Template | None:
-    """Record a step, and return its template unless that is too large or cannot be moved."""
+Templates: TypeAlias = dict[bool, Template]
+"""The templates that steps of one kind and shapes can reuse, by whether a table has phases."""
+
+
+def add(table: Table, op: Native, tensors: Sequence[Array | None], known: Templates) -> Template:
+    """Add a step's calls to a table: from a known template, or else by recording one."""
+    table.start_step(tensors)
+    if template := known.get(table.shares):
+        template.replay(table, tensors)
+        return template
+    template = record(table, op, tensors)
+    size = 8 * len(template.words) + sum(x.nbytes for x in template.held)
+    is_small = size <= MAX_TEMPLATE_BYTES and template.scratch_bytes <= KEPT_BYTES
+    if is_small and not template.is_ambiguous:
+        known[table.shares] = template
+    return template
+
+
+def record(table: Table, op: Native, tensors: Sequence[Array | None]) -> Template:
+    """Record a step, and return its template."""
     start, first_held, cycles = len(table.words), len(table.held), table.cycles
     phases, scratch_bytes = table.phases, table.scratch_bytes
     table.phases, table.scratch_bytes, table.pointers = Counter(), 0, []
@@ -65,13 +100,9 @@ def record(table: Table, op: Native, tensors: Sequence[Array | None]) -> Templat
     own = table.cycles - cycles, table.phases, table.scratch_bytes
     phases.update(table.phases)
     table.phases, table.scratch_bytes = phases, max(scratch_bytes, table.scratch_bytes)
-    # If two operands are one tensor, nothing tells which of them a word points into.
     overlaps = any(
         begin < spans[position][1] and spans[position][0] < end and other != position
         for position in places
         for other, (begin, end) in spans.items()
     )
-    size = 8 * len(words) + sum(x.nbytes for x in held)
-    if overlaps or size > MAX_TEMPLATE_BYTES or table.scratch_bytes > KEPT_BYTES:
-        return None
-    return Template(words, pointers, held, *own)
+    return Template(words, pointers, held, *own, overlaps)

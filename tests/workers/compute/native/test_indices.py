@@ -8,7 +8,9 @@ from tests.workers.compute.native.support.guarded import run_guarded
 from tests.workers.compute.native.support.machines import FLOAT_MACHINES, named
 from tests.workers.compute.native.support.region import SIDES
 from trilane.runtime.errors import InvalidDataError
+from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ops.arithmetic.activations import Tanh
+from trilane.workers.compute.ops.layers.attention import ExtendCache
 from trilane.workers.compute.ops.layers.recurrent import RnnLayer
 from trilane.workers.compute.ops.structure.indexing import Gather, Lookup
 
@@ -62,3 +64,12 @@ def test_a_bad_length_of_a_sequence_is_refused(machine, dtype):
     y = draw.emit(RnnLayer(activation=Tanh()), x, weights, draw.input([3], data=np.ones(3, dtype)))
     numbers = [(number, SIDES[0]) for number in (-1, 5, *_far_out(dtype))]
     _assert_refused(draw, machine, y, numbers, "needs lengths from 0 to 4, got .*{}")
+
+
+@pytest.mark.parametrize(("length", "too_many"), [(9, 6), (6, 5)])
+def test_a_bad_length_of_a_cache_is_refused(machine, dtype, length, too_many):
+    draw = new_draw(machine, dtype.__name__)
+    new, past = draw.input((3, 2, 2, 8)), draw.input((3, 2, 5, 8))
+    y = draw.emit(ExtendCache(), new, past, draw.input([3], data=np.ones(3, dtype)), ints(length))
+    numbers = [(number, SIDES[0]) for number in (-1, too_many, *_far_out(dtype))]
+    _assert_refused(draw, machine, y, numbers, "cannot put 2 positions after {}")

@@ -14,6 +14,7 @@ from trilane.workers.compute.native.vector.values import (
     FLOAT,
     INDEX,
     Value,
+    at_least,
     at_most,
     constant,
     joined,
@@ -66,6 +67,27 @@ def gather(index_type: DType) -> None:
         return index
 
     _copy_runs(checked)
+
+
+@kernel
+def extend_cache(index_type: DType) -> None:
+    """Fill some positions of one head: from the past, then from the new ones, then with zeros.
+
+    It fails if more positions are to be kept than ``most``.
+    """
+    kept, depth, width = pointer("kept", index_type)[0].to(INDEX), argument("depth"), 2 * lanes()
+    leave_if((kept < 0) | (kept > argument("most")), 1)
+    out, first = pointer("out", FLOAT), argument("first")
+    last, filled = first + argument("rows"), kept + argument("count")
+    sources = pointer("past", FLOAT), pointer("new", FLOAT) + -kept * depth, None
+    for source, lower, upper in zip(sources, (0, kept, filled), (kept, filled, last), strict=True):
+        begin = at_least(first, lower) * depth
+        end = at_least(at_most(last, upper) * depth, begin)
+        tail = begin + (end - begin & -width)
+        for start in loop(begin, tail, width):
+            out[Span(start, width)] = source[Span(start, width)] if source else 0
+        for place in loop(tail, end):
+            out[place] = source[place] if source else 0
 
 
 @kernel

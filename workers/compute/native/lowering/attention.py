@@ -1,17 +1,17 @@
-"""Builds the steps of attention and of rotary embeddings."""
+"""Builds the steps of attention, of its cache and of rotary embeddings."""
 
 from __future__ import annotations
 
 from trilane.workers.compute.native.kernels import lines
 from trilane.workers.compute.native.kernels.formula import PLAIN
-from trilane.workers.compute.native.kernels.movement import transpose
+from trilane.workers.compute.native.kernels.movement import extend_cache, transpose
 from trilane.workers.compute.native.kernels.rotation import rotate
 from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers
 from trilane.workers.compute.native.lowering.products import choose_tile, is_float, tile_product
-from trilane.workers.compute.native.steps.attention import FEW_QUERIES, Attention, Rotation
+from trilane.workers.compute.native.steps.attention import FEW_QUERIES, Attention, Caching, Rotation
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.copies import SQUARE
-from trilane.workers.compute.ops.layers.attention import FusedAttention, Rotate
+from trilane.workers.compute.ops.layers.attention import ExtendCache, FusedAttention, Rotate
 
 
 @lowers([FusedAttention], is_float, "plain")
@@ -32,6 +32,12 @@ def _attention(draft: StepDraft) -> StepSpec:
         )
         fields["in_place"] = draft.number(dot), draft.number(blend)
     return StepSpec(Attention, fields)
+
+
+@lowers([ExtendCache], is_float)
+def _caching(draft: StepDraft) -> StepSpec:
+    assert draft.inputs[2]
+    return StepSpec(Caching, {"kernel": draft.number(extend_cache(draft.inputs[2].dtype))})
 
 
 @lowers([Rotate], is_float)

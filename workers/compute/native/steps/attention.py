@@ -1,4 +1,4 @@
-"""Attention and rotary embeddings.
+"""Attention, its cache, and rotary embeddings.
 
 Scores are made and used for a few queries of one head at a time, while they are in the cache.
 """
@@ -133,6 +133,47 @@ def _blend(
     lines = {"x": values, "x_step": 0, "outer": 1, "size": keys, "inner": v.strides[2] // 4}
     cycles = keys * (width // 8 + 2)
     table.call(kernel, cycles, **lines, **result, width=width, weights=weights, out_step=0)
+
+
+@register
+class Caching(Native, kw_only=True):
+    """The step of ``ExtendCache``."""
+
+    kernel: int
+
+    checks = True
+    steering = (2,)
+
+    def schedule(
+        self,
+        table: Table,
+        epilogue: Arguments,
+        out: Array,
+        new: Array,
+        past: Array | None,
+        kept: Array,
+        length: Array,
+    ) -> None:
+        (batch, heads, positions, depth), count = out.shape, new.shape[2]
+        past = new[:, :, :0] if past is None else past
+        sizes = {"depth": depth, "count": count, "most": min(past.shape[2], positions - count)}
+        with table.shared(out.nbytes // 2) as limit:
+            for (item, head), _ in table.tiles((batch, heads), 1):
+                for first, rows in table.blocks(positions, max(limit // (4 * depth), 1)):
+                    table.call(
+                        self.kernel,
+                        2 * rows * depth,
+                        out=_at(out, item, head),
+                        new=_at(new, item, head),
+                        past=_at(past, item, head),
+                        kept=_at(kept, item),
+                        first=first,
+                        rows=rows,
+                        **sizes,
+                    )
+
+    def explain(self, out: Array, new: Array, past: Array | None, kept: Array, _: Array) -> None:
+        self.head.check(out, new, past, kept)
 
 
 @register

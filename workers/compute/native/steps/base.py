@@ -49,6 +49,8 @@ class Native(Operator, kw_only=True):
     foldable = False
     checks: ClassVar[bool] = False
     """Whether one of its kernels can fail on the data, as on an index that is out of range."""
+    steering: ClassVar[tuple[int, ...]] = ()
+    """The operands whose elements decide addresses. They never lie where a client can write."""
 
     def __post_init__(self) -> None:
         if isinstance(self.head, dict):

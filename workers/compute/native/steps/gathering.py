@@ -49,6 +49,7 @@ class Gathering(Native, kw_only=True):
     kernel: int
 
     checks = True
+    steering = (1,)
 
     def schedule(
         self, table: Table, epilogue: Arguments, out: Array, x: Array, indices: Array
@@ -64,6 +65,8 @@ class ByteMapping(Native, kw_only=True):
     """The step of ``MapBytes``."""
 
     kernel: int
+
+    steering = (0,)
 
     def schedule(
         self, table: Table, epilogue: Arguments, out: Array, x: Array, entries: Array

@@ -31,6 +31,7 @@ class Recurrence(Native, kw_only=True):
     """The kernel of a GRU's reset gate, if that comes before the candidate's product."""
 
     checks = True
+    steering = (2,)
 
     def schedule(self, table: Table, epilogue: Arguments, out: Array, *arrays: Any) -> None:
         op = self.head

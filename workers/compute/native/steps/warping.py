@@ -25,6 +25,8 @@ class Warping(Native, kw_only=True):
 
     kernel: int
 
+    steering = (1,)
+
     def schedule(self, table: Table, _: Arguments, out: Array, x: Array, points: Array) -> None:
         (batch, height, width, channels), each = x.shape, math.prod(out.shape[1:-1])
         cycles, zeros = _sample_cycles(channels), table.hold(np.zeros(channels, FLOAT))
@@ -52,6 +54,7 @@ class Aligning(Native, kw_only=True):
     kernel: int
 
     checks = True
+    steering = (1, 2)
 
     def schedule(
         self, table: Table, _: Arguments, out: Array, x: Array, regions: Array, images: Array

@@ -131,17 +131,23 @@ class ExtendCache(Operator):
         sizes = have, wanted
         return with_dim(new.shape, 2, max(sizes) if is_static(sizes) else Unknown())
 
+    def check(self, out: Array, new: Array, past: Array | None, kept: Array) -> None:
+        """Raise if an item's positions do not fit. The native step calls it to explain that."""
+        have, count = 0 if past is None else past.shape[2], new.shape[2]
+        for start in kept.tolist():
+            if not 0 <= start <= min(have, out.shape[2] - count):
+                raise OperandError(
+                    f"cannot put {count} positions after {start}, in a cache of {have} "
+                    f"that grows to {out.shape[2]}"
+                )
+
     def run(
         self, work: Workspace, out: Array, new: Array, past: Array | None, kept: Array, _: Array
     ) -> None:
+        self.check(out, new, past, kept)
         past, count = new[:, :, :0] if past is None else past, new.shape[2]
         for item, start in enumerate(kept.tolist()):
             work.checkpoint()
-            if not 0 <= start <= min(past.shape[2], out.shape[2] - count):
-                raise OperandError(
-                    f"cannot put {count} positions after {start}, in a cache of {past.shape[2]} "
-                    f"that grows to {out.shape[2]}"
-                )
             out[item, :, :start] = past[item, :, :start]
             out[item, :, start : start + count] = new[item]
             out[item, :, start + count :] = 0

@@ -1,4 +1,4 @@
-"""Attention and rotary embeddings."""
+"""Attention, its cache, and rotary embeddings."""
 
 import numpy as np
 
@@ -6,7 +6,8 @@ from tests.workers.compute.native.cases.base import case
 from tests.workers.compute.native.cases.products import some_ones
 from tests.workers.compute.native.support.drawing import EPSILON
 from tests.workers.compute.native.support.epilogues import expect_with_epilogue
-from trilane.workers.compute.ops.layers.attention import FusedAttention, Rotate
+from trilane.workers.compute.ir.emitter import ints
+from trilane.workers.compute.ops.layers.attention import ExtendCache, FusedAttention, Rotate
 
 
 def _mask(draw, scores):
@@ -42,6 +43,18 @@ def attention(draw, form):
     # The scores are exact, and a result is a weighted mean of the values.
     error = (8 + keys**0.5) * EPSILON * abs(draw.reference(v)).max()
     expect_with_epilogue(draw, draw.emit(op, q, k, v, mask), error, columns=False)
+
+
+@case("Caching", 3, {"with-past": True, "first": False})
+def caching(draw, has_past):
+    (heads,), depth = draw.dims(1, 1, 3), draw.dim(draw.width(5))
+    items, count, have = draw.number(1, 3), draw.number(1, 9), draw.number(0, 40) * has_past
+    batch, length = draw.dim(items), count + draw.number(0, have + 3)
+    new = draw.input((batch, heads, draw.dim(count), depth))
+    past = draw.input((batch, heads, draw.dim(have), depth)) if has_past else None
+    most = min(have, max(have, length) - count)
+    kept = np.array([draw.number(0, most) for _ in range(items)], draw.choice([np.int32, np.int64]))
+    draw.expect(draw.emit(ExtendCache(), new, past, draw.input([batch], data=kept), ints(length)))
 
 
 @case("Rotation", 3, {"halves": False, "interleaved": True})
