@@ -14,7 +14,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from trilane.clients.memory.placement import Layout
 from trilane.clients.models.queries import (
     ModelLease,
     naming_errors,
@@ -22,6 +21,7 @@ from trilane.clients.models.queries import (
     parse_name,
     read_answer,
 )
+from trilane.clients.models.view import ModelView
 from trilane.clients.tensor_info import Infos, parse_infos
 from trilane.clients.transport import abandonment
 from trilane.clients.transport.connection import Connection, Reply
@@ -40,42 +40,24 @@ from trilane.runtime.protocol.client import (
     NotLoaded,
     Use,
 )
-from trilane.runtime.strings import as_sent
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import (
-    Array,
-    TensorSpec,
-    selectors,
     signature_from_wire,
-    static_size,
 )
 
 Warm = Iterable[Priority | str] | Priority | str | None
 _Lookup = tuple[model_files.Original, ModelLease]
 
 _SCALINGS = "TensorInfo's mean and std, and a quant that has a fraction or is for each channel"
-_MAX_GUESS_BYTES = 64 * 2**20
 _MORE_CORES_THAN_ANY_MACHINE = 2**31
 
 
-class Registration:
+class Registration(ModelView):
     """What a ``Model`` is underneath: its signature, its defaults, and its lease in the daemon.
 
     Making one only checks the options. ``upload`` or ``use`` must follow. It keeps the message that
     loaded the model, to send it again on a new connection.
     """
-
-    name: str
-    device: str
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    sent_inputs: tuple[TensorSpec, ...]
-    """The inputs as they lie in shared memory."""
-    output_names: tuple[str, ...]
-    output_aliases: dict[str, int] | None
-    notes: Notes
-    static_sizes: list[int]
-    """The outputs' sizes in bytes. It is empty if any of them depends on the request."""
 
     def __init__(
         self,
@@ -86,8 +68,6 @@ class Registration:
         constraints: Overrides,
     ) -> None:
         self.endpoint = endpoint
-        self.last_layout: Layout | None = None
-        """The last request's layout, which the next one uses if its shapes are the same."""
         self._lock = threading.RLock()
         self._lookup: _Lookup | None = None
         self._lease: ModelLease | None = None
@@ -164,31 +144,10 @@ class Registration:
             return self._lease
 
     def retry_if_refused(self) -> None:
-        """Drop a lease whose load failed, since a restarted daemon may succeed the next time."""
         with self._lock:
             reply = self._lease.reply if self._lease else None
             if reply and reply.done() and isinstance(reply.result()[0], NotLoaded):
                 self._lease = None
-
-    def guess_sizes(self, input_bytes: int) -> list[int]:
-        """Guess the outputs' sizes in bytes. A dynamic one is taken to grow with the inputs."""
-        last_input_bytes, last_sizes = self._last_sizes
-        if input_bytes == last_input_bytes and max(last_sizes, default=0) <= _MAX_GUESS_BYTES:
-            return last_sizes
-        statics = self._sizes or [None] * len(last_sizes)
-        return [
-            min(-(-last * input_bytes // last_input_bytes), _MAX_GUESS_BYTES)
-            if static is None
-            else static
-            for static, last in zip(statics, last_sizes, strict=True)
-        ]
-
-    def remember_sizes(self, input_bytes: int, outputs: Iterable[Array]) -> None:
-        """Note the sizes for the next request. Strings vary in length, so they get more room."""
-        sizes = [2 << x.nbytes.bit_length() if x.dtype.names else x.nbytes for x in outputs]
-        self._last_sizes = input_bytes, sizes
-        if (layout := self.last_layout) and layout.output_sizes != sizes:
-            self.last_layout = None
 
     def trim(self) -> None:
         self.check_open()
@@ -264,18 +223,13 @@ class Registration:
             raise loaded.failure.to_error()
         assert isinstance(loaded, Loaded)
         self.device = loaded.device
-        self.inputs, self.outputs = signature_from_wire(loaded.inputs, loaded.outputs)
-        self.sent_inputs = tuple(map(as_sent, self.inputs))
-        self.output_names = tuple(spec.name for spec in self.outputs)
-        self.output_aliases = selectors(self.outputs) or None
+        self.set_tensors(*signature_from_wire(loaded.inputs, loaded.outputs))
+        self.is_bare = not loaded.outputs
         self.notes = read_answer((loaded, notes), Notes) if loaded.has_notes else Notes()
         assert self._lease is not None
         self._lease.drop_file()
         self._is_adopted = True
         self._knows_notes = NOTES in self._lease.connection.wait_for_welcome().capabilities
-        self._sizes = [static_size(spec) for spec in self.outputs]
-        self.static_sizes = [] if None in self._sizes else [size or 0 for size in self._sizes]
-        self._last_sizes = 1, [size or 0 for size in self._sizes]
 
 
 _registrations: weakref.WeakSet[Registration] = weakref.WeakSet()
