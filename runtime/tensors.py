@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from trilane.runtime.errors import InvalidDataError
-from trilane.runtime.protocol.client import Spec
+from trilane.runtime.protocol.client import Spec, Variable, Variables
 
 Array: TypeAlias = NDArray[Any]
 
@@ -177,3 +177,30 @@ def check_shape(model: str, spec: TensorSpec, shape: tuple[int, ...], remedy: st
     raise InvalidDataError(
         f"input {spec.name!r} of {model!r} needs shape {spec.shape}, got {shape}.{remedy}"
     )
+
+
+def zeros_of(spec: TensorSpec) -> Array:
+    """Return real zeros, as a view of one element. A dynamic axis has the size 1."""
+    zero = np.array(spec.quant.zero_point if spec.quant else 0).astype(spec.dtype)
+    return np.broadcast_to(zero, [1 if size is None else size for size in spec.shape or ()])
+
+
+def to_variable(spec: TensorSpec, initial: Array) -> Variable:
+    first = initial.flat[:1].tobytes()
+    data = initial.tobytes() if any(initial.strides) else first
+    is_uniform = data == first * (len(data) // initial.itemsize)
+    return Variable(to_wire(spec), initial.shape, first if is_uniform else data)
+
+
+def initial_value(variable: Variable) -> Array:
+    """Return a read-only array. It is a view of one element if all are the same."""
+    elements = np.frombuffer(variable.initial, DTYPES[variable.spec.dtype])
+    if len(elements) == 1:
+        return np.broadcast_to(elements[0], variable.shape)
+    return elements.reshape(variable.shape)
+
+
+def without_hidden(signature: Signature, variables: Variables | None) -> Signature:
+    """Return a program's signature as callers see it."""
+    count = len(variables.hidden) if variables else 0
+    return Signature(*(specs[: len(specs) - count] for specs in signature))

@@ -147,6 +147,28 @@ class ExternalFile(Record):
     size: Count
 
 
+class Variable(Record):
+    """State that a model does not declare. ``initial`` has its elements, or one for them all."""
+
+    spec: Spec
+    shape: Shape
+    initial: bytes
+
+
+class Variables(Record):
+    """The state that a model's file defines, and that every session on it carries.
+
+    A step has the ``hidden`` ones as further inputs and outputs, after the declared ones. ``pairs``
+    are declared tensors that start as zeros, and ``constants`` names those that no run assigns.
+    With an ``obstacle``, the model's device cannot carry them, for that reason.
+    """
+
+    hidden: tuple[Variable, ...] = ()
+    pairs: StatePairs = ()
+    constants: tuple[str, ...] = ()
+    obstacle: str | None = None
+
+
 class Notes(Record):
     """What a model's file says of itself. ``defaults`` names the inputs that it gives a value.
 
@@ -156,6 +178,7 @@ class Notes(Record):
     metadata: dict[str, str] = {}
     defaults: tuple[str, ...] = ()
     broadcasts: dict[str, list[str]] = {}
+    variables: Variables | None = None
 
 
 class Scaling(Record):

@@ -20,6 +20,7 @@ from typing import BinaryIO, ClassVar, TypeAlias
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
+from trilane.runtime.protocol.client import Variables
 from trilane.runtime.reports import Performance, Timing
 from trilane.runtime.tensors import Array, Signature, TensorSpec
 from trilane.workers.backends.source import ModelSource
@@ -55,6 +56,9 @@ class Executable(ABC):
 
     Clients share it, so a run must leave nothing behind that a later run's outputs depend on.
     """
+
+    hidden_specs: tuple[TensorSpec, ...] = ()
+    """The variables that ``step`` takes and gives after the signature's own tensors."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
@@ -159,3 +163,7 @@ class Backend(ABC):
 
         The image is aligned to 64 bytes. Use it in place, since all workers share its memory.
         """
+
+    def describe_variables(self, image: memoryview) -> Variables | None:
+        """Describe the state that a compiled model's file defines, if it defines any."""
+        return None

@@ -20,15 +20,22 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
     TrilaneError,
 )
+from trilane.runtime.protocol.client import Variables
 from trilane.runtime.reports import Timing
 from trilane.runtime.system import pages
-from trilane.runtime.tensors import Array, Signature
+from trilane.runtime.tensors import Array, Signature, without_hidden
 from trilane.workers.backends.base import Backend, Checkpoint, Executable
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
 from trilane.workers.compute.executor.profiler import time_steps
 from trilane.workers.compute.executor.runner import Runner
 from trilane.workers.compute.formats import compiled_file
-from trilane.workers.compute.formats.image import read_image, write_image
+from trilane.workers.compute.formats.image import (
+    MAGIC,
+    NATIVE_MAGIC,
+    read_image,
+    read_table,
+    write_image,
+)
 from trilane.workers.compute.native.target import host
 from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 
@@ -78,10 +85,16 @@ class CoreBackend(Backend):
             program = _selection(source).compile(target)
             del _selections[source]
             write_image(program, image, consume=True)
-            return program.signature
+            return program.declared
 
     def open(self, image: memoryview, threads: int) -> Executable:
-        return CoreExecutable(read_image(image), threads)
+        program = read_image(image)
+        executable = CoreExecutable(program, threads)
+        executable.hidden_specs = program.signature.inputs[len(program.declared.inputs) :]
+        return executable
+
+    def describe_variables(self, image: memoryview) -> Variables | None:
+        return read_table(image, MAGIC, NATIVE_MAGIC)[1].variables
 
 
 def preload_compiler() -> None:
@@ -102,7 +115,7 @@ def write_portable(source: ModelSource, image: BinaryIO) -> Signature:
 
     program = lower(_optimised(source))
     write_image(program, image)
-    return program.signature
+    return program.declared
 
 
 def is_mostly_native(source: ModelSource) -> bool:
@@ -111,6 +124,14 @@ def is_mostly_native(source: ModelSource) -> bool:
 
     with contextlib.suppress(NotSupportedError, InvalidModelError), _judging(source):
         return host().target is not None and native_share(_selection(source)) >= _NEARLY_ALL
+    return False
+
+
+def carries_variables(source: ModelSource) -> bool:
+    """Whether the compute core can run a model, and has hidden variables to carry in a session."""
+    with contextlib.suppress(NotSupportedError, InvalidModelError), _judging(source):
+        variables = _selection(source).graph.variables
+        return bool(variables and variables.hidden)
     return False
 
 
@@ -186,7 +207,8 @@ def common_signature(source: ModelSource) -> Signature | None:
     from trilane.workers.compute.ir.lower import signature_of
 
     with contextlib.suppress(TrilaneError), _judging(source):
-        return signature_of(passes.refine_shapes(_read(source)))
+        graph = passes.refine_shapes(_read(source))
+        return without_hidden(signature_of(graph), graph.variables)
     return None
 
 

@@ -17,10 +17,21 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, NotSupportedError, ResourceExhaustedError
+from trilane.runtime.protocol.client import Variables
 from trilane.runtime.reports import Performance
 from trilane.runtime.system import pages, shm
-from trilane.runtime.tensors import EDGE_DTYPES, Array, Quant, Signature, TensorSpec
-from trilane.workers.backends.base import Backend, Checkpoint, Executable
+from trilane.runtime.tensors import (
+    DTYPES,
+    EDGE_DTYPES,
+    Array,
+    Quant,
+    Signature,
+    TensorSpec,
+    from_wire,
+    to_variable,
+    zeros_of,
+)
+from trilane.workers.backends.base import Backend, Checkpoint, Executable, Places
 from trilane.workers.backends.core import common_signature
 from trilane.workers.backends.signatures import agreed_signature
 from trilane.workers.backends.source import ModelSource
@@ -31,6 +42,10 @@ if TYPE_CHECKING:
     from trilane.workers.compute.importers.from_tflite.ports import Port
 
 _LENGTH_BYTES = 4
+_WITHHELD = (
+    'LiteRT gives no access to them. Load it with device="core", which either carries them or '
+    "says what it lacks for this model."
+)
 
 
 class _Usage(msgspec.Struct):
@@ -41,6 +56,9 @@ class _Usage(msgspec.Struct):
     shapes: list[tuple[int, ...]] | None
     """The inputs' shapes, unless one is dynamic. What the file stores in its place may not work."""
     has_variable_tensors: bool
+    hidden: list[int]
+    """The variable tensors that only a step of a session takes and gives."""
+    variables: Variables | None
     keeps_state: bool
     """Whether a run leaves state behind that only a new interpreter is rid of."""
     memories: dict[int, int]
@@ -80,20 +98,42 @@ class LiteRtBackend(Backend):
     def open(self, image: memoryview, threads: int) -> Executable:
         return _Interpreter(image, threads)
 
+    def describe_variables(self, image: memoryview) -> Variables | None:
+        return _split(image)[1].variables
+
+
+def withholds_state(source: ModelSource) -> bool:
+    """Whether a model keeps state that LiteRT's interface gives no way to read and to set."""
+    from trilane.workers.compute.importers.from_tflite.parser import parse
+
+    return "ASSIGN_VARIABLE" in _repeated_operators(parse(source.data, source.max_nesting))
+
+
+def _repeated_operators(file: File) -> set[str]:
+    """Name the operators that are not only in the subgraph of a ``CALL_ONCE``."""
+    operators = [operator for graph in file.subgraphs.values() for operator in graph.operators]
+    repeated = {0, *(i for x in operators if x.name != "CALL_ONCE" for i in x.callees())}
+    return {x.name for index in repeated for x in file.subgraphs[index].operators}
+
+
+def _split(image: memoryview) -> tuple[memoryview, _Usage]:
+    end = -_LENGTH_BYTES - int.from_bytes(image[-_LENGTH_BYTES:])
+    return image[:end], msgspec.msgpack.decode(image[end:-_LENGTH_BYTES], type=_Usage)
+
 
 def _usage(file: File, inputs: list[Port], outputs: list[Port]) -> _Usage:
-    main, graphs = file.main, file.subgraphs.values()
-    operators = [operator for graph in graphs for operator in graph.operators]
-    repeated = {0, *(i for x in operators if x.name != "CALL_ONCE" for i in x.callees())}
-    names = {x.name for index in repeated for x in file.subgraphs[index].operators}
-    with_variables = {graph.index for graph in graphs if any(x.is_variable for x in graph.tensors)}
+    main, hidden = file.main, _hidden_ports(file, inputs, outputs)
+    inner = [graph for graph in file.subgraphs.values() if graph.index]
     is_dynamic = any(-1 in main.tensors[index].signature for index in main.inputs)
     return _Usage(
         inputs=[port.tensor for port in inputs],
         outputs=[port.tensor for port in outputs],
         shapes=None if is_dynamic else [tuple(main.tensors[x.tensor].shape) for x in inputs],
-        has_variable_tensors=0 in with_variables,
-        keeps_state=bool(names & {"ASSIGN_VARIABLE", "HASHTABLE_IMPORT"} or with_variables - {0}),
+        has_variable_tensors=any(x.is_variable for x in main.tensors),
+        hidden=[port.tensor for port in hidden],
+        variables=_variables(file, hidden),
+        keeps_state=bool(_repeated_operators(file) & {"ASSIGN_VARIABLE", "HASHTABLE_IMPORT"})
+        or any(x.is_variable for graph in inner for x in graph.tensors),
         memories={
             x.inputs[4]: shape[-1]
             for x in main.operators
@@ -102,6 +142,31 @@ def _usage(file: File, inputs: list[Port], outputs: list[Port]) -> _Usage:
             and (shape := main.tensors[x.inputs[2]].shape)
         },
     )
+
+
+def _hidden_ports(file: File, inputs: list[Port], outputs: list[Port]) -> list[Port]:
+    """Find the variable tensors that a run reads before anything has given them a value."""
+    from trilane.workers.compute.importers.from_tflite.ports import Names, Port
+
+    main, hidden, seen = file.main, [], {-1, *(port.tensor for port in inputs)}
+    for operator in main.operators:
+        first = (index for index in dict.fromkeys(operator.inputs) if index not in seen)
+        hidden += [index for index in first if main.tensors[index].is_variable]
+        seen.update(operator.inputs, operator.outputs)
+    names = Names(name for port in inputs + outputs for name in (port.name, *port.aliases))
+    return [Port(index, names.add(main.tensor_name(index)), []) for index in hidden]
+
+
+def _variables(file: File, hidden: list[Port]) -> Variables | None:
+    from trilane.workers.compute.importers.from_tflite.ports import state_pairs
+
+    tensors = [file.main.tensors[port.tensor] for port in hidden]
+    if "ASSIGN_VARIABLE" in _repeated_operators(file) or any(x.type not in DTYPES for x in tensors):
+        return Variables(obstacle=_WITHHELD)
+    if not any(x.is_variable or x.type == "resource" for x in file.main.tensors):
+        return None
+    specs = (_spec(port, x, x.shape) for port, x in zip(hidden, tensors, strict=True))
+    return Variables(tuple(to_variable(x, zeros_of(x)) for x in specs), state_pairs(file))
 
 
 def _allocated_shapes(source: ModelSource, usage: _Usage) -> dict[int, list[int]]:
@@ -173,11 +238,12 @@ class _Interpreter(Executable):
     """A model on LiteRT. It has no checkpoints, so only killing the worker ends a run early."""
 
     def __init__(self, image: memoryview, threads: int) -> None:
-        end = -_LENGTH_BYTES - int.from_bytes(image[-_LENGTH_BYTES:])
-        self._usage = msgspec.msgpack.decode(image[end:-_LENGTH_BYTES], type=_Usage)
+        file, self._usage = _split(image)
+        if variables := self._usage.variables:
+            self.hidden_specs = tuple(from_wire(variable.spec) for variable in variables.hidden)
         self._threads, self._errno = threads, pages.c_errno()
         mapping = image.obj  # LiteRT copies nothing only if it maps the file itself.
-        self._model = mapping.file if isinstance(mapping, shm.FrozenMapping) else bytes(image[:end])
+        self._model = mapping.file if isinstance(mapping, shm.FrozenMapping) else bytes(file)
         self._start()
 
     def _start(self) -> None:
@@ -190,6 +256,16 @@ class _Interpreter(Executable):
         self._interpreter = interpreter
 
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
+        return self._invoke(inputs, ())
+
+    def step(
+        self, inputs: Sequence[Array], places: Places, checkpoint: Checkpoint
+    ) -> Sequence[Array]:
+        count = len(self._usage.inputs)
+        outputs = self._invoke(inputs[:count], inputs[count:])
+        return [*outputs, *map(self._interpreter.get_tensor, self._usage.hidden)]
+
+    def _invoke(self, inputs: Sequence[Array], hidden: Sequence[Array]) -> list[Array]:
         usage = self._usage
         if self._interpreter is None or self._is_spent:
             self._start()
@@ -200,7 +276,7 @@ class _Interpreter(Executable):
                 self._resize(inputs)
             if usage.has_variable_tensors:
                 self._interpreter.reset_all_variables()  # Each sequence's state starts from zeros.
-            for index, array in zip(usage.inputs, inputs):  # noqa: B905
+            for index, array in zip(usage.inputs + usage.hidden, [*inputs, *hidden]):  # noqa: B905
                 given = np.roll(array, 1) if index in usage.memories else array
                 self._interpreter.set_tensor(index, given if given.ndim else _as_scalar(given))
             self._interpreter.invoke()

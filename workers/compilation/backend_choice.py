@@ -19,8 +19,14 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.reports import Device, Performance, Verdict
 from trilane.runtime.system import shm
+from trilane.workers.backends import litert
 from trilane.workers.backends.base import Backend
-from trilane.workers.backends.core import CoreBackend, is_mostly_native, objection
+from trilane.workers.backends.core import (
+    CoreBackend,
+    carries_variables,
+    is_mostly_native,
+    objection,
+)
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.backends.versions import TooOldError, check_version
@@ -52,8 +58,8 @@ def on_best_backend(
 ) -> _T:
     """Call ``attempt`` with each suitable backend and its version, until one does not refuse.
 
-    ``suits_core`` says whether the compute core would run the model mostly as native code. It is
-    called only if there is a choice. If every backend refuses, the error gives all their reasons.
+    ``suits_core`` gives the answer of ``belongs_on_core``, and is called only if there is a choice.
+    If every backend refuses, the error gives all their reasons.
     """
     refusals: list[TrilaneError] = []
     for backend in _candidates(registry, device, source, suits_core):
@@ -78,6 +84,13 @@ def on_best_backend(
     if isinstance(malformed := objection(source), InvalidModelError):
         refusals.append(malformed)  # It tends to say best what is wrong, whichever device refused.
     raise _together(refusals[::-1])
+
+
+def belongs_on_core(source: ModelSource) -> bool:
+    """Whether the compute core runs a model mostly as native code, or alone carries its state."""
+    return is_mostly_native(source) or (
+        source.format == "tflite" and carries_variables(source) and litert.withholds_state(source)
+    )
 
 
 def _together(refusals: list[TrilaneError]) -> TrilaneError:
@@ -149,7 +162,7 @@ def support_by_node(registry: Registry, device: str, source: ModelSource) -> lis
         registry.find(device)
     nodes, reasons = source.nodes(), {}
     try:
-        on_best_backend(registry, device, source, attempt, partial(is_mostly_native, source))
+        on_best_backend(registry, device, source, attempt, partial(belongs_on_core, source))
     except NotSupportedError as error:
         reasons = error.reasons if isinstance(error, UnsupportedNodesError) else {}
         if reasons.keys().isdisjoint(node.name for node in nodes):

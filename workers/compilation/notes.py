@@ -12,7 +12,7 @@ import msgspec
 
 from trilane.runtime import npubin
 from trilane.runtime.errors import InvalidModelError
-from trilane.runtime.protocol.client import Notes
+from trilane.runtime.protocol.client import Notes, Variables
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.formats import compiled_file
 
@@ -30,9 +30,10 @@ def read_notes(data: memoryview) -> Notes:
         return Notes()
 
 
-def encoded_notes(data: memoryview) -> bytes:
-    """Return a file's notes in msgpack, or no bytes if they are empty."""
+def encoded_notes(data: memoryview, variables: Variables | None = None) -> bytes:
+    """Return a file's notes with its device's variables in msgpack, or no bytes for none."""
     notes = read_notes(data)
+    notes.variables = variables
     return b"" if notes == Notes() else msgspec.msgpack.encode(notes)
 
 

@@ -133,15 +133,15 @@ class Compiler:
         )
 
     def _suits_core(self, source: ModelSource, content: bytes, load: Load) -> bool:
-        """Whether the compute core would run the model mostly as native code.
+        """Whether the model belongs on the compute core.
 
         The answer is cached as an image of one byte, so that a cached model is never parsed.
         """
-        key = cache_keys.key_of(content, "is mostly native", self._registry.find("core").version())
+        key = cache_keys.key_of(content, "belongs on core", self._registry.find("core").version())
         if found := self._cache.find(key):
             return bool(shm.map_frozen(found.file)[0])
         _refuse_if_lookup(load)
-        answer = core.is_mostly_native(source)
+        answer = backend_choice.belongs_on_core(source)
         file = shm.frozen_copy("answer", bytes([answer]))
         self._cache.store(key, Image(file, 1, Signature((), ())))
         return answer
@@ -216,7 +216,9 @@ def _compile(backend: Backend, source: ModelSource) -> Image:
     with shm.frozen_file("image") as (fd, file):
         signature = backend.compile(source, file)
     _check_types(signature)
-    return Image(fd, shm.sealed_size(fd), signature, encoded_notes(source.data))
+    size = shm.sealed_size(fd)
+    variables = backend.describe_variables(shm.map_frozen(fd)[:size])
+    return Image(fd, size, signature, encoded_notes(source.data, variables))
 
 
 def _check_types(signature: Signature) -> None:

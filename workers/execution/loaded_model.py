@@ -37,6 +37,7 @@ class LoadedModel:
         inputs, outputs = self._own = signature_from_wire(compiled.inputs, compiled.outputs)
         callers = Signature(tuple(as_checked(x, compiled.device) for x in inputs), outputs)
         self.signature = Signature(*(tuple(map(as_sent, specs)) for specs in callers))
+        self.step_signature = Signature(*(x + self.executable.hidden_specs for x in self.signature))
         self._compiled = compiled
         self._preparations: list[_Step] = []
         self._completions: list[_Step] = []
@@ -57,9 +58,13 @@ class LoadedModel:
     def step(
         self, places: Places, inputs: Sequence[Array], checkpoint: Checkpoint
     ) -> Sequence[Array]:
-        """Do as ``run``, for a step of a session."""
-        outputs = self.executable.step(_through(self._preparations, inputs), places, checkpoint)
-        return _through(self._completions, outputs)
+        """Do as ``run``, for a step of a session. Hidden variables are never converted."""
+        if not self._preparations:
+            return self.executable.step(inputs, places, checkpoint)
+        taken, given = map(len, self.signature)
+        inputs = [*_through(self._preparations, inputs[:taken]), *inputs[taken:]]
+        outputs = self.executable.step(inputs, places, checkpoint)
+        return [*_through(self._completions, outputs[:given]), *outputs[given:]]
 
     def generate(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Results:
         """Do as ``run``, for each result of a generator."""

@@ -201,7 +201,8 @@ class Worker:
         if len(self._bindings) >= _MAX_BINDINGS:
             self._bindings.clear()
         kind = StepBinding if run.state else IoBinding
-        binding = kind(run, model.signature, self._segments, self._max_spill_bytes)
+        signature = model.step_signature if run.state else model.signature
+        binding = kind(run, signature, self._segments, self._max_spill_bytes)
         self._bindings[key] = binding
         return binding
 

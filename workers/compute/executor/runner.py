@@ -11,7 +11,7 @@ from weakref import WeakSet
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError, TrilaneError
-from trilane.runtime.tensors import Array
+from trilane.runtime.tensors import Array, initial_value
 from trilane.workers.compute.executor.loops import StageRunner, nest
 from trilane.workers.compute.executor.memo import Memo
 from trilane.workers.compute.executor.outcomes import Outcomes
@@ -161,6 +161,8 @@ class Runner:
 
     def __init__(self, program: Program, threads: int = 1) -> None:
         self._inputs, self._ties = program.signature.inputs, program.ties
+        hidden = program.variables.hidden if program.variables else ()
+        self._initial = list(map(initial_value, hidden))
         self.constants = set(program.constants)
         self._memo = Memo(program)
         library = program.code and Library(program.code)
@@ -178,6 +180,10 @@ class Runner:
         checkpoint: Checkpoint,
         stage_runner: StageRunner | None = None,
     ) -> Sequence[Array]:
+        """Compute the outputs. Hidden variables that are left out take their initial values."""
+        if self._initial and len(inputs) < len(self._inputs):
+            outputs = self.run([*inputs, *self._initial], checkpoint, stage_runner)
+            return outputs[: -len(self._initial)]
         if self._ties:
             self._check_ties(inputs)
         WORKSPACE.checkpoint = checkpoint

@@ -33,7 +33,7 @@ _RAW = 6
 def front(image: memoryview, name: str, notes: bytes = b"") -> bytes:
     """Return the bytes that go before an image and its notes to make them an npubin file."""
     program, table_bytes = images.read_image(image), images.table_bytes(image)
-    inputs, outputs = (specs[: npubin.MAX_TENSORS] for specs in program.signature)
+    inputs, outputs = (specs[: npubin.MAX_TENSORS] for specs in program.declared)
     sizes = [*map(static_size, (*inputs, *outputs)), len(image) + len(notes) - table_bytes]
     fields = {
         "name": name,

@@ -25,7 +25,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
-from trilane.runtime.protocol.client import Spec
+from trilane.runtime.protocol.client import Spec, Variables
 from trilane.runtime.system import pages
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import DTYPES, Array, signature_from_wire, to_wire
@@ -45,7 +45,7 @@ _DAMAGE = ValueError, TypeError, LookupError, msgspec.DecodeError, OperandError,
 _Natural: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class ImageTable(msgspec.Struct, forbid_unknown_fields=True):
+class ImageTable(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """All that an image says about its program, apart from the weights and the code."""
 
     signature: tuple[list[Spec], list[Spec]]
@@ -55,9 +55,10 @@ class ImageTable(msgspec.Struct, forbid_unknown_fields=True):
     steps: list[tuple[dict[str, Any], tuple[_Natural | None, ...], tuple[str, ...]]]
     """Each step's operator, input slots and source nodes."""
     outputs: list[_Natural]
+    variables: Variables | None = None
 
 
-class _NativeImageTable(ImageTable):
+class _NativeImageTable(ImageTable, kw_only=True):
     """The table of a native image, which also has its code's size and its kernels' entries."""
 
     code_bytes: int
@@ -87,6 +88,7 @@ def write_image(program: Program, file: BinaryIO, *, consume: bool = False) -> N
         constants=constants,
         steps=[(msgspec.to_builtins(op), slots, names) for op, slots, _, names in program.steps],
         outputs=list(program.outputs),
+        variables=program.variables,
     )
     text = bytes(code.text) + bytes(-len(code.text) % mmap.PAGESIZE) if code else b""
     if code:
@@ -183,4 +185,4 @@ def read_image(image: memoryview) -> Program:
                 raise ValueError("its code is cut short")
             code = Code(image[-table.code_bytes :], table.entries)
     ties = [Tie(*tie) for tie in table.ties]
-    return Program(signature, ties, constants, steps, table.outputs, dtypes, code)
+    return Program(signature, ties, constants, steps, table.outputs, dtypes, code, table.variables)

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trilane.runtime.tensors import Signature, TensorSpec, signature_from_wire
+from trilane.runtime.protocol.client import Variables
+from trilane.runtime.tensors import (
+    Signature,
+    TensorSpec,
+    fits,
+    from_wire,
+    initial_value,
+    signature_from_wire,
+    without_hidden,
+)
 from trilane.workers.compute import passes
 from trilane.workers.compute.formats import image as images
 from trilane.workers.compute.formats import version1
@@ -42,7 +51,9 @@ def import_image(image: memoryview) -> IrGraph:
         suited = map(_suits, outputs, (value for _, value in results))
         if len(named) < len(given) or not all(suited):
             raise ValueError("its signature does not suit its steps")
-        graph = IrGraph(named, results)
+        if table.variables:
+            _check_variables(table.variables, inputs, outputs)
+        graph = IrGraph(named, results, variables=table.variables)
         check_loops(graph.nodes(), [value for _, value in results])
     graph = passes.optimise(graph) if version == 1 else graph
     return replace(graph, signature=Signature(inputs, outputs))
@@ -66,6 +77,21 @@ def _inputs(specs: Sequence[TensorSpec], ties: Sequence[tuple[int, Sequence[int]
         Value(spec.dtype, None if shape is None else tuple(shape))
         for spec, shape in zip(specs, shapes, strict=True)
     ]
+
+
+def _check_variables(
+    variables: Variables, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]
+) -> None:
+    specs = tuple(from_wire(variable.spec) for variable in variables.hidden)
+    own, given = without_hidden(Signature(inputs, outputs), variables)
+    if not specs == inputs[len(own) :] == outputs[len(given) :]:
+        raise ValueError("its variables are not its last inputs and outputs")
+    for spec, variable in zip(specs, variables.hidden, strict=True):
+        check_limits(variable.shape)
+        if not fits(spec.shape, initial_value(variable).shape):
+            raise ValueError(f"the initial value of {spec.name!r} has the wrong shape")
+    if any(given[output].dtype != own[index].dtype for output, index in variables.pairs):
+        raise ValueError("it pairs tensors of different types")
 
 
 def _suits(spec: TensorSpec, value: Value) -> bool:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from trilane.runtime.protocol.client import Variables
 from trilane.runtime.tensors import Array, Quant, Signature
 from trilane.workers.compute.limits import MAX_RANK
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast
@@ -101,6 +102,8 @@ class IrGraph:
     input_aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     output_aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The further names of inputs and of outputs, by their own names."""
+    variables: Variables | None = None
+    """The hidden ones are the last of the inputs, and the last of the outputs."""
 
     def nodes(self) -> list[Node]:
         """List the nodes that the outputs depend on, in the order in which they were made."""

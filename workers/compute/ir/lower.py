@@ -33,20 +33,23 @@ def lower(graph: IrGraph, nodes: Sequence[Node] | None = None) -> Program:
         operands = tuple(slots[value] if value else None for value in node.inputs)
         steps.append(Step(node.op, operands, tuple(results), node.sources))
     return Program(
-        signature=graph.signature or signature_of(graph),
+        signature=signature_of(graph),
         ties=_ties(graph),
         constants=constants,
         steps=steps,
         outputs=[slots[value] for value in outputs],
         dtypes=[value.dtype for value in slots],
+        variables=graph.variables,
     )
 
 
 def signature_of(graph: IrGraph) -> Signature:
-    """Describe a graph's inputs and outputs.
+    """Describe a graph's inputs and outputs, unless its signature is fixed already.
 
     Output shapes are inferred, since those that a file declares are often stale.
     """
+    if graph.signature:
+        return graph.signature
     layouts = trace_layouts(graph.nodes())
 
     def specs(

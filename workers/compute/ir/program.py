@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trilane.runtime.tensors import Array, Signature
+from trilane.runtime.protocol.client import Variables
+from trilane.runtime.tensors import Array, Signature, without_hidden
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.workspace import DType
 
@@ -65,6 +66,13 @@ class Program:
     """The element type of each slot."""
     code: Code | None = None
     """The machine code of its native steps, if it has any."""
+    variables: Variables | None = None
+    """The hidden ones are the last of the signature's inputs, and the last of its outputs."""
+
+    @property
+    def declared(self) -> Signature:
+        """The signature that callers see."""
+        return without_hidden(self.signature, self.variables)
 
 
 def describe(op: Operator, sources: Sequence[str]) -> str:

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import msgspec
 import numpy as np
 
 from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.tensors import TensorSpec
 from trilane.workers.compute.builder.graph import InternalGraph
 from trilane.workers.compute.builder.lowering import Activation, Lowering, QuantOption
 from trilane.workers.compute.builder.tensor import Operand, Tensor
 from trilane.workers.compute.importers.from_tflite.file import FileOperator, FileTensor, Subgraph
 from trilane.workers.compute.importers.from_tflite.options import read_custom_options
+from trilane.workers.compute.importers.from_tflite.scope import Handle, Scope
 from trilane.workers.compute.importers.from_tflite.weights import dtype_of, is_quantised
 from trilane.workers.compute.ir.emitter import rank_of
 from trilane.workers.compute.ir.graph import Value, constant
@@ -42,14 +44,6 @@ class Complex:
 
 
 @dataclass(frozen=True)
-class Handle:
-    """What a tensor of the type resource holds: the name of a variable."""
-
-    name: str
-    container: str
-
-
-@dataclass(frozen=True)
 class Blockwise:
     """A matrix of integers, with a float32 scale for each of the equal blocks of each row."""
 
@@ -68,16 +62,6 @@ class RefusedWithinError(Exception):
     """A node cannot be translated, because of a refusal that has been noted already."""
 
 
-@dataclass
-class Variables:
-    """A model's resource variables. A value of ``None`` marks one whose assignment was refused."""
-
-    current: dict[Handle, Tensor | None] = field(default_factory=dict)
-    """Each one's value at the operator being translated, and so in the end its final value."""
-    initial: dict[int, dict[Handle, Tensor | None]] = field(default_factory=dict)
-    """The values that each subgraph of a ``CALL_ONCE`` gave them, by that subgraph's index."""
-
-
 @dataclass(frozen=True)
 class Context:
     """Where in the model's control flow a subgraph runs."""
@@ -91,15 +75,15 @@ class Context:
 class SourceNode:
     """One TFLite operator with its inputs. ``node[i]`` is a real tensor that must be there.
 
-    An input that is a variable tensor is ``None`` until something gives it a value. A translator
-    gives it one by replacing that entry of ``inputs``.
+    A translator assigns to an input that is a variable tensor by replacing that entry of
+    ``inputs``. The state of an LSTM or an RNN is ``None`` until its shape is known.
     """
 
     graph: InternalGraph
     subgraph: Subgraph
     operator: FileOperator
     inputs: list[Item | None]
-    variables: Variables
+    variables: Scope
     context: Context
     call: Callable[[int, Sequence[Item], Context], list[Item]]
     """Translates the subgraph of this index on these inputs, and returns its outputs."""
@@ -292,6 +276,10 @@ def quant_of(tensor: FileTensor) -> QuantOption:
     if len(tensor.scales) > 1:
         raise NotSupportedError("an activation that is quantised by channel")
     return tensor.scales[0], (tensor.zero_points or [0])[0]
+
+
+def spec_of(tensor: FileTensor) -> TensorSpec:
+    return TensorSpec(tensor.name, tensor.shape, dtype_of(tensor), quant=quant_of(tensor))
 
 
 Translator: TypeAlias = Callable[[SourceNode], Item | Sequence[Item]]

@@ -7,9 +7,11 @@ single step. Those would be of no use without a way to hand the state from one r
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from trilane.runtime.errors import InvalidModelError
+from trilane.runtime.protocol.client import StatePairs
 from trilane.workers.compute.importers.from_tflite.file import File, Subgraph
 from trilane.workers.compute.limits import MAX_LIST
 
@@ -24,12 +26,23 @@ class Port(NamedTuple):
     aliases: list[str]
 
 
+class Names:
+    """Hands out names that are all different, by adding primes to one that is taken."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken, self._latest = set(taken), dict[str, str]()
+
+    def add(self, stem: str) -> str:
+        name = self._latest.get(stem, stem)
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        self._latest[stem] = name
+        return name
+
+
 def ports_of(file: File) -> tuple[list[Port], list[Port]]:
-    main = file.main
-    operands = (x.inputs[_STATES[x.name]] for x in main.operators if x.name in _STATES)
-    states = {i: None for part in operands for i in part if i != -1 and main.tensors[i].is_variable}
-    if len(states) > MAX_LIST:
-        raise InvalidModelError(f"the model has {len(states):,} states; the limit is {MAX_LIST:,}")
+    main, states = file.main, _step_states(file.main)
     inputs, outputs = (
         _named(main, [*own, *(i for i in states if i not in own)], aliases)
         for own, aliases in ((main.inputs, file.input_aliases), (main.outputs, file.output_aliases))
@@ -37,16 +50,23 @@ def ports_of(file: File) -> tuple[list[Port], list[Port]]:
     return inputs, outputs
 
 
+def state_pairs(file: File) -> StatePairs:
+    """Pair the output and the input of each state that is no input of the file's own."""
+    inputs, outputs = ({x.tensor: i for i, x in enumerate(side)} for side in ports_of(file))
+    added = list(inputs.items())[len(set(file.main.inputs)) :]
+    return tuple((outputs[tensor], index) for tensor, index in added)
+
+
+def _step_states(main: Subgraph) -> list[int]:
+    operands = (x.inputs[_STATES[x.name]] for x in main.operators if x.name in _STATES)
+    states = {i: None for part in operands for i in part if i != -1 and main.tensors[i].is_variable}
+    if len(states) > MAX_LIST:
+        raise InvalidModelError(f"the model has {len(states):,} states; the limit is {MAX_LIST:,}")
+    return list(states)
+
+
 def _named(main: Subgraph, indices: list[int], aliases: list[tuple[str, int]]) -> list[Port]:
-    """Name tensors, adding primes to a name that is taken."""
-    ports, others = dict[str, Port](), defaultdict[int, list[str]](list)
+    names, others = Names(), defaultdict[int, list[str]](list)
     for alias, index in aliases:
         others[index] += [alias] if alias and alias.isprintable() else []
-    latest: dict[str, str] = {}
-    for index in indices:
-        name = latest.get(stem := main.tensor_name(index), stem)
-        while name in ports:
-            name += "'"
-        latest[stem] = name
-        ports[name] = Port(index, name, others.pop(index, []))
-    return list(ports.values())
+    return [Port(i, names.add(main.tensor_name(i)), others.pop(i, [])) for i in indices]

@@ -22,14 +22,14 @@ from trilane.workers.compute.importers.from_tflite.node import (
     Blockwise,
     Complex,
     Context,
-    Handle,
     Item,
     RefusedWithinError,
     SourceNode,
-    Variables,
     quant_of,
+    spec_of,
 )
 from trilane.workers.compute.importers.from_tflite.operators import custom, spectra
+from trilane.workers.compute.importers.from_tflite.scope import Handle, Scope
 from trilane.workers.compute.importers.from_tflite.weights import Weights, dtype_of, is_quantised
 from trilane.workers.compute.importers.refusals import Refusals
 from trilane.workers.compute.ir.graph import Value
@@ -40,12 +40,24 @@ Made: TypeAlias = dict[int, Item | None]
 """One call's tensors so far, by their indices. ``None`` marks one that was refused."""
 
 
+def _variable(subgraph: Subgraph, made: Made, index: int) -> Handle | None:
+    """Name a tensor that keeps its value between runs. One that the caller gives does not.
+
+    Nor does one in a further subgraph, which LiteRT resets whenever it enters that.
+    """
+    if subgraph.index or index in made or not subgraph.tensors[index].is_variable:
+        return None
+    return Handle(subgraph.tensor_name(index), tensor=index)
+
+
 class Walk:
     """Builds one graph from the subgraphs of a file."""
 
-    def __init__(self, file: File) -> None:
-        self.graph, self.refusals, self.variables = InternalGraph(), Refusals(), Variables()
-        self._file, self._weights = file, Weights(file.size)
+    def __init__(
+        self, file: File, weights: Weights, graph: InternalGraph, variables: Scope
+    ) -> None:
+        self.graph, self.refusals, self.variables = graph, Refusals(), variables
+        self._file, self._weights = file, weights
         self._called: set[int] = set()
         self._work = 0
 
@@ -58,13 +70,19 @@ class Walk:
             with blame, contextlib.suppress(RefusedWithinError):
                 self._translate(subgraph, operator, made, context)
             for index in operator.outputs:
-                made.setdefault(index, None)
+                if handle := _variable(subgraph, made, index):
+                    self.variables.current.setdefault(handle, None)
+                else:
+                    made.setdefault(index, None)
         recorder.source = outer
 
     def find(self, subgraph: Subgraph, made: Made, index: int) -> Item | None:
         """Return the tensor at an index, making it a constant on its first use."""
+        tensor = subgraph.tensors[index]
+        if handle := _variable(subgraph, made, index):
+            value = self.variables.read(handle, spec_of(tensor))
+            return value and self._as_declared(value, tensor)
         if index not in made:
-            tensor = subgraph.tensors[index]
             if tensor.data is None and 0 not in tensor.shape and not tensor.sparsity:
                 raise OperandError(
                     f"reads tensor '{subgraph.tensor_name(index)}', which nothing before it makes"
@@ -129,7 +147,7 @@ class Walk:
             raise OperandError("has an output that is made already")
         tensors = subgraph.tensors
         states = {i for i in operator.inputs if i != -1 and tensors[i].is_variable}
-        unset = {-1} | {index for index in states if index not in made}
+        unset = {-1} | {i for i in states if self._is_unset(subgraph, operator, made, i)}
         read = {i: self.find(subgraph, made, i) for i in operator.inputs if i not in unset}
         if not all(read.values()):
             self.variables.current |= {x: None for x in read.values() if isinstance(x, Handle)}
@@ -152,8 +170,24 @@ class Walk:
         if len(results) != len(operator.outputs):
             raise NotSupportedError(f"{len(operator.outputs)} outputs")
         for index, result in zip(operator.outputs, results, strict=True):
-            made[index] = self._as_declared(result, tensors[index])
-        made |= {i: x for i, x in zip(operator.inputs, inputs, strict=True) if i in states and x}
+            self._put(subgraph, made, index, self._as_declared(result, tensors[index]))
+        for index, item in zip(operator.inputs, inputs, strict=True):
+            if index in states and item and item is not read.get(index):
+                self._put(subgraph, made, index, item)
+
+    def _is_unset(self, subgraph: Subgraph, operator: FileOperator, made: Made, index: int) -> bool:
+        """Whether a variable tensor has no value yet. An LSTM or an RNN then makes its zeros."""
+        if handle := _variable(subgraph, made, index):
+            return operator.name.endswith(("LSTM", "RNN")) and handle not in self.variables.current
+        return index not in made
+
+    def _put(self, subgraph: Subgraph, made: Made, index: int, item: Item) -> None:
+        if not (handle := _variable(subgraph, made, index)):
+            made[index] = item
+        elif isinstance(item, Tensor):
+            self.variables.assign(handle, item)
+        else:
+            raise NotSupportedError(f"a variable of {subgraph.tensors[index].type}")
 
     def _as_declared(self, result: Item, declared: FileTensor) -> Item:
         """Check a result's type, and give it the quant that the file declares.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import trilane
-from tests.support.tflite_files import Writer, result, stored
+from tests.support.tflite_files import Writer, stored
 from tests.workers.compute.importers.from_tflite import programs
 from tests.workers.compute.importers.from_tflite.comparing import check, refusal
 from tests.workers.compute.importers.from_tflite.programs import ONE, TRUTH, choose, repeat
@@ -82,11 +82,6 @@ def test_a_refusal_names_the_node_within_its_subgraph():
     w = Writer()
     y = choose(w, w.input([True]), lambda x: [w.SKIP_GRAM(x)], lambda x: [x], w.input(ONE))
     assert refusal(w.build(w.NEG(y))).endswith(": SKIP_GRAM (node 'subgraph 1/tensor2').")
-
-
-def test_a_variable_without_a_value_is_refused():
-    w = Writer()
-    assert "no value yet" in refusal(w.build(programs.read(w, "unset", result())))
 
 
 def test_subgraphs_that_call_themselves_or_multiply_are_refused(monkeypatch):

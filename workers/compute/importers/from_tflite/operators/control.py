@@ -1,8 +1,7 @@
 """Translators for control flow, and for resource variables.
 
-A variable is no memory in the core. Its name stands for the tensor that was last assigned to it,
-and each request starts from the initial values. So a branch merges the variables that it assigns,
-and a loop carries them.
+A variable stands for the tensor that was last assigned to it. So a branch merges the variables
+that it assigns, and a loop carries them.
 """
 
 from __future__ import annotations
@@ -16,12 +15,13 @@ from trilane.workers.compute.builder.tensor import Tensor
 from trilane.workers.compute.importers.from_tflite.node import (
     Complex,
     Context,
-    Handle,
     Item,
     RefusedWithinError,
     SourceNode,
+    spec_of,
     translates,
 )
+from trilane.workers.compute.importers.from_tflite.scope import Handle
 from trilane.workers.compute.ir.graph import Value
 from trilane.workers.compute.ir.loops import Iteration, emit_loop
 from trilane.workers.compute.ops.structure.branches import Gate, Merge, holds
@@ -49,11 +49,11 @@ def _composite(node: SourceNode) -> list[Item]:
 @translates("CALL_ONCE")
 def _call_once(node: SourceNode) -> list[Item]:
     index, variables = node.option("InitSubgraphIndex"), node.variables
-    if index not in variables.initial:
+    if index not in variables.initialisers:
         if node.context != Context():
             raise NotSupportedError("a first call within a branch or a loop")
-        node.call(index, [], node.context)
-        variables.initial[index] = dict(variables.current)
+        with variables.initialising(index):
+            node.call(index, [], node.context)
     return []
 
 
@@ -72,15 +72,13 @@ def _handle(node: SourceNode) -> Handle:
 
 @translates("ASSIGN_VARIABLE")
 def _assign_variable(node: SourceNode) -> list[Item]:
-    node.variables.current[_handle(node)] = node[1]
+    node.variables.assign(_handle(node), node[1])
     return []
 
 
 @translates("READ_VARIABLE")
 def _read_variable(node: SourceNode) -> Tensor:
-    if (handle := _handle(node)) not in node.variables.current:
-        raise NotSupportedError("a variable that may have no value yet")
-    if (value := node.variables.current[handle]) is None:
+    if (value := node.variables.read(_handle(node), spec_of(node.output()))) is None:
         raise RefusedWithinError
     return value
 

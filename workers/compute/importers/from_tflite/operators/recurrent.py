@@ -1,7 +1,4 @@
-"""Translators for the recurrent operators, whose state the file holds in variable tensors.
-
-Requests share nothing. So a state starts from zeros, unless ``ports`` has made it an input.
-"""
+"""Translators for the recurrent operators, whose state the file holds in variable tensors."""
 
 from __future__ import annotations
 
@@ -18,9 +15,15 @@ _FAR = 2**62
 
 
 def _state(node: SourceNode, position: int) -> Tensor | None:
+    """Return a state. That of a sequence starts as one row for all, if the batch is dynamic."""
     if not node.declared(position).is_variable:
         raise NotSupportedError(f"a state at input {position} that is no variable")
-    return node.optional(position)
+    state = node.optional(position)
+    if state and "SEQUENCE" in node.operator.name:
+        time_major = node.option("TimeMajor", node.operator.name.endswith("LSTM"))
+        batch = node.size(node[0], 1 if time_major and node.rank(0) == 3 else 0)
+        node.inputs[position] = state = node.graph.broadcast_to(state, node.join(batch, 1))
+    return state
 
 
 @translates("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
