@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from tests.scheduler.simulation import contract
 from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
 from trilane import Priority
-from trilane.scheduler.policy import events, helpers, scheduler
+from trilane.scheduler.policy import events, helpers, queues, scheduler
 from trilane.scheduler.pool import lanes, pool, worker
 
 SETTINGS = settings(
@@ -207,6 +207,72 @@ class Daemon(RuleBasedStateMachine):
             world.unload(choose(sorted(unused), pick))
             world.add_model(kind, device)
 
+    # Python models.
+
+    def in_a_request(self):
+        """The workers that have been given a request, and have not finished it."""
+        runs = (p for p in self.world.alive if hasattr(p.task, "request") and not p.replies)
+        return [p for p in runs if not self.world.requests[p.task.request].is_burst]
+
+    @precondition(in_a_request)
+    @rule(
+        levels=st.lists(st.tuples(PICK, PICK, st.integers(1, 3)), min_size=1, max_size=4),
+        priority=st.sampled_from([Priority.LOW, Priority.LOW, *Priority]),
+        timeout_s=TIMEOUTS_S,
+        cooperates=MOSTLY,
+    )
+    def make_calls(self, levels, priority, timeout_s, cooperates):
+        """A client of the model's own has its own priority and timeout, and no checkpoints."""
+        world = self.world
+        for pick, model, count in levels:
+            if able := self.in_a_request():
+                process = choose([p for p in able if p.computes] or able, pick)
+                if cooperates:
+                    world.cooperate(process)
+                for _ in range(count):
+                    world.call(process, choose(world.models, model), priority, timeout_s)
+                    world.check()
+                self.deliver_all(self.prepare_all())
+
+    def prepare_all(self):
+        """Let new workers start and load, and leave the requests running."""
+        able = [p for p in self.world.alive if self.world.can_step(p)]
+        preparing = [p for p in able if not hasattr(p.task, "request")]
+        for process in preparing:
+            self.world.step(process)
+        return preparing
+
+    def in_an_apps_request(self):
+        return [p for p in self.in_a_request() if not self.world.requests[p.task.request].parent]
+
+    @precondition(in_an_apps_request)
+    @rule(pick=PICK, is_behind=st.booleans(), timeout_s=TIMEOUTS_S, then_tick=MOSTLY)
+    def yield_a_result(self, pick, is_behind, timeout_s, then_tick):
+        process = choose(self.in_an_apps_request(), pick)
+        self.world.cooperate(process)
+        request, deadline = process.task.request, self.world.now + timeout_s
+        event = events.ReaderBehind(request) if is_behind else events.ReaderReady(request, deadline)
+        self.world.send(event)
+        self.end_turn(then_tick)
+
+    def behind(self):
+        return [i for i, seen in self.world.contract.open.items() if "reader" in seen.awaited]
+
+    @precondition(behind)
+    @rule(pick=PICK, timeout_s=TIMEOUTS_S)
+    def a_reader_catches_up(self, pick, timeout_s):
+        self.world.send(events.ReaderReady(choose(self.behind(), pick), self.world.now + timeout_s))
+
+    @precondition(in_a_request)
+    @rule(pick=PICK, hangs=st.booleans())
+    def give_up_on_a_model_with_checkpoints(self, pick, hangs):
+        process = choose(self.in_a_request(), pick)
+        self.world.cooperate(process)
+        process.hangs = hangs
+        self.world.send(events.Cancelled(process.task.request))
+        self.world.wait(0.02)
+        self.world.tick()
+
     # Workers.
 
     @precondition(lambda self: any(map(self.world.can_step, self.world.alive)))
@@ -278,7 +344,8 @@ class Daemon(RuleBasedStateMachine):
         world = self.world
         blocked = [choose([p for p in world.alive if p.computes], pick) for pick in picks]
         holding = [world.pool.assigned[request].id for request in world.cores.holders.values()]
-        suspended = [process for process in world.alive if process.stopped]
+        waiting = [worker.id for worker in world.pool.lanes if worker.waits]
+        suspended = [p for p in world.alive if p.stopped and p.id not in waiting]
         world.survey(*blocked)
         if suspended and any(process.id in holding for process in blocked):
             assert not all(process.stopped for process in suspended)
@@ -306,6 +373,8 @@ class Daemon(RuleBasedStateMachine):
             return
         for seen in world.contract.having("held"):
             world.send(events.Cancelled(seen.request.id))
+        for request in self.behind():
+            world.send(events.ReaderReady(request))
         world.survey()
         world.settle()
         world.check()
@@ -361,6 +430,10 @@ def never_lend_a_core_that_a_request_has_left(monkeypatch):
     monkeypatch.setattr(helpers, "DELAY_S", math.inf)
 
 
+def start_calls_in_the_order_of_their_arrival(monkeypatch):
+    monkeypatch.setattr(queues.DeepestFirst, "rank", queues.Fifo.rank)
+
+
 @pytest.mark.parametrize(
     ("add_fault", "finder"),
     [
@@ -368,6 +441,7 @@ def never_lend_a_core_that_a_request_has_left(monkeypatch):
         (let_every_helper_keep_its_core, "no_helper_delays_a_request"),
         (never_lend_a_core_that_a_request_has_left, "no_wish_goes_unmet"),
         (forget_a_refused_request_before_the_policy_has_heard, "each_started_request_has_a_worker"),
+        (start_calls_in_the_order_of_their_arrival, "take_core"),
     ],
 )
 def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, add_fault, finder):

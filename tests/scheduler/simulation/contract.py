@@ -22,7 +22,7 @@ OUTCOMES = {
 @dataclass
 class Seen:
     request: events.Request
-    state: str  # held, queued, running or suspended
+    state: str  # held, queued, running, suspended or waiting
     core: int | None = None
     outcome: RequestStatus | None = None  # what the first event decided
     interrupted_at: float | None = None
@@ -35,6 +35,8 @@ class Seen:
     borrowed: tuple = ()
     helper_s: float = 0.0
     most_cores: int = 1
+    awaited: set = field(default_factory=set)  # its calls, and "reader"
+    has_yielded: bool = False
 
     @property
     def helper_rank(self):
@@ -47,6 +49,11 @@ class Seen:
     def yields_to(self, other):
         """Whether its helpers must give their cores to another request."""
         return not (self.helper_rank is Priority.HIGH and other.priority is Priority.LOW)
+
+    def wake(self, cause):
+        self.awaited.discard(cause)
+        if self.state == "waiting" and not self.awaited:
+            self.state = "suspended"
 
     def decide(self, outcome):
         self.outcome = self.outcome or outcome
@@ -110,16 +117,19 @@ class Fifo(Scheduler):
         for seen in self.open.values():
             if seen.request.deadline <= now:
                 seen.decide(RequestStatus.TIMED_OUT)
+        if newcomer and newcomer.request.parent and not newcomer.outcome:
+            self.note_call(newcomer)
         unstarted = {seen.request.id for seen in self.having("held", "queued")}
         actions = super().handle(event, now)
         skips = [a for a in actions if a.id in unstarted and not isinstance(a, events.Start)]
-        assert len(skips) <= (len(Priority) + 1) * scheduler.BATCH + 1, "its work has no bound"
+        own = sum(not self.open[action.id].request.parent for action in skips)
+        assert own <= (len(Priority) + 1) * scheduler.BATCH + 1, "its work has no bound"
         self.is_behind = len(skips) >= scheduler.BATCH and self.alarm <= now + REST_S
         for action in actions:
             if isinstance(action, events.Report) and action.status is RequestStatus.REJECTED:
                 self.check_refusal(action, newcomer, len(skips) > scheduler.BATCH)
             getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open[action.id])
-        if newcomer and newcomer.request.id in self.open:
+        if newcomer and newcomer.request.id in self.open and not newcomer.request.parent:
             assert not self.limit_met_by(newcomer, self.open.values())
         if isinstance(event, events.Crowded):
             self.check_placement()
@@ -150,10 +160,32 @@ class Fifo(Scheduler):
                 seen.wish = max(seen.wish, event.cores)
             elif isinstance(event, events.Disbanded):
                 seen.request = replace(seen.request, followers=0)
+            elif isinstance(event, events.ReaderReady | events.ReaderBehind):
+                self.note_reader(seen, event)
             else:
                 seen.decide(OUTCOMES[type(event)])
                 seen.on_worker &= isinstance(event, events.Cancelled)
         return None
+
+    def note_call(self, call):
+        parent = self.open.get(call.request.parent)
+        if parent is None or parent.outcome:
+            call.decide(RequestStatus.CANCELLED)
+        else:
+            parent.awaited.add(call.request.id)
+
+    def note_reader(self, seen, event):
+        if not seen.outcome:
+            seen.request = replace(seen.request, deadline=getattr(event, "deadline", math.inf))
+            seen.has_yielded = True
+            self.note_need(seen, self.now - seen.request.submitted_at)
+            if isinstance(event, events.ReaderBehind):
+                seen.awaited.add("reader")
+            else:
+                seen.wake("reader")
+
+    def note_need(self, seen, seconds):
+        self.longest_s[seen.request.model] = max(self.longest_s[seen.request.model], seconds)
 
     def note_queued(self, seen):
         seen.state = "queued"
@@ -162,11 +194,13 @@ class Fifo(Scheduler):
     def check_refusal(self, report, newcomer, ended_a_batch):
         """Promise 7. Only requests that still hold a place count, unless very many are overdue."""
         holding = [s for s in self.open.values() if ended_a_batch or self.outlasts_now(s)]
+        assert not newcomer.request.parent, "a request was accepted, and then its call was not"
         assert report.limit and report.limit == self.limit_met_by(newcomer, holding)
         newcomer.decide(RequestStatus.REJECTED)
 
     def limit_met_by(self, newcomer, others):
         rivals = [s for s in others if s is not newcomer and s.priority is newcomer.priority]
+        rivals = [s for s in rivals if not s.request.parent]
         clients = [s.request.client for s in rivals for _ in range(1 + s.request.followers)]
         if clients.count(newcomer.request.client) >= MAX_CLIENT_REQUESTS:
             return "client"
@@ -198,6 +232,8 @@ class Fifo(Scheduler):
         on_time = [other for other in peers if not other.passed_over]
         if seen.state == "suspended":
             assert min(other.request.id for other in peers) == seen.request.id
+        elif calls := [other.request for other in peers if other.request.parent]:
+            assert seen.request is min(calls, key=lambda call: (-call.depth, call.id))
         elif seen.passed_over:
             assert not on_time, "a late request took a core from one that could finish"
             assert seen.request.deadline == max(other.request.deadline for other in peers)
@@ -254,6 +290,10 @@ class Fifo(Scheduler):
         seen.state, seen.core = "suspended", None
         seen.suspensions += 1
 
+    def on_wait(self, action, seen):
+        assert seen.state in ("running", "suspended") and seen.awaited and not seen.borrowed
+        seen.state, seen.core = "waiting", None
+
     def check_victim(self, seen):
         """Promise 2."""
         running = self.having("running")
@@ -280,21 +320,24 @@ class Fifo(Scheduler):
 
     def on_report(self, action, seen):
         """Promise 5. A second report would find nothing open."""
-        started = seen.state in ("running", "suspended")
+        started = seen.state in ("running", "suspended", "waiting")
         assert action.status is seen.outcome if started else action.status in seen.causes
         assert not seen.on_worker, "the caller heard while a worker could touch its buffers"
         timings = action.timings
         assert timings.preemptions == seen.suspensions
         assert not seen.borrowed and timings.cores == seen.most_cores
         assert timings.helper_s == pytest.approx(seen.helper_s)
+        needed_s = timings.run_s + timings.paused_s + timings.waiting_s
         if action.status is not RequestStatus.REJECTED:
             lifetime = self.now - seen.request.submitted_at
-            assert timings.queue_s + timings.run_s + timings.paused_s == pytest.approx(lifetime)
+            assert timings.queue_s + needed_s == pytest.approx(lifetime)
+        timed_out = action.status is RequestStatus.TIMED_OUT
         if started:
-            needed_s = timings.run_s + timings.paused_s
-            needed_s += timings.queue_s / 2 if action.status is RequestStatus.TIMED_OUT else 0
-            model = seen.request.model
-            self.longest_s[model] = max(self.longest_s[model], needed_s)
+            self.note_need(seen, needed_s + timed_out * timings.queue_s / 2)
+        for call in seen.awaited - {"reader"}:
+            self.open[call].decide(action.status if timed_out else RequestStatus.CANCELLED)
+        if parent := self.open.get(seen.request.parent):
+            parent.wake(action.id)
         self.ended[action.id] = self.open.pop(action.id)
 
     def check(self):
@@ -306,6 +349,7 @@ class Fifo(Scheduler):
         self.no_cap_is_exceeded()
         self.a_decided_request_ends_within_the_grace()
         self.the_alarm_is_set_for_the_next_deadline()
+        self.a_request_waits_without_a_core()
         self.a_lane_needs_one_worker_per_core()
 
     def no_request_runs_while_a_higher_one_waits(self):
@@ -359,9 +403,18 @@ class Fifo(Scheduler):
         assert self.alarm <= min(times, default=math.inf)
         assert self.open or self.alarm == math.inf, "an idle daemon would be woken"
 
+    def a_request_waits_without_a_core(self):
+        for seen in self.open.values():
+            assert (seen.state == "waiting") == bool(seen.awaited)
+            assert seen.awaited - {"reader"} <= self.open.keys()
+
     def a_lane_needs_one_worker_per_core(self):
-        """Others may pass a suspended request that is at its cap, so each cap needs its own."""
-        started = [(s.priority, s.request.cap) for s in self.open.values() if s.on_worker]
+        """That is for each level of calls, and each cap, whose suspended requests others may pass.
+
+        Generators come on top, and have limits of their own.
+        """
+        working = (s for s in self.open.values() if s.on_worker and not s.has_yielded)
+        started = [(s.priority, s.request.cap, s.request.depth) for s in working]
         assert max(collections.Counter(started).values(), default=0) <= len(self.cores)
 
 

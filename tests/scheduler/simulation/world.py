@@ -40,6 +40,9 @@ class Process:
     task: pool.WorkerAction | None = None  # until its reply has been delivered
     task_s: float = 0.0  # on a core, since the task began or was interrupted
     interrupted: bool = False
+    abandoned: bool = False
+    hangs: bool = False  # Its run will reach no further checkpoint, once it is abandoned.
+    cooperating: set[int] = field(default_factory=set)
     models: set[int] = field(default_factory=set)
     replies: collections.deque = field(default_factory=collections.deque)  # on their way
 
@@ -66,6 +69,7 @@ class World:
         self.requests, self.outcomes = {}, {}
         self.runs, self.answered = set(), set()
         self.troubled = set()  # the models and the lanes whose requests may fail
+        self.most_waiting = 0
         self.ids = itertools.count(1)
         self.tick()
 
@@ -118,10 +122,27 @@ class World:
         self.send(policy.Submitted(request, held))
         return request.id
 
+    # What Python models do. Their messages may cross a suspension, or their request's end.
+
+    def cooperate(self, process):
+        process.cooperating.add(model := self.requests[process.task.request].model)
+        self.send(pool.Cooperated(process.id, model))
+
+    def call(self, process, model, priority=Priority.LOW, timeout_s=math.inf):
+        parent = self.requests[process.task.request]
+        priority, deadline = max(priority, parent.priority), self.now + timeout_s
+        call = policy.Request(next(self.ids), parent.client, priority, self.now, deadline, model)
+        call.cap, call.parent, call.depth = parent.cap, parent.id, parent.depth + 1
+        self.requests[call.id] = call
+        self.send(policy.Submitted(call))
+        return call.id
+
     # What processes and time do.
 
     def can_step(self, process):
         if process.dead or process.terminated or process.stopped or process.replies:
+            return False
+        if process.abandoned and process.hangs:
             return False
         if isinstance(process.task, pool.Trial):
             kind = self.models.get(process.task.model, HANGS)
@@ -173,7 +194,7 @@ class World:
             ok = reply == pool.Done(process.id)
             (self.answered if ok else self.troubled).add(task.request)
         if isinstance(reply, pool.Loaded | pool.Done):
-            process.task = None
+            process.task, process.abandoned, process.hangs = None, False, False
         self.send(reply)
         if isinstance(task, pool.Run) and not isinstance(reply, pool.Disconnected):
             assert task.request in self.outcomes
@@ -237,6 +258,8 @@ class World:
                 getattr(self, f"on_{type(action).__name__.lower()}")(action, process)
             elif isinstance(action, pool.Announce):
                 self.unannounced.remove(action.reference)
+            elif isinstance(action, policy.Wait):
+                self.most_waiting = max(self.most_waiting, len(self.pool.assigned))
             elif isinstance(action, policy.Report):
                 self.on_report(action)
         return actions
@@ -244,7 +267,10 @@ class World:
     def on_terminate(self, _, process):
         process.terminated = True
         if isinstance(process.task, pool.Run):
-            self.costly.add(self.requests[process.task.request].model)
+            self.costly.add((request := self.requests[process.task.request]).model)
+            is_fit = not (process.dead or process.replies or process.abandoned or request.is_burst)
+            is_fit &= request.id not in self.troubled and request.model in process.models
+            assert not (is_fit and request.model in process.cooperating), "it had checkpoints"
 
     def on_pin(self, pin, process):
         process.pinned_to = pin.core
@@ -283,6 +309,11 @@ class World:
         assert isinstance(process.task, pool.Run | pool.Trial) and not process.interrupted
         process.task_s, process.interrupted = 0.0, True
 
+    def on_abandon(self, _, process):
+        assert self.requests[process.task.request].model in process.cooperating
+        assert not process.abandoned
+        process.task_s, process.interrupted, process.abandoned = 0.0, True, True
+
     def on_send(self, send, process):
         if isinstance(send.command, DropModel):
             process.models.remove(send.command.model)
@@ -294,7 +325,7 @@ class World:
         assert report.id not in self.outcomes, "a request got a second outcome"
         self.outcomes[report.id] = report.status
         running = [p for p in self.alive if getattr(p.task, "request", None) == report.id]
-        assert not running, "the caller heard while a worker could touch its buffers"
+        assert all(p.abandoned for p in running), "the caller heard while a worker could write"
         if report.status is RequestStatus.FINISHED:
             assert report.id in self.answered
         if report.status is RequestStatus.FAILED:
@@ -305,7 +336,7 @@ class World:
 
     def each_started_request_has_a_worker(self):
         """This holds whenever the policy is asked, or its decision could find no worker."""
-        started = self.contract.having("running", "suspended")
+        started = self.contract.having("running", "suspended", "waiting")
         assert {seen.request.id for seen in started} == self.pool.assigned.keys()
 
     def no_core_is_lost_or_given_twice(self):
@@ -328,7 +359,7 @@ class World:
             for core in shared:
                 guest = self.processes[cores.loans[core]]
                 assert guest.lane > self.processes[holders[core]].lane == Priority.LOW
-                assert isinstance(guest.task, pool.Load | pool.Trial)
+                assert isinstance(guest.task, pool.Load | pool.Trial) or guest.abandoned
 
     def a_model_that_has_cost_a_worker_is_kept_apart(self):
         for process in self.alive:
@@ -340,13 +371,12 @@ class World:
         """Each is idle, is going to reply, waits for a core, or has an alarm that will free it."""
         for process in self.alive:
             assert process.task or not process.stopped, "an idle worker is suspended"
-            if process.computes and isinstance(process.task, pool.Trial):
-                patience_s = max(PATIENCE_S, self.load_s[process.task.model])
+            if process.computes and (isinstance(process.task, pool.Trial) or process.abandoned):
+                task = self.requests[process.task.request] if process.abandoned else process.task
+                patience_s = max(PATIENCE_S, self.load_s[task.model])
                 limit_s = patience_s * (1 if process.interrupted else TRIAL_PATIENCES)
-                left_s = (
-                    max(limit_s - process.task_s, 0) if process.task.model in self.models else 1
-                )
-                assert self.pool.alarm <= self.now + left_s + 1e-6, "a trial run has no limit"
+                left_s = max(limit_s - process.task_s, 0) if task.model in self.models else 1
+                assert self.pool.alarm <= self.now + left_s + 1e-6, "an unwanted run has no limit"
         for seen in self.contract.having("running"):
             process = self.processes[self.pool.assigned[seen.request.id].id]
             waits = process.computes or process.replies or not process.started
@@ -368,7 +398,7 @@ class World:
             workers, width = [w for w in self.pool.lanes if w.lane is lane], self.cores.count
             assert len(workers) >= (0 if self.power == "save" else min(width, lanes.KEPT))
             groups = collections.Counter(w.group for w in workers if w.group and not w.request)
-            assert max(groups.values(), default=0) <= 2 * width + 1
+            assert max(groups.values(), default=0) <= 2 * width + 1 + self.most_waiting
 
     def check(self):
         try:
