@@ -168,8 +168,10 @@ class Fifo(Scheduler):
         return None
 
     def note_call(self, call):
-        parent = self.open.get(call.request.parent)
-        if parent is None or parent.outcome:
+        parent = ancestor = self.open.get(call.request.parent)
+        while ancestor and ancestor.request.parent and not ancestor.outcome:
+            ancestor = self.open[ancestor.request.parent]
+        if ancestor is None or ancestor.outcome:
             call.decide(RequestStatus.CANCELLED)
         else:
             parent.awaited.add(call.request.id)
