@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar, Unpack
 
+import msgspec
 from numpy.typing import DTypeLike
 
 from trilane.clients.buffer import Buffer, File, ShapeLike, import_buffer, new_buffer
@@ -96,12 +97,21 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         warm: Warm = None,
         max_cores: int | None = None,
         load_timeout_ms: float | None = None,
+        input_info: Infos = None,
+        output_info: Infos = None,
         **constraints: Unpack[Overrides],
     ) -> Model:
-        """Use a model that the operator installed. The options are those of ``load``."""
+        """Use a model that the operator installed. The options are those of ``load``.
+
+        After a reload it runs the new version, if that has the same inputs and outputs.
+        """
         model = Registration(self._endpoint, warm, max_cores, load_timeout_ms, constraints)
-        model.use(name)
+        model.use(name, input_info, output_info)
         return self._model_type(model)
+
+    def reload(self) -> dict[str, Any]:
+        """Do what ``trilane reload`` does, and return its report, or raise why it was refused."""
+        return msgspec.structs.asdict(queries.reload(self._endpoint))
 
     def buffer(self, shape: ShapeLike, dtype: DTypeLike | None = None) -> Buffer:
         """Make a zeroed array in shared memory, which requests use without a copy.

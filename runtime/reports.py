@@ -1,4 +1,4 @@
-"""The reports that a daemon gives: its devices, a model's support and profile, and traces."""
+"""The reports that a daemon gives: its devices, a model's support and profile, traces, reloads."""
 
 from __future__ import annotations
 
@@ -109,3 +109,36 @@ class Span(Struct, gc=False):
     end_s: float
     ended: str
     caller: str | None = None
+
+
+class ReloadReport(Struct, frozen=True, kw_only=True):
+    """What a reload did, by the models' names.
+
+    ``cold`` has those for whose warm-up no core was free. ``outdated`` pairs each app that stays
+    on an old version with that model. ``need_restart`` names settings, and not models.
+    """
+
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+    unchanged: list[str]
+    cold: list[str]
+    outdated: list[tuple[str, str]]
+    need_restart: list[str]
+
+    def sentences(self) -> list[str]:
+        lists = {
+            "Added": self.added,
+            "Changed": self.changed,
+            "Removed": self.removed,
+            "Unchanged": self.unchanged,
+            "Not warmed, since no core was free": self.cold,
+            "These settings have changed, and need a restart": self.need_restart,
+        }
+        said = [f"{title}: {', '.join(names)}." for title, names in lists.items() if names]
+        said += (
+            f"The app {app!r} stays on an old version of {model!r}, since the new one has other "
+            "tensors. It gets that by calling client.model again."
+            for app, model in self.outdated
+        )
+        return said or ["No model is installed."]

@@ -19,7 +19,9 @@ from trilane.scheduler.frontend.segments import Segments
 from trilane.scheduler.host.topology import describe_cores
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.models.compile_pauses import CompilePauses
+from trilane.scheduler.models.installed import InstalledModels
 from trilane.scheduler.models.registry import ModelRegistry
+from trilane.scheduler.models.reloader import Reloader
 from trilane.scheduler.policy import events
 from trilane.scheduler.policy.scheduler import Scheduler
 from trilane.scheduler.pool.events import Announce
@@ -56,6 +58,8 @@ class Broker:
         self.tracer = Tracer(loop, self.cores, self._open)
         self.fork_servers = ForkServers(loop, settings)
         self.registry = ModelRegistry(loop, settings, self.fork_servers.compilers, self.decide)
+        self.installed = InstalledModels(self.registry, settings)
+        self.reloader = Reloader(loop, self.registry, self.installed)
         self.processes = WorkerProcesses(
             self.fork_servers,
             settings,
@@ -78,7 +82,7 @@ class Broker:
         """When the actions that are being carried out were decided, or 0 between events."""
         self._handlers: dict[type, Callable[[Any], None]] = {
             **self.processes.handlers,
-            Announce: lambda action: self.registry.announce(action.reference),
+            Announce: self.registry.announce,
             events.Start: self._on_core_given,
             events.Resume: self._on_core_given,
             events.Move: self._on_moved,
@@ -155,9 +159,17 @@ class Broker:
         elif isinstance(message, messages.StreamCounts):
             self.counters.record_stream(client, message)
         elif isinstance(message, messages.ModelQuery):
-            self.registry.query(client, message, fd)
+            self._on_query(client, message, fd)
         else:
             raise wrong_route(message)
+
+    def _on_query(self, client: Client, query: messages.ModelQuery, fd: Fd | None) -> None:
+        if isinstance(query, messages.Use | messages.PinVersion):
+            self.installed.use(client, query)
+        elif isinstance(query, messages.Reload):
+            self.reloader.on_message(client, query.model)
+        else:
+            self.registry.query(client, query, fd)
 
     def on_departure(self, client: Client) -> None:
         """Cancel a client's requests, and release all that it holds."""

@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from trilane.runtime.config.address import Address, candidates
+from trilane.runtime.config.address import Address, served_at
 from trilane.runtime.config.settings import KIB, Settings
+from trilane.runtime.config.sources import Sources
 from trilane.runtime.errors import OperationFailedError, UnavailableError
 from trilane.runtime.system import linux
 from trilane.scheduler.broker import Broker
@@ -38,21 +39,24 @@ from trilane.scheduler.stats.server import StatsServer
 log = logging.getLogger("trilane")
 
 _SLICE_S = 0.0001
+_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 
 def serve(
     settings: Settings,
     on_ready: Callable[[Address, Sequence[int]], None],
     *,
+    sources: Sources | None = None,
     owner: socket.socket | None = None,
     notifier: Notifier | None = None,
 ) -> None:
     """Run the daemon until SIGTERM or SIGINT, or until ``owner`` hangs up.
 
-    This takes over the process: its signals, its limits, its log and its main thread.
+    This takes over the process: its signals, its limits, its log and its main thread. A reload
+    reads the settings from ``sources`` again, if there are any.
     """
-    gid, limits = group_id(settings), PriorityLimits(settings)
-    address = candidates(settings.address)[0 if gid is None else -1]
+    gid, limits, notifier = group_id(settings), PriorityLimits(settings), notifier or Notifier()
+    address = served_at(settings.address, gid)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with (
@@ -66,20 +70,18 @@ def serve(
         start_closer()
         cores = group_cores(settings, claims)
         # The fork servers learn from the settings which CPUs were chosen.
-        settings = replace(settings, cores=None, cpus=tuple(itertools.chain(*cores.values())))
+        placed = replace(settings, cores=None, cpus=tuple(itertools.chain(*cores.values())))
         sockets = stack.enter_context(bind(address, gid, settings.max_message_kb * KIB))
-        broker = Broker(loop, settings, cores)
+        broker = Broker(loop, placed, cores)
         connections = ClientConnections(loop, sockets.lifeline, broker, limits)
-        with contextlib.closing(
-            _Daemon(loop, sockets, broker, connections, notifier or Notifier())
-        ) as daemon:
+        with contextlib.closing(_Daemon(loop, sockets, broker, connections, notifier)) as daemon:
             loop.watch(signals.fileno(), lambda _: daemon.on_signal(signals.recv(1)[0]))
             if owner is not None:
                 loop.watch(owner.fileno(), lambda _: daemon.stop(0))
             if daemon.start():
                 gc.freeze()  # Later collections then have little to walk through.
                 on_ready(address, broker.cpus)
-                daemon.run()
+                daemon.run(settings, sources)
 
 
 def _schedule_as_broker() -> None:
@@ -102,19 +104,19 @@ def _schedule_as_broker() -> None:
 
 @contextlib.contextmanager
 def _signals() -> Iterator[socket.socket]:
-    """Yield a socket on which SIGTERM and SIGINT arrive as bytes, and do nothing else."""
+    """Yield a socket on which SIGTERM, SIGINT and SIGHUP arrive as bytes, and do nothing else."""
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)
         signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _SIGNALS:
             signal.signal(number, lambda *_: None)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])  # The mask is inherited too.
         try:
             yield reader
         finally:
             signal.set_wakeup_fd(-1)
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in _SIGNALS:
                 signal.signal(number, signal.SIG_IGN)  # The daemon is ending already.
 
 
@@ -145,19 +147,20 @@ class _Daemon:
     def start(self) -> bool:
         """Wait for the workers and the installed models. Return false if told to stop first."""
         broker, workers = self._broker, self._broker.dispatcher.pool.lanes
-        self._notifier.extend_start(self._loop, broker.registry.has_installed)
+        self._notifier.extend_start(self._loop, broker.installed.are_ready)
         while broker.requests.accepting:
-            if broker.registry.has_installed() and all(w.state is not STARTING for w in workers):
+            if broker.installed.are_ready() and all(w.state is not STARTING for w in workers):
                 break
             if broker.fork_servers.crash_looping:
                 raise OperationFailedError("the workers cannot start; their errors are above.")
             self._loop.turn(broker.tick())
         return broker.requests.accepting
 
-    def run(self) -> None:
+    def run(self, settings: Settings, sources: Sources | None) -> None:
         """Serve until told to stop, and then while requests are open and may still finish."""
         broker, turn = self._broker, self._loop.turn
         self._notifier.ready(self._loop)
+        broker.reloader.open(settings, sources, self._notifier)
         while broker.requests.accepting:
             turn(broker.tick())
         wake_at = broker.tick()
@@ -166,13 +169,17 @@ class _Daemon:
             wake_at = broker.tick()
 
     def on_signal(self, number: int) -> None:
-        """A first SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not."""
+        """SIGHUP reloads. A first SIGTERM lets open requests finish, unlike Ctrl-C or a second."""
+        if number == signal.SIGHUP:
+            self._broker.reloader.on_signal()
+            return
         drain = number == signal.SIGTERM and self._broker.requests.accepting
         log.info("stopping on %s", signal.Signals(number).name)
         self.stop(self._broker.settings.drain_ms / 1000 if drain else 0)
 
     def stop(self, within_s: float) -> None:
         self._notifier.stopping()
+        self._broker.reloader.close()
         self._broker.stop_accepting()
         self._stop_at = min(self._stop_at, time.monotonic() + within_s)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from trilane.runtime.protocol.worker import Compiled
 from trilane.runtime.system.linux import Peer
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.io.connection import Connection
+
+next_serial = itertools.count(1).__next__
 
 
 @dataclass(eq=False, slots=True)
@@ -33,6 +36,7 @@ class Client:
     max_priority: Priority
     takes_later_types: bool = False
     takes_notes: bool = False
+    takes_reloads: bool = False
     worker: int = 0
     """The id of the worker in whose process it is, if a Python model has opened it."""
     is_for_calls: bool = False
@@ -41,6 +45,8 @@ class Client:
     direct: dict[int, Connection[Message]] = field(default_factory=dict)
     segments: dict[int, Segment] = field(default_factory=dict)
     models: dict[int, ModelRef] = field(default_factory=dict)
+    pins: set[int] = field(default_factory=set)
+    """The ids of those that only keep a session on its version."""
     failed_loads: dict[int, Failure] = field(default_factory=dict)
     requests: dict[int, OpenRequest] = field(default_factory=dict)
     is_urgent: bool = False  # It has made a HIGH request.
@@ -117,6 +123,10 @@ class ModelRef:
     users: int = 0
     closed: bool = False
     pace: Pace | None = None
+    cap_id: int | None = None
+    """The id of another reference, if it shares that one's ``max_cores``."""
+    serial: int = field(default_factory=next_serial)
+    """The pool's name for it. A reload may give a client's ``id`` to a new reference."""
 
 
 class Pace(Struct, gc=False):

@@ -7,11 +7,11 @@ import signal
 
 from trilane.runtime.protocol.worker import INTERRUPT_SIGNAL
 
-_ENDING = (signal.SIGINT, signal.SIGTERM)
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def leave_to_broker() -> None:
-    """Outlive SIGINT and SIGTERM, which a service manager may send to every process.
+    """Outlive SIGINT, SIGTERM and SIGHUP, which a service manager may send to every process.
 
     They are caught and not ignored, since a program that is executed would go on ignoring them.
     """

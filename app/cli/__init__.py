@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,8 @@ from trilane.runtime.text import plain
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Our own errors become one line on stderr."""
     arguments = build_parser().parse_args(argv)
+    if arguments.command == "serve":  # SIGHUP waits until the daemon can take it for a reload.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     try:
         # A command is imported only when it runs, so `serve` loads neither numpy nor rich.
         command = importlib.import_module(f"trilane.cli.commands.{arguments.command}")

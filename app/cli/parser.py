@@ -30,12 +30,13 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_options in (
         ("serve", "run the daemon", _serve),
+        ("reload", "have the daemon read its installed models again, and wait for that", _report),
         ("demo", "measure urgent latency alone, queued, and preempting", _demo),
         ("run", "run a model once", _run),
         ("inspect", "show what is in a model file", _inspect),
         ("compile", "compile a model ahead of time, to an npubin file", _compile),
         ("profile", "time each step of a model", _profile),
-        ("devices", "list what models can run on", _devices),
+        ("devices", "list what models can run on", _report),
         ("stats", "show what the daemon is doing; fails if it is not healthy", _stats),
         ("top", "watch cores, queues and apps live; q quits", _top),
         ("trace", "record what runs on each core, for Perfetto", _trace),
@@ -86,7 +87,7 @@ def _profile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", metavar="FILE.json", help="write a trace, for Perfetto")
 
 
-def _devices(parser: argparse.ArgumentParser) -> None:
+def _report(parser: argparse.ArgumentParser) -> None:
     _add_address(parser)
     _add_json(parser)
 

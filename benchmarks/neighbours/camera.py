@@ -25,6 +25,12 @@ class Frame(NamedTuple):
 
 
 def film(address: str, max_cores: int | None, pipe: Connection) -> None:
+    with trilane.connect(address, name="camera", priority="high") as client:
+        model = client.load(MODEL, device="core", timeout_ms=TIMEOUT_MS, max_cores=max_cores)
+        film_with(model, pipe)
+
+
+def film_with(model: trilane.Model, pipe: Connection) -> None:
     """Send frames until a message comes, and answer it with all of them.
 
     No frame waits for the one before it, so a daemon that stalls is charged for every frame of the
@@ -37,17 +43,15 @@ def film(address: str, max_cores: int | None, pipe: Connection) -> None:
         ms = (time.monotonic() - job.tag) * 1000 if failed else job.result().total_ms
         frames.append(Frame(job.tag, ms, failed or ms > TIMEOUT_MS))
 
-    with trilane.connect(address, name="camera", priority="high") as client:
-        model = client.load(MODEL, device="core", timeout_ms=TIMEOUT_MS, max_cores=max_cores)
-        picture = random_inputs(model.inputs)
-        model.run(picture, timeout_ms=None)
-        pipe.send(None)
-        sent = 0
-        while not pipe.poll():
-            sleep_until((time.monotonic() // PERIOD_S + 1) * PERIOD_S)
-            model.submit(picture, tag=time.monotonic(), callback=record)
-            sent += 1
-        while len(frames) < sent:
-            time.sleep(PERIOD_S)
+    picture = random_inputs(model.inputs)
+    model.run(picture, timeout_ms=None)
+    pipe.send(None)
+    sent = 0
+    while not pipe.poll():
+        sleep_until((time.monotonic() // PERIOD_S + 1) * PERIOD_S)
+        model.submit(picture, tag=time.monotonic(), callback=record)
+        sent += 1
+    while len(frames) < sent:
+        time.sleep(PERIOD_S)
     pipe.recv()
     pipe.send(frames)

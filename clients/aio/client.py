@@ -183,6 +183,7 @@ class Client(ClientHandle, AsyncClosing):
 
     load = _threaded(BlockingCalls["Model"].load)
     model = _threaded(BlockingCalls["Model"].model)
+    reload = _threaded(BlockingCalls["Model"].reload)
     buffer = _threaded(BlockingCalls["Model"].buffer)
     import_buffer = _threaded(BlockingCalls["Model"].import_buffer)
     devices = _threaded(BlockingCalls["Model"].devices)

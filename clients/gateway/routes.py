@@ -8,6 +8,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.applications import Starlette
@@ -17,8 +18,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from trilane.clients.aio.client import Client, Model
+from trilane.clients.aio.waiter import in_thread
+from trilane.clients.base import BlockingCalls
 from trilane.clients.gateway import codec
 from trilane.clients.gateway.bodies import read_body
+from trilane.clients.models.registration import Registration
 from trilane.clients.result import Result
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import VERSION
@@ -54,6 +58,14 @@ class GatewayOptions:
     max_body_bytes: int
 
 
+class _InstalledModel(Model):
+    """A model whose registration the gateway watches, to let go of it once it is outdated."""
+
+    @property
+    def registration(self) -> Registration:
+        return self._registration
+
+
 class Gateway:
     """Serves the models that it was given and those that the daemon has installed.
 
@@ -61,10 +73,10 @@ class Gateway:
     """
 
     def __init__(self, endpoint: Endpoint, options: GatewayOptions) -> None:
-        self._endpoint, self._client, self._options = endpoint, Client(endpoint), options
+        self._client, self._options = Client(endpoint), options
+        self._calls = BlockingCalls(endpoint, _InstalledModel)
         self._given: dict[str, Model] = {}
-        self._installed: dict[str, Model] = {}
-        self._connection: object = None
+        self._installed: dict[str, _InstalledModel] = {}
         self._warm = [priority for priority in Priority if priority <= options.max_priority]
         self._defaults = Overrides(
             priority=min(Priority.MID, options.max_priority), timeout_ms=options.timeout_ms
@@ -119,15 +131,15 @@ class Gateway:
         name, version = request.path_params["name"], request.path_params.get("version", "1")
         if version != "1":
             raise HTTPException(404, f"models have only the version 1, got {version!r}.")
-        if model := self._given.get(name):
+        if given := self._given.get(name):
+            return given
+        if (model := self._installed.get(name)) and not model.registration.is_outdated:
             return model
-        if (connection := self._endpoint.connection()) is not self._connection:
-            self._connection, self._installed = connection, {}  # a new daemon may have other models
-        if model := self._installed.get(name):
-            return model
+        self._installed.pop(name, None)
         if name not in (names := await self._names()):
             raise HTTPException(404, f"there is no model {name!r}; the gateway has {names}.")
-        model = await self._client.model(name, warm=self._warm, **self._defaults)
+        model = await in_thread(partial(self._calls.model, name, warm=self._warm, **self._defaults))
+        model.registration.on_outdated = partial(self._installed.pop, name, None)
         return self._installed.setdefault(name, model)
 
     async def _names(self) -> list[str]:

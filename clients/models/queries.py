@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from trilane.clients.transport import abandonment
-from trilane.clients.transport.connection import Connection, Reply
+from trilane.clients.transport.connection import Connection, OnReload, Reply
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.errors import (
@@ -22,12 +22,14 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.protocol.client import (
     MAX_NAME_CHARS,
+    RELOAD,
     ModelQuery,
     NotLoaded,
     QueryDevices,
     QuerySupport,
+    Reload,
 )
-from trilane.runtime.reports import Device, Verdict
+from trilane.runtime.reports import Device, ReloadReport, Verdict
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.text import encodable
@@ -42,10 +44,16 @@ class ModelLease:
     once, which frees the model's share of the limits for the next ``load``.
     """
 
-    def __init__(self, connection: Connection, query: ModelQuery, source: Fd | None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        query: ModelQuery,
+        source: Fd | None,
+        on_reload: OnReload | None = None,
+    ) -> None:
         self.connection = connection
         self.model = query.model
-        self.reply = connection.ask(query, source)
+        self.reply = connection.ask(query, source, on_reload)
 
     def drop_file(self) -> None:
         """Keep the reply without its memfd, which would cost a descriptor as long as the lease."""
@@ -100,6 +108,12 @@ def devices(endpoint: Endpoint) -> list[Device]:
     )
 
 
+def reload(endpoint: Endpoint) -> ReloadReport:
+    endpoint.connection().require(RELOAD, "reloading")
+    reply = _wait_for(endpoint, Reload(next(endpoint.model_ids)), None)
+    return read_answer(reply, ReloadReport)
+
+
 def supported_operations(
     endpoint: Endpoint, source: model_files.Source, device: str
 ) -> list[Verdict]:
@@ -120,7 +134,7 @@ def _wait_for(endpoint: Endpoint, query: ModelQuery, source: Fd | None) -> Reply
     return lease.reply.result()
 
 
-def read_answer(reply: Reply, kind: type[_T]) -> _T:
+def read_answer(reply: tuple[object, Fd | None], kind: type[_T]) -> _T:
     """Decode the memfd that came with a reply, or raise the reply's error."""
     answer, fd = reply
     if isinstance(answer, NotLoaded):

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -28,16 +28,23 @@ from trilane.clients.transport.connection import Connection, Reply
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime import model_files
 from trilane.runtime.constraints import Overrides, Priority, parse_member, parse_timeout
-from trilane.runtime.errors import InvalidArgumentError, NotSupportedError, RequestTimeoutError
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    NotSupportedError,
+    RequestTimeoutError,
+    ResourceExhaustedError,
+)
 from trilane.runtime.protocol.client import (
     MAX_CORES,
     NOTES,
     SCALING,
     SIGNATURE,
+    USE_CONVERSIONS,
     Load,
     Loaded,
     Notes,
     NotLoaded,
+    Reloaded,
     Use,
 )
 from trilane.runtime.system.shm import Fd
@@ -73,6 +80,10 @@ class Registration(ModelView):
         self._lease: ModelLease | None = None
         self._message: tuple[Load | Use, Fd | None] | None = None
         self._is_adopted = False
+        self._adopted_on: Connection | None = None
+        self._is_left_behind = self._is_reloaded = False
+        self.on_outdated: Callable[[], object] | None = None
+        """The reader's thread calls this when a reload leaves the model behind."""
         _registrations.add(self)
         endpoint.check_usable()
         self.defaults = endpoint.defaults.override(**constraints)
@@ -81,11 +92,13 @@ class Registration(ModelView):
         self._timeout_ms = parse_timeout("load_timeout_ms", load_timeout_ms)
         self._started_at = time.monotonic()
 
-    def use(self, name: str) -> None:
+    def use(self, name: str, input_info: Infos = None, output_info: Infos = None) -> None:
         """Register a model that the operator installed, and wait until it is ready."""
         self.name = parse_name("name", name, "detector")
+        conversions = parse_infos("input_info", input_info), parse_infos("output_info", output_info)
+        use = Use(0, self.name, self._warm, self.max_cores, *conversions)
         with self._loading("use", self.name):
-            self._adopt(self._offer(Use(0, self.name, self._warm, self.max_cores), None))
+            self._adopt(self._offer(use, None))
 
     def upload(
         self,
@@ -117,6 +130,11 @@ class Registration(ModelView):
                 "model's metadata. Restart it with this release of Trilane, and load again."
             )
         return dict(self.notes.metadata)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether ``use`` might now give other tensors, or fail, after a reload or a restart."""
+        return self._is_left_behind or (self._adopted_on is not None and self._adopted_on.ended)
 
     def is_open(self) -> bool:
         return self._message is not None and self.endpoint.usable
@@ -190,11 +208,24 @@ class Registration(ModelView):
             connection.require(MAX_CORES, "max_cores")
         if isinstance(message, Load) and message.signature is not None:
             connection.require(SIGNATURE, "the choice of a signature")
-        if isinstance(message, Load) and any(
-            each.scaling for each in (*message.input_conversions, *message.output_conversions)
-        ):
+        conversions = *message.input_conversions, *message.output_conversions
+        if isinstance(message, Use) and conversions:
+            connection.require(USE_CONVERSIONS, "input_info and output_info for installed models")
+        if any(each.scaling for each in conversions):
             connection.require(SCALING, _SCALINGS)
-        return ModelLease(connection, replace(message, model=next(self.endpoint.model_ids)), source)
+        query = replace(message, model=next(self.endpoint.model_ids))
+        return ModelLease(connection, query, source, partial(_tell_of_reload, weakref.ref(self)))
+
+    def on_reload(self, news: Reloaded, notes: Fd | None) -> None:
+        """Follow a new version, on the reader's thread. This may come before ``_adopt`` is done."""
+        self._is_left_behind = news.device is None
+        if news.device is not None:
+            with self._lock, contextlib.suppress(OSError, ResourceExhaustedError):
+                self.notes = read_answer((news, notes), Notes) if news.has_notes else Notes()
+                self.device = news.device
+                self._is_reloaded = True
+        elif self.on_outdated is not None:
+            self.on_outdated()
 
     def _offer_snapshot(self, load: Load, snapshot: model_files.Snapshot) -> Reply:
         """Take the look-up's model if the file has not changed since, and else send the copy."""
@@ -222,17 +253,25 @@ class Registration(ModelView):
         if isinstance(loaded, NotLoaded):
             raise loaded.failure.to_error()
         assert isinstance(loaded, Loaded)
-        self.device = loaded.device
         self.set_tensors(*signature_from_wire(loaded.inputs, loaded.outputs))
         self.is_bare = not loaded.outputs
-        self.notes = read_answer((loaded, notes), Notes) if loaded.has_notes else Notes()
+        with self._lock:
+            if not self._is_reloaded:
+                self.device = loaded.device
+                self.notes = read_answer((loaded, notes), Notes) if loaded.has_notes else Notes()
         assert self._lease is not None
+        self._adopted_on = self._lease.connection
         self._lease.drop_file()
         self._is_adopted = True
         self._knows_notes = NOTES in self._lease.connection.wait_for_welcome().capabilities
 
 
 _registrations: weakref.WeakSet[Registration] = weakref.WeakSet()
+
+
+def _tell_of_reload(model: weakref.ref[Registration], news: Reloaded, notes: Fd | None) -> None:
+    if registration := model():
+        registration.on_reload(news, notes)
 
 
 def _start_all_anew() -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol
 
 from trilane.clients.models.queries import parse_name
@@ -125,8 +125,9 @@ class CalledModel:
                 f"{self.name!r} can be used only inside a request, by the worker that runs it."
             )
         with _lock:
-            if (model := _registrations.get(self.name)) is None:
+            if (model := _registrations.get(self.name)) is None or model.is_outdated:
                 model = Registration(_endpoint(*self._context.daemon), None, None, None, {})
+                model.on_outdated = partial(_registrations.pop, self.name, None)
                 model.use(self.name)
                 _registrations[self.name] = model
             return model

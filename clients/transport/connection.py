@@ -29,6 +29,7 @@ from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 
 Reply: TypeAlias = tuple[messages.Loaded | NotLoaded | messages.QueryResult, Fd | None]
+OnReload: TypeAlias = Callable[[messages.Reloaded, Fd | None], None]
 OnOutcome: TypeAlias = Callable[[Outcome, Fd | None], None]
 
 OUTCOME_WAIT_S = 2.0
@@ -54,6 +55,7 @@ class Connection:
         self._reason: Failure | None = None
         self._requests: dict[int, tuple[Submit, OnOutcome]] = {}
         self._queries: dict[int, Future[Reply]] = {}
+        self._on_reload: dict[int, OnReload] = {}
         self._attached: set[int] = set()
         self._watchdog = Watchdog()
         self._max_message_bytes = MAX_MESSAGE_BYTES
@@ -102,9 +104,16 @@ class Connection:
             self._attached.discard(segment)
             self._send_control(messages.Detach(segment))
 
-    def ask(self, query: messages.ModelQuery, source: Fd | None) -> Future[Reply]:
-        """Send a query about a model, with its file if it has one. Returns the reply's future."""
+    def ask(
+        self, query: messages.ModelQuery, source: Fd | None, on_reload: OnReload | None = None
+    ) -> Future[Reply]:
+        """Send a query about a model, with its file if it has one. Returns the reply's future.
+
+        Until the model is unloaded, the reader's thread calls ``on_reload`` with any news of it.
+        """
         reply: Future[Reply] = Future()
+        if on_reload is not None:
+            self._on_reload[query.model] = on_reload
         with self._lock:
             if self.ended:
                 reply.set_result((NotLoaded(query.model, self._why_ended()), None))
@@ -121,6 +130,7 @@ class Connection:
 
     def unload(self, model: int) -> None:
         self._queries.pop(model, None)
+        self._on_reload.pop(model, None)
         self._send_control(messages.Unload(model))
 
     def submit(self, submit: Submit, on_outcome: OnOutcome, hold: bool = False) -> None:
@@ -275,12 +285,19 @@ class Connection:
         elif isinstance(answer, messages.Outcomes):
             for outcome in answer.outcomes:
                 self._deliver(outcome, None)
-        elif isinstance(answer, messages.Loaded | NotLoaded | messages.QueryResult):
+        else:
+            self._take_note(answer, fd)
+
+    def _take_note(self, answer: messages.Response, fd: Fd | None) -> None:
+        if isinstance(answer, messages.Loaded | NotLoaded | messages.QueryResult):
             if reply := self._queries.pop(answer.model, None):
                 reply.set_result((answer, fd))
+        elif isinstance(answer, messages.Reloaded):
+            if on_reload := self._on_reload.get(answer.model):
+                on_reload(answer, fd)
         elif isinstance(answer, messages.Disconnect):
             self._reason = answer.failure
-        else:
+        elif isinstance(answer, messages.Welcome):
             self._max_message_bytes = answer.max_message_bytes
             if messages.BUNDLES in answer.capabilities:
                 self._sender.allow_bundles(answer.max_message_bytes)

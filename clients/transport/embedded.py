@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import msgspec
 from msgspec.structs import replace
@@ -27,6 +28,16 @@ _EXIT_WAIT_S = 10
 _START_MESSAGES: msgspec.msgpack.Decoder[Started | Disconnect] = msgspec.msgpack.Decoder(
     Started | Disconnect
 )
+
+
+@contextlib.contextmanager
+def _deferring_sighup() -> Iterator[None]:
+    """Block SIGHUP, which a new daemon then inherits until it can take that for a reload."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class EmbeddedDaemon:
@@ -50,7 +61,7 @@ class EmbeddedDaemon:
         near, far = socket_pair()
         self._channel = Channel(near, _START_MESSAGES)
         arguments = [str(far.fileno()), msgspec.json.encode(settings).decode(), *self._temporary]
-        with far:
+        with far, _deferring_sighup():
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "trilane.scheduler", *arguments],
                 stdin=subprocess.DEVNULL,

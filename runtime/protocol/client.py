@@ -31,7 +31,20 @@ _MAX_ERROR_CHARS = 8000
 MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
 TYPES, NOTES, SCALING, SIGNATURE = "types", "notes", "scaling", "signature"
 STATE, GENERATE = "state", "generate"
-CAPABILITIES = MAX_CORES, STREAMS, BUNDLES, TYPES, NOTES, SCALING, SIGNATURE, STATE, GENERATE
+RELOAD, USE_CONVERSIONS = "reload", "use_conversions"
+CAPABILITIES = (
+    MAX_CORES,
+    STREAMS,
+    BUNDLES,
+    TYPES,
+    NOTES,
+    SCALING,
+    SIGNATURE,
+    STATE,
+    GENERATE,
+    RELOAD,
+    USE_CONVERSIONS,
+)
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
 LATER_TYPES = frozenset(("str", "bytes", "complex64", "complex128"))
 """The types of tensor that need the capability ``TYPES``."""
@@ -270,6 +283,24 @@ class Use(Message):
     name: Name
     warm: Priorities
     max_cores: Count | None = None
+    input_conversions: ConversionSpecs = ()
+    output_conversions: ConversionSpecs = ()
+
+
+class PinVersion(Message, tag="pin"):
+    """Load the version that the installed model ``of`` has now, which no reload then replaces.
+
+    It does not count as one of the client's models, and shares that one's ``max_cores``.
+    """
+
+    model: Count
+    of: Count
+
+
+class Reload(Message):
+    """Reload the installed models. It takes up an unused model id, as ``QueryDevices`` does."""
+
+    model: Count
 
 
 class Unload(Message):
@@ -403,6 +434,17 @@ class ShortLoaded(Message, tag="loaded"):
         return cls(loaded.model, loaded.device, inputs, outputs)
 
 
+class Reloaded(Message):
+    """A reload has given this model a new version, which carries its ``Notes`` if it ``has_notes``.
+
+    With no ``device`` the model cannot follow: it was removed, or now has other tensors.
+    """
+
+    model: int
+    device: str | None
+    has_notes: bool = False
+
+
 class NotLoaded(Message):
     """A load or a query failed. Another try may succeed with the ``missing`` external files."""
 
@@ -412,7 +454,7 @@ class NotLoaded(Message):
 
 
 class QueryResult(Message, tag="informed"):
-    """The answer to ``QuerySupport`` or ``QueryDevices``. Carries it as msgpack in a memfd."""
+    """The answer to ``QuerySupport``, ``QueryDevices`` or ``Reload``. Carries it as msgpack."""
 
     model: int
 
@@ -446,11 +488,19 @@ class Outcomes(Message):
 
 
 Greeting: TypeAlias = Hello | Join
-ModelQuery: TypeAlias = Load | Use | QuerySupport | QueryDevices
+ModelQuery: TypeAlias = Load | Use | PinVersion | QuerySupport | QueryDevices | Reload
 ControlMessage: TypeAlias = Attach | Detach | ModelQuery | Unload | Trim | StreamCounts | Taken
 RequestMessage: TypeAlias = Submit | Submits | Cancel
 Response: TypeAlias = (
-    Welcome | Disconnect | Loaded | NotLoaded | QueryResult | Outcome | Outcomes | Partial
+    Welcome
+    | Disconnect
+    | Loaded
+    | Reloaded
+    | NotLoaded
+    | QueryResult
+    | Outcome
+    | Outcomes
+    | Partial
 )
 
 CLIENT_MESSAGES: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -45,9 +45,25 @@ class Exited(Message):
 
 
 class Install(Message):
-    """Compile the model that has this name in the daemon's settings."""
+    """Compile a model that the daemon's settings name: a path, or a reference to a factory."""
 
-    name: str
+    source: str
+    import_path: tuple[str, ...]
+
+
+class Convert(Message):
+    """Put conversions around the model whose image this carries. ``Compiled`` answers."""
+
+    compiled: Compiled
+    input_conversions: wire.ConversionSpecs
+    output_conversions: wire.ConversionSpecs
+
+
+class ReadSettings(Message):
+    """Read the config file at this path, and add the flags. ``QueryResult`` has the settings."""
+
+    config: bytes
+    flags: dict[str, Any]
 
 
 class CheckPlugins(Message):
@@ -253,7 +269,8 @@ class Done(Message):
     took_s: float = 0.0
 
 
-Task: TypeAlias = wire.Load | Install | wire.QuerySupport | wire.QueryDevices | CheckPlugins
+_OwnTask: TypeAlias = Install | Convert | ReadSettings | CheckPlugins
+Task: TypeAlias = wire.Load | wire.QuerySupport | wire.QueryDevices | _OwnTask
 CompileResult: TypeAlias = Compiled | NotCompiled | wire.QueryResult
 Notice: TypeAlias = Spread | Share | Interrupt | Next | DropSegment | DropModel | TrimModel | Poll
 Command: TypeAlias = LoadModel | Trial | Run | RunConvoy | Notice

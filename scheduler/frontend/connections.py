@@ -177,6 +177,7 @@ class ClientConnections:
             limit,
             takes_later_types=messages.TYPES in hello.capabilities,
             takes_notes=messages.NOTES in hello.capabilities,
+            takes_reloads=messages.RELOAD in hello.capabilities,
             worker=worker,
             is_for_calls=is_for_calls,
         )

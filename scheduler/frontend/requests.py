@@ -161,7 +161,8 @@ class Requests:
             for_policy.client, capped = request.root.client.id, request.root.ref
         if capped.max_cores:
             cores = capped.max_cores // self._cpus_per_core
-            for_policy.cap = events.Cap(for_policy.client, capped.id, cores)
+            cap_id = capped.id if capped.cap_id is None else capped.cap_id
+            for_policy.cap = events.Cap(for_policy.client, cap_id, cores)
         if ref.held or ref.model.compiled is None:
             ref.held[request_id] = None
         is_unwanted |= client.gone

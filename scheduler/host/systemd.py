@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -38,6 +39,15 @@ class Notifier:
     def ready(self, loop: Loop) -> None:
         self._send("READY=1")
         self._keep_alive(loop)
+
+    def reloading(self, loop: Loop, is_done: Callable[[], bool]) -> None:
+        """Begin a reload, to which systemd applies the start timeout too."""
+        self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        self.extend_start(loop, is_done)
+
+    def reloaded(self) -> None:
+        """End a reload, be it done or refused."""
+        self._send("READY=1")
 
     def stopping(self) -> None:
         self._send("STOPPING=1")

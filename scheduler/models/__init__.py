@@ -1,4 +1,5 @@
-"""The models that the daemon holds, and the queue of those that wait for a compiler.
+"""The models that the daemon holds, their compilations, and reloading the installed ones.
 
-It may import ``processes``, ``state``, ``errors``, and the events of the policy and the pool.
+It may import ``processes``, ``state``, ``errors``, ``host``, and the events of the policy and
+the pool.
 """

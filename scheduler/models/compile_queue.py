@@ -20,7 +20,7 @@ _AT_ONCE = 4
 @dataclass(eq=False)
 class _Compilation:
     model: Model
-    owner: Client | Model
+    owner: object
     priority: Priority
     task: Task
     source: Fd | None
@@ -34,7 +34,7 @@ class _Compilation:
 
 
 class CompileQueue:
-    """Runs a few compilations at a time, and one for each client, so that none hogs the queue.
+    """Runs a few compilations at a time, and one for each client or reload, so that none hogs it.
 
     Those of a lower priority do not count towards either limit, so they never hold up a higher one.
 
@@ -51,11 +51,11 @@ class CompileQueue:
         self.fork_server, self.on_offer, self.on_result = fork_server, on_offer, on_result
         self._compilations: dict[Model, _Compilation] = {}
 
-    def add(self, model: Model, client: Client | None, task: Task, source: Fd | None) -> None:
+    def add(self, model: Model, owner: object, task: Task, source: Fd | None) -> None:
         priority = task.priority if isinstance(task, Load) else Priority.MID
-        if client is not None:
-            priority = min(priority, client.max_priority)
-        self._compilations[model] = _Compilation(model, client or model, priority, task, source)
+        if isinstance(owner, Client):
+            priority = min(priority, owner.max_priority)
+        self._compilations[model] = _Compilation(model, owner, priority, task, source)
         self._start_more()
 
     def remove(self, model: Model) -> None:
@@ -72,7 +72,7 @@ class CompileQueue:
         self._start_more()
 
     def _start_more(self) -> None:
-        busy: list[Client | Model] = []
+        busy: list[object] = []
         # Highest first, and within a priority those that have begun, and then the oldest.
         for each in sorted(
             self._compilations.values(), key=lambda each: (-each.priority, each.compiler is None)

@@ -6,17 +6,17 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator
 
-from trilane.runtime.config.settings import MIB, Settings
+from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol import worker as compiler
-from trilane.runtime.protocol.client import Failure, Load, ModelQuery, NotLoaded, Use
+from trilane.runtime.protocol.client import Failure, Load, NotLoaded, QueryDevices, QuerySupport
 from trilane.runtime.protocol.worker import Compiled, NotCompiled
-from trilane.runtime.system import shm
-from trilane.runtime.system.shm import Fd, format_size
-from trilane.scheduler.errors import too_high
+from trilane.runtime.system.shm import Fd
 from trilane.scheduler.io.loop import Loop
+from trilane.scheduler.models import limits
 from trilane.scheduler.models.compile_queue import CompileQueue
+from trilane.scheduler.models.references import Conversions, InstalledRef, OperatorRef
 from trilane.scheduler.policy import events as policy
 from trilane.scheduler.pool import events as pool
 from trilane.scheduler.processes.forkserver import ForkServer
@@ -44,57 +44,81 @@ class ModelRegistry:
         self._queue = CompileQueue(fork_server, self._on_offer, self._on_result)
         self._ids = itertools.count(1)
         self._by_key: dict[bytes, Model] = {}
-        self._unannounced: dict[pool.Reference, tuple[Client, messages.Loaded, Fd | None]] = {}
-        self._install_error: TrilaneError | None = None
-        check = compiler.CheckPlugins()
-        self._plugin_check = self._begin(None, 0, "", check) if settings.backend else None
-        self._installed = {
-            name: self._begin(None, 0, name, compiler.Install(name)) for name in settings.model
-        }
+        self._unannounced: dict[pool.Reference, ModelRef] = {}
 
-    def has_installed(self) -> bool:
-        """Whether the operator's plug-ins and models are in place. Raises if one cannot be."""
-        if self._install_error is not None:
-            raise self._install_error
-        checked = self._plugin_check is None or self._plugin_check.closed
-        return checked and all(ref.model.compiled for ref in self._installed.values())
-
-    def query(self, client: Client, query: ModelQuery, source: Fd | None) -> None:
+    def query(
+        self, client: Client, query: Load | QuerySupport | QueryDevices, source: Fd | None
+    ) -> None:
         """Begin to load a model for a client, or to answer its query."""
-        if query.model in client.models:
-            raise InvalidArgumentError(f"model {query.model} is loaded already.")
+        limits.check_is_unused(client, query.model)
         try:
-            size = _size_of(query, source)
-            self._check(client, query, size)
+            size = limits.size_of(query, source)
+            limits.check(self._settings, client, query, size)
         except TrilaneError as error:
-            self._refuse(client, NotLoaded(query.model, Failure.of(error)))
+            self.refuse(client, NotLoaded(query.model, Failure.of(error)))
             return
-        if isinstance(query, Use):
-            ref = ModelRef(query.model, client, query.name, self._installed[query.name].model)
-            ref.model.refs.append(ref)
-        else:
-            name = query.name if isinstance(query, Load) else ""
-            ref = self._begin(client, query.model, name, query, source)
-            ref.model.size = size
-        if isinstance(query, Load | Use):
+        model = self.begin(query.name if isinstance(query, Load) else "", client, query, source)
+        model.size = size
+        ref = ModelRef(query.model, client, model.name, model)
+        if isinstance(query, Load):
             ref.warm = () if self._settings.power == "save" else query.warm
             ref.max_cores = query.max_cores
-        client.models[ref.id] = ref
-        if ref.model.compiled:
+        self.add(ref)
+
+    def begin(
+        self, name: str, owner: object, task: compiler.Task | None, source: Fd | None = None
+    ) -> Model:
+        """Make a model and queue its task for a compiler. A reference to it must follow at once."""
+        model = Model(next(self._ids), name)
+        self.models[model.id] = model
+        if task is not None:
+            self._queue.add(model, owner or model, task, source)
+        return model
+
+    def convert(self, model: Model, conversions: Conversions, owner: object) -> Model:
+        """Begin a model that has another's image, and these conversions around it."""
+        assert model.compiled is not None
+        task = compiler.Convert(model.compiled, *conversions)
+        converted = self.begin(model.name, owner, task, model.image)
+        converted.notes, converted.size = model.notes, model.size
+        return converted
+
+    def add(self, ref: ModelRef, *, is_silent: bool = False) -> None:
+        """Take a new reference, and tell its client once it is ready, unless it ``is_silent``."""
+        ref.model.refs.append(ref)
+        if ref.client is not None:
+            ref.client.models[ref.id] = ref
+        if ref.model.compiled and is_silent:
+            self._want_warm(ref)
+        elif ref.model.compiled:
             self._on_compiled(ref, ref.model.compiled)
+
+    def move(self, ref: ModelRef, model: Model) -> None:
+        """Give another model to a reference that is not ready yet. Its requests are still held."""
+        before, ref.model = ref.model, model
+        before.refs.remove(ref)
+        self.add(ref)
+        self._free_if_unused(before)
+
+    def announce(self, announce: pool.Announce) -> None:
+        """Say that a model is loaded, once the pool has warmed it as far as it can."""
+        ref = self._unannounced.pop(announce.reference, None)
+        if isinstance(ref, OperatorRef):
+            ref.is_warming, ref.is_cold, ref.failure = False, announce.is_cold, announce.failure
+            ref.on_change()
+        elif ref is not None:
+            _send_loaded(ref)
 
     def unload(self, client: Client, ref_id: int) -> None:
         client.failed_loads.pop(ref_id, None)
         if ref := client.models.get(ref_id):
-            self._close(ref)
+            ref.closed = True
+            self.release(ref)
 
-    def announce(self, reference: pool.Reference) -> None:
-        """Tell a client that its model is loaded, once the pool has warmed it as far as it can."""
-        client, loaded, notes = self._unannounced.pop(reference)
-        if client.takes_notes:
-            client.lifeline.send(loaded, notes)
-        else:
-            client.lifeline.send(messages.ShortLoaded.of(loaded))
+    def close(self, ref: ModelRef) -> None:
+        if not ref.closed:
+            ref.closed = True
+            self.release(ref)
 
     def release(self, ref: ModelRef) -> None:
         """Free the reference once it is closed and no request uses it.
@@ -103,12 +127,42 @@ class ModelRegistry:
         """
         if not ref.closed or ref.users:
             return
-        if ref.client is not None:
+        if ref.client is not None and ref.client.models.get(ref.id) is ref:
             del ref.client.models[ref.id]
-            self._unannounced.pop((ref.client.id, ref.id), None)
-            self._notify(pool.ReferenceReleased((ref.client.id, ref.id)))
-        model = ref.model
-        model.refs.remove(ref)
+            ref.client.pins.discard(ref.id)
+        self._unannounced.pop(ref.serial, None)
+        self._notify(pool.ReferenceReleased(ref.serial))
+        ref.model.refs.remove(ref)
+        self._free_if_unused(ref.model)
+
+    def refuse(self, client: Client, answer: NotLoaded) -> None:
+        """Send a refusal, and keep its cause for the requests that are on their way already."""
+        client.failed_loads[answer.model] = answer.failure
+        if len(client.failed_loads) > self._settings.max_client_models:
+            del client.failed_loads[next(iter(client.failed_loads))]
+        client.lifeline.send(answer)
+
+    def fail(
+        self, ref: ModelRef, result: NotCompiled | messages.QueryResult, fd: Fd | None = None
+    ) -> None:
+        """Pass on a compiler's failure or its answer to a query, and fail any requests on it."""
+        self.close(ref)
+        if isinstance(ref, OperatorRef):
+            ref.failure = result.failure if isinstance(result, NotCompiled) else None
+            ref.answer = fd
+            ref.on_change()
+            return
+        assert ref.client is not None
+        if isinstance(result, NotCompiled):
+            failure = result.failure
+            self.refuse(ref.client, NotLoaded(ref.id, failure, result.missing))
+        else:
+            failure = Failure.of(InvalidArgumentError(f"{ref.id} is a query, and not a model."))
+            ref.client.lifeline.send(result, fd)
+        failed = (policy.Failed(each, failure) for each in _take_held(ref))
+        self._loop.spread(map(self._notify, failed))
+
+    def _free_if_unused(self, model: Model) -> None:
         if not model.refs:
             del self.models[model.id]
             if model.compiled:
@@ -116,68 +170,6 @@ class ModelRegistry:
             model.image = model.notes = None
             self._queue.remove(model)
             self._notify(pool.ModelUnloaded(model.id))
-
-    def _close(self, ref: ModelRef) -> None:
-        ref.closed = True
-        self.release(ref)
-
-    def _begin(
-        self,
-        client: Client | None,
-        ref_id: int,
-        name: str,
-        task: compiler.Task,
-        source: Fd | None = None,
-    ) -> ModelRef:
-        """Make a model with one reference, and queue its task for a compiler."""
-        model = Model(next(self._ids), name)
-        model.refs.append(ModelRef(ref_id, client, name, model))
-        self.models[model.id] = model
-        self._queue.add(model, client, task, source)
-        return model.refs[0]
-
-    def _check(self, client: Client, query: ModelQuery, size: int) -> None:
-        """Raise if the client may not have this model, or has no room for it."""
-        settings = self._settings
-        for priority in query.warm if isinstance(query, Load | Use) else ():
-            if priority > client.max_priority:
-                raise too_high(client, priority)
-        cap = query.max_cores if isinstance(query, Load | Use) else None
-        if cap is not None and cap < settings.cores_per_worker:
-            raise InvalidArgumentError(
-                f"max_cores is {cap}, but each request takes {settings.cores_per_worker}, which "
-                "is the daemon's cores_per_worker."
-            )
-        if isinstance(query, Use) and query.name not in self._installed:
-            names = ", ".join(map(repr, self._installed)) or "none"
-            raise InvalidArgumentError(
-                f"no such model is installed; the daemon has {names}. "
-                "Its operator can add one with `trilane serve --model NAME=FILE`."
-            )
-        if len(client.models) >= settings.max_client_models:
-            raise ResourceExhaustedError(
-                f"this client has {len(client.models)} models loaded, which is the daemon's "
-                "max_client_models. Close one first."
-            )
-        if size > settings.max_model_mb * MIB:
-            raise ResourceExhaustedError(
-                f"its {format_size(size)} are over the daemon's max_model_mb of "
-                f"{settings.max_model_mb}."
-            )
-        held = {ref.model for ref in client.models.values() if not ref.model.installed}
-        total = size + sum(model.size for model in held)
-        if size and total > settings.max_client_models_mb * MIB:
-            raise ResourceExhaustedError(
-                f"this client's models would take {format_size(total)}, over the daemon's "
-                f"max_client_models_mb of {settings.max_client_models_mb}. Close one first."
-            )
-
-    def _refuse(self, client: Client, answer: NotLoaded) -> None:
-        """Send a refusal, and keep its cause for the requests that are on their way already."""
-        client.failed_loads[answer.model] = answer.failure
-        if len(client.failed_loads) > self._settings.max_client_models:
-            del client.failed_loads[next(iter(client.failed_loads))]
-        client.lifeline.send(answer)
 
     def _on_offer(self, model: Model, key: bytes) -> bool:
         """Move the model's references to an equal model, and return whether there is one."""
@@ -198,7 +190,7 @@ class ModelRegistry:
             result = NotCompiled(Failure.of(error))
         if not isinstance(result, Compiled):
             for ref in list(model.refs):
-                self._on_no_model(ref, result, fd)
+                self.fail(ref, result, fd)
         elif not self._on_offer(model, result.key):  # Two clients may have compiled it at once.
             model.compiled, model.image, model.size = result, fd, result.size
             self._by_key[result.key] = model
@@ -207,54 +199,50 @@ class ModelRegistry:
 
     def _on_compiled(self, ref: ModelRef, compiled: Compiled) -> None:
         """Have the pool warm the model, and let the requests that waited for it queue."""
-        if (client := ref.client) is None:
+        if isinstance(ref, OperatorRef):
+            ref.is_warming = bool(ref.warm)
+            if ref.is_warming:
+                self._unannounced[ref.serial] = ref
+                self._want_warm(ref)
+            ref.on_change()
             return
+        client = ref.client
+        assert client is not None
         types = {spec.dtype for spec in (*compiled.inputs, *compiled.outputs)}
         if types & messages.LATER_TYPES and not client.takes_later_types:
-            self._on_no_model(ref, NotCompiled(Failure.of(messages.lacks_types())), None)
+            self.fail(ref, NotCompiled(Failure.of(messages.lacks_types())))
             return
+        if isinstance(ref, InstalledRef):
+            if (conversions := ref.unapplied) is not None:
+                ref.unapplied = None
+                self.move(ref, self.convert(ref.model, conversions, client))
+                return
+            ref.tensors = compiled.inputs, compiled.outputs
         log.info("app %r loaded %r on %s", client.name, ref.name, compiled.device)
-        notes = ref.model.notes
-        loaded = messages.Loaded(
-            ref.id, compiled.device, compiled.inputs, compiled.outputs, notes is not None
-        )
-        self._unannounced[client.id, ref.id] = client, loaded, notes
-        self._notify(
-            pool.WarmUpWanted((client.id, ref.id), ref.model.id, ref.warm, compiled.device)
-        )
+        if client.is_for_calls:  # A request may be waiting for this on its core.
+            _send_loaded(ref)
+        else:
+            self._unannounced[ref.serial] = ref
+        self._want_warm(ref)
         released = (policy.Compiled(each, ref.model.id) for each in _take_held(ref))
         self._loop.spread(map(self._notify, released))
 
-    def _on_no_model(
-        self, ref: ModelRef, result: NotCompiled | messages.QueryResult, fd: Fd | None
-    ) -> None:
-        """Pass on a compiler's failure or its answer to a query, and fail any requests on it."""
-        self._close(ref)
-        if (client := ref.client) is None:
-            if isinstance(result, NotCompiled):
-                self._install_error = self._why_not_installed(ref.name, result.failure)
-            return
-        if isinstance(result, NotCompiled):
-            failure = result.failure
-            self._refuse(client, NotLoaded(ref.id, failure, result.missing))
-        else:
-            failure = Failure.of(InvalidArgumentError(f"{ref.id} is a query, and not a model."))
-            client.lifeline.send(result, fd)
-        failed = (policy.Failed(each, failure) for each in _take_held(ref))
-        self._loop.spread(map(self._notify, failed))
-
-    def _why_not_installed(self, name: str, failure: Failure) -> TrilaneError:
-        if not name:
-            return failure.to_error()
-        subject = f"cannot install the model {name!r} from {self._settings.model[name]!r}"
-        return Failure(failure.code, f"{subject}: {failure.message}").to_error()
+    def _want_warm(self, ref: ModelRef) -> None:
+        assert ref.model.compiled is not None
+        device, is_awaited = ref.model.compiled.device, ref.client is None
+        self._notify(pool.WarmUpWanted(ref.serial, ref.model.id, ref.warm, device, is_awaited))
 
 
-def _size_of(query: ModelQuery, source: Fd | None) -> int:
-    if isinstance(query, Load) and query.if_known and source is not None:
-        return query.size  # The file is the client's own, and its file system could block us.
-    has_file = isinstance(query, Load | messages.QuerySupport)
-    return shm.sealed_size(source, frozen=True) if has_file else 0
+def _send_loaded(ref: ModelRef) -> None:
+    client, compiled, notes = ref.client, ref.model.compiled, ref.model.notes
+    assert client is not None and compiled is not None
+    loaded = messages.Loaded(
+        ref.id, compiled.device, compiled.inputs, compiled.outputs, notes is not None
+    )
+    if client.takes_notes:
+        client.lifeline.send(loaded, notes)
+    else:
+        client.lifeline.send(messages.ShortLoaded.of(loaded))
 
 
 def _take_held(ref: ModelRef) -> Iterator[int]:

@@ -14,8 +14,8 @@ from trilane.runtime.protocol.client import Failure
 from trilane.runtime.protocol.worker import DropModel, Poll
 from trilane.scheduler.policy import events as policy
 
-Reference: TypeAlias = tuple[int, int]
-"""A client's id, and that client's own id for a model."""
+Reference: TypeAlias = int
+"""The serial number of a client's or the operator's reference to a model."""
 
 
 class Event(Struct, gc=False):
@@ -77,13 +77,15 @@ class Blocked(Event):
 class WarmUpWanted(Event):
     """A client wants a model kept warm in these lanes. ``Announce`` will answer.
 
-    It comes before any request on that model, even if there are no lanes.
+    It comes before any request on that model, even if there are no lanes. A warm-up that a reload
+    waits for ``is_awaited``: it may share a busy core, and its answer waits for a core a while.
     """
 
     reference: Reference
     model: int
     lanes: tuple[Priority, ...]
     device: str
+    is_awaited: bool = False
 
 
 class ReferenceReleased(Event):
@@ -99,9 +101,14 @@ class ModelUnloaded(Event):
 
 
 class Announce(Struct, gc=False):
-    """Let the client's ``load`` return: its model is warm, or no core is free to warm it."""
+    """Let the client's ``load`` return: its model is warm, or no core is free to warm it.
+
+    Only an awaited warm-up says which: it has a ``failure`` to load, ``is_cold``, or is done.
+    """
 
     reference: Reference
+    failure: Failure | None = None
+    is_cold: bool = False
 
 
 class WorkerAction(Struct, gc=False):

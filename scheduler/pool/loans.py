@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
-from trilane.runtime.constraints import Priority
 from trilane.scheduler.cores import Claim, Cores, claim_of_work
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.warmup import Target, WarmUps
@@ -16,7 +15,8 @@ class Lender:
 
     - A free core goes to a warm-up, and so does a helper's, unless that has the stronger claim.
     - One core that a LOW request holds is shared with the warm-up that replaces a lost worker of a
-      higher lane, or a flood would keep that lane cold for ever.
+      higher lane, or a flood would keep that lane cold for ever. So is one with the warm-up that a
+      reload waits for, and that may be a MID request's too.
     - A blocked worker's core goes to the suspended workers in turn, since one of them may hold the
       lock that it waits for.
     """
@@ -39,11 +39,12 @@ class Lender:
             begun = (w for w in self._suspended_preparations() if claim_of_work(w.lane) > held)
             if not self._warm_on(core, targets, begun, now):
                 return
-        if (urgent := self._urgent()) and not cores.loans.keys() & cores.holders:
-            low = [core for core in cores.holders if self._holder(core).lane is Priority.LOW]
-            begun = (w for w in self._suspended_preparations() if (w.preparing, w.lane) in urgent)
-            if low:
-                self._warm_on(max(low, key=cores.grade), iter(urgent), begun, now)
+        urgent = self._warm_ups.urgent()
+        if urgent and cores.holders and not cores.loans.keys() & cores.holders:
+            core = max(cores.holders, key=lambda c: (-self._holder(c).lane, cores.grade(c)))
+            able = [target for target in urgent if urgent[target] >= self._holder(core).lane]
+            begun = (w for w in self._suspended_preparations() if (w.preparing, w.lane) in able)
+            self._warm_on(core, iter(able), begun, now)
 
     def relieve(self, blocked: Collection[int], now: float) -> None:
         """Pass each blocked worker's core to the worker that has been suspended for longest."""
@@ -59,11 +60,6 @@ class Lender:
     def recall(self, core: int, now: float) -> None:
         self._lanes.by_id[self._cores.recall(core)].place(None, now)
 
-    def _urgent(self) -> list[Target]:
-        """List the targets above LOW that have lost a worker, the newest first."""
-        cold = self._warm_ups.cold
-        return [target for target in reversed(cold) if cold[target] and target.lane > Priority.LOW]
-
     def _keeps(self, core: int) -> bool:
         """Whether a core's loan goes on. A warm-up gives its core up if a better one is free."""
         cores = self._cores
@@ -73,9 +69,9 @@ class Lender:
         if worker.preparing is None or worker.request is not None:
             return False
         if core in cores.holders:
-            is_urgent = Target(worker.preparing, worker.lane) in self._urgent()
-            is_last_resort = is_urgent and not cores.lendable(Claim.HIGHER_WORK)
-            return is_last_resort and self._holder(core).lane is Priority.LOW
+            highest = self._warm_ups.urgent().get(Target(worker.preparing, worker.lane))
+            may_share = highest is not None and self._holder(core).lane <= highest
+            return may_share and not cores.lendable(Claim.HIGHER_WORK)
         return not any(cores.is_better(other, core) for other in cores.open_to(Claim.POLLING))
 
     def _warm_on(

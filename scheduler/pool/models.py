@@ -30,10 +30,14 @@ class Model:
 
     id: int
     group: Group = SHARING_DEVICES[0]
+    is_code: bool = False
+    """Whether it is Python code, whose imports and threads stay in a worker that has loaded it."""
     load_s: float = 0.0
     """How long the last load took."""
     failed_loads: int = 0
     """How many have failed since the last that succeeded."""
+    last_failure: Failure | None = None
+    """Why the last of those failed."""
     crashes: Backoff = field(default_factory=Backoff)
     """Counts the workers that died while they loaded it."""
     last_crash: Failure | None = None
@@ -59,7 +63,7 @@ class Models(dict[int, Model]):
     def of(self, model_id: int, device: str = SHARING_DEVICES[0]) -> Model:
         """Return a model. One that is new joins the group that its device calls for."""
         if (model := self.get(model_id)) is None:
-            model = self[model_id] = Model(model_id, device)
+            model = self[model_id] = Model(model_id, device, device == "python")
             if device not in SHARING_DEVICES:
                 self.set_apart(model)
         return model

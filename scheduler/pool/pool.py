@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,7 @@ from trilane.scheduler.pool.limits import time_limit
 from trilane.scheduler.pool.loans import Lender
 from trilane.scheduler.pool.models import Model, Models
 from trilane.scheduler.pool.warmup import Target, WarmUps
-from trilane.scheduler.pool.worker import ABANDONED, IDLE, LOADING, RUNNING, TRIAL, Worker
+from trilane.scheduler.pool.worker import ABANDONED, DEAD, IDLE, LOADING, RUNNING, TRIAL, Worker
 
 
 class Pool:
@@ -154,9 +153,12 @@ class Pool:
         worker.hear(loaded, now)
         worker.preparing = None
         if loaded.failure is not None:
-            model.failed_loads += 1
+            model.failed_loads, model.last_failure = model.failed_loads + 1, loaded.failure
+            if model.is_code and not worker.models:
+                self._terminate(worker, now)
             if worker.request is not None:
                 self.for_policy.append(policy.Failed(worker.request.id, loaded.failure))
+            if worker.request is not None or worker.state is DEAD:
                 return
         elif model.unloaded_at is not None:
             self.actions.append(events.Send(worker.id, DropModel(model.id)))
@@ -216,7 +218,7 @@ class Pool:
         if model is not None and worker.state is LOADING:
             model.failed_loads += 1
             model.crashes.failed(now)
-            model.last_crash = _failure(
+            model.last_crash = model.last_failure = _failure(
                 f"each worker that opens the model dies; the last {died.cause}."
             )
         if request is not None and (worker.state in (LOADING, RUNNING) or died.crash_looping):
@@ -235,7 +237,7 @@ class Pool:
     def _on_warm_up_wanted(self, wanted: events.WarmUpWanted, now: float) -> None:
         self.settled = False
         model = self.models.of(wanted.model, wanted.device)
-        self._warm_ups.add(wanted.reference, model, wanted.lanes)
+        self._warm_ups.add(wanted.reference, model, wanted.lanes, wanted.is_awaited)
 
     def _on_reference_released(self, released: events.ReferenceReleased, now: float) -> None:
         self.settled = False
@@ -245,7 +247,10 @@ class Pool:
         if (model := self.models.pop(unloaded.model, None)) is None:
             return
         model.unloaded_at, self.settled = now, False
-        for worker in self.lanes:
+        for worker in list(self.lanes):
+            if model.is_code and {*worker.models.values(), worker.preparing} - {None} == {model}:
+                self._replace(worker, now)
+                continue
             if worker.state is TRIAL and worker.preparing is model:
                 worker.order(events.Interrupt(worker.id), now)
             if model.id in worker.models:
@@ -268,13 +273,13 @@ class Pool:
         has_spares = self.lanes.terminate_spares(self._warm_ups.size_of, now)
         self._warm_ups.refresh()
         self._lender.lend(now)
-        self.actions += self._warm_ups.announcements()
+        self.actions += self._warm_ups.announcements(now)
         if self._power == "boost":
             self.actions += poll_on_free_cores(self._cores, self.lanes, now)
         unfinished = has_spares or self._regrouping or self._warm_ups.cold or self._cores.loans
         preparing = any(worker.preparing for worker in self.lanes)
         self.settled = self._power == "balanced" and not (unfinished or preparing)
-        self.alarm = min(shrinks_at, *map(self._time_limit, self.lanes), math.inf)
+        self.alarm = min(shrinks_at, self._warm_ups.alarm, *map(self._time_limit, self.lanes))
 
     def _time_limit(self, worker: Worker) -> float:
         return time_limit(worker, self._power == "save" or self.lanes.is_surplus(worker))

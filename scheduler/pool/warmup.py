@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from trilane.scheduler.pool.worker import STARTING, Worker
 
 MAX_FAILED_LOADS = 3
 """After so many in a row, only a request makes a worker load that model."""
+STARVED_S = 1.0
+"""A reload goes on without its warm-ups once they have had no core for this long."""
 
 
 class Target(NamedTuple):
@@ -35,13 +38,19 @@ class WarmUps:
         self._at_once = 1 + cores.count // 8
         self._references: dict[Reference, list[Target]] = {}
         self._unannounced: set[Reference] = set()
+        self._awaited: set[Reference] = set()
+        """Those that a reload waits for, until they are announced."""
+        self.alarm = math.inf
+        """When those will have had no core for too long."""
         self._wanted: Counter[Target] = Counter()
         self.cold: dict[Target, bool] = {}
         """The targets that may lack a warm worker, the newest last, and whether each lost one."""
 
-    def add(self, reference: Reference, model: Model, lanes: Iterable[Priority]) -> None:
+    def add(
+        self, reference: Reference, model: Model, lanes: Iterable[Priority], is_awaited: bool
+    ) -> None:
         targets = self._references[reference] = [Target(model, lane) for lane in sorted(set(lanes))]
-        self._unannounced.add(reference)
+        (self._awaited if is_awaited else self._unannounced).add(reference)
         for target in targets:
             if self._cores.count == 1:  # The group may be about to get its second worker.
                 self.check(self._wanted_of(target.lane, model.group))
@@ -50,6 +59,7 @@ class WarmUps:
 
     def remove(self, reference: Reference) -> None:
         self._unannounced.discard(reference)
+        self._awaited.discard(reference)
         for target in self._references.pop(reference, ()):
             self._wanted[target] -= 1
             if not self._wanted[target]:
@@ -63,6 +73,18 @@ class WarmUps:
 
     def wants(self, target: Target) -> bool:
         return target in self._wanted
+
+    def urgent(self) -> dict[Target, Priority]:
+        """Give the targets that may share a request's core, each with the highest such priority.
+
+        Those that a reload waits for come first, and then those that have lost a worker.
+        """
+        awaited = (t for r in sorted(self._awaited) for t in self._references[r] if t in self.cold)
+        found = {t: min(t.lane, Priority.MID) for t in sorted(awaited, key=lambda t: -t.lane)}
+        for target in reversed(self.cold):
+            if self.cold[target] and target.lane > Priority.LOW:
+                found.setdefault(target, Priority.LOW)
+        return found
 
     def size_of(self, lane: Priority, group: Group) -> int:
         """Return how many workers a group keeps. Several models need two, to take turns."""
@@ -96,11 +118,28 @@ class WarmUps:
                 return min(choices, key=lambda choice: (len(choice[0].models), -choice[0].id))
         return None
 
-    def announcements(self) -> list[Announce]:
+    def announcements(self, now: float) -> list[Announce]:
         """Answer each client whose model is warm, or whose warm-up cannot go on for now."""
         due = [r for r in self._unannounced if not any(map(self._progresses, self._references[r]))]
         self._unannounced.difference_update(due)
-        return [Announce(reference) for reference in sorted(due)]
+        return [*map(Announce, sorted(due)), *self._awaited_announcements(now)]
+
+    def _awaited_announcements(self, now: float) -> list[Announce]:
+        """Answer for each awaited model that is warm or cannot be loaded, or for all if starved."""
+        targets = (target for reference in self._awaited for target in self._references[reference])
+        is_stalled = bool(self._awaited) and not any(map(self._progresses, targets))
+        self.alarm = min(self.alarm, now + STARVED_S) if is_stalled else math.inf
+        due = []
+        for reference in sorted(self._awaited):
+            targets_of = self._references[reference]
+            is_cold = any(target in self.cold for target in targets_of)
+            if not is_cold or self.alarm <= now:
+                failed = (model.last_failure for model, _ in targets_of if model.failed_loads)
+                due.append(Announce(reference, next(failed, None), is_cold))
+                self._awaited.remove(reference)
+        if not self._awaited:
+            self.alarm = math.inf
+        return due
 
     def _able(self, target: Target) -> list[Worker]:
         """List the workers that may begin to load a target now.

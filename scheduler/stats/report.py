@@ -95,7 +95,7 @@ class Stats:
             "bursts": [
                 self._describe_burst(request) for request in broker.requests.bursts.values()
             ],
-            "installed": list(broker.settings.model),
+            "installed": list(broker.installed.by_name),
             "models": [_describe_model(model) for model in itertools.islice(models, MAX_MODELS)],
         }
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import pkgutil
+import sys
 from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.workers.backends import function
+from trilane.workers.backends import factory_code, function
 from trilane.workers.backends.base import Backend, Executable
 from trilane.workers.backends.core import CoreBackend
 from trilane.workers.backends.litert import LiteRtBackend
@@ -28,11 +29,14 @@ class Registry:
         self.backends: dict[str, Backend] = {backend.name: backend for backend in built_in}
         self.broken: dict[str, str] = {}
         found = sorted(f"{e.module}:{e.attr}" for e in entry_points(group=ENTRY_POINT_GROUP))
+        before = set(sys.modules)
         for reference in dict.fromkeys([*references, *found]):
             try:
                 self._add(pkgutil.resolve_name(reference))
             except (Exception, SystemExit) as error:
                 self.broken[reference] = f"{type(error).__name__}: {error}"
+        self.imported = sys.modules.keys() - before
+        """The modules that the plug-ins have brought."""
 
     def find(self, device: str) -> Backend:
         if device not in self.backends:
@@ -45,7 +49,7 @@ class Registry:
 
     def open(self, device: str, image: memoryview, threads: int) -> Executable:
         if device == function.DEVICE:
-            return function.PythonModel(str(image, "utf-8"))
+            return function.PythonModel(factory_code.open_image(image))
         return self.find(device).open(image, threads)
 
     def _add(self, plug_in: object) -> None:

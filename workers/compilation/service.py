@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
+import sys
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import msgspec
 from trilane.runtime import model_files
 from trilane.runtime.config.import_paths import refers_to_code
 from trilane.runtime.config.settings import MIB, Settings
+from trilane.runtime.config.sources import Sources
 from trilane.runtime.errors import (
     InvalidArgumentError,
     InvalidModelError,
@@ -22,16 +25,23 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel, encode
-from trilane.runtime.protocol.client import Failure, Load, QueryDevices, QueryResult, QuerySupport
+from trilane.runtime.protocol.client import (
+    ConversionSpecs,
+    Failure,
+    Load,
+    QueryDevices,
+    QueryResult,
+    QuerySupport,
+)
 from trilane.runtime.protocol.worker import Compiled, NotCompiled
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
-from trilane.runtime.tensors import EDGE_DTYPES, Signature, to_wire
+from trilane.runtime.tensors import EDGE_DTYPES, Signature, signature_from_wire, to_wire
 from trilane.workers.backends import core, function
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
-from trilane.workers.compilation import backend_choice, cache_keys
+from trilane.workers.compilation import backend_choice, cache_keys, factories
 from trilane.workers.compilation.cache import Cache, Image
 from trilane.workers.compilation.notes import encoded_notes
 from trilane.workers.conversion.signature import apply_conversions
@@ -47,7 +57,7 @@ class _BrokerGoneError(Exception):
 
 
 class Compiler:
-    """Does one task for the broker: a load, an installation, a query or a check of plug-ins."""
+    """Does one task for the broker: a load, a query, or a step of a start or a reload."""
 
     def __init__(
         self,
@@ -86,7 +96,12 @@ class Compiler:
                 assert fd is not None
                 return self._load(model_files.Snapshot(fd, task.size, task.external_files), task)
             case messages.Install():
-                return self._install(self._settings.model[task.name])
+                return self._install(task)
+            case messages.Convert():
+                assert fd is not None
+                return _convert(task), fd
+            case messages.ReadSettings():
+                return _query_result(0, Sources(os.fsdecode(task.config), task.flags).read())
             case QuerySupport():
                 assert fd is not None
                 source = self._open(model_files.Snapshot(fd, task.size, task.external_files))
@@ -107,14 +122,14 @@ class Compiler:
         _limit(resource.RLIMIT_DATA, BASE_BYTES + BYTES_PER_MODEL_BYTE * size)
         return unpack(snapshot, self._settings.max_model_nesting, signature)
 
-    def _install(self, given: str) -> tuple[Compiled, Fd]:
+    def _install(self, install: messages.Install) -> tuple[Compiled, Fd]:
         """Compile a model from the settings, which is a path or a reference to a factory."""
-        load = Load(0, "", "auto", (), 0, ())
+        given, load = install.source, Load(0, "", "auto", (), 0, ())
         if refers_to_code(given):
-            signature, reference = function.PythonModel(given).signature, given.encode()
-            _check_types(signature)
-            image = Image(shm.frozen_copy("image", reference), len(reference), signature)
-            return self._describe(cache_keys.key_of(given), function.DEVICE, image, load)
+            search_path = _search_path(self._settings.import_path, install.import_path)
+            key, image = factories.install(given, search_path, self._registry.imported)
+            _check_types(image.signature)
+            return self._describe(key, function.DEVICE, image, load)
         path, max_bytes = Path(os.path.expanduser(given)), self._settings.max_model_mb * MIB
         snapshot = model_files.snapshot(path, path, max_bytes)
         try:
@@ -182,17 +197,49 @@ class Compiler:
                 raise ResourceExhaustedError(
                     f"it has {len(specs)} {side}, over the daemon's max_tensors of {limit}."
                 )
-        inputs = apply_conversions("input", signature.inputs, load.input_conversions)
-        outputs = apply_conversions("output", signature.outputs, load.output_conversions)
-        callers = tuple(map(to_wire, inputs.callers)), tuple(map(to_wire, outputs.callers))
-        own = tuple(map(to_wire, inputs.own)), tuple(map(to_wire, outputs.own))
-        compiled = Compiled(key, device, image.size, *callers, None)
-        if any(scalings := inputs.scalings + outputs.scalings) or own != callers:
-            compiled.own, compiled.scalings = own, scalings
+        inputs, outputs = (tuple(map(to_wire, specs)) for specs in signature)
+        compiled = Compiled(key, device, image.size, inputs, outputs, None)
+        compiled = _with_conversions(compiled, load.input_conversions, load.output_conversions)
         if image.notes:
             with contextlib.suppress(ConnectionError):  # Sending the result will find that out.
                 self._broker.send(messages.Noted(), shm.frozen_copy("notes", image.notes))
         return compiled, image.file
+
+
+def _search_path(at_start: Sequence[str], now: Sequence[str]) -> list[str]:
+    """Return ``sys.path`` with the ``import_path`` of now, in place of that of the start."""
+    found = sys.path[::-1]
+    for folder in map(os.path.expanduser, at_start):
+        if folder in found:
+            found.remove(folder)
+    return [*reversed(found), *map(os.path.expanduser, now)]
+
+
+def _convert(task: messages.Convert) -> Compiled:
+    """Put conversions around a model that has none. If they change nothing, it is the same one."""
+    model, conversions = task.compiled, (task.input_conversions, task.output_conversions)
+    if not model.outputs:
+        raise InvalidArgumentError(
+            "it declares no tensors, so there are none for input_info or output_info to convert."
+        )
+    converted = _with_conversions(model, *conversions)
+    if converted != model:
+        converted.key = cache_keys.key_of(model.key, conversions)
+    return converted
+
+
+def _with_conversions(
+    model: Compiled, for_inputs: ConversionSpecs, for_outputs: ConversionSpecs
+) -> Compiled:
+    signature = signature_from_wire(model.inputs, model.outputs)
+    inputs = apply_conversions("input", signature.inputs, for_inputs)
+    outputs = apply_conversions("output", signature.outputs, for_outputs)
+    callers = tuple(map(to_wire, inputs.callers)), tuple(map(to_wire, outputs.callers))
+    own = tuple(map(to_wire, inputs.own)), tuple(map(to_wire, outputs.own))
+    converted = msgspec.structs.replace(model, inputs=callers[0], outputs=callers[1])
+    if any(scalings := inputs.scalings + outputs.scalings) or own != callers:
+        converted.own, converted.scalings = own, scalings
+    return converted
 
 
 def _refuse_if_lookup(load: Load) -> None:

@@ -15,7 +15,9 @@ from trilane.scheduler.host.systemd import Notifier
 
 
 def main(arguments: argparse.Namespace) -> int:
-    serve(settings_from(arguments), _announce, notifier=Notifier.from_environment())
+    sources = _sources(arguments)
+    again = sources if sources.can_be_read_again() else None
+    serve(sources.read(), _announce, sources=again, notifier=Notifier.from_environment())
     return 0
 
 
