@@ -23,13 +23,13 @@ class Device:
         with shm.frozen_file("image") as (fd, image):
             self.inputs, self.outputs = backend.compile(source, image)
         self.image = shm.map_frozen(fd)
-        self._executable = backend.open(self.image, 1)
+        self.executable = backend.open(self.image, 1)
 
     def run(self, feed):
         for spec in self.inputs:
             check_shape("model", spec, feed[spec.name].shape)
             assert feed[spec.name].dtype == spec.dtype
-        results = self._executable.run([feed[spec.name] for spec in self.inputs], lambda: None)
+        results = self.executable.run([feed[spec.name] for spec in self.inputs], lambda: None)
         for spec, result in zip(self.outputs, results, strict=True):
             assert result.dtype == spec.dtype
         return results

@@ -82,10 +82,10 @@ def mapped(image):
 class Core:
     """A model, compiled and opened as the daemon would."""
 
-    def __init__(self, model, external_files=None):
+    def __init__(self, model, external_files=None, threads=1):
         self.signature, image = compile_model(model, external_files)
         self.image = mapped(image)
-        self.executable = CoreBackend().open(self.image, 1)
+        self.executable = CoreBackend().open(self.image, threads)
 
     def run(self, *inputs, checkpoint=never_interrupt, litter=0xFF):
         """Also holds the results to the signature, and leaves litter for a kernel to pass on."""

@@ -45,8 +45,7 @@ class Session(Executable):
         self._run_options = engine.module().RunOptions()
         self._passed = {out: index for out, (index, _) in passed_on(self._session).items()}
         self._forecast = Forecast()
-        arguments = *self._session.get_inputs(), *self._session.get_outputs()
-        self._can_bind = all(argument.type != "tensor(string)" for argument in arguments)
+        self._can_bind = True
 
     def run(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Sequence[Array]:
         outputs = self._run(self._session, inputs, checkpoint)
@@ -73,12 +72,17 @@ class Session(Executable):
         self, inputs: Sequence[Array], places: Places, checkpoint: Checkpoint
     ) -> list[Array]:
         """Run into the places if the forecast allows, and run as usual if that fails."""
-        outputs, places = None, {out: x for out, x in places.items() if out not in self._passed}
-        if targets := self._forecast.targets(inputs, places):
+        places = {out: place for out, place in places.items() if out not in self._passed}
+        outputs, targets = None, self._forecast.targets(inputs, places)
+        if targets:
             checkpoint()
             with contextlib.suppress(Exception):  # The engine refuses a target of another shape.
                 outputs = self._run_bound(inputs, targets)
-        outputs = outputs or self._run(self._session, inputs, checkpoint)
+        if outputs is None:
+            has_failed = bool(targets) and not self._run_options.terminate
+            outputs = self._run(self._session, inputs, checkpoint)
+            if has_failed and all(outputs[out].shape == x.shape for out, x in targets.items()):
+                self._can_bind = False  # The fault is the model's, as when it takes strings.
         self._forecast.note(inputs, places, outputs)
         return outputs
 

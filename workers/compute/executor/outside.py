@@ -44,10 +44,12 @@ def resolved(array: Array | None, memories: Sequence[Array]) -> Array | None:
     """Return the tensor that a stand-in stands for in this run, and any other array as it is."""
     if array is None or array.base is not _NOWHERE:
         return array
-    memory = memories[(address_of(array) - _FIRST) // _SPACING]
-    if memory.shape == array.shape and memory.dtype == array.dtype:
-        return memory
-    return np.ndarray(array.shape, array.dtype, memory)
+    return _view(memories[(address_of(array) - _FIRST) // _SPACING], array.shape, array.dtype)
+
+
+def _view(memory: Array, shape: Shape, dtype: DType) -> Array:
+    is_same = memory.shape == shape and memory.dtype == dtype
+    return memory if is_same else np.ndarray(shape, dtype, memory)  # type: ignore[arg-type]
 
 
 def tolerates_changes(op: Operator, position: int | None) -> bool:
@@ -68,8 +70,8 @@ class Outside(NamedTuple):
     """The slots of those that the stage reads."""
     results: list[tuple[int, int]]
     """For each that the stage writes, the index of the model's output and its bytes."""
-    outputs: list[int]
-    """The positions of the stand-ins among the stage's outputs."""
+    outputs: list[tuple[int, int, Shape, DType]]
+    """Those of the stage's outputs that view one: the position, its number, the shape and type."""
     pointers: Pointers | None
 
     def attach(self, slots: Mapping[int, Array], places: Places) -> list[Array]:
@@ -85,6 +87,13 @@ class Outside(NamedTuple):
             words, where, numbers, offsets = self.pointers
             words[where] = np.array(list(map(address_of, memories)))[numbers] + offsets
         return memories
+
+    def complete(self, outputs: list[Array], memories: Sequence[Array]) -> list[Array]:
+        """Return a plan's outputs, with those that lie in these memories filled in."""
+        outputs = outputs.copy()
+        for position, number, shape, dtype in self.outputs:
+            outputs[position] = _view(memories[number], shape, dtype)
+        return outputs
 
 
 class Pointers(NamedTuple):

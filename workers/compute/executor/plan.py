@@ -21,7 +21,6 @@ from trilane.workers.compute.executor.outcomes import Outcomes
 from trilane.workers.compute.executor.outside import (
     Outside,
     Pointers,
-    is_stand_in,
     stand_in,
     tolerates_changes,
 )
@@ -48,6 +47,7 @@ class BoundPlan(NamedTuple):
     """Where to copy each input that lies in the arena."""
     actions: Sequence[Action]
     outputs: list[Array]
+    """It has ``None`` for those that lie outside."""
     output_slots: list[int]
     tensor_bytes: int
     scratch_bytes: int
@@ -170,13 +170,19 @@ class Plan:
         if not self.has_room:
             self._offsets, self.size = place(stage, steps, self._owners, sizes)
 
-    def check_size(self, tensor_of: _TensorOf) -> None:
-        """Hold the results outside the arena to the limit on a run's memory too."""
-        check_memory(self.size + sum(self._bytes(slot, tensor_of) for slot in self._written))
+    def results_outside(self, tensor_of: _TensorOf) -> list[tuple[int, int]]:
+        """List them for ``Outside``. They count against the limit on a run's memory too."""
+        dtypes = self.program.dtypes
+        results = [
+            (index, math.prod(tensor_of(slot).shape) * dtypes[slot].itemsize)  # type: ignore[arg-type]
+            for slot, index in self._written.items()
+        ]
+        check_memory(self.size + sum([size for _, size in results]))
+        return results
 
     def bind(self, library: Library | None, *, is_long: bool) -> tuple[BoundPlan, Schedule]:
         """Lay the plan over the arena, and record the calls of its steps."""
-        self.check_size(tensor_of := self.tensors.__getitem__)
+        results = self.results_outside(tensor_of := self.tensors.__getitem__)
         self._memory = self.work.tensors.take(self.size)
         operands = {slot: self._operand(slot, x) for slot, x in self.tensors.items()}
         steps = [
@@ -186,8 +192,8 @@ class Plan:
         known = [planned.outcome.templates for planned in self._running]
         schedule = Schedule(steps, library, self.work, known, is_long=is_long)
         pointers = schedule.pointers() if self._numbers else None
-        bound = self.finish(tensor_of, schedule.actions, schedule.table, schedule.wish, pointers)
-        return bound, schedule
+        recorded = schedule.actions, schedule.table, schedule.wish
+        return self.finish(tensor_of, *recorded, results, pointers), schedule
 
     def bound(self, step: Step, tensor_of: _TensorOf) -> BoundStep:
         """Make the arrays of one step, for the shapes of a revision."""
@@ -201,17 +207,20 @@ class Plan:
         actions: Sequence[Action],
         table: Table | None,
         wish: int,
+        results: list[tuple[int, int]],
         pointers: Pointers | None,
     ) -> BoundPlan:
         """Gather what a run needs, for this plan's shapes or those of a revision."""
         inputs = [(x, self._array(x, tensor_of(x))) for x in self.inputs if x in self.placed]
         slots = [slot for slot in self.stage.outputs if slot in self.tensors]
-        outputs = [self._array(slot, tensor_of(slot)) for slot in slots]
-        outside = None
-        if self._numbers:
-            results = [(i, self._bytes(slot, tensor_of)) for slot, i in self._written.items()]
-            positions = [i for i, x in enumerate(outputs) if is_stand_in(x)]
-            outside = Outside(self._read, results, positions, pointers)
+        outputs, views = list[Any](), []
+        for position, slot in enumerate(slots):
+            if (number := self._numbers.get(self._owners.get(slot, -1))) is None:
+                outputs.append(self._array(slot, tensor_of(slot)))
+            else:
+                outputs.append(None)
+                views.append((position, number, tensor_of(slot).shape, self.program.dtypes[slot]))
+        outside = Outside(self._read, results, views, pointers) if self._numbers else None
         scratch = table.scratch_bytes if table else 0
         return BoundPlan(inputs, actions, outputs, slots, self.size, scratch, wish, outside)
 
@@ -226,9 +235,6 @@ class Plan:
     def _operand(self, slot: int, tensor: TensorMeta) -> Any:
         """Scheduling reads an input that decides a shape before it is in the arena: use a copy."""
         return self._array(slot, tensor) if tensor.data is None else tensor.data
-
-    def _bytes(self, slot: int, tensor_of: _TensorOf) -> int:
-        return math.prod(tensor_of(slot).shape) * self.program.dtypes[slot].itemsize  # type: ignore[arg-type, no-any-return]
 
 
 def with_room(size: int) -> int:

@@ -11,7 +11,7 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from itertools import accumulate, count
+from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ from trilane.workers.compute.executor.plan import BoundPlan, Plan, PlannedStep, 
 from trilane.workers.compute.executor.schedule import BoundStep, Schedule, make_actions
 from trilane.workers.compute.executor.templates import Template
 from trilane.workers.compute.native.loader import address_of
+from trilane.workers.compute.native.steps.base import Native
 from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.native.team import phases
 from trilane.workers.compute.shapes import OperandError, TensorMeta
@@ -59,9 +60,12 @@ class Reviser:
         self._facts = {self._sorts[slot]: facts for slot, facts in plan.facts.items()}
         self._conditions = {self._sorts[slot] for slot in plan.conditions}
         self._room = {self._sorts[slot]: with_room(plan.sizes[slot]) for slot in plan.placed}
-        self._groups = self._group_steps()
-        words, starts = table.words.tobytes(), schedule.starts
-        self._calls = [words[8 * a : 8 * b] for a, b in zip(starts, starts[1:], strict=False)]  # noqa: RUF007
+        inputs = defaultdict(list)
+        for slot in plan.inputs:
+            inputs[self._sorts[slot], slot in plan.stage.deciding and (slot,)].append(slot)
+        self._inputs, self._groups = list(inputs.values()), self._group_steps()
+        words = table.words.tobytes()
+        self._calls = [words[8 * begin : 8 * end] for begin, end in pairwise(schedule.starts)]
         """The records of each step that runs."""
 
     def _group_steps(self) -> list[_Group]:
@@ -90,6 +94,8 @@ class Reviser:
         They do if a step gets another role or refuses its operands, if tensors of one sort turn
         out to differ or outgrow their room, or if an ``If`` may take its other branch.
         """
+        if [slot for slot in self._plan.stage.inputs if slot in slots] != self._plan.inputs:
+            return None
         try:
             inferred = self._infer(slots, outcomes)
         except OperandError:
@@ -101,8 +107,6 @@ class Reviser:
     ) -> tuple[dict[int, TensorMeta], dict[int, Outcome]] | None:
         """Return the sorts of tensor that change, and the new outcomes of groups by their index."""
         plan, sorts, before = self._plan, self._sorts, self._facts
-        if [slot for slot in plan.stage.inputs if slot in slots] != plan.inputs:
-            return None
         facts: dict[int, Hashable] = {}
         changed: dict[int, TensorMeta] = {}
 
@@ -115,8 +119,11 @@ class Reviser:
                 changed[sort] = tensor
             return size <= self._room.get(sort, size)
 
-        if not all(settle(sorts[slot], plan.describe(slot, slots[slot])) for slot in plan.inputs):
-            return None
+        for alike in self._inputs:
+            first, shape = alike[0], slots[alike[0]].shape
+            is_alike = all([slots[slot].shape == shape for slot in alike])
+            if not is_alike or not settle(sorts[first], plan.describe(first, slots[first])):
+                return None
         revised = {}
         for index, group in enumerate(self._groups):
             step, kind, outcome = group.first
@@ -143,7 +150,7 @@ class Reviser:
         def step_at(position: int) -> BoundStep:
             return plan.bound(schedule.steps[position].step, tensor_of)
 
-        plan.check_size(tensor_of)
+        results = plan.results_outside(tensor_of)
         table = Table(old.library, plan.work.temporaries, shares=old.shares, base=old)
         calls, cycles, reaching = self._calls.copy(), old.cycles, []
         for index, group in enumerate(self._groups):
@@ -164,22 +171,24 @@ class Reviser:
         starts = np.fromiter(accumulate(map(len, calls), initial=0), np.int64) // 8
         pointers = Pointers.among(table, (starts[x, None] + y.places() for x, y in reaching))
         actions = make_actions(schedule.spans, table, starts.tolist(), step_at, plan.work)
-        return plan.finish(tensor_of, actions, table, schedule.wish, pointers)
+        return plan.finish(tensor_of, actions, table, schedule.wish, results, pointers)
 
     def _copy_calls(
         self, group: _Group, bound: BoundStep, outcome: Outcome, table: Table, calls: list[bytes]
     ) -> Template | None:
         """Record a group's first step, and put the calls of all its members among ``calls``."""
-        template = templates.add(table, bound.step.op, bound.arrays, outcome.templates)
-        if template.is_ambiguous and len(group.positions) > 1:
-            return None
-        addresses = group.addresses.copy()
-        for column, tensor in enumerate(bound.arrays):
+        op, start, (first, *others) = bound.step.op, len(table.words), group.positions
+        assert isinstance(op, Native)
+        template = templates.add(table, op, bound.arrays, outcome.templates)
+        calls[first] = table.words[start:].tobytes()
+        if others:
+            if template.is_ambiguous:
+                return None
             # Only a tensor that the plan has computed moves, and then all members share it.
-            if tensor is not None and (address := address_of(tensor)) != addresses[0, column]:
-                addresses[:, column] = address
-        for position, words in zip(group.positions, template.moved(addresses), strict=True):
-            calls[position] = words
+            now = np.array([0 if x is None else address_of(x) for x in bound.arrays])
+            addresses = np.where(now == group.addresses[0], group.addresses[1:], now)
+            for position, words in zip(others, template.moved(addresses), strict=True):
+                calls[position] = words
         return template
 
     def _is_like_before(self, cycles: int) -> bool:

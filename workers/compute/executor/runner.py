@@ -15,7 +15,6 @@ from trilane.runtime.tensors import Array, initial_value
 from trilane.workers.compute.executor.loops import StageRunner, nest
 from trilane.workers.compute.executor.memo import Memo
 from trilane.workers.compute.executor.outcomes import Outcomes
-from trilane.workers.compute.executor.outside import resolved
 from trilane.workers.compute.executor.plan import BoundPlan, Pairs, Plan
 from trilane.workers.compute.executor.revision import Reviser
 from trilane.workers.compute.executor.schedule import Checkpoint, StepError
@@ -70,10 +69,8 @@ class _PlannedStage:
             for slot, target in bound.inputs:
                 target[...] = slots[slot]
             if outside:
-                WORKSPACE.outside = memories = outside.attach(slots, WORKSPACE.places)
-                outputs = outputs.copy()
-                for position in outside.outputs:
-                    outputs[position] = resolved(outputs[position], memories)
+                WORKSPACE.outside = outside.attach(slots, WORKSPACE.places)
+                outputs = outside.complete(outputs, WORKSPACE.outside)
             for action in bound.actions:
                 action(checkpoint)
         finally:

@@ -40,12 +40,11 @@ class Template(NamedTuple):
 
     def moved(self, addresses: Array) -> list[bytes]:
         """Return the words for many steps at once. A row has the addresses of one's tensors."""
-        words, size = np.frombuffer(self.words, np.int64), 8 * len(self.words)
-        rows = words[None].repeat(len(addresses), 0)
-        for position, address, places in self.pointers:
-            rows[:, places] += addresses[:, position, None] - address
-        joined = rows.tobytes()
-        return [joined[row * size : (row + 1) * size] for row in range(len(rows))]
+        moves = [(place, i, address) for i, address, places in self.pointers for place in places]
+        places, positions, origins = np.array(moves, np.int64).reshape(-1, 3).T
+        rows = np.frombuffer(self.words, np.int64)[None].repeat(len(addresses), 0)
+        rows[:, places] += addresses[:, positions] - origins
+        return [row.tobytes() for row in rows]
 
     def replay(self, table: Table, tensors: Sequence[Array | None]) -> None:
         """Add the same calls to a table, for other tensors of the same shapes."""

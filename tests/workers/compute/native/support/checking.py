@@ -19,6 +19,7 @@ from tests.workers.compute.native.support.machines import (
 )
 from tests.workers.compute.native.support.region import SIDES
 from trilane.workers.compute import native
+from trilane.workers.compute.executor import plan
 from trilane.workers.compute.executor.runner import WORKSPACE, Runner
 from trilane.workers.compute.executor.schedule import Schedule
 from trilane.workers.compute.native.lowering import selection
@@ -136,7 +137,20 @@ def run_on_both_sides(program, inputs, machine):
         )
         for threads in (2, 3, 5):
             _assert_same_bytes(results, run_shared(program, inputs, threads), f"on {threads}")
+        for index in range(len(inputs)):
+            _assert_same_bytes(results, run_as_step(program, inputs, index, results), "in a step")
     return results
+
+
+def run_as_step(program, inputs, index, results):
+    """Run twice, with one input and all the outputs as state that moves between the runs."""
+    runner = Runner(program)
+    with patched([(plan, "LEAST_OUTSIDE_BYTES", 1)]):
+        for _ in range(2):
+            moved = [x.copy() for x in inputs]
+            places = {i: (index, np.full(x.nbytes, 0xFF, np.uint8)) for i, x in enumerate(results)}
+            outputs = runner.step(moved, places, never_interrupt)
+    return outputs
 
 
 def run_shared(program, inputs, threads):
