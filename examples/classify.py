@@ -4,60 +4,29 @@
     python examples/classify.py photo.jpg
     python examples/classify.py photo.jpg --model mobilenet_v2_uint8.tflite --labels labels.txt
 
-Without a model, it builds ResNet-18 as a ``trilane.Graph``, on weights from the Hugging Face hub.
+Without a model, it uses the ResNet-18 of networks.py, with weights from the Hugging Face hub.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
+from networks import IMAGENET_MEAN, IMAGENET_STD, imagenet_labels, resnet18
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from safetensors.numpy import load_file
 
 import trilane
 
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DYNAMIC_SIZE = 224
-
-
-def resnet18() -> trilane.Graph:
-    weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    graph = trilane.Graph()
-
-    def conv(x: trilane.Tensor, name: str, norm: str, stride: int = 1) -> trilane.Tensor:
-        kernel = weights[f"{name}.weight"].transpose(0, 2, 3, 1)
-        margin = (kernel.shape[1] // 2,) * 2
-        y = graph.conv(x, kernel, stride=stride, padding=(margin, margin))
-        scale = weights[f"{norm}.weight"] / np.sqrt(weights[f"{norm}.running_var"] + 1e-5)
-        # The compiler folds this, the sum and the activation below into the convolution.
-        return y * scale + (weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * scale)
-
-    x = graph.relu(conv(graph.input("image", (1, 224, 224, 3)), "conv1", "bn1", stride=2))
-    x = graph.max_pool(x, 3, stride=2, padding=((1, 1), (1, 1)))
-    for block in (f"layer{stage}.{index}" for stage in (1, 2, 3, 4) for index in (0, 1)):
-        shrinks = f"{block}.downsample.0.weight" in weights
-        y = graph.relu(conv(x, f"{block}.conv1", f"{block}.bn1", stride=2 if shrinks else 1))
-        if shrinks:
-            x = conv(x, f"{block}.downsample.0", f"{block}.downsample.1", stride=2)
-        x = graph.relu(conv(y, f"{block}.conv2", f"{block}.bn2") + x)
-    logits = graph.fully_connected(graph.mean(x, [1, 2]), weights["fc.weight"], weights["fc.bias"])
-    graph.output("scores", graph.softmax(logits))
-    return graph
 
 
 def read_labels(arguments: argparse.Namespace) -> dict[int, str]:
     if arguments.labels:
         return dict(enumerate(arguments.labels.read_text(encoding="utf-8-sig").splitlines()))
-    if arguments.model:
-        return {}
-    config = json.loads(Path(hf_hub_download("microsoft/resnet-50", "config.json")).read_bytes())
-    return {int(number): label for number, label in config["id2label"].items()}
+    return {} if arguments.model else imagenet_labels()
 
 
 def prepare(spec: trilane.TensorSpec, arguments: argparse.Namespace) -> NDArray[np.generic]:

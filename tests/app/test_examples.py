@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from tests.support.real_models import shared_file
 from trilane.cli.mix_file import plan_from
@@ -47,6 +48,21 @@ def test_classify_sees_the_uniform(own_model):
     command = [sys.executable, EXAMPLES / "classify.py", *arguments]
     lines = subprocess.check_output(command, text=True).splitlines()
     assert len(lines) == 3 and any("military uniform" in line for line in lines)
+
+
+@pytest.mark.daemon
+@pytest.mark.download
+def test_the_pipeline_finds_the_officer_and_her_tie_and_nothing_on_a_wall(tmp_path):
+    Image.new("L", (64, 48), 128).save(tmp_path / "wall.png")
+    pictures = shared_file("samples/grace_hopper.bmp"), tmp_path / "wall.png"
+    command = [sys.executable, EXAMPLES / "pipeline.py", *pictures, "--frames", "1"]
+    said = subprocess.check_output(command, text=True, cwd=tmp_path)
+    portrait, rest = said.split("wall.png\n")
+    person, tie = re.findall(r"  (\w+) at \((\d+), (\d+)\): (.*)", portrait)
+    assert (person[0], person[3]) == ("person", "military uniform")
+    assert tie[0] == "tie" and " tie" in tie[3]
+    assert abs(int(tie[1]) - 256) < 20 and 430 < int(tie[2]) < 510
+    assert re.fullmatch(r"Alone, .* ms .*\nBeside .* ms .*\n.* did \d+ pictures.\n", rest)
 
 
 @pytest.mark.daemon
