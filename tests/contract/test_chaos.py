@@ -22,6 +22,9 @@ def test_chaos():
         "requests that run a subprocess",
         "requests that run a subprocess, and finished",
         "subprocesses started",
+        "pipelines",
+        "pipelines, and finished",
+        "generators read to their end",
     }
     assert all(counts["acts"].values())
     before, after = counts["pss_mb"]

@@ -117,8 +117,7 @@ class Fifo(Scheduler):
         for seen in self.open.values():
             if seen.request.deadline <= now:
                 seen.decide(RequestStatus.TIMED_OUT)
-        if newcomer and newcomer.request.parent and not newcomer.outcome:
-            self.note_call(newcomer)
+        self.note_call(newcomer)
         unstarted = {seen.request.id for seen in self.having("held", "queued")}
         actions = super().handle(event, now)
         skips = [a for a in actions if a.id in unstarted and not isinstance(a, events.Start)]
@@ -153,21 +152,26 @@ class Fifo(Scheduler):
                 if seen.request.client == event.client:
                     seen.decide(RequestStatus.CANCELLED)
         elif isinstance(event, events.RequestEvent) and (seen := self.open.get(event.id)):
-            if isinstance(event, events.Compiled):
-                seen.request = replace(seen.request, model=event.model)
-                self.note_queued(seen)
-            elif isinstance(event, events.Wished):
-                seen.wish = max(seen.wish, event.cores)
-            elif isinstance(event, events.Disbanded):
-                seen.request = replace(seen.request, followers=0)
-            elif isinstance(event, events.ReaderReady | events.ReaderBehind):
-                self.note_reader(seen, event)
-            else:
-                seen.decide(OUTCOMES[type(event)])
-                seen.on_worker &= isinstance(event, events.Cancelled)
+            self.note_news(seen, event)
         return None
 
+    def note_news(self, seen, event):
+        if isinstance(event, events.Compiled):
+            seen.request = replace(seen.request, model=event.model)
+            self.note_queued(seen)
+        elif isinstance(event, events.Wished):
+            seen.wish = max(seen.wish, event.cores)
+        elif isinstance(event, events.Disbanded):
+            seen.request = replace(seen.request, followers=0)
+        elif isinstance(event, events.ReaderReady | events.ReaderBehind):
+            self.note_reader(seen, event)
+        else:
+            seen.decide(OUTCOMES[type(event)])
+            seen.on_worker &= isinstance(event, events.Cancelled)
+
     def note_call(self, call):
+        if call is None or not call.request.parent or call.outcome:
+            return
         parent = ancestor = self.open.get(call.request.parent)
         while ancestor and ancestor.request.parent and not ancestor.outcome:
             ancestor = self.open[ancestor.request.parent]

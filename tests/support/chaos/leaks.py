@@ -13,6 +13,7 @@ from tests.support.chaos.apps import (
     INSTALLED,
     LEVELS,
 )
+from tests.support.chaos.composer import COMPOSED
 from tests.support.daemon import holdings, memfds, stop_being
 from tests.support.waiting import until
 
@@ -22,6 +23,7 @@ def end_workers_of_installed_models(daemon):
 
     Check that they are few and hold no client's memory. With them gone, the daemon is as it began.
     """
+    _end_callers(daemon)
     lasting = {"trilane-image", "trilane-loans"}
     until(lambda: set(_at_rest(daemon)["memfds"]) == lasting, "only images and loans are left")
     stats = daemon.stats()
@@ -30,6 +32,18 @@ def end_workers_of_installed_models(daemon):
     assert len(workers) <= len(INSTALLED) * len(LEVELS) * stats["cores"], stats["workers"]
     for worker in workers:
         worker.kill()
+    stop_being(workers)
+
+
+def _end_callers(daemon):
+    """The workers of pipelines are clients, whose small blocks of memory last until they end."""
+    stats = daemon.settled()
+    composed = {model["id"] for model in stats["models"] if model["name"] in COMPOSED}
+    workers = [psutil.Process(w["pid"]) for w in stats["workers"] if composed & set(w["models"])]
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):  # It was a spare.
+            assert not {"trilane-outputs", "trilane-buffer"} & set(memfds(worker))
+            worker.kill()
     stop_being(workers)
 
 

@@ -2,6 +2,7 @@
 
 Beside ordinary requests they call Python models that hold a file lock or run a subprocess, and one
 of them loads and unloads models, frees large buffers, overloads the daemon and leaves in a hurry.
+Another runs pipelines and reads generators.
 
 The seed fixes what each app and the killer choose; how those interleave is up to the machine.
 Only processes that descend from this one's daemon or scripts are signalled.
@@ -24,6 +25,7 @@ from tests.support.chaos.apps import (
     subprocess_ids,
     undisturbed_answers,
 )
+from tests.support.chaos.composer import INSTALLING, Composer
 from tests.support.chaos.killer import Killer
 from tests.support.chaos.leaks import end_workers_of_installed_models, footprint
 from tests.support.daemon import Daemon
@@ -34,6 +36,7 @@ APPS = 3
 
 def _differences(daemon, apps):
     """By how much each app's own count of outcomes is ahead of the daemon's."""
+    apps = [app for app in apps if not isinstance(app, Composer)]
     ahead = Counter({(app.name, o): count for app in apps for o, count in app.outcomes.items()})
     for row in daemon.settled()["usage"]:
         if any(row["name"] == app.name for app in apps):
@@ -73,6 +76,7 @@ def run_chaos(seed, phases=1, seconds=0):
     """Go on for at least so many phases and seconds, and give the counts. Raises on any fault."""
     cores = min(len(os.sched_getaffinity(0)), 2)
     settings = {"max_client_requests": MOST_OPEN, **busy_models.installing(*INSTALLED)}
+    settings["model"] += INSTALLING
     with Daemon(cores=cores, low_yields=False, **settings) as daemon:
         (daemon.folder / "lock").touch()
         (ids := subprocess_ids(daemon)).mkdir()
@@ -80,6 +84,7 @@ def run_chaos(seed, phases=1, seconds=0):
         held, pss_before = footprint(daemon)
         apps = [App(daemon, f"app {i}", seed, answers) for i in range(APPS)]
         apps.append(Neighbour(daemon, "neighbour", seed, answers))
+        apps.append(Composer(daemon, seed, answers))
         killer, phase, end = Killer(daemon, seed), 0, time.monotonic() + seconds
         try:
             while phase < phases or time.monotonic() < end:
