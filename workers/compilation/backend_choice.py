@@ -19,7 +19,6 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.reports import Device, Performance, Verdict
 from trilane.runtime.system import shm
-from trilane.workers.backends import litert
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.core import (
     CoreBackend,
@@ -27,6 +26,7 @@ from trilane.workers.backends.core import (
     is_mostly_native,
     objection,
 )
+from trilane.workers.backends.litert_usage import withholds_state
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.backends.versions import TooOldError, check_version
@@ -89,7 +89,7 @@ def on_best_backend(
 def belongs_on_core(source: ModelSource) -> bool:
     """Whether the compute core runs a model mostly as native code, or alone carries its state."""
     return is_mostly_native(source) or (
-        source.format == "tflite" and carries_variables(source) and litert.withholds_state(source)
+        source.format == "tflite" and carries_variables(source) and withholds_state(source)
     )
 
 
