@@ -34,7 +34,16 @@ if TYPE_CHECKING:
     from trilane.clients.buffer import Buffer
     from trilane.clients.requests.job import Job
     from trilane.clients.result import Result
-    from trilane.clients.sync.client import Burst, Client, Model, Request, Stream, connect, embedded
+    from trilane.clients.sync.client import (
+        Burst,
+        Client,
+        Model,
+        Request,
+        Session,
+        Stream,
+        connect,
+        embedded,
+    )
     from trilane.clients.tensor_info import TensorInfo
     from trilane.runtime.reports import Device, Profile, Verdict
     from trilane.runtime.tensors import TensorSpec
@@ -66,6 +75,7 @@ __all__ = [
     "RequestTimeoutError",
     "ResourceExhaustedError",
     "Result",
+    "Session",
     "Stream",
     "Tensor",
     "TensorInfo",
@@ -93,6 +103,7 @@ _HOMES = {
     "Profile": "trilane.runtime.reports",
     "Request": "trilane.clients.sync.client",
     "Result": "trilane.clients.result",
+    "Session": "trilane.clients.sync.client",
     "Stream": "trilane.clients.sync.client",
     "Tensor": "trilane.workers.compute.builder.tensor",
     "TensorInfo": "trilane.clients.tensor_info",

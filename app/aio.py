@@ -5,7 +5,16 @@
 ...     boxes, scores = await model.run(frame)
 """
 
-from trilane.clients.aio.client import Burst, Client, Model, Request, Stream, connect, embedded
+from trilane.clients.aio.client import (
+    Burst,
+    Client,
+    Model,
+    Request,
+    Session,
+    Stream,
+    connect,
+    embedded,
+)
 from trilane.clients.aio.waiter import Job
 
-__all__ = ["Burst", "Client", "Job", "Model", "Request", "Stream", "connect", "embedded"]
+__all__ = ["Burst", "Client", "Job", "Model", "Request", "Session", "Stream", "connect", "embedded"]

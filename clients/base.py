@@ -14,10 +14,13 @@ from trilane.clients.models import queries
 from trilane.clients.models.registration import Registration, Warm
 from trilane.clients.monitor.stats_socket import fetch_stats
 from trilane.clients.requests.arguments import Buffers, Out
+from trilane.clients.requests.bound import BoundRequest, place_in_buffers
 from trilane.clients.requests.burst import BurstDriver
-from trilane.clients.requests.prepared import BoundRequest, PreparedRequest, place_in_buffers
+from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.requests.waiter import Waiter
+from trilane.clients.sessions.queue import StepQueue
+from trilane.clients.sessions.tensors import Initial, StateNames
 from trilane.clients.tensor_info import Infos
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.constraints import DropMode, NotiMode, Overrides, Priority
@@ -32,6 +35,7 @@ Job = TypeVar("Job")
 Request = TypeVar("Request")
 Stream = TypeVar("Stream")
 Burst = TypeVar("Burst")
+Session = TypeVar("Session")
 
 
 class ClientHandle:
@@ -141,13 +145,14 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         return fetch_stats(self._endpoint.address)
 
 
-class ModelHandle(Generic[Job, Request, Stream, Burst]):
+class ModelHandle(Generic[Job, Request, Stream, Burst, Session]):
     """The members of a model that are the same in both clients."""
 
     _waiter: Waiter[Job]
     _request_type: Callable[[Registration, Buffers, Buffers, Overrides], Request]
     _stream_type: Callable[[FrameQueue[Job]], Stream]
     _burst_type: Callable[[BurstDriver, float | None], Burst]
+    _session_type: Callable[[StepQueue[Job]], Session]
 
     def __init__(self, registration: Registration) -> None:
         self._registration = registration
@@ -216,6 +221,17 @@ class ModelHandle(Generic[Job, Request, Stream, Burst]):
     ) -> Request:
         """Bind a request to these buffers. It is checked once, and can be run again and again."""
         return self._request_type(self._registration, inputs, outputs, constraints)
+
+    def session(
+        self, *, state: StateNames = None, initial: Initial = None, **constraints: Unpack[Overrides]
+    ) -> Session:
+        """Open a session, whose state stays in shared memory from each step to the next.
+
+        ``state`` maps outputs to the inputs that they become. ``initial`` gives those inputs their
+        first values, which are zeros by default where the shape is fixed.
+        """
+        steps = StepQueue(self._registration, self._waiter, state, initial, constraints)
+        return self._session_type(steps)
 
     def stream(
         self,

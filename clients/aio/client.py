@@ -30,9 +30,11 @@ from trilane.clients.requests.arguments import Out
 from trilane.clients.requests.burst import BurstDriver
 from trilane.clients.requests.generation import Generation
 from trilane.clients.requests.map_window import MapWindow
-from trilane.clients.requests.prepared import PreparedRequest, ProfileRequest
+from trilane.clients.requests.prepared import PreparedRequest
+from trilane.clients.requests.profile import ProfileRequest
 from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.result import Result
+from trilane.clients.sessions.handle import SessionHandle
 from trilane.clients.transport import endpoint
 from trilane.runtime.config.address import PathLike
 from trilane.runtime.constraints import Overrides, Priority
@@ -89,6 +91,25 @@ class Request(RequestHandle[Job], AsyncClosing):
 
     async def close(self) -> None:
         self._placement = None
+
+
+class Session(SessionHandle[Job], AsyncClosing):
+    """The asyncio form of ``trilane.Session``. Awaiting it, as one does a burst, gives itself."""
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
+        return await self._steps.run(self._steps.prepare(inputs, out, constraints))
+
+    async def reset(self) -> None:
+        await self._steps.reset()
+
+    async def close(self) -> None:
+        await self._steps.close()
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._steps.close(cancelling=error[0] is not None)
 
 
 class Stream(StreamHandle[Job], AsyncClosing):
@@ -194,10 +215,11 @@ class Client(ClientHandle, AsyncClosing):
         await finish_in_thread(self._endpoint.close)
 
 
-class Model(ModelHandle[Job, Request, Stream, Burst], AsyncClosing):
+class Model(ModelHandle[Job, Request, Stream, Burst, Session], AsyncClosing):
     """The asyncio form of ``trilane.Model``. Cancelling a task cancels the request it awaits."""
 
     _waiter, _request_type, _stream_type, _burst_type = WAITER, Request, Stream, Burst
+    _session_type = Session
 
     async def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         model = self._registration

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from trilane.clients.buffer import Buffer, memory_of
 from trilane.clients.memory.segments import Shared
-from trilane.clients.models.registration import Registration
+from trilane.clients.models.view import ModelView
 from trilane.clients.requests.values import as_input, view
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
 from trilane.runtime.protocol.client import MAX_TENSORS
@@ -34,7 +34,7 @@ Buffers: TypeAlias = Sequence[Buffer] | Mapping[str, Buffer] | Buffer
 
 
 def bind_inputs(
-    model: Registration, specs: Sequence[TensorSpec], given: Sequence[Any]
+    model: ModelView, specs: Sequence[TensorSpec], given: Sequence[Any]
 ) -> list[Array | Shared]:
     """Check the inputs, and return an array or a buffer's memory for each, in the model's order.
 
@@ -62,14 +62,14 @@ def bind_inputs(
 
 
 def _by_position(
-    model: Registration, specs: Sequence[TensorSpec], given: Sequence[Any]
+    model: ModelView, specs: Sequence[TensorSpec], given: Sequence[Any]
 ) -> Sequence[Any]:
     if len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping):
         return in_order(model.name, specs, given[0], defaults=model.notes.defaults)
     return given
 
 
-def least_ranks(model: Registration, given: Sequence[Any]) -> list[int]:
+def least_ranks(model: ModelView, given: Sequence[Any]) -> list[int]:
     """Return the fewest axes that each output should have, for inputs that have been checked.
 
     The compute core drops the axes of one element that is given for a scalar. In onnxruntime they
@@ -92,7 +92,7 @@ def _fits(spec: TensorSpec, array: Array) -> bool:
 
 
 def bind_out(
-    model: Registration, specs: Sequence[TensorSpec], out: Out, inputs: Sequence[Array | Shared]
+    model: ModelView, specs: Sequence[TensorSpec], out: Out, inputs: Sequence[Array | Shared]
 ) -> list[Shared | None]:
     """Check ``out``, and return a buffer's memory, or ``None``, for each output."""
     if not isinstance(out, Sequence) or not all(isinstance(b, Buffer | None) for b in out):
@@ -202,7 +202,7 @@ def _why_no_override(defaults: Sequence[str]) -> str:
     )
 
 
-def _share(model: Registration, side: str, spec: TensorSpec, buffer: Buffer) -> Shared:
+def _share(model: ModelView, side: str, spec: TensorSpec, buffer: Buffer) -> Shared:
     """Check that a buffer suits a tensor, and return its memory."""
     shared = memory_of(buffer, model.endpoint)
     if shared.dtype == spec.dtype and (side == "input" or buffer.writable):

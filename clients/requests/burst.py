@@ -20,9 +20,9 @@ from trilane.clients.memory.placement import PIECE_ELEMENTS
 from trilane.clients.memory.segments import Shared
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.arguments import as_buffers, bind_inputs
+from trilane.clients.requests.bound import BoundRequest, place_in_buffers
 from trilane.clients.requests.copying import copy_input
 from trilane.clients.requests.pending import PendingRequest
-from trilane.clients.requests.prepared import BoundRequest, place_in_buffers
 from trilane.clients.requests.waiter import Waiter
 from trilane.clients.result import Result, numbered_outputs
 from trilane.clients.transport.connection import OUTCOME_WAIT_S

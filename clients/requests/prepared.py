@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from operator import attrgetter
 from typing import Any
 
-import msgspec
 import numpy as np
-from msgspec.structs import replace
 
 from trilane.clients.memory.placement import PIECE_ELEMENTS, Layout, Placement
 from trilane.clients.memory.pool import Block, Pool, Slab, block_size_for
 from trilane.clients.memory.segments import Shared
+from trilane.clients.memory.spill import read_spill
 from trilane.clients.models.queries import ModelLease
-from trilane.clients.models.registration import Registration
+from trilane.clients.models.view import ModelView
 from trilane.clients.requests.arguments import (
     Out,
-    as_buffers,
     bind_inputs,
     bind_out,
     describe_inputs,
@@ -32,10 +29,9 @@ from trilane.clients.requests.copying import copy_input
 from trilane.clients.result import Result, numbered_outputs
 from trilane.clients.transport.connection import Connection
 from trilane.runtime import strings
-from trilane.runtime.constraints import Constraints, Overrides, RequestStatus
-from trilane.runtime.errors import InvalidArgumentError, RequestTimeoutError, ResourceExhaustedError
-from trilane.runtime.protocol.client import MAX_PROFILE_RUNS, TYPES, Outcome, Output, Submit
-from trilane.runtime.reports import Profile
+from trilane.runtime.constraints import Constraints, RequestStatus
+from trilane.runtime.errors import RequestTimeoutError
+from trilane.runtime.protocol.client import TYPES, Outcome, Output, Submit
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.tensors import Array, TensorSpec
 
@@ -60,7 +56,7 @@ class PreparedRequest:
     )
 
     def __init__(
-        self, model: Registration, inputs: Sequence[Any], out: Out, constraints: Constraints
+        self, model: ModelView, inputs: Sequence[Any], out: Out, constraints: Constraints
     ) -> None:
         self.submitted_at = time.monotonic()
         model.check_open()
@@ -87,16 +83,17 @@ class PreparedRequest:
     def _bind(self, out: Out) -> None:
         model, given = self.model, self.inputs
         specs: Sequence[TensorSpec]
-        if model.outputs:
-            specs, self._specs = model.inputs, model.sent_inputs
-        else:
+        if model.is_bare:
             specs = describe_inputs(model.name, given)
             self._specs = tuple(map(strings.as_sent, specs))
+        else:
+            specs, self._specs = model.inputs, model.sent_inputs
         self.inputs = bind_inputs(model, specs, given)
         if model.notes.broadcasts and model.device == "core":
             self._ranks = least_ranks(model, given)
         if out is not None:
-            self._out = bind_out(model, model.outputs or describe_out(out), out, self.inputs)
+            outputs = describe_out(out) if model.is_bare else model.outputs
+            self._out = bind_out(model, outputs, out, self.inputs)
 
     @property
     def bytes_to_copy(self) -> int:
@@ -265,7 +262,7 @@ class PreparedRequest:
         arrays = []
         for index, view in enumerate(placement.views(outputs)):
             if view is None:
-                arrays.append(_read_spilled(outputs[index], spill))
+                arrays.append(read_spill(spill, outputs[index]))
             else:
                 arrays.append(view.view() if placement.output_slots[index].strict else view.copy())
         if self._input_bytes and not self.model.static_sizes:
@@ -281,72 +278,5 @@ class PreparedRequest:
             self._pool.give_back(block)
 
 
-class BoundRequest(PreparedRequest):
-    """A request whose tensors are all in buffers, and were checked by ``place_in_buffers``."""
-
-    def __init__(self, model: Registration, placement: Placement, constraints: Constraints) -> None:
-        self.submitted_at = time.monotonic()
-        model.check_open()
-        self.model, self._placement, self.constraints = model, placement, constraints
-        self.inputs, self.cancelled = (), False
-        self._block = self._layout = None
-        self._input_bytes, self._ranks = 0, ()
-        self.id = next(model.endpoint.request_ids)
-
-    def stage(self, connection: Connection, pool: Pool) -> Submit:
-        assert self._placement is not None
-        for segment in self._placement.segments:
-            connection.attach(segment)
-        return self._message(connection, self._placement)
-
-
-def place_in_buffers(model: Registration, inputs: object, outputs: object) -> Placement:
-    """Check buffers against a model. Each side is a list, a mapping by name, or a single buffer."""
-    model.check_open()
-    given = as_buffers("inputs", model.name, model.inputs, inputs)
-    out = as_buffers("outputs", model.name, model.outputs, outputs)
-    specs = model.inputs if model.outputs else describe_inputs(model.name, given)
-    shared = bind_inputs(model, specs, given)
-    output_slots = bind_out(model, model.outputs or describe_out(out), out, shared)
-    return Placement(
-        Layout(specs, shared, output_slots, [0] * len(output_slots)), shared, output_slots, None, 0
-    )
-
-
-class ProfileRequest(PreparedRequest):
-    """A request to time a model's steps. Its result's only array is a ``Profile`` in msgpack."""
-
-    def __init__(
-        self, model: Registration, inputs: Sequence[Any], runs: int, constraints: Overrides
-    ) -> None:
-        if not isinstance(runs, int) or not 1 <= runs <= MAX_PROFILE_RUNS:
-            raise InvalidArgumentError(f"runs must be from 1 to {MAX_PROFILE_RUNS}, got {runs!r}.")
-        constraints.setdefault("timeout_ms", None)
-        super().__init__(model, inputs, None, model.defaults.override(**constraints))
-        self._runs = runs
-
-    def stage(self, connection: Connection, pool: Pool) -> Submit:
-        submit = super().stage(connection, pool)
-        self._input_bytes = 0  # so that a profile's size is not remembered as the outputs'
-        return replace(submit, outputs=(), profile_runs=self._runs)
-
-    @staticmethod
-    def read(result: Result) -> Profile:
-        return msgspec.msgpack.decode(result[0].data, type=Profile)
-
-
 def _with_rank(array: Array, least: int) -> Array:
     return array if array.ndim >= least else array[(None,) * (least - array.ndim)]
-
-
-def _read_spilled(output: Output, spill: Fd | None) -> Array:
-    """Read an output that did not fit its slot, from the memfd that came with the outcome."""
-    if spill is None:
-        raise ResourceExhaustedError("this process has no file descriptor left for the result.")
-    array = np.empty(output.shape, strings.WIRE_DTYPES[output.dtype])
-    offset = output.spill_offset or 0
-    rest = array.reshape(-1).view(np.uint8).data
-    while rest:  # one read takes 2 GiB at most
-        count = os.preadv(spill.number, [rest], offset)
-        rest, offset = rest[count:], offset + count
-    return array

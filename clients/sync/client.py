@@ -20,9 +20,11 @@ from trilane.clients.requests.generation import Generation
 from trilane.clients.requests.job import Job
 from trilane.clients.requests.map_window import MapWindow
 from trilane.clients.requests.pending import PendingRequest
-from trilane.clients.requests.prepared import PreparedRequest, ProfileRequest
+from trilane.clients.requests.prepared import PreparedRequest
+from trilane.clients.requests.profile import ProfileRequest
 from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.result import Result
+from trilane.clients.sessions.handle import SessionHandle
 from trilane.clients.sync.waiter import WAITER, complete, run
 from trilane.clients.transport import endpoint
 from trilane.runtime.config.address import PathLike
@@ -70,6 +72,31 @@ class Request(RequestHandle[Job], Closing):
     def close(self) -> None:
         """Let go of the buffers. Runs that are open still finish."""
         self._placement = None
+
+
+class Session(SessionHandle[Job], Closing):
+    """Requests that carry a model's state from each to the next, from ``model.session``.
+
+    These steps run in order. One that fails, times out or is cancelled leaves the state as it was,
+    and fails those that are queued behind it.
+    """
+
+    def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
+        """Run a step and wait for its result. The state's tensors are neither passed nor given."""
+        step = self._steps.prepare(inputs, out, constraints)
+        result = self._steps.run_directly(step)
+        return complete(self._steps.run(step)) if result is None else result
+
+    def reset(self) -> None:
+        """Wait for the open steps, and go back to the initial state."""
+        complete(self._steps.reset())
+
+    def close(self) -> None:
+        """Take no more steps, wait for those that are open, and free the state."""
+        complete(self._steps.close())
+
+    def __exit__(self, *error: object) -> None:
+        complete(self._steps.close(cancelling=error[0] is not None))
 
 
 class Stream(StreamHandle[Job], Closing):
@@ -147,7 +174,7 @@ class Client(BlockingCalls["Model"], Closing):
         self._endpoint.close()
 
 
-class Model(ModelHandle[Job, Request, Stream, Burst], Closing):
+class Model(ModelHandle[Job, Request, Stream, Burst, Session], Closing):
     """A model in the daemon, from ``client.load`` or ``client.model``.
 
     Inputs are positional, or one mapping by name. ``out`` lists a ``Buffer``, or ``None``, for each
@@ -155,6 +182,7 @@ class Model(ModelHandle[Job, Request, Stream, Burst], Closing):
     """
 
     _waiter, _request_type, _stream_type, _burst_type = WAITER, Request, Stream, Burst
+    _session_type = Session
 
     def run(self, *inputs: Any, out: Out = None, **constraints: Unpack[Overrides]) -> Result:
         """Run the model and wait for the result."""

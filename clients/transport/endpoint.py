@@ -96,12 +96,17 @@ class Endpoint:
     def connection(self) -> Connection:
         return self.connection_and_pool()[0]
 
-    def allocate(self, size: int) -> Segment:
-        """Make and attach a segment for a buffer, freeing the pool's idle memory if need be."""
+    @property
+    def free_bytes(self) -> int:
+        """How much more shared memory the daemon's limit allows."""
+        return self._segments.max_bytes - self._segments.used_bytes
+
+    def allocate(self, size: int, purpose: str = "buffer") -> Segment:
+        """Make and attach a segment outside the pool, freeing the pool's idle memory if need be."""
         connection, pool = self.connection_and_pool()
         if not self._segments.fits(size):
             pool.trim()
-        segment = self._segments.create("buffer", size)
+        segment = self._segments.create(purpose, size)
         connection.attach(segment)
         return segment
 

@@ -17,6 +17,9 @@ from trilane.workers.backends.base import Places
 from trilane.workers.execution.io_binding import Delivery, IoBinding
 from trilane.workers.execution.segments import Segment
 
+_SMALL_BYTES = 4096
+"""Copying so much onto itself costs less than finding out that it is in place."""
+
 
 class StepBinding(IoBinding):
     """A binding that copies no state which is unchanged, or was computed in its slot."""
@@ -32,22 +35,30 @@ class StepBinding(IoBinding):
         self._signature = signature
         self._check_pairs()
         self.places: Places = {out: (index, self._slot_of(out)) for out, index in run.state}
+        self._presents = [(out, self.inputs[index]) for out, index in run.state]
+        self._copies: list[tuple[int, Array, bool]] = []
 
     def deliver(self, arrays: Sequence[Array]) -> Delivery:
-        inputs, places = self.inputs, self.places
         if len(arrays) != len(self._declared):
             self._specs_of(arrays)  # This says what was promised.
-        unchanged = [out for out, index in self._run.state if _is_same(arrays[out], inputs[index])]
-        forms = [(array.shape, array.dtype) for array in arrays], unchanged
-        outputs, targets, spill = self._outputs, self._targets, None
+        forms: list[object] = [(array.shape, array.dtype) for array in arrays]
+        for out, present in self._presents:
+            if (array := arrays[out]) is present or _is_view_of(array, present):
+                forms[out] = None
+        outputs, copies, spill = self._outputs, self._copies, None
         if forms != self._forms:
             self._check_shapes(arrays)
-            in_place = {out: inputs[places[out][0]] for out in unchanged}
-            outputs, targets, spill = self._place_all(arrays, in_place)
+            unchanged = {out: present for out, present in self._presents if forms[out] is None}
+            outputs, targets, spill = self._place_all(arrays, unchanged)
+            copies = [
+                (index, target, index in self.places and target.nbytes > _SMALL_BYTES)
+                for index, target in enumerate(targets)
+                if index not in unchanged
+            ]
             if spill is None:
-                self._forms, self._outputs, self._targets = forms, outputs, targets
-        for index, target in enumerate(targets):
-            if index not in places or not _is_same(arrays[index], target):
+                self._forms, self._outputs, self._copies = forms, outputs, copies
+        for index, target, is_large_state in copies:
+            if not (is_large_state and _is_view_of(arrays[index], target)):
                 target[...] = arrays[index]
         return outputs, spill
 
@@ -91,9 +102,9 @@ class StepBinding(IoBinding):
         return place
 
 
-def _is_same(array: Array, contiguous: Array) -> bool:
-    """Whether an array is that one, or a view of just its bytes with its shape and type."""
-    return array is contiguous or (
+def _is_view_of(array: Array, contiguous: Array) -> bool:
+    """Whether an array has just the bytes of another, with its shape and type."""
+    return (
         array.base is not None
         and array.shape == contiguous.shape
         and np.may_share_memory(array, contiguous)
