@@ -10,19 +10,23 @@ from collections.abc import Generator, Iterable, Iterator
 from functools import cache, partial
 from typing import Any, Protocol
 
+from trilane.clients.closing import Closing
 from trilane.clients.models.queries import parse_name
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.result import Result
-from trilane.clients.sync.waiter import run
+from trilane.clients.sessions.queue import StepQueue
+from trilane.clients.sessions.tensors import Initial, StateNames
+from trilane.clients.sync.client import Session
+from trilane.clients.sync.waiter import WAITER, run
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.config.address import Address
 from trilane.runtime.constraints import Constraints, Priority
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError
 from trilane.runtime.protocol.client import MAX_BUNDLE
 from trilane.runtime.protocol.worker import CALLS_CLIENT
-from trilane.runtime.tensors import TensorSpec
+from trilane.runtime.tensors import Array, TensorSpec
 
 _BATCH_BYTES = 64 * 2**20
 
@@ -39,6 +43,31 @@ class Context(Protocol):
     def is_running(self) -> bool: ...
 
     def checkpoint(self) -> None: ...
+
+
+class CalledSession(Closing):
+    """A ``Session`` without ``submit``, since a request is stopped while it has open calls."""
+
+    def __init__(self, session: Session, context: Context) -> None:
+        self._session, self._context = session, context
+        self.inputs, self.outputs = session.inputs, session.outputs
+
+    @property
+    def state(self) -> dict[str, Array]:
+        return self._session.state
+
+    def run(self, *inputs: Any) -> Result:
+        self._context.checkpoint()
+        try:
+            return self._session.run(*inputs)
+        finally:
+            self._context.checkpoint()
+
+    def reset(self) -> None:
+        self._session.reset()
+
+    def close(self) -> None:
+        self._session.close()
 
 
 class CalledModel:
@@ -91,6 +120,11 @@ class CalledModel:
             if not batch:
                 return
             yield from (request.result() for request in batch)
+
+    def session(self, *, state: StateNames = None, initial: Initial = None) -> CalledSession:
+        """Open a session, as ``Model.session`` does. Its steps are calls."""
+        steps = StepQueue(self._registration(), WAITER, state, initial, {})
+        return CalledSession(Session(steps), self._context)
 
     def _run_batch(self, items: Iterator[Any], batch: list[PendingRequest]) -> None:
         """Send calls in one bundle, since the first to arrive stops this process until they end."""

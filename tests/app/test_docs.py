@@ -18,7 +18,7 @@ from onnx import helper
 
 from tests.app import tutorial
 from tests.clients.cluster.test_dask import local_cluster
-from tests.support import models, tflite_files
+from tests.support import models, stateful_models, tflite_files
 from tests.support.daemon import TRILANE, Daemon
 from tests.support.gateway import gateway
 from tests.support.scripts import output_of
@@ -89,6 +89,7 @@ def folder(tmp_path_factory):
     (folder / "detector.onnx").write_bytes(detector())
     for name in ("add.onnx", "model.onnx"):
         (folder / name).write_bytes(models.add())
+    (folder / "lstm.onnx").write_bytes(stateful_models.recurrent())
     model, _ = tflite_files.one_operator("RELU", [tflite_files.given(models.X)])
     (folder / "model.tflite").write_bytes(tflite_files.pack(model))
     (folder / "mix.toml").write_text(blocks(ROOT / "docs/loadgen.md", "toml")[0])

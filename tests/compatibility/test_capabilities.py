@@ -11,7 +11,7 @@ import pytest
 import trilane
 import trilane.aio
 from tests.compatibility import wire
-from tests.support import devices, models
+from tests.support import devices, models, stateful_models
 from tests.support.models import X
 from tests.support.waiting import until
 from trilane import InvalidArgumentError, NotSupportedError, Priority, UnavailableError
@@ -90,9 +90,13 @@ def test_a_daemon_that_would_ignore_an_option_is_not_asked(serve, downgrade, tmp
         client.load(models.add(), input_info=trilane.TensorInfo(mean=1))
     with pytest.raises(NotSupportedError, match="lacks tensors of text and bytes"):
         client.model("echo").run(["a"])
+    summing = client.load(stateful_models.summing())
+    with summing, pytest.raises(NotSupportedError, match="lacks sessions"):
+        summing.session(state={"next": "total"})
     with pytest.raises(NotSupportedError, match="lacks a model's metadata"):
         len(client.model("add").metadata)
-    assert len(client.stats()["models"]) == 2 and client.model("add").run(X)[0][0] == 1
+    until(lambda: len(client.stats()["models"]) == 2)
+    assert client.model("add").run(X)[0][0] == 1
 
 
 def test_nor_is_one_that_takes_over_and_has_not_yet_answered(serve, downgrade, monkeypatch):
@@ -116,11 +120,12 @@ def test_nor_is_one_that_takes_over_and_has_not_yet_answered(serve, downgrade, m
     assert capped.run(X)[0][0] == 1
 
 
-def test_a_daemon_without_streams_hears_nothing_of_them_and_takes_no_name(serve, downgrade):
+def test_a_daemon_without_streams_hears_nothing_of_them_and_takes_no_name_or_step(serve, downgrade):
     daemon = serve(**SETTINGS)
     client = daemon.connect()
     add = client.model("add", timeout_ms=None)
     named = add.stream(name="door")
+    session = client.load(stateful_models.summing()).session(state={"next": "total"})
     daemon.kill()
     until(lambda: is_down(add))
     downgrade()
@@ -129,5 +134,6 @@ def test_a_daemon_without_streams_hears_nothing_of_them_and_takes_no_name(serve,
         assert unnamed.push(X).result()[0][0] == 1
     assert client.stats()["streams"] == []
     assert isinstance(named.push(X).exception(), NotSupportedError)
+    assert isinstance(session.submit(X).exception(), NotSupportedError)
     with pytest.raises(NotSupportedError, match="lacks names for streams"):
         add.stream(name="gate")

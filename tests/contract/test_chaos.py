@@ -22,6 +22,8 @@ def test_chaos():
         "requests that run a subprocess",
         "requests that run a subprocess, and finished",
         "subprocesses started",
+        "steps that finished",
+        "steps that did not",
         "pipelines",
         "pipelines, and finished",
         "generators read to their end",

@@ -56,9 +56,9 @@ class RawClient:
             return self.receive()
         return msgpack.unpackb(packet) if packet else None
 
-    def hello(self, version=1, name="raw"):
+    def hello(self, version=1, name="raw", capabilities=()):
         with memfd(bytes(65536)) as board:
-            self.send(["hello", version, self.token, name], board)
+            self.send(["hello", version, self.token, name, *filter(None, [capabilities])], board)
 
     def attach(self, segment, content):
         with memfd(content) as file:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import helper
 
 from tests.support.models import build, tensor
-from trilane import InvalidDataError, TensorSpec
+from trilane import InvalidDataError, TensorSpec, backend
 from trilane.backend import Function
 
 RECURRENT = {"next_c": "c", "next_h": "h"}
@@ -146,6 +146,19 @@ def misfits():
         return np.resize(fixed + 1, int(size)), np.zeros(5), np.zeros((4, 1)), text, coarse
 
     return Function(run, inputs, outputs)
+
+
+def summaries():
+    """A generator that steps through a session of ``journal``, once for each number."""
+    model = backend.model("journal")
+
+    def run(numbers):
+        with model.session(state=JOURNAL, initial=EMPTY_LOG) as session:
+            for number in numbers:
+                yield session.run(number, Deed.APPEND)[0]
+            yield session.state["log"]
+
+    return run
 
 
 def bare():

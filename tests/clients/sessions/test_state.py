@@ -12,7 +12,7 @@ from tests.support.stateful_models import EMPTY_LOG, JOURNAL, RECURRENT, Deed, c
 from trilane import InvalidArgumentError, InvalidDataError, TensorInfo
 from trilane.clients.transport.endpoint import Endpoint
 
-SETTINGS = stateful_models.installing("journal", "misfits", "bare")
+SETTINGS = stateful_models.installing("journal", "misfits", "bare", "summaries")
 
 on_both_engines = pytest.mark.parametrize("device", ["core", "onnxruntime"])
 
@@ -188,6 +188,17 @@ def test_state_is_converted_as_other_tensors_are(client, device):
     first, last = (TensorInfo(layout=to, model_layout="NCHW") for to in ("NCHW", "NHWC"))
     with pytest.raises(InvalidDataError, match="its layout is NHWC, and the input's NCHW"):
         client.load(source, input_info=first, output_info=last, **options).session(state=state)
+
+
+def test_an_installed_function_has_sessions_too(client):
+    model = client.model("summaries", timeout_ms=None)
+    pairs = zip(model.generate([1, 2, 3]), model.generate([7, 8, 9]), strict=True)
+    assert [[result[0].tolist() for result in pair] for pair in pairs] == [
+        [[1, 1], [1, 7]],
+        [[2, 3], [2, 15]],
+        [[3, 6], [3, 24]],
+        [[1, 2, 3], [7, 8, 9]],
+    ]
 
 
 def test_a_session_has_its_own_defaults(journal):

@@ -2,7 +2,7 @@
 
 Beside ordinary requests they call Python models that hold a file lock or run a subprocess, and one
 of them loads and unloads models, frees large buffers, overloads the daemon and leaves in a hurry.
-Another runs pipelines and reads generators.
+Another runs pipelines and reads generators, and another steps through sessions.
 
 The seed fixes what each app and the killer choose; how those interleave is up to the machine.
 Only processes that descend from this one's daemon or scripts are signalled.
@@ -28,6 +28,7 @@ from tests.support.chaos.apps import (
 from tests.support.chaos.composer import INSTALLING, Composer
 from tests.support.chaos.killer import Killer
 from tests.support.chaos.leaks import end_workers_of_installed_models, footprint
+from tests.support.chaos.stepper import Stepper
 from tests.support.daemon import Daemon
 from tests.support.waiting import PATIENCE_S, until
 
@@ -36,7 +37,7 @@ APPS = 3
 
 def _differences(daemon, apps):
     """By how much each app's own count of outcomes is ahead of the daemon's."""
-    apps = [app for app in apps if not isinstance(app, Composer)]
+    apps = [app for app in apps if not isinstance(app, Composer | Stepper)]
     ahead = Counter({(app.name, o): count for app in apps for o, count in app.outcomes.items()})
     for row in daemon.settled()["usage"]:
         if any(row["name"] == app.name for app in apps):
@@ -84,7 +85,7 @@ def run_chaos(seed, phases=1, seconds=0):
         held, pss_before = footprint(daemon)
         apps = [App(daemon, f"app {i}", seed, answers) for i in range(APPS)]
         apps.append(Neighbour(daemon, "neighbour", seed, answers))
-        apps.append(Composer(daemon, seed, answers))
+        apps += Composer(daemon, seed, answers), Stepper(daemon, seed, answers)
         killer, phase, end = Killer(daemon, seed), 0, time.monotonic() + seconds
         try:
             while phase < phases or time.monotonic() < end:
