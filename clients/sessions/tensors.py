@@ -9,19 +9,25 @@ import numpy as np
 
 from trilane.clients.models.view import ModelView
 from trilane.clients.requests.values import as_input, check_range
-from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
+from trilane.runtime.errors import InvalidArgumentError, InvalidDataError, NotSupportedError
+from trilane.runtime.protocol.client import Variables
 from trilane.runtime.tensors import (
     Array,
     TensorSpec,
     as_checked,
+    from_wire,
+    initial_value,
     selectors,
     static_size,
     type_name,
+    zeros_of,
 )
 
 StateNames: TypeAlias = Mapping[str, str] | None
 """For each output that is state, the input that it becomes in the next step."""
 Initial: TypeAlias = Mapping[str, Any] | None
+
+_RECOMPILE = " If an earlier release compiled it from a file with variables, compile that again."
 
 
 class StateTensor(NamedTuple):
@@ -41,31 +47,55 @@ def choose_state(model: ModelView, state: StateNames, initial: Initial) -> list[
             f"{model.name!r} declares no tensors, so none can be named as its state. "
             "Have its factory return a trilane.backend.Function."
         )
-    pairs = _pairs_of(model, state)
-    values = _initial_values(model, pairs, initial)
-    return [
-        StateTensor(pairs[index], index, model.inputs[index], values.get(index))
-        for index in sorted(pairs)
-    ]
+    variables = _variables_of(model, state)
+    specs = (*model.inputs, *(from_wire(variable.spec) for variable in variables.hidden))
+    pairs = _pairs_of(model, {} if state is None else state, variables)
+    values = {index: zeros_of(specs[index]) for _, index in variables.pairs if index in pairs}
+    for number, variable in enumerate(variables.hidden):
+        index = len(model.inputs) + number
+        pairs[index], values[index] = len(model.outputs) + number, initial_value(variable)
+    values |= _initial_values(model, specs, pairs, initial, variables)
+    for spec in (specs[index] for index in pairs if index not in values):
+        if static_size(spec) is None:
+            raise InvalidArgumentError(
+                f"the state {spec.name!r} of {model.name!r} has the dynamic shape {spec.shape}, "
+                f"so it needs a first value. Pass initial={{{spec.name!r}: array}}."
+            )
+    return [StateTensor(pairs[i], i, specs[i], values.get(i)) for i in sorted(pairs)]
 
 
-def _pairs_of(model: ModelView, state: StateNames) -> dict[int, int]:
-    """Return the index of each state's output, by that of its input."""
-    if not isinstance(state, Mapping) or not state:
+def _variables_of(model: ModelView, state: StateNames) -> Variables:
+    """Return the state that the model's file defines. Refuse a session that would have none."""
+    variables = model.notes.variables
+    if variables and variables.obstacle:
+        raise NotSupportedError(
+            f"the device {model.device!r} cannot carry the variables of {model.name!r} from step "
+            f"to step: {variables.obstacle}"
+        )
+    if not isinstance(state, Mapping | None) or not (state or variables):
+        lack = "it has no TFLite variables, so " if state is None else ""
         raise InvalidArgumentError(
-            f"state must map outputs of {model.name!r} to the inputs that they become, as in "
+            f"{lack}state must map outputs of {model.name!r} to the inputs that they become, as in "
             f"state={{'h_out': 'h_in'}}, got {state!r:.200}. Its outputs are "
             f"{_names(model.outputs)}, and its inputs {_names(model.inputs)}."
+            + (_RECOMPILE if lack and model.device == "core" else "")
         )
-    outputs = _indices(model, "state", "output", list(state.keys()))
-    inputs = _indices(model, "state", "input", list(state.values()))
-    for output, index in zip(outputs, inputs, strict=True):
+    return variables or Variables()
+
+
+def _pairs_of(model: ModelView, state: Mapping[str, str], variables: Variables) -> dict[int, int]:
+    """Return the index of each declared state's output, by that of its input."""
+    outputs = _indices(model, "state", "output", model.outputs, list(state.keys()))
+    inputs = _indices(model, "state", "input", model.inputs, list(state.values()))
+    pairs = {i: output for output, i in variables.pairs if output not in outputs}
+    pairs.update(zip(inputs, outputs, strict=True))
+    for index, output in pairs.items():
         given, taken = model.outputs[output], model.inputs[index]
         if why := _why_unfit(*(as_checked(x, model.device) for x in (given, taken))):
             raise InvalidDataError(
                 f"output {given.name!r} of {model.name!r} cannot be the next {taken.name!r}: {why}"
             )
-    return dict(zip(inputs, outputs, strict=True))
+    return pairs
 
 
 def _why_unfit(given: TensorSpec, taken: TensorSpec) -> str | None:
@@ -89,7 +119,11 @@ def _why_unfit(given: TensorSpec, taken: TensorSpec) -> str | None:
 
 
 def _initial_values(
-    model: ModelView, pairs: Mapping[int, int], initial: Initial
+    model: ModelView,
+    specs: Sequence[TensorSpec],
+    pairs: Mapping[int, int],
+    initial: Initial,
+    variables: Variables,
 ) -> dict[int, Array]:
     """Return private copies of the values in ``initial``, by the index of their input."""
     if not isinstance(initial, Mapping | None):
@@ -97,29 +131,32 @@ def _initial_values(
             f"initial must map the names of inputs to arrays, got a {type(initial).__name__}."
         )
     given, values = dict(initial or {}), {}
-    indices = _indices(model, "initial", "input", list(given))
+    if fixed := [
+        name for name in given if name in variables.constants and name not in _names(specs)
+    ]:
+        raise InvalidDataError(
+            f"initial names the variable {fixed[0]!r} of {model.name!r}, which no run assigns. "
+            "It is compiled as a constant."
+        )
+    indices = _indices(model, "initial", "input", specs, list(given))
     for index, value in zip(indices, given.values(), strict=True):
-        spec = model.inputs[index]
+        spec = specs[index]
         if index not in pairs:
             raise InvalidDataError(
                 f"initial names input {spec.name!r} of {model.name!r}, which is not state. "
-                f"The state is {_names([model.inputs[i] for i in sorted(pairs)])}."
+                f"The state is {_names([specs[i] for i in sorted(pairs)])}."
             )
         array = as_input(model.name, spec, value, model.device)
         check_range(model.name, spec, array)
         values[index] = np.array(array, spec.dtype, order="C")
-    for spec in (model.inputs[index] for index in pairs if index not in values):
-        if static_size(spec) is None:
-            raise InvalidArgumentError(
-                f"the state {spec.name!r} of {model.name!r} has the dynamic shape {spec.shape}, "
-                f"so it needs a first value. Pass initial={{{spec.name!r}: array}}."
-            )
     return values
 
 
-def _indices(model: ModelView, option: str, side: str, names: Sequence[object]) -> list[int]:
+def _indices(
+    model: ModelView, option: str, side: str, specs: Sequence[TensorSpec], names: Sequence[object]
+) -> list[int]:
     """Find the inputs or the outputs that have these names or aliases."""
-    specs, others = (model.inputs, model.outputs)[:: 1 if side == "input" else -1]
+    others = model.outputs if side == "input" else model.inputs
     known = {**selectors(specs), **{spec.name: index for index, spec in enumerate(specs)}}
     indices: list[int] = []
     for name in names:

@@ -30,7 +30,7 @@ class SessionView(ModelView):
         self.defaults, self.notes, self.is_bare = model.defaults, model.notes, False
         self.state_names = [tensor.spec.name for tensor in state]
         self._pairs = tuple((tensor.output, tensor.input) for tensor in state)
-        state_outputs, state_inputs = map(list, zip(*self._pairs, strict=True))
+        state_outputs, state_inputs = [x.output for x in state], [x.input for x in state]
         inputs = sorted({*range(len(model.inputs))} - {*state_inputs})
         outputs = sorted({*range(len(model.outputs))} - {*state_outputs})
         self.plain_of, self.state_of = _picker(outputs), _picker(state_outputs)

@@ -1,11 +1,9 @@
-"""Small TFLite models that keep state in variables. Each function gives a file's bytes.
-
-Each takes one float32 input of the shape ``SHAPE``.
-"""
+"""Small TFLite models that keep state in variables. Each takes one input of the shape ``SHAPE``."""
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
-from tests.support.tflite_files import Writer, result, variable
+from tests.support.tflite_files import Writer, pack, result, variable
 from tests.workers.compute.importers.from_tflite import programs
 from tests.workers.compute.importers.from_tflite.programs import (
     ONE,
@@ -158,6 +156,20 @@ def assigned_before_its_initialiser():
     _assign(w, "total", x)
     initialise(w, total=noise(*SHAPE))
     return w.build(w.NEG(read(w, "total", _LIKE)))
+
+
+def showing_variables(file):
+    """Return a file that also gives what its first subgraph assigns, and the variables' names."""
+    model = schema.ModelT.InitFromPackedBuf(file)
+    main, names, handles = model.subgraphs[0], [], {}
+    for operator in main.operators:
+        code = model.operatorCodes[operator.opcodeIndex].builtinCode
+        if code == schema.BuiltinOperator.VAR_HANDLE:
+            handles[operator.outputs[0]] = operator.builtinOptions.sharedName.decode()
+        elif code == schema.BuiltinOperator.ASSIGN_VARIABLE:
+            names.append(handles[operator.inputs[0]])
+            main.outputs = [*main.outputs, operator.inputs[1]]
+    return pack(model), names
 
 
 CARRIED = {

@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from PIL import Image
 
 from tests.support.real_models import LiteRT, shared_file
+from tests.support.stateful_files import showing_variables
 from tests.support.tflite_files import pack
 from tests.workers.compute.models import Core, assert_close
 
@@ -104,17 +105,13 @@ def test_each_operator_of_the_pose_estimator_is_within_a_step_of_the_reference()
 
 def test_the_wake_word_models_state_after_a_step_is_literts():
     """From a fresh state its answer is always 0, so this looks at all that it assigns too."""
-    model = schema.ModelT.InitFromPackedBuf(read("more_models/wake_word_streaming_int8"))
-    main, codes = model.subgraphs[0], [code.builtinCode for code in model.operatorCodes]
-    assigning = codes.index(schema.BuiltinOperator.ASSIGN_VARIABLE)
-    states = [x.inputs[1] for x in main.operators if x.opcodeIndex == assigning]
-    main.outputs = [*main.outputs, *states]
-    core = Core(pack(model))
+    file, names = showing_variables(read("more_models/wake_word_streaming_int8"))
+    core = Core(file)
     for seed in range(3):
         x = sample(core.signature.inputs[0], seed)
-        expected = LiteRT(pack(model)).run(x)
+        expected = LiteRT(file).run(x)
         assert_close(core.run(x), expected, 0)
-        assert len(states) > 5 and all(state.std() > 1 for state in expected[1:])
+        assert len(names) > 5 and all(state.std() > 1 for state in expected[1:])
 
 
 def test_the_signature_is_literts():
