@@ -16,10 +16,11 @@ from hypothesis.stateful import (
 from msgspec.structs import replace
 
 from tests.scheduler.simulation import contract
+from tests.scheduler.simulation.reloads import Reload
 from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
 from trilane import Priority
 from trilane.scheduler.policy import events, helpers, queues, scheduler
-from trilane.scheduler.pool import lanes, pool, worker
+from trilane.scheduler.pool import lanes, pool, warmup, worker
 
 SETTINGS = settings(
     max_examples=500, stateful_step_count=50, derandomize=True, deadline=None, database=None
@@ -195,17 +196,49 @@ class Daemon(RuleBasedStateMachine):
         if loads:
             self.deliver_all(self.step_all())
 
-    @precondition(lambda self: self.world.references)
+    def clients_references(self):
+        reload = self.world.reload
+        return [r for r in self.world.references if not (reload and r in reload.references)]
+
+    @precondition(clients_references)
     @rule(pick=PICK)
     def release(self, pick):
-        self.world.release(choose(self.world.references, pick))
+        self.world.release(choose(self.clients_references(), pick))
+
+    def unused_models(self):
+        world = self.world
+        used = {world.requests[i].model for i in world.contract.open}
+        return world.models.keys() - used - {world.reload and world.reload.new}
 
     @rule(pick=PICK, kind=KIND, device=DEVICES)
     def swap_an_unused_model(self, pick, kind, device):
         world = self.world
-        if unused := world.models.keys() - {world.requests[i].model for i in world.contract.open}:
+        if unused := self.unused_models():
             world.unload(choose(sorted(unused), pick))
             world.add_model(kind, device)
+
+    # Reloads. Requests may go on naming an old version, as those of sessions do.
+
+    @precondition(lambda self: not self.world.reload)
+    @rule(pick=PICK, kind=KIND, warm=st.sampled_from(Priority), then_tick=MOSTLY, loads=MOSTLY)
+    def begin_a_reload(self, pick, kind, warm, then_tick, loads):
+        self.world.warm(old := choose(self.world.models, pick), warm)
+        Reload(self.world, old, kind)
+        self.end_turn(then_tick)
+        if loads:
+            self.deliver_all(self.prepare_all())
+
+    @precondition(lambda self: self.world.reload)
+    @rule(waits_s=st.sampled_from([None, 0, 0.6]), then_tick=MOSTLY)
+    def end_a_reload(self, waits_s, then_tick):
+        """One that still waits is abandoned. The loser goes now, or after its last request."""
+        for _ in range(0 if waits_s is None else 5):
+            self.world.wait(waits_s)
+            self.end_turn(then_tick=True)
+            self.deliver_all(self.prepare_all())
+        if (unwanted := self.world.reload.end()) in self.unused_models():
+            self.world.unload(unwanted)
+        self.end_turn(then_tick)
 
     # Python models.
 
@@ -430,6 +463,11 @@ def never_lend_a_core_that_a_request_has_left(monkeypatch):
     monkeypatch.setattr(helpers, "DELAY_S", math.inf)
 
 
+def let_a_reload_wait_no_longer_than_a_load(monkeypatch):
+    add = warmup.WarmUps.add
+    monkeypatch.setattr(warmup.WarmUps, "add", lambda *given: add(*given[:-1], is_awaited=False))
+
+
 def start_calls_in_the_order_of_their_arrival(monkeypatch):
     monkeypatch.setattr(queues.DeepestFirst, "rank", queues.Fifo.rank)
 
@@ -442,6 +480,7 @@ def start_calls_in_the_order_of_their_arrival(monkeypatch):
         (never_lend_a_core_that_a_request_has_left, "no_wish_goes_unmet"),
         (forget_a_refused_request_before_the_policy_has_heard, "each_started_request_has_a_worker"),
         (start_calls_in_the_order_of_their_arrival, "take_core"),
+        (let_a_reload_wait_no_longer_than_a_load, "the_answer_is_true"),
     ],
 )
 def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, add_fault, finder):

@@ -44,6 +44,7 @@ class Process:
     hangs: bool = False  # Its run will reach no further checkpoint, once it is abandoned.
     cooperating: set[int] = field(default_factory=set)
     models: set[int] = field(default_factory=set)
+    code: int | None = None  # the Python model that it has begun to load
     replies: collections.deque = field(default_factory=collections.deque)  # on their way
 
     @property
@@ -70,6 +71,7 @@ class World:
         self.runs, self.answered = set(), set()
         self.troubled = set()  # the models and the lanes whose requests may fail
         self.most_waiting = 0
+        self.reload = None
         self.ids = itertools.count(1)
         self.tick()
 
@@ -85,11 +87,12 @@ class World:
         self.warm(model)
         return model
 
-    def warm(self, model, *priorities):
+    def warm(self, model, *priorities, is_awaited=False):
         priorities = () if self.power == "save" else priorities
-        self.references[reference := (1, next(self.ids))] = model, priorities
+        self.references[reference := next(self.ids)] = model, priorities
         self.unannounced.add(reference)
-        self.send(pool.WarmUpWanted(reference, model, priorities, self.devices[model]))
+        self.send(pool.WarmUpWanted(reference, model, priorities, self.devices[model], is_awaited))
+        return reference
 
     def release(self, reference):
         del self.references[reference]
@@ -258,6 +261,8 @@ class World:
                 getattr(self, f"on_{type(action).__name__.lower()}")(action, process)
             elif isinstance(action, pool.Announce):
                 self.unannounced.remove(action.reference)
+                if self.reload and action.reference in self.reload.waiting:
+                    self.reload.the_answer_is_true(action)
             elif isinstance(action, policy.Wait):
                 self.most_waiting = max(self.most_waiting, len(self.pool.assigned))
             elif isinstance(action, policy.Report):
@@ -287,6 +292,8 @@ class World:
         assert load.model in self.models and load.model not in process.models
         for other in process.models:
             assert self.devices[other] == self.devices[load.model] != "python", "strangers share"
+        assert process.code is None, "another model's imports are still there"
+        process.code = load.model if self.devices[load.model] == "python" else None
         self.begin(load, process)
 
     def on_trial(self, trial, process):
@@ -357,8 +364,9 @@ class World:
         if self.pool.alarm > self.now:
             shared = [c for c in cores.loans if c in holders and holders[c] not in self.blocked]
             for core in shared:
-                guest = self.processes[cores.loans[core]]
-                assert guest.lane > self.processes[holders[core]].lane == Priority.LOW
+                guest, host = self.processes[cores.loans[core]], self.processes[holders[core]]
+                is_awaited = self.reload and self.reload.may_share(guest, host)
+                assert is_awaited or guest.lane > host.lane == Priority.LOW
                 assert isinstance(guest.task, pool.Load | pool.Trial) or guest.abandoned
 
     def a_model_that_has_cost_a_worker_is_kept_apart(self):
@@ -410,6 +418,8 @@ class World:
             self.a_model_that_has_cost_a_worker_is_kept_apart()
             self.each_request_has_one_outcome()
             self.no_lane_is_short_or_overgrown()
+            if self.reload:
+                self.reload.it_does_not_wait_for_ever()
         except AssertionError as error:
             error.add_note(f"The last events were:\n{self.dispatcher.describe_history()}")
             raise
