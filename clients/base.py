@@ -228,7 +228,8 @@ class ModelHandle(Generic[Job, Request, Stream, Burst, Session]):
         """Open a session, whose state stays in shared memory from each step to the next.
 
         ``state`` maps outputs to the inputs that they become. ``initial`` gives those inputs their
-        first values, which are zeros by default where the shape is fixed.
+        first values, which are zeros by default where the shape is fixed. A TFLite model's
+        variables are state in any case, and start from the file's values.
         """
         steps = StepQueue(self._registration, self._waiter, state, initial, constraints)
         return self._session_type(steps)
