@@ -55,6 +55,10 @@ class ModelLease:
         self.model = query.model
         self.reply = connection.ask(query, source, on_reload)
 
+    @property
+    def is_refused(self) -> bool:
+        return self.reply.done() and isinstance(self.reply.result()[0], NotLoaded)
+
     def drop_file(self) -> None:
         """Keep the reply without its memfd, which would cost a descriptor as long as the lease."""
         whole, bare = self.reply, Future[Reply]()

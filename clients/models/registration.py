@@ -79,7 +79,7 @@ class Registration(ModelView):
         self._lookup: _Lookup | None = None
         self._lease: ModelLease | None = None
         self._message: tuple[Load | Use, Fd | None] | None = None
-        self._is_adopted = False
+        self._is_adopted = self.is_installed = False
         self._adopted_on: Connection | None = None
         self._is_left_behind = self._is_reloaded = False
         self.on_outdated: Callable[[], object] | None = None
@@ -94,7 +94,7 @@ class Registration(ModelView):
 
     def use(self, name: str, input_info: Infos = None, output_info: Infos = None) -> None:
         """Register a model that the operator installed, and wait until it is ready."""
-        self.name = parse_name("name", name, "detector")
+        self.name, self.is_installed = parse_name("name", name, "detector"), True
         conversions = parse_infos("input_info", input_info), parse_infos("output_info", output_info)
         use = Use(0, self.name, self._warm, self.max_cores, *conversions)
         with self._loading("use", self.name):
@@ -163,8 +163,7 @@ class Registration(ModelView):
 
     def retry_if_refused(self) -> None:
         with self._lock:
-            reply = self._lease.reply if self._lease else None
-            if reply and reply.done() and isinstance(reply.result()[0], NotLoaded):
+            if self._lease and self._lease.is_refused:
                 self._lease = None
 
     def trim(self) -> None:

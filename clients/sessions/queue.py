@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic
 
+from trilane.clients.models.pinned import PinnedModel
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.arguments import Out
 from trilane.clients.requests.pending import PendingRequest
@@ -55,8 +56,9 @@ class StepQueue(Generic[JobT]):
         model.check_open()
         self._origin, self._waiter = model.endpoint.origin, waiter
         self._defaults = model.defaults.override(**constraints)
-        tensors = choose_state(model, state, initial)
-        self.model = SessionView(model, tensors)
+        self._version = PinnedModel(model)
+        tensors = choose_state(self._version, state, initial)
+        self.model = SessionView(self._version, tensors)
         self._memory = StateMemory(model.endpoint, tensors)
         self._lock = threading.RLock()
         self._open: OrderedDict[Step, None] = OrderedDict()
@@ -165,6 +167,7 @@ class StepQueue(Generic[JobT]):
             await self._waiter.cancel([step.request for step in steps if step.request])
         else:
             await self._reset_after_open_steps()
+        self._version.release()
 
     def _check_open(self) -> None:
         if self._closed or self._origin.forked:

@@ -7,7 +7,6 @@ from operator import itemgetter
 from typing import Any, TypeAlias
 
 from trilane.clients.models.queries import ModelLease
-from trilane.clients.models.registration import Registration
 from trilane.clients.models.view import ModelView
 from trilane.clients.sessions.memory import Arrangement
 from trilane.clients.sessions.tensors import StateTensor
@@ -23,7 +22,7 @@ class SessionView(ModelView):
     ``plain_of`` and ``state_of`` pick the two kinds out of all the model's outputs.
     """
 
-    def __init__(self, model: Registration, state: Sequence[StateTensor]) -> None:
+    def __init__(self, model: ModelView, state: Sequence[StateTensor]) -> None:
         self._model = model
         self._checked: Connection | None = None
         self.endpoint, self.name, self.device = model.endpoint, model.name, model.device

@@ -219,7 +219,7 @@ class ModelRegistry:
                 return
             ref.tensors = compiled.inputs, compiled.outputs
         log.info("app %r loaded %r on %s", client.name, ref.name, compiled.device)
-        if client.is_for_calls:  # A request may be waiting for this on its core.
+        if client.is_for_calls or ref.id in client.pins:  # Neither can wait for a warm-up.
             _send_loaded(ref)
         else:
             self._unannounced[ref.serial] = ref

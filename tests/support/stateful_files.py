@@ -59,9 +59,9 @@ def _rnn(w, x):
     return w.RESHAPE(y, SHAPE)
 
 
-def total():
-    """Gives the sum of its inputs so far, which starts at ones."""
-    w, x = _start(total=np.ones(SHAPE, "f"))
+def total(first=1):
+    """Gives the sum of its inputs so far, which starts at ``first``."""
+    w, x = _start(total=np.full(SHAPE, first, "f"))
     return w.build(_add(w, "total", x))
 
 
