@@ -24,6 +24,7 @@ def test_chaos():
         "subprocesses started",
         "steps that finished",
         "steps that did not",
+        "reloads",
         "pipelines",
         "pipelines, and finished",
         "generators read to their end",

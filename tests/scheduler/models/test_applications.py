@@ -9,6 +9,7 @@ from tests.support import models, stateful_files
 from tests.support.models import ENDLESS, X
 from tests.support.site import factory
 from tests.support.waiting import reaches, until
+from trilane.clients.models.registration import Registration
 
 COUNTER = """
 import numpy as np
@@ -67,7 +68,7 @@ def test_a_session_has_the_variables_of_its_version_even_before_the_client_is_to
     _, client = start(m=files[0])
     model, zeros = client.model("m", timeout_ms=None), np.zeros(stateful_files.SHAPE, "f")
     old = model.session()
-    monkeypatch.setattr(type(model._registration), "on_reload", lambda *_: None)
+    monkeypatch.setattr(Registration, "on_reload", lambda *_: None)
     site.install(m=files[1])
     assert client.reload()["outdated"] == []
     assert [session.run(zeros)[0][0, 0] for session in (old, model.session())] == [1, 5]

@@ -2,7 +2,7 @@
 
 Beside ordinary requests they call Python models that hold a file lock or run a subprocess, and one
 of them loads and unloads models, frees large buffers, overloads the daemon and leaves in a hurry.
-Another runs pipelines and reads generators, and another steps through sessions.
+Another runs pipelines and reads generators, another steps through sessions, and the last reloads.
 
 The seed fixes what each app and the killer choose; how those interleave is up to the machine.
 Only processes that descend from this one's daemon or scripts are signalled.
@@ -10,10 +10,12 @@ Only processes that descend from this one's daemon or scripts are signalled.
 
 import contextlib
 import os
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 from tests.support import busy_models
 from tests.support.chaos.apps import (
@@ -28,8 +30,10 @@ from tests.support.chaos.apps import (
 from tests.support.chaos.composer import INSTALLING, Composer
 from tests.support.chaos.killer import Killer
 from tests.support.chaos.leaks import end_workers_of_installed_models, footprint
+from tests.support.chaos.operator import Operator
 from tests.support.chaos.stepper import Stepper
 from tests.support.daemon import Daemon
+from tests.support.site import Site
 from tests.support.waiting import PATIENCE_S, until
 
 APPS = 3
@@ -37,7 +41,7 @@ APPS = 3
 
 def _differences(daemon, apps):
     """By how much each app's own count of outcomes is ahead of the daemon's."""
-    apps = [app for app in apps if not isinstance(app, Composer | Stepper)]
+    apps = [app for app in apps if not isinstance(app, Composer | Stepper | Operator)]
     ahead = Counter({(app.name, o): count for app in apps for o, count in app.outcomes.items()})
     for row in daemon.settled()["usage"]:
         if any(row["name"] == app.name for app in apps):
@@ -78,7 +82,12 @@ def run_chaos(seed, phases=1, seconds=0):
     cores = min(len(os.sched_getaffinity(0)), 2)
     settings = {"max_client_requests": MOST_OPEN, **busy_models.installing(*INSTALLED)}
     settings["model"] += INSTALLING
-    with Daemon(cores=cores, low_yields=False, **settings) as daemon:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Daemon(
+            cores=cores, low_yields=False, config=(site := Site(Path(folder))).config, **settings
+        ) as daemon,
+    ):
         (daemon.folder / "lock").touch()
         (ids := subprocess_ids(daemon)).mkdir()
         answers = undisturbed_answers(daemon)
@@ -86,11 +95,13 @@ def run_chaos(seed, phases=1, seconds=0):
         apps = [App(daemon, f"app {i}", seed, answers) for i in range(APPS)]
         apps.append(Neighbour(daemon, "neighbour", seed, answers))
         apps += Composer(daemon, seed, answers), Stepper(daemon, seed, answers)
+        apps.append(Operator(daemon, seed, answers, site))
         killer, phase, end = Killer(daemon, seed), 0, time.monotonic() + seconds
         try:
             while phase < phases or time.monotonic() < end:
                 _phase(daemon, apps, killer, kill_broker=phase % 4 == 0)
                 phase += 1
+            apps[-1].uninstall()
         finally:
             for app in apps:
                 app.client.close()
