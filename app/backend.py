@@ -20,6 +20,7 @@ from trilane.workers.compute.ops.custom import CustomOperator
 
 if TYPE_CHECKING:
     from trilane.clients.sync.calls import CalledModel
+    from trilane.clients.tensor_info import Infos
 
 __all__ = [
     "Backend",
@@ -38,11 +39,11 @@ __all__ = [
 ]
 
 
-def model(name: str) -> CalledModel:
+def model(name: str, *, input_info: Infos = None, output_info: Infos = None) -> CalledModel:
     """Return another installed model, whose ``run`` and ``map`` work inside a request.
 
     Its calls have that request's priority, deadline and app, and end if the request does.
     """
     from trilane.clients.sync.calls import CalledModel  # Few workers need a client.
 
-    return CalledModel(name, CONTEXT)
+    return CalledModel(name, input_info, output_info, CONTEXT)

@@ -5,6 +5,7 @@ The broker knows that client by its name and its pid, and so knows whose calls t
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from functools import cache, partial
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 from trilane.clients.closing import Closing
 from trilane.clients.models.queries import parse_name
 from trilane.clients.models.registration import Registration
+from trilane.clients.requests.map_window import window_size
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.result import Result
@@ -20,10 +22,11 @@ from trilane.clients.sessions.queue import StepQueue
 from trilane.clients.sessions.tensors import Initial, StateNames
 from trilane.clients.sync.client import Session
 from trilane.clients.sync.waiter import WAITER, run
+from trilane.clients.tensor_info import Infos, parse_infos
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.config.address import Address
 from trilane.runtime.constraints import Constraints, Priority
-from trilane.runtime.errors import InvalidArgumentError, TrilaneError
+from trilane.runtime.errors import InvalidArgumentError, InvalidDataError, TrilaneError
 from trilane.runtime.protocol.client import MAX_BUNDLE
 from trilane.runtime.protocol.worker import CALLS_CLIENT
 from trilane.runtime.tensors import Array, TensorSpec
@@ -76,8 +79,11 @@ class CalledModel:
     Its calls have that request's priority, deadline and app, and each is a checkpoint.
     """
 
-    def __init__(self, name: str, context: Context) -> None:
+    def __init__(self, name: str, input_info: Infos, output_info: Infos, context: Context) -> None:
         self.name, self._context = parse_name("name", name, "detector"), context
+        self._infos = input_info, output_info
+        conversions = parse_infos("input_info", input_info), parse_infos("output_info", output_info)
+        self._key = repr((self.name, conversions))
         try:
             self._registration()  # From a factory, this has the model warmed ahead of its calls.
         except TrilaneError:
@@ -104,41 +110,51 @@ class CalledModel:
         finally:
             self._context.checkpoint()
 
-    def map(self, items: Iterable[Any]) -> Generator[Result, None, None]:
-        """Lazily give a result for each item, in order. Up to 32 at a time share the free cores.
-
-        An item is a tuple of inputs, a mapping, or one input.
-        """
-        rest = iter(items)
-        while True:
-            batch: list[PendingRequest] = []
-            try:
-                self._run_batch(rest, batch)
-            except Exception:  # The results of the items before it come first.
-                yield from (request.result() for request in batch)
-                raise
-            if not batch:
-                return
-            yield from (request.result() for request in batch)
+    def map(
+        self,
+        items: Iterable[Any],
+        *,
+        max_in_flight: int | None = None,
+        return_exceptions: bool = False,
+    ) -> Generator[Any, None, None]:
+        """Lazily give a result for each item, as ``Model.map`` does. Up to 32 are open at once."""
+        size = MAX_BUNDLE if max_in_flight is None else window_size(max_in_flight, 1)
+        return self._map(iter(items), min(size, MAX_BUNDLE), return_exceptions)
 
     def session(self, *, state: StateNames = None, initial: Initial = None) -> CalledSession:
         """Open a session, as ``Model.session`` does. Its steps are calls."""
         steps = StepQueue(self._registration(), WAITER, state, initial, {})
         return CalledSession(Session(steps), self._context)
 
-    def _run_batch(self, items: Iterator[Any], batch: list[PendingRequest]) -> None:
+    def _map(self, items: Iterator[Any], size: int, lenient: bool) -> Generator[Any, None, None]:
+        while True:
+            batch: list[PendingRequest | InvalidDataError] = []
+            try:
+                self._run_batch(itertools.islice(items, size), batch)
+            except Exception:  # The source has raised. The results of the items before come first.
+                yield from _values(batch, lenient)
+                raise
+            if not batch:
+                return
+            yield from _values(batch, lenient)
+
+    def _run_batch(
+        self, items: Iterator[Any], batch: list[PendingRequest | InvalidDataError]
+    ) -> None:
         """Send calls in one bundle, since the first to arrive stops this process until they end."""
         self._context.checkpoint()
         staged, size = [], 0
         try:
             for item in items:  # The source may make calls too, so nothing is held back yet.
                 inputs = item if isinstance(item, tuple) else (item,)
-                request = PendingRequest(self._prepare(inputs))
-                if request.stage():
-                    staged.append(request)
-                    size += request.prepared.block_bytes
-                batch.append(request)
-                if len(batch) == MAX_BUNDLE or size >= _BATCH_BYTES:
+                try:
+                    if (request := PendingRequest(self._prepare(inputs))).stage():
+                        staged.append(request)
+                        size += request.prepared.block_bytes
+                    batch.append(request)
+                except InvalidDataError as error:
+                    batch.append(error)
+                if size >= _BATCH_BYTES:
                     break
         finally:
             for request in staged:
@@ -159,15 +175,23 @@ class CalledModel:
                 f"{self.name!r} can be used only inside a request, by the worker that runs it."
             )
         with _lock:
-            if (model := _registrations.get(self.name)) is None or model.is_outdated:
+            if (model := _registrations.get(self._key)) is None or model.is_outdated:
                 model = Registration(_endpoint(*self._context.daemon), None, None, None, {})
-                model.on_outdated = partial(_registrations.pop, self.name, None)
-                model.use(self.name)
-                _registrations[self.name] = model
+                model.on_outdated = partial(_registrations.pop, self._key, None)
+                model.use(self.name, *self._infos)
+                _registrations[self._key] = model
             return model
 
     def __repr__(self) -> str:
         return f"<CalledModel {self.name!r}>"
+
+
+def _values(batch: Iterable[PendingRequest | InvalidDataError], lenient: bool) -> Iterator[Any]:
+    for entry in batch:
+        value = entry.value if isinstance(entry, PendingRequest) else entry
+        if isinstance(value, Exception) and not lenient:
+            raise value
+        yield value
 
 
 @cache

@@ -18,7 +18,7 @@ from onnx import helper
 
 from tests.app import tutorial
 from tests.clients.cluster.test_dask import local_cluster
-from tests.support import models, stateful_models, tflite_files
+from tests.support import models, pipelines, stateful_models, tflite_files
 from tests.support.daemon import TRILANE, Daemon
 from tests.support.gateway import gateway
 from tests.support.scripts import output_of
@@ -103,7 +103,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_daemon(folder):
-    with Daemon(low_yields=False, model=f"detector={folder}/detector.onnx") as daemon:
+    installed = [f"detector={folder}/detector.onnx", *pipelines.installed("words")]
+    with Daemon(low_yields=False, model=installed) as daemon:
         yield daemon
 
 

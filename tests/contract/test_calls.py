@@ -18,7 +18,7 @@ from trilane.clients.monitor.activity import Activity
 
 MODELS = pipelines.installed(
     *("double", "picky", "hold", "pipeline", "relay", "fan", "lenient_fan"),
-    *("threaded", "recursive", "own_client"),
+    *("threaded", "recursive", "own_client", "converting"),
 )
 SETTINGS = {"model": MODELS}
 ROWS = np.arange(140, dtype=np.float32).reshape(70, 2)
@@ -71,11 +71,16 @@ def test_many_calls_of_one_request_keep_their_order(use, name):
 
 def test_a_calls_error_reaches_the_caller_after_the_results_before_it(use):
     rows = ROWS * np.where(np.arange(70) == 40, -1, 1)[:, None]
-    assert np.array_equal(use("lenient_fan").run(rows)[0], rows[:40])
+    before, failed = use("lenient_fan").run(rows)
+    assert np.array_equal(before, rows[:40]) and failed.tolist() == [0, 41]
     with pytest.raises(trilane.InvalidDataError, match="nothing negative"):
         use("fan").run(["picky"], rows)
     with pytest.raises(trilane.InvalidArgumentError, match="'missing': no such model"):
         use("relay").run(["missing"], X)
+
+
+def test_a_call_may_have_conversions(use):
+    assert use("converting").run(np.uint8([1, 7]))[0].tolist() == [1, 7]
 
 
 def test_recursion_has_a_limit_and_a_worker_for_each_level(daemon, use):

@@ -81,15 +81,21 @@ def fan():
 
 
 def lenient_fan():
-    """Gives the results that came before the first error."""
+    """Gives the results that came before the first error, and which items fail."""
 
     def call(rows):
-        results = []
+        results, picky = [], backend.model("picky")
         with contextlib.suppress(trilane.InvalidDataError):
-            results.extend(result[0] for result in backend.model("picky").map(rows))
-        return np.stack(results)
+            results.extend(result[0] for result in picky.map(rows))
+        every = picky.map(["a bad item", *rows], max_in_flight=3, return_exceptions=True)
+        return np.stack(results), np.flatnonzero([isinstance(x, Exception) for x in every])
 
     return call
+
+
+def converting():
+    inner = backend.model("pipeline", input_info=trilane.TensorInfo(dtype="uint8", mean=1, std=2))
+    return lambda x: inner.run(x)[0]
 
 
 def threaded():
