@@ -10,7 +10,6 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from trilane.runtime.constraints import Priority, RequestStatus
-from trilane.runtime.protocol.client import Failure
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy import events
 from trilane.scheduler.policy.backlog import (
@@ -20,28 +19,24 @@ from trilane.scheduler.policy.backlog import (
     QUEUED,
     READER,
     RUNNING,
-    SUSPENDED,
     Backlog,
     Entry,
 )
 from trilane.scheduler.policy.events import Action, Cap, Report, Request, Timings
-from trilane.scheduler.policy.helpers import Helpers
+from trilane.scheduler.policy.lifecycle import CANCELLED, FINISHED, TIMED_OUT, Lifecycle
 from trilane.scheduler.policy.placement import clear_a_better_core, move_to_better_cores, precedence
 
-INTERRUPT_GRACE_S = 0.015
-"""How long an interrupted request may take to end before its worker is killed."""
 BATCH = 8
 """The most queued requests that one step ends or passes over. The rest wait for the next."""
 MASS, REST_S = 1024, 0.004
 """With so many open and a higher request running, steps are this far apart, to leave it the CPU."""
 
-FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT
-CANCELLED, REJECTED = RequestStatus.CANCELLED, RequestStatus.REJECTED
+REJECTED = RequestStatus.REJECTED
 _HIGHEST_FIRST = tuple(reversed(Priority))
 _running_of = attrgetter("running")
 
 
-class Scheduler:
+class Scheduler(Lifecycle):
     """Applies strict priorities with preemption, deadlines, cancellation and admission limits.
 
     Actions must be carried out in order. Events about a request that has ended are ignored: the
@@ -56,22 +51,11 @@ class Scheduler:
         max_requests: float = math.inf,
         max_client_requests: float = math.inf,
     ) -> None:
-        self._cores = cores
+        super().__init__(cores, order)
         self._max_requests = max_requests
         self._max_client_requests = max_client_requests
         self._max_either = min(max_requests, max_client_requests)
-        self._entries: dict[int, Entry] = {}
-        self._started: dict[int, Entry] = {}
-        self._backlogs = [Backlog(order, self._entries) for _ in Priority]
         self._levels = [(p, self._backlogs[p], self._backlogs[:p]) for p in _HIGHEST_FIRST]
-        self._waiting = 0
-        self.alarm = math.inf
-        """``Ticked`` is due at this time. It may be early, if its request has ended since."""
-        self._actions: list[Action] = []
-        low = self._backlogs[Priority.LOW]
-        self.helpers = Helpers(
-            cores, self._entries, low, lambda lend: self._actions.append(lend), self._preempt
-        )
 
     def handle(self, event: events.Event, now: float) -> list[Action]:
         """Apply an event, and return the decisions. An outcome beats an alarm that is due."""
@@ -168,35 +152,7 @@ class Scheduler:
             return Report(request.id, REJECTED, "client")
         return Report(request.id, REJECTED, "total") if backlog.open >= self._max_requests else None
 
-    # How they wait for their calls and their readers.
-
-    def _wait(self, entry: Entry, cause: int, now: float) -> None:
-        if not entry.awaited:
-            if entry.status is RUNNING:
-                self._leave_core(entry, now)
-            else:
-                self._dequeue(entry)
-                entry.move(PAUSED, now)
-            self._actions.append(events.Wait(entry.request.id))
-        entry.awaited |= {cause}
-
-    def _wake(self, entry: Entry, cause: int, now: float) -> None:
-        """End one cause of a request's waiting. After the last, it is next in line for a core."""
-        if entry.awaited == {cause}:
-            entry.move(PAUSED, now)
-            entry.backlog.put(entry, SUSPENDED)
-            self._waiting += 1
-        entry.awaited -= {cause}
-
-    def _renew(self, entry: Entry, deadline: float, now: float) -> None:
-        """Give a generator its next deadline. Its kind is measured by its first result."""
-        entry.request = replace(entry.request, deadline=deadline)
-        self.alarm = min(self.alarm, deadline)
-        if entry.estimate is not None:
-            entry.move(entry.status, now)
-            entry.measure(FINISHED, now)
-
-    # How they end.
+    # What events and time do to them.
 
     def _apply(self, event: events.Event, now: float) -> None:
         if isinstance(event, events.RequestEvent):
@@ -276,56 +232,6 @@ class Scheduler:
         rests = is_mass and any(entry.request.priority > priority for entry in self._running)
         self.alarm = min(self.alarm, now + REST_S * rests)
 
-    def _stop(self, entry: Entry, outcome: RequestStatus, now: float) -> None:
-        """End a request early: at once, unless it is running and may yet end by itself."""
-        if entry.status is PENDING:
-            self._end(entry, outcome, now)
-        elif entry.status is PAUSED:
-            self._kill(entry, outcome, now)
-        elif entry.pending_outcome is None:
-            entry.pending_outcome, entry.kill_at = outcome, now + INTERRUPT_GRACE_S
-            self.alarm = min(self.alarm, entry.kill_at)
-            self._actions.append(events.Interrupt(entry.request.id))
-
-    def _kill(self, entry: Entry, outcome: RequestStatus, now: float) -> None:
-        self._actions.append(events.Kill(entry.request.id))
-        self._end(entry, outcome, now)
-
-    def _end(
-        self, entry: Entry, status: RequestStatus, now: float, failure: Failure | None = None
-    ) -> None:
-        request, backlog, timings = entry.request, entry.backlog, entry.timings
-        if self.helpers.wishers:
-            self.helpers.core_left(entry, True, now)
-        if entry.status is RUNNING:
-            self._cores.give_back(entry.core)
-            backlog.running -= 1
-        elif entry.tier is not None:
-            self._dequeue(entry)
-        entry.move(entry.pending_outcome or status, now)
-        if not self._started.pop(request.id, None):
-            backlog.deadlines.discard(request.id)
-        elif entry.estimate is not None:
-            entry.measure(entry.status, now)
-        backlog.order.ended(request, timings.run_s + timings.helper_s)
-        del self._entries[request.id]
-        if not request.parent:
-            backlog.forget(request)
-        else:
-            backlog.calls -= 1
-            if parent := self._started.get(request.parent):
-                self._wake(parent, request.id, now)
-        if not self._entries:
-            self.alarm = math.inf
-        self._actions.append(Report(request.id, entry.status, None, timings, failure))
-        if entry.awaited:
-            self._stop_calls(entry, now)
-
-    def _stop_calls(self, parent: Entry, now: float) -> None:
-        outcome = TIMED_OUT if parent.status is TIMED_OUT else CANCELLED
-        for call in sorted(parent.awaited - {READER}):
-            self._stop(self._entries[call], outcome, now)
-
     # How they get cores.
 
     def _dispatch(self, now: float) -> None:
@@ -399,28 +305,6 @@ class Scheduler:
                 return None
             candidates = self._running
         return max(candidates, key=precedence)
-
-    def _preempt(self, victim: Entry, newcomer: Entry, now: float) -> None:
-        if victim.pending_outcome is not None:
-            self._kill(victim, victim.pending_outcome, now)
-            return
-        self._leave_core(victim, now)
-        victim.backlog.put(victim, SUSPENDED)
-        self._waiting += 1
-        victim.timings.preemptions += 1
-        newcomer.timings.preemptions_caused += 1
-        self._actions.append(events.Suspend(victim.request.id))
-
-    def _leave_core(self, entry: Entry, now: float) -> None:
-        if self.helpers.wishers:
-            self.helpers.core_left(entry, False, now)
-        self._cores.give_back(entry.core)
-        entry.move(PAUSED, now)
-        entry.backlog.running -= 1
-
-    def _dequeue(self, entry: Entry) -> None:
-        entry.backlog.remove(entry)
-        self._waiting -= 1
 
     def _give_core(self, entry: Entry, now: float) -> None:
         request, cores = entry.request, self._cores

@@ -29,7 +29,8 @@ from trilane.scheduler.policy.events import (
     Ticked,
     Timings,
 )
-from trilane.scheduler.policy.scheduler import BATCH, INTERRUPT_GRACE_S, REST_S, Scheduler
+from trilane.scheduler.policy.lifecycle import INTERRUPT_GRACE_S
+from trilane.scheduler.policy.scheduler import BATCH, REST_S, Scheduler
 
 LOW, MID, HIGH = Priority
 FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT

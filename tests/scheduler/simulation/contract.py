@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from trilane import Priority, RequestStatus
 from trilane.scheduler.policy import events, helpers, placement, scheduler
-from trilane.scheduler.policy.scheduler import INTERRUPT_GRACE_S, REST_S, Scheduler
+from trilane.scheduler.policy.lifecycle import INTERRUPT_GRACE_S
+from trilane.scheduler.policy.scheduler import REST_S, Scheduler
 
 MAX_REQUESTS, MAX_CLIENT_REQUESTS = 5, 3
 OUTCOMES = {
