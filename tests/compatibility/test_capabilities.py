@@ -88,6 +88,10 @@ def test_a_daemon_that_would_ignore_an_option_is_not_asked(serve, downgrade, tmp
         client.model("add", max_cores=1)
     with pytest.raises(NotSupportedError, match="lacks TensorInfo's mean and std"):
         client.load(models.add(), input_info=trilane.TensorInfo(mean=1))
+    with pytest.raises(NotSupportedError, match="lacks input_info and output_info"):
+        client.model("add", output_info=trilane.TensorInfo(dtype="float64"))
+    with pytest.raises(NotSupportedError, match="lacks reloading"):
+        client.reload()
     with pytest.raises(NotSupportedError, match="lacks tensors of text and bytes"):
         client.model("echo").run(["a"])
     summing = client.load(stateful_models.summing())

@@ -1,6 +1,6 @@
 """Models that are Python code, which only the operator can install.
 
-The image of such a model is the reference to its factory, ``package.module:factory``.
+Such a model is named by its factory, ``package.module:factory``. ``factory_code`` has its image.
 """
 
 from __future__ import annotations
