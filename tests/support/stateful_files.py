@@ -129,6 +129,43 @@ def growing():
     return w.build(_assign(w, "rows", join(w, read(w, "rows", _ROWS), x)))
 
 
+def growing_from_nothing():
+    w, x = _start(rows=np.zeros((0, 3), "f"))
+    return w.build(w.NEG(_assign(w, "rows", join(w, read(w, "rows", _ROWS), x))))
+
+
+def delay_line():
+    """Gives the input of two steps ago. Nothing computes the variables' values."""
+    w, x = _start(older=noise(*SHAPE), newer=noise(*SHAPE, seed=1), unread=ONE)
+    older, newer = read(w, "older", _LIKE), read(w, "newer", _LIKE)
+    _assign(w, "older", newer)
+    _assign(w, "newer", x)
+    _assign(w, "unread", w.tensor(2 * ONE))
+    return w.build(older)
+
+
+def ring():
+    """Writes each input into a ring, at a place that a scalar counts."""
+    w, x = _start(place=np.array(0, np.int32), ring=np.zeros((6, 3), "f"))
+    place, rows = read(w, "place", result(np.int32)), read(w, "ring", result(shape=[6, 3]))
+    start = w.MUL(place, [1, 0], to=[result(np.int32, shape=[2])])
+    _assign(w, "ring", rows := w.DYNAMIC_UPDATE_SLICE(rows, x, start))
+    _assign(w, "place", w.FLOOR_MOD(w.ADD(place, 2), 6))
+    return w.build(w.NEG(rows))
+
+
+def handed_to_a_branch():
+    w, x = _start(total=noise(*SHAPE))
+
+    def add(y, total):
+        y = w.ADD(y, w.READ_VARIABLE(total, to=[_LIKE]))
+        w.ASSIGN_VARIABLE(total, y, to=[])
+        return [y]
+
+    operands = x, handle(w, "total")
+    return w.build(choose(w, _is_positive(w, x), add, lambda y, _: [w.NEG(y)], *operands))
+
+
 def sequence():
     w, x = _start()
     return w.build(_rnn(w, x))
@@ -182,6 +219,10 @@ CARRIED = {
     read_only: [],
     computed_initialisers: ["total"],
     growing: ["rows"],
+    growing_from_nothing: ["rows"],
+    delay_line: ["older", "newer", "unread"],
+    ring: ["ring", "place"],
+    handed_to_a_branch: ["total"],
     sequence: ["variable6"],
     sequence_in_a_branch: ["variable6"],
     tensor_read_and_written: ["variable1"],
