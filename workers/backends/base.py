@@ -14,7 +14,7 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import BinaryIO, ClassVar, TypeAlias
 
 import numpy as np
@@ -24,6 +24,7 @@ from trilane.runtime.protocol.client import Variables
 from trilane.runtime.reports import Performance, Timing
 from trilane.runtime.tensors import Array, Signature, TensorSpec
 from trilane.workers.backends.source import ModelSource
+from trilane.workers.compute.workspace import Places as Places
 from trilane.workers.compute.workspace import check_memory
 
 Checkpoint: TypeAlias = Callable[[], None]
@@ -33,11 +34,6 @@ Call it every few milliseconds, so that a cancelled request can end without its 
 What it raises derives from ``BaseException`` and must be let through.
 """
 
-Places: TypeAlias = Mapping[int, tuple[int, Array]]
-"""By the index of each output that is state: its input's index, and the bytes that it will go to.
-
-Those are a writable 1-D array of uint8, aligned to 64 bytes, which may be too short.
-"""
 Results: TypeAlias = Generator[Sequence[Array], None, None]
 
 _WARM_SIZE = 8

@@ -17,6 +17,8 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_RUN_BYTES, MIB
 
 DType: TypeAlias = np.dtype[Any]
+Pairs: TypeAlias = tuple[tuple[int, int], ...]
+"""A session's state, as the index of each output with that of its input."""
 Places: TypeAlias = Mapping[int, tuple[int, Array]]
 """By the index of each output that is state: its input's index, and the bytes that it will go to.
 
@@ -89,7 +91,8 @@ class Workspace:
         """The scratch space of native steps."""
         self.checkpoint: Callable[[], None] = never_interrupt
         """Raises if the run is interrupted. A numpy kernel calls it between parts of long work."""
+        self.state: Pairs = ()
         self.places: Places = {}
-        """Where the state goes, during a step of a session."""
+        """What is state and where it goes, during a step of a session."""
         self.outside: Sequence[Array] = ()
         """The memory of the running stage's tensors that lie outside the arena."""

@@ -19,8 +19,8 @@ from trilane.workers.backends.onnx_runtime.image import Flags, flags_of, graph_o
 from trilane.workers.backends.onnx_runtime.state import Forecast
 from trilane.workers.compute.native.loader import address_of
 
-_LEAST_BOUND_BYTES = 256 << 10
-"""Less state than this is copied to its places, since binding them would take longer."""
+_LEAST_BOUND_BYTES = 96 << 10
+"""State is copied to its places if its tensors are smaller on average, as binding takes longer."""
 
 
 def open_image(image: memoryview, options: Any) -> Any:
@@ -59,7 +59,7 @@ class Session(Executable):
         passed, size = self._passed, 0
         for out, (index, _) in places.items():
             size += 0 if out in passed else inputs[index].nbytes
-        if size < _LEAST_BOUND_BYTES or not self._can_bind:
+        if size < _LEAST_BOUND_BYTES * len(places) or not self._can_bind:
             outputs = self._run(self._session, inputs, checkpoint)
         else:
             outputs = self._run_in_place(inputs, places, checkpoint)

@@ -33,10 +33,8 @@ from trilane.workers.compute.native.table import Library, Table
 from trilane.workers.compute.ops.structure.branches import Route
 from trilane.workers.compute.ops.structure.views import Identity
 from trilane.workers.compute.shapes import OperandError, TensorMeta
-from trilane.workers.compute.workspace import Workspace, check_memory
+from trilane.workers.compute.workspace import Pairs, Workspace, check_memory
 
-Pairs: TypeAlias = tuple[tuple[int, int], ...]
-"""A session's state, as the index of each output with that of its input."""
 _TensorOf: TypeAlias = Callable[[int], TensorMeta]
 
 

@@ -64,6 +64,11 @@ class Reviser:
         for slot in plan.inputs:
             inputs[self._sorts[slot], slot in plan.stage.deciding and (slot,)].append(slot)
         self._inputs, self._groups = list(inputs.values()), self._group_steps()
+        self._native = [
+            (index, group, template)
+            for index, group in enumerate(self._groups)
+            if group.positions[0] >= 0 and (template := schedule.templates[group.positions[0]])
+        ]
         words = table.words.tobytes()
         self._calls = [words[8 * begin : 8 * end] for begin, end in pairwise(schedule.starts)]
         """The records of each step that runs."""
@@ -121,7 +126,7 @@ class Reviser:
 
         for alike in self._inputs:
             first, shape = alike[0], slots[alike[0]].shape
-            is_alike = all([slots[slot].shape == shape for slot in alike])
+            is_alike = all(slots[slot].shape == shape for slot in alike)
             if not is_alike or not settle(sorts[first], plan.describe(first, slots[first])):
                 return None
         revised = {}
@@ -153,13 +158,12 @@ class Reviser:
         results = plan.results_outside(tensor_of)
         table = Table(old.library, plan.work.temporaries, shares=old.shares, base=old)
         calls, cycles, reaching = self._calls.copy(), old.cycles, []
-        for index, group in enumerate(self._groups):
-            position = group.positions[0]
-            if position < 0 or not (template := schedule.templates[position]):
-                continue
+        for index, group, template in self._native:
             if index in revised:
                 cycles -= template.cycles * len(group.positions)
-                template = self._copy_calls(group, step_at(position), revised[index], table, calls)
+                template = self._copy_calls(
+                    group, step_at(group.positions[0]), revised[index], table, calls
+                )
                 if not template:
                     return None
                 cycles += template.cycles * len(group.positions)

@@ -15,7 +15,7 @@ from trilane.runtime.tensors import Array, initial_value
 from trilane.workers.compute.executor.loops import StageRunner, nest
 from trilane.workers.compute.executor.memo import Memo
 from trilane.workers.compute.executor.outcomes import Outcomes
-from trilane.workers.compute.executor.plan import BoundPlan, Pairs, Plan
+from trilane.workers.compute.executor.plan import BoundPlan, Plan
 from trilane.workers.compute.executor.revision import Reviser
 from trilane.workers.compute.executor.schedule import Checkpoint, StepError
 from trilane.workers.compute.executor.stages import Stage, split_stages
@@ -30,7 +30,7 @@ from trilane.workers.compute.limits import (
 from trilane.workers.compute.native.table import Library
 from trilane.workers.compute.native.team import TEAM
 from trilane.workers.compute.shapes import TooLargeError
-from trilane.workers.compute.workspace import Places, Workspace
+from trilane.workers.compute.workspace import Pairs, Places, Workspace
 
 WORKSPACE = Workspace()
 _open_stages: WeakSet[_PlannedStage] = WeakSet()
@@ -92,12 +92,12 @@ class _PlannedStage:
         key: list[Hashable] = [slots[x].shape if x in slots else None for x in self.stage.inputs]
         for slot in self._deciding:
             key.append(slots[slot].tobytes() if slot in slots else None)
-        return tuple(key), _state() if WORKSPACE.places else ()
+        return tuple(key), WORKSPACE.state
 
     def _plan(self, slots: Mapping[int, Array], stage_runner: StageRunner | None) -> BoundPlan:
         # The plan must be the one for its key, even if a client changes an input meanwhile.
         slots = {**slots, **{x: slots[x].copy() for x in self._deciding if x in slots}}
-        key, state, before = self._key(slots), _state(), self._elements
+        key, state, before = self._key(slots), WORKSPACE.state, self._elements
         self._elements = sum(slots[slot].size for slot in self.stage.inputs if slot in slots)
         grows = bool(state) or (self._was_long and 0 < self._elements - before <= before // 8)
         if grows and not stage_runner and (bound := self._revise(slots, state)):
@@ -135,10 +135,6 @@ class _PlannedStage:
         for key in self.plans.keys() - small[::-1][:spared]:
             self.plans.pop(key, None)
             yield
-
-
-def _state() -> Pairs:
-    return tuple([(out, index) for out, (index, _) in WORKSPACE.places.items()])
 
 
 def _trim_arenas() -> Iterator[None]:
@@ -194,10 +190,11 @@ class Runner:
     ) -> Sequence[Array]:
         """Do as ``run``, but read a session's state where it lies, and write it to its places."""
         WORKSPACE.places = places
+        WORKSPACE.state = tuple([(out, index) for out, (index, _) in places.items()])
         try:
             return self.run(inputs, checkpoint)
         finally:
-            WORKSPACE.places = {}
+            WORKSPACE.places, WORKSPACE.state = {}, ()
 
     def _run_stages(
         self, slots: dict[int, Array], checkpoint: Checkpoint, stage_runner: StageRunner | None
