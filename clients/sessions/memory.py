@@ -6,9 +6,11 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from trilane.clients.memory.segments import Segment
 from trilane.clients.memory.spill import read_spill
@@ -27,26 +29,45 @@ _SMALL_GROWTH_BYTES = 2**16
 """A tensor that grew by more than this, and by over a quarter, is not expected to do so again."""
 
 
-class _Place(NamedTuple):
+class _Place(Struct, gc=False):
     """Bytes in a segment, which lives as long as any place in it."""
 
     segment: Segment
-    offset: int
-    size: int
+    slot: OutputSlot
+
+    def emptied(self) -> _Place:
+        return _Place(self.segment, replace(self.slot, size=0))
 
 
-class _Tensor(NamedTuple):
+class _Tensor(Struct, gc=False):
     """Where a tensor is, and where its next value goes. ``ahead`` is its expected growth."""
 
-    dtype: np.dtype
-    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    input: Input
     nbytes: int
     ahead: int
     present: _Place
     spare: _Place
 
     def view(self) -> Array:
-        return np.ndarray(self.shape, self.dtype, self.present.segment.mapping, self.present.offset)
+        mapping = self.present.segment.mapping
+        return np.ndarray(self.input.shape, self.dtype, mapping, self.input.offset)
+
+    def moved(self, place: _Place) -> _Tensor:
+        """Return it with another present place."""
+        moved = replace(self.input, segment=place.slot.segment, offset=place.slot.offset)
+        return replace(self, input=moved, present=place)
+
+    def stepped(self, output: Output) -> _Tensor:
+        """Return it with its places swapped, unless its output is unchanged."""
+        if output.spill_offset == UNCHANGED:
+            return replace(self, ahead=0)
+        dtype, shape, slot = self.dtype, output.shape, self.spare.slot
+        nbytes = math.prod(shape) * dtype.itemsize
+        if not 0 <= (ahead := nbytes - self.nbytes) <= _SMALL_GROWTH_BYTES:
+            ahead = min(max(ahead, 0), max(nbytes // 4, _SMALL_GROWTH_BYTES))
+        stepped = Input(slot.segment, slot.offset, output.dtype, shape)
+        return _Tensor(dtype, stepped, nbytes, ahead, self.spare, self.present)
 
 
 class Arrangement:
@@ -54,14 +75,9 @@ class Arrangement:
 
     def __init__(self, tensors: Sequence[_Tensor]) -> None:
         self.tensors = tensors
-        self.inputs = tuple(
-            Input(x.present.segment.id, x.present.offset, WIRE_NAMES[x.dtype], x.shape)
-            for x in tensors
-        )
-        self.slots = tuple(
-            OutputSlot(x.spare.segment.id, x.spare.offset, x.spare.size, False) for x in tensors
-        )
-        self.cramped = [i for i, x in enumerate(tensors) if x.spare.size < x.nbytes + x.ahead]
+        self.inputs = tuple([tensor.input for tensor in tensors])
+        self.slots = tuple([tensor.spare.slot for tensor in tensors])
+        self.cramped = [i for i, x in enumerate(tensors) if x.spare.slot.size < x.nbytes + x.ahead]
         """The tensors whose next values may not fit their spares."""
 
 
@@ -118,15 +134,15 @@ class StateMemory:
         if spilled:
             self._drop_spares(spilled)
         now = self.now
-        tensors = list(map(_stepped, now.tensors, outputs))
+        tensors = list(map(_Tensor.stepped, now.tensors, outputs))
         if spilled:
             places = self._allocate([tensors[index] for index in spilled])
             for index, place in zip(spilled, places, strict=True):
-                tensors[index] = tensors[index]._replace(present=place)
+                tensors[index] = tensors[index].moved(place)
                 read_spill(spill, outputs[index], tensors[index].view())
         after = Arrangement(tensors)
         pairs = zip(now.tensors, outputs, strict=True)
-        if not spilled and all(x.shape == output.shape and not x.ahead for x, output in pairs):
+        if not spilled and all(x.input.shape == y.shape and not x.ahead for x, y in pairs):
             self._swing = outputs, now, after
         return after
 
@@ -145,13 +161,15 @@ class StateMemory:
             places = self._cut(sizes * 2)
         else:
             places = self._cut(sizes) + self._cut(sizes)
-        tensors = [
-            _Tensor(dtypes[i], shapes[i], size, 0, places[i], places[len(sizes) + i])
-            for i, size in enumerate(sizes)
-        ]
-        for tensor, value in zip(tensors, values, strict=True):
+        tensors = []
+        for i, value in enumerate(values):
+            present, spare = places[i], places[len(sizes) + i]
+            first = Input(
+                present.slot.segment, present.slot.offset, WIRE_NAMES[dtypes[i]], shapes[i]
+            )
+            tensors.append(_Tensor(dtypes[i], first, sizes[i], 0, present, spare))
             if value is not None:
-                tensor.view()[...] = value
+                tensors[i].view()[...] = value
         return Arrangement(tensors)
 
     def _widen_spares(self) -> None:
@@ -160,14 +178,14 @@ class StateMemory:
         tensors = list(self.now.tensors)
         places = self._allocate([tensors[index] for index in cramped])
         for index, place in zip(cramped, places, strict=True):
-            tensors[index] = tensors[index]._replace(spare=place)
+            tensors[index] = replace(tensors[index], spare=place)
         self.now = Arrangement(tensors)
 
     def _drop_spares(self, indices: Sequence[int]) -> None:
         """Free spares that are too small, so that their memory can go to their successors."""
         tensors = list(self.now.tensors)
         for index in indices:
-            tensors[index] = tensors[index]._replace(spare=tensors[index].present._replace(size=0))
+            tensors[index] = replace(tensors[index], spare=tensors[index].present.emptied())
         self.now, self._swing = Arrangement(tensors), None
 
     def _allocate(self, tensors: Sequence[_Tensor]) -> list[_Place]:
@@ -183,7 +201,7 @@ class StateMemory:
         segment = self._endpoint.allocate(sum(map(aligned, sizes)) or 1, "state")
         places, offset = [], 0
         for size in map(aligned, sizes):
-            places.append(_Place(segment, offset, size))
+            places.append(_Place(segment, OutputSlot(segment.id, offset, size, strict=False)))
             offset += size
         return places
 
@@ -200,13 +218,3 @@ def _copies(
 
 def _shape_of(tensor: StateTensor, value: Array | None) -> tuple[int, ...]:
     return tuple(size or 0 for size in tensor.spec.shape or ()) if value is None else value.shape
-
-
-def _stepped(tensor: _Tensor, output: Output) -> _Tensor:
-    """Return a tensor with its places swapped, unless its output is unchanged."""
-    dtype, shape, before, _, present, spare = tensor
-    if output.spill_offset == UNCHANGED:
-        return _Tensor(dtype, shape, before, 0, present, spare)
-    nbytes = math.prod(output.shape) * dtype.itemsize
-    ahead = min(max(nbytes - before, 0), max(nbytes // 4, _SMALL_GROWTH_BYTES))
-    return _Tensor(dtype, output.shape, nbytes, ahead, spare, present)

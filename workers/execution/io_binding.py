@@ -16,7 +16,6 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.protocol.client import (
     MAX_TENSORS,
-    UNCHANGED,
     Input,
     Output,
     OutputSlot,
@@ -31,6 +30,10 @@ from trilane.workers.execution.segments import Imported, Segment
 
 Delivery: TypeAlias = tuple[tuple[Output, ...], Fd | None]
 """The outputs, and the memfd of those that were spilled."""
+Placed: TypeAlias = tuple[tuple[Output, ...], list[tuple[int, Array]], Fd | None]
+"""The same, with the index and the target of each output that is to be copied."""
+Settled: TypeAlias = Mapping[int, int | None] | None
+"""The outputs that need no copy, each with its ``spill_offset``."""
 
 
 class IoBinding:
@@ -59,10 +62,12 @@ class IoBinding:
                 f"but the request has {len(run.inputs)} and {len(run.outputs)}."
             )
         self.inputs = tuple(map(self._input, inputs, run.inputs))
-        self.used = {segments[run.client, tensor.segment] for tensor in run.inputs + run.outputs}
+        numbers = {tensor.segment for tensor in run.inputs + run.outputs}
+        self.used = {segments[run.client, number] for number in numbers}
         self.imported = [segment for segment in self.used if isinstance(segment, Imported)]
         self._forms: object = None
-        self._targets: list[Array] = []
+        self._settled: Settled = None
+        self._targets: list[tuple[int, Array]] = []
         self._outputs: tuple[Output, ...] = ()
 
     def matches(self, run: Run) -> bool:
@@ -70,46 +75,42 @@ class IoBinding:
         self._run.request = run.request
         return run == self._run
 
-    def deliver(self, arrays: Sequence[Array]) -> Delivery:
+    def deliver(self, arrays: Sequence[Array], settled: Settled = None) -> Delivery:
         """Write each output to its slot. Those that do not fit are spilled to one new memfd."""
         forms = [(array.shape, array.dtype) for array in arrays]
         outputs, targets, spill = self._outputs, self._targets, None
-        if forms != self._forms:
-            outputs, targets, spill = self._place_all(arrays, {})
+        if forms != self._forms or settled != self._settled:
+            outputs, targets, spill = self._place_all(arrays, settled)
             if spill is None:
-                self._forms, self._outputs, self._targets = forms, outputs, targets
-        for target, array in zip(targets, arrays):  # noqa: B905
-            target[...] = array
+                self._forms, self._settled = forms, settled
+                self._outputs, self._targets = outputs, targets
+        for index, target in targets:
+            target[...] = arrays[index]
         return outputs, spill
 
-    def _place_all(
-        self, arrays: Sequence[Array], unchanged: Mapping[int, Array]
-    ) -> tuple[tuple[Output, ...], list[Array], Fd | None]:
-        """Find each output a target. That of one which is ``unchanged`` is given."""
-        specs, slots = self._specs_of(arrays), dict(enumerate(self._run.outputs))
-        outputs, size = [], 0
+    def _place_all(self, arrays: Sequence[Array], settled: Settled) -> Placed:
+        specs, slots = self._specs_of(arrays), self._run.outputs
+        outputs, to_copy, size = [], [], 0
         for index, (spec, array) in enumerate(zip(specs, arrays, strict=True)):
             offset = None
-            if index in unchanged:
-                offset = UNCHANGED
-            elif index not in slots or not self._fits(spec, slots[index], array):
-                offset, size = size, size + shm.aligned(array.nbytes or 1)
+            if settled and index in settled:
+                offset = settled[index]
+            else:
+                to_copy.append(index)
+                if index >= len(slots) or not self._fits(spec, slots[index], array):
+                    offset, size = size, size + shm.aligned(array.nbytes or 1)
             outputs.append(Output(WIRE_NAMES[spec.dtype], array.shape, offset))
         spill = self._allocate(size) if size else None
         extra, targets = Segment(spill), []
-        for index, (spec, output) in enumerate(zip(specs, outputs, strict=True)):
-            if index in unchanged:
-                targets.append(unchanged[index])
-                continue
+        for index in to_copy:
+            spec, output = specs[index], outputs[index]
             if output.spill_offset is None:
-                segment, start = (
-                    self._segments[self._run.client, slots[index].segment],
-                    slots[index].offset,
-                )
+                slot = slots[index]
+                segment, start = self._segments[self._run.client, slot.segment], slot.offset
             else:
                 segment, start = extra, output.spill_offset
-            targets.append(segment.view(spec, output.shape, start))
-            if not targets[-1].flags.writeable:
+            targets.append((index, target := segment.view(spec, output.shape, start)))
+            if not target.flags.writeable:
                 raise InvalidDataError(f"the buffer for output {spec.name!r} is read-only.")
         return tuple(outputs), targets, spill
 
@@ -142,7 +143,7 @@ class IoBinding:
         array = self._segments[self._run.client, given.segment].view(
             spec, given.shape, given.offset
         )
-        array.setflags(write=False)
+        array.setflags(False)  # Naming the argument, `write`, would take three times as long.
         return array
 
     def _fits(self, spec: TensorSpec, slot: OutputSlot, array: Array) -> bool:

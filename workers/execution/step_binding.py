@@ -10,15 +10,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
+from trilane.runtime.protocol.client import UNCHANGED
 from trilane.runtime.protocol.worker import Run
 from trilane.runtime.system.shm import ALIGNMENT
-from trilane.runtime.tensors import Array, Signature, TensorSpec, fits
+from trilane.runtime.tensors import Array, Signature, fits
 from trilane.workers.backends.base import Places
-from trilane.workers.execution.io_binding import Delivery, IoBinding
+from trilane.workers.compute.native.loader import address_of
+from trilane.workers.execution.io_binding import Delivery, IoBinding, Placed, Settled
 from trilane.workers.execution.segments import Segment
-
-_SMALL_BYTES = 4096
-"""Copying so much onto itself costs less than finding out that it is in place."""
 
 
 class StepBinding(IoBinding):
@@ -34,48 +33,39 @@ class StepBinding(IoBinding):
         super().__init__(run, signature, segments, max_spill_bytes)
         self._signature = signature
         self._check_pairs()
-        self.places: Places = {out: (index, self._slot_of(out)) for out, index in run.state}
-        self._presents = [(out, self.inputs[index]) for out, index in run.state]
-        self._copies: list[tuple[int, Array, bool]] = []
+        self.places = self._places()
+        self._state = [(out, self.inputs[i], place) for out, (i, place) in self.places.items()]
 
-    def deliver(self, arrays: Sequence[Array]) -> Delivery:
+    def deliver(self, arrays: Sequence[Array], settled: Settled = None) -> Delivery:
         if len(arrays) != len(self._declared):
             self._specs_of(arrays)  # This says what was promised.
-        forms: list[object] = [(array.shape, array.dtype) for array in arrays]
-        for out, present in self._presents:
-            if (array := arrays[out]) is present or _is_view_of(array, present):
-                forms[out] = None
-        outputs, copies, spill = self._outputs, self._copies, None
-        if forms != self._forms:
-            self._check_shapes(arrays)
-            unchanged = {out: present for out, present in self._presents if forms[out] is None}
-            outputs, targets, spill = self._place_all(arrays, unchanged)
-            copies = [
-                (index, target, index in self.places and target.nbytes > _SMALL_BYTES)
-                for index, target in enumerate(targets)
-                if index not in unchanged
-            ]
-            if spill is None:
-                self._forms, self._outputs, self._copies = forms, outputs, copies
-        for index, target, is_large_state in copies:
-            if not (is_large_state and _is_view_of(arrays[index], target)):
-                target[...] = arrays[index]
-        return outputs, spill
+        found: dict[int, int | None] = {}
+        for out, present, place in self._state:
+            if (array := arrays[out]) is present:
+                found[out] = UNCHANGED
+            elif array.base is not None and array.flags.c_contiguous:
+                address = address_of(array)
+                if array.shape == present.shape and address == address_of(present):
+                    found[out] = UNCHANGED
+                elif address == address_of(place) and array.nbytes <= len(place):
+                    found[out] = None
+        return IoBinding.deliver(self, arrays, found)
 
-    def _check_shapes(self, arrays: Sequence[Array]) -> None:
+    def _place_all(self, arrays: Sequence[Array], settled: Settled) -> Placed:
+        specs = self._signature.inputs
         for out, index in self._run.state:
-            spec = self._signature.inputs[index]
-            if not fits(spec.shape, arrays[out].shape):
+            if not fits(specs[index].shape, arrays[out].shape):
                 raise InvalidDataError(
                     f"output {self._declared[out].name!r} of {self._run.name!r} has shape "
-                    f"{arrays[out].shape}, so it cannot be the next {spec.name!r}, which needs "
-                    f"shape {spec.shape}."
+                    f"{arrays[out].shape}, so it cannot be the next {specs[index].name!r}, which "
+                    f"needs shape {specs[index].shape}."
                 )
+        return super()._place_all(arrays, settled)
 
     def _check_pairs(self) -> None:
         run, (inputs, outputs) = self._run, self._signature
-        if run.burst or run.profile_runs:
-            raise InvalidArgumentError("a burst or a profile cannot have state.")
+        if run.burst or run.profile_runs or run.generates:
+            raise InvalidArgumentError("a burst, a profile or a generator cannot have state.")
         if any(len(set(side)) != len(run.state) for side in zip(*run.state, strict=True)):
             raise InvalidDataError("the request's state names a tensor twice.")
         for out, index in run.state:
@@ -90,25 +80,19 @@ class StepBinding(IoBinding):
                     f"{inputs[index].name!r}: state is numbers, of one type on both sides."
                 )
 
-    def _slot_of(self, out: int) -> Array:
-        slot, name = self._run.outputs[out], self._declared[out].name
-        segment = self._segments[self._run.client, slot.segment]
-        place = segment.view(TensorSpec(name, None, np.uint8), (slot.size,), slot.offset)
-        if not place.flags.writeable or slot.offset % ALIGNMENT:
-            raise InvalidDataError(
-                f"the slot for the state {name!r} must be writable, and aligned to "
-                f"{ALIGNMENT} bytes."
-            )
-        return place
-
-
-def _is_view_of(array: Array, contiguous: Array) -> bool:
-    """Whether an array has just the bytes of another, with its shape and type."""
-    return (
-        array.base is not None
-        and array.shape == contiguous.shape
-        and np.may_share_memory(array, contiguous)
-        and array.dtype == contiguous.dtype
-        and array.flags.c_contiguous
-        and array.ctypes.data == contiguous.ctypes.data
-    )
+    def _places(self) -> Places:
+        run, places = self._run, {}
+        wholes = {
+            number: np.frombuffer(self._segments[run.client, number].mapping, np.uint8)
+            for number in {run.outputs[out].segment for out, _ in run.state}
+        }
+        for out, index in run.state:
+            slot = run.outputs[out]
+            place = wholes[slot.segment][slot.offset : slot.offset + slot.size]
+            if len(place) != slot.size or slot.offset % ALIGNMENT or not place.flags.writeable:
+                raise InvalidDataError(
+                    f"the slot for the state {self._declared[out].name!r} must lie inside a "
+                    f"writable segment, and be aligned to {ALIGNMENT} bytes."
+                )
+            places[out] = index, place
+        return places

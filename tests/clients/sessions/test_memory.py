@@ -82,8 +82,8 @@ def scribbler(session):
     spares = [tensor.spare for tensor in session._steps._memory.now.tensors]  # noqa: SLF001
 
     def scribble():
-        for segment, offset, size in spares:
-            segment.mapping[offset : offset + size] = b"\xff" * size
+        for spare in spares:
+            np.frombuffer(spare.segment.mapping, "B", spare.slot.size, spare.slot.offset)[:] = 255
 
     return scribble
 

@@ -32,8 +32,8 @@ def step(raw, request, state, outputs=(Y, SPARE), *, model=1, inputs=INPUTS, pro
         ([[1, 1], [1, 0]], {}, "twice"),
         ([[1, 1]], {"outputs": [Y]}, "but the request has 2 and 1"),
         ([[1, 1]], {"outputs": [Y, [1, 196, 16, False]]}, "aligned to 64"),
-        ([[1, 1]], {"outputs": [Y, [1, 192, 65, False]]}, "outside its segment"),
-        ([[1, 1]], {"outputs": [Y, [1, 2**62, 2**62, False]]}, "outside its segment"),
+        ([[1, 1]], {"outputs": [Y, [1, 192, 65, False]]}, "must lie inside"),
+        ([[1, 1]], {"outputs": [Y, [1, 2**62, 2**62, False]]}, "must lie inside"),
         ([[1, 1]], {"outputs": [], "profile_runs": 1}, "cannot have state"),
     ],
 )
