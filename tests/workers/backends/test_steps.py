@@ -11,6 +11,7 @@ from tests.support.engine import Device, bare
 from tests.workers.compute.helpers import helped, needs_two_cpus
 from tests.workers.compute.models import Builder, Core, assert_close, noise, run_session
 from trilane import InvalidDataError
+from trilane.workers.backends.onnx_runtime import session
 from trilane.workers.compute.executor.plan import Plan
 from trilane.workers.compute.native.team import phases
 from trilane.workers.compute.workspace import never_interrupt
@@ -65,6 +66,11 @@ class Text(Stepper):
         assert_close(results := self.step(*given, **options), expected, 1e-3)
         self.length += count
         return results
+
+
+@pytest.fixture(autouse=True)
+def binding_small_state(monkeypatch):
+    monkeypatch.setattr(session, "_LEAST_BOUND_BYTES", 4096)
 
 
 @pytest.fixture
