@@ -19,7 +19,7 @@ from trilane.clients.requests.burst import BurstDriver
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.requests.stream import FrameQueue
 from trilane.clients.requests.waiter import Waiter
-from trilane.clients.sessions.queue import StepQueue
+from trilane.clients.sessions.driver import SessionDriver
 from trilane.clients.sessions.tensors import Initial, StateNames
 from trilane.clients.tensor_info import Infos
 from trilane.clients.transport.endpoint import Endpoint
@@ -152,7 +152,7 @@ class ModelHandle(Generic[Job, Request, Stream, Burst, Session]):
     _request_type: Callable[[Registration, Buffers, Buffers, Overrides], Request]
     _stream_type: Callable[[FrameQueue[Job]], Stream]
     _burst_type: Callable[[BurstDriver, float | None], Burst]
-    _session_type: Callable[[StepQueue[Job]], Session]
+    _session_type: Callable[[SessionDriver[Job]], Session]
 
     def __init__(self, registration: Registration) -> None:
         self._registration = registration
@@ -231,7 +231,7 @@ class ModelHandle(Generic[Job, Request, Stream, Burst, Session]):
         first values, which are zeros by default where the shape is fixed. A TFLite model's
         variables are state in any case, and start from the file's values.
         """
-        steps = StepQueue(self._registration, self._waiter, state, initial, constraints)
+        steps = SessionDriver(self._registration, self._waiter, state, initial, constraints)
         return self._session_type(steps)
 
     def stream(

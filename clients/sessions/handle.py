@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar, Unpack
 
 from trilane.clients.requests.arguments import Out
-from trilane.clients.sessions.queue import StepQueue
+from trilane.clients.sessions.driver import SessionDriver
 from trilane.runtime.constraints import Overrides
 from trilane.runtime.tensors import Array, TensorSpec
 
@@ -16,7 +16,7 @@ Job = TypeVar("Job")  # It has the name of each client's own class, since help()
 class SessionHandle(Generic[Job]):
     """The members of a session that never wait."""
 
-    def __init__(self, steps: StepQueue[Job]) -> None:
+    def __init__(self, steps: SessionDriver[Job]) -> None:
         self._steps = steps
 
     @property

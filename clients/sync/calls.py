@@ -18,7 +18,7 @@ from trilane.clients.requests.map_window import window_size
 from trilane.clients.requests.pending import PendingRequest
 from trilane.clients.requests.prepared import PreparedRequest
 from trilane.clients.result import Result
-from trilane.clients.sessions.queue import StepQueue
+from trilane.clients.sessions.driver import SessionDriver
 from trilane.clients.sessions.tensors import Initial, StateNames
 from trilane.clients.sync.client import Session
 from trilane.clients.sync.waiter import WAITER, run
@@ -123,7 +123,7 @@ class CalledModel:
 
     def session(self, *, state: StateNames = None, initial: Initial = None) -> CalledSession:
         """Open a session, as ``Model.session`` does. Its steps are calls."""
-        steps = StepQueue(self._registration(), WAITER, state, initial, {})
+        steps = SessionDriver(self._registration(), WAITER, state, initial, {})
         return CalledSession(Session(steps), self._context)
 
     def _map(self, items: Iterator[Any], size: int, lenient: bool) -> Generator[Any, None, None]:
