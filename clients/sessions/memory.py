@@ -91,6 +91,13 @@ class StateMemory:
     move to fresh memory, it waits in private arrays until ``arrange`` is called.
     """
 
+    now: Arrangement
+    _private: Sequence[Array | None] | None
+    _connection: Connection | None
+    """The one whose workers alone may write to the spares."""
+    _swing: tuple[tuple[Output, ...], Arrangement, Arrangement] | None
+    """The last step's outputs, if they only swapped places, and the arrangements around it."""
+
     def __init__(self, endpoint: Endpoint, tensors: Sequence[StateTensor]) -> None:
         self._endpoint, self._tensors = endpoint, tensors
         self.reset()
@@ -101,7 +108,7 @@ class StateMemory:
 
     def distrust(self) -> None:
         """Step into fresh memory from now on, since a worker may still write to the spares."""
-        self._connection: Connection | None = None
+        self._connection = None
 
     def copier(self) -> Callable[[], dict[str, Array]]:
         """Return a function that copies the state. It is right until the next step succeeds."""
@@ -148,9 +155,7 @@ class StateMemory:
 
     def _leave(self, values: Sequence[Array | None]) -> None:
         """Give up the shared memory for these values, of which ``None`` is zeros."""
-        self._private: Sequence[Array | None] | None = values
-        self._swing: tuple[tuple[Output, ...], Arrangement, Arrangement] | None = None
-        self.now, self._connection = _NOWHERE, None
+        self._private, self.now, self._connection, self._swing = values, _NOWHERE, None, None
 
     def _enter(self, values: Sequence[Array | None]) -> Arrangement:
         """Put values in new segments. Large spares get their own, to be freed when outgrown."""

@@ -143,7 +143,7 @@ class IoBinding:
         array = self._segments[self._run.client, given.segment].view(
             spec, given.shape, given.offset
         )
-        array.setflags(False)  # Naming the argument, `write`, would take three times as long.
+        array.setflags(write=False)
         return array
 
     def _fits(self, spec: TensorSpec, slot: OutputSlot, array: Array) -> bool:
