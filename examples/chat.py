@@ -89,7 +89,10 @@ def main() -> None:
             parser.error(f"there is no file {file}")
 
     # On one core, every frame has to suspend the language model.
-    with ThreadPoolExecutor(1) as background, trilane.embedded(name="chat", cores=1) as client:
+    with (
+        ThreadPoolExecutor(1) as background,
+        trilane.embedded(name="chat", cores=1, low_yields=False) as client,
+    ):
         chat = Chat(client.load(arguments.model, priority="low", timeout_ms=None), tokenizer_file)
         detector = client.load(network(160, 32, 6), priority="high", timeout_ms=None)
         camera = background.submit(film, detector, stop := threading.Event())

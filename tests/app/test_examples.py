@@ -7,10 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.support.real_models import shared_file
+from tests.support import decoders
+from tests.support.real_models import onnxruntime_session, shared_file
+from tests.workers.compute.models import run_session
 from trilane.cli.mix_file import plan_from
 from trilane.cli.parser import build_parser
 
@@ -75,6 +79,27 @@ def test_the_camera_keeps_its_frames_beside_a_batch_job():
     found = {word: int(count) for count, word in counts}
     assert found["frames"] == 30 == found["answered"] + found["dropped"] + found["late"]
     assert found["answered"] > 0
+
+
+@pytest.mark.parametrize("style", ["stacked", "grouped"])
+@pytest.mark.daemon
+def test_the_chat_continues_its_text_as_onnxruntime_does(tmp_path, style):
+    (model := tmp_path / "model.onnx").write_bytes(decoders.decoder(style))
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(decoders.VOCABULARY)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    command = [sys.executable, EXAMPLES / "chat.py", model, "w3 w1 w4", "w15 w9", "--tokens=20"]
+    said = subprocess.check_output(command, text=True)
+
+    engine, text = onnxruntime_session(model), []
+    shapes = ([x if isinstance(x, int) else 0 for x in y.shape] for y in engine.get_inputs()[2:])
+    empty = [np.zeros(shape, np.float32) for shape in shapes]
+    for question in ([3, 1, 4], [15, 9]):
+        text += question
+        for _ in range(20):  # With no cache, so that a wrong one shows.
+            text.append(run_session(engine, *decoders.tokens(text, 0), *empty)[0][0, -1].argmax())
+    assert list(map(int, re.findall(r"w(\d+)", said))) == text
+    assert "Wrote 40 tokens" in said
 
 
 @pytest.mark.daemon

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.applications.tokens import Decoder
 from benchmarks.zoo.exporters import LANGUAGE_MODEL
 from benchmarks.zoo.exports import EXPORTS, continuation, noise, text
 from tests.support.real_models import minilm, onnxruntime_session
@@ -103,3 +104,18 @@ def test_decoding(client, export):
     tokens = np.stack([logits[:, -1].argmax(1) for logits, *_ in ours], 1).tolist()
     assert "Paris" in tokenizer.decode(tokens[0])
     assert "seven" in tokenizer.decode(tokens[1])
+
+
+@chosen(lambda name: name.startswith(("smollm_token", "smollm_4bit")))
+def test_a_session_gives_the_same_tokens(client, export):
+    """The longer cache would not fit the arena."""
+    decoder = Decoder(export.path(), [4, 1000])
+    in_process = decoder.in_process(threads=1)
+    for device in ("core", "onnxruntime"):
+        with client.load(export.path(), device=device, timeout_ms=None) as model:
+            for length in decoder.caches:
+                with decoder.session(model, length) as session:
+                    ours, theirs = decoder.text(session, length), in_process(length)
+                    for _ in range(24):
+                        ours(), theirs()
+                assert ours.tokens == theirs.tokens
