@@ -156,8 +156,8 @@ def _pin(client: Client, pin: PinVersion) -> InstalledRef:
 
 def _like(ref: InstalledRef, **changes: Any) -> InstalledRef:
     """Return a new reference with the same options, and no requests."""
-    unused = {"serial": next_serial(), "held": {}, "users": 0, "closed": False, "pace": None}
-    return dataclasses.replace(ref, **unused | changes)
+    unused: dict[str, Any] = {"held": {}, "users": 0, "closed": False, "pace": None}
+    return dataclasses.replace(ref, serial=next_serial(), **unused | changes)
 
 
 def _why_vacant(name: str, is_back: bool) -> Failure:
