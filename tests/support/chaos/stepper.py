@@ -33,8 +33,7 @@ class Stepper(App):
             "initial": {"log": KEPT[:0], "kept": KEPT},
         }
         self._logs = {
-            self.client.load(LOGGING, device="core").session(**options): KEPT[:0]
-            for _ in range(3)
+            self.client.load(LOGGING, device="core").session(**options): KEPT[:0] for _ in range(3)
         }
 
     def _acts(self, stop):
