@@ -124,7 +124,8 @@ def _imports_later(module: str, text: bytes) -> bool:
 def _not_imported(node: ast.AST, package: str | None) -> Iterator[str]:
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names if alias.name not in sys.modules)
-    elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-        home = resolve_name("." * node.level + (node.module or ""), package)
-        known = getattr(sys.modules.get(home), "__dict__", {})
-        yield from (home for alias in node.names if alias.name not in known)
+    elif isinstance(node, ast.ImportFrom):
+        with contextlib.suppress(ImportError):  # It can never be imported.
+            home = resolve_name("." * node.level + (node.module or ""), package)
+            known = getattr(sys.modules.get(home), "__dict__", {})
+            yield from (home for alias in node.names if alias.name not in known)

@@ -110,6 +110,7 @@ class Worker:
             case messages.DropSegment():
                 self._drop_segment(command)
             case messages.DropModel():
+                self._bindings = {k: x for k, x in self._bindings.items() if k[1] != command.model}
                 self._housekeeper.drop_model(command.model, self._models.pop(command.model))
                 self._checkpoints.forget(command.model)
                 self._update_interrupter()
