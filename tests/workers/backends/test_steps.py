@@ -172,6 +172,17 @@ def test_state_that_is_left_alone_is_returned_as_it_came(engine, reader, size):
 
 
 @on_both_engines
+@pytest.mark.parametrize("dtype", [np.float16, np.float64, np.int8, np.int64, bool])
+def test_state_of_any_type_is_left_alone(engine, dtype):
+    b = Builder()
+    state = b.input("state", (1 << 16,), dtype)
+    model = b.build(b.Cast(b.Slice(state, [0], [4]), to=1), b.Identity(state))
+    stepper = Stepper(engine(model).executable, [1], [(np.arange(1 << 16) % 2).astype(dtype)])
+    assert stepper.step()[0].tolist() == [0, 1, 0, 1]
+    assert stepper.unchanged == [True]
+
+
+@on_both_engines
 def test_state_that_swaps_or_repeats(engine):
     b = Builder()
     first, second, third = (b.input(name, (1 << 16,)) for name in "abc")

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from trilane.workers.compute.workspace import DType, Places, aligned_empty
 
 _FIRST, _SPACING = 1 << 62, 1 << 41
 """Each stand-in has a range of addresses, and starts in the middle of it."""
-_NOWHERE = (ctypes.c_char * (_FIRST - 1)).from_address(_FIRST)
+_NOWHERE: Any = (ctypes.c_char * (_FIRST - 1)).from_address(_FIRST)
 _BYTE = np.dtype(np.uint8)
 _MOVERS = Copying | ExtendCache | Gather | GatherElements | GatherND | Scattering | TensorScatter
 

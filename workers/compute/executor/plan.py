@@ -171,8 +171,8 @@ class Plan:
     def results_outside(self, tensor_of: _TensorOf) -> list[tuple[int, int]]:
         """List them for ``Outside``. They count against the limit on a run's memory too."""
         dtypes = self.program.dtypes
-        results = [
-            (index, math.prod(tensor_of(slot).shape) * dtypes[slot].itemsize)  # type: ignore[arg-type]
+        results: list[tuple[int, Any]] = [
+            (index, math.prod(tensor_of(slot).shape) * dtypes[slot].itemsize)
             for slot, index in self._written.items()
         ]
         check_memory(self.size + sum([size for _, size in results]))

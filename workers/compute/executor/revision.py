@@ -74,23 +74,23 @@ class Reviser:
         """The records of each step that runs."""
 
     def _group_steps(self) -> list[_Group]:
-        members: dict[Hashable, list[tuple[PlannedStep, int, list[int], bool]]] = {}
+        members = defaultdict(list)
         positions, sort = count(), self._sorts.__getitem__
         for planned in self._plan.steps:
-            step, position, addresses, arrays = planned.step, -1, [], ()
-            if planned.outcome.role == "run":
-                arrays = self._schedule.steps[position := next(positions)].arrays
-                addresses = [0 if x is None else address_of(x) for x in arrays]
+            step, kind, outcome = planned
+            position = next(positions) if outcome.role == "run" else -1
+            arrays = self._schedule.steps[position].arrays if position >= 0 else ()
+            addresses = [0 if x is None else address_of(x) for x in arrays]
             # The calls of a step that has one tensor twice cannot be told apart for other steps.
             is_alone = len(set(addresses) - {0}) < len(addresses) - addresses.count(0)
             sorts = tuple(map(sort, step.inputs)), tuple(map(sort, step.outputs))
             member = planned, position, addresses, any(map(is_stand_in, arrays))
-            members.setdefault((*sorts, planned.kind, is_alone and step.outputs), []).append(member)
+            members[sorts, kind, is_alone and step.outputs].append(member)
         groups = []
-        for (operands, results, *_), found in members.items():
+        for (sorts, _, _), found in members.items():
             steps, places, rows, outside = zip(*found, strict=True)
             matrix = np.array(rows, np.int64)
-            groups.append(_Group(steps[0], operands, results, list(places), matrix, any(outside)))
+            groups.append(_Group(steps[0], *sorts, list(places), matrix, any(outside)))
         return groups
 
     def revise(self, slots: Mapping[int, Array], outcomes: Outcomes) -> BoundPlan | None:
@@ -158,15 +158,14 @@ class Reviser:
         results = plan.results_outside(tensor_of)
         table = Table(old.library, plan.work.temporaries, shares=old.shares, base=old)
         calls, cycles, reaching = self._calls.copy(), old.cycles, []
-        for index, group, template in self._native:
+        for index, group, before in self._native:
+            template: Template | None = before
             if index in revised:
-                cycles -= template.cycles * len(group.positions)
-                template = self._copy_calls(
-                    group, step_at(group.positions[0]), revised[index], table, calls
-                )
-                if not template:
-                    return None
-                cycles += template.cycles * len(group.positions)
+                first = step_at(group.positions[0])
+                template = self._copy_calls(group, first, revised[index], table, calls)
+            if not template:
+                return None
+            cycles += (template.cycles - before.cycles) * len(group.positions)
             if group.reaches_outside:
                 reaching.append((group.positions, template))
         if not self._is_like_before(cycles):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import pairwise
 
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.formula import Formula, finish
@@ -80,7 +81,8 @@ def extend_cache(index_type: DType) -> None:
     out, first = pointer("out", FLOAT), argument("first")
     last, filled = first + argument("rows"), kept + argument("count")
     sources = pointer("past", FLOAT), pointer("new", FLOAT) + -kept * depth, None
-    for source, lower, upper in zip(sources, (0, kept, filled), (kept, filled, last), strict=True):
+    bounds = pairwise([first, kept, filled, last])
+    for source, (lower, upper) in zip(sources, bounds, strict=True):
         begin = at_least(first, lower) * depth
         end = at_least(at_most(last, upper) * depth, begin)
         tail = begin + (end - begin & -width)
