@@ -80,7 +80,7 @@ def relay() -> Callable[[Array], Array]:
     return call
 
 
-def compare_latencies(client: Client, address: str, rounds: int, samples: int) -> None:
+def compare_latencies(client: Client, daemon: Daemon, rounds: int, samples: int) -> None:
     portrait = Image.open(SHARED_DATA / "samples/grace_hopper.bmp").convert("RGB")
     frame = np.tile(portrait.resize((160, 120), box=(0, 0, 512, 384)), (2, 2, 1))
     whole, detector, classifier = map(client.model, ("pipeline", *FILES))
@@ -91,9 +91,10 @@ def compare_latencies(client: Client, address: str, rounds: int, samples: int) -
     answers = [call().tolist() for call in calls.values()]
     assert answers[0] == answers[1] and len(answers[0]) == FACES, answers
     times: dict[tuple[str, str | None], list[float]] = defaultdict(list)
-    with Flooder(address) as flood:
+    with Flooder(daemon.address) as flood:
         for _ in range(rounds):
             for priority in shuffled((None, "low")):
+                daemon.settled()  # A flood's end costs workers, which are then replaced.
                 with flood.at(priority):
                     time.sleep(SETTLE_S)
                     for name, call in shuffled([*calls.items()] * samples):
@@ -118,14 +119,14 @@ def compare_calls(client: Client, rounds: int) -> None:
 
 
 def main() -> None:
-    arguments = options(__doc__, rounds=30, samples=20)
+    arguments = options(__doc__, rounds=25, samples=20)
     if not SHARED_DATA.exists():
         sys.exit(f"Skipped: its models are in {SHARED_DATA}, which is absent.")
     models = [f"{name}={SHARED_DATA}/models/{file}" for name, file in FILES.items()]
     models += [f"{name}={__spec__.name}:{name}" for name in ("pipeline", "echo", "relay")]
     with Daemon(model=models, import_path=Path(__file__).resolve().parents[2]) as daemon:
         client = daemon.connect(name="camera", priority="high")
-        compare_latencies(client, daemon.address, arguments.rounds, arguments.samples)
+        compare_latencies(client, daemon, arguments.rounds, arguments.samples)
         compare_calls(client, arguments.rounds)
 
 
