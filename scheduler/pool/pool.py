@@ -179,6 +179,9 @@ class Pool:
         worker = self.lanes.by_id.get(done.worker)
         if worker is None:
             return
+        if done.is_spent and worker.state is ABANDONED:  # Its request, if any, is a later one.
+            self._replace(worker, now)
+            return
         if done.is_spent:
             self._terminate(worker, now)
         elif not worker.hear(done, now):

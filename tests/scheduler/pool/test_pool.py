@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.scheduler.simulation.world import BAD_TRIAL, CRASHES, GOOD, HANGS, SLOW, World
+from tests.scheduler.simulation.world import BAD_TRIAL, CRASHES, FAILURE, GOOD, HANGS, SLOW, World
 from trilane import Priority, RequestStatus
 from trilane.scheduler.policy.events import Cancelled
 from trilane.scheduler.pool import events, lanes
@@ -271,3 +271,16 @@ def test_a_worker_whose_first_run_is_cut_short_does_a_trial_run(world):
     world.tick()
     assert world.outcomes[request] is RequestStatus.TIMED_OUT
     assert process.task == events.Trial(process.id, model) and process.computes
+
+
+def test_a_request_moves_on_if_the_abandoned_run_before_it_spends_its_worker(world):
+    model, worker = warming(world, GOOD)
+    first = world.submit(model, MID)
+    world.cooperate(worker)
+    world.send(Cancelled(first))
+    world.sleep_until_the_alarm()
+    second = world.submit(model, MID)
+    assert worker.abandoned and world.pool.assigned[second].id == worker.id
+    worker.replies.append(events.Done(worker.id, FAILURE, is_spent=True))
+    world.catch_up()
+    assert worker.terminated and world.outcomes[second] is FINISHED
