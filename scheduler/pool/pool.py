@@ -128,6 +128,8 @@ class Pool:
         if worker := self.assigned.pop(report.id, None):
             if worker.loaded_for == report.id and report.status is not RequestStatus.FINISHED:
                 self._make_up_for_trial(worker, now)
+            if not worker.models:  # It may be surplus now.
+                self.settled = False
             worker.request = worker.core = None
             worker.waits = False
             if worker.state is not IDLE or worker.suspended_at is not None:

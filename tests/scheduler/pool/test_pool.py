@@ -284,3 +284,14 @@ def test_a_request_moves_on_if_the_abandoned_run_before_it_spends_its_worker(wor
     worker.replies.append(events.Done(worker.id, FAILURE, is_spent=True))
     world.catch_up()
     assert worker.terminated and world.outcomes[second] is FINISHED
+
+
+def test_a_new_worker_whose_request_has_expired_before_it_was_ready_exits(world):
+    warming(world, GOOD)
+    world.submit(world.add_model(device="onnxruntime"), MID, timeout_s=0.03)
+    world.tick()
+    world.wait(0.04)
+    world.step(new := world.alive[-1])
+    world.deliver(new)
+    world.settle()
+    assert new.terminated
