@@ -80,14 +80,18 @@ class Helpers:
                 yield from [entry.request.cap] * len(entry.borrowed)
 
     def make_room(self, request: Request, now: float) -> None:
-        """Recall the weakest helper, if a request needs its place under a cap, or its core."""
-        cores, cap = self._cores, request.cap
-        yielding = [e for e in self._borrowers.values() if _yields(e, request.priority)]
-        if cap and self.room_under(cap) <= 0:
-            yielding = [entry for entry in yielding if entry.request.cap == cap]
-            self._recall_one(yielding, (False, -1), now)
-        else:
-            self._recall_one(yielding, max(map(cores.grade, cores.free), default=(False, -1)), now)
+        """Recall the weakest helper, if a request needs its place under a cap."""
+        if request.cap and self.room_under(request.cap) <= 0:
+            sharing = [e for e in self._yielding_to(request) if e.request.cap == request.cap]
+            self._recall_one(sharing, (False, -1), now)
+
+    def clear_best_core(self, request: Request, now: float) -> None:
+        """Recall the weakest helper, if a request needs its core: none is free, or none as good."""
+        best = max(map(self._cores.grade, self._cores.free), default=(False, -1))
+        self._recall_one(self._yielding_to(request), best, now)
+
+    def _yielding_to(self, request: Request) -> list[Entry]:
+        return [entry for entry in self._borrowers.values() if _yields(entry, request.priority)]
 
     def clear_better_than(self, entry: Entry, now: float) -> None:
         """Recall a helper from a core that a running request would rather be on."""

@@ -284,27 +284,23 @@ class Scheduler(Lifecycle):
     def _make_room(self, entry: Entry, now: float) -> None:
         """Free a core for a request if none is: a helper's, or else a lower request's."""
         cores, request = self._cores, entry.request
-        if cores.helpers:
+        if request.cap:  # At its cap, it displaces what shares that, even if a core is free.
             self.helpers.make_room(request, now)
-        if (request.cap or not cores.free) and (victim := self._victim_for(request)):
-            self._preempt(victim, entry, now)
-            if cores.grade(victim.core) != cores.best_grade:
-                lower = (e for e in self._running if e.request.priority < request.priority)
-                self._announce_moves(clear_a_better_core(cores, victim.core, lower), now)
+            if self.helpers.room_under(request.cap) <= 0:
+                sharing = [other for other in self._running if other.request.cap == request.cap]
+                self._displace(sharing, entry, now)
+        if cores.helpers:
+            self.helpers.clear_best_core(request, now)
+        if not cores.free:
+            self._displace(self._running, entry, now)
 
-    def _victim_for(self, request: Request) -> Entry | None:
-        """Choose the lowest running request, and of those the youngest.
-
-        A request at its cap has to displace one that shares the cap, even if a core is free.
-        """
-        candidates = []
-        if request.cap:
-            candidates = [entry for entry in self._running if entry.request.cap == request.cap]
-        if request.cap is None or self.helpers.room_under(request.cap) > 0:
-            if self._cores.free:
-                return None
-            candidates = self._running
-        return max(candidates, key=precedence)
+    def _displace(self, candidates: list[Entry], newcomer: Entry, now: float) -> None:
+        """Take the core of the lowest of these running requests, and of those the youngest."""
+        cores, victim = self._cores, max(candidates, key=precedence)
+        self._preempt(victim, newcomer, now)
+        if cores.grade(victim.core) != cores.best_grade:
+            lower = (e for e in self._running if e.request.priority < newcomer.request.priority)
+            self._announce_moves(clear_a_better_core(cores, victim.core, lower), now)
 
     def _give_core(self, entry: Entry, now: float) -> None:
         request, cores = entry.request, self._cores

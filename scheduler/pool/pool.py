@@ -151,7 +151,8 @@ class Pool:
         worker = self.lanes.by_id.get(loaded.worker)
         if worker is None or (model := worker.preparing) is None or worker.state is not LOADING:
             return
-        load_s = now - worker.since
+        ended = now if worker.suspended_at is None else worker.suspended_at
+        load_s = max(ended - worker.since, 0)  # Its reply may have crossed a suspension.
         worker.hear(loaded, now)
         worker.preparing = None
         if loaded.failure is not None:

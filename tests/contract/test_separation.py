@@ -84,7 +84,8 @@ def test_a_mismatch_of_versions_is_named(stranger):
 
 def test_fields_of_a_later_release_are_ignored(stranger):
     stranger.set_up(models.add())
-    stranger.order([*stranger.submission(1, 1, INPUTS, OUTPUTS), 0, None, "new", {"newer": 1}])
+    known = 0, None, [], False  # no profile, no burst, no state, no generator
+    stranger.order([*stranger.submission(1, 1, INPUTS, OUTPUTS), *known, "new", {"newer": 1}])
     assert stranger.receive()[:3] == ["outcome", 1, FINISHED]
 
 

@@ -328,7 +328,10 @@ class Fifo(Scheduler):
     def on_report(self, action, seen):
         """Promise 5. A second report would find nothing open."""
         started = seen.state in ("running", "suspended", "waiting")
-        assert action.status is seen.outcome if started else action.status in seen.causes
+        is_stopped = seen.outcome in (RequestStatus.TIMED_OUT, RequestStatus.CANCELLED)
+        if started and not (is_stopped and seen.request.parent):  # Its parent may end just then.
+            assert action.status is seen.outcome
+        assert action.status in seen.causes
         assert not seen.on_worker, "the caller heard while a worker could touch its buffers"
         timings = action.timings
         assert timings.preemptions == seen.suspensions
