@@ -30,6 +30,7 @@ _Kind = tuple[Client, ModelRef | None, int, RequestStatus]
 Label = tuple[int, int, int | None, int, str | None]
 """The app's id for a request, the app, the model, the priority, and the model that called it."""
 
+_ENDED = "request %d of app %r: %r, %s"
 _BATCH = 32
 RECENT = 32
 MAX_USAGE_ROWS = 256
@@ -164,30 +165,28 @@ class Counters:
         """Those that left before the recent ones, and had memory in a worker when last checked."""
 
     def record(self, request: OpenRequest, status: RequestStatus, timings: Timings) -> None:
-        """Note a request's outcome. A call counts for the app that it belongs to."""
+        """Note a request's outcome. Counting like ones together costs a third as much."""
         client, submit, ref = request.client, request.submit, request.ref
-        if request.parent:
+        label: Label = submit.request, client.id, ref.model.id, submit.priority, None
+        if request.parent:  # A call counts for the app that it belongs to.
             client, label = request.root.client, label_of(request)
-        else:
-            label = submit.request, client.id, ref.model.id, submit.priority, None
-        self._note(label, (client, ref, submit.priority, status), timings)
+        if self._logs_requests:
+            log.debug(_ENDED, label[0], client.name, status, timings)
+        self._recent.append((label, status, timings))
+        self._uncounted[client, ref, submit.priority, status].append(timings)
+        self._room -= 1
+        if not self._room:
+            self.flush()
 
     def record_refusal(self, client: Client, submit: Submit, status: RequestStatus) -> None:
         """Note a request that was refused before it was opened."""
         self.submitted += 1
         client.total_requests += 1
+        log.debug(_ENDED, submit.request, client.name, status, timings := Timings())
         label = submit.request, client.id, None, submit.priority, None
-        self._note(label, (client, None, submit.priority, status), Timings())
-
-    def _note(self, label: Label, kind: _Kind, timings: Timings) -> None:
-        """Counting like outcomes together costs a third as much."""
-        if self._logs_requests:
-            log.debug("request %d of app %r: %r, %s", label[0], kind[0].name, kind[3], timings)
-        self._recent.append((label, kind[3], timings))
-        self._uncounted[kind].append(timings)
-        self._room -= 1
-        if not self._room:
-            self.flush()
+        self._recent.append((label, status, timings))
+        self._uncounted[client, None, submit.priority, status].append(timings)
+        self.flush()
 
     def recent_requests(self) -> list[RequestRow]:
         """Describe the requests that ended last, the latest first."""
