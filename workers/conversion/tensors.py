@@ -25,6 +25,11 @@ class Conversion:
         count = len(model.inputs)
         self._inputs = list(zip(caller.inputs, model.inputs, scalings[:count], strict=True))
         self._outputs = list(zip(model.outputs, caller.outputs, scalings[count:], strict=True))
+        self.changed_outputs = {
+            index
+            for index, (own, its, scaling) in enumerate(self._outputs)
+            if scaling or own != its
+        }
 
     @np.errstate(all="ignore")
     def convert_inputs(self, inputs: Sequence[Array]) -> Sequence[Array]:

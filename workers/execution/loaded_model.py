@@ -42,10 +42,12 @@ class LoadedModel:
         self._preparations: list[_Step] = []
         self._completions: list[_Step] = []
         self.run: Compute = self.executable.run
+        self._converted_outputs: set[int] = set()
         if compiled.own is not None:
             self._own = signature_from_wire(*compiled.own)
             conversion = Conversion(callers, self._own, compiled.scalings)
             self._wrap(conversion.convert_inputs, conversion.convert_outputs)
+            self._converted_outputs = conversion.changed_outputs
         if not outputs or self.signature != callers:
             packing = Packing(callers, check_memory)
             self._wrap(packing.unpack_inputs, packing.pack_outputs)
@@ -58,10 +60,15 @@ class LoadedModel:
     def step(
         self, places: Places, inputs: Sequence[Array], checkpoint: Checkpoint
     ) -> Sequence[Array]:
-        """Do as ``run``, for a step of a session. Hidden variables are never converted."""
+        """Do as ``run``, for a step of a session. Hidden variables are never converted.
+
+        A converted output gets no place. Its converted value is copied there afterwards, and would
+        overwrite any other output that views the backend's result.
+        """
         if not self._preparations:
             return self.executable.step(inputs, places, checkpoint)
         taken, given = map(len, self.signature)
+        places = {out: x for out, x in places.items() if out not in self._converted_outputs}
         inputs = [*_through(self._preparations, inputs[:taken]), *inputs[taken:]]
         outputs = self.executable.step(inputs, places, checkpoint)
         return [*_through(self._completions, outputs[:given]), *outputs[given:]]

@@ -190,6 +190,27 @@ def test_state_is_converted_as_other_tensors_are(client, device):
         client.load(source, input_info=first, output_info=last, **options).session(state=state)
 
 
+@on_both_engines
+@pytest.mark.parametrize(
+    "info", [TensorInfo(dtype="float64"), TensorInfo(layout="NHWC", model_layout="NCHW")]
+)
+def test_converting_the_state_spoils_no_output_of_the_same_value(client, device, info):
+    shape = [1, 8, 64, 64]  # It is large enough to be computed in place.
+    source = models.build(
+        [
+            helper.make_node("Add", ["total", "x"], ["next"]),
+            helper.make_node("Identity", ["next"], ["y"]),
+        ],
+        [models.tensor(name, "f", shape) for name in ("x", "total")],
+        [models.tensor(name, "f", shape) for name in ("next", "y")],
+    )
+    options = {"input_info": {"total": info}, "output_info": {"next": info}, "timeout_ms": None}
+    x = np.arange(np.prod(shape), dtype="f").reshape(shape)
+    with client.load(source, device=device, **options).session(state={"next": "total"}) as session:
+        for steps in range(1, 5):
+            assert_close(session.run(x).as_dict(), {"y": steps * x})
+
+
 def test_an_installed_function_has_sessions_too(client):
     model = client.model("summaries", timeout_ms=None)
     pairs = zip(model.generate([1, 2, 3]), model.generate([7, 8, 9]), strict=True)
