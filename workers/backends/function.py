@@ -55,12 +55,9 @@ class PythonModel(Executable):
 
     def __init__(self, reference: str) -> None:
         try:
-            factory = pkgutil.resolve_name(reference)
-        except (ImportError, AttributeError) as error:
-            raise InvalidModelError(
-                f"{error}. Install its package for the daemon, or add its folder to import_path."
-            ) from None
-        made = factory()
+            made = _find_factory(reference)()
+        except SystemExit as error:
+            raise InvalidModelError(f"its code called sys.exit({error.code!r:.500}).") from None
         if not isinstance(made, Function) and not callable(made):
             raise InvalidModelError(
                 f"the factory must return a callable or a Function, and gave {made!r:.100}."
@@ -117,6 +114,15 @@ class PythonModel(Executable):
     def trim(self) -> None:
         """Free the arrays that runs have left in reference cycles."""
         gc.collect()
+
+
+def _find_factory(reference: str) -> Any:
+    try:
+        return pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError) as error:
+        raise InvalidModelError(
+            f"{error}. Install its package for the daemon, or add its folder to import_path."
+        ) from None
 
 
 def _is_one_tensor(given: list[object], specs: Sequence[TensorSpec]) -> bool:

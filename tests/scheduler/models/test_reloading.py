@@ -63,6 +63,7 @@ def test_whatever_is_bad_leaves_everything_as_it_was(start, site):
         (lambda: (site.folder / "b.bin").unlink(), "b.bin' does not exist"),
         (lambda: site.install(c="def make(:"), "SyntaxError"),
         (lambda: site.install(c="import os; os._exit(3)"), "exited with status 3"),
+        (lambda: site.install(c="import sys; sys.exit('no weights')"), "exit.'no weights'"),
         (lambda: site.install(c=factory(in_a_worker)), "'c_code:make': the backend raised Zero"),
         (lambda: site.configure("[model"), "trilane.toml: is not valid TOML"),
         (lambda: site.configure("polcy = 1"), "Did you mean 'policy'"),
