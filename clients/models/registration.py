@@ -99,6 +99,7 @@ class Registration(ModelView):
         use = Use(0, self.name, self._warm, self.max_cores, *conversions)
         with self._loading("use", self.name):
             self._adopt(self._offer(use, None))
+        use.known_names = tuple(spec.name for spec in self.inputs), self.output_names
 
     def upload(
         self,

@@ -285,6 +285,8 @@ class Use(Message):
     max_cores: Count | None = None
     input_conversions: ConversionSpecs = ()
     output_conversions: ConversionSpecs = ()
+    known_names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+    """The inputs and outputs that an earlier daemon gave. It is refused if one of them has moved."""
 
 
 class PinVersion(Message, tag="pin"):

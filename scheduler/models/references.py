@@ -62,6 +62,15 @@ class InstalledRef(ModelRef):
         is_listed = self.client is not None and self.client.models.get(self.id) is self
         return is_listed and not self.is_pin and (self.is_vacant or not self.closed)
 
+    def moved_tensor(self, tensors: Tensors) -> str | None:
+        """Name a tensor that its client knows from before a restart, and would look for elsewhere."""
+        for names, specs in zip(self.use.known_names, tensors, strict=True):
+            known = set(names)
+            for name, spec in zip(names, specs, strict=False):
+                if spec.name != name and spec.name in known:
+                    return spec.name
+        return None
+
 
 def conversions_of(use: Use) -> Conversions | None:
     conversions = use.input_conversions, use.output_conversions

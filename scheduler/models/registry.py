@@ -217,6 +217,13 @@ class ModelRegistry:
                 ref.unapplied = None
                 self.move(ref, self.convert(ref.model, conversions, client))
                 return
+            if moved := ref.moved_tensor((compiled.inputs, compiled.outputs)):
+                error = InvalidArgumentError(
+                    f"the model {ref.name!r} has its tensor {moved!r} at another position than "
+                    "before the daemon restarted. Call client.model again."
+                )
+                self.fail(ref, NotCompiled(Failure.of(error)))
+                return
             ref.tensors = compiled.inputs, compiled.outputs
         log.info("app %r loaded %r on %s", client.name, ref.name, compiled.device)
         if client.is_for_calls or ref.id in client.pins:  # Neither can wait for a warm-up.

@@ -6,6 +6,7 @@ import pytest
 import trilane
 from tests.scheduler.models.test_versions import added_by, versions
 from tests.support import models, stateful_files
+from tests.support.daemon import stop_being
 from tests.support.models import ENDLESS, X
 from tests.support.site import factory
 from tests.support.waiting import reaches, until
@@ -59,6 +60,26 @@ def test_a_session_stays_on_its_version_which_goes_when_it_closes(start, site):
     assert unused.run()[0] == 2 and len(versions(daemon, "m")) == 1
     unused.close()
     until(lambda: not daemon.stats()["models"])
+
+
+def test_a_restart_that_reorders_the_tensors_fails_the_handles_from_before(start, site):
+    daemon, client = start(m=counter(1), renamed=counter(1))
+    model, renamed = (client.model(name, timeout_ms=None) for name in ("m", "renamed"))
+    session, processes = model.session(state=STATE), daemon.processes()
+    session.run()
+    site.install(
+        m=counter(1).replace("[following, total]", "[total, following]"),
+        renamed=counter(1).replace('"next"', '"later"'),
+    )
+    daemon.kill()
+    stop_being(processes)
+    daemon.start()
+    for run in (session.run, lambda: model.run(1), session.run):
+        with pytest.raises(trilane.InvalidArgumentError, match="'total' at another position"):
+            run()
+    assert renamed.run(1)[0] == 2
+    again = client.model("m", timeout_ms=None).session(state=STATE, initial=session.state)
+    assert again.run()[0] == 2
 
 
 def test_a_session_has_the_variables_of_its_version_even_before_the_client_is_told(
