@@ -286,7 +286,7 @@ class Use(Message):
     input_conversions: ConversionSpecs = ()
     output_conversions: ConversionSpecs = ()
     known_names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
-    """The inputs and outputs that an earlier daemon gave. It is refused if one of them has moved."""
+    """The inputs and outputs as an earlier daemon gave them. It is refused if one has moved."""
 
 
 class PinVersion(Message, tag="pin"):

@@ -63,7 +63,7 @@ class InstalledRef(ModelRef):
         return is_listed and not self.is_pin and (self.is_vacant or not self.closed)
 
     def moved_tensor(self, tensors: Tensors) -> str | None:
-        """Name a tensor that its client knows from before a restart, and would look for elsewhere."""
+        """Name a tensor that had another position before a restart, as its client knows it."""
         for names, specs in zip(self.use.known_names, tensors, strict=True):
             known = set(names)
             for name, spec in zip(names, specs, strict=False):
