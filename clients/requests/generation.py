@@ -51,6 +51,16 @@ class _Request(PendingRequest):
         except Exception as error:
             arrival.finish(error.with_traceback(None))
 
+    def take(self, arrival: PendingRequest) -> bool:
+        """Count a result as read. Return false if another thread or task has read it first."""
+        try:
+            self.arrivals.remove(arrival)
+        except (ValueError, IndexError):  # The latter says that a result came as it searched.
+            return False
+        if connection := self.connection:
+            connection.taken(self.id)
+        return True
+
 
 class Generation:
     """Sends the request at once. The daemon stays only a few results ahead of ``next``."""
@@ -70,25 +80,23 @@ class Generation:
         """Return the next result, or ``None`` after the last. An error or an interrupt ends it."""
         request = self._request
         request.origin.check("generator")
-        if self._is_over:
-            return None
-        self._expect_from(time.monotonic())
-        try:
-            await self._waiter.wait(request.arrivals[0])
-        except self._waiter.interruption:
-            await self.close()
-            raise
-        self._expect_from(math.inf)
-        if self._is_over:  # It was closed meanwhile.
-            return None
-        if isinstance(value := request.arrivals[0].value, Result):
-            request.arrivals.popleft()
-            if connection := request.connection:
-                connection.taken(request.id)
-            return value
-        await self.close()
-        if isinstance(value, Exception) and not isinstance(value, StopIteration):
-            raise value
+        while not self._is_over:
+            arrival = request.arrivals[0]
+            self._expect_from(time.monotonic())
+            try:
+                await self._waiter.wait(arrival)
+            except self._waiter.interruption:
+                await self.close()
+                raise
+            self._expect_from(math.inf)
+            if self._is_over:  # It was closed meanwhile.
+                break
+            if not isinstance(value := arrival.value, Result):
+                await self.close()
+                if isinstance(value, Exception) and not isinstance(value, StopIteration):
+                    raise value
+            elif request.take(arrival):
+                return value
         return None
 
     async def close(self) -> None:

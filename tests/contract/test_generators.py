@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -83,6 +84,21 @@ def test_generators_of_one_core_can_be_read_in_turn(use, tmp_path):
     streams = [use("count").generate(30, 1, [str(tmp_path)]) for _ in range(4)]
     for number, results in enumerate(zip(*streams, strict=True)):
         assert [result[0].item() for result in results] == [number] * 4
+
+
+def test_threads_that_share_an_iterator_get_each_result_once(use):
+    pauses = 0.002 + np.arange(50) / 10**6
+    results = use("paced").generate(pauses)
+    with ThreadPoolExecutor(4) as pool:
+        shares = pool.map(list, [results] * 4)
+    assert sorted(result[0] for share in shares for result in share) == pauses.tolist()
+
+
+async def test_tasks_that_share_an_iterator_get_each_result_once(daemon):
+    async with trilane.aio.connect(daemon.address) as client:
+        results = (await client.model("words", timeout_ms=None)).generate(["a b c"])
+        got = await asyncio.gather(*(anext(results, None) for _ in range(5)))
+    assert sorted(result[0].item() for result in got if result) == ["a", "b", "c"]
 
 
 def test_the_timeout_is_for_each_result(use):
