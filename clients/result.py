@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import overload
@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidDataError
-from trilane.runtime.tensors import Array
+from trilane.runtime.tensors import Array, Outputs
 
 
 @cache
@@ -22,7 +22,7 @@ def numbered_outputs(count: int) -> tuple[str, ...]:
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Result(Sequence[Array]):
+class Result(Outputs):
     """A request's outputs in the model's order, which can also be indexed by name or alias.
 
     ``queue_ms``, ``run_ms`` and ``paused_ms`` are how long the daemon had the request queued,

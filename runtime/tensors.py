@@ -35,6 +35,12 @@ ELEMENTS: dict[str, Element] = {"str": str, "bytes": bytes}
 _ELEMENT_OF_KIND: dict[str, Element] = {"U": str, "T": str, "S": bytes}
 
 
+class Outputs(Sequence[Array]):
+    """A request's outputs. A Python model may return these in place of a tuple."""
+
+    __slots__ = ()
+
+
 class Quant(NamedTuple):
     """Affine quantisation: real = scale * (stored - zero_point)."""
 

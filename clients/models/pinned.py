@@ -59,7 +59,7 @@ class PinnedModel(ModelView):
         if RELOAD not in connection.wait_for_welcome().capabilities:
             return
         pin = self._pin = self._ask(connection, self._model.register(connection))
-        if self.notes.variables and abandonment.wait(pin.reply, dialing.PATIENCE_S):
+        if self.notes.variables and abandonment.wait_while_awake(pin.reply, dialing.PATIENCE_S):
             answer, _ = reply = pin.reply.result()
             if isinstance(answer, Loaded):
                 self.notes = read_answer(reply, Notes) if answer.has_notes else Notes()

@@ -141,14 +141,18 @@ class CalledModel:
     def _run_batch(
         self, items: Iterator[Any], batch: list[PendingRequest | InvalidDataError]
     ) -> None:
-        """Send calls in one bundle, since the first to arrive stops this process until they end."""
         self._context.checkpoint()
-        staged, size = [], 0
+        staged: list[PendingRequest] = []
+        size = 0
         try:
             for item in items:  # The source may make calls too, so nothing is held back yet.
                 inputs = item if isinstance(item, tuple) else (item,)
                 try:
-                    if (request := PendingRequest(self._prepare(inputs))).stage():
+                    request = PendingRequest(self._prepare(inputs))
+                    if not request.stage() and request.overloaded and staged:
+                        self._run_staged(staged)  # That frees their shared memory.
+                        (request := PendingRequest(self._prepare(inputs))).stage()
+                    if not request.done:
                         staged.append(request)
                         size += request.prepared.block_bytes
                     batch.append(request)
@@ -157,13 +161,17 @@ class CalledModel:
                 if size >= _BATCH_BYTES:
                     break
         finally:
-            for request in staged:
-                request.send(hold=True)
-            if staged:
-                staged[0].endpoint.connection().flush()
-            for request in reversed(staged):
-                request.wait()
-            self._context.checkpoint()
+            self._run_staged(staged)
+
+    def _run_staged(self, staged: list[PendingRequest]) -> None:
+        """Send calls in one bundle, since the first to arrive stops this process until they end."""
+        for request in staged:
+            request.send(hold=True)
+        if staged:
+            staged[0].endpoint.connection().flush()
+        while staged:
+            staged.pop().wait()
+        self._context.checkpoint()
 
     def _prepare(self, inputs: tuple[Any, ...]) -> PreparedRequest:
         model = self._registration()
@@ -172,7 +180,8 @@ class CalledModel:
     def _registration(self) -> Registration:
         if self._context.daemon is None:
             raise InvalidArgumentError(
-                f"{self.name!r} can be used only inside a request, by the worker that runs it."
+                f"{self.name!r} can be used only inside a request, by the worker that runs it. "
+                "A factory may take a model, but can neither run it nor read its tensors."
             )
         with _lock:
             if (model := _registrations.get(self._key)) is None or model.is_outdated:

@@ -15,6 +15,7 @@ from typing import Any
 
 ABANDONED: ContextVar[Future[None] | None] = ContextVar("abandoned", default=None)
 """On such a thread, a future that is done once the task no longer waits."""
+_SLICES = 4
 
 
 def check() -> None:
@@ -28,3 +29,8 @@ def wait(future: Future[Any], timeout_s: float | None = None) -> bool:
     futures.wait({future, ABANDONED.get() or future}, timeout_s, FIRST_COMPLETED)
     check()
     return future.done()
+
+
+def wait_while_awake(future: Future[Any], timeout_s: float) -> bool:
+    """Do as ``wait``, in slices, so that a suspension of this process uses up only one of them."""
+    return future.done() or any(wait(future, timeout_s / _SLICES) for _ in range(_SLICES))

@@ -77,7 +77,7 @@ class Connection:
 
     def wait_for_welcome(self) -> messages.Welcome:
         """Wait for the daemon's answer to our greeting, and raise if that is a refusal."""
-        if not self.welcome.done() and not abandonment.wait(self.welcome, dialing.PATIENCE_S):
+        if not abandonment.wait_while_awake(self.welcome, dialing.PATIENCE_S):
             raise dialing.unresponsive(self._address)
         if isinstance(welcome := self.welcome.result(), Failure):
             raise welcome.to_error()

@@ -125,7 +125,7 @@ class ClientConnections:
             self._loop, sock, CLIENT_MESSAGES, partial(self._greet, key), reject
         )
         silent = UnavailableError("the daemon got no greeting in time.")
-        timer = self._loop.call_later(_GREETING_TIMEOUT_S, partial(reject, silent))
+        timer = self._loop.call_later(_GREETING_TIMEOUT_S, partial(self._give_up_on, key, silent))
         self._pending[key] = _Pending(next(self._ids), connection, peer, timer)
         self._pending_by_uid.setdefault(peer.uid, {})[key] = None
         self._greetings.register(key, select.EPOLLIN)
@@ -134,6 +134,11 @@ class ClientConnections:
             most = max(self._pending_by_uid.values(), key=len)
             self._reject(next(iter(most)), silent)
         return True
+
+    def _give_up_on(self, key: int, error: TrilaneError) -> None:
+        """Reject a silent connection, unless it is a worker's, which may have been suspended."""
+        if not self._broker.processes.with_pid(self._pending[key].peer.pid):
+            self._reject(key, error)
 
     def _take_pending(self, key: int) -> Connection[Message]:
         _, connection, peer, timer = self._pending.pop(key)

@@ -4,8 +4,13 @@ import concurrent.futures
 import io
 import os
 import signal
+import socket
+import subprocess
+import sys
+import time
 
 import numpy as np
+import psutil
 import pytest
 from rich.console import Console
 
@@ -15,10 +20,12 @@ from tests.support.waiting import until
 from trilane import Priority, RequestStatus
 from trilane.cli.render.screen import screen
 from trilane.clients.monitor.activity import Activity
+from trilane.clients.transport import dialing
+from trilane.runtime.config.address import served_at
 
 MODELS = pipelines.installed(
     *("double", "picky", "hold", "pipeline", "relay", "fan", "lenient_fan"),
-    *("threaded", "recursive", "own_client", "converting"),
+    *("threaded", "recursive", "own_client", "converting", "passing_on"),
 )
 SETTINGS = {"model": MODELS}
 ROWS = np.arange(140, dtype=np.float32).reshape(70, 2)
@@ -77,6 +84,53 @@ def test_a_calls_error_reaches_the_caller_after_the_results_before_it(use):
         use("fan").run(["picky"], rows)
     with pytest.raises(trilane.InvalidArgumentError, match="'missing': no such model"):
         use("relay").run(["missing"], X)
+
+
+def test_a_function_may_return_the_result_of_its_call(use):
+    doubled, priority, _ = use("passing_on").run(X)
+    assert np.array_equal(doubled, 2 * X) and priority == Priority.MID
+
+
+def test_a_map_that_outgrows_the_workers_shared_memory_sends_fewer_at_a_time(serve):
+    fan = serve(model=MODELS, max_client_memory_mb=16).connect().model("fan", timeout_ms=None)
+    rows = np.arange(30 * 2**16, dtype=np.float32).reshape(30, -1)
+    assert np.array_equal(fan.run(["double"], rows)[0], 2 * rows)
+
+
+def test_a_worker_has_no_time_limit_for_its_greeting(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'serve' in sys.orig_argv:\n"
+        "    from trilane.scheduler.frontend import connections\n"
+        "    connections._GREETING_TIMEOUT_S = 2"
+    )
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    daemon = serve(env=env, model=pipelines.installed("double", "slow_to_greet"))
+    slow = daemon.connect().model("slow_to_greet", timeout_ms=None)
+    with dialing.dial(served_at(daemon.address, None)) as silent:
+        assert np.array_equal(slow.run(2.5, X)[0], 2 * X)
+        assert b"no greeting" in silent.recv(1000, socket.MSG_DONTWAIT)
+
+
+def test_a_client_that_is_suspended_as_it_connects_does_not_blame_the_daemon(serve):
+    daemon = serve()
+    code = """if True:
+        import sys, trilane
+        from trilane.clients.transport import abandonment, dialing
+        dialing.PATIENCE_S, wait = 2, abandonment.wait
+        abandonment.wait = lambda *given: print(flush=True) or wait(*given)
+        trilane.connect(sys.argv[1])
+    """
+    daemon.process.send_signal(signal.SIGSTOP)
+    with subprocess.Popen([sys.executable, "-c", code, daemon.address], stdout=-1) as app:
+        app.stdout.readline()
+        until(lambda: psutil.Process(app.pid).status() == "sleeping", "it awaits its welcome")
+        app.send_signal(signal.SIGSTOP)
+        time.sleep(2.1)
+        app.send_signal(signal.SIGCONT)
+        app.stdout.readline()  # It waits again, or has given up.
+        daemon.process.send_signal(signal.SIGCONT)
+        assert app.wait() == 0
 
 
 def test_a_call_may_have_conversions(use):

@@ -11,6 +11,7 @@ import numpy as np
 
 import trilane
 from trilane import TensorSpec, backend
+from trilane.clients.transport import dialing
 
 
 def installed(*names):
@@ -89,6 +90,28 @@ def lenient_fan():
             results.extend(result[0] for result in picky.map(rows))
         every = picky.map(["a bad item", *rows], max_in_flight=3, return_exceptions=True)
         return np.stack(results), np.flatnonzero([isinstance(x, Exception) for x in every])
+
+    return call
+
+
+def passing_on():
+    """Returns its call's ``Result`` as it is."""
+    return lambda x: backend.model("relay").run(["double"], x)
+
+
+def slow_to_greet():
+    """Pauses between connecting and greeting, as it would if it were suspended there."""
+
+    def call(seconds, x):
+        dial = dialing.dial
+
+        def dial_and_pause(address):
+            dialing.dial, sock = dial, dial(address)
+            time.sleep(float(seconds))
+            return sock
+
+        dialing.dial = dial_and_pause
+        return backend.model("double").run(x)[0]
 
     return call
 

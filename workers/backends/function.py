@@ -19,6 +19,7 @@ from trilane.runtime.tensors import (
     DTYPE_NAMES,
     Array,
     Element,
+    Outputs,
     Signature,
     TensorSpec,
     fits,
@@ -33,9 +34,9 @@ DEVICE = "python"
 class Function:
     """What a model's factory returns: a callable on arrays, with its inputs and outputs.
 
-    The callable returns an array, a tuple or list of them, or a mapping by name. For
-    ``model.generate``, it yields those instead. A factory may also return a bare callable, whose
-    inputs then go unchecked and which gets no trial run.
+    The callable returns an array, a tuple or list of them, a mapping by name, or the ``Result`` of
+    a call. For ``model.generate``, it yields those instead. A factory may also return a bare
+    callable, whose inputs then go unchecked and which gets no trial run.
 
     Text and bytes arrive as arrays of objects. An output of them may be any array or list of
     strings, so a list of strings is one output, where a tuple of them is several.
@@ -91,14 +92,15 @@ class PythonModel(Executable):
             values: Sequence[object] = (given,)
         elif isinstance(given, Generator):
             raise InvalidArgumentError(
-                "the function yields its results. Read them with model.generate."
+                "the function yields its results. An app reads them with model.generate, and "
+                "no other model can call it."
             )
         elif isinstance(given, list) and _is_one_tensor(given, specs):
             values = (given,)
         elif specs and isinstance(given, Mapping):
             values = [given[spec.name] for spec in specs]
         else:
-            values = given if isinstance(given, tuple | list) else (given,)
+            values = given if isinstance(given, tuple | list | Outputs) else (given,)
         if not specs:
             return list(map(_as_undeclared, values))
         if len(values) != len(specs):
