@@ -88,10 +88,17 @@ class Survey:
         self.turn_on()
 
     def turn_on(self) -> None:
-        if self.is_off:
+        if self.is_off and (self._cores.count > 1 or self._may_lend()):
             self.is_off = False
             is_stale = time.monotonic() - self._taken_at > _STALE_S
             self._loop.call_later(_SOON_S if is_stale else self._period_s, self._take)
+
+    def _may_lend(self) -> bool:
+        """Whether a blocked worker's core could change hands: all that one core asks of us."""
+        for worker in self._lanes.by_id.values():
+            if worker.suspended_at is not None and not worker.waits:
+                return True
+        return bool(self._blocked)
 
     def _take(self) -> None:
         now, cpu_time, cores = time.monotonic(), time.thread_time(), self._cores

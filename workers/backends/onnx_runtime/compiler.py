@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 import mmap
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.system import shm
@@ -24,6 +25,7 @@ from trilane.workers.compute.importers.from_onnx.model import external_file_name
 from trilane.workers.compute.importers.from_onnx.order import all_nodes, stored_tensors
 
 LARGEST_OPTIMISED_BYTES = 2**30  # The engine saves a graph as one protobuf, of 2 GiB at most.
+_DECODER_BYTES = 2**30
 _SAVED = "/optimised"
 """The optimised model's name among the external files. No real one has a name like it."""
 _TYPES: dict[str, Any] = DTYPES | {"float": "float32", "double": "float64", "string": str}
@@ -64,7 +66,7 @@ def _write_optimised(
     rewrites.fix_initialisers(model)
     rewrites.forget_shapes(model)
     hidden = rewrites.hide_large_matrices(model)
-    flags = Flags.UNPACKED if hidden else Flags.NONE
+    flags = Flags.UNPACKED if hidden and not _is_small_decoder(model, hidden, files) else Flags.NONE
     size = model.ByteSize() + sum(weights.external_size(x, files) for x in stored_tensors(model))
     try:
         if size <= LARGEST_OPTIMISED_BYTES:
@@ -79,6 +81,17 @@ def _write_optimised(
         raise
     except Exception:
         return None
+
+
+def _is_small_decoder(
+    model: ModelProto, matrices: Iterable[TensorProto], files: Mapping[str, memoryview]
+) -> bool:
+    """Whether a model takes a cache, by the usual names, and is worth repacking in each worker.
+
+    A token is products of one row, which take a tenth longer on weights that are used in place.
+    """
+    has_cache = any(re.search("past|cache", given.name) for given in model.graph.input)
+    return has_cache and sum(weights.external_size(x, files) for x in matrices) <= _DECODER_BYTES
 
 
 def _optimise(model: ModelProto, files: Mapping[str, memoryview]) -> memoryview:
