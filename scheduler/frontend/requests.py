@@ -87,45 +87,42 @@ class Requests:
         """Check a request, and hold what it uses. If it is refused, answer it and return None."""
         if submit.request in client.requests:
             raise InvalidArgumentError(f"request {submit.request} is open already.")
+        is_plain = self.accepting and not (client.worker or submit.generates or submit.burst)
         try:
-            parent = self._adopt(client, submit) if client.worker else None
-            if not (self.accepting or parent):
-                raise UnavailableError("the daemon is shutting down.")
-            if submit.generates:
-                self.generators.check(client, submit)
-            if submit.burst:
-                check_burst(submit, len(self.bursts), self._cores.count)
+            parent = None if is_plain else self._check(client, submit)
             ref, segments = resolve(client, submit)
         except TrilaneError as error:
             self._refuse(client, submit, error)
             return None
         sent_at = submit.submitted_at if submit.submitted_at < (now := time.monotonic()) else now
         request = OpenRequest(next(self._ids), submit, client, ref, segments, sent_at)
-        if parent:
-            request.parent, request.depth = parent, parent.depth + 1
-        self._hold(request)
-        return request
-
-    def _hold(self, request: OpenRequest) -> None:
-        client, submit = request.client, request.submit
         client.requests[submit.request] = request
         self._counters.submitted += 1
         client.total_requests += 1
+        if parent:
+            request.parent, request.depth = parent, parent.depth + 1
         if submit.generates:
             self.generators.open(request)
         if submit.burst:
             self.bursts[request.id] = request
         if submit.priority is _HIGH and not client.is_urgent:
             client.hurry()
-        request.ref.users += 1
-        for segment in request.segments:
+        ref.users += 1
+        for segment in segments:
             segment.users += 1
+        return request
 
-    def _adopt(self, client: Client, submit: Submit) -> OpenRequest | None:
-        """Return the request of which this one is a call, if any, and raise it to that priority."""
+    def _check(self, client: Client, submit: Submit) -> OpenRequest | None:
+        """Raise if a request that is not plain is refused. Return its parent, if it is a call."""
         worker = self._workers.get(client.worker)
         if parent := calls.parent_of(client, submit, worker.request if worker else None):
             submit.priority = max(submit.priority, parent.submit.priority)
+        elif not self.accepting:
+            raise UnavailableError("the daemon is shutting down.")
+        if submit.generates:
+            self.generators.check(client, submit)
+        if submit.burst:
+            check_burst(submit, len(self.bursts), self._cores.count)
         return parent
 
     def _refuse(self, client: Client, submit: Submit, error: TrilaneError) -> None:

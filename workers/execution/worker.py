@@ -119,9 +119,7 @@ class Worker:
             case messages.Poll():
                 self._awake_until = math.inf if command.on else 0.0
             case _:
-                assert_type(
-                    command, messages.Interrupt | messages.Next
-                )  # Its run has ended already.
+                assert_type(command, messages.Interrupt | messages.Next)  # Its run has ended.
 
     def _serve_request(self, run: Run, convoy: RunConvoy | None = None) -> None:
         self._checkpoints.started = started = time.monotonic()
@@ -195,8 +193,10 @@ class Worker:
 
     def _bind(self, run: Run, model: LoadedModel) -> IoBinding:
         key: tuple[int, ...] = run.client, run.model
-        for tensor in run.inputs if run.state else run.inputs[:1]:
+        for tensor in run.inputs:
             key += tensor.segment, tensor.offset
+            if not run.state:
+                break
         if (binding := self._bindings.get(key)) and binding.matches(run):
             return binding
         if len(self._bindings) >= _MAX_BINDINGS:

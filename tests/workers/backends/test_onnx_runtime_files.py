@@ -20,7 +20,7 @@ from tests.support.real_models import shared_file
 from trilane.cli.inputs import random_inputs
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
 from trilane.workers.backends.onnx_runtime import compiler, rewrites, zip_maps
-from trilane.workers.backends.onnx_runtime.image import graph_of
+from trilane.workers.backends.onnx_runtime.image import Flags, flags_of, graph_of
 from trilane.workers.compute.importers import listing
 
 ML = {"domain": "ai.onnx.ml"}
@@ -281,6 +281,16 @@ def test_the_weights_of_a_very_large_model_stay_out_of_its_graph(monkeypatch):
     table = model_of([make_node("Gather", ["t", "x"], ["y"])], [tensor("x", "i8", [1])], ["y"])
     table.graph.initializer.append(numpy_helper.from_array(np.arange(2**18), "t"))
     assert len(graph_of(Device(table.SerializeToString()).image)) < 2000
+
+
+@pytest.mark.parametrize(("name", "is_packed"), [("x", False), ("past_key_values.0", True)])
+def test_large_matrices_are_repacked_only_in_a_decoder(monkeypatch, name, is_packed):
+    monkeypatch.setattr(rewrites, "_MOST_REPACKED_BYTES", 0)
+    model = model_of([make_node("MatMul", [name, "w"], ["y"])], [tensor(name, "f", [1, 64])], ["y"])
+    model.graph.initializer.append(numpy_helper.from_array(np.eye(64, dtype="f"), "w"))
+    device, x = Device(model.SerializeToString()), np.arange(64, dtype="f")[None]
+    assert (Flags.UNPACKED not in flags_of(device.image)) is is_packed
+    assert np.array_equal(device.run({name: x})[0], x)
 
 
 def test_a_model_that_loads_only_as_its_file_has_it():
