@@ -286,9 +286,11 @@ def test_the_weights_of_a_very_large_model_stay_out_of_its_graph(monkeypatch):
 @pytest.mark.parametrize(("name", "is_packed"), [("x", False), ("past_key_values.0", True)])
 def test_large_matrices_are_repacked_only_in_a_decoder(monkeypatch, name, is_packed):
     monkeypatch.setattr(rewrites, "_MOST_REPACKED_BYTES", 0)
-    model = model_of([make_node("MatMul", [name, "w"], ["y"])], [tensor(name, "f", [1, 64])], ["y"])
-    model.graph.initializer.append(numpy_helper.from_array(np.eye(64, dtype="f"), "w"))
-    device, x = Device(model.SerializeToString()), np.arange(64, dtype="f")[None]
+    model = model_of(
+        [make_node("MatMul", [name, "w"], ["y"])], [tensor(name, "f", [1, 512])], ["y"]
+    )
+    model.graph.initializer.append(numpy_helper.from_array(np.eye(512, dtype="f"), "w"))
+    device, x = Device(model.SerializeToString()), np.arange(512, dtype="f")[None]
     assert (Flags.UNPACKED not in flags_of(device.image)) is is_packed
     assert np.array_equal(device.run({name: x})[0], x)
 
