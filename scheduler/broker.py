@@ -90,6 +90,7 @@ class Broker:
             events.PassOver: self._on_passed_over,
             events.Suspend: self._on_suspended,
             events.Wait: self._on_waiting,
+            events.Wake: lambda _: self._survey.turn_on(),  # It may hold a lock that blocks a core.
             events.Interrupt: lambda _: None,  # The pool has turned these two into its own actions.
             events.Kill: lambda _: None,
             events.Report: self._report,
@@ -123,7 +124,7 @@ class Broker:
         """Do some of what is due, timeouts included, and return the time of the next alarm."""
         if (alarm := self.dispatcher.next_alarm()) <= time.monotonic():
             self.decide(events.Ticked())
-            if self.cores.loans:
+            if self.cores.loans or self.cores.holders:
                 self._survey.turn_on()
             alarm = self.dispatcher.next_alarm()
         if self._outbox:

@@ -156,6 +156,10 @@ class Wait(Action):
     """The request waits for its calls or its reader. It has no core until ``Resume``."""
 
 
+class Wake(Action):
+    """The request has stopped waiting, and is as if suspended."""
+
+
 class Resume(Action):
     core: int
 

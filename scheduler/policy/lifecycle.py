@@ -87,6 +87,7 @@ class Lifecycle:
             entry.move(PAUSED, now)
             entry.backlog.put(entry, SUSPENDED)
             self._waiting += 1
+            self._actions.append(events.Wake(entry.request.id))
         entry.awaited -= {cause}
 
     def _renew(self, entry: Entry, deadline: float, now: float) -> None:
@@ -136,11 +137,11 @@ class Lifecycle:
             backlog.forget(request)
         else:
             backlog.calls -= 1
-            if parent := self._started.get(request.parent):
-                self._wake(parent, request.id, now)
         if not self._entries:
             self.alarm = math.inf
         self._actions.append(Report(request.id, entry.status, None, timings, failure))
+        if request.parent and (parent := self._started.get(request.parent)):
+            self._wake(parent, request.id, now)
         if entry.awaited:
             self._stop_calls(entry, now)
 

@@ -53,6 +53,7 @@ class Pool:
             policy.Start: self._start,
             policy.Suspend: self._suspend,
             policy.Wait: self._wait,
+            policy.Wake: self._wake,
             policy.Resume: self._resume,
             policy.Move: self._resume,
             policy.Lend: self._lend,
@@ -95,9 +96,11 @@ class Pool:
         self._cores.end_loans(worker.id)
         worker.place(None, now)
 
+    def _wake(self, wake: policy.Wake, now: float) -> None:
+        self.assigned[wake.id].waits = False
+
     def _resume(self, resume: policy.Resume | policy.Move, now: float) -> None:
         worker = self.assigned[resume.id]
-        worker.waits = False
         self._cores.end_loans(worker.id)
         self._advance(worker, resume.core, now)
 

@@ -15,7 +15,7 @@ from trilane.clients.transport import dialing
 from trilane.scheduler.frontend.generators import MAX_UNREAD
 
 MODELS = pipelines.installed(
-    "double", "count", "words", "paced", "doubling", "streamer", "stubborn"
+    "double", "count", "words", "paced", "exclusive", "doubling", "streamer", "stubborn"
 )
 SETTINGS = {"model": MODELS}
 ENDLESS = 10**9
@@ -99,6 +99,20 @@ async def test_tasks_that_share_an_iterator_get_each_result_once(daemon):
         results = (await client.model("words", timeout_ms=None)).generate(["a b c"])
         got = await asyncio.gather(*(anext(results, None) for _ in range(5)))
     assert sorted(result[0].item() for result in got if result) == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("priority", "closes"), [("mid", False), ("high", False), ("mid", True)])
+def test_a_generator_that_holds_a_lock_goes_on_beside_one_that_blocks_on_it(
+    daemon, use, tmp_path, priority, closes
+):
+    exclusive, path = use("exclusive"), [str(tmp_path / "lock")]
+    holder = exclusive.generate(path, 30)
+    waiting(daemon)
+    blocked = exclusive.generate(path, 1, priority=priority)
+    until(lambda: any(w["request"] and w["core"] is not None for w in daemon.stats()["workers"]))
+    if closes:
+        holder.close()
+    assert [len(list(results)) for results in (holder, blocked)] == [0 if closes else 30, 1]
 
 
 def test_the_timeout_is_for_each_result(use):

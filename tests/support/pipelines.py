@@ -1,6 +1,7 @@
 """Python models that call others, yield, or have checkpoints, for daemons to install."""
 
 import contextlib
+import fcntl
 import os
 import threading
 import time
@@ -182,6 +183,17 @@ def count():
             (_folder(folder) / "closed").touch()
         if limit < 0:
             raise trilane.InvalidDataError("it has run out.")
+
+    return call
+
+
+def exclusive():
+    """Holds a file's lock through all of its results."""
+
+    def call(path, limit):
+        with open(path.item(), "a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield from map(np.int64, range(int(limit)))
 
     return call
 

@@ -150,4 +150,4 @@ def test_the_broker_loads_no_numpy(daemon):
 
 def test_every_export_exists():
     assert all(hasattr(trilane, name) for name in trilane.__all__)
-    assert not hasattr(trilane, "Session")
+    assert not hasattr(trilane, "Connection")

@@ -301,6 +301,9 @@ class Fifo(Scheduler):
         assert seen.state in ("running", "suspended") and seen.awaited and not seen.borrowed
         seen.state, seen.core = "waiting", None
 
+    def on_wake(self, action, seen):
+        assert seen.state == "suspended" and not seen.awaited
+
     def check_victim(self, seen):
         """Promise 2."""
         running = self.having("running")
