@@ -211,7 +211,9 @@ def steady_holdings(daemon):
 def test_a_hundred_reloads_under_a_camera_fail_no_request_and_leave_nothing(start, site, version):
     daemon, client = start({"cache_mb": 0}, m=version(0))
     camera = daemon.connect(priority="high").model("m", timeout_ms=None)
-    stop, seen = threading.Event(), []
+    # Two threads on one client would open a second direct connection whenever they first met.
+    probe = daemon.connect(priority="high").model("m", timeout_ms=None)
+    stop, seen = threading.Event(), [added_by(camera)]
 
     def film():
         while not stop.wait(0.01):
@@ -224,7 +226,7 @@ def test_a_hundred_reloads_under_a_camera_fail_no_request_and_leave_nothing(star
             try:
                 for amount in amounts:
                     site.install(m=version(amount))
-                    assert client.reload()["changed"] == ["m"] and added_by(camera) == amount
+                    assert client.reload()["changed"] == ["m"] and added_by(probe) == amount
             finally:
                 stop.set()
             filming.result()
