@@ -46,7 +46,8 @@ def wrong_route(message: Message) -> InvalidArgumentError:
 def _timeout(request: OpenRequest, report: Report) -> RequestTimeoutError:
     timings = report.timings
     spent = {"queued": timings.queue_s, "running": timings.run_s, "suspended": timings.paused_s}
-    spent["waiting for its calls" + " or its reader" * request.submit.generates] = timings.waiting_s
+    awaited = "its calls or its reader" if request.submit.generates else "its calls"
+    spent[f"waiting for {awaited}"] = timings.waiting_s
     where = ", ".join(f"{s * 1000:.0f} ms {state}" for state, s in spent.items() if s)
     if request.needed_s:
         where += f"; others went first, since those like it took {request.needed_s * 1000:.0f} ms"

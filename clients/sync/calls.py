@@ -5,6 +5,7 @@ The broker knows that client by its name and its pid, and so knows whose calls t
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -60,11 +61,8 @@ class CalledSession(Closing):
         return self._session.state
 
     def run(self, *inputs: Any) -> Result:
-        self._context.checkpoint()
-        try:
+        with _between_checkpoints(self._context):
             return self._session.run(*inputs)
-        finally:
-            self._context.checkpoint()
 
     def reset(self) -> None:
         self._session.reset()
@@ -104,11 +102,8 @@ class CalledModel:
 
     def run(self, *inputs: Any) -> Result:
         """Run the model and wait for the result. The request has no core meanwhile."""
-        self._context.checkpoint()
-        try:
+        with _between_checkpoints(self._context):
             return run(self._prepare(inputs))
-        finally:
-            self._context.checkpoint()
 
     def map(
         self,
@@ -193,6 +188,16 @@ class CalledModel:
 
     def __repr__(self) -> str:
         return f"<CalledModel {self.name!r}>"
+
+
+@contextlib.contextmanager
+def _between_checkpoints(context: Context) -> Iterator[None]:
+    """Wrap a call. If its request is stopped, that is raised in place of the call's own error."""
+    context.checkpoint()
+    try:
+        yield
+    finally:
+        context.checkpoint()
 
 
 def _values(batch: Iterable[PendingRequest | InvalidDataError], lenient: bool) -> Iterator[Any]:

@@ -31,12 +31,8 @@ class Generators:
         workers: Mapping[int, WorkerProcess],
         decide: Callable[[events.Event], None],
     ) -> None:
-        self._settings, self._policy, self._workers, self._decide = (
-            settings,
-            policy,
-            workers,
-            decide,
-        )
+        self._settings, self._policy = settings, policy
+        self._workers, self._decide = workers, decide
         self._unread: dict[OpenRequest, list[int]] = {}
         """For each open generator, the sizes of the results that its reader has yet to take."""
         self._behind: set[OpenRequest] = set()

@@ -117,9 +117,7 @@ class Plan:
     def _add(self, step: Step, kind: int, outcomes: Outcomes) -> None:
         """Plan a step, unless it is in a branch that is not taken."""
         facts = self.facts
-        if isinstance(
-            step.op, Route
-        ):  # It becomes an Identity of the operand that it lets through.
+        if isinstance(step.op, Route):  # It becomes an Identity of the operand that passes.
             if (condition := self.tensors.get(step.reads[0])) is None:
                 return
             self.conditions.add(step.reads[0])
