@@ -230,6 +230,8 @@ def test_a_hundred_reloads_under_a_camera_fail_no_request_and_leave_nothing(star
             finally:
                 stop.set()
             filming.result()
+        # A reload brings a new worker, which maps a client's memory at its first request.
+        assert added_by(camera) == amounts[-1]
 
     def has_only(workers):
         return len(daemon.stats()["workers"]) == workers and steady_holdings(daemon)
