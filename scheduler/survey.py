@@ -96,7 +96,7 @@ class Survey:
     def _may_lend(self) -> bool:
         """Whether a blocked worker's core could change hands: all that one core asks of us."""
         for worker in self._lanes.by_id.values():
-            if worker.suspended_at is not None and not worker.waits:
+            if worker.could_resume:
                 return True
         return bool(self._blocked)
 

@@ -51,7 +51,7 @@ class Lender:
         cores, self._blocked = self._cores, blocked
         for core in {*cores.holders, *cores.loans}:
             user = self._holder(core).id if core in cores.holders else cores.loans[core]
-            suspended = [w for w in self._lanes if w.suspended_at is not None and not w.waits]
+            suspended = [worker for worker in self._lanes if worker.could_resume]
             if user in blocked and suspended:
                 if core in cores.loans:
                     self.recall(core, now)

@@ -84,6 +84,11 @@ class Worker:
         return self.state in _BUSY
 
     @property
+    def could_resume(self) -> bool:
+        """Whether it is suspended, and lacks nothing but a core."""
+        return self.suspended_at is not None and not self.waits
+
+    @property
     def group(self) -> Group | None:
         """The group of the models that it takes. It is *blank* while it has none."""
         return self._group if self.models or self.preparing else None
