@@ -8,8 +8,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
 from trilane.clients.memory.pool import Pool
 from trilane.clients.models.registration import Registration
 from trilane.clients.requests.pending import PendingRequest
@@ -25,9 +23,7 @@ from trilane.runtime.system.shm import Fd
 class _Prepared(PreparedRequest):
     def stage(self, connection: Connection, pool: Pool) -> Submit:
         connection.require(GENERATE, "generate")
-        submit = super().stage(connection, pool)
-        self._input_bytes = 0  # so that the sizes of its results are not remembered
-        return replace(submit, outputs=(), generates=True)
+        return self._without_slots(super().stage(connection, pool), generates=True)
 
 
 class _Request(PendingRequest):

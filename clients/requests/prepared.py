@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from trilane.clients.memory.placement import PIECE_ELEMENTS, Layout, Placement
 from trilane.clients.memory.pool import Block, Pool, Slab, block_size_for
@@ -159,6 +160,11 @@ class PreparedRequest:
             raise self._why_over()
         self.inputs = ()
         return self._message(connection, placement)
+
+    def _without_slots(self, submit: Submit, **fields: Any) -> Submit:
+        """Have the results spilled, and their sizes not remembered as those of the outputs."""
+        self._input_bytes = 0
+        return replace(submit, outputs=(), **fields)
 
     def _lay_out(self) -> tuple[Layout, bool]:
         """Return the layout, and whether it is free of buffers, so that others may use it too."""

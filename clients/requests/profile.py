@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from trilane.clients.memory.pool import Pool
 from trilane.clients.models.view import ModelView
@@ -32,9 +31,7 @@ class ProfileRequest(PreparedRequest):
         self._runs = runs
 
     def stage(self, connection: Connection, pool: Pool) -> Submit:
-        submit = super().stage(connection, pool)
-        self._input_bytes = 0  # so that a profile's size is not remembered as the outputs'
-        return replace(submit, outputs=(), profile_runs=self._runs)
+        return self._without_slots(super().stage(connection, pool), profile_runs=self._runs)
 
     @staticmethod
     def read(result: Result) -> Profile:
