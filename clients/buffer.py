@@ -19,7 +19,7 @@ from trilane.clients.origin import inherited
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.config.address import PathLike
 from trilane.runtime.errors import InvalidArgumentError, PermissionDeniedError
-from trilane.runtime.protocol.client import MAX_RANK, FileRange
+from trilane.runtime.protocol.records import MAX_RANK, FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import DTYPE_NAMES, DTYPES, Array, TensorSpec

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol.client import MAX_TENSORS, ConversionSpec, Scaling
+from trilane.runtime.protocol.records import MAX_TENSORS, ConversionSpec, Scaling
 from trilane.runtime.tensors import DTYPE_NAMES, Array
 from trilane.runtime.text import encodable
 

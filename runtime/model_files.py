@@ -20,7 +20,7 @@ from trilane.runtime.errors import (
     PermissionDeniedError,
     ResourceExhaustedError,
 )
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, ExternalFile
+from trilane.runtime.protocol.records import MAX_NAME_CHARS, ExternalFile
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.text import encodable

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from trilane.runtime.protocol.client import Shape
+from trilane.runtime.protocol.records import Shape
 from trilane.runtime.tensors import EDGE_DTYPES, ELEMENTS, Array, Element, TensorSpec
 
 _PACKED = {element: np.dtype([(name, "u1")]) for name, element in ELEMENTS.items()}

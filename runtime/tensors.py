@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from trilane.runtime.errors import InvalidDataError
-from trilane.runtime.protocol.client import Spec, Variable, Variables
+from trilane.runtime.protocol.records import Spec, Variable, Variables
 
 Array: TypeAlias = NDArray[Any]
 

@@ -12,7 +12,8 @@ import msgspec
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.protocol.channel import encode
-from trilane.runtime.protocol.client import Disconnect, Failure, Started
+from trilane.runtime.protocol.client import Disconnect, Started
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.system import linux
 from trilane.scheduler.daemon import serve
 

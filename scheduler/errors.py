@@ -10,7 +10,8 @@ from trilane.runtime.errors import (
     RequestTimeoutError,
     ResourceExhaustedError,
 )
-from trilane.runtime.protocol.client import Failure, Greeting, Message, RequestMessage
+from trilane.runtime.protocol.client import Greeting, Message, RequestMessage
+from trilane.runtime.protocol.records import Failure
 from trilane.scheduler.policy.events import Report
 from trilane.scheduler.state import Client, OpenRequest
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from trilane.runtime.constraints import Priority, RequestStatus
-from trilane.runtime.protocol.client import Failure, FileRange, Message, Output, Submit
+from trilane.runtime.protocol.client import Message, Submit
+from trilane.runtime.protocol.records import Failure, FileRange, Output
 from trilane.runtime.protocol.tickets import Tickets
 from trilane.runtime.protocol.worker import Compiled
 from trilane.runtime.system.linux import Peer

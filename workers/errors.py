@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from trilane.runtime.errors import OperationFailedError, ResourceExhaustedError, TrilaneError
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.system import pages
 
 log = logging.getLogger("trilane")

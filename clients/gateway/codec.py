@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from trilane.clients.result import Result
 from trilane.runtime.constraints import Overrides, Priority
 from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
-from trilane.runtime.protocol.client import MAX_TENSORS, Count, Shape
+from trilane.runtime.protocol.records import MAX_TENSORS, Count, Shape
 from trilane.runtime.strings import as_strings
 from trilane.runtime.tensors import DTYPES, Array, TensorSpec
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from trilane.runtime.config.settings import PriorityName
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, MAX_RANK
+from trilane.runtime.protocol.records import MAX_NAME_CHARS, MAX_RANK
 
 MAX_STREAMS = 64
 MAX_ARRIVALS = 10_000_000

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trilane.clients.memory.segments import Segment, Shared
-from trilane.runtime.protocol.client import Input, Output, OutputSlot
+from trilane.runtime.protocol.records import Input, Output, OutputSlot
 from trilane.runtime.strings import WIRE_DTYPES, WIRE_NAMES
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import Array, TensorSpec

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trilane.runtime.errors import ResourceExhaustedError
-from trilane.runtime.protocol.client import FileRange
+from trilane.runtime.protocol.records import FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 

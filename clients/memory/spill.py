@@ -7,7 +7,7 @@ import os
 import numpy as np
 
 from trilane.runtime.errors import ResourceExhaustedError
-from trilane.runtime.protocol.client import Output
+from trilane.runtime.protocol.records import Output
 from trilane.runtime.strings import WIRE_DTYPES
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array

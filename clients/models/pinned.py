@@ -11,7 +11,8 @@ from trilane.clients.models.view import ModelView
 from trilane.clients.transport import abandonment, dialing
 from trilane.clients.transport.connection import Connection
 from trilane.runtime.errors import UnavailableError
-from trilane.runtime.protocol.client import RELOAD, Loaded, Notes, PinVersion
+from trilane.runtime.protocol.client import RELOAD, Loaded, PinVersion
+from trilane.runtime.protocol.records import Notes
 
 
 class PinnedModel(ModelView):

@@ -21,7 +21,6 @@ from trilane.runtime.errors import (
     UnavailableError,
 )
 from trilane.runtime.protocol.client import (
-    MAX_NAME_CHARS,
     RELOAD,
     ModelQuery,
     NotLoaded,
@@ -29,6 +28,7 @@ from trilane.runtime.protocol.client import (
     QuerySupport,
     Reload,
 )
+from trilane.runtime.protocol.records import MAX_NAME_CHARS
 from trilane.runtime.reports import Device, ReloadReport, Verdict
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd

@@ -42,11 +42,11 @@ from trilane.runtime.protocol.client import (
     USE_CONVERSIONS,
     Load,
     Loaded,
-    Notes,
     NotLoaded,
     Reloaded,
     Use,
 )
+from trilane.runtime.protocol.records import Notes
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import (
     signature_from_wire,

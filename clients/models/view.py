@@ -10,7 +10,7 @@ from trilane.clients.models.queries import ModelLease
 from trilane.clients.transport.connection import Connection
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.constraints import Constraints
-from trilane.runtime.protocol.client import Notes
+from trilane.runtime.protocol.records import Notes
 from trilane.runtime.strings import as_sent
 from trilane.runtime.tensors import Array, TensorSpec, selectors, static_size
 

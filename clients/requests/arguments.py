@@ -14,7 +14,7 @@ from trilane.clients.memory.segments import Shared
 from trilane.clients.models.view import ModelView
 from trilane.clients.requests.values import as_input, view
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
-from trilane.runtime.protocol.client import MAX_TENSORS
+from trilane.runtime.protocol.records import MAX_TENSORS
 from trilane.runtime.strings import element_of
 from trilane.runtime.tensors import (
     DTYPES,

@@ -43,7 +43,8 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.protocol import control_block
 from trilane.runtime.protocol.channel import decode
-from trilane.runtime.protocol.client import RESPONSES, BurstChannel, Outcome
+from trilane.runtime.protocol.client import RESPONSES, Outcome
+from trilane.runtime.protocol.records import BurstChannel
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array, TensorSpec, static_size
 

@@ -22,7 +22,8 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
     TrilaneError,
 )
-from trilane.runtime.protocol.client import Failure, Outcome, Submit
+from trilane.runtime.protocol.client import Outcome, Submit
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.system.shm import Fd
 
 log = logging.getLogger("trilane")

@@ -32,7 +32,8 @@ from trilane.clients.transport.connection import Connection
 from trilane.runtime import strings
 from trilane.runtime.constraints import Constraints, RequestStatus
 from trilane.runtime.errors import RequestTimeoutError
-from trilane.runtime.protocol.client import TYPES, Outcome, Output, Submit
+from trilane.runtime.protocol.client import TYPES, Outcome, Submit
+from trilane.runtime.protocol.records import Output
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.tensors import Array, TensorSpec
 

@@ -21,7 +21,8 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, STREAMS, Outcome
+from trilane.runtime.protocol.client import STREAMS, Outcome
+from trilane.runtime.protocol.records import MAX_NAME_CHARS
 
 _NAMES = "names for streams"
 

@@ -15,7 +15,7 @@ import numpy as np
 from trilane.clients.memory.placement import PIECE_ELEMENTS
 from trilane.runtime import strings
 from trilane.runtime.errors import InvalidDataError
-from trilane.runtime.protocol.client import MAX_RANK
+from trilane.runtime.protocol.records import MAX_RANK
 from trilane.runtime.tensors import Array, TensorSpec, as_checked, check_shape, fits, type_name
 
 SCALARS = int, float, complex, str, bytes, np.generic

@@ -18,7 +18,7 @@ from trilane.clients.sessions.tensors import StateTensor
 from trilane.clients.transport.connection import Connection
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.errors import ResourceExhaustedError
-from trilane.runtime.protocol.client import UNCHANGED, Input, Output, OutputSlot
+from trilane.runtime.protocol.records import UNCHANGED, Input, Output, OutputSlot
 from trilane.runtime.strings import WIRE_NAMES
 from trilane.runtime.system.shm import ALIGNMENT, Fd, aligned
 from trilane.runtime.tensors import Array

@@ -21,7 +21,8 @@ from trilane.clients.sessions.step import Step
 from trilane.runtime.errors import (
     TrilaneError,
 )
-from trilane.runtime.protocol.client import Output, Submit
+from trilane.runtime.protocol.client import Submit
+from trilane.runtime.protocol.records import Output
 from trilane.runtime.system.shm import Fd
 
 _LONGEST_ALARM_S = 3600

@@ -19,7 +19,8 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol.client import Outcome, Output, Submit
+from trilane.runtime.protocol.client import Outcome, Submit
+from trilane.runtime.protocol.records import Output
 from trilane.runtime.system.shm import Fd
 
 _FINISHED = RequestStatus.FINISHED

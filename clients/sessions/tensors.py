@@ -10,7 +10,7 @@ import numpy as np
 from trilane.clients.models.view import ModelView
 from trilane.clients.requests.values import as_input, check_range
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError, NotSupportedError
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.tensors import (
     Array,
     TensorSpec,

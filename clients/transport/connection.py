@@ -24,7 +24,8 @@ from trilane.runtime.constraints import Constraints, Priority, RequestStatus
 from trilane.runtime.errors import NotSupportedError, TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import DONT_WAIT, MAX_MESSAGE_BYTES, Channel, encode
-from trilane.runtime.protocol.client import Failure, NotLoaded, Outcome, Submit
+from trilane.runtime.protocol.client import NotLoaded, Outcome, Submit
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd
 

@@ -31,7 +31,8 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, Failure, FileRange, Welcome
+from trilane.runtime.protocol.client import Welcome
+from trilane.runtime.protocol.records import MAX_NAME_CHARS, Failure, FileRange
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.text import encodable
 

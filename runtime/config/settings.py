@@ -14,7 +14,7 @@ from trilane.runtime.config import validation
 from trilane.runtime.config.import_paths import is_reference
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES
-from trilane.runtime.protocol.client import MAX_NAME_CHARS, MAX_TENSORS
+from trilane.runtime.protocol.records import MAX_NAME_CHARS, MAX_TENSORS
 
 KIB, MIB = 2**10, 2**20
 

@@ -9,7 +9,9 @@ import msgspec
 
 from trilane.runtime.constraints import Priority
 from trilane.runtime.protocol import client as wire
-from trilane.runtime.protocol.client import Failure, Message, Spec
+from trilane.runtime.protocol import records
+from trilane.runtime.protocol.client import Message
+from trilane.runtime.protocol.records import Failure, Spec
 
 Role: TypeAlias = Literal["workers", "yielding-workers", "compilers"]
 """What a fork server forks. Yielding workers give way to every other program."""
@@ -55,8 +57,8 @@ class Convert(Message):
     """Put conversions around the model whose image this carries. ``Compiled`` answers."""
 
     compiled: Compiled
-    input_conversions: wire.ConversionSpecs
-    output_conversions: wire.ConversionSpecs
+    input_conversions: records.ConversionSpecs
+    output_conversions: records.ConversionSpecs
 
 
 class ReadSettings(Message):
@@ -98,7 +100,7 @@ class Share(Message):
 
     client: int
     segment: int
-    file_range: wire.FileRange | None
+    file_range: records.FileRange | None
 
 
 class Run(Message):
@@ -108,13 +110,13 @@ class Run(Message):
     client: int
     model: int
     name: str
-    inputs: tuple[wire.Input, ...]
-    outputs: tuple[wire.OutputSlot, ...]
+    inputs: tuple[records.Input, ...]
+    outputs: tuple[records.OutputSlot, ...]
     profile_runs: int
-    burst: wire.BurstChannel | None
+    burst: records.BurstChannel | None
     wish: int = 1
     takes_later_types: bool = True  # whether its client has the capability
-    state: wire.StatePairs = ()
+    state: records.StatePairs = ()
     generates: bool = False
 
 
@@ -126,8 +128,8 @@ class RunConvoy(Message):
     """
 
     first: Run
-    followers: list[tuple[tuple[wire.Input, ...], tuple[wire.OutputSlot, ...]]]
-    outputs: tuple[wire.Output, ...]
+    followers: list[tuple[tuple[records.Input, ...], tuple[records.OutputSlot, ...]]]
+    outputs: tuple[records.Output, ...]
 
 
 class Spread(Message):
@@ -193,10 +195,10 @@ class Noted(Message):
     """Carries the ``Notes`` of the model whose ``Compiled`` follows, if it has any."""
 
 
-class ChannelScaling(wire.Record):
+class ChannelScaling(records.Record):
     """A caller's ``Scaling``, with the axis of the model's tensor that it runs along, if any."""
 
-    scaling: wire.Scaling
+    scaling: records.Scaling
     axis: int | None
 
 
@@ -252,7 +254,7 @@ class Cooperating(Message):
 class Yielded(Message):
     """A generator has a result of ``size`` bytes, which this carries. It waits for ``Next``."""
 
-    outputs: tuple[wire.Output, ...]
+    outputs: tuple[records.Output, ...]
     size: int
 
 
@@ -263,7 +265,7 @@ class Done(Message):
     """
 
     request: int | None
-    outputs: tuple[wire.Output, ...] = ()
+    outputs: tuple[records.Output, ...] = ()
     failure: Failure | None = None
     is_spent: bool = False
     took_s: float = 0.0

@@ -18,7 +18,8 @@ from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import TrilaneError, UnavailableError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.channel import decode
-from trilane.runtime.protocol.client import CLIENT_MESSAGES, TOKEN_BYTES, Failure, Message
+from trilane.runtime.protocol.client import CLIENT_MESSAGES, TOKEN_BYTES, Message
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.protocol.worker import CALLS_CLIENT
 from trilane.runtime.system import linux, shm
 from trilane.runtime.system.shm import Fd

@@ -11,7 +11,8 @@ from functools import partial
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError, UnavailableError
-from trilane.runtime.protocol.client import Failure, Outcome, Submit
+from trilane.runtime.protocol.client import Outcome, Submit
+from trilane.runtime.protocol.records import Failure
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.errors import explain
 from trilane.scheduler.frontend import calls, convoys

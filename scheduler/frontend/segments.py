@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
-from trilane.runtime.protocol.client import FileRange
+from trilane.runtime.protocol.records import FileRange
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.scheduler.processes.workers import WorkerProcesses

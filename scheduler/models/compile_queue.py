@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import OperationFailedError, ResourceExhaustedError
 from trilane.runtime.protocol import worker as messages
-from trilane.runtime.protocol.client import Failure, Load
+from trilane.runtime.protocol.client import Load
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.protocol.worker import CompileResult, Reply, Task
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.processes.forkserver import Child, ForkServer

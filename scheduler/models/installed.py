@@ -10,7 +10,8 @@ from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import InvalidArgumentError, TrilaneError
 from trilane.runtime.protocol import worker as compiler
-from trilane.runtime.protocol.client import Failure, NotLoaded, PinVersion, Reloaded, Use
+from trilane.runtime.protocol.client import NotLoaded, PinVersion, Reloaded, Use
+from trilane.runtime.protocol.records import Failure
 from trilane.scheduler.models import limits
 from trilane.scheduler.models.references import InstalledRef, OperatorRef, conversions_of
 from trilane.scheduler.models.registry import ModelRegistry

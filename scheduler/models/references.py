@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from trilane.runtime.protocol.client import ConversionSpecs, Failure, Spec, Use
+from trilane.runtime.protocol.client import Use
+from trilane.runtime.protocol.records import ConversionSpecs, Failure, Spec
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.state import ModelRef
 

@@ -10,7 +10,8 @@ from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol import worker as compiler
-from trilane.runtime.protocol.client import Failure, Load, NotLoaded, QueryDevices, QuerySupport
+from trilane.runtime.protocol.client import Load, NotLoaded, QueryDevices, QuerySupport
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.protocol.worker import Compiled, NotCompiled
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.io.loop import Loop

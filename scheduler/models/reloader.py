@@ -19,7 +19,8 @@ from trilane.runtime.errors import (
     TrilaneError,
     UnavailableError,
 )
-from trilane.runtime.protocol.client import Failure, NotLoaded, QueryResult
+from trilane.runtime.protocol.client import NotLoaded, QueryResult
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.reports import ReloadReport
 from trilane.runtime.system import shm
 from trilane.scheduler.host.systemd import Notifier

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct, field
 
 from trilane.runtime.constraints import Priority, RequestStatus
-from trilane.runtime.protocol.client import Failure, Input
+from trilane.runtime.protocol.records import Failure, Input
 
 
 class Cap(Struct, frozen=True, gc=False):

@@ -7,7 +7,7 @@ import math
 from msgspec.structs import replace
 
 from trilane.runtime.constraints import Priority, RequestStatus
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.records import Failure
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy import events
 from trilane.scheduler.policy.backlog import (

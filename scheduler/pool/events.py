@@ -10,7 +10,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from trilane.runtime.constraints import Priority
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.protocol.worker import DropModel, Poll
 from trilane.scheduler.policy import events as policy
 

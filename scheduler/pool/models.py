@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from trilane.runtime.protocol.client import Failure, Input
+from trilane.runtime.protocol.records import Failure, Input
 from trilane.scheduler.backoff import Backoff
 
 Group: TypeAlias = str | int

@@ -8,7 +8,7 @@ from typing import Any
 
 from trilane.runtime.constraints import Priority, RequestStatus
 from trilane.runtime.errors import OperationFailedError
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.protocol.worker import DropModel
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy import events as policy

@@ -20,7 +20,7 @@ from typing import BinaryIO, ClassVar, TypeAlias
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.reports import Performance, Timing
 from trilane.runtime.tensors import Array, Signature, TensorSpec
 from trilane.workers.backends.source import ModelSource

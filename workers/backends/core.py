@@ -20,7 +20,7 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
     TrilaneError,
 )
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.reports import Timing
 from trilane.runtime.system import pages
 from trilane.runtime.tensors import Array, Signature, without_hidden

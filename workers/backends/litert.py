@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, NotSupportedError, ResourceExhaustedError
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.reports import Performance
 from trilane.runtime.system import pages, shm
 from trilane.runtime.tensors import (

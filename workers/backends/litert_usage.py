@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from trilane.runtime.errors import NotSupportedError
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.tensors import DTYPES, EDGE_DTYPES, Quant, TensorSpec, to_variable, zeros_of
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.importers.from_tflite.file import File, FileTensor

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import msgspec
 
 from trilane.runtime.config.settings import MIB, Settings
-from trilane.runtime.protocol.client import Spec
+from trilane.runtime.protocol.records import Spec
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Signature, signature_from_wire, to_wire

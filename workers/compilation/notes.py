@@ -12,7 +12,7 @@ import msgspec
 
 from trilane.runtime import npubin
 from trilane.runtime.errors import InvalidModelError
-from trilane.runtime.protocol.client import Notes, Variables
+from trilane.runtime.protocol.records import Notes, Variables
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.formats import compiled_file
 

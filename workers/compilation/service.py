@@ -25,14 +25,8 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel, encode
-from trilane.runtime.protocol.client import (
-    ConversionSpecs,
-    Failure,
-    Load,
-    QueryDevices,
-    QueryResult,
-    QuerySupport,
-)
+from trilane.runtime.protocol.client import Load, QueryDevices, QueryResult, QuerySupport
+from trilane.runtime.protocol.records import ConversionSpecs, Failure
 from trilane.runtime.protocol.worker import Compiled, NotCompiled
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd

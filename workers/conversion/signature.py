@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trilane.runtime.errors import InvalidArgumentError
-from trilane.runtime.protocol.client import ConversionSpec, Scaling
+from trilane.runtime.protocol.records import ConversionSpec, Scaling
 from trilane.runtime.protocol.worker import ChannelScaling
 from trilane.runtime.tensors import DTYPES, Quant, TensorSpec, selectors
 

@@ -12,7 +12,8 @@ from trilane.runtime.constraints import RequestStatus
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol import control_block
 from trilane.runtime.protocol.channel import encode
-from trilane.runtime.protocol.client import BurstChannel, Failure, Outcome, Output
+from trilane.runtime.protocol.client import Outcome
+from trilane.runtime.protocol.records import BurstChannel, Failure, Output
 from trilane.workers.errors import failure_of
 from trilane.workers.execution.housekeeper import Housekeeper
 from trilane.workers.execution.io_binding import Delivery

@@ -14,13 +14,8 @@ from trilane.runtime.errors import (
     OperationFailedError,
     ResourceExhaustedError,
 )
-from trilane.runtime.protocol.client import (
-    MAX_TENSORS,
-    Input,
-    Output,
-    OutputSlot,
-    lacks_types,
-)
+from trilane.runtime.protocol.client import lacks_types
+from trilane.runtime.protocol.records import MAX_TENSORS, Input, Output, OutputSlot
 from trilane.runtime.protocol.worker import Run
 from trilane.runtime.strings import PACKED_ELEMENTS, WIRE_DTYPES, WIRE_NAMES
 from trilane.runtime.system import shm

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from trilane.runtime.errors import InvalidDataError, ResourceExhaustedError
-from trilane.runtime.protocol.client import FileRange
+from trilane.runtime.protocol.records import FileRange
 from trilane.runtime.system import pages, shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.tensors import Array, TensorSpec

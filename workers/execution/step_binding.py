@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trilane.runtime.errors import InvalidArgumentError, InvalidDataError
-from trilane.runtime.protocol.client import UNCHANGED
+from trilane.runtime.protocol.records import UNCHANGED
 from trilane.runtime.protocol.worker import Run
 from trilane.runtime.system.shm import ALIGNMENT
 from trilane.runtime.tensors import Array, Signature, fits

@@ -18,7 +18,7 @@ from trilane.runtime.errors import ResourceExhaustedError
 from trilane.runtime.protocol import tickets
 from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel
-from trilane.runtime.protocol.client import BurstChannel
+from trilane.runtime.protocol.records import BurstChannel
 from trilane.runtime.protocol.worker import Command, Done, Run, RunConvoy
 from trilane.runtime.system.shm import Fd
 from trilane.workers.backends.context import CONTEXT

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from trilane import Priority, RequestStatus
-from trilane.runtime.protocol.client import Input
+from trilane.runtime.protocol.records import Input
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy import events
 from trilane.scheduler.policy.estimates import Estimate

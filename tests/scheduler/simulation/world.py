@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tests.scheduler.simulation.contract import Fifo
 from trilane import Priority, RequestStatus
-from trilane.runtime.protocol.client import Failure
+from trilane.runtime.protocol.records import Failure
 from trilane.runtime.protocol.worker import DropModel
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.dispatcher import Dispatcher

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from trilane.runtime.protocol.client import FileRange
+from trilane.runtime.protocol.records import FileRange
 from trilane.runtime.system import shm
 from trilane.workers.execution.segments import Imported
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import stateful_models
 from tests.support.raw import FAILED, FINISHED, RawClient
-from trilane.runtime.protocol.client import UNCHANGED, Input, OutputSlot
+from trilane.runtime.protocol.records import UNCHANGED, Input, OutputSlot
 from trilane.runtime.protocol.worker import Run
 from trilane.runtime.system import shm
 from trilane.runtime.tensors import Signature, TensorSpec

@@ -25,7 +25,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from trilane.runtime.errors import InvalidModelError, NotSupportedError
-from trilane.runtime.protocol.client import Spec, Variables
+from trilane.runtime.protocol.records import Spec, Variables
 from trilane.runtime.system import pages
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import DTYPES, Array, signature_from_wire, to_wire

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.tensors import (
     Signature,
     TensorSpec,

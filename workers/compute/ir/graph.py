@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.tensors import Array, Quant, Signature
 from trilane.workers.compute.limits import MAX_RANK
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from trilane.runtime.protocol.client import Variables
+from trilane.runtime.protocol.records import Variables
 from trilane.runtime.tensors import Array, Signature, without_hidden
 from trilane.workers.compute.ops.base import Operator
 from trilane.workers.compute.workspace import DType

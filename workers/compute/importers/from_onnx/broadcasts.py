@@ -7,7 +7,7 @@ import operator
 
 from onnx import GraphProto
 
-from trilane.runtime.protocol.client import MAX_TENSORS
+from trilane.runtime.protocol.records import MAX_TENSORS
 from trilane.workers.compute.importers.from_onnx.tensors import text
 from trilane.workers.compute.ops.arithmetic.elementwise import Elementwise
 from trilane.workers.compute.ops.base import OPERATORS, Operator

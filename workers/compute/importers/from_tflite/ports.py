@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from trilane.runtime.errors import InvalidModelError
-from trilane.runtime.protocol.client import StatePairs
+from trilane.runtime.protocol.records import StatePairs
 from trilane.workers.compute.importers.from_tflite.file import File, Subgraph
 from trilane.workers.compute.limits import MAX_LIST
 

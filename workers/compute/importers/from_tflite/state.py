@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from trilane.runtime.errors import NotSupportedError, TrilaneError
-from trilane.runtime.protocol.client import MAX_TENSORS, StatePairs, Variables
+from trilane.runtime.protocol.records import MAX_TENSORS, StatePairs, Variables
 from trilane.runtime.tensors import Array, Signature, TensorSpec, to_variable, zeros_of
 from trilane.workers.compute import passes
 from trilane.workers.compute.builder.graph import InternalGraph
