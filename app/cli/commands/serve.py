@@ -22,6 +22,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def settings_from(arguments: argparse.Namespace) -> Settings:
+    """Return the settings alone. tests/compatibility asks every release for them by this name."""
     return _sources(arguments).read()
 
 
