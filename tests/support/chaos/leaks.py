@@ -23,26 +23,42 @@ def end_workers_of_installed_models(daemon):
 
     Check that they are few and hold no client's memory. With them gone, the daemon is as it began.
     """
-    _end_callers(daemon)
+    until(lambda: not _end_callers(daemon), "no worker has a pipeline")
     lasting = {"trilane-image", "trilane-loans"}
     until(lambda: set(_at_rest(daemon)["memfds"]) == lasting, "only images and loans are left")
     stats = daemon.stats()
     installed = {model["id"] for model in stats["models"] if model["installed"]}
-    workers = [psutil.Process(w["pid"]) for w in stats["workers"] if installed & set(w["models"])]
+    workers = _workers_with(installed, stats)
     assert len(workers) <= len(INSTALLED) * len(LEVELS) * stats["cores"], stats["workers"]
-    for worker in workers:
-        worker.kill()
-    stop_being(workers)
+    _kill(workers)
 
 
 def _end_callers(daemon):
-    """The workers of pipelines are clients, whose small blocks of memory last until they end."""
+    """Kill and give the workers of pipelines. They are clients, whose small blocks last as long.
+
+    While one lives it keeps warm the models that it calls, so the daemon may replace another.
+    """
     stats = daemon.settled()
     composed = {model["id"] for model in stats["models"] if model["name"] in COMPOSED}
-    workers = [psutil.Process(w["pid"]) for w in stats["workers"] if composed & set(w["models"])]
+    workers = _workers_with(composed, stats)
     for worker in workers:
-        with contextlib.suppress(psutil.NoSuchProcess):  # It was a spare.
-            assert not {"trilane-outputs", "trilane-buffer"} & set(memfds(worker))
+        assert not {"trilane-outputs", "trilane-buffer"} & set(memfds(worker))
+    _kill(workers)
+    return workers
+
+
+def _workers_with(model_ids, stats):
+    workers = []
+    for row in stats["workers"]:
+        if model_ids & set(row["models"]):
+            with contextlib.suppress(psutil.NoSuchProcess):  # It was a spare.
+                workers.append(psutil.Process(row["pid"]))
+    return workers
+
+
+def _kill(workers):
+    for worker in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
             worker.kill()
     stop_being(workers)
 
