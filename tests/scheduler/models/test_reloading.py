@@ -1,5 +1,6 @@
 """Asking for a reload: the command, the signal, refusals, and reloads that overlap."""
 
+import contextlib
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 import trilane
@@ -82,8 +84,9 @@ def test_sighup_reloads_and_logs_even_if_every_process_gets_it(start, site):
     daemon, client = start(m=models.add(1))
     model, family = client.model("m"), daemon.processes()
     site.install(m=models.add(2))
-    for process in family:
-        process.send_signal(signal.SIGHUP)
+    for process in reversed(family):  # The broker is last, since its reload retires workers.
+        with contextlib.suppress(psutil.NoSuchProcess):  # The start's compiler may just have ended.
+            process.send_signal(signal.SIGHUP)
     until(lambda: "reloaded. Changed: m." in daemon.log)
     assert added_by(model) == 2 and "killed" not in daemon.log
     site.install(m=b"nonsense")
