@@ -97,8 +97,10 @@ class Lanes:
                 return worker
         return None
 
-    def choose(self, lane: Priority, model: Model, now: float) -> Worker:
-        """Return the worker of a lane that can run a model soonest."""
+    def choose(
+        self, lane: Priority, model: Model, evict: Callable[[Worker, float], None], now: float
+    ) -> Worker:
+        """Return the worker of a lane that can run a model soonest. A full group loses one."""
         best = max(self._lanes[lane], key=partial(_fitness, model), default=None)
         fitness = _fitness(model, best) if best else 0
         if best and fitness and best.group is not None:
@@ -111,8 +113,8 @@ class Lanes:
             return best
         if len(members) >= 2 * self._cores.count:
             for worker in [worker for worker in members if worker.request is None][-1:]:
-                self.terminate(worker, now)
-                return self.choose(lane, model, now)
+                evict(worker, now)
+                return self.choose(lane, model, evict, now)
         return self.add(lane)
 
     def add(self, lane: Priority) -> Worker:

@@ -314,7 +314,8 @@ class Pool:
 
     def _assign(self, request: policy.Request, core: int | None, now: float) -> None:
         if (worker := self.lanes.ready_for(request, core)) is None:
-            worker = self.lanes.choose(request.priority, self.models.of(request.model), now)
+            model = self.models.of(request.model)
+            worker = self.lanes.choose(request.priority, model, self._evict, now)
         self.assigned[request.id], worker.request = worker, request
         if self._cores.loans:
             self._cores.end_loans(worker.id)
@@ -354,6 +355,13 @@ class Pool:
         self._terminate(worker, now)
         if (request := worker.request) is not None:
             self._assign(request, core, now)
+
+    def _evict(self, worker: Worker, now: float) -> None:
+        """End a worker to make room. That counts against a model only if its run is cut short."""
+        if worker.state is ABANDONED:
+            self._terminate(worker, now)
+        else:
+            self.lanes.terminate(worker, now)
 
     def _terminate(self, worker: Worker, now: float) -> None:
         """End a worker. The model that it was busy with is kept apart from others after that."""

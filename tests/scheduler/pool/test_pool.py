@@ -4,7 +4,7 @@ import pytest
 
 from tests.scheduler.simulation.world import BAD_TRIAL, CRASHES, FAILURE, GOOD, HANGS, SLOW, World
 from trilane import Priority, RequestStatus
-from trilane.scheduler.policy.events import Cancelled
+from trilane.scheduler.policy.events import Cancelled, ReaderBehind
 from trilane.scheduler.pool import events, lanes
 from trilane.scheduler.pool.limits import IDLE_S, PATIENCE_S, TRIAL_PATIENCES
 from trilane.scheduler.pool.models import MAX_APART
@@ -284,6 +284,22 @@ def test_a_request_moves_on_if_the_abandoned_run_before_it_spends_its_worker(wor
     worker.replies.append(events.Done(worker.id, FAILURE, is_spent=True))
     world.catch_up()
     assert worker.terminated and world.outcomes[second] is FINISHED
+
+
+def test_a_model_is_set_apart_if_its_abandoned_run_makes_way_for_another(world):
+    model, worker = warming(world, GOOD)
+    first = world.submit(model, MID)
+    world.cooperate(worker)
+    world.send(Cancelled(first))
+    world.sleep_until_the_alarm()
+    generator = world.submit(world.add_model(), MID)
+    other = world.processes[world.pool.assigned[generator].id]
+    while not isinstance(other.task, events.Run):
+        world.step(other)
+        world.deliver(other)
+    world.send(ReaderBehind(generator))
+    world.submit(world.add_model(), MID)  # One core's group is full with these two.
+    assert worker.terminated and world.pool.models[model].group == model
 
 
 def test_a_new_worker_whose_request_has_expired_before_it_was_ready_exits(world):
