@@ -51,6 +51,8 @@ class WarmUps:
     ) -> None:
         targets = self._references[reference] = [Target(model, lane) for lane in sorted(set(lanes))]
         (self._awaited if is_awaited else self._unannounced).add(reference)
+        if is_awaited:  # The alarm may still be that of a reload which has just been abandoned.
+            self.alarm = math.inf
         for target in targets:
             if self._cores.count == 1:  # The group may be about to get its second worker.
                 self.check(self._wanted_of(target.lane, model.group))

@@ -2,12 +2,14 @@
 
 import pytest
 
+from tests.scheduler.simulation.reloads import Reload
 from tests.scheduler.simulation.world import BAD_TRIAL, CRASHES, FAILURE, GOOD, HANGS, SLOW, World
 from trilane import Priority, RequestStatus
 from trilane.scheduler.policy.events import Cancelled, ReaderBehind
 from trilane.scheduler.pool import events, lanes
 from trilane.scheduler.pool.limits import IDLE_S, PATIENCE_S, TRIAL_PATIENCES
 from trilane.scheduler.pool.models import MAX_APART
+from trilane.scheduler.pool.warmup import STARVED_S
 
 LOW, MID, HIGH = Priority
 FINISHED, FAILED = RequestStatus.FINISHED, RequestStatus.FAILED
@@ -300,6 +302,18 @@ def test_a_model_is_set_apart_if_its_abandoned_run_makes_way_for_another(world):
     world.send(ReaderBehind(generator))
     world.submit(world.add_model(), MID)  # One core's group is full with these two.
     assert worker.terminated and world.pool.models[model].group == model
+
+
+def test_a_reload_that_follows_an_abandoned_one_gets_its_own_time_to_find_a_core(world):
+    old, _ = warming(world, GOOD)
+    world.submit(old, HIGH)  # It holds the only core.
+    first = Reload(world, old, GOOD)
+    world.tick()
+    world.wait(STARVED_S)
+    first.end()
+    second = Reload(world, old, GOOD)
+    world.tick()
+    assert second.waiting and world.pool.alarm == world.now + STARVED_S
 
 
 def test_a_new_worker_whose_request_has_expired_before_it_was_ready_exits(world):
