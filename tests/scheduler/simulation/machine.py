@@ -17,6 +17,7 @@ from tests.scheduler.simulation.reloads import Reload
 from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
 from trilane import Priority
 from trilane.scheduler.policy import events
+from trilane.scheduler.policy.scheduler import REST_S
 from trilane.scheduler.pool import lanes
 
 CLIENTS = st.integers(0, 2)
@@ -353,7 +354,9 @@ class Daemon(RuleBasedStateMachine):
         kind=st.sampled_from([events.Finished, events.Failed, events.Cancelled, events.Compiled]),
     )
     def news_of_an_ended_request_changes_nothing(self, pick, kind):
-        self.world.tick()
+        """Any event ends a rest of the policy's early, so that is slept through first."""
+        while self.world.dispatcher.next_alarm() <= self.world.now + REST_S:
+            self.world.sleep_until_the_alarm()
         assert self.world.send(kind(choose(self.world.outcomes, pick))) == []
 
     # The machine.
