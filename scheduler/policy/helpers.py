@@ -157,7 +157,7 @@ class Helpers:
         """Yield the cores that a request's claim reaches, those with the weakest use first."""
         cores, claim, borrowers = self._cores, entry.claim, self._borrowers.values()
         yield from ((core, None) for core in cores.open_to(claim) if core not in self._reserved)
-        yield from _borrowed_by([other for other in borrowers if other.claim < claim], 0)
+        yield from _borrowed_by([other for other in borrowers if other.claim < claim])
         if claim > Claim.LOW_WORK and self._low.running:
             for request in sorted(cores.holders.values(), reverse=True):
                 other = self._entries[request]
@@ -166,7 +166,7 @@ class Helpers:
                     yield other.core, other
         kept = len(entry.borrowed) + 1
         richer = [e for e in borrowers if e.claim is claim and len(e.borrowed) > kept]
-        yield from _borrowed_by(richer, kept)
+        yield from _borrowed_by(richer)
 
     def _take(self, entry: Entry, offers: Iterable[_Offer], now: float) -> bool:
         """Take the offers that suit a request, up to its wish and its cap."""
@@ -230,11 +230,9 @@ def _strength(entry: Entry) -> tuple[int, int, int]:
     return entry.claim, -len(entry.borrowed), -entry.request.id
 
 
-def _borrowed_by(borrowers: list[Entry], kept: int) -> Iterator[_Offer]:
-    """Offer borrowed cores, beyond so many of each request, so as to leave the rest even."""
-    places = [
-        (e.claim, -n, core, e) for e in borrowers for n, core in enumerate(e.borrowed) if n >= kept
-    ]
+def _borrowed_by(borrowers: list[Entry]) -> Iterator[_Offer]:
+    """Offer borrowed cores, first of the requests that have most, so as to leave the rest even."""
+    places = [(e.claim, -n, core, e) for e in borrowers for n, core in enumerate(e.borrowed)]
     return ((core, entry) for *_, core, entry in sorted(places))
 
 

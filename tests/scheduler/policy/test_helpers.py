@@ -99,6 +99,14 @@ def test_no_helper_shares_a_physical_core_with_a_request_of_its_priority():
     assert policy.helpers(low) == [1] and len(policy.cores.free) == 1
 
 
+def test_an_equal_request_gets_whichever_borrowed_core_suits_it():
+    policy = Policy(4, siblings={0: [1], 1: [0]})
+    policy.cores.prefer(0)
+    first = policy.submit(HIGH, wish=4)
+    second = policy.submit(HIGH, wish=4)
+    assert policy.helpers(first, second) == [1, 1] and policy.cores.helpers[1].request == first
+
+
 def test_the_fair_order_counts_the_time_of_helpers():
     policy = Policy(2, "fair")
     policy.send(Finished(policy.submit(MID, client=1, wish=2)), 1.0)
