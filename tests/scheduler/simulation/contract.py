@@ -79,7 +79,7 @@ class Fifo(Scheduler):
         super().__init__(cores, order=self.order, **limits)
         self.allocator, self.cores = cores, sorted(cores.free)
         self.open, self.ended = {}, {}
-        self.now, self.left = 0.0, False
+        self.now, self.left, self.newcomer = 0.0, False, None
         self.got_core_at, self.is_behind = {}, False
         self.debts = set()  # the kinds that have lost a turn
         self.longest_s = collections.defaultdict(float)  # how long each model has needed
@@ -114,7 +114,7 @@ class Fifo(Scheduler):
         for seen in self.open.values():
             seen.helper_s += len(seen.borrowed) * (now - self.now)
         self.now = now
-        newcomer = self.note(event)
+        newcomer = self.newcomer = self.note(event)
         for seen in self.open.values():
             if seen.request.deadline <= now:
                 seen.decide(RequestStatus.TIMED_OUT)
@@ -302,7 +302,12 @@ class Fifo(Scheduler):
         seen.state, seen.core = "waiting", None
 
     def on_wake(self, action, seen):
-        assert seen.state == "suspended" and not seen.awaited
+        """If a call arrives just as the one before expires, its parent wakes and waits anew."""
+        if self.newcomer and seen.awaited == {self.newcomer.request.id}:
+            assert seen.state == "waiting"
+            seen.state = "suspended"
+        else:
+            assert seen.state == "suspended" and not seen.awaited
 
     def check_victim(self, seen):
         """Promise 2."""
