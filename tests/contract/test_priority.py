@@ -20,7 +20,7 @@ def is_stopped(worker):
 
 
 def cores_of(worker):
-    """The different sets of cores that its threads have."""
+    """The different sets of cores that its threads have. They are moved one after another."""
     threads = psutil.Process(worker["pid"]).threads()
     return list({frozenset(os.sched_getaffinity(thread.id)) for thread in threads})
 
@@ -124,7 +124,7 @@ def test_cores_are_used_before_anything_is_suspended_and_the_victim_can_move(ser
     def have_a_core_each(*jobs):
         """They may swap at any moment, if another program is busy on one."""
         pinned = [cores_of(daemon.worker_of(job)) for job in jobs]
-        return sorted(sorted(*each) for each in pinned) == [[cpu] for cpu in cpus]
+        return all([{cpu}] in pinned for cpu in cpus)
 
     until(lambda: have_a_core_each(old, young))
     assert daemon.stats()["totals"]["preemptions"] == 0
