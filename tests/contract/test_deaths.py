@@ -53,10 +53,7 @@ def test_a_dead_worker_fails_its_own_request_only(daemon, work, state, number, c
 
 def test_the_death_of_an_idle_worker_fails_nothing(daemon, add):
     for _ in range(5):
-        workers = [psutil.Process(worker["pid"]) for worker in daemon.settled()["workers"]]
-        for worker in workers:
-            worker.kill()
-        stop_being(workers)
+        daemon.kill_workers()
         assert answers(add)
 
 

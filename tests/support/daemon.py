@@ -80,6 +80,14 @@ class Daemon:
         self.process.kill()
         self.process.wait()
 
+    def kill_workers(self):
+        """Kill every worker once all are idle, and give them when they are gone."""
+        workers = [psutil.Process(row["pid"]) for row in self.settled()["workers"]]
+        for worker in workers:
+            worker.kill()
+        stop_being(workers)
+        return workers
+
     @property
     def log(self):
         return (self.folder / "log").read_text()

@@ -10,7 +10,7 @@ import pytest
 
 import trilane
 from tests.support import stateful_models
-from tests.support.daemon import memfds, stop_being
+from tests.support.daemon import memfds
 from tests.support.stateful_models import EMPTY_LOG, JOURNAL, Deed
 from tests.support.waiting import reaches, until
 from trilane import RequestStatus, ResourceExhaustedError, UnavailableError
@@ -69,10 +69,7 @@ def test_a_session_that_is_closed_or_dropped_leaves_no_memory(daemon, journal, c
 def test_state_outlives_its_workers(daemon, session):
     for number in range(1, 4):
         assert session.run(number, Deed.APPEND)[0][0] == number
-        workers = [psutil.Process(row["pid"]) for row in daemon.settled()["workers"]]
-        for worker in workers:
-            worker.kill()
-        stop_being(workers)
+        workers = daemon.kill_workers()
         until(lambda: not {w.pid for w in workers} & {w["pid"] for w in daemon.stats()["workers"]})  # noqa: B023
     assert session.state["log"].tolist() == [1, 2, 3]
 

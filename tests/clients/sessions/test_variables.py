@@ -1,12 +1,9 @@
 """Sessions on the variables of TFLite models, against an interpreter that is never reset."""
 
 import asyncio
-import os
-import signal
 import subprocess
 
 import numpy as np
-import psutil
 import pytest
 
 import trilane
@@ -46,10 +43,7 @@ def test_two_wake_word_sessions_outlive_their_workers(serve):
     assert (model.device, len(model.inputs), len(model.outputs)) == ("core", 1, 1)
     for step in range(200):
         if step % 40 == 20:
-            workers = [psutil.Process(x["pid"]) for x in daemon.settled()["workers"]]
-            for worker in workers:
-                os.kill(worker.pid, signal.SIGKILL)
-            stop_being(workers)
+            daemon.kill_workers()
             daemon.settled()
         for number, (session, theirs) in enumerate(sides):
             x = integers(np.int8, *model.inputs[0].shape, seed=2 * step + number)

@@ -275,12 +275,18 @@ def test_a_worker_whose_first_run_is_cut_short_does_a_trial_run(world):
     assert process.task == events.Trial(process.id, model) and process.computes
 
 
-def test_a_request_moves_on_if_the_abandoned_run_before_it_spends_its_worker(world):
+def abandoning(world):
+    """A model, and its MID worker, whose run was cancelled and has outlasted the grace."""
     model, worker = warming(world, GOOD)
-    first = world.submit(model, MID)
+    request = world.submit(model, MID)
     world.cooperate(worker)
-    world.send(Cancelled(first))
+    world.send(Cancelled(request))
     world.sleep_until_the_alarm()
+    return model, worker
+
+
+def test_a_request_moves_on_if_the_abandoned_run_before_it_spends_its_worker(world):
+    model, worker = abandoning(world)
     second = world.submit(model, MID)
     assert worker.abandoned and world.pool.assigned[second].id == worker.id
     worker.replies.append(events.Done(worker.id, FAILURE, is_spent=True))
@@ -289,11 +295,7 @@ def test_a_request_moves_on_if_the_abandoned_run_before_it_spends_its_worker(wor
 
 
 def test_a_model_is_set_apart_if_its_abandoned_run_makes_way_for_another(world):
-    model, worker = warming(world, GOOD)
-    first = world.submit(model, MID)
-    world.cooperate(worker)
-    world.send(Cancelled(first))
-    world.sleep_until_the_alarm()
+    model, worker = abandoning(world)
     generator = world.submit(world.add_model(), MID)
     other = world.processes[world.pool.assigned[generator].id]
     while not isinstance(other.task, events.Run):
