@@ -66,7 +66,8 @@ class ModelLease:
         self.reply = bare
 
     def __del__(self) -> None:
-        self.connection.unload(self.model)
+        if hasattr(self, "model"):  # Ctrl-C may have come before __init__.
+            self.connection.unload(self.model)
 
 
 def parse_name(option: str, name: object, example: str) -> str:

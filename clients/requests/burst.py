@@ -79,6 +79,8 @@ class BurstDriver:
     caller at a time may be in ``open``, ``run`` or ``wait``, and checks ``origin`` first.
     """
 
+    _request: PendingRequest | None = None
+
     def __init__(
         self,
         model: Registration,
@@ -87,7 +89,6 @@ class BurstDriver:
         outputs: object,
         constraints: Overrides,
     ) -> None:
-        self._request: PendingRequest | None = None
         model.check_open()
         self.origin = model.endpoint.origin
         constraints.setdefault("priority", Priority.HIGH)

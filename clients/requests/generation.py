@@ -61,10 +61,11 @@ class _Request(PendingRequest):
 class Generation:
     """Sends the request at once. The daemon stays only a few results ahead of ``next``."""
 
+    _is_over = True
+
     def __init__(
         self, model: Registration, waiter: Waiter[Any], inputs: Sequence[Any], given: Overrides
     ) -> None:
-        self._is_over = True
         self._waiter = waiter
         self._request = _Request(_Prepared(model, inputs, None, model.defaults.override(**given)))
         if submit := self._request.stage():

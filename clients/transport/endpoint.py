@@ -44,6 +44,8 @@ class Endpoint:
     and in a forked child.
     """
 
+    usable = False
+
     def __init__(
         self, address: Address, name: str, defaults: Constraints, daemon: EmbeddedDaemon | None
     ) -> None:
@@ -51,7 +53,6 @@ class Endpoint:
         self.name = name
         self.defaults = defaults
         self.origin = Origin()
-        self.usable = True
         self.callbacks = Callbacks()
         self.request_ids = itertools.count(1)
         self.model_ids = itertools.count(1)
@@ -63,6 +64,7 @@ class Endpoint:
         self._daemon = daemon
         self._lock = threading.RLock()
         self._current: tuple[Connection, Pool] | None = None
+        self.usable = True
         _endpoints.add(self)
         try:
             self.set_limits(self.connection().wait_for_welcome())

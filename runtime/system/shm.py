@@ -28,7 +28,8 @@ class Fd:
         self.number = number
 
     def __del__(self, _close: object = os.close) -> None:
-        _close(self.number)  # type: ignore[operator]  # At exit, `os` may be gone already.
+        if hasattr(self, "number"):  # Ctrl-C may have come before __init__.
+            _close(self.number)  # type: ignore[operator]  # At exit, `os` may be gone already.
 
 
 def aligned(size: int) -> int:
