@@ -90,7 +90,7 @@ class Pool:
                     break
             else:
                 slab = self._grow(priority, block_size)
-            if not slab.in_use:
+            if slab in self._idle:  # After Ctrl-C, an unused one may be missing there.
                 del self._idle[slab]
                 self._idle_bytes -= slab.segment.size
             slab.in_use += 1
@@ -189,8 +189,8 @@ class Pool:
         size = count * block_size
         offsets = list(reversed(range(0, size, block_size)))
         slab = Slab(self._segments.create("request", size), priority, block_size, offsets)
-        self._slabs[priority, block_size].append(slab)
         self._held[priority] += size
+        self._slabs[priority, block_size].append(slab)
         self._mark_idle(slab)
         return slab
 

@@ -120,6 +120,9 @@ class PendingRequest:
             connection.submit(submit, self.settle, hold)
         except TrilaneError as error:
             self.refuse(error)
+        except BaseException:  # After Ctrl-C it may be on its way, and yet nobody can cancel it.
+            self.ask_to_cancel()
+            raise
 
     def refuse(self, error: TrilaneError) -> None:
         """End a request that could not be sent, with this error."""

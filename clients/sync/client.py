@@ -124,7 +124,8 @@ class Stream(StreamHandle[Job], Closing):
     def __exit__(self, *error: object) -> None:
         if error[0]:
             complete(WAITER.cancel(self._frames.close()))
-        self.close()
+        else:
+            self.close()
 
 
 class Burst(BurstHandle, Closing):

@@ -12,14 +12,15 @@ class Alarms:
     """Calls functions after a delay. Its thread starts with the first, and sleeps in between."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Ctrl-C in `with condition` could leave it held.
+        self._changed = threading.Condition(self._lock)
         self._due: dict[Callable[[], None], float] = {}
         self._started = self._closed = False
 
     def call_later(self, delay_s: float, function: Callable[[], None]) -> None:
         """Have ``function`` called within this time. One call serves all who ask before it."""
         due = time.monotonic() + delay_s
-        with self._changed:
+        with self._lock:
             if self._closed or self._due.get(function, due) < due:
                 return
             self._due[function] = due
@@ -31,7 +32,7 @@ class Alarms:
 
     def close(self) -> None:
         """Forget the calls that are still to come, and end the thread."""
-        with self._changed:
+        with self._lock:
             self._closed, self._due = True, {}
             self._changed.notify()
 
@@ -40,7 +41,7 @@ class Alarms:
             function()
 
     def _wait_for_next(self) -> Callable[[], None] | None:
-        with self._changed:
+        with self._lock:
             while not self._closed:
                 first = min(self._due, key=self._due.__getitem__, default=None)
                 left_s = None if first is None else self._due[first] - time.monotonic()

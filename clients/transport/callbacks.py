@@ -17,14 +17,15 @@ class Callbacks:
     """Runs callbacks one at a time and in order, on a thread where they delay no result."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Ctrl-C in `with condition` could leave it held.
+        self._changed = threading.Condition(self._lock)
         self._queue: deque[tuple[Callable[[Any], object], object]] = deque()
         self._thread: threading.Thread | None = None
         self._closed = False
 
     def post(self, callback: Callable[[Any], object], job: object) -> None:
         """Have ``callback(job)`` run on the thread, which starts when it is first needed."""
-        with self._changed:
+        with self._lock:
             self._queue.append((callback, job))
             self._changed.notify()
             if self._thread is None:
@@ -35,7 +36,7 @@ class Callbacks:
 
     def close(self) -> None:
         """Wait a while for the queued callbacks. Any that take longer still run."""
-        with self._changed:
+        with self._lock:
             self._closed, thread = True, self._thread
             self._changed.notify()
         if thread is not None and thread is not threading.current_thread():
@@ -46,7 +47,7 @@ class Callbacks:
             pass
 
     def _run_next(self) -> bool:
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._queue or self._closed)
             if not self._queue:
                 self._thread = None

@@ -37,7 +37,7 @@ class Sender:
             self._socket.setsockopt(zmq.LINGER, 0)
             self._socket.setsockopt(zmq.SNDHWM, 0)
             self._socket.connect(f"ipc://{address.requests}")
-        except BaseException:
+        except Exception:  # After Ctrl-C, closing could wait for ever for a half-made socket.
             self.close()
             raise
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
 from trilane.runtime.protocol.records import FileRange
@@ -26,7 +28,10 @@ class Segments:
         # An imported file's file system could block the broker, so only workers examine it.
         size = 0 if file_range and fd else shm.sealed_size(fd)
         assert fd is not None
-        if segment_id in client.segments:
+        if known := client.segments.get(segment_id):
+            is_same = known.file_range == file_range and not known.closed
+            if is_same and (file_range or os.path.sameopenfile(known.fd.number, fd.number)):
+                return  # A client that was interrupted cannot know whether its message went.
             raise InvalidArgumentError(f"segment {segment_id} is attached already.")
         if len(client.segments) >= settings.max_client_buffers:
             raise ResourceExhaustedError(

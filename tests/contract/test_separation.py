@@ -228,6 +228,17 @@ def test_memory_that_could_shrink_or_change_is_refused(stranger, bystander, tmp_
     assert "SHRINK" in dropped_with(stranger)
 
 
+def test_a_segment_may_be_attached_again_but_only_as_the_same_memory(stranger):
+    stranger.set_up(models.add())
+    with memfd(bytes(128)) as file:
+        for _ in range(2):
+            stranger.send(["attach", 2], file)
+    stranger.load(2, models.add())
+    assert stranger.receive()[0] == "loaded"
+    stranger.attach(2, bytes(128))
+    assert "attached already" in dropped_with(stranger)
+
+
 def test_the_broker_enforces_the_memory_limit_itself(serve):
     with RawClient(serve(max_client_memory_mb=1).address) as client:
         client.hello()

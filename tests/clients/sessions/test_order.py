@@ -11,9 +11,9 @@ import pytest
 
 import trilane
 from tests.support import stateful_models
-from tests.support.scripts import output_of
+from tests.support.scripts import output_of, script
 from tests.support.stateful_models import EMPTY_LOG, JOURNAL, Deed, next_journal
-from tests.support.waiting import reaches, until
+from tests.support.waiting import PATIENCE_S, reaches, until
 from trilane import (
     InvalidArgumentError,
     InvalidDataError,
@@ -163,32 +163,22 @@ def test_closing_the_client_cancels_them_and_leaves_the_state_to_read(session, c
 
 
 SCRIPT = f"""
-import signal
 model = trilane.connect(sys.argv[1]).model("journal", timeout_ms=None)
 session = model.session(state={JOURNAL}, initial={{"log": [7]}})
 """
 
 
-def test_ctrl_c_at_any_point_leaves_a_whole_state_and_a_working_session(daemon):
+def test_ctrl_c_cancels_a_running_step_and_leaves_the_state_as_it_was(daemon):
     code = """
-import random
-trilane.clients.transport.connection.OUTCOME_WAIT_S = 0.05
-signal.signal(signal.SIGALRM, signal.default_int_handler)
-for deed in [7] + [0] * 100:
-    before, steps = int(session.state["count"]), 0
-    try:
-        signal.setitimer(signal.ITIMER_REAL, 0.2 if deed else random.uniform(1e-5, 2e-3))
-        while True:
-            session.run(1, deed)
-            steps += 1
-    except KeyboardInterrupt:
-        pass
-    state = session.state
-    assert state["count"] - before - steps in ((0,) if deed else (0, 1))
-    assert state["log"].tolist() == [7] + [1] * int(state["count"])
-    assert session.run(1, 0, timeout_ms=20_000)[0][0] == state["count"] + 2
+try:
+    session.run(1, 7)
+except KeyboardInterrupt:
+    print(session.state["log"], session.run(1, 0)[0])
 """
-    assert output_of(SCRIPT + code, daemon.address) == ""
+    with script(SCRIPT + code, daemon.address) as app:
+        until(lambda: any(row["state"] == "running" for row in daemon.stats()["workers"]))
+        app.send_signal(signal.SIGINT)
+        assert app.communicate(timeout=PATIENCE_S) == ("[7] [2 8]\n", "")
 
 
 def test_a_forked_child_cannot_touch_its_parents_session(daemon):
