@@ -24,7 +24,7 @@ class Alarms:
             if self._closed or self._due.get(function, due) < due:
                 return
             self._due[function] = due
-            self._changed.notify()
+            self._changed.notify_all()  # Ctrl-C in a notification can leave a stale waiter.
             if not self._started:
                 with contextlib.suppress(RuntimeError):  # The process is exiting, or at its limit.
                     threading.Thread(target=self._run, name="trilane-alarms", daemon=True).start()
@@ -34,7 +34,7 @@ class Alarms:
         """Forget the calls that are still to come, and end the thread."""
         with self._lock:
             self._closed, self._due = True, {}
-            self._changed.notify()
+            self._changed.notify_all()
 
     def _run(self) -> None:
         while function := self._wait_for_next():

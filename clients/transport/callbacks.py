@@ -27,7 +27,7 @@ class Callbacks:
         """Have ``callback(job)`` run on the thread, which starts when it is first needed."""
         with self._lock:
             self._queue.append((callback, job))
-            self._changed.notify()
+            self._changed.notify_all()
             if self._thread is None:
                 self._thread = threading.Thread(
                     target=self._run, name="trilane-callbacks", daemon=True
@@ -38,7 +38,7 @@ class Callbacks:
         """Wait a while for the queued callbacks. Any that take longer still run."""
         with self._lock:
             self._closed, thread = True, self._thread
-            self._changed.notify()
+            self._changed.notify_all()
         if thread is not None and thread is not threading.current_thread():
             thread.join(_CLOSE_WAIT_S)
 
