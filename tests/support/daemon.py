@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -188,9 +189,22 @@ def _sleeps(process):
     return all(thread.status() == psutil.STATUS_SLEEPING for thread in threads)
 
 
+def _has_closed_dropped_models(worker):
+    """A worker does that in short turns, with sleeps between. It has an image for each model."""
+    images = set()
+    with contextlib.suppress(OSError):  # It has just ended, or closed a descriptor.
+        for link in Path(f"/proc/{worker['pid']}/fd").iterdir():
+            if re.search(r"memfd:trilane-image|\.image$", os.readlink(link)):
+                images.add(link.stat().st_ino)
+        return len(images) <= len(worker["models"])
+
+
 def holdings(daemon):
     """What an idle daemon has in the way of processes, threads, descriptors and shared memory."""
-    daemon.settled()
+    until(
+        lambda: all(map(_has_closed_dropped_models, daemon.settled()["workers"])),
+        "the workers have closed the models that they dropped",
+    )
     processes = daemon.processes()
     # A template may still be importing, or ZeroMQ closing the connection that read the stats.
     until(lambda: all(map(_sleeps, processes)), "every thread of the daemon sleeps")

@@ -202,7 +202,7 @@ def test_the_gateway_serves_each_change_at_once(start, site):
 
 
 def steady_holdings(daemon):
-    """A worker closes a model in its own time, so two looks must agree."""
+    """A worker unmaps memory in its own time, so two looks must agree."""
     with contextlib.suppress(psutil.NoSuchProcess):
         return (held := holdings(daemon)) == holdings(daemon) and held
 
