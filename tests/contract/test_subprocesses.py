@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support import models
-from tests.support.daemon import is_gone, stop_being
+from tests.support.daemon import is_gone, signal_each, stop_being
 from tests.support.spawning_models import WAYS, installing
 from tests.support.waiting import until
 
@@ -112,10 +112,8 @@ def test_subprocesses_end_when_the_daemons_processes_are_killed(serve, victim):
             "broker": own[:1],
             "all": own,
         }
-        for process in victims[victim]:
-            process.suspend()  # So that none of them can tidy up after another.
-        for process in reversed(victims[victim]):
-            process.kill()
+        signal_each(victims[victim], signal.SIGSTOP)  # So that none can tidy up after another.
+        signal_each(reversed(victims[victim]), signal.SIGKILL)
         stop_being(spawned)
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import trilane
 from tests.support import models, spawning_models
-from tests.support.daemon import TRILANE, stop_being
+from tests.support.daemon import TRILANE, signal_each, stop_being
 from tests.support.models import FINITE, QUICK, X
 from tests.support.scripts import next_line, script
 from tests.support.waiting import PATIENCE_S, until
@@ -34,8 +34,7 @@ def test_sigterm_finishes_what_is_open_and_refuses_the_rest(serve, power):
     expiring = work.submit(*QUICK, timeout_ms=500)
     until(lambda: daemon.stats()["totals"]["submitted"] == 3)
     family = daemon.processes()
-    for process in family:  # as a service manager may
-        process.terminate()
+    signal_each(family, signal.SIGTERM)  # as a service manager may
     refusal = until(lambda: work.submit(*QUICK, priority="high").exception())
     assert isinstance(refusal, trilane.UnavailableError) and "shutting down" in str(refusal)
     assert isinstance(expiring.exception(), trilane.RequestTimeoutError)

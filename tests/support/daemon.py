@@ -179,6 +179,13 @@ def memfds(process):
     return [name.split()[0].removeprefix("/memfd:") for name in names if "/memfd:" in name]
 
 
+def signal_each(processes, number):
+    """Signal those that are still there. A compiler or a spare worker may just have ended."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def stop_being(processes):
     """Wait until each of these is gone."""
     until(lambda: all(map(is_gone, processes)), "the processes have ended")

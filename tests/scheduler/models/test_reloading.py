@@ -1,6 +1,5 @@
 """Asking for a reload: the command, the signal, refusals, and reloads that overlap."""
 
-import contextlib
 import json
 import os
 import signal
@@ -8,7 +7,6 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import trilane
@@ -16,7 +14,7 @@ import trilane.aio
 from tests.contract.test_users import CAMERA, GROUP, needs_root
 from tests.scheduler.models.test_versions import added_by, versions
 from tests.support import models
-from tests.support.daemon import TRILANE
+from tests.support.daemon import TRILANE, signal_each
 from tests.support.site import factory
 from tests.support.users import as_user
 from tests.support.waiting import PATIENCE_S, until
@@ -84,9 +82,7 @@ def test_sighup_reloads_and_logs_even_if_every_process_gets_it(start, site):
     daemon, client = start(m=models.add(1))
     model, family = client.model("m"), daemon.processes()
     site.install(m=models.add(2))
-    for process in reversed(family):  # The broker is last, since its reload retires workers.
-        with contextlib.suppress(psutil.NoSuchProcess):  # The start's compiler may just have ended.
-            process.send_signal(signal.SIGHUP)
+    signal_each(reversed(family), signal.SIGHUP)  # The broker is last: its reload retires workers.
     until(lambda: "reloaded. Changed: m." in daemon.log)
     assert added_by(model) == 2 and "killed" not in daemon.log
     site.install(m=b"nonsense")

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 from functools import partial
 
 import psutil
@@ -14,7 +15,7 @@ from tests.support.chaos.apps import (
     LEVELS,
 )
 from tests.support.chaos.composer import COMPOSED
-from tests.support.daemon import holdings, memfds, stop_being
+from tests.support.daemon import holdings, memfds, signal_each, stop_being
 from tests.support.waiting import until
 
 
@@ -57,9 +58,7 @@ def _workers_with(model_ids, stats):
 
 
 def _kill(workers):
-    for worker in workers:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            worker.kill()
+    signal_each(workers, signal.SIGKILL)
     stop_being(workers)
 
 
