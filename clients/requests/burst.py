@@ -80,6 +80,7 @@ class BurstDriver:
     """
 
     _request: PendingRequest | None = None
+    """The finaliser reads it, even if Ctrl-C cut ``__init__`` short."""
 
     def __init__(
         self,

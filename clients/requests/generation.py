@@ -61,7 +61,7 @@ class _Request(PendingRequest):
 class Generation:
     """Sends the request at once. The daemon stays only a few results ahead of ``next``."""
 
-    _is_over = True
+    _is_over = True  # The finaliser reads it, even if Ctrl-C cut __init__ short.
 
     def __init__(
         self, model: Registration, waiter: Waiter[Any], inputs: Sequence[Any], given: Overrides

@@ -44,7 +44,7 @@ class Endpoint:
     and in a forked child.
     """
 
-    usable = False
+    usable = False  # The finaliser reads it, even if Ctrl-C cut __init__ short.
 
     def __init__(
         self, address: Address, name: str, defaults: Constraints, daemon: EmbeddedDaemon | None

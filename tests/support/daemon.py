@@ -84,9 +84,7 @@ class Daemon:
     def kill_workers(self):
         """Kill every worker once all are idle, and give them when they are gone."""
         workers = [psutil.Process(row["pid"]) for row in self.settled()["workers"]]
-        for worker in workers:
-            worker.kill()
-        stop_being(workers)
+        kill_each(workers)
         return workers
 
     @property
@@ -184,6 +182,12 @@ def signal_each(processes, number):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def kill_each(processes):
+    """Kill these, and wait until they are gone."""
+    signal_each(processes, signal.SIGKILL)
+    stop_being(processes)
 
 
 def stop_being(processes):

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import signal
 from functools import partial
 
 import psutil
@@ -15,7 +14,7 @@ from tests.support.chaos.apps import (
     LEVELS,
 )
 from tests.support.chaos.composer import COMPOSED
-from tests.support.daemon import holdings, memfds, signal_each, stop_being
+from tests.support.daemon import holdings, kill_each, memfds
 from tests.support.waiting import until
 
 
@@ -31,7 +30,7 @@ def end_workers_of_installed_models(daemon):
     installed = {model["id"] for model in stats["models"] if model["installed"]}
     workers = _workers_with(installed, stats)
     assert len(workers) <= len(INSTALLED) * len(LEVELS) * stats["cores"], stats["workers"]
-    _kill(workers)
+    kill_each(workers)
 
 
 def _end_callers(daemon):
@@ -44,7 +43,7 @@ def _end_callers(daemon):
     workers = _workers_with(composed, stats)
     for worker in workers:
         assert not {"trilane-outputs", "trilane-buffer"} & set(memfds(worker))
-    _kill(workers)
+    kill_each(workers)
     return workers
 
 
@@ -55,11 +54,6 @@ def _workers_with(model_ids, stats):
             with contextlib.suppress(psutil.NoSuchProcess):  # It was a spare.
                 workers.append(psutil.Process(row["pid"]))
     return workers
-
-
-def _kill(workers):
-    signal_each(workers, signal.SIGKILL)
-    stop_being(workers)
 
 
 def _at_rest(daemon):
