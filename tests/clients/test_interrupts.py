@@ -1,6 +1,5 @@
 """Ctrl-C, at whatever point of a blocking call it comes, leaves a client that works."""
 
-import itertools
 import threading
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 import trilane
 from tests.support import models, stateful_models
 from tests.support.interrupts import interrupts
+from tests.support.scripts import output_of
 from tests.support.stateful_models import JOURNAL, Deed
 from tests.support.waiting import PATIENCE_S, until
 from trilane.clients.models.queries import ModelLease
@@ -22,33 +22,52 @@ from trilane.runtime.system.shm import Fd
 SETTINGS = stateful_models.installing("journal")
 
 
-@pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
-    """A request that was interrupted before it was sent has no outcome to wait for."""
-    monkeypatch.setattr(trilane.clients.transport.connection, "OUTCOME_WAIT_S", 0.02)
-    monkeypatch.setattr(trilane.clients.requests.waiter, "OUTCOME_WAIT_S", 0.02)
+def at_every_point(trial, *arguments):
+    """Call ``trial`` with each point, until it says that there are no more.
+
+    That has a process of its own, since Ctrl-C can lose a descriptor, which other tests would see.
+    A request that was interrupted before it was sent has no outcome, so the wait for one is short.
+    """
+    code = f"""
+        import itertools
+        sys.path.append({str(SETTINGS["import_path"])!r})
+        from {__name__} import {trial.__name__} as trial
+        trilane.clients.transport.connection.OUTCOME_WAIT_S = 0.02
+        print(next(point for point in itertools.count() if not trial(point, *{arguments!r})))
+    """
+    assert int(output_of(code)) > 10
 
 
-def at_every_point(trial):
-    """Call ``trial`` with each point, until it says that there are no more."""
-    assert next(point for point in itertools.count() if not trial(point)) > 10
+def interrupt_a_run(point, address, size, earlier_runs):
+    x = np.arange(size, dtype="f")
+    with trilane.connect(address) as client:
+        model = client.load(models.add(shape=(size,)), timeout_ms=PATIENCE_S * 1000)
+        for _ in range(earlier_runs):
+            model.run(x)
+        was_reached = interrupts(lambda: model.run(-x), point)
+        assert np.array_equal(model.run(x)[0], x + 1)
+    return was_reached
 
 
 @pytest.mark.parametrize(("size", "earlier_runs"), [(4, 0), (100_000, 1)])
 def test_a_model_still_runs(daemon, client, size, earlier_runs):
-    source, x = models.add(shape=(size,)), np.arange(size, dtype="f")
-    _kept_loaded = client.load(source)
+    _kept_loaded = client.load(models.add(shape=(size,)))
+    at_every_point(interrupt_a_run, daemon.address, size, earlier_runs)
 
-    def trial(point):
-        with trilane.connect(daemon.address) as fresh:
-            model = fresh.load(source, timeout_ms=PATIENCE_S * 1000)
-            for _ in range(earlier_runs):
-                model.run(x)
-            was_reached = interrupts(lambda: model.run(-x), point)
-            assert np.array_equal(model.run(x)[0], x + 1)
-        return was_reached
 
-    at_every_point(trial)
+def interrupt_a_step(point, address, earlier, growth):
+    with trilane.connect(address) as client:
+        model = client.model("journal", timeout_ms=PATIENCE_S * 1000)
+        session = model.session(state=JOURNAL, initial={"log": [7]})
+        for number in earlier:
+            session.run(number, Deed.REPEAT)
+        was_reached = interrupts(lambda: session.run(growth, Deed.REPEAT), point)
+        state = session.state
+        steps = [*earlier, growth][: state["count"]]
+        assert len(earlier) <= len(steps) == state["count"]
+        assert state["log"].tolist() == [7] + [n for n in steps for _ in range(n)]
+        assert session.run(1, Deed.APPEND)[0][0] == len(state["log"]) + 1
+    return was_reached
 
 
 @pytest.mark.parametrize(
@@ -57,21 +76,7 @@ def test_a_model_still_runs(daemon, client, size, earlier_runs):
     ids=["first step", "outgrows its place", "gets a wider place ahead"],
 )
 def test_a_session_has_a_whole_state_and_still_steps(daemon, earlier, growth):
-    def trial(point):
-        with trilane.connect(daemon.address) as fresh:
-            model = fresh.model("journal", timeout_ms=PATIENCE_S * 1000)
-            session = model.session(state=JOURNAL, initial={"log": [7]})
-            for number in earlier:
-                session.run(number, Deed.REPEAT)
-            was_reached = interrupts(lambda: session.run(growth, Deed.REPEAT), point)
-            state = session.state
-            steps = [*earlier, growth][: state["count"]]
-            assert len(earlier) <= len(steps) == state["count"]
-            assert state["log"].tolist() == [7] + [n for n in steps for _ in range(n)]
-            assert session.run(1, Deed.APPEND)[0][0] == len(state["log"]) + 1
-        return was_reached
-
-    at_every_point(trial)
+    at_every_point(interrupt_a_step, daemon.address, earlier, growth)
 
 
 @pytest.mark.parametrize("kind", [Fd, ModelLease, Generation, BurstDriver, Endpoint])
@@ -104,6 +109,7 @@ def interrupt_sending(monkeypatch, *, once_sent):
 
 
 def test_a_stream_ends_though_its_frame_was_never_sent(add, monkeypatch):
+    monkeypatch.setattr(trilane.clients.requests.waiter, "OUTCOME_WAIT_S", 0.02)
     interrupt_sending(monkeypatch, once_sent=False)
     with pytest.raises(KeyboardInterrupt), add.stream() as stream:
         stream.push(np.zeros(4, "f"))

@@ -20,7 +20,7 @@ def interrupts(call, point):
             raise KeyboardInterrupt
 
     with mock.patch("sys.unraisablehook", lambda news: swallowed.append(repr(news.exc_value))):
-        gc.disable()  # or other tests' garbage would add points
+        gc.disable()  # or earlier garbage would add points
         try:
             sys.setprofile(watch)
             call()
