@@ -2,5 +2,6 @@
 
 From the bottom up: ``memory``, ``transport``, ``models`` and ``requests`` do the work; ``base``
 holds what the public classes share; ``sync`` and ``aio`` are the two public interfaces; and
-``gateway``, ``cluster`` and ``loadgen`` are programs built on those. ``monitor`` reads the stats.
+``gateway``, ``frigate``, ``cluster`` and ``loadgen`` are programs built on those. ``monitor`` reads
+the stats.
 """

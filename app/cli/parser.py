@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("trace", "record what runs on each core, for Perfetto", _trace),
         ("loadgen", "make load, and measure its latency", _loadgen),
         ("gateway", "serve the Open Inference Protocol over HTTP", _gateway),
+        ("frigate", "be a ZeroMQ detector for Frigate", _frigate),
     ):
         add_options(
             commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -204,6 +205,20 @@ def _gateway(parser: argparse.ArgumentParser) -> None:
     _add_option(parser, "--max-priority", "PRIORITY", "high", "the highest that callers may use")
     _add_option(parser, "--timeout-ms", "MS", 3000.0, "the timeout of requests that give none")
     _add_option(parser, "--max-body-mb", "N", 64, "the largest request body, in MiB")
+    _add_address(parser)
+
+
+def _frigate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", metavar="FILE", required=True, help="the detector's file")
+    parser.add_argument(
+        "--endpoint",
+        metavar="ADDRESS",
+        required=True,
+        help="where Frigate connects: ipc://PATH or tcp://IP_ADDRESS:PORT",
+    )
+    _add_option(parser, "--priority", "PRIORITY", "high", "low, mid or high")
+    _add_option(parser, "--timeout-ms", "MS", 200.0, "Frigate's request_timeout_ms")
+    _add_option(parser, "--device", "DEVICE", "auto", "what to run on; see `trilane devices`")
     _add_address(parser)
 
 
