@@ -1,6 +1,7 @@
 """A real ``trilane gateway``, on a free port of the loopback interface."""
 
 import contextlib
+import re
 import subprocess
 import tempfile
 
@@ -10,7 +11,10 @@ from tests.support.waiting import PATIENCE_S
 
 @contextlib.contextmanager
 def gateway(address, **options):
-    """Its process, with ``port``. It must end well on SIGTERM, and log no traceback."""
+    """Its process, with ``port``, and with ``grpc_port`` if that option is given, as 0.
+
+    It must end well on SIGTERM, and log no traceback.
+    """
     command = [*TRILANE, "gateway", f"--address={address}", "--port=0", *flags(options)]
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -21,7 +25,9 @@ def gateway(address, **options):
         try:
             process.ready_line = process.stdout.readline()
             if process.ready_line:
-                process.port = int(process.ready_line.rpartition(":")[2])
+                ports = dict(re.findall(r"(\w+)://\S+:(\d+)", process.ready_line))
+                process.port = int(ports["http"])
+                process.grpc_port = int(ports["grpc"]) if "grpc" in ports else None
                 yield process
                 process.terminate()
             status = process.wait(PATIENCE_S)
