@@ -10,12 +10,12 @@ from pathlib import Path
 
 from benchmarks.peers import cost, flood, report, servers
 from benchmarks.peers.flood import Setup
-from benchmarks.peers.sides import Gateway, Side, Trilane
+from benchmarks.peers.sides import Gateway, GatewayOverGrpc, Side, Trilane
 from benchmarks.support.harness import machine, options
 from tests.support.daemon import Daemon
 from tests.support.gateway import gateway
 
-_PARTS = "flood", "tiny", "picture", "outside", "rates"
+_PARTS = "flood", "tiny", "picture", "gateway", "outside", "rates"
 _MODELS = [
     f"{name}=benchmarks.peers.trilane_models:{name}"
     for name in ("identity", "identity_rows", "first", "work")
@@ -49,17 +49,27 @@ def main() -> None:
         daemons = [stack.enter_context(Daemon(model=_MODELS, **c)) for c in ({}, {"cores": 1})]
         ours, one_core = (Trilane(daemon.address, pid=daemon.process.pid) for daemon in daemons)
         sides: list[Side] = [ours]
+        over_grpc: list[Side] = []
         for name in filter(None, arguments.peers.split(",")):
             venv = servers.install(Path(arguments.venvs).expanduser(), name)
-            sides.append(stack.enter_context(getattr(servers, name)(venv)))
-        http = stack.enter_context(gateway(ours.address))
-        all_doors = [*sides, Gateway(http.port, ours, pid=http.pid)]
+            side, *others = stack.enter_context(getattr(servers, name)(venv))
+            sides.append(side)
+            over_grpc += others
+        has_grpc = "grpc-port" in Path("app/cli/commands/gateway.py").read_text()  # TEMPORARY
+        front = stack.enter_context(gateway(ours.address, **({"grpc_port": 0} if has_grpc else {})))
+        if has_grpc:
+            over_grpc.append(GatewayOverGrpc(front.grpc_port, ours, pid=front.pid))
+        all_doors = [*sides, Gateway(front.port, ours, pid=front.pid), *over_grpc]
         if "tiny" in parts:
             tiny = report.best(cost.tiny(all_doors, ours, one_core, 2 * rounds))
             tables["tiny"] = report.round_trips("16 bytes each way", tiny, "echo")
         if "picture" in parts:
             picture = report.best(cost.picture(all_doors, ours, 2 * rounds))
             tables["picture"] = report.round_trips("602 KB each way", picture, "Trilane")
+        if "gateway" in parts:
+            tables["gateway"] = report.against_triton(
+                cost.through_tritonclient(all_doors, 2 * rounds)
+            )
         if "outside" in parts:
             tables["outside"] = report.outside(cost.outside_the_model(ours, rounds))
         if "rates" in parts:

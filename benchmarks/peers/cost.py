@@ -85,6 +85,15 @@ def picture(sides: Sequence[Side], ours: Trilane, rounds: int) -> Times:
         return alternate(contenders, rounds, 20)
 
 
+def through_tritonclient(sides: Sequence[Side], rounds: int) -> dict[str, Times]:
+    """Time both round trips on each side that the same client reaches, over either transport."""
+    sides = [side for side in sides if isinstance(side, Triton)]
+    return {
+        "16 bytes": alternate(_identities(sides, TINY), rounds, 60),
+        "602 KB": alternate(_identities(sides, PICTURE), rounds, 8),
+    }
+
+
 def outside_the_model(ours: Trilane, rounds: int) -> Times:
     """Measure a request's time less its ``run_ms``, with the tensors in buffers."""
     huge, client = np.ones(HUGE, np.float32), ours.client()

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.peers.cost import Throughput, Times
 from benchmarks.peers.flood import Outcome
-from benchmarks.peers.sides import Gateway
+from benchmarks.peers.sides import Gateway, GatewayOverGrpc, Triton, TritonOverGrpc
 from benchmarks.support.harness import p50, p99, table, yes_or_no
 
 _LABELS = {
@@ -109,6 +109,23 @@ def against_mosec(tiny: Times, throughputs: Mapping[str, Throughput]) -> str:
         what = "The p50 of `submit().result()`, against its round trip"
         rows.append([what, f"{ratio:.2f}x", "At most 1x", yes_or_no(ratio <= 1)])
     return table(["Trilane ÷ mosec", "Ratio", "Target", "Met"], rows) if rows else ""
+
+
+def against_triton(times_by_size: Mapping[str, Times]) -> str:
+    rows = []
+    for (size, times), target in zip(times_by_size.items(), (1.2, 1.0), strict=True):
+        medians = {name: p50(ms) * 1000 for name, ms in best(times).items()}
+        for gateway, triton in (Gateway, Triton), (GatewayOverGrpc, TritonOverGrpc):
+            if gateway.name not in medians:  # TEMPORARY
+                continue
+            ours, theirs = medians[gateway.name], medians.get(triton.name)
+            figures = ["-"] * 4
+            if theirs:
+                ratio, met = f"{ours / theirs:.2f}x", yes_or_no(ours / theirs <= target)
+                figures = [f"{theirs:.0f}", ratio, f"At most {target}x", met]
+            rows.append([f"{size} each way, over {gateway.transport}", f"{ours:.0f}", *figures])
+    headers = ["With the same `tritonclient`", "The gateway, p50 µs", "Triton, p50 µs"]
+    return table([*headers, "Ratio", "Target", "Met"], rows)
 
 
 def plot(outcomes: Mapping[str, Outcome], tiny: Times, path: Path) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.peers.sides import HOST, Mosec, Side, Triton
+from benchmarks.peers.sides import HOST, Mosec, Side, Triton, TritonOverGrpc
 
 HERE = Path(__file__).parent
 PACKAGES = {"triton": ["nvidia-pytriton==0.7.0"], "mosec": ["mosec==0.9.8", "numpy"]}
@@ -45,7 +45,7 @@ def install(folder: Path, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def triton(venv: Path) -> Iterator[Side]:
+def triton(venv: Path) -> Iterator[list[Side]]:
     version = sysconfig.get_python_version()
     home = venv / f"lib/python{version}/site-packages/pytriton/tritonserver"
     stub = shutil.copy(
@@ -66,40 +66,45 @@ def triton(venv: Path) -> Iterator[Side]:
             (folder.parent / "config.pbtxt").write_text(
                 "\n".join(['backend: "python"', config, *tensors, group])
             )
-        side = Triton(_free_port())
+        port, grpc_port = _free_ports(2)
         command = [
             home / "bin/tritonserver",
             f"--model-repository={models}",
             f"--backend-directory={home}/backends",
             f"--http-address={HOST}",
-            f"--http-port={side.port}",
-            *(f"--allow-{name}=false" for name in ("grpc", "metrics", "sagemaker", "vertex-ai")),
+            f"--http-port={port}",
+            f"--grpc-address={HOST}",
+            f"--grpc-port={grpc_port}",
+            *(f"--allow-{name}=false" for name in ("metrics", "sagemaker", "vertex-ai")),
             "--disable-auto-complete-config",
         ]
         paths = {
             "PATH": f"{venv}/bin:{os.environ['PATH']}",
             "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR"),
         }
-        with _serving(command, paths, side) as started:
+        with _serving(command, paths, Triton(port), TritonOverGrpc(grpc_port)) as started:
             yield started
 
 
 @contextlib.contextmanager
-def mosec(venv: Path) -> Iterator[Side]:
-    side = Mosec(_free_port())
+def mosec(venv: Path) -> Iterator[list[Side]]:
+    side = Mosec(*_free_ports(1))
     flags = f"--address={HOST}", f"--port={side.port}", "--timeout=60000", "--log-level=error"
     with _serving([venv / "bin/python", HERE / "mosec_server.py", *flags], {}, side) as started:
         yield started
 
 
-def _free_port() -> int:
-    with socket.create_server((HOST, 0)) as sock:
-        return int(sock.getsockname()[1])
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [sock.getsockname()[1] for sock in sockets]
 
 
 @contextlib.contextmanager
-def _serving(command: Sequence[str | Path], env: Mapping[str, str], side: Side) -> Iterator[Side]:
-    """Run a server in a session of its own, as Trilane's daemon is run."""
+def _serving(
+    command: Sequence[str | Path], env: Mapping[str, str], *sides: Side
+) -> Iterator[list[Side]]:
+    """Run a server in a session of its own, as Trilane's daemon is run. Each port is a side."""
     with tempfile.TemporaryFile("w+") as log:
         environment = {**os.environ, **env, "OPENBLAS_NUM_THREADS": "1"}
         process = subprocess.Popen(
@@ -107,12 +112,12 @@ def _serving(command: Sequence[str | Path], env: Mapping[str, str], side: Side) 
         )
         try:
             give_up_at = time.monotonic() + _START_S
-            while not side.answers():
+            while not all(side.answers() for side in sides):
                 if process.poll() is not None or time.monotonic() > give_up_at:
                     log.seek(0)
-                    raise SystemExit(f"{side.name} did not start:\n{log.read()}")
+                    raise SystemExit(f"{sides[0].name} did not start:\n{log.read()}")
                 time.sleep(0.2)
-            yield replace(side, pid=process.pid)
+            yield [replace(side, pid=process.pid) for side in sides]
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

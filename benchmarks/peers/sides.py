@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import http.client
+import importlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -96,10 +97,10 @@ class Triton(Side):
 
     port: int
     name = "Triton"
+    transport: ClassVar[str] = "HTTP"
 
     def call(self, route: str) -> Call:
-        import tritonclient.http as triton
-
+        triton = importlib.import_module(f"tritonclient.{self.transport.lower()}")
         client = triton.InferenceServerClient(f"{HOST}:{self.port}")
         model, _, priority = route.partition(":")
 
@@ -133,12 +134,20 @@ class Triton(Side):
             yield call
 
 
+class TritonOverGrpc(Triton):
+    name, transport = "Triton, over gRPC", "gRPC"
+
+
 @dataclass(frozen=True)
 class Gateway(Triton):
     daemon: Trilane
-    name = "Trilane's gateway, with tritonclient"
+    name = "Trilane's gateway"
     identities = ("identity_rows",)
 
     def processes(self) -> tuple[list[int], list[int]]:
-        broker, workers = self.daemon.processes()
-        return [self.pid, *broker], workers
+        (first, others), (broker, workers) = super().processes(), self.daemon.processes()
+        return [*first, *others, *broker], workers
+
+
+class GatewayOverGrpc(Gateway):
+    name, transport = "Trilane's gateway, over gRPC", "gRPC"
