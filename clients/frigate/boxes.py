@@ -73,7 +73,7 @@ def _ssd(outputs: list[Array], _height: int, _width: int) -> Array:
     fits = count.size == 1 and boxes.shape[-1:] == (4,)
     if not (fits and boxes.size == 4 * first.size == 4 * second.size):
         raise _not_of_form("ssd", "boxes, classes, scores and their count", outputs)
-    used = int(np.nan_to_num(count).clip(0, first.size).item())
+    used = int(np.nan_to_num(count).clip(0, first.size).round().item())
     first, second = first.ravel()[:used], second.ravel()[:used]
     classes, scores = (first, second) if outputs[0] is boxes else (second, first)
     if (classes % 1).any() and not (scores % 1).any():

@@ -27,8 +27,7 @@ class ImageInput:
             )
         self._dtype = inputs[0].dtype
         shown = [layout for layout in layouts if layout.upper() == inputs[0].layout]
-        exact = [layout for layout in layouts if self._shape[layout.index("c")] == 3]
-        self._layouts = shown or exact or layouts
+        self._layouts = shown or layouts
 
     def fit(self, pixels: Array) -> tuple[Array, int, int]:
         """Return the model's input, its height and its width.
@@ -67,11 +66,10 @@ class ImageInput:
 
 
 def _layouts_of(shape: Sequence[int | None]) -> list[str]:
-    """Return the layouts in which this shape can be one picture of three channels."""
-    return [
-        layout
-        for layout in _LAYOUTS
-        if len(shape) == len(layout)
-        and shape[layout.index("n")] in (1, None)
-        and shape[layout.index("c")] in (3, None)
-    ]
+    """Return the layouts in which this shape is likeliest to be one picture of three channels."""
+    open_axes = {}
+    for layout in _LAYOUTS if len(shape) == 4 else ():
+        batch, channels = shape[layout.index("n")], shape[layout.index("c")]
+        if batch in (1, None) and channels in (3, None):
+            open_axes[layout] = (batch, channels).count(None)
+    return [layout for layout, count in open_axes.items() if count == min(open_axes.values())]

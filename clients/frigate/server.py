@@ -25,7 +25,8 @@ from trilane.runtime.errors import ResourceExhaustedError, TrilaneError
 
 _log = logging.getLogger("trilane.frigate")
 
-_HANDSHAKE_WAIT_S = 20  # Frigate waits for 30.
+_HANDSHAKE_WAIT_S = 10
+"""How long a handshake may wait for the model to load. Frigate gives up after 30 s."""
 _MAX_OPEN_FRAMES = 8
 """For each caller. Frigate has only one at a time."""
 _REPEAT_S = 600
