@@ -23,7 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     try:
         # A command is imported only when it runs, so `serve` loads neither numpy nor rich.
-        command = importlib.import_module(f"trilane.cli.commands.{arguments.command}")
+        module = arguments.command.replace("-", "_")
+        command = importlib.import_module(f"trilane.cli.commands.{module}")
         status: int = command.main(arguments)
         sys.stdout.flush()
     except TrilaneError as error:

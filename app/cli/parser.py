@@ -43,6 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("loadgen", "make load, and measure its latency", _loadgen),
         ("gateway", "serve the Open Inference Protocol over HTTP", _gateway),
         ("frigate", "be a ZeroMQ detector for Frigate", _frigate),
+        ("c-header", "print the path of trilane.h, the client for C and C++", lambda _: None),
     ):
         add_options(
             commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -1,0 +1,1 @@
+"""A tiny request from C, against the same from Python."""
