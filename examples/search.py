@@ -15,19 +15,14 @@ import itertools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
-from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
-from tokenizers import Padding, Tokenizer, Truncation
+import minilm
 
 import trilane
 
-REPOSITORY = "Xenova/all-MiniLM-L6-v2"
-BATCH = 16
-MAX_TOKENS = 256
 QUERIES = [
     "how do I catch an error?",
     "leave a loop early",
@@ -35,50 +30,27 @@ QUERIES = [
     "what happens when an object is no longer used?",
 ]
 
-Vectors = NDArray[np.float32]
-Tokens = dict[str, NDArray[np.int64]]
-
 
 class Index:
     def __init__(self, client: trilane.Client) -> None:
-        tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-        tokenizer.truncation, tokenizer.padding = Truncation(max_length=MAX_TOKENS), Padding()
-        self._tokenizer = tokenizer.compile()
-        path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-        self._model = client.load(path, device="core", warm=["low", "high"])
-        self.entries: list[tuple[Sequence[str], Vectors]] = []
+        self._embedder = minilm.Embedder(minilm.fetch(minilm.TOKENIZER))
+        self._model = client.load(minilm.fetch(minilm.NETWORK), device="core", warm=["low", "high"])
+        self.entries: list[tuple[Sequence[str], minilm.Vectors]] = []
 
     def __len__(self) -> int:
         return sum(len(texts) for texts, _ in self.entries)
 
     def add(self, paragraphs: Sequence[str]) -> None:
-        by_length = sorted(paragraphs, key=len, reverse=True)  # so that batches need little padding
-        batches = [by_length[i : i + BATCH] for i in range(0, len(by_length), BATCH)]
-        to_run, to_pool = itertools.tee(map(self._tokenize, batches))
-        results = self._model.map(to_run, priority="low")
-        for texts, result, tokens in zip(batches, results, to_pool, strict=True):
-            self.entries.append((texts, pool(result[0], tokens)))
+        in_background = partial(self._model.map, priority="low")
+        for places, vectors in self._embedder.in_batches(paragraphs, in_background):
+            self.entries.append(([paragraphs[i] for i in places], vectors))
 
     def search(self, query: str) -> tuple[str, trilane.Result]:
-        tokens = self._tokenize([query])
+        tokens = self._embedder.tokenize([query])
         result = self._model.run(tokens, priority="high")
-        wanted = pool(result[0], tokens)[0]
+        wanted = minilm.pool(result[0], tokens)[0]
         scored = (zip(vectors @ wanted, texts, strict=True) for texts, vectors in self.entries[:])
         return max(itertools.chain(*scored), default=(0, "(nothing is indexed yet)"))[1], result
-
-    def _tokenize(self, texts: Sequence[str]) -> Tokens:
-        encodings = self._tokenizer.encode_batch(list(texts))
-        return {
-            "input_ids": np.array([encoding.ids for encoding in encodings]),
-            "attention_mask": np.array([encoding.attention_mask for encoding in encodings]),
-            "token_type_ids": np.array([encoding.type_ids for encoding in encodings]),
-        }
-
-
-def pool(states: Vectors, tokens: Tokens) -> Vectors:
-    """One unit vector for each text: the direction of the mean of its tokens."""
-    sums: Vectors = np.einsum("btd,bt->bd", states, tokens["attention_mask"].astype(np.float32))
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 def read_paragraphs(files: Sequence[Path]) -> list[str]:

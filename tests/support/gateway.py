@@ -36,3 +36,11 @@ def gateway(address, **options):
         log.seek(0)
         text = log.read()
     assert status == 0 and "Traceback" not in text, text
+
+
+def openai_client(process, kind="OpenAI", **options):
+    """One of the ``openai`` package's clients. It does not retry, so that each error shows."""
+    import openai  # That takes a second, which most users of this module need not spend.
+
+    options = {"api_key": "unused", "max_retries": 0} | options
+    return getattr(openai, kind)(base_url=f"http://127.0.0.1:{process.port}/v1", **options)
