@@ -2,12 +2,11 @@
 
 import contextlib
 import importlib.resources
-import os
 import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
+from tests.support.tools import give_up
 
 HEADER = Path(str(importlib.resources.files("trilane.clients") / "c" / "trilane.h"))
 STRICT = ["-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
@@ -17,8 +16,7 @@ SANITIZED = ["-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-san
 def require(compiler):
     """Skip the test if the compiler is missing. In CI that is a failure."""
     if not shutil.which(compiler):
-        reason = f"needs the compiler {compiler}, as from Debian's package g++"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+        give_up(f"needs the compiler {compiler}, as from Debian's package g++")
 
 
 def build(compiler, *arguments, output):

@@ -1,11 +1,11 @@
 """The instruction sets that the tests run, on the host's processor or emulated."""
 
-import os
 import shutil
 from typing import NamedTuple
 
 import pytest
 
+from tests.support.tools import give_up
 from trilane.workers.compute.native.target import TARGETS, Target, supported_targets
 from trilane.workers.compute.native.vector.values import clamp
 
@@ -25,8 +25,7 @@ class Machine(NamedTuple):
     def require(self):
         """Skip the test if the emulator is missing. In CI that is a failure."""
         if self.emulator and not shutil.which(self.emulator[0]):
-            reason = f"needs {self.emulator[0]}, from Debian's package qemu-user"
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+            give_up(f"needs {self.emulator[0]}, from Debian's package qemu-user")
 
 
 def _stand_in(target):
