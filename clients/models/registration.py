@@ -162,6 +162,28 @@ class Registration(ModelView):
                     self._lease.drop_file()
             return self._lease
 
+    def keep_warm(self, lanes: Iterable[Priority]) -> None:
+        """Have these lanes keep the model warm too, and wait as ``load`` does.
+
+        That takes a new lease, which replaces the present one unless the daemon refuses it.
+        """
+        self.check_open()
+        assert self._message is not None
+        (message, source), connection = self._message, self.endpoint.connection()
+        if added := set(lanes) - set(message.warm):
+            message = replace(message, warm=(*message.warm, *added))
+            lease = self._send(connection, message, source)
+            lease.drop_file()
+        else:
+            lease = self.register(connection)
+        abandonment.wait(lease.reply)
+        if isinstance(answer := lease.reply.result()[0], NotLoaded):
+            self.retry_if_refused()
+            raise answer.failure.to_error()
+        with self._lock:
+            self.check_open()
+            self._message, self._lease = (message, source), lease
+
     def retry_if_refused(self) -> None:
         with self._lock:
             if self._lease and self._lease.is_refused:

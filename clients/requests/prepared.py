@@ -38,7 +38,6 @@ from trilane.runtime.system.shm import Fd, format_size
 from trilane.runtime.tensors import Array, TensorSpec
 
 _nbytes = attrgetter("nbytes")
-_copy: Callable[[Any], Array] = np.ndarray.copy
 _FINISHED = RequestStatus.FINISHED
 _REMEMBERED_BLOCKS = 256
 """How many of a slab's first blocks keep their placement. A caller in a loop reuses those."""
@@ -56,6 +55,8 @@ class PreparedRequest:
         *("_block", "_input_bytes", "_layout", "_lease", "_out", "_owns_inputs"),
         *("_placement", "_pool", "_ranks", "_specs"),
     )
+    _keep: Callable[[Any], Array] = staticmethod(np.ndarray.copy)
+    """Makes an output of the result from a view of the block, which ``release`` gives back."""
 
     def __init__(
         self, model: ModelView, inputs: Sequence[Any], out: Out, constraints: Constraints
@@ -141,7 +142,7 @@ class PreparedRequest:
         From here on the request holds its buffers, and none of the caller's arrays. A long copy
         ends with an error once the deadline has passed or the request is ``cancelled``.
         """
-        given, layout, plain = self.inputs, self._layout, True
+        layout, plain = self._layout, True
         if layout is None:
             layout, plain = self._lay_out()
         else:
@@ -153,10 +154,7 @@ class PreparedRequest:
             placement = self._place(connection, layout, slab, offset)
             if plain and offset < _REMEMBERED_BLOCKS * slab.block_size:
                 slab.placements[offset] = placement
-        if not layout.is_large:
-            for index, target in placement.targets:
-                target[...] = given[index]
-        elif not self._copy_in_pieces(placement):
+        if not self._fill(placement):
             del placement  # or the error's traceback would keep the block mapped
             raise self._why_over()
         self.inputs = ()
@@ -183,8 +181,13 @@ class PreparedRequest:
             model.last_layout = layout if plain else None
         return layout, plain
 
-    def _copy_in_pieces(self, placement: Placement) -> bool:
+    def _fill(self, placement: Placement) -> bool:
+        """Copy the plain inputs to their places. Return false if the request is over before."""
         arrays: Sequence[Any] = self.inputs
+        if not placement.layout.is_large:
+            for index, target in placement.targets:
+                target[...] = arrays[index]
+            return True
         return all(
             copy_input(self.model.name, self._specs[index], arrays[index], target, self._is_over)
             for index, target in placement.targets
@@ -243,7 +246,7 @@ class PreparedRequest:
         placement = self._placement
         assert placement is not None
         if outcome.outputs == placement.plain_outputs:
-            arrays = tuple(map(_copy, placement.last_views))
+            arrays = tuple(map(self._keep, placement.last_views))
         else:
             arrays = self._collect(placement, outcome.outputs, spill)
         if self._ranks:
@@ -271,7 +274,8 @@ class PreparedRequest:
             if view is None:
                 arrays.append(read_spill(spill, outputs[index]))
             else:
-                arrays.append(view.view() if placement.output_slots[index].strict else view.copy())
+                is_in_buffer = placement.output_slots[index].strict
+                arrays.append(view.view() if is_in_buffer else self._keep(view))
         if self._input_bytes and not self.model.static_sizes:
             self.model.remember_sizes(self._input_bytes, arrays)
         return tuple([strings.unpack(x) if x.dtype.names else x for x in arrays])

@@ -134,13 +134,21 @@ class Connection:
         self._on_reload.pop(model, None)
         self._send_control(messages.Unload(model))
 
-    def submit(self, submit: Submit, on_outcome: OnOutcome, hold: bool = False) -> None:
+    def submit(
+        self,
+        submit: Submit,
+        on_outcome: OnOutcome,
+        hold: bool = False,
+        direct: DirectConnection | None = None,
+    ) -> None:
         """Send a request. ``on_outcome`` is called exactly once, usually on the reader's thread.
 
         Before that, it is called with each ``Partial`` of a generator.
         With ``hold`` it may wait for others to share a bundle with. It then leaves on ``flush``,
         ahead of any request that is not held, or when the next outcome arrives.
+        With ``direct`` its answers come there, and the caller must pass them to ``deliver``.
         """
+        submit.direct = direct.number if direct else 0
         packet = encode(submit, self._max_message_bytes)
         with self._lock:
             if not self.ended:
@@ -148,7 +156,7 @@ class Connection:
                 self._requests[submit.request] = submit, on_outcome
                 if hold:
                     self._sender.hold(packet, is_lone)
-                else:
+                elif not (direct and direct.offer(packet)):
                     self._sender.send(packet, is_lone, submit.priority is _HIGH)
                 return
         on_outcome(self._final_outcome(submit.request), None)
@@ -265,7 +273,7 @@ class Connection:
         try:
             while True:
                 try:
-                    self._deliver(*self._lifeline.receive())
+                    self.deliver(*self._lifeline.receive())
                     self.flush()
                 except BlockingIOError:  # the daemon has been silent for a while
                     sent = [submit for submit, _ in self._requests.copy().values()]
@@ -278,14 +286,15 @@ class Connection:
         finally:
             self._end()
 
-    def _deliver(self, answer: messages.Response, fd: Fd | None) -> None:
+    def deliver(self, answer: messages.Response, fd: Fd | None) -> None:
+        """Pass an answer to whatever waits for it."""
         if isinstance(answer, Outcome):
             find = self._requests.get if type(answer) is messages.Partial else self._requests.pop
             if entry := find(answer.request, None):
                 entry[1](answer, fd)
         elif isinstance(answer, messages.Outcomes):
             for outcome in answer.outcomes:
-                self._deliver(outcome, None)
+                self.deliver(outcome, None)
         else:
             self._take_note(answer, fd)
 
@@ -316,9 +325,9 @@ class Connection:
         if not self.welcome.done():
             self.welcome.set_result(self._why_ended())
         for model in list(self._queries):
-            self._deliver(NotLoaded(model, self._why_ended()), None)
+            self.deliver(NotLoaded(model, self._why_ended()), None)
         for request in list(self._requests):
-            self._deliver(self._final_outcome(request), None)
+            self.deliver(self._final_outcome(request), None)
 
     def _why_ended(self) -> Failure:
         if self._closing:

@@ -17,7 +17,7 @@ _MAX_OPEN = MAX_DIRECT_CONNECTIONS // 2  # the broker may be slow to notice thos
 
 
 class DirectConnection:
-    """A further socket to the broker, which carries one blocking request at a time."""
+    """A further socket to the broker, which one thread at a time reads."""
 
     def __init__(self, number: int, sock: socket.socket) -> None:
         self.number = number
@@ -26,6 +26,14 @@ class DirectConnection:
         self.channel = Channel(sock, RESPONSES)
         self.poller = select.poll()
         self.poller.register(sock, select.POLLIN)
+
+    def offer(self, packet: bytes) -> bool:
+        """Send a packet if there is room for it, and return whether there was."""
+        try:
+            self.channel.send_packet(packet, None, DONT_WAIT)
+        except OSError:
+            return False
+        return True
 
 
 class DirectConnections:
@@ -73,12 +81,9 @@ class DirectConnections:
                 self.give_back(new)
             return False
         try:
-            direct.channel.send_packet(packet, None, DONT_WAIT)
-        except OSError:
-            return False
+            return direct.offer(packet)
         finally:
             self.give_back(direct)
-        return True
 
     def open_requests(self) -> list[Submit]:
         return [request for direct in self._all.copy() if (request := direct.request)]

@@ -17,6 +17,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -40,6 +41,7 @@ _PR_SET_NAME = 15
 _MEMBARRIER_GLOBAL_EXPEDITED = 1 << 1
 _MEMBARRIER_REGISTER_GLOBAL_EXPEDITED = 1 << 2
 
+_AUTOGROUP_RETRY_S, _AUTOGROUP_TRIES = 0.03, 30
 _BACKGROUND_SLICE_S = 0.015
 """This is longer than any worker's slice, so that a worker that wakes takes the core at once."""
 
@@ -244,6 +246,23 @@ def move_to_background(thread: int, niceness: int = 0) -> None:
         if os.sched_getscheduler(thread) != os.SCHED_IDLE:
             set_policy(thread, os.SCHED_BATCH)
         request_slice(_BACKGROUND_SLICE_S, thread)
+
+
+def set_session_niceness(niceness: int) -> None:
+    """Set the weight that this session's processes have, together, against other sessions.
+
+    Where the kernel groups tasks by session, their own niceness counts only within the group. It
+    lets ordinary users change one group every 0.1 s, machine-wide, so this may wait.
+    """
+    for _ in range(_AUTOGROUP_TRIES):
+        try:
+            Path("/proc/self/autogroup").write_text(str(niceness))
+        except BlockingIOError:
+            time.sleep(_AUTOGROUP_RETRY_S)
+        except OSError:
+            return  # This kernel does not group tasks by session.
+        else:
+            return
 
 
 def accept_fences() -> None:
