@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from types import ModuleType
 
 from trilane.runtime.errors import NotSupportedError
@@ -13,7 +13,17 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise NotSupportedError(
-            f"this needs the package {error.name}. Install Trilane's extra {extra!r}: "
-            f'pip install ".[{extra}]" in its folder.'
-        ) from None
+        raise _missing(error.name, extra) from None
+
+
+def require_extra(package: str, extra: str) -> None:
+    """Check that a package is installed, without importing it."""
+    if importlib.util.find_spec(package) is None:
+        raise _missing(package, extra)
+
+
+def _missing(package: str | None, extra: str) -> NotSupportedError:
+    return NotSupportedError(
+        f"this needs the package {package}. Install Trilane's extra {extra!r}: "
+        f'pip install ".[{extra}]" in its folder.'
+    )

@@ -41,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("top", "watch cores, queues and apps live; q quits", _top),
         ("trace", "record what runs on each core, for Perfetto", _trace),
         ("loadgen", "make load, and measure its latency", _loadgen),
-        ("gateway", "serve the Open Inference Protocol over HTTP", _gateway),
+        ("gateway", "serve the models over HTTP and gRPC", _gateway),
         ("frigate", "be a ZeroMQ detector for Frigate", _frigate),
         ("c-header", "print the path of trilane.h, the client for C and C++", lambda _: None),
     ):
@@ -192,6 +192,12 @@ def _loadgen(parser: argparse.ArgumentParser) -> None:
 
 def _gateway(parser: argparse.ArgumentParser) -> None:
     _add_option(parser, "--port", "N", 8000, "the port to listen on; 0 for any free one")
+    parser.add_argument(
+        "--grpc-port",
+        type=int,
+        metavar="N",
+        help="serve gRPC too, on this port; 0 for any free one",
+    )
     _add_option(parser, "--host", "HOST", "127.0.0.1", "the address to listen on")
     parser.add_argument(
         "--model",

@@ -1,4 +1,5 @@
-"""The HTTP gateway, which serves the Open Inference Protocol to programs in other languages.
+"""The gateway, which serves the daemon's models over HTTP and gRPC.
 
-It is built on ``aio``, and is the only package that may import Starlette and uvicorn.
+``core`` does what both transports share, on an asyncio client. ``processes`` runs a copy of it for
+each priority, so that no request waits while a lower one is parsed.
 """

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol over gRPC. Only this package may import grpcio."""

@@ -1,0 +1,217 @@
+"""A gRPC server on grpcio's completion queue, whose calls are served on the event loop.
+
+grpcio's own two servers are built on the same layer. They pass each step of a call between threads,
+which costs a tiny request more than the whole daemon does. Here a call crosses once, when its first
+message has come. That layer is not public, so no other module touches it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from grpc import StatusCode
+from grpc._cython import cygrpc
+
+from trilane.clients.gateway.core.errors import RefusalError, explain, shutting_down
+from trilane.clients.gateway.core.service import (
+    DRAIN_S,
+    KEEP_ALIVE_S,
+    MAX_CONNECTIONS,
+    PATIENCE_S,
+    Service,
+)
+from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
+
+_Then: TypeAlias = Callable[[Any], object]
+"""It gets the event of a finished operation, on the queue's thread."""
+
+_ACCEPTED_AT_ONCE = 8
+_MAX_DETAILS = 1000  # Clients refuse a status that takes over 8 KiB once it is escaped.
+_SWEEP_S = 5
+
+
+class Rpc:
+    """One call. ``deadline`` and ``received_at``, of its last message, are on our own clock."""
+
+    def __init__(self, event: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._call, self._loop = event.call, loop
+        self.headers = dict(event.invocation_metadata or ())
+        self.received_at = time.monotonic()
+        self.deadline = self.received_at + event.call_details.deadline - time.time()
+        self.expires_at = math.inf
+        self.task: asyncio.Task[None] | None = None
+        self._opening = [cygrpc.SendInitialMetadataOperation(None, 0)]
+
+    def start(self, operations: list[Any], then: _Then | None = None) -> None:
+        self._call.start_server_batch(operations, (self, then))
+
+    def receive(self, then: _Then) -> None:
+        self.start([cygrpc.ReceiveMessageOperation(0)], then)
+
+    def message_of(self, event: Any) -> bytes | None:
+        self.received_at = time.monotonic()
+        message: bytes | None = event.batch_operations[0].message()
+        return message
+
+    async def read(self) -> bytes | None:
+        """Return a stream's next message, or ``None`` at its end."""
+        return self.message_of(await self._perform([cygrpc.ReceiveMessageOperation(0)]))
+
+    async def write(self, message: bytes) -> None:
+        """Send a message of a stream, and wait until the caller has room for another."""
+        opening, self._opening = self._opening, []
+        self.expires_at = time.monotonic() + PATIENCE_S
+        await self._perform([*opening, cygrpc.SendMessageOperation(message, 0)])
+        self.expires_at = math.inf
+
+    def finish(self, outcome: bytes | Exception | None, then: _Then) -> None:
+        """End the call with its one answer, with an error, or after a stream's last answer."""
+        operations, status, details = self._opening, "OK", ""
+        if isinstance(outcome, Exception):
+            _, status, details = explain(outcome)
+        elif outcome is not None:
+            operations.append(cygrpc.SendMessageOperation(outcome, 0))
+        code, text = StatusCode[status].value[0], details[:_MAX_DETAILS].encode(errors="replace")
+        self.expires_at = time.monotonic() + PATIENCE_S
+        self.start([*operations, cygrpc.SendStatusFromServerOperation(None, code, text, 0)], then)
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    async def _perform(self, operations: list[Any]) -> Any:
+        done = self._loop.create_future()
+        self.start(operations, _resolving(done))
+        return await done
+
+
+def _resolving(future: asyncio.Future[Any]) -> _Then:
+    def resolve(event: Any) -> None:
+        if not future.cancelled():
+            future.set_result(event)
+
+    return lambda event: future.get_loop().call_soon_threadsafe(resolve, event)
+
+
+class Method(NamedTuple):
+    """``serve`` gets a call's first message, and returns the answer unless it is a stream's."""
+
+    serve: Callable[[Service, Rpc, bytes], Coroutine[Any, Any, bytes | None]]
+    needs_token: bool = True
+    is_stream: bool = False
+
+
+class Server:
+    def __init__(self, service: Service, place: str, methods: Mapping[str, Method]) -> None:
+        self._service, self._loop = service, asyncio.get_running_loop()
+        self._methods = {name.encode(): method for name, method in methods.items()}
+        self._open: set[Rpc] = set()
+        self._is_draining = False
+        options = {
+            b"grpc.so_reuseport": 0,  # or a second gateway would take half of the callers
+            b"grpc.max_receive_message_length": min(service.options.max_body_bytes, 2**31 - 1),
+            b"grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+            b"grpc.max_connection_idle_ms": KEEP_ALIVE_S * 1000,
+        }
+        self._queue = cygrpc.CompletionQueue()
+        self._server = cygrpc.Server(tuple(options.items()), False)
+        self._server.register_completion_queue(self._queue)
+        if not self._server.add_http2_port(place.encode()):
+            raise InvalidArgumentError(f"cannot listen for gRPC on {place}.")
+        self._server.start()
+        for _ in range(_ACCEPTED_AT_ONCE):
+            self._accept()
+        threading.Thread(target=self._poll, name="trilane-grpc", daemon=True).start()
+        self._loop.call_later(_SWEEP_S, self._expire)
+
+    async def stop(self) -> None:
+        """Take no more calls, and give the open ones a while to finish."""
+        self._is_draining, stopped = True, self._loop.create_future()
+        self._server.shutdown(self._queue, (None, _resolving(stopped)))
+        await asyncio.wait([stopped], timeout=DRAIN_S)
+        for rpc in self._open.copy():
+            self._interrupt(rpc)
+        await asyncio.wait([stopped], timeout=1)
+
+    def _poll(self) -> None:
+        while True:
+            event = self._queue.poll()
+            if then := event.tag[1]:
+                with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                    then(event)
+            del event, then  # or they would keep the last call and its message
+
+    def _accept(self) -> None:
+        with contextlib.suppress(ValueError):  # The server is shutting down.
+            self._server.request_call(self._queue, self._queue, (None, self._on_call))
+
+    def _on_call(self, event: Any) -> None:
+        if not event.success:
+            return
+        rpc = Rpc(event, self._loop)
+        try:
+            method = self._admit(rpc, event.call_details.method)
+        except Exception as error:
+            self._finish(rpc, error)
+        else:
+            self._open.add(rpc)
+            rpc.expires_at = math.inf if method.is_stream else rpc.received_at + PATIENCE_S
+            rpc.receive(lambda x: self._loop.call_soon_threadsafe(self._on_message, rpc, method, x))
+        self._accept()
+
+    def _admit(self, rpc: Rpc, name: bytes) -> Method:
+        """Return a call's method, or refuse the call before its message is read."""
+        if (method := self._methods.get(name)) is None:
+            raise NotSupportedError(f"the gateway has no method {name.decode('latin-1')!r:.200}.")
+        if method.needs_token:
+            self._service.authorise(rpc.headers)
+            if len(self._open) >= MAX_CONNECTIONS:
+                message = f"the gateway has {MAX_CONNECTIONS:,} open calls, and takes no more."
+                raise RefusalError("resource_exhausted", message)
+        return method
+
+    def _on_message(self, rpc: Rpc, method: Method, event: Any) -> None:
+        rpc.expires_at = math.inf
+        if (message := rpc.message_of(event)) is None:
+            lacking = InvalidArgumentError("the call has no request.")
+            self._finish(rpc, None if method.is_stream else lacking)
+            return
+        rpc.task = self._loop.create_task(self._serve(rpc, method, message))
+        self._loop.call_soon(self._watch, rpc)  # once the task has sent its request to the daemon
+
+    def _watch(self, rpc: Rpc) -> None:
+        def on_close(event: Any) -> None:
+            if event.batch_operations[0].cancelled():
+                self._loop.call_soon_threadsafe(self._interrupt, rpc)
+
+        rpc.start([cygrpc.ReceiveCloseOnServerOperation(0)], on_close)
+
+    def _interrupt(self, rpc: Rpc) -> None:
+        if rpc.task:
+            rpc.task.cancel()
+        elif self._is_draining:
+            rpc.cancel()
+
+    async def _serve(self, rpc: Rpc, method: Method, message: bytes) -> None:
+        try:
+            self._finish(rpc, await method.serve(self._service, rpc, message))
+        except asyncio.CancelledError:  # If it is the caller's doing, nobody hears this.
+            self._finish(rpc, shutting_down())
+        except Exception as error:
+            self._finish(rpc, error)
+
+    def _finish(self, rpc: Rpc, outcome: bytes | Exception | None) -> None:
+        rpc.task = None
+        rpc.finish(outcome, lambda _: self._open.discard(rpc))
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for rpc in self._open.copy():
+            if now > rpc.expires_at:
+                rpc.cancel()
+        self._loop.call_later(_SWEEP_S, self._expire)

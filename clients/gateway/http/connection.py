@@ -1,0 +1,195 @@
+"""A caller's socket, with the waits and the time limits of reading and writing it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import socket
+import time
+
+from trilane.clients.gateway.core.errors import RefusalError
+from trilane.clients.gateway.core.service import KEEP_ALIVE_S, PATIENCE_S
+
+RECEIVE_BYTES = 32 * 1024
+
+_PIECE_BYTES = 2**20
+_MAX_PARTS = 1024  # The kernel takes no more in one call.
+_PEEK, _DISCARD = int(socket.MSG_PEEK), int(socket.MSG_TRUNC)
+
+
+class HungUpError(Exception):
+    """The caller has gone, or has been given up on. There is nobody to answer."""
+
+
+class Connection:
+    """A connection that one task serves. A hang-up cancels that task, unless it is reading.
+
+    ``transcript`` has all the bytes of the present request that have left the socket, for as long
+    as the request may yet move to another process.
+    """
+
+    def __init__(self, sock: socket.socket, unread: bytes, received_at: float) -> None:
+        self.socket, self.unread, self.received_at = sock, unread, received_at
+        self.transcript: list[bytes] | None = None
+        self.is_idle = not unread
+        """Whether it waits for a request, of which nothing has come."""
+        self.task: asyncio.Task[None] | None = None
+        self._expires_at = math.inf
+        self._loop, self._fd = asyncio.get_running_loop(), sock.fileno()
+        self._waiter: asyncio.Future[bool] | None = None
+        self._is_watched = self._wants_bytes = False
+
+    async def await_request(self) -> bool:
+        """Wait for a request's first bytes. Return false if ``interrupt`` came first."""
+        if not self.unread:
+            self.is_idle, self._expires_at = True, time.monotonic() + KEEP_ALIVE_S
+            try:
+                while (received := await self._try_receive()) is None:
+                    pass
+            except RefusalError:
+                raise HungUpError from None
+            except InterruptedError:
+                return False
+            finally:
+                self.is_idle = False
+            self.unread = received
+        self.transcript, self._expires_at = [self.unread], time.monotonic() + PATIENCE_S
+        return True
+
+    def interrupt(self) -> None:
+        """End the wait of an idle connection."""
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_exception(InterruptedError())
+
+    def expire(self, now: float) -> None:
+        """End a wait that has gone on for too long."""
+        if self._waiter and now > self._expires_at and not self._waiter.done():
+            self._waiter.set_result(False)
+
+    async def receive(self) -> None:
+        """Wait for more bytes, and add them to ``unread``."""
+        while (received := await self._try_receive()) is None:
+            pass
+        self.unread += received
+        if self.transcript is not None:
+            self.transcript.append(received)
+
+    def take(self, most: int) -> bytes:
+        taken, self.unread = self.unread[:most], self.unread[most:]
+        return taken
+
+    async def take_until(self, end: bytes, most: int) -> bytes | None:
+        """Take the bytes up to and with ``end``, or give ``None`` if those are over ``most``."""
+        while (index := self.unread.find(end, 0, most)) < 0:
+            if len(self.unread) >= most:
+                return None
+            await self.receive()
+        return self.take(index + len(end))
+
+    async def read_into(self, target: memoryview) -> None:
+        """Fill ``target`` with the next bytes. Other connections get a turn between its pieces."""
+        taken = self.take(len(target))
+        target[: len(taken)] = taken
+        target = target[len(taken) :]
+        while target:
+            await self._readable()
+            try:
+                count = self.socket.recv_into(target[:_PIECE_BYTES])
+            except BlockingIOError:
+                continue
+            except OSError:
+                count = 0
+            self._note_arrival(count)
+            target = target[count:]
+
+    async def write(self, parts: list[bytes | memoryview]) -> None:
+        """Send all the parts. This empties the list."""
+        while True:
+            try:
+                count = self.socket.sendmsg(parts[:_MAX_PARTS])
+            except BlockingIOError:
+                count = 0
+            except OSError:
+                raise HungUpError from None
+            while parts and count >= len(parts[0]):
+                count -= len(parts.pop(0))
+            if not parts:
+                return
+            parts[0] = memoryview(parts[0])[count:]
+            await self._writable()
+
+    async def linger(self) -> None:
+        """Discard what the caller still sends, since closing now could destroy its answer."""
+        self._expires_at, sink = time.monotonic() + PATIENCE_S, bytearray(_PIECE_BYTES)
+        with contextlib.suppress(OSError, RefusalError):
+            self.socket.shutdown(socket.SHUT_WR)
+            while await self._readable() and self.socket.recv_into(sink, 0, _DISCARD):
+                pass
+
+    def unwatch(self) -> None:
+        if self._is_watched:
+            self._loop.remove_reader(self._fd)
+            self._is_watched = False
+
+    def close(self) -> None:
+        self.unwatch()
+        self.socket.close()
+
+    async def _try_receive(self) -> bytes | None:
+        await self._readable()
+        try:
+            received = self.socket.recv(RECEIVE_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError:
+            received = b""
+        self._note_arrival(len(received))
+        return received
+
+    def _note_arrival(self, count: int) -> None:
+        if not count:
+            raise HungUpError
+        self.received_at = time.monotonic()
+
+    def watch(self) -> None:
+        """Have the loop report on the socket, which it goes on doing between two waits."""
+        if not self._is_watched:
+            self._loop.add_reader(self._fd, self._on_readable)
+            self._is_watched = True
+
+    async def _readable(self) -> bool:
+        self.watch()
+        self._waiter, self._wants_bytes = self._loop.create_future(), True
+        try:
+            if await self._waiter:
+                return True
+        finally:
+            self._waiter, self._wants_bytes = None, False
+        raise RefusalError("too_slow", f"the request did not arrive within {PATIENCE_S} s.")
+
+    def _on_readable(self) -> None:
+        if self._wants_bytes:
+            self._wake()
+            return
+        self.unwatch()
+        try:
+            is_open = bool(self.socket.recv(1, _PEEK))
+        except OSError as error:
+            is_open = isinstance(error, BlockingIOError)
+        if not is_open and self.task:
+            self.task.cancel()
+
+    async def _writable(self) -> None:
+        self._waiter, self._expires_at = self._loop.create_future(), time.monotonic() + PATIENCE_S
+        self._loop.add_writer(self._fd, self._wake)
+        try:
+            if not await self._waiter:
+                raise HungUpError
+        finally:
+            self._waiter = None
+            self._loop.remove_writer(self._fd)
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(True)

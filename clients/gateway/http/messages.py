@@ -1,0 +1,81 @@
+"""The head of an HTTP request, and a whole response."""
+
+from __future__ import annotations
+
+import contextlib
+import email.utils
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import httptools
+
+from trilane.clients.gateway.core.errors import RefusalError
+from trilane.clients.gateway.http.connection import Connection
+from trilane.runtime.errors import InvalidArgumentError
+
+MAX_HEAD_BYTES = 64 * 1024
+
+_END = b"\r\n\r\n"
+_STATUS_LINES = {x.value: f"HTTP/1.1 {x.value} {x.phrase}\r\n" for x in HTTPStatus}
+
+
+class Head:
+    """A request's line and headers. The names of the headers are in lower case."""
+
+    def __init__(self, text: bytes) -> None:
+        self.headers: dict[str, str] = {}
+        self._url = b""
+        self._parser = httptools.HttpRequestParser(self)
+        try:
+            with contextlib.suppress(httptools.HttpParserUpgrade):  # A server may ignore those.
+                self._parser.feed_data(text)
+        except httptools.HttpParserError as error:
+            raise InvalidArgumentError(f"the request is not valid HTTP/1.1: {error}.") from None
+        finally:
+            del self._parser  # which refers to this object
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
+
+    def on_headers_complete(self) -> None:
+        parser = self._parser
+        self.method = parser.get_method().decode()
+        self.keeps_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+        self.path = unquote((httptools.parse_url(self._url).path or b"").decode("latin-1"))
+
+
+async def read_head(connection: Connection) -> Head:
+    if _END not in connection.unread:
+        Head(connection.unread)  # This refuses at once what can be the start of no request.
+    if (text := await connection.take_until(_END, MAX_HEAD_BYTES)) is None:
+        raise RefusalError("too_large", f"the headers are over {MAX_HEAD_BYTES >> 10} KiB.")
+    if not text.strip():
+        raise InvalidArgumentError("the request is not valid HTTP/1.1: it is empty.")
+    return Head(text)
+
+
+class Response(NamedTuple):
+    """``headers`` are whole lines, beside those that every response has."""
+
+    parts: Sequence[bytes | memoryview]
+    status: int = 200
+    headers: str = "Content-Type: application/json\r\n"
+
+    def head(self, keeps_alive: bool) -> bytes:
+        closing = "" if keeps_alive else "Connection: close\r\n"
+        return (
+            f"{_STATUS_LINES[self.status]}Date: {_date(int(time.time()))}\r\n{self.headers}"
+            f"Content-Length: {sum(map(len, self.parts))}\r\n{closing}\r\n"
+        ).encode()
+
+
+@lru_cache(maxsize=1)
+def _date(second: int) -> str:
+    return email.utils.formatdate(second, usegmt=True)

@@ -1,0 +1,73 @@
+"""The processes that serve HTTP, and how a connection moves from one to another."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import struct
+from collections.abc import Iterator
+from enum import Enum
+
+from trilane.clients.gateway.http.connection import RECEIVE_BYTES
+from trilane.clients.gateway.http.messages import MAX_HEAD_BYTES
+from trilane.runtime.constraints import Priority
+from trilane.runtime.protocol.channel import socket_pair
+
+SMALL_BYTES = 32 * 1024
+"""The most JSON that is parsed to learn a request's priority."""
+
+_TIME = struct.Struct("d")
+_MAX_PACKET_BYTES = MAX_HEAD_BYTES + SMALL_BYTES + 3 * RECEIVE_BYTES
+
+
+class Station(Enum):
+    """A process that serves HTTP. A request is served by the one of its priority.
+
+    HIGH also accepts the connections. UNSORTED takes large JSON whose priority no header gives.
+    """
+
+    HIGH = Priority.HIGH
+    MID = Priority.MID
+    LOW = Priority.LOW
+    UNSORTED = None
+
+
+class Inbox:
+    """The connections on their way to one station. It outlives that station's process."""
+
+    def __init__(self) -> None:
+        self.outlet, self._inlet = socket_pair()
+        self.outlet.setblocking(False)
+        self._inlet.setblocking(False)
+        self._inlet.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _MAX_PACKET_BYTES)
+        self._in_order = asyncio.Lock()
+
+    async def put(self, sock: socket.socket, unread: bytes, received_at: float) -> None:
+        """Pass a connection on, with the bytes that were read from it and the time of the last."""
+        async with self._in_order:
+            while True:
+                try:
+                    socket.send_fds(self._inlet, [_TIME.pack(received_at), unread], [sock.fileno()])
+                except BlockingIOError:
+                    await self._room()
+                else:
+                    return
+
+    def take_all(self) -> Iterator[tuple[socket.socket, bytes, float]]:
+        while True:
+            try:
+                packet, fds, _, _ = socket.recv_fds(self.outlet, _MAX_PACKET_BYTES, 1)
+            except BlockingIOError:
+                return
+            for fd in fds:  # There is none if this process has too many open.
+                sock = socket.socket(fileno=fd)
+                sock.setblocking(False)
+                yield sock, packet[_TIME.size :], _TIME.unpack_from(packet)[0]
+
+    async def _room(self) -> None:
+        loop, has_room = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_writer(self._inlet.fileno(), has_room.set)
+        try:
+            await has_room.wait()
+        finally:
+            loop.remove_writer(self._inlet.fileno())
