@@ -55,10 +55,8 @@ def main() -> None:
             side, *others = stack.enter_context(getattr(servers, name)(venv))
             sides.append(side)
             over_grpc += others
-        has_grpc = "grpc-port" in Path("app/cli/commands/gateway.py").read_text()  # TEMPORARY
-        front = stack.enter_context(gateway(ours.address, **({"grpc_port": 0} if has_grpc else {})))
-        if has_grpc:
-            over_grpc.append(GatewayOverGrpc(front.grpc_port, ours, pid=front.pid))
+        front = stack.enter_context(gateway(ours.address, grpc_port=0))
+        over_grpc.append(GatewayOverGrpc(front.grpc_port, ours, pid=front.pid))
         all_doors = [*sides, Gateway(front.port, ours, pid=front.pid), *over_grpc]
         if "tiny" in parts:
             tiny = report.best(cost.tiny(all_doors, ours, one_core, 2 * rounds))

@@ -116,8 +116,6 @@ def against_triton(times_by_size: Mapping[str, Times]) -> str:
     for (size, times), target in zip(times_by_size.items(), (1.2, 1.0), strict=True):
         medians = {name: p50(ms) * 1000 for name, ms in best(times).items()}
         for gateway, triton in (Gateway, Triton), (GatewayOverGrpc, TritonOverGrpc):
-            if gateway.name not in medians:  # TEMPORARY
-                continue
             ours, theirs = medians[gateway.name], medians.get(triton.name)
             figures = ["-"] * 4
             if theirs:

@@ -104,6 +104,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared_daemon(folder):
     installed = [f"detector={folder}/detector.onnx", *pipelines.installed("words")]
+    installed.append("minilm=tests.support.embedding_models:rows")
     with Daemon(low_yields=False, model=installed) as daemon:
         yield daemon
 
