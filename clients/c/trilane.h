@@ -2083,6 +2083,11 @@ TRL_API int trilane_fd(const trilane_client *client) { return client ? client->p
 
 /* ---- Connecting ------------------------------------------------------------------------------ */
 
+#ifndef TRL_SYSTEM_ADDRESS /* The tests have folders of their own. */
+#define TRL_SYSTEM_ADDRESS "/run/trilane"
+#define TRL_TEMPORARY_FOLDER "/tmp"
+#endif
+
 typedef struct trl_address {
     char folder[108];
     int is_private; /* It must belong to this user to be trusted. */
@@ -2110,10 +2115,10 @@ static inline trilane_error trl_find_addresses(const char *given, trl_address ad
         const char *parent = trl_variable("XDG_RUNTIME_DIR");
         struct stat found;
         if (!parent || stat(parent, &found) || !S_ISDIR(found.st_mode) || found.st_uid != geteuid())
-            parent = "/tmp";
+            parent = TRL_TEMPORARY_FOLDER;
         fits = trl_path(addresses[0].folder, room, "%s/trilane-%u", parent, geteuid());
         addresses[0].is_private = 1;
-        trl_path(addresses[1].folder, room, "/run/trilane");
+        trl_path(addresses[1].folder, room, TRL_SYSTEM_ADDRESS);
     }
     if (fits) return TRILANE_OK;
     return TRL_FAIL(TRILANE_INVALID_ARGUMENT, "the address %s... is too long for a socket's path, "

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tests.support.tools import give_up
 
+from tests.support.scripts import next_line
+
 HEADER = Path(str(importlib.resources.files("trilane.clients") / "c" / "trilane.h"))
 STRICT = ["-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 SANITIZED = ["-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -46,3 +48,11 @@ def finish(process):
     out, errors = process.communicate(timeout=120)
     assert (process.returncode, errors) == (0, ""), errors
     return out
+
+
+@contextlib.contextmanager
+def paused(process, line):
+    """Wait until a case has printed this line, and let it go on after the block."""
+    assert next_line(process) == line
+    yield
+    print(file=process.stdin, flush=True)
