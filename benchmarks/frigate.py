@@ -104,7 +104,7 @@ def main() -> None:
         headers = ["Model", "Case", "Frames", "p50 ms", "p99 ms", "Worst ms", "Lost"]
         print_report(headers, list(latencies(arguments.rounds)))
     if arguments.thousands:
-        headers = ["Handshakes", "Its MB", "Its descriptors", "The daemon's MB", "Its descriptors"]
+        headers = ["Handshakes", "Command's MB", "Descriptors", "Daemon's MB", "Descriptors"]
         print(f"\n{table(headers, list(memory(arguments.thousands)))}")
 
 

@@ -102,9 +102,9 @@ def _yolo_columns(output: Array) -> tuple[Array, Array, Array]:
     That is the longer axis, unless only the other one gives scores of at most 1.
     """
     if output.ndim >= 2 and set(output.shape[:-2]) <= {1}:
-        table = output.reshape(output.shape[-2:])
+        table: Array = output.reshape(output.shape[-2:])
         for rows in sorted((table, table.T), key=len, reverse=True):
-            if rows.shape[1] > 4:
+            if rows.shape[-1] > 4:
                 best = rows[:, 4:].max(1)
                 if not (np.isfinite(best) & (best > _MAX_SCORE)).any():
                     return rows[:, :4], rows[:, 4:], best

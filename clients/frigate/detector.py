@@ -58,10 +58,11 @@ class Detector:
         self._limit_ms = options.timeout_ms and options.timeout_ms * _SHARE_OF_TIMEOUT
         self._registration: Registration | None = None
         self.was_loaded = asyncio.Event()
+        self.has_tried = asyncio.Event()
+        """Set once the model is loaded, or no daemon was found to load it."""
 
     async def serve(self) -> NoReturn:
         """Load the model once a daemon is up, and again after each of its restarts."""
-        has_waited = False
         while True:
             try:
                 endpoint = await in_thread(partial(connect, self._options.address, "frigate"))
@@ -71,9 +72,9 @@ class Detector:
                     await self._load(Registration(endpoint, None, None, None, constraints))
                     await self._watch()
             except UnavailableError as error:
-                if not has_waited:
+                if not self.has_tried.is_set():
                     _log.warning("Waiting for the daemon: %s", error)
-                has_waited = True
+                self.has_tried.set()
                 await asyncio.sleep(_WATCH_S)
 
     async def _load(self, registration: Registration) -> None:
@@ -82,6 +83,7 @@ class Detector:
         self._input = ImageInput(registration.inputs)
         self._registration = registration
         self.was_loaded.set()
+        self.has_tried.set()
 
     async def _watch(self) -> NoReturn:
         """Give the model to a restarted daemon at once, so that the next frame need not wait."""
@@ -123,7 +125,8 @@ class Detector:
         job = Model(self._registration).submit(pixels, callback=lambda _: done.set())
         try:
             # The daemon has the same limit, but a frozen one would not report it.
-            await asyncio.wait_for(done.wait(), self._limit_ms and self._limit_ms / 1000)
+            async with asyncio.timeout(self._limit_ms and self._limit_ms / 1000):
+                await done.wait()
             return decoder.decode(job.result(), height, width)
         except TimeoutError:
             raise RequestTimeoutError(

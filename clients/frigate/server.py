@@ -12,7 +12,7 @@ import logging
 import signal
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import zmq
@@ -25,8 +25,8 @@ from trilane.runtime.errors import ResourceExhaustedError, TrilaneError
 
 _log = logging.getLogger("trilane.frigate")
 
-_HANDSHAKE_WAIT_S = 10
-"""How long a handshake may wait for the model to load. Frigate gives up after 30 s."""
+_LOAD_WAIT_S = 10
+"""A handshake may wait so long for the endpoint, and again for its reply. Frigate allows 30 s."""
 _MAX_OPEN_FRAMES = 8
 """For each caller. Frigate has only one at a time."""
 _REPEAT_S = 600
@@ -34,28 +34,36 @@ _MAX_WARNINGS = 100
 
 
 async def serve(endpoint: str, options: DetectorOptions, on_ready: Callable[[str], None]) -> None:
-    """Listen at once, with or without a daemon. ``on_ready`` is called once the model is loaded."""
+    """Serve with or without a daemon. ``on_ready`` gets the endpoint once the model is loaded."""
     stopped = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     detector = Detector(options)
-    with listen(endpoint) as router:
-        bound = router.getsockopt_string(zmq.LAST_ENDPOINT)
-        _log.info("Listening at %s", bound)
+    work = _serve_at(endpoint, detector, on_ready), detector.serve(), stopped.wait()
+    tasks = [asyncio.create_task(each) for each in work]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    for task in done:
+        task.result()
 
-        async def announce() -> None:
+
+async def _serve_at(endpoint: str, detector: Detector, on_ready: Callable[[str], None]) -> None:
+    """Listen once the model is loaded, unless that would take too long for a first handshake."""
+    await _wait_for_load(detector.has_tried.wait())
+    with listen(endpoint) as router:
+        _log.info("Listening at %s", bound := router.getsockopt_string(zmq.LAST_ENDPOINT))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_Server(router, detector).run())
             await detector.was_loaded.wait()
             on_ready(bound)
-            await asyncio.Event().wait()
 
-        work = _Server(router, detector).run(), detector.serve(), announce(), stopped.wait()
-        tasks = [asyncio.create_task(each) for each in work]
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-        for task in done:
-            task.result()
+
+async def _wait_for_load(load: Awaitable[object]) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_LOAD_WAIT_S):
+            await load
 
 
 class _Server:
@@ -99,9 +107,7 @@ class _Server:
                 f"Frigate asked for the model {name!r:.200}, and gets {ours!r}, which --model "
                 "names. Check that Frigate's `model` settings and labels are that model's."
             )
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_HANDSHAKE_WAIT_S):
-                await self._detector.settle()
+        await _wait_for_load(self._detector.settle())
 
     async def _accepts(self, upload: memoryview) -> bool:
         if not (is_ours := await self._detector.has_content(upload)):

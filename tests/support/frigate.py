@@ -51,7 +51,7 @@ class Bridge:
         return [*TRILANE, "frigate", *flags(self.options)]
 
     def start(self):
-        """Return once it listens, which is before it has loaded the model."""
+        """Return once it listens."""
         with open(self.folder / "log", "w") as log:
             self.process = subprocess.Popen(
                 self.command, stdout=log, stderr=log, start_new_session=True

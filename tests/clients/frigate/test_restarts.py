@@ -98,7 +98,6 @@ def test_after_its_own_restart_a_frame_needs_no_handshake(start, daemon, number)
     assert bridge.stop(number) == (-number if is_killed else 0)
     assert (bridge.folder / "socket").exists() == is_killed
     bridge.start()
-    bridge.logs("is ready at")
     assert_detects(frigate)
 
 
