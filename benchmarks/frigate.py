@@ -22,8 +22,8 @@ from benchmarks.support.harness import (
 )
 from benchmarks.zoo.yolo import yolov8n
 from tests.support import detectors
-from tests.support.daemon import Daemon, holdings
-from tests.support.frigate import Bridge, StandIn, private_mb
+from tests.support.daemon import Daemon
+from tests.support.frigate import Bridge, StandIn, daemon_footprint
 from tests.support.real_models import SHARED_DATA
 
 TIMEOUT_MS = 200
@@ -93,18 +93,17 @@ def memory(thousands: int) -> Iterator[list[object]]:
                 frigate.new_socket()
                 assert frigate.handshake() and len(frigate.detect(picture))
                 assert number % 10 or frigate.upload(model)
-            held, (descriptors, mb) = holdings(daemon), bridge.holdings()
-            daemon_mb = private_mb(daemon.processes())
-            yield [done, f"{mb:.1f}", descriptors, f"{daemon_mb:.1f}", held["descriptors"]]
+            footprints = bridge.footprint(), daemon_footprint(daemon)
+            yield [done, *(f"{mb:.1f} MB, {count:.0f} descriptors" for count, mb in footprints)]
 
 
 def main() -> None:
-    arguments = options(__doc__, rounds=8, thousands=2)
+    arguments = options(__doc__, rounds=6, thousands=2)
     if arguments.rounds:
         headers = ["Model", "Case", "Frames", "p50 ms", "p99 ms", "Worst ms", "Lost"]
         print_report(headers, list(latencies(arguments.rounds)))
     if arguments.thousands:
-        headers = ["Handshakes", "Command's MB", "Descriptors", "Daemon's MB", "Descriptors"]
+        headers = ["Handshakes", "`trilane frigate`", "The broker and the workers"]
         print(f"\n{table(headers, list(memory(arguments.thousands)))}")
 
 

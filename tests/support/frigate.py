@@ -85,17 +85,22 @@ class Bridge:
     def stand_in(self, **config):
         return self._stack.enter_context(StandIn(self.endpoint, **config))
 
-    def holdings(self):
-        """Its descriptors, and the MB of memory that is not a file's."""
-        process = psutil.Process(self.process.pid)
-        return process.num_fds(), private_mb([process])
+    def footprint(self):
+        return _footprint([self.process.pid])
 
 
-def private_mb(processes):
-    """Their resident memory, anonymous and shared. Pages of files come and go with the cache."""
-    lines = (Path(f"/proc/{each.pid}/status").read_text().splitlines() for each in processes)
+def daemon_footprint(daemon):
+    """That of its broker and its workers. The compilers' fork server comes and goes."""
+    workers = daemon.settled()["workers"]
+    return _footprint([daemon.process.pid, *(worker["pid"] for worker in workers)])
+
+
+def _footprint(pids):
+    """Descriptors, and resident MB that are anonymous or shared. Pages of files come and go."""
+    lines = (Path(f"/proc/{pid}/status").read_text().splitlines() for pid in pids)
     rows = [line.split() for each in lines for line in each]
-    return sum(int(row[1]) for row in rows if row[0] in ("RssAnon:", "RssShmem:")) / 1000
+    kb = sum(int(row[1]) for row in rows if row[0] in ("RssAnon:", "RssShmem:"))
+    return np.array([sum(psutil.Process(pid).num_fds() for pid in pids), kb / 1000])
 
 
 class StandIn:

@@ -2,13 +2,13 @@
 
 import json
 
+import numpy as np
 import pytest
 import zmq
 from numpy.testing import assert_allclose
 
-from tests.support.daemon import holdings
 from tests.support.detectors import noise, small_yolo, small_yolo_rows
-from tests.support.frigate import Bridge, StandIn, private_mb, rows_of
+from tests.support.frigate import Bridge, StandIn, daemon_footprint, rows_of
 from tests.support.waiting import until
 
 HEADER = {"shape": [1, 3, 8, 16], "dtype": "float32", "model_type": "yologeneric"}
@@ -143,12 +143,11 @@ def test_a_thousand_handshakes_leave_nothing_behind(start, serve):
                 assert frigate.upload(small_yolo()) and not frigate.upload(upload)
         frigate.socket.close()
 
+    def footprints():
+        return np.array([bridge.footprint(), daemon_footprint(daemon)])
+
     shake_hands(range(200))
-    held, daemon_mb = holdings(daemon), private_mb(daemon.processes())
-    descriptors, bridge_mb = bridge.holdings()
+    limits = footprints() + np.array([0, 1.5])
     shake_hands(range(200, 1200))
-    until(lambda: holdings(daemon) == held, "the daemon holds what it did")
-    until(lambda: bridge.holdings()[0] <= descriptors, "the connections are closed")
-    assert bridge.holdings()[1] < bridge_mb + 1.5
-    assert private_mb(daemon.processes()) < daemon_mb + 1.5
+    until(lambda: (footprints() <= limits).all(), f"descriptors and MB are within {limits}")
     assert [model["references"] for model in daemon.stats()["models"]] == [1]
