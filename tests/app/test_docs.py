@@ -44,6 +44,7 @@ RUN = """
 # loopback, and on a core that the tests may use.
 OVERRIDES = {
     "demo": ["--seconds=0.1"],
+    "frigate": ["--endpoint=tcp://127.0.0.1:*"],
     "gateway": ["--host=127.0.0.1", "--port=0"],
     "loadgen": ["--seconds=0.5"],
     "serve": [f"--cpus={min(os.sched_getaffinity(0))}"],
@@ -167,7 +168,7 @@ def test_a_command_runs(command, daemon, folder):
         )
         stack.callback(process.kill)
         statuses = {0}
-        if listens or parsed.command in ("serve", "gateway"):
+        if listens or parsed.command in ("serve", "gateway", "frigate"):
             assert " at " in process.stdout.readline(), process.stderr.read()
             process.send_signal(signal.SIGINT)
             statuses.add(128 + signal.SIGINT)
