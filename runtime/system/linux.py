@@ -38,6 +38,7 @@ _PIDFD_SIGNAL_PROCESS_GROUP = 1 << 2
 _SCHED_FLAG_RESET_ON_FORK = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MEMBARRIER_GLOBAL_EXPEDITED = 1 << 1
 _MEMBARRIER_REGISTER_GLOBAL_EXPEDITED = 1 << 2
 
@@ -125,6 +126,16 @@ def trim_heap() -> None:
     """Give the C heap's free pages back to the system, where the C library can."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def keep_heap(size: int) -> None:
+    """Have malloc reuse freed blocks of up to ``size`` bytes, where the C library can be told to.
+
+    By default it often gives large ones back, and their pages then fault again for the next.
+    """
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, size)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
 
 
 def die_with_parent() -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
@@ -20,7 +20,11 @@ from trilane.runtime.tensors import Array
 
 _Parameters = TypeVar("_Parameters", Parameters, TensorParameters)
 
-_RAW_OUTPUT, _STREAMED_RESPONSE = 6, 2  # the numbers of those fields
+_RAW_INPUT, _RAW_OUTPUT, _STREAMED_RESPONSE = 7, 6, 2  # the numbers of those fields
+_MAX_FIELDS = 4 * MAX_TENSORS
+_REMEMBERED_BYTES = 1024
+"""A caller in a loop changes only the raw contents, so the rest is decoded once if it is short."""
+_FINAL = "triton_final_response"
 _TYPED_CONTENTS = {
     "bool": "bool_contents",
     **dict.fromkeys(("int8", "int16", "int32"), "int_contents"),
@@ -33,6 +37,25 @@ _TYPED_CONTENTS = {
 }
 
 
+class _Input(NamedTuple):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    contents: Any
+    has_contents: bool
+
+
+class Request(NamedTuple):
+    name: str
+    version: str
+    id: str
+    parameters: Parameters
+    inputs: tuple[_Input, ...]
+    wanted: tuple[str, ...]
+    more_raw: tuple[memoryview, ...]
+    """The raw contents that followed a field which this release does not know."""
+
+
 def parse(kind: str, packet: bytes) -> Any:
     try:
         return MESSAGES[kind].FromString(packet)
@@ -40,8 +63,76 @@ def parse(kind: str, packet: bytes) -> Any:
         raise InvalidArgumentError("the request is not this method's message.") from None
 
 
-def parameters_of(given: Mapping[str, Any], kind: type[_Parameters]) -> _Parameters:
-    if not given:
+def identify(packet: bytes) -> tuple[str, str]:
+    """Return the model's name and the id of an inference request, however wrong the rest is."""
+    message = parse("RequestName", _split(packet)[0])
+    return message.model_name, message.id
+
+
+def decode(packet: bytes) -> tuple[Request, list[memoryview]]:
+    """Return an inference request, and its raw_input_contents as views of the packet."""
+    rest, raw = _split(packet)
+    return (_remembered if len(rest) <= _REMEMBERED_BYTES else _decode)(rest), raw
+
+
+def _split(packet: bytes) -> tuple[bytes, list[memoryview]]:
+    """Take the raw contents out of a request, since protobuf would copy them twice.
+
+    Each of a request's fields is a tag, a size and so many bytes. From anything else on, the packet
+    is left to protobuf.
+    """
+    view, rest, raw, start = memoryview(packet), list[memoryview](), list[memoryview](), 0
+    while start < len(packet) and packet[start] & 0x87 == 2 and len(rest) + len(raw) < _MAX_FIELDS:
+        size, shift, at = 0, 0, start + 1
+        while at < len(packet) and shift < 35:
+            size, shift, at = size | (packet[at] & 0x7F) << shift, shift + 7, at + 1
+            if packet[at - 1] < 0x80:
+                break
+        else:
+            break
+        if at + size > len(packet):
+            break
+        if packet[start] >> 3 == _RAW_INPUT:
+            raw.append(view[at : at + size])
+        else:
+            rest.append(view[start : at + size])
+        start = at + size
+    return b"".join([*rest, view[start:]]), raw
+
+
+def _decode(packet: bytes) -> Request:
+    message = parse("InferRequest", packet)
+    _check_count(len(message.inputs), "inputs")
+    _check_count(len(message.outputs), "outputs")
+    for tensor in (*message.inputs, *message.outputs):
+        _parameters_of(tensor, TensorParameters).check_supported(tensor.name)
+    return Request(
+        message.model_name,
+        message.model_version,
+        message.id,
+        _parameters_of(message, Parameters),
+        tuple(map(_input, message.inputs)),
+        tuple(dict.fromkeys(output.name for output in message.outputs)),
+        tuple(map(memoryview, message.raw_input_contents)),
+    )
+
+
+_remembered = lru_cache(maxsize=256)(_decode)
+
+
+def _input(tensor: Any) -> _Input:
+    shape = tuple(tensor.shape[: MAX_RANK + 1])
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise InvalidArgumentError(
+            f"input {tensor.name!r} needs a shape of up to {MAX_RANK} sizes from 0 up, "
+            f"got {list(shape)}."
+        )
+    contents = tensor.contents
+    return _Input(tensor.name, tensor.datatype, shape, contents, bool(contents.ListFields()))
+
+
+def _parameters_of(message: Any, kind: type[_Parameters]) -> _Parameters:
+    if not (given := message.parameters):
         return kind()
     chosen = ((name, given[name].WhichOneof("choice")) for name in given)
     values = {name: getattr(given[name], field) for name, field in chosen if field}
@@ -51,36 +142,21 @@ def parameters_of(given: Mapping[str, Any], kind: type[_Parameters]) -> _Paramet
         raise InvalidArgumentError(f"the request's parameters are malformed: {error}.") from None
 
 
-def wanted_outputs(request: Any) -> list[str]:
-    _check_count(len(outputs := request.outputs), "outputs")
-    for output in outputs:
-        parameters_of(output.parameters, TensorParameters).check_supported(output.name)
-    return list(dict.fromkeys([output.name for output in outputs]))
-
-
-def read_inputs(request: Any) -> dict[str, Array]:
+def read_inputs(request: Request, raw: list[memoryview]) -> dict[str, Array]:
+    """Return the inputs by name. ``raw`` is what ``decode`` gave with the request."""
     inputs: dict[str, Array] = {}
-    given, raw = request.inputs, request.raw_input_contents
-    _check_count(len(given), "inputs")
-    if raw and len(raw) != len(given):
+    if (raw := [*raw, *request.more_raw]) and len(raw) != len(request.inputs):
         raise InvalidArgumentError(
-            f"raw_input_contents needs an entry for each of the {len(given)} inputs, "
+            f"raw_input_contents needs an entry for each of the {len(request.inputs)} inputs, "
             f"got {len(raw)}."
         )
-    for index, x in enumerate(given):
-        name, shape = x.name, x.shape[: MAX_RANK + 1]
-        parameters_of(x.parameters, TensorParameters).check_supported(name)
-        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
-            raise InvalidArgumentError(
-                f"input {name!r} needs a shape of up to {MAX_RANK} sizes from 0 up, got {shape}."
-            )
+    for index, (name, datatype, shape, contents, has_contents) in enumerate(request.inputs):
         if not raw:
-            tensors.add_input(inputs, name, x.datatype, shape, _from_contents, x.contents)
-        elif x.HasField("contents") and x.contents.ListFields():
+            tensors.add_input(inputs, name, datatype, shape, _from_contents, contents)
+        elif has_contents:
             raise InvalidArgumentError(f"input {name!r} has contents beside raw_input_contents.")
         else:
-            content = memoryview(raw[index])
-            tensors.add_input(inputs, name, x.datatype, shape, tensors.from_binary, content)
+            tensors.add_input(inputs, name, datatype, shape, tensors.from_binary, raw[index])
     return inputs
 
 
@@ -97,41 +173,45 @@ def _from_contents(contents: Any, dtype: np.dtype[Any], count: int) -> Array:
     return np.fromiter(values, dtype, count)
 
 
-def encode(request: Any, wanted: list[str], result: Result, is_streamed: bool = False) -> bytes:
-    """Make an answer. Its tensors are appended as bytes, which spares protobuf's two copies."""
-    check_outputs(wanted, result.names, result)
-    response = _response_to(request, False if is_streamed else None)
-    for name, value in report(result).items():
-        field = "double_param" if isinstance(value, float) else "int64_param"
-        setattr(response.parameters[name], field, value)
-    contents: list[bytes | memoryview] = []
-    for name in wanted or result.names:
-        array = result[name]
-        datatype, binary = tensors.datatype_of(name, array), tensors.as_binary(array)
-        response.outputs.add(name=name, datatype=datatype, shape=array.shape)
+def encode(request: Request, result: Result, is_streamed: bool = False) -> bytes:
+    """Make an answer. A message is its fields one after another, so it is joined from parts."""
+    check_outputs(request.wanted, result.names, result)
+    outputs, contents = [], list[bytes | memoryview]()
+    for name in request.wanted or result.names:
+        binary = tensors.as_binary(array := result[name])
+        outputs.append((name, tensors.datatype_of(name, array), array.shape))
         contents += _field_head(_RAW_OUTPUT, len(binary)), binary
-    parts = [response.SerializeToString(), *contents]
+    timing = MESSAGES["InferResponse"](id=request.id)
+    for name, value in report(result).items():
+        field = "double_param" if type(value) is float else "int64_param"
+        setattr(timing.parameters[name], field, value)
+    outline = _outline(request.name, tuple(outputs), is_streamed)
+    parts = [outline, timing.SerializeToString(), *contents]
     if is_streamed:
         parts.insert(0, _field_head(_STREAMED_RESPONSE, sum(map(len, parts))))
     return b"".join(parts)
 
 
-def encode_end(request: Any, error: str = "") -> bytes:
+@lru_cache(maxsize=256)
+def _outline(
+    model: str, outputs: tuple[tuple[str, str, tuple[int, ...]], ...], is_streamed: bool
+) -> bytes:
+    response = MESSAGES["InferResponse"](model_name=model, model_version="1")
+    for name, datatype, shape in outputs:
+        response.outputs.add(name=name, datatype=datatype, shape=shape)
+    if is_streamed:
+        response.parameters[_FINAL].bool_param = False
+    return bytes(response.SerializeToString())
+
+
+def encode_end(model: str, request_id: str, error: str = "") -> bytes:
     """Make the last answer to one request of a stream, which has no outputs."""
-    response = _response_to(request, True)
-    packet: bytes = MESSAGES["StreamResponse"](
-        error_message=error.encode(errors="replace"), infer_response=response
-    ).SerializeToString()
-    return packet
-
-
-def _response_to(request: Any, is_final: bool | None) -> Any:
-    response = MESSAGES["InferResponse"](
-        model_name=request.model_name, model_version="1", id=request.id
+    answer = MESSAGES["StreamResponse"](
+        error_message=error.encode(errors="replace"),
+        infer_response={"model_name": model, "model_version": "1", "id": request_id},
     )
-    if is_final is not None:
-        response.parameters["triton_final_response"].bool_param = is_final
-    return response
+    answer.infer_response.parameters[_FINAL].bool_param = True
+    return bytes(answer.SerializeToString())
 
 
 def _field_head(number: int, size: int) -> bytes:

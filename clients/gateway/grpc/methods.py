@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from typing import Any
 
 from google.protobuf.json_format import ParseDict
 
 from trilane.clients.gateway.core.errors import RefusalError, explain
-from trilane.clients.gateway.core.parameters import Parameters
 from trilane.clients.gateway.core.service import Service
 from trilane.clients.gateway.grpc import codec
 from trilane.clients.gateway.grpc.schema import MESSAGES
 from trilane.clients.gateway.grpc.server import Method, Rpc
+from trilane.runtime.constraints import Constraints
 from trilane.runtime.errors import TrilaneError
 
 _OPEN_IN_A_STREAM = 32
@@ -26,20 +24,18 @@ _SERVING, _NOT_SERVING = 1, 2
 
 
 async def _infer(service: Service, rpc: Rpc, message: bytes) -> bytes:
-    request, since = codec.parse("InferRequest", message), rpc.received_at
-    parameters = codec.parameters_of(request.parameters, Parameters)
+    (request, raw), since = codec.decode(message), rpc.received_at
+    parameters = request.parameters
     constraints = service.constraints_of(parameters, rpc.headers)
-    if rpc.deadline < math.inf:  # It takes the place of the gateway's default.
+    if rpc.deadline is not None:  # It takes the place of the gateway's default.
         left_ms = max((rpc.deadline - since) * 1000, 0.001)
-        constraints = replace(
-            constraints, timeout_ms=min(left_ms, parameters.timeout / 1000 or left_ms)
-        )
-    entry = await service.model_for(request.model_name, request.model_version, constraints, since)
-    wanted = codec.wanted_outputs(request)
-    call = service.call(entry, codec.read_inputs(request), wanted, constraints)
+        timeout_ms = min(left_ms, parameters.timeout / 1000 or left_ms)
+        constraints = Constraints(constraints.priority, timeout_ms)
+    entry = await service.model_for(request.name, request.version, constraints, since)
+    call = service.call(entry, codec.read_inputs(request, raw), request.wanted, constraints)
     with contextlib.closing(call):
         await call.run(since)
-        return codec.encode(request, wanted, call.result())
+        return codec.encode(request, call.result())
 
 
 class _Stream:
@@ -65,29 +61,26 @@ class _Stream:
         self._room.release()
 
     async def _answer(self, message: bytes) -> None:
-        request = MESSAGES["InferRequest"]()
+        name = request_id = ""
         async with contextlib.AsyncExitStack() as stack:
             try:
-                request = codec.parse("InferRequest", message)
-                if not request.id:
+                name, request_id = codec.identify(message)
+                if not request_id:
                     await stack.enter_async_context(self._in_turn)
-                await self._generate(request)
+                await self._generate(*codec.decode(message))
             except Exception as error:
-                await self._write(codec.encode_end(request, explain(error).message))
+                await self._write(codec.encode_end(name, request_id, explain(error).message))
 
-    async def _generate(self, request: Any) -> None:
+    async def _generate(self, request: codec.Request, raw: list[memoryview]) -> None:
         service, since = self._service, time.monotonic()
-        parameters = codec.parameters_of(request.parameters, Parameters)
-        constraints = service.constraints_of(parameters, self._rpc.headers)
-        name, version = request.model_name, request.model_version
-        entry = await service.model_for(name, version, constraints, since)
-        wanted = codec.wanted_outputs(request)
-        results = service.generate(entry, codec.read_inputs(request), wanted, constraints)
-        async with results:
+        constraints = service.constraints_of(request.parameters, self._rpc.headers)
+        entry = await service.model_for(request.name, request.version, constraints, since)
+        inputs = codec.read_inputs(request, raw)
+        async with service.generate(entry, inputs, request.wanted, constraints) as results:
             async for result in results:
-                await self._write(codec.encode(request, wanted, result, is_streamed=True))
-        if parameters.triton_enable_empty_final_response:
-            await self._write(codec.encode_end(request))
+                await self._write(codec.encode(request, result, is_streamed=True))
+        if request.parameters.triton_enable_empty_final_response:
+            await self._write(codec.encode_end(request.name, request.id))
 
     async def _write(self, message: bytes) -> None:
         async with self._writing:

@@ -18,6 +18,7 @@ _MESSAGES = {
     "Empty": "",
     "Flag": "1 value bool",
     "ModelName": "1 name string, 2 version string",
+    "RequestName": "1 model_name string, 3 id string",
     "HealthCheckResponse": "1 status int32",
     "ServerMetadata": "1 name string, 2 version string, 3 extensions string[]",
     "TensorMetadata": "1 name string, 2 datatype string, 3 shape int64[]",

@@ -34,6 +34,7 @@ _Then: TypeAlias = Callable[[Any], object]
 _ACCEPTED_AT_ONCE = 8
 _MAX_DETAILS = 1000  # Clients refuse a status that takes over 8 KiB once it is escaped.
 _SWEEP_S = 5
+_FOR_EVER_S = 1e12  # A call without a deadline has one that is further off than this.
 
 
 class Rpc:
@@ -43,7 +44,8 @@ class Rpc:
         self._call, self._loop = event.call, loop
         self.headers = dict(event.invocation_metadata or ())
         self.received_at = time.monotonic()
-        self.deadline = self.received_at + event.call_details.deadline - time.time()
+        left_s = event.call_details.deadline - time.time()
+        self.deadline = self.received_at + left_s if left_s < _FOR_EVER_S else None
         self.expires_at = math.inf
         self.task: asyncio.Task[None] | None = None
         self._opening = [cygrpc.SendInitialMetadataOperation(None, 0)]

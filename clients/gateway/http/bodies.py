@@ -58,7 +58,12 @@ class Body:
         Returns whether it did so. This bounds the work that a request can cause before it is known
         whose turn it is.
         """
-        transcript = self._connection.transcript or []
+        connection = self._connection
+        if self.size is not None and min(size, self.size) <= len(connection.unread):
+            self.content += connection.take(min(size, self.size))
+            self._left -= len(self.content)
+            return True
+        transcript = connection.transcript or []
         most = sum(map(len, transcript)) + size + _MAX_LINE_BYTES
         for _ in range(size // 64 + 2):  # Each piece takes some work, however small it is.
             if len(self.content) >= size or self.is_whole:
@@ -69,7 +74,11 @@ class Body:
         return False
 
     async def read_all(self) -> bytearray:
-        if self.size is not None and self._left > len(self._connection.unread):
+        if self.size is not None and self._left <= len(self._connection.unread):
+            self.content += self._connection.take(self._left)
+            self._left = 0
+            return self.content
+        if self.size is not None:
             start, self.content = self.content, bytearray(self.size)
             self.content[: len(start)] = start
             await self.read_into([memoryview(self.content)[len(start) :]])
@@ -86,7 +95,7 @@ class Body:
 
     def skip(self) -> bool:
         """Drop the rest of the body if that is here already, and return whether none is to come."""
-        if not self._more_chunks:
+        if self._left and not self._more_chunks:
             self._left -= len(self._connection.take(self._left))
         return self.has_arrived
 

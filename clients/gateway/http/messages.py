@@ -19,6 +19,8 @@ from trilane.runtime.errors import InvalidArgumentError
 
 MAX_HEAD_BYTES = 64 * 1024
 
+_REMEMBERED_BYTES = 2048
+"""A caller in a loop sends the same head each time, so a short one is parsed only once."""
 _END = b"\r\n\r\n"
 _STATUS_LINES = {x.value: f"HTTP/1.1 {x.value} {x.phrase}\r\n" for x in HTTPStatus}
 
@@ -51,6 +53,9 @@ class Head:
         self.path = unquote((httptools.parse_url(self._url).path or b"").decode("latin-1"))
 
 
+_remembered = lru_cache(maxsize=256)(Head)
+
+
 async def read_head(connection: Connection) -> Head:
     if _END not in connection.unread:
         Head(connection.unread)  # This refuses at once what can be the start of no request.
@@ -58,7 +63,7 @@ async def read_head(connection: Connection) -> Head:
         raise RefusalError("too_large", f"the headers are over {MAX_HEAD_BYTES >> 10} KiB.")
     if not text.strip():
         raise InvalidArgumentError("the request is not valid HTTP/1.1: it is empty.")
-    return Head(text)
+    return _remembered(text) if len(text) <= _REMEMBERED_BYTES else Head(text)
 
 
 class Response(NamedTuple):

@@ -17,7 +17,7 @@ from trilane.clients.gateway.http import codec, embeddings
 from trilane.clients.gateway.http.bodies import Body
 from trilane.clients.gateway.http.connection import Connection
 from trilane.clients.gateway.http.messages import Head, Response
-from trilane.clients.gateway.http.stations import SMALL_BYTES, Station
+from trilane.clients.gateway.http.stations import SMALL_BYTES, STATIONS, Station
 from trilane.runtime.constraints import Constraints, Priority
 
 _LARGE_BINARY_BYTES = 2**20
@@ -46,7 +46,7 @@ class Request:
         self.name = self.version = ""
 
     def move_to(self, priority: Priority | None) -> None:
-        self.host.move_to(Station(priority), self.connection)
+        self.host.move_to(STATIONS[priority], self.connection)
 
     async def weigh(self, is_long: bool) -> None:
         if is_long:

@@ -32,6 +32,9 @@ class Station(Enum):
     UNSORTED = None
 
 
+STATIONS = {station.value: station for station in Station}
+
+
 class Inbox:
     """The connections on their way to one station. It outlives that station's process."""
 
