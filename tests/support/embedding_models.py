@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trilane import TensorSpec, backend
+from trilane import InvalidDataError, TensorSpec, backend
 
 ENDLESS_TEXT = "for ever"
 """Its vector takes until the request is stopped."""
@@ -47,7 +47,10 @@ def crooked():
     """Gives one vector however many texts it gets: the number that the first of them spells."""
 
     def embed(texts):
-        return np.float32([[texts[0] or 0]])
+        try:
+            return np.float32([[texts[0] or 0]])
+        except ValueError:
+            raise InvalidDataError("it takes numbers.") from None
 
     target = TensorSpec("vectors", [None, 1], "float32")
     return backend.Function(embed, [TensorSpec("texts", [None], str)], [target])

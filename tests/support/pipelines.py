@@ -31,7 +31,7 @@ def _spin(seconds):
 
 
 def _folder(path):
-    return Path(path.item())
+    return Path(os.fsdecode(path.item()))
 
 
 def double():

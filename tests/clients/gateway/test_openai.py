@@ -102,7 +102,7 @@ def test_models_are_listed_and_described(remote):
         ({"input": "a" * 2**20}, 413, ""),
         ({"model": "crooked", "input": ["1", "2"]}, 500, "not one vector for each"),
         ({"model": "crooked", "input": "nan"}, 500, "not finite"),
-        ({"model": "crooked", "input": "no number"}, 500, "could not convert"),
+        ({"model": "crooked", "input": "no number"}, 400, "it takes numbers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -208,7 +208,7 @@ def test_a_daemon_that_dies_and_comes_back(serve):
         until(lambda: runs_at(daemon, "mid"))
         daemon.kill()
         assert open_call.exception().status_code == 503
-        with pytest.raises(openai.InternalServerError, match=r"503.*server_error"):
+        with pytest.raises(openai.InternalServerError, match=r"503.*no daemon"):
             remote.embeddings.create(model="rows", input="a")
         daemon.start()
         assert_embeds(remote.embeddings.create(model="rows", input="a"), "a")

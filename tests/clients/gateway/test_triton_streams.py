@@ -97,6 +97,12 @@ def test_a_model_that_does_not_yield_answers_each_request_once(stream):
     assert sorted(found) == [(i, i + 1) for i in range(200)]
 
 
+def test_requests_without_ids_are_answered_in_order(stream):
+    stream.send("paced", pauses(0.05, 0.01), priority=3)
+    stream.send("paced", pauses(0), priority=1)
+    assert [result.as_numpy("output_0") for result in stream.finish()] == [0.05, 0.01, 0]
+
+
 def test_several_requests_keep_their_own_order(stream):
     texts = {name: [f"{name}{i}" for i in range(30)] for name in "abc"}
     for name, words in texts.items():
@@ -107,9 +113,9 @@ def test_several_requests_keep_their_own_order(stream):
 
 
 def test_a_result_comes_before_its_request_ends_and_a_higher_request_passes_that(stream):
-    stream.send("paced", pauses(0, 600), priority=3)
+    stream.send("paced", pauses(0, 600), request_id="slow", priority=3)
     assert stream.next().as_numpy("output_0") == 0
-    stream.send("add", tensors(x=X), priority=1)
+    stream.send("add", tensors(x=X), request_id="urgent", priority=1)
     assert stream.next().as_numpy("y").tolist() == [1, 2, 3, 4]
 
 
