@@ -288,8 +288,11 @@ TRL_API trilane_error trilane_bind_output(trilane_request *request, size_t index
 #include <sys/un.h>
 #include <unistd.h>
 
-#ifdef __cplusplus
 #pragma GCC diagnostic push
+#ifndef TRL_WARN_OF_SHADOWS /* The program may have a global with the name of any local here. */
+#pragma GCC diagnostic ignored "-Wshadow"
+#endif
+#ifdef __cplusplus
 #pragma GCC diagnostic ignored "-Wold-style-cast" /* C has no other kind, and no nullptr. */
 #pragma GCC diagnostic ignored "-Wzero-as-null-pointer-constant"
 extern "C" {
@@ -2297,7 +2300,7 @@ TRL_API void trilane_close(trilane_client *client) {
 
 #ifdef __cplusplus
 }
-#pragma GCC diagnostic pop
 #endif
+#pragma GCC diagnostic pop
 
 #endif /* TRILANE_H */

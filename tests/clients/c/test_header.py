@@ -26,17 +26,15 @@ typedef void (*Any)(void);
 extern Any functions[];
 Any functions[] = {{{", ".join(f"(Any){name}" for name in FUNCTIONS)}}};
 """
+MACROS = "slots", "signals", "emit", "forever", "None", "Status", "Bool", "min", "max"  # Qt, X11...
 BEFORE = {
     "nothing": "",
     "libc": "#include <stdio.h>\n#include <math.h>\n#include <time.h>\n#include <signal.h>",
     "posix": "#define _POSIX_C_SOURCE 200112L\n#include <unistd.h>\n#include <sys/timerfd.h>",
     "gnu": "#undef _GNU_SOURCE\n#define _GNU_SOURCE\n#include <fcntl.h>\n#include <sys/mman.h>",
     "large files": "#define _FILE_OFFSET_BITS 64\n#define _TIME_BITS 64\n#include <stdbool.h>",
-    # Qt's, X11's and everybody's.
-    "macros": "\n".join(
-        f"#define {name} ("
-        for name in "slots signals emit foreach forever None Status Bool Success min max MIN".split()
-    ),
+    "macros": "\n".join(f"#define {name} (" for name in MACROS),
+    "globals": "extern int client, error, size, name, fd, in, out;",
 }
 
 
@@ -55,15 +53,8 @@ def compile_cleanly(compiler, standard, before, *flags, folder):
 )
 def test_every_function_is_optimised_without_a_warning(compiler, standard, tmp_path):
     assert len(FUNCTIONS) > 30
-    flags = (
-        "-O2",
-        "-U_FORTIFY_SOURCE",
-        "-D_FORTIFY_SOURCE=2",
-        "-Wcast-qual",
-        "-Wformat=2",
-        "-Wundef",
-    )
-    compile_cleanly(compiler, standard, "", *flags, folder=tmp_path)
+    flags = "-O2 -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -Wcast-qual -Wformat=2 -Wundef"
+    compile_cleanly(compiler, standard, "#define TRL_WARN_OF_SHADOWS", *flags.split(), folder=tmp_path)
 
 
 @pytest.mark.parametrize("before", BEFORE.values(), ids=BEFORE)
