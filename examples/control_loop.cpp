@@ -5,8 +5,8 @@
 //     ./control_loop policy.onnx 1000
 //
 // The policy maps a state to an action, both float32 vectors of one fixed size. The simulated robot
-// moves by a tenth of each action. The loop keeps its beat whatever the daemon does: if an action is
-// late, the robot stands still for that step. If the daemon goes, the loop waits for it to be back.
+// moves by a tenth of each action. The loop keeps its beat whatever the daemon does: if an action
+// is late, the robot stands still for that step. If the daemon goes, the loop waits for its return.
 
 #include <algorithm>
 #include <chrono>

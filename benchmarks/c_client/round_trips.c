@@ -1,5 +1,5 @@
 /* Times a model that adds 1 to four floats. Each line of input asks for one window, as "WAY CALLS",
- * and each line of output has that window's microseconds. The arguments are an address and a file. */
+ * and gets a line of that window's microseconds. The arguments are an address and a file. */
 
 #define _POSIX_C_SOURCE 200809L
 

@@ -1041,7 +1041,8 @@ typedef union trl_control {
 static inline int trl_take_fd(struct msghdr *packet) {
     struct cmsghdr *header = CMSG_FIRSTHDR(packet);
     int first = packet->msg_flags & MSG_CTRUNC ? -EMFILE : -EBADF;
-    if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS) return first;
+    if (!header || header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
+        return first;
     for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= header->cmsg_len; at += sizeof(int)) {
         int fd;
         memcpy(&fd, (unsigned char *)header + CMSG_LEN(at), sizeof fd);
@@ -2005,7 +2006,8 @@ TRL_API trilane_error trilane_run(trilane_request *request) {
 
 TRL_API trilane_error trilane_submit(trilane_request *request, trilane_callback *callback,
                                      void *context) {
-    trilane_error error = callback ? trl_start(request, callback, context) : trl_missing("callback");
+    trilane_error error =
+        callback ? trl_start(request, callback, context) : trl_missing("callback");
     if (!error) trl_set_timer(request->client);
     return error;
 }
@@ -2143,7 +2145,8 @@ static inline trilane_error trl_check_owner(const trl_address *address, int sock
 }
 
 /* Connects to the socket `lifeline`. While the daemon's queue is full, that gives EAGAIN. */
-static inline trilane_error trl_dial(trilane_client *client, const trl_address *address, int *sock) {
+static inline trilane_error trl_dial(trilane_client *client, const trl_address *address,
+                                     int *sock) {
     struct sockaddr_un name;
     int cause = EAGAIN;
     memset(&name, 0, sizeof name);

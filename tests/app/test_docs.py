@@ -196,7 +196,7 @@ def test_a_toml_block_is_accepted_by_its_parser(text, tmp_path):
 def test_the_commands_and_flags_in_its_prose_exist(page, capsys):
     """Most are incomplete or have placeholders, so they are looked up in the command's help."""
     for mention in quoted(page):
-        if named := re.match(r"trilane ([a-z]+)", mention):
+        if named := re.match(r"trilane ([a-z][a-z-]*)", mention):
             with pytest.raises(SystemExit, match=r"^0$"):
                 build_parser().parse_args([named[1], "--help"])
             flags = set(re.findall(r"--[\w-]+", capsys.readouterr().out))

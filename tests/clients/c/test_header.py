@@ -54,7 +54,9 @@ def compile_cleanly(compiler, standard, before, *flags, folder):
 def test_every_function_is_optimised_without_a_warning(compiler, standard, tmp_path):
     assert len(FUNCTIONS) > 30
     flags = "-O2 -U_FORTIFY_SOURCE -D_FORTIFY_SOURCE=2 -Wcast-qual -Wformat=2 -Wundef"
-    compile_cleanly(compiler, standard, "#define TRL_WARN_OF_SHADOWS", *flags.split(), folder=tmp_path)
+    compile_cleanly(
+        compiler, standard, "#define TRL_WARN_OF_SHADOWS", *flags.split(), folder=tmp_path
+    )
 
 
 @pytest.mark.parametrize("before", BEFORE.values(), ids=BEFORE)

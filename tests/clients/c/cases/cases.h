@@ -25,7 +25,8 @@
 #define CHECK(holds) check(holds, #holds, __FILE__, __LINE__)
 #define OK(call) CHECK((call) == TRILANE_OK)
 #define FAILS(call, error, words) CHECK((call) == (error) && strstr(trilane_message(), words))
-#define SHAPE(...) (int)(sizeof (int64_t[]){__VA_ARGS__} / sizeof(int64_t)), (int64_t[]){__VA_ARGS__}
+#define SHAPE(...) \
+    (int)(sizeof(int64_t[]){__VA_ARGS__} / sizeof(int64_t)), (int64_t[]) { __VA_ARGS__ }
 
 #define QUICK 4      /* Sizes for work.onnx. */
 #define ENDLESS 3072

@@ -27,7 +27,7 @@ static void check_is_lost(trilane_client *client, trilane_request *request) {
 
 /* The daemon ends while one client blocks, one has callbacks due, and three are idle. */
 CASE(outlives_a_daemon) {
-    trilane_client *blocking = connected(0), *polling = connected(0), *idle[3];
+    trilane_client *blocking = connected(0), *polling = connected(TRILANE_FOREVER), *idle[3];
     trilane_request *blocked = work_of(blocking, ENDLESS), *queued = work_of(polling, ENDLESS);
     trilane_request *done = request_of(polling, "add.onnx"), *unused[3];
     trilane_buffer *buffer;
@@ -46,8 +46,9 @@ CASE(outlives_a_daemon) {
     CHECK(finished.calls == 1 && !finished.error && output_of(done, 0)[0] == 1);
     CHECK(poll(&(struct pollfd){trilane_fd(idle[0]), POLLIN, 0}, 1, -1) == 1);
     CHECK(trilane_dispatch(idle[0], 0) == TRILANE_UNAVAILABLE);
-    CHECK(trilane_buffer_new(idle[1], 1, &buffer) == TRILANE_UNAVAILABLE); /* It sends, and so */
-    for (int i = 0; i < 3; i++) check_is_lost(idle[i], unused[i]);        /* does the third. */
+    /* The other two find out by sending, which must raise no SIGPIPE. */
+    CHECK(trilane_buffer_new(idle[1], 1, &buffer) == TRILANE_UNAVAILABLE);
+    for (int i = 0; i < 3; i++) check_is_lost(idle[i], unused[i]);
     check_is_lost(blocking, blocked), check_is_lost(polling, queued);
 
     OK(trilane_connect(&(trilane_client_options){.wait_ms = 60000}, &blocking));
@@ -75,7 +76,8 @@ static trilane_error run_with(trilane_client *client, trilane_request *request, 
     Ending ending = {0};
     trilane_error error = trilane_shape_input(request, 0, TRILANE_FLOAT32, SHAPE(count));
     if (!error) error = trilane_shape_input(request, 1, TRILANE_FLOAT32, SHAPE(other_count));
-    if (!error) error = submits ? trilane_submit(request, note_ending, &ending) : trilane_run(request);
+    if (!error)
+        error = submits ? trilane_submit(request, note_ending, &ending) : trilane_run(request);
     if (!error && submits) poll_for(client, &ending), error = ending.error;
     for (size_t i = 0; trilane_output(request, i); i++) touch(trilane_output(request, i));
     return error;
@@ -87,10 +89,12 @@ CASE(talks) {
         trilane_client *client;
         trilane_model *model = NULL;
         trilane_request *request = NULL;
-        trilane_error error = trilane_connect(&(trilane_client_options){.patience_ms = 60000}, &client);
+        trilane_error error =
+            trilane_connect(&(trilane_client_options){.patience_ms = 60000}, &client);
         if (!error) error = trilane_model_load(client, "external.onnx", NULL, &model);
         for (size_t i = 0; trilane_model_input(model, i); i++) touch(trilane_model_input(model, i));
-        for (size_t i = 0; trilane_model_output(model, i); i++) touch(trilane_model_output(model, i));
+        for (size_t i = 0; trilane_model_output(model, i); i++)
+            touch(trilane_model_output(model, i));
         if (!error) error = trilane_request_new(model, &request);
         if (!error) error = trilane_set_timeout(request, TRILANE_FOREVER);
         if (!error) error = run_with(client, request, 3, 3, 0);

@@ -17,7 +17,8 @@ CASE(connects) {
 }
 
 static void describe(const char *side, const trilane_tensor *tensor) {
-    printf("%s %s %s rank %d [", side, tensor->name, trilane_dtype_name(tensor->dtype), tensor->rank);
+    printf("%s %s %s rank %d [", side, tensor->name, trilane_dtype_name(tensor->dtype),
+           tensor->rank);
     for (int axis = 0; axis < tensor->rank; axis++) printf(" %ld", tensor->shape[axis]);
     printf(" ] %zu bytes '%s' %g %ld\n", tensor->size, tensor->layout, tensor->scale,
            tensor->zero_point);
@@ -83,7 +84,8 @@ CASE(refuses_bad_models) {
     const char *broken[] = {"\xff", "a\xc3", "\xc0\x80", "\xe0\x9f\x80", "\xed\xa0\x80",
                             "\xf4\x90\x80\x80", "\xf0\x9f\x98x", memset(name, 'a', 129)};
     for (size_t i = 0; i < sizeof broken / sizeof *broken; i++)
-        FAILS(trilane_model_open(client, broken[i], NULL, &model), TRILANE_INVALID_ARGUMENT, "UTF-8");
+        FAILS(trilane_model_open(client, broken[i], NULL, &model), TRILANE_INVALID_ARGUMENT,
+              "UTF-8");
     FAILS(trilane_model_open(client, "\xc3\xa9\xed\x9f\xbf\xf4\x8f\xbf\xbf", NULL, &model),
           TRILANE_INVALID_ARGUMENT, "installed");
     FAILS(trilane_model_open(client, "add", &(trilane_model_options){.device = "core"}, &model),
@@ -132,17 +134,25 @@ CASE(takes_null) {
     trilane_request *request;
     trilane_buffer *buffer;
     trilane_client *client = connected(0);
-    trilane_error errors[] = {
-        trilane_connect(NULL, NULL), trilane_model_open(NULL, "add", NULL, &model),
-        trilane_model_open(client, NULL, NULL, &model), trilane_model_open(client, "add", NULL, NULL),
-        trilane_model_load(client, NULL, NULL, &model),
-        trilane_model_load_bytes(client, NULL, 1, NULL, &model), trilane_request_new(NULL, &request),
-        trilane_buffer_new(NULL, 1, &buffer), trilane_buffer_new(client, 1, NULL), trilane_run(NULL),
-        trilane_submit(NULL, note_ending, NULL), trilane_submit(request_of(client, "add"), NULL, NULL),
-        trilane_dispatch(NULL, 0), trilane_set_priority(NULL, TRILANE_LOW),
-        trilane_set_timeout(NULL, 1), trilane_set_notimode(NULL, TRILANE_POLLING),
-        trilane_shape_input(NULL, 0, TRILANE_BOOL, 0, NULL), trilane_bind_input(NULL, 0, NULL, 0),
-        trilane_bind_output(NULL, 0, NULL, 0, 0)};
+    trilane_error errors[] = {trilane_connect(NULL, NULL),
+                              trilane_model_open(NULL, "add", NULL, &model),
+                              trilane_model_open(client, NULL, NULL, &model),
+                              trilane_model_open(client, "add", NULL, NULL),
+                              trilane_model_load(client, NULL, NULL, &model),
+                              trilane_model_load_bytes(client, NULL, 1, NULL, &model),
+                              trilane_request_new(NULL, &request),
+                              trilane_buffer_new(NULL, 1, &buffer),
+                              trilane_buffer_new(client, 1, NULL),
+                              trilane_run(NULL),
+                              trilane_submit(NULL, note_ending, NULL),
+                              trilane_submit(request_of(client, "add"), NULL, NULL),
+                              trilane_dispatch(NULL, 0),
+                              trilane_set_priority(NULL, TRILANE_LOW),
+                              trilane_set_timeout(NULL, 1),
+                              trilane_set_notimode(NULL, TRILANE_POLLING),
+                              trilane_shape_input(NULL, 0, TRILANE_BOOL, 0, NULL),
+                              trilane_bind_input(NULL, 0, NULL, 0),
+                              trilane_bind_output(NULL, 0, NULL, 0, 0)};
     for (size_t i = 0; i < sizeof errors / sizeof *errors; i++)
         FAILS(errors[i], TRILANE_INVALID_ARGUMENT, "is NULL");
     CHECK(!model && !request && !buffer && trilane_fd(NULL) == -1);

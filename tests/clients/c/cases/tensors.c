@@ -150,7 +150,8 @@ CASE(allocates_nothing_in_a_run) {
     trilane_close(client);
 }
 
-/* The daemon allows 8 segments, 2 MiB and messages of 1 KiB. It would drop a client beyond those. */
+/* The daemon allows 8 segments, 2 MiB and messages of 1 KiB. It would drop a client beyond those.
+ */
 CASE(keeps_to_the_limits) {
     trilane_client *client = connected(0);
     trilane_request *repeat = request_of(client, "repeat.onnx");
@@ -159,7 +160,7 @@ CASE(keeps_to_the_limits) {
     FAILS(trilane_buffer_new(client, 0, buffers), TRILANE_INVALID_ARGUMENT, "above 0");
     FAILS(trilane_buffer_new(client, 2 << 20, buffers), exhausted, "max_client_memory_mb of 2");
     FAILS(trilane_buffer_new(client, SIZE_MAX, buffers), exhausted, "max_client_memory_mb of 2");
-    for (int round = 0; round < 100; round++) { /* This fills the lifeline, if the broker is slow. */
+    for (int round = 0; round < 100; round++) {
         for (int i = 0; i < 7; i++) OK(trilane_buffer_new(client, 1 << 18, &buffers[i]));
         FAILS(trilane_buffer_new(client, 1, &buffers[7]), exhausted, "max_client_buffers");
         for (int run = 0; run < 3 && !round; run++) check_repeats(repeat, 200, 200);
