@@ -33,6 +33,11 @@ def _setups(sides: list[Side]) -> dict[str, Setup]:
     return setups
 
 
+def _start_ours(stack: contextlib.ExitStack, **settings: int) -> Trilane:
+    daemon = stack.enter_context(Daemon(model=_MODELS, **settings))
+    return Trilane(daemon.address, pid=daemon.process.pid)
+
+
 def main() -> None:
     arguments = options(
         __doc__,
@@ -46,8 +51,7 @@ def main() -> None:
     rounds, parts, tables = arguments.rounds, arguments.parts.split(","), dict[str, str]()
     tiny, rates = {}, {}
     with contextlib.ExitStack() as stack:
-        daemons = [stack.enter_context(Daemon(model=_MODELS, **c)) for c in ({}, {"cores": 1})]
-        ours, one_core = (Trilane(daemon.address, pid=daemon.process.pid) for daemon in daemons)
+        ours = _start_ours(stack)
         sides: list[Side] = [ours]
         over_grpc: list[Side] = []
         for name in filter(None, arguments.peers.split(",")):
@@ -59,6 +63,7 @@ def main() -> None:
         over_grpc.append(GatewayOverGrpc(front.grpc_port, ours, pid=front.pid))
         all_doors = [*sides, Gateway(front.port, ours, pid=front.pid), *over_grpc]
         if "tiny" in parts:
+            one_core = _start_ours(stack, cores=1)
             tiny = report.best(cost.tiny(all_doors, ours, one_core, 2 * rounds))
             tables["tiny"] = report.round_trips("16 bytes each way", tiny, "echo")
         if "picture" in parts:

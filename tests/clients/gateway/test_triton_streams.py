@@ -6,6 +6,7 @@ import queue
 import numpy as np
 import pytest
 import tritonclient.grpc.aio
+from tritonclient.utils import InferenceServerException
 
 from tests.clients.gateway.test_triton_grpc import PATIENT, client_of, priority_of, tensors
 from tests.support import devices, pipelines
@@ -20,8 +21,12 @@ SETTINGS["model"] += pipelines.installed("count", "paced", "words")
 class Stream:
     def __init__(self, remote, **options):
         self.remote, self._received = remote, queue.SimpleQueue()
-        self.send = remote.async_stream_infer
         remote.start_stream(lambda result, error: self._received.put(error or result), **options)
+
+    def send(self, *arguments, **options):
+        """If the stream has ended already, the reason is what is received next."""
+        with contextlib.suppress(InferenceServerException):
+            self.remote.async_stream_infer(*arguments, **options)
 
     def next(self):
         return self._received.get(timeout=PATIENCE_S)
@@ -149,26 +154,27 @@ def test_the_streams_deadline_ends_its_requests(process, daemon):
 
 async def test_a_slow_reader_holds_the_generator_back(process, daemon, tmp_path):
     async def requests():
-        yield {"model_name": "count", "inputs": counting(400, tmp_path, size=2**17)}
+        yield {"model_name": "count", "inputs": counting(200, tmp_path, size=2**17)}
 
-    def is_held_back():
-        stats = daemon.stats()
-        return stats["totals"]["open"] and all(w["state"] != "running" for w in stats["workers"])
+    async def made_after_other_work():
+        for _ in range(20):
+            await remote.infer("add", tensors(x=X), priority=3)
+        return (tmp_path / "made").stat().st_size
 
     async with client_of(process, tritonclient.grpc.aio) as remote:
         responses = remote.stream_infer(requests())
         first, _ = await anext(responses)
-        until(is_held_back)
-        assert (tmp_path / "made").stat().st_size < 200
+        made = 0
+        while made < (made := await made_after_other_work()):
+            assert made < 100
         rest = [result.as_numpy("output_0")[-1] async for result, _ in responses]
-        assert [first.as_numpy("output_0")[-1], *rest] == list(range(400))
+        assert [first.as_numpy("output_0")[-1], *rest] == list(range(200))
 
 
 def test_the_token_and_the_highest_priority_hold_in_a_stream(daemon):
     with gateway(daemon.address, token="sesame", max_priority="low", **PATIENT) as process:
         with stream_to(process) as stream:
-            with contextlib.suppress(tritonclient.utils.InferenceServerException):  # It has ended.
-                stream.send("add", tensors(x=X))
+            stream.send("add", tensors(x=X))
             assert stream.next().status() == "StatusCode.UNAUTHENTICATED"
         with stream_to(process, headers={"authorization": "Bearer sesame"}) as stream:
             stream.send("add", tensors(x=X), priority=1)
