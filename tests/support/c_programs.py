@@ -10,7 +10,7 @@ from tests.support.tools import give_up
 
 from tests.support.scripts import next_line
 
-HEADER = Path(str(importlib.resources.files("trilane.clients") / "c" / "trilane.h"))
+HEADER = Path(str(importlib.resources.files("trilane.clients.c") / "trilane.h"))
 STRICT = ["-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
 SANITIZED = ["-g", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 

@@ -7,5 +7,5 @@ import importlib.resources
 
 
 def main(_: argparse.Namespace) -> int:
-    print(importlib.resources.files("trilane.clients") / "c" / "trilane.h")
+    print(importlib.resources.files("trilane.clients.c") / "trilane.h")
     return 0
