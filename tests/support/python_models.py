@@ -62,6 +62,11 @@ def echo():
     return lambda *arrays: arrays
 
 
+def rotation():
+    x, y = TensorSpec("x", [3], "complex128"), TensorSpec("y", [6], "complex64")
+    return Function(lambda x: np.tile(x * 1j, 2).astype("complex64"), [x], [y])
+
+
 def moody():
     """Its input says how it misbehaves."""
 

@@ -11,11 +11,9 @@ from onnx import helper
 from tests.clients.c.test_requests import INSTALLED
 from tests.support import models, tflite_files
 from tests.support.real_models import onnxruntime_session
-from trilane import TensorSpec
-from trilane.backend import Function
 from trilane.cli import architectures
 
-SETTINGS = {"model": [INSTALLED[0], f"rotation={__name__}:rotation"], "max_model_mb": 64}
+SETTINGS = {"model": [INSTALLED[0], "rotation=tests.support.python_models:rotation"], "max_model_mb": 64}
 
 
 def test_tensors_are_described(daemon, run, tmp_path):
@@ -68,11 +66,6 @@ def test_a_network_with_a_file_for_each_weight_gives_what_onnxruntime_does(trans
     (expected,) = session.run(None, {session.get_inputs()[0].name: x})
     got = transform("net.onnx", x, cwd=tmp_path)
     np.testing.assert_allclose(got, expected.ravel(), atol=1e-4 * abs(expected).max())
-
-
-def rotation():
-    x, y = TensorSpec("x", [3], "complex128"), TensorSpec("y", [6], "complex64")
-    return Function(lambda x: np.tile(x * 1j, 2).astype("complex64"), [x], [y])
 
 
 def test_complex_numbers(transform):
