@@ -35,7 +35,6 @@ _FORK = multiprocessing.get_context("fork")
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _RESTART_PAUSE_S = 1
 _THREADS = 64  # They only wait for the daemon, for a slow model perhaps for long.
-_KEPT_BYTES = 8 * 2**20
 _SLICE_S = 0.0001
 _NICENESS = {Station.LOW.name: 19, Station.UNSORTED.name: 10}
 
@@ -135,7 +134,6 @@ class Gateway:
         if os.getppid() != supervisor:
             return
         linux.set_process_name(f"gateway-{role.name.lower()}")
-        linux.keep_heap(_KEPT_BYTES)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor passes it on as SIGTERM.
         if role.name != Station.HIGH.name:
             self._listener.close()

@@ -38,7 +38,7 @@ _PIDFD_SIGNAL_PROCESS_GROUP = 1 << 2
 _SCHED_FLAG_RESET_ON_FORK = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MEMBARRIER_GLOBAL_EXPEDITED = 1 << 1
 _MEMBARRIER_REGISTER_GLOBAL_EXPEDITED = 1 << 2
 
@@ -128,14 +128,14 @@ def trim_heap() -> None:
         _libc.malloc_trim(0)
 
 
-def keep_heap(size: int) -> None:
-    """Have malloc reuse freed blocks of up to ``size`` bytes, where the C library can be told to.
+def keep_heap() -> None:
+    """Have malloc keep what is freed until ``trim_heap``, where the C library can be told to.
 
-    By default it often gives large ones back, and their pages then fault again for the next.
+    By default it gives large blocks back at once, and their pages then fault again for the next.
     """
     if hasattr(_libc, "mallopt"):
-        _libc.mallopt(_M_MMAP_THRESHOLD, size)
-        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * size)
+        for option, value in (_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1):
+            _libc.mallopt(option, value)
 
 
 def die_with_parent() -> None:

@@ -20,8 +20,12 @@ from trilane.runtime.constraints import Constraints
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.protocol.channel import DONT_WAIT
 from trilane.runtime.protocol.client import Outcome, Submit
+from trilane.runtime.strings import WIRE_DTYPES
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array
+
+LARGE_BYTES = 2**20
+"""Copying more than this at once would hold up a process's other requests."""
 
 
 class OutcomeReader:
@@ -65,12 +69,16 @@ class Call(PreparedRequest):
         super().__init__(model, inputs, None, constraints)
         self._reader, self._is_open, self._copies = reader, False, True
         self._staged: tuple[Connection, Submit] | None = None
+        self._copying: asyncio.Future[object] | None = None
 
     def close(self) -> None:
         """Free the shared memory. A request that is still open is cancelled first."""
         if self._is_open and self._staged:
             self._outcome.cancel()
             self._staged[0].cancel(self.id)
+        elif self._copying and not self._copying.done():
+            self.cancelled = True
+            self._copying.add_done_callback(lambda copying: (copying.exception(), self.release()))
         else:
             self.release()
 
@@ -94,16 +102,19 @@ class Call(PreparedRequest):
     async def run(self, since: float) -> int:
         """Send the request and wait for its outcome. Its timeout counts from ``since``.
 
-        Returns the number of the outputs' elements, or for strings of their bytes.
+        Returns the size of the outputs in bytes.
         """
         self.submitted_at = since
+        if self._staged is None and self.bytes_to_copy > LARGE_BYTES:
+            self._copying = self._reader.loop.run_in_executor(None, self._stage)
+            await asyncio.shield(self._copying)
         connection, submit = self._staged or self._stage()
         submit.submitted_at = since
         self._outcome: asyncio.Future[tuple[Outcome, Fd | None]] = self._reader.loop.create_future()
         connection.submit(submit, self._settle, direct=self._reader.direct_of(connection))
         self._is_open = not self._outcome.done()
         outcome, _ = await self._outcome
-        return sum([math.prod(output.shape) for output in outcome.outputs])
+        return sum([math.prod(x.shape) * WIRE_DTYPES[x.dtype].itemsize for x in outcome.outputs])
 
     def result(self) -> Result:
         """Return the result, or raise the error, of a call that has run."""

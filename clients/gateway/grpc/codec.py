@@ -10,6 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from trilane.clients.gateway.core import tensors
+from trilane.clients.gateway.core.calls import LARGE_BYTES
 from trilane.clients.gateway.core.parameters import Parameters, TensorParameters, report
 from trilane.clients.gateway.core.service import check_outputs
 from trilane.clients.gateway.grpc.schema import MESSAGES
@@ -21,6 +22,7 @@ from trilane.runtime.tensors import Array
 _Parameters = TypeVar("_Parameters", Parameters, TensorParameters)
 
 _RAW_INPUT, _RAW_OUTPUT, _STREAMED_RESPONSE = 7, 6, 2  # the numbers of those fields
+_PIECE_ELEMENTS = 4096
 _MAX_FIELDS = 4 * MAX_TENSORS
 _REMEMBERED_BYTES = 1024
 """A caller in a loop changes only the raw contents, so the rest is decoded once if it is short."""
@@ -97,7 +99,7 @@ def _split(packet: bytes) -> tuple[bytes, list[memoryview]]:
         else:
             rest.append(view[start : at + size])
         start = at + size
-    return b"".join([*rest, view[start:]]), raw
+    return _join([*rest, view[start:]]), raw
 
 
 def _decode(packet: bytes) -> Request:
@@ -170,7 +172,10 @@ def _from_contents(contents: Any, dtype: np.dtype[Any], count: int) -> Array:
         raise ValueError("that type can come only in raw_input_contents")
     if len(values := getattr(contents, field)) != count:
         raise ValueError(f"it has {len(values):,} elements in {field}")
-    return np.fromiter(values, dtype, count)
+    flat = np.empty(count, dtype)
+    for start in range(0, count, _PIECE_ELEMENTS):
+        flat[start : start + _PIECE_ELEMENTS] = values[start : start + _PIECE_ELEMENTS]
+    return flat
 
 
 def encode(request: Request, result: Result, is_streamed: bool = False) -> bytes:
@@ -189,7 +194,16 @@ def encode(request: Request, result: Result, is_streamed: bool = False) -> bytes
     parts = [outline, timing.SerializeToString(), *contents]
     if is_streamed:
         parts.insert(0, _field_head(_STREAMED_RESPONSE, sum(map(len, parts))))
-    return b"".join(parts)
+    return _join(parts)
+
+
+def _join(parts: list[bytes | memoryview]) -> bytes:
+    """Join parts, and let other threads run meanwhile, which ``join`` does only for ``bytes``."""
+    if sum(map(len, parts)) <= LARGE_BYTES:
+        return b"".join(parts)
+    return b"".join(
+        [bytes(x[at : at + LARGE_BYTES]) for x in parts for at in range(0, len(x), LARGE_BYTES)]
+    )
 
 
 @lru_cache(maxsize=256)

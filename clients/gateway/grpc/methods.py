@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.json_format import ParseDict
 
+from trilane.clients.gateway.core.calls import LARGE_BYTES
 from trilane.clients.gateway.core.errors import RefusalError, explain
 from trilane.clients.gateway.core.service import Service
 from trilane.clients.gateway.grpc import codec
@@ -18,13 +19,16 @@ from trilane.clients.gateway.grpc.server import Method, Rpc
 from trilane.runtime.constraints import Constraints
 from trilane.runtime.errors import TrilaneError
 
+_T = TypeVar("_T")
+
 _OPEN_IN_A_STREAM = 32
 """How many of a stream's requests are open at once. The caller's further ones wait unread."""
 _SERVING, _NOT_SERVING = 1, 2
 
 
 async def _infer(service: Service, rpc: Rpc, message: bytes) -> bytes:
-    (request, raw), since = codec.decode(message), rpc.received_at
+    since, size = rpc.received_at, len(message)
+    request, raw = await _convert(size, codec.decode, message)
     parameters = request.parameters
     constraints = service.constraints_of(parameters, rpc.headers)
     if rpc.deadline is not None:  # It takes the place of the gateway's default.
@@ -32,10 +36,19 @@ async def _infer(service: Service, rpc: Rpc, message: bytes) -> bytes:
         timeout_ms = min(left_ms, parameters.timeout / 1000 or left_ms)
         constraints = Constraints(constraints.priority, timeout_ms)
     entry = await service.model_for(request.name, request.version, constraints, since)
-    call = service.call(entry, codec.read_inputs(request, raw), request.wanted, constraints)
+    call = await _convert(
+        size,
+        lambda: service.call(entry, codec.read_inputs(request, raw), request.wanted, constraints),
+    )
     with contextlib.closing(call):
-        await call.run(since)
-        return codec.encode(request, call.result())
+        return await _convert(await call.run(since), lambda: codec.encode(request, call.result()))
+
+
+async def _convert(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
+    """Decode or encode, on a thread if there is much, since all gRPC calls share one process."""
+    if size <= LARGE_BYTES:
+        return function(*arguments)
+    return await asyncio.to_thread(function, *arguments)
 
 
 class _Stream:
@@ -67,18 +80,21 @@ class _Stream:
                 name, request_id = codec.identify(message)
                 if not request_id:
                     await stack.enter_async_context(self._in_turn)
-                await self._generate(*codec.decode(message))
+                await self._generate(message)
             except Exception as error:
                 await self._write(codec.encode_end(name, request_id, explain(error).message))
 
-    async def _generate(self, request: codec.Request, raw: list[memoryview]) -> None:
+    async def _generate(self, message: bytes) -> None:
         service, since = self._service, time.monotonic()
+        request, raw = await _convert(len(message), codec.decode, message)
         constraints = service.constraints_of(request.parameters, self._rpc.headers)
         entry = await service.model_for(request.name, request.version, constraints, since)
-        inputs = codec.read_inputs(request, raw)
-        async with service.generate(entry, inputs, request.wanted, constraints) as results:
+        inputs = await _convert(len(message), codec.read_inputs, request, raw)
+        arguments = entry, inputs, request.wanted, constraints
+        async with await _convert(len(message), service.generate, *arguments) as results:
             async for result in results:
-                await self._write(codec.encode(request, result, is_streamed=True))
+                size = sum(array.nbytes for array in result)
+                await self._write(await _convert(size, codec.encode, request, result, True))
         if request.parameters.triton_enable_empty_final_response:
             await self._write(codec.encode_end(request.name, request.id))
 

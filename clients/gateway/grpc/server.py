@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple, TypeAlias
 from grpc import StatusCode
 from grpc._cython import cygrpc
 
+from trilane.clients.gateway.core.calls import LARGE_BYTES
 from trilane.clients.gateway.core.errors import RefusalError, explain, shutting_down
 from trilane.clients.gateway.core.service import (
     DRAIN_S,
@@ -27,11 +29,14 @@ from trilane.clients.gateway.core.service import (
     Service,
 )
 from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
+from trilane.runtime.system import linux
 
 _Then: TypeAlias = Callable[[Any], object]
 """It gets the event of a finished operation, on the queue's thread."""
 
 _ACCEPTED_AT_ONCE = 8
+_POLLERS = 3  # One that gets a large message is busy joining its pieces.
+_SWITCH_S = 0.0002
 _MAX_DETAILS = 1000  # Clients refuse a status that takes over 8 KiB once it is escaped.
 _SWEEP_S = 5
 _FOR_EVER_S = 1e12  # A call without a deadline has one that is further off than this.
@@ -114,6 +119,11 @@ class Server:
         self._methods = {name.encode(): method for name, method in methods.items()}
         self._open: set[Rpc] = set()
         self._is_draining = False
+        self._is_quiet = True
+        """Whether no large message has come or gone since the last sweep."""
+        # grpcio copies each message while it holds the GIL, which takes far longer in fresh pages.
+        linux.keep_heap()
+        sys.setswitchinterval(_SWITCH_S)
         options = {
             b"grpc.so_reuseport": 0,  # or a second gateway would take half of the callers
             b"grpc.max_receive_message_length": min(service.options.max_body_bytes, 2**31 - 1),
@@ -128,7 +138,8 @@ class Server:
         self._server.start()
         for _ in range(_ACCEPTED_AT_ONCE):
             self._accept()
-        threading.Thread(target=self._poll, name="trilane-grpc", daemon=True).start()
+        for _ in range(_POLLERS):
+            threading.Thread(target=self._poll, name="trilane-grpc", daemon=True).start()
         self._loop.call_later(_SWEEP_S, self._expire)
 
     async def stop(self) -> None:
@@ -183,6 +194,7 @@ class Server:
             lacking = InvalidArgumentError("the call has no request.")
             self._finish(rpc, None if method.is_stream else lacking)
             return
+        self._is_quiet &= len(message) <= LARGE_BYTES
         rpc.task = self._loop.create_task(self._serve(rpc, method, message))
         self._loop.call_soon(self._watch, rpc)  # once the task has sent its request to the daemon
 
@@ -209,6 +221,7 @@ class Server:
 
     def _finish(self, rpc: Rpc, outcome: bytes | Exception | None) -> None:
         rpc.task = None
+        self._is_quiet &= not isinstance(outcome, bytes) or len(outcome) <= LARGE_BYTES
         rpc.finish(outcome, lambda _: self._open.discard(rpc))
 
     def _expire(self) -> None:
@@ -216,4 +229,7 @@ class Server:
         for rpc in self._open.copy():
             if now > rpc.expires_at:
                 rpc.cancel()
+        if self._is_quiet:
+            linux.trim_heap()
+        self._is_quiet = True
         self._loop.call_later(_SWEEP_S, self._expire)

@@ -22,7 +22,7 @@ from trilane.runtime.protocol.records import MAX_TENSORS, Shape
 from trilane.runtime.strings import as_strings
 from trilane.runtime.tensors import Array
 
-PIECE_ELEMENTS = 4096
+_PIECE_ELEMENTS = 4096
 """How many elements are written as JSON before other requests get a turn."""
 
 _ELEMENTS: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "i": {int}, "u": {int}}
@@ -198,11 +198,11 @@ async def encode(
 
 async def _as_json(name: str, flat: Array) -> msgspec.Raw:
     text = bytearray(b"[")
-    for start in range(0, len(flat), PIECE_ELEMENTS):
+    for start in range(0, len(flat), _PIECE_ELEMENTS):
         if start:
             text += b","
             await asyncio.sleep(0)
-        text += _as_list(name, flat[start : start + PIECE_ELEMENTS])[1:-1]
+        text += _as_list(name, flat[start : start + _PIECE_ELEMENTS])[1:-1]
     text += b"]"
     return msgspec.Raw(text)
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
-from trilane.clients.gateway.core.calls import Call
+from trilane.clients.gateway.core.calls import LARGE_BYTES, Call
 from trilane.clients.gateway.core.catalog import Entry
 from trilane.clients.gateway.core.errors import RefusalError, explain
 from trilane.clients.gateway.core.parameters import Parameters
@@ -20,7 +20,8 @@ from trilane.clients.gateway.http.messages import Head, Response
 from trilane.clients.gateway.http.stations import SMALL_BYTES, STATIONS, Station
 from trilane.runtime.constraints import Constraints, Priority
 
-_LARGE_BINARY_BYTES = 2**20
+_LARGE_AS_JSON_BYTES = 4096
+"""Outputs of more bytes take long to write as JSON."""
 
 
 class Host(Protocol):
@@ -122,7 +123,7 @@ async def _infer(request: Request) -> Response:
     entry = await service.model_for(
         request.name, request.version, constraints, connection.received_at
     )
-    await request.weigh((request.body.size or 0) > _LARGE_BINARY_BYTES)
+    await request.weigh((request.body.size or 0) > LARGE_BYTES)
     if is_raw := inference is None:
         size = request.body.size or len(await request.body.read_all())
         inference = codec.raw_request(entry.model, size)
@@ -135,11 +136,9 @@ async def _infer(request: Request) -> Response:
         inputs = codec.read_inputs(inference, binary, is_raw)
         request.calls.append(call := service.call(entry, inputs, wanted, constraints))
     connection.watch()
-    elements = await call.run(connection.received_at)
+    size = await call.run(connection.received_at)
     is_binary = all(wanted.values()) if wanted else inference.parameters.binary_data_output
-    await request.weigh(
-        elements > (_LARGE_BINARY_BYTES // 4 if is_binary else codec.PIECE_ELEMENTS)
-    )
+    await request.weigh(size > (LARGE_BYTES if is_binary else _LARGE_AS_JSON_BYTES))
     text, binaries = await codec.encode(request.name, inference, wanted, call.result())
     if not binaries:
         return Response([text])
@@ -203,7 +202,7 @@ async def _embed(request: Request) -> Response:
     inputs = embeddings.inputs_for(asked, entry.model.inputs, entry.model.outputs)
     request.calls.append(call := service.call(entry, inputs, (), constraints))
     connection.watch()
-    await request.weigh(await call.run(connection.received_at) > codec.PIECE_ELEMENTS)
+    await request.weigh(await call.run(connection.received_at) > _LARGE_AS_JSON_BYTES)
     return Response([embeddings.encode(asked, call.result()[0])])
 
 
