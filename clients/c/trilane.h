@@ -312,6 +312,7 @@ extern char *trl_program_name __asm__("program_invocation_short_name");
 #define TRL_CLOCK_MONOTONIC 1
 #define TRL_TIMER_ABSTIME 1L
 #define TRL_SO_PEERCRED 17
+#define TRL_SO_RCVTIMEO 20
 #define TRL_AT_FDCWD (-100L)
 #define TRL_AT_SYMLINK_NOFOLLOW 0x100L
 #define TRL_MFD_CLOEXEC_AND_SEALING 3L
@@ -1052,8 +1053,9 @@ static inline int trl_take_fd(struct msghdr *packet) {
     return first;
 }
 
-/* Handles one packet. Returns 1, or 0 if there is none yet, or -1 if the connection is over. */
-static inline int trl_receive(trilane_client *client, int sock) {
+/* Handles one packet. Returns 1, or 0 if there is none yet, or -1 if the connection is over.
+ * Without MSG_DONTWAIT it waits for a tick at most, or until a signal comes. */
+static inline int trl_receive(trilane_client *client, int sock, int flags) {
     trl_control control;
     struct iovec part = {client->incoming, sizeof client->incoming};
     struct msghdr packet;
@@ -1061,9 +1063,9 @@ static inline int trl_receive(trilane_client *client, int sock) {
     memset(&packet, 0, sizeof packet);
     packet.msg_iov = &part, packet.msg_iovlen = 1;
     packet.msg_control = control.bytes, packet.msg_controllen = sizeof control.bytes;
-    do size = recvmsg(sock, &packet, MSG_CMSG_CLOEXEC);
-    while (size < 0 && (errno == EINTR || errno == ECONNRESET)); /* A reset precedes the rest. */
-    if (size < 0) return errno == EAGAIN ? 0 : -1;
+    do size = recvmsg(sock, &packet, flags | MSG_CMSG_CLOEXEC);
+    while (size < 0 && errno == ECONNRESET); /* That comes once, ahead of the last packets. */
+    if (size < 0) return errno == EAGAIN || errno == EINTR ? 0 : -1;
     int fd = trl_take_fd(&packet);
     if (packet.msg_flags & MSG_TRUNC) trl_blame_damage(client), size = 0;
     int goes_on = size && trl_on_packet(client, (size_t)size, fd);
@@ -1080,9 +1082,9 @@ static inline trilane_error trl_lose(trilane_client *client) {
         shutdown(client->lifeline, SHUT_RDWR);
         if (client->direct >= 0) {
             shutdown(client->direct, SHUT_RDWR);
-            while (trl_receive(client, client->direct) > 0) continue;
+            while (trl_receive(client, client->direct, MSG_DONTWAIT) > 0) continue;
         }
-        while (trl_receive(client, client->lifeline) > 0) continue;
+        while (trl_receive(client, client->lifeline, MSG_DONTWAIT) > 0) continue;
         trl_blame(client, "the daemon at %s has gone.", client->address);
     }
     while (trl_is_linked(&client->open)) {
@@ -1127,7 +1129,7 @@ static inline int trl_transmit(const trilane_client *client, int sock, trl_write
         memcpy(control.bytes + CMSG_LEN(0), &fd, sizeof fd);
     }
     int64_t next_tick = 0;
-    for (int ticks = 0; sendmsg(sock, &packet, MSG_NOSIGNAL) < 0;) {
+    for (int ticks = 0; sendmsg(sock, &packet, MSG_DONTWAIT | MSG_NOSIGNAL) < 0;) {
         struct pollfd watched = {sock, POLLOUT, 0};
         if (errno != EAGAIN && errno != EINTR) return errno;
         if (trl_now() >= next_tick) {
@@ -1229,7 +1231,8 @@ static inline void trl_wait(trilane_client *client, const size_t *done, int64_t 
         if (trl_poll(watched, 2, spin ? 0 : wake_at) < 0 && errno != EINTR)
             trl_lose_if(client, errno);
         for (int i = 0; i < 2 && !client->is_lost; i++)
-            if (watched[i].revents && trl_receive(client, watched[i].fd) < 0) trl_lose(client);
+            if (watched[i].revents && trl_receive(client, watched[i].fd, MSG_DONTWAIT) < 0)
+                trl_lose(client);
         if (*done || client->is_lost) break;
         int64_t now = trl_now();
         if (is_owed) trl_watch(client, now);
@@ -1999,8 +2002,12 @@ static inline trilane_error trl_result(const trilane_request *request) {
 TRL_API trilane_error trilane_run(trilane_request *request) {
     trilane_error error = trl_start(request, NULL, NULL);
     if (error) return error;
-    trl_wait(request->client, &request->has_ended, TRL_NEVER, request->spin);
-    trl_set_timer(request->client);
+    trilane_client *client = request->client;
+    /* The next packet is usually the outcome, and to wait for it in recvmsg saves a poll. */
+    if (!request->spin && !client->is_lost && trl_receive(client, client->direct, 0) < 0)
+        trl_lose(client);
+    trl_wait(client, &request->has_ended, TRL_NEVER, request->spin);
+    trl_set_timer(client);
     return trl_result(request);
 }
 
@@ -2061,7 +2068,7 @@ TRL_API trilane_error trilane_dispatch(trilane_client *client, double wait_ms) {
     trl_wait(client, &client->ended_count, waits ? trl_after(span) : 0, spin);
     /* Everything is read, since an edge-triggered caller hears of it only once. */
     for (int i = 0, got = 0; i < 2 && !client->is_lost; i++) {
-        do got = trl_receive(client, i ? client->lifeline : client->direct);
+        do got = trl_receive(client, i ? client->lifeline : client->direct, MSG_DONTWAIT);
         while (got > 0);
         if (got < 0) trl_lose(client);
     }
@@ -2218,6 +2225,10 @@ static inline trilane_error trl_greet(trilane_client *client, const trl_address 
 
     trilane_error error = trl_dial(client, address, &client->direct);
     if (error) return error;
+    long time_value[2] = {client->tick / 1000000000, client->tick % 1000000000 / 1000};
+    if (setsockopt(client->direct, SOL_SOCKET, TRL_SO_RCVTIMEO, time_value, sizeof time_value) ||
+        fcntl(client->direct, F_SETFL, 0))
+        return trl_system_failure("set a socket's timeout");
     out = trl_begin(client->outgoing, sizeof client->outgoing, "join", 2);
     trl_put_token(&out, token);
     trl_put_count(&out, 1);
@@ -2261,8 +2272,8 @@ TRL_API trilane_error trilane_connect(const trilane_client_options *options,
     if (!made) return trl_system_failure("make a client");
     made->lifeline = made->direct = made->poller = made->timer = -1;
     made->pid = getpid(), made->refusal = TRILANE_UNAVAILABLE;
-    made->tick = (!patience ? 10000000000 : patience == TRL_NEVER ? TRL_NEVER / 4 : patience);
-    made->tick /= TRL_TICKS;
+    made->tick = (patience ? patience : 10000000000) / TRL_TICKS;
+    if (made->tick < 1000) made->tick = 1000; /* A socket takes a shorter timeout for none. */
     trl_link_init(&made->models, NULL);
     trl_link_init(&made->buffers, NULL);
     trl_link_init(&made->requests, NULL);

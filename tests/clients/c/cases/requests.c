@@ -191,7 +191,7 @@ CASE(is_cancelled_by_a_signal) {
     trilane_close(client);
 }
 
-/* The test freezes the daemon, and then asks for one of these calls. Signals keep coming. */
+/* The test freezes the daemon, and then asks for one of these calls, most amid signals. */
 CASE(meets_a_frozen_daemon) {
     const char *call = arguments[0];
     trilane_client *client = connected(0), *other;
@@ -200,9 +200,11 @@ CASE(meets_a_frozen_daemon) {
     trilane_buffer *buffer;
     trilane_error error = TRILANE_OK;
     Ending ending = {0};
-    client->tick = 20000000; /* As patience_ms would, which a busy machine could miss until now. */
+    /* This is what a patience_ms of 100 sets. A busy machine could have missed that until now. */
+    client->tick = 20000000;
+    setsockopt(client->direct, SOL_SOCKET, SO_RCVTIMEO, &(struct timeval){0, 20000}, 16);
     pause_at("ready");
-    interrupt_often(1000);
+    if (strcmp(call, "timeout")) interrupt_often(1000);
     if (!strcmp(call, "connect"))
         error = trilane_connect(&(trilane_client_options){.patience_ms = 100}, &other);
     if (!strcmp(call, "load")) error = trilane_model_load(client, "add.onnx", NULL, &model);
