@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import mmap
 import os
@@ -20,6 +21,7 @@ from trilane.runtime.system.shm import Fd, format_size
 
 _MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 _NO_MAPPING = mmap.mmap(-1, 1)
+_MORE_DESCRIPTORS = " Each buffer takes a descriptor, so close some or raise `ulimit -n`."
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -87,10 +89,12 @@ class Segments:
             self._check(purpose, size)
             try:
                 fd = shm.allocate(purpose, size)
-                segment = Segment(next(self._ids), size, fd, shm.map_writable(fd))
+                segment = Segment(next(self._ids), size, fd, shm.map_sparingly(fd, size))
             except OSError as error:
+                remedy = _MORE_DESCRIPTORS if error.errno == errno.EMFILE else ""
                 raise ResourceExhaustedError(
                     f"cannot allocate {format_size(size)} of shared memory: {error.strerror}."
+                    f"{remedy}"
                 ) from None
             self._sizes[segment.id] = size
         weakref.finalize(segment.mapping, self._release, segment.id).atexit = False

@@ -11,6 +11,7 @@ import ctypes
 import errno
 import fcntl
 import functools
+import mmap
 import os
 import signal
 import socket
@@ -21,6 +22,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_mmap = _libc["mmap"]
+_mmap.restype = ctypes.c_void_p
 
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
@@ -33,6 +36,7 @@ FUTEX_WAIT, FUTEX_WAKE = 128, 129
 """The number of the call ``futex``, and of its operations within one process."""
 
 _MFD_CLOEXEC_ALLOW_SEALING = 0x3
+_MAP_FIXED = 0x10
 _TFD_TIMER_ABSTIME = 1
 _PIDFD_SIGNAL_PROCESS_GROUP = 1 << 2
 _SCHED_FLAG_RESET_ON_FORK = 1
@@ -61,6 +65,13 @@ def memfd_create(name: str) -> int:
 def protect(address: int, size: int, protection: int) -> None:
     """Set whether a range of pages can be read, written or executed."""
     _checked(_libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), protection))
+
+
+def map_over(address: int, size: int, fd: int) -> None:
+    """Replace a range of pages with a shared and writable mapping of a file."""
+    place, length = ctypes.c_void_p(address), ctypes.c_size_t(size)
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    _checked(-(_mmap(place, length, protection, flags, fd, ctypes.c_long(0)) != address))
 
 
 def pidfd_open(pid: int) -> int:

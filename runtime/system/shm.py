@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import fcntl
 import mmap
 import os
@@ -14,6 +15,7 @@ from trilane.runtime.system import linux
 
 ALIGNMENT = 64
 
+_MAP_NORESERVE = 0x4000
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _FIXED_SIZE = 0x2 | 0x4  # F_SEAL_SHRINK | F_SEAL_GROW: no mapping can ever raise SIGBUS
 _FROZEN = _FIXED_SIZE | 0x8  # and F_SEAL_WRITE
@@ -85,6 +87,13 @@ def sealed_size(fd: Fd | None, *, frozen: bool = False) -> int:
 
 def map_writable(fd: Fd) -> mmap.mmap:
     return mmap.mmap(fd.number, 0)
+
+
+def map_sparingly(fd: Fd, size: int) -> mmap.mmap:
+    """Do as ``map_writable``, without the copy of the descriptor that Python's mappings keep."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    linux.map_over(ctypes.addressof(ctypes.c_char.from_buffer(mapping)), size, fd.number)
+    return mapping
 
 
 def map_range(fd: Fd, offset: int, size: int) -> mmap.mmap:

@@ -6,6 +6,7 @@ import pytest
 from tests.support import models
 from tests.support.daemon import memfds
 from tests.support.models import X
+from tests.support.scripts import output_of
 from tests.support.waiting import until
 from trilane import InvalidArgumentError, InvalidDataError
 
@@ -83,3 +84,18 @@ def test_closing_waits_for_the_request_and_for_views(daemon, client, add, work):
     assert "trilane-buffer" in memfds(daemon.processes()[0]) and view.tolist() == [5] * 4
     del view
     until(lambda: buffers() == 0)
+
+
+def test_a_buffer_takes_one_descriptor_and_the_last_names_the_limit(daemon):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        client, buffers = trilane.connect(sys.argv[1]), []
+        try:
+            while True:
+                buffers.append(client.buffer(4, np.float32))
+        except trilane.ResourceExhaustedError as error:
+            print(len(buffers), error)
+    """
+    count, message = output_of(code, daemon.address).split(maxsplit=1)
+    assert int(count) > 1000 and "raise `ulimit -n`" in message
