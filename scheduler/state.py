@@ -128,6 +128,8 @@ class ModelRef:
     """The id of another reference, if it shares that one's ``max_cores``."""
     serial: int = field(default_factory=next_serial)
     """The pool's name for it. A reload may give a client's ``id`` to a new reference."""
+    until_warm: bool = False
+    """Whether its client is to hear only once it is warm, or that it cannot be warmed."""
 
 
 class Pace(Struct, gc=False):

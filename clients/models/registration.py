@@ -39,6 +39,7 @@ from trilane.runtime.protocol.client import (
     NOTES,
     SCALING,
     SIGNATURE,
+    UNTIL_WARM,
     USE_CONVERSIONS,
     Load,
     Loaded,
@@ -170,19 +171,26 @@ class Registration(ModelView):
         self.check_open()
         assert self._message is not None
         (message, source), connection = self._message, self.endpoint.connection()
+        self.retry_if_refused()
         if added := set(lanes) - set(message.warm):
             message = replace(message, warm=(*message.warm, *added))
-            lease = self._send(connection, message, source)
-            lease.drop_file()
+            lease = _granted(self._send(connection, message, source))
+            with self._lock:
+                self._message, self._lease = (message, source), lease
         else:
-            lease = self.register(connection)
-        abandonment.wait(lease.reply)
-        if isinstance(answer := lease.reply.result()[0], NotLoaded):
-            self.retry_if_refused()
-            raise answer.failure.to_error()
-        with self._lock:
-            self.check_open()
-            self._message, self._lease = (message, source), lease
+            _granted(self.register(connection))
+
+    def await_warm(self, lane: Priority) -> None:
+        """Wait until the model is warm in a lane, on a request's core if need be, or raise why not.
+
+        An older daemon cannot tell, so then this returns at once.
+        """
+        self.check_open()
+        assert self._message is not None
+        (message, source), connection = self._message, self.endpoint.connection()
+        if UNTIL_WARM in connection.wait_for_welcome().capabilities:
+            query = replace(message, warm=(lane,), until_warm=True)
+            _granted(self._send(connection, query, source))
 
     def retry_if_refused(self) -> None:
         with self._lock:
@@ -289,6 +297,15 @@ class Registration(ModelView):
 
 
 _registrations: weakref.WeakSet[Registration] = weakref.WeakSet()
+
+
+def _granted(lease: ModelLease) -> ModelLease:
+    """Wait for the daemon's answer to a lease, and raise if that is a refusal."""
+    lease.drop_file()
+    abandonment.wait(lease.reply)
+    if isinstance(answer := lease.reply.result()[0], NotLoaded):
+        raise answer.failure.to_error()
+    return lease
 
 
 def _tell_of_reload(model: weakref.ref[Registration], news: Reloaded, notes: Fd | None) -> None:

@@ -12,7 +12,7 @@ otherwise refuse it as being on the wrong route. A ``ModelQuery`` is also a comp
 Describe it in docs/protocol.md. An older daemon disconnects a client that sends it, so add a
 capability to ``CAPABILITIES``, and send it only to a daemon whose ``Welcome`` lists that.
 
-To a client (``client.py``): give it a branch in that connection's ``_deliver``. An older client
+To a client (``client.py``): give it a branch in that connection's ``deliver``. An older client
 cannot decode it, so send it only in answer to something new, or to one whose ``Hello`` lists it.
 
 To a worker (``worker.py``): handle it in ``Worker._handle``, in ``workers.execution.worker``. One

@@ -42,7 +42,7 @@ MAX_BUNDLE = 32
 MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
 TYPES, NOTES, SCALING, SIGNATURE = "types", "notes", "scaling", "signature"
 STATE, GENERATE = "state", "generate"
-RELOAD, USE_CONVERSIONS = "reload", "use_conversions"
+RELOAD, USE_CONVERSIONS, UNTIL_WARM = "reload", "use_conversions", "until_warm"
 CAPABILITIES = (
     MAX_CORES,
     STREAMS,
@@ -55,6 +55,7 @@ CAPABILITIES = (
     GENERATE,
     RELOAD,
     USE_CONVERSIONS,
+    UNTIL_WARM,
 )
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
 LATER_TYPES = frozenset(("str", "bytes", "complex64", "complex128"))
@@ -119,7 +120,7 @@ class Load(Message):
     ``warm`` lists the priorities whose workers load it ahead of its requests. With ``if_known`` it
     may carry any file, and loads only what the daemon has compiled already. Its requests hold at
     most ``max_cores`` at once, and its compiler works at ``priority``. ``signature`` chooses
-    among those of a TFLite file.
+    among those of a TFLite file. With ``until_warm`` it fails unless it becomes warm.
     """
 
     model: Count
@@ -134,6 +135,7 @@ class Load(Message):
     max_cores: Count | None = None
     priority: Priority = Priority.MID
     signature: Name | None = None
+    until_warm: bool = False
 
 
 class Use(Message):
@@ -147,6 +149,7 @@ class Use(Message):
     output_conversions: ConversionSpecs = ()
     known_names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     """The inputs and outputs as an earlier daemon gave them. It is refused if one has moved."""
+    until_warm: bool = False
 
 
 class PinVersion(Message, tag="pin"):

@@ -84,9 +84,11 @@ class InstalledModels:
             raise self._not_installed()
         warm = () if self._settings.power == "save" else use.warm
         model, conversions = self.by_name[use.name].model, conversions_of(use)
-        return InstalledRef(
+        ref = InstalledRef(
             use.model, client, use.name, model, warm, use.max_cores, use=use, unapplied=conversions
         )
+        ref.until_warm = use.until_warm
+        return ref
 
     def _not_installed(self) -> InvalidArgumentError:
         names = ", ".join(map(repr, self.by_name)) or "none"

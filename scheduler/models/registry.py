@@ -7,7 +7,12 @@ import logging
 from collections.abc import Callable, Iterator
 
 from trilane.runtime.config.settings import Settings
-from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError, TrilaneError
+from trilane.runtime.errors import (
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    TrilaneError,
+    UnavailableError,
+)
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol import worker as compiler
 from trilane.runtime.protocol.client import Load, NotLoaded, QueryDevices, QuerySupport
@@ -63,7 +68,7 @@ class ModelRegistry:
         ref = ModelRef(query.model, client, model.name, model)
         if isinstance(query, Load):
             ref.warm = () if self._settings.power == "save" else query.warm
-            ref.max_cores = query.max_cores
+            ref.max_cores, ref.until_warm = query.max_cores, query.until_warm
         self.add(ref)
 
     def begin(
@@ -107,6 +112,11 @@ class ModelRegistry:
         if isinstance(ref, OperatorRef):
             ref.is_warming, ref.is_cold, ref.failure = False, announce.is_cold, announce.failure
             ref.on_change()
+        elif ref is not None and (announce.is_cold or announce.failure):
+            error = UnavailableError(
+                f"the model {ref.name!r} is not warm: no core was free for it."
+            )
+            self.fail(ref, NotCompiled(announce.failure or Failure.of(error)))
         elif ref is not None:
             _send_loaded(ref)
 
@@ -237,7 +247,7 @@ class ModelRegistry:
 
     def _want_warm(self, ref: ModelRef) -> None:
         assert ref.model.compiled is not None
-        device, is_awaited = ref.model.compiled.device, ref.client is None
+        device, is_awaited = ref.model.compiled.device, ref.client is None or ref.until_warm
         self._notify(pool.WarmUpWanted(ref.serial, ref.model.id, ref.warm, device, is_awaited))
 
 

@@ -77,8 +77,8 @@ class Blocked(Event):
 class WarmUpWanted(Event):
     """A client wants a model kept warm in these lanes. ``Announce`` will answer.
 
-    It comes before any request on that model, even if there are no lanes. A warm-up that a reload
-    waits for ``is_awaited``: it may share a busy core, and its answer waits for a core a while.
+    It comes before any request on that model, even if there are no lanes. A reload's warm-up, or one
+    with ``until_warm``, ``is_awaited``: it may share a busy core, and waits for a core a while.
     """
 
     reference: Reference

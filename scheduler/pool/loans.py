@@ -15,8 +15,8 @@ class Lender:
 
     - A free core goes to a warm-up, and so does a helper's, unless that has the stronger claim.
     - One core that a LOW request holds is shared with the warm-up that replaces a lost worker of a
-      higher lane, or a flood would keep that lane cold for ever. So is one with the warm-up that a
-      reload waits for, and that may be a MID request's too.
+      higher lane, or a flood would keep that lane cold for ever. So is one with a warm-up that is
+      awaited, as by a reload, and that may be a MID request's too.
     - A blocked worker's core goes to the suspended workers in turn, since one of them may hold the
       lock that it waits for.
     """

@@ -17,7 +17,7 @@ from trilane.scheduler.pool.worker import STARTING, Worker
 MAX_FAILED_LOADS = 3
 """After so many in a row, only a request makes a worker load that model."""
 STARVED_S = 1.0
-"""A reload goes on without its warm-ups once they have had no core for this long."""
+"""Awaited warm-ups are given up once they have had no core for this long."""
 
 
 class Target(NamedTuple):
@@ -39,7 +39,7 @@ class WarmUps:
         self._references: dict[Reference, list[Target]] = {}
         self._unannounced: set[Reference] = set()
         self._awaited: set[Reference] = set()
-        """Those that a reload waits for, until they are announced."""
+        """Those that a reload or a check of readiness waits for, until they are announced."""
         self.alarm = math.inf
         """When those will have had no core for too long."""
         self._wanted: Counter[Target] = Counter()
@@ -50,9 +50,9 @@ class WarmUps:
         self, reference: Reference, model: Model, lanes: Iterable[Priority], is_awaited: bool
     ) -> None:
         targets = self._references[reference] = [Target(model, lane) for lane in sorted(set(lanes))]
-        (self._awaited if is_awaited else self._unannounced).add(reference)
-        if is_awaited:  # The alarm may still be that of a reload which has just been abandoned.
+        if not self._awaited:  # The alarm may still be that of a wait which has just been given up.
             self.alarm = math.inf
+        (self._awaited if is_awaited else self._unannounced).add(reference)
         for target in targets:
             if self._cores.count == 1:  # The group may be about to get its second worker.
                 self.check(self._wanted_of(target.lane, model.group))
@@ -79,7 +79,7 @@ class WarmUps:
     def urgent(self) -> dict[Target, Priority]:
         """Give the targets that may share a request's core, each with the highest such priority.
 
-        Those that a reload waits for come first, and then those that have lost a worker.
+        Those that are awaited come first, and then those that have lost a worker.
         """
         awaited = (t for r in sorted(self._awaited) for t in self._references[r] if t in self.cold)
         found = {t: min(t.lane, Priority.MID) for t in sorted(awaited, key=lambda t: -t.lane)}

@@ -11,6 +11,7 @@ from trilane.clients.aio.waiter import in_thread
 from trilane.clients.gateway.core.errors import RefusalError
 from trilane.clients.models.registration import Registration
 from trilane.clients.monitor.stats_socket import fetch_stats
+from trilane.clients.transport.connection import Connection
 from trilane.clients.transport.endpoint import Endpoint
 from trilane.runtime.constraints import Priority
 
@@ -22,24 +23,30 @@ class Entry:
 
     def __init__(self, name: str, model: Registration) -> None:
         self.name, self.model = name, model
-        self._warming: dict[Priority, asyncio.Task[None]] = {}
+        self._kept: dict[Priority, asyncio.Task[None]] = {}
+        self._checks: dict[Priority, tuple[Connection, asyncio.Task[None]]] = {}
         self._one_at_a_time = asyncio.Lock()
 
     def use_lane(self, lane: Priority) -> None:
         """Start to keep the model warm in this lane, unless that has been asked for already."""
-        if lane not in self._warming:
-            self._warming[lane] = _in_background(self._keep_warm(lane))
+        if lane not in self._kept or _has_failed(self._kept[lane]):
+            self._kept[lane] = _in_background(self._keep_warm(lane))
 
     async def warm(self, lane: Priority) -> None:
-        """Wait until the model is warm in this lane. That goes on if the wait is cancelled."""
-        if lane in self._warming and self._warming[lane].done():
-            del self._warming[lane]  # The daemon may have restarted since.
-        self.use_lane(lane)
-        await asyncio.shield(self._warming[lane])
+        """Wait until the model is warm in this lane, after which the daemon keeps it so."""
+        connection = self.model.endpoint.connection()
+        checked_on, check = self._checks.get(lane, (None, None))
+        if check is None or checked_on is not connection or _has_failed(check):
+            self._checks[lane] = connection, (check := _in_background(self._check_warm(lane)))
+        await asyncio.shield(check)
 
     async def _keep_warm(self, lane: Priority) -> None:
         async with self._one_at_a_time:
             await in_thread(partial(self.model.keep_warm, [lane]))
+
+    async def _check_warm(self, lane: Priority) -> None:
+        await self._keep_warm(lane)
+        await in_thread(partial(self.model.await_warm, lane))
 
 
 class Catalog:
@@ -96,3 +103,7 @@ def _in_background(work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
     task = asyncio.create_task(work)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     return task
+
+
+def _has_failed(task: asyncio.Task[None]) -> bool:
+    return task.done() and task.exception() is not None
