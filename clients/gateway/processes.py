@@ -133,7 +133,7 @@ class Gateway:
         linux.die_with_parent()
         if os.getppid() != supervisor:
             return
-        linux.set_process_name(f"gateway-{role.name.lower()}")
+        linux.set_process_name(f"gate-{role.name.lower()}")
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor passes it on as SIGTERM.
         if role.name != Station.HIGH.name:
             self._listener.close()

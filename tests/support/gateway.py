@@ -10,16 +10,21 @@ from tests.support.waiting import PATIENCE_S
 
 
 @contextlib.contextmanager
-def gateway(address, **options):
+def gateway(address, preexec_fn=None, **options):
     """Its process, with ``port``, and with ``grpc_port`` if that option is given, as 0.
 
-    It must end well on SIGTERM, and log no traceback.
+    It must end well on SIGTERM, and log no traceback. After that it has its ``log``.
     """
     command = [*TRILANE, "gateway", f"--address={address}", "--port=0", *flags(options)]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, start_new_session=True
+            command,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,
+            preexec_fn=preexec_fn,
         ) as process,
     ):
         try:
@@ -34,7 +39,7 @@ def gateway(address, **options):
         finally:
             process.kill()
         log.seek(0)
-        text = log.read()
+        text = process.log = log.read()
     assert status == 0 and "Traceback" not in text, text
 
 

@@ -127,6 +127,13 @@ class Connection:
             while await self._readable() and self.socket.recv_into(sink, 0, _DISCARD):
                 pass
 
+    def peek(self) -> bytes | None:
+        """Return the next byte, an empty one if the caller has gone, or else ``None``."""
+        try:
+            return self.socket.recv(1, _PEEK)
+        except OSError as error:
+            return None if isinstance(error, BlockingIOError) else b""
+
     def unwatch(self) -> None:
         if self._is_watched:
             self._loop.remove_reader(self._fd)
@@ -173,11 +180,7 @@ class Connection:
             self._wake()
             return
         self.unwatch()
-        try:
-            is_open = bool(self.socket.recv(1, _PEEK))
-        except OSError as error:
-            is_open = isinstance(error, BlockingIOError)
-        if not is_open and self.task:
+        if self.peek() == b"" and self.task:
             self.task.cancel()
 
     async def _writable(self) -> None:

@@ -30,7 +30,7 @@ class Head:
 
     def __init__(self, text: bytes) -> None:
         self.headers: dict[str, str] = {}
-        self._url = b""
+        self.method, self._url = "", b""
         self._parser = httptools.HttpRequestParser(self)
         try:
             with contextlib.suppress(httptools.HttpParserUpgrade):  # A server may ignore those.
@@ -61,9 +61,10 @@ async def read_head(connection: Connection) -> Head:
         Head(connection.unread)  # This refuses at once what can be the start of no request.
     if (text := await connection.take_until(_END, MAX_HEAD_BYTES)) is None:
         raise RefusalError("too_large", f"the headers are over {MAX_HEAD_BYTES >> 10} KiB.")
-    if not text.strip():
-        raise InvalidArgumentError("the request is not valid HTTP/1.1: it is empty.")
-    return _remembered(text) if len(text) <= _REMEMBERED_BYTES else Head(text)
+    head = _remembered(text) if len(text) <= _REMEMBERED_BYTES else Head(text)
+    if not head.method:
+        raise InvalidArgumentError("the request is not valid HTTP/1.1. For gRPC, see --grpc-port.")
+    return head
 
 
 class Response(NamedTuple):

@@ -122,7 +122,7 @@ class Server:
     def _make_room(self) -> bool:
         """Close the connection that has been idle longest, and return whether there was one."""
         for connection in self._connections:
-            if connection.is_idle and connection.task:
+            if connection.is_idle and connection.task and not connection.peek():
                 del self._connections[connection]
                 return connection.task.cancel()
         return False
