@@ -6,9 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.support.tools import give_up
-
 from tests.support.scripts import next_line
+from tests.support.tools import give_up
 
 HEADER = Path(str(importlib.resources.files("trilane.clients.c") / "trilane.h"))
 STRICT = ["-pedantic", "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Werror"]
