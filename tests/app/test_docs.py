@@ -45,7 +45,7 @@ RUN = """
 OVERRIDES = {
     "demo": ["--seconds=0.1"],
     "frigate": ["--endpoint=tcp://127.0.0.1:*"],
-    "gateway": ["--host=127.0.0.1", "--port=0"],
+    "gateway": ["--host=127.0.0.1", "--port=0", "--grpc-port=0"],
     "loadgen": ["--seconds=0.5"],
     "serve": [f"--cpus={min(os.sched_getaffinity(0))}"],
     "trace": ["--seconds=0.2"],
