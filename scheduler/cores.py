@@ -155,6 +155,8 @@ class Cores:
 
     def _appeal(self, core: int) -> tuple[bool, bool, bool, int]:
         """Rank a free core: no other program on it, no loan, no busy sibling, and then speed."""
-        busy = self.holders, self.helpers, self.crowded
-        is_whole = not any(sibling in cores for sibling in self.siblings[core] for cores in busy)
+        is_whole = True
+        for sibling in self.siblings[core]:  # A generator would cost each request 2 µs.
+            if sibling in self.holders or sibling in self.helpers or sibling in self.crowded:
+                is_whole = False
         return core not in self.crowded, core not in self.loans, is_whole, self._speeds[core]

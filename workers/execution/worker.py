@@ -41,6 +41,8 @@ _LINGER_S = 0.001
 After a shorter request it waits only as long as that took, to leave a busy machine's cores free."""
 _PROMPT_S = 0.003
 """It stays awake only if that request came this soon after the one before."""
+_BRIEF_S = 0.00005
+"""Nor does it stay awake for less than this, since the broker cannot send another so soon."""
 
 
 class Worker:
@@ -141,7 +143,8 @@ class Worker:
         self._broker.send(done, spill)
         del spill
         self._unwound = None
-        if self._awake_until != math.inf and started - self._ended < _PROMPT_S:
+        is_worthwhile = ended - started > _BRIEF_S and started - self._ended < _PROMPT_S
+        if is_worthwhile and self._awake_until != math.inf:
             self._awake_until = ended + min(ended - started, self._linger_s)
         self._ended = ended
         if ended - started > LONG_RUN_S:
