@@ -1,6 +1,7 @@
 """A tiny request's round trip from C, against the Python client's, on one daemon and one model.
 
-It needs `cc`. Each round starts a new daemon, since where a process lands sways its speed.
+It needs `cc`. Each round starts a new daemon, since where a process lands sways its speed. The
+machine's speed changes too, so a ratio is the median over pairs of windows that follow each other.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ WAYS = {"run": "Blocking", "polling": "Blocking, POLLING", "submit": "Submitted,
 PARTS = ("time", "client", "broker", "workers")
 
 Samples = dict[tuple[str, str, str], list[float]]
-"""Microseconds, by way, language and part: each call's time, and each window's CPU for a call."""
+"""Microseconds, by way, language and part: each call's time, and each window's median and CPU."""
 
 
 def measure_round(program: Path, file: Path, samples: Samples) -> None:
@@ -60,14 +61,15 @@ def measure_round(program: Path, file: Path, samples: Samples) -> None:
             for language, (window, pid) in shuffled(sides.items()):
                 groups = {"client": [pid], "broker": [daemon.process.pid], "workers": workers}
                 before = {part: sum(map(cpu_us, pids)) for part, pids in groups.items()}
-                samples[way, language, "time"] += window(way)
+                samples[way, language, "time"] += (times := window(way))
+                samples[way, language, "window"].append(p50(times))
                 for part, pids in groups.items():
                     spent = sum(map(cpu_us, pids)) - before[part]
                     samples[way, language, part].append(spent / (CALLS + 1))
 
 
 def main() -> None:
-    arguments = options(__doc__, rounds=10)
+    arguments = options(__doc__, rounds=20)
     samples: Samples = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
         program, file = Path(folder, "round_trips"), Path(folder, "tiny.onnx")
@@ -78,7 +80,8 @@ def main() -> None:
             measure_round(program, file, samples)
 
     def ratio(way: str, language: str = "C") -> float:
-        return p50(samples[way, language, "time"]) / p50(samples[way, "Python", "time"])
+        ours, pythons = samples[way, language, "window"], samples[way, "Python", "window"]
+        return p50([a / b for a, b in zip(ours, pythons, strict=True)])
 
     def row(way: str, language: str) -> list[str]:
         time, *cpu = (samples[way, language, part] for part in PARTS)
@@ -87,7 +90,7 @@ def main() -> None:
 
     headers = ["Call", "From", "p50 µs", "p99 µs", "The client's CPU", "The broker's"]
     rows = [row(way, language) for way in WAYS for language in ("Python", "C")]
-    print_report([*headers, "The workers'", "p50 ÷ Python's"], rows)
+    print_report([*headers, "The workers'", "÷ Python's"], rows)
     met = yes_or_no(ratio("run") <= TARGET)
     print(f"\n- Blocking: {ratio('run'):.2f}x. Target: {TARGET}x. Met: {met}.")
 
