@@ -92,7 +92,7 @@ def main() -> None:
     rows = [row(way, language) for way in WAYS for language in ("Python", "C")]
     print_report([*headers, "The workers'", "÷ Python's"], rows)
     met = yes_or_no(ratio("run") <= TARGET)
-    print(f"\n- Blocking: {ratio('run'):.2f}x. Target: {TARGET}x. Met: {met}.")
+    print(f"\n- Blocking: {ratio('run'):.3f}x. Target: {TARGET}x. Met: {met}.")
 
 
 if __name__ == "__main__":
