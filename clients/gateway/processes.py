@@ -167,7 +167,7 @@ class Gateway:
     def _start_grpc(self, place: str, service: Service) -> _Transport:
         from trilane.clients.gateway.grpc import methods, server  # grpcio must not cross a fork.
 
-        return server.Server(service, place, methods.METHODS)
+        return server.Server(service, place, methods.methods(service))
 
 
 def _set_priority(niceness: int) -> None:

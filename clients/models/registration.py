@@ -82,7 +82,7 @@ class Registration(ModelView):
         self._message: tuple[Load | Use, Fd | None] | None = None
         self._is_adopted = self.is_installed = False
         self._adopted_on: Connection | None = None
-        self._is_left_behind = self._is_reloaded = False
+        self.is_left_behind = self._is_reloaded = False
         self.on_outdated: Callable[[], object] | None = None
         """The reader's thread calls this when a reload leaves the model behind."""
         _registrations.add(self)
@@ -136,7 +136,7 @@ class Registration(ModelView):
     @property
     def is_outdated(self) -> bool:
         """Whether ``use`` might now give other tensors, or fail, after a reload or a restart."""
-        return self._is_left_behind or (self._adopted_on is not None and self._adopted_on.ended)
+        return self.is_left_behind or (self._adopted_on is not None and self._adopted_on.ended)
 
     def is_open(self) -> bool:
         return self._message is not None and self.endpoint.usable
@@ -248,7 +248,7 @@ class Registration(ModelView):
 
     def on_reload(self, news: Reloaded, notes: Fd | None) -> None:
         """Follow a new version, on the reader's thread. This may come before ``_adopt`` is done."""
-        self._is_left_behind = news.device is None
+        self.is_left_behind = news.device is None
         if news.device is not None:
             with self._lock, contextlib.suppress(OSError, ResourceExhaustedError):
                 self.notes = read_answer((news, notes), Notes) if news.has_notes else Notes()

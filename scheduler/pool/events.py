@@ -77,7 +77,7 @@ class Blocked(Event):
 class WarmUpWanted(Event):
     """A client wants a model kept warm in these lanes. ``Announce`` will answer.
 
-    It comes before any request on that model, even if there are no lanes. A reload's warm-up, or one
+    It comes before any request on that model, even if there are no lanes. That of a reload, or
     with ``until_warm``, ``is_awaited``: it may share a busy core, and waits for a core a while.
     """
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from trilane.clients.gateway.core.tensors import as_binary
 from trilane.clients.memory.placement import Placement
 from trilane.clients.models.view import ModelView
 from trilane.clients.requests.prepared import PreparedRequest
@@ -20,6 +22,7 @@ from trilane.runtime.constraints import Constraints
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.protocol.channel import DONT_WAIT
 from trilane.runtime.protocol.client import Outcome, Submit
+from trilane.runtime.protocol.records import Output
 from trilane.runtime.strings import WIRE_DTYPES
 from trilane.runtime.system.shm import Fd
 from trilane.runtime.tensors import Array
@@ -67,73 +70,104 @@ class Call(PreparedRequest):
         constraints: Constraints,
     ) -> None:
         super().__init__(model, inputs, None, constraints)
-        self._reader, self._is_open, self._copies = reader, False, True
-        self._staged: tuple[Connection, Submit] | None = None
-        self._copying: asyncio.Future[object] | None = None
+        self.outcome: Outcome | None = None
+        self.on_outcome: Callable[[], object] | None = None
+        """The event loop calls this once there is an ``outcome``."""
+        self._reader, self._sources = reader, self.inputs
+        self._is_open, self._copies = False, True
+        self._submit: Submit | None = None
+        self._copying: asyncio.Future[None] | None = None
 
     def close(self) -> None:
         """Free the shared memory. A request that is still open is cancelled first."""
-        if self._is_open and self._staged:
-            self._outcome.cancel()
-            self._staged[0].cancel(self.id)
+        self._sources, self.on_outcome = (), None
+        if self._is_open:
+            self.on_outcome = self.close
+            self.connection.cancel(self.id)
         elif self._copying and not self._copying.done():
             self.cancelled = True
-            self._copying.add_done_callback(lambda copying: (copying.exception(), self.release()))
+            self._copying.add_done_callback(self._close_after)
         else:
             self.release()
 
-    def reserve(self, blanks: Sequence[Array]) -> list[Array] | None:
-        """Return the place in shared memory of each input, for the caller to fill.
+    def places_of(self, arrays: Collection[Array]) -> list[memoryview] | None:
+        """Return the bytes in shared memory of these inputs, or ``None`` if one is converted.
 
-        ``blanks`` are the arrays that stood for the inputs, in any order. If the model needs one
-        of them converted, this gives ``None`` and the call is of no further use.
+        If the call has yet to run, it is for the caller to fill them.
         """
-        indices = {id(array): index for index, array in enumerate(self.inputs)}
-        order = [indices.get(id(blank), -1) for blank in blanks]
-        if -1 in order or any(
-            x.dtype != spec.dtype for x, spec in zip(self.inputs, self._specs, strict=True)
-        ):
+        indices = {
+            id(x): index
+            for index, (x, spec) in enumerate(zip(self._sources, self._specs, strict=True))
+            if x.dtype == spec.dtype and x.dtype.kind in "iuf"
+        }
+        if not all(id(array) in indices for array in arrays):
             return None
-        self._copies = False
-        self._stage()
+        if self._submit is None:
+            self._copies = False
+            self._stage()
         assert self._placement is not None
-        return [self._placement.targets[index][1] for index in order]
+        return [as_binary(self._placement.targets[indices[id(x)]][1]) for x in arrays]
 
-    async def run(self, since: float) -> int:
-        """Send the request and wait for its outcome. Its timeout counts from ``since``.
-
-        Returns the size of the outputs in bytes.
-        """
+    async def start(self, since: float) -> None:
+        """Send the request, whose timeout counts from ``since``."""
         self.submitted_at = since
-        if self._staged is None and self.bytes_to_copy > LARGE_BYTES:
+        if self._submit is None and self.bytes_to_copy > LARGE_BYTES:
             self._copying = self._reader.loop.run_in_executor(None, self._stage)
             await asyncio.shield(self._copying)
-        connection, submit = self._staged or self._stage()
-        submit.submitted_at = since
-        self._outcome: asyncio.Future[tuple[Outcome, Fd | None]] = self._reader.loop.create_future()
-        connection.submit(submit, self._settle, direct=self._reader.direct_of(connection))
-        self._is_open = not self._outcome.done()
-        outcome, _ = await self._outcome
-        return sum([math.prod(x.shape) * WIRE_DTYPES[x.dtype].itemsize for x in outcome.outputs])
+        elif self._submit is None:
+            self._stage()
+        self._direct = self._reader.direct_of(self.connection)
+        self.send(since, self.constraints.timeout_ms)
+
+    def send(self, since: float, timeout_ms: float | None) -> None:
+        """Send a request for what the shared memory holds now. Any thread may call this."""
+        submit = self._submit
+        assert submit is not None
+        submit.request = self.id = next(self.model.endpoint.request_ids)
+        submit.submitted_at, submit.timeout_s = since, timeout_ms and timeout_ms / 1000
+        self.outcome, self._is_open = None, True
+        try:
+            self.connection.submit(submit, self._settle, False, self._direct)
+        except TrilaneError:
+            self._is_open = False
+            raise
+
+    async def wait(self) -> int:
+        """Wait for the outcome, and return the size of the outputs in bytes."""
+        if self.outcome is None:
+            has_come = asyncio.Event()
+            self.on_outcome = has_come.set
+            await has_come.wait()
+        assert self.outcome is not None
+        outputs = self.outcome.outputs
+        return sum([math.prod(x.shape) * WIRE_DTYPES[x.dtype].itemsize for x in outputs])
 
     def result(self) -> Result:
-        """Return the result, or raise the error, of a call that has run."""
-        return self.conclude(*self._outcome.result())
+        """Return the result, or raise the error, of a call that has its outcome."""
+        assert self.outcome is not None
+        return self.conclude(self.outcome, self._spill)
 
-    def _stage(self) -> tuple[Connection, Submit]:
-        connection, pool = self.model.endpoint.connection_and_pool()
-        self._staged = connection, self.stage(connection, pool)
-        return self._staged
+    @property
+    def plain_outputs(self) -> tuple[Output, ...] | None:
+        """The outputs of the result, if they are all numbers that lie in their slots."""
+        return self._placement.plain_outputs if self._placement else None
+
+    def _close_after(self, copying: asyncio.Future[None]) -> None:
+        copying.exception()  # or the loop would log that nobody has seen it
+        self.close()
+
+    def _stage(self) -> None:
+        self.connection, pool = self.model.endpoint.connection_and_pool()
+        self._submit = self.stage(self.connection, pool)
 
     def _fill(self, placement: Placement) -> bool:
         return not self._copies or super()._fill(placement)
 
     def _settle(self, outcome: Outcome, spill: Fd | None) -> None:
         if threading.get_ident() != self._reader.thread:  # The connection has ended.
-            self._reader.loop.call_soon_threadsafe(self._settle, outcome, spill)
+            with contextlib.suppress(RuntimeError):  # So has the loop.
+                self._reader.loop.call_soon_threadsafe(self._settle, outcome, spill)
             return
-        self._is_open = False
-        if self._outcome.cancelled():
-            self.release()
-        else:
-            self._outcome.set_result((outcome, spill))
+        self.outcome, self._spill, self._is_open = outcome, spill, False
+        if self.on_outcome:
+            self.on_outcome()

@@ -46,7 +46,7 @@ def shutting_down() -> RefusalError:
     return RefusalError("unavailable", "the gateway is shutting down.")
 
 
-def explain(error: Exception) -> Explanation:
+def explain(error: BaseException) -> Explanation:
     """Say what an error means to the caller. One that nobody expected goes to the log instead."""
     if isinstance(error, RefusalError | TrilaneError):
         return Explanation(*_STATUSES.get(error.code, _FAILED), str(error))

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from trilane.clients.result import Result
 from trilane.runtime.constraints import Priority
 from trilane.runtime.errors import NotSupportedError
+from trilane.runtime.protocol.client import Outcome
 from trilane.runtime.protocol.records import Count
 
 _PRIORITIES = None, Priority.HIGH, Priority.MID, Priority.LOW
@@ -53,12 +54,12 @@ class TensorParameters(Struct, frozen=True):
             )
 
 
-def report(result: Result) -> dict[str, Any]:
+def report(times: Outcome | Result, priority: Priority) -> dict[str, Any]:
     """Return an answer's parameters, which say where the time went."""
     return {
-        "queue_ms": result.queue_ms,
-        "run_ms": result.run_ms,
-        "paused_ms": result.paused_ms,
-        "preemptions": result.preemptions,
-        "priority": number_of(result.priority),
+        "queue_ms": times.queue_ms,
+        "run_ms": times.run_ms,
+        "paused_ms": times.paused_ms,
+        "preemptions": times.preemptions,
+        "priority": number_of(priority),
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import struct
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,8 +26,7 @@ _Parameters = TypeVar("_Parameters", Parameters, TensorParameters)
 _RAW_INPUT, _RAW_OUTPUT, _STREAMED_RESPONSE = 7, 6, 2  # the numbers of those fields
 _PIECE_ELEMENTS = 4096
 _MAX_FIELDS = 4 * MAX_TENSORS
-_REMEMBERED_BYTES = 1024
-"""A caller in a loop changes only the raw contents, so the rest is decoded once if it is short."""
+_DOUBLE = struct.Struct("<d")
 _FINAL = "triton_final_response"
 _TYPED_CONTENTS = {
     "bool": "bool_contents",
@@ -71,19 +72,19 @@ def identify(packet: bytes) -> tuple[str, str]:
     return message.model_name, message.id
 
 
-def decode(packet: bytes) -> tuple[Request, list[memoryview]]:
-    """Return an inference request, and its raw_input_contents as views of the packet."""
+def decode(packet: bytes) -> tuple[Request, list[slice]]:
+    """Return an inference request, and where in the packet its raw_input_contents are."""
     rest, raw = _split(packet)
-    return (_remembered if len(rest) <= _REMEMBERED_BYTES else _decode)(rest), raw
+    return _decode(rest), raw
 
 
-def _split(packet: bytes) -> tuple[bytes, list[memoryview]]:
+def _split(packet: bytes) -> tuple[bytes, list[slice]]:
     """Take the raw contents out of a request, since protobuf would copy them twice.
 
     Each of a request's fields is a tag, a size and so many bytes. From anything else on, the packet
     is left to protobuf.
     """
-    view, rest, raw, start = memoryview(packet), list[memoryview](), list[memoryview](), 0
+    view, rest, raw, start = memoryview(packet), list[memoryview](), list[slice](), 0
     while start < len(packet) and packet[start] & 0x87 == 2 and len(rest) + len(raw) < _MAX_FIELDS:
         size, shift, at = 0, 0, start + 1
         while at < len(packet) and shift < 35:
@@ -95,7 +96,7 @@ def _split(packet: bytes) -> tuple[bytes, list[memoryview]]:
         if at + size > len(packet):
             break
         if packet[start] >> 3 == _RAW_INPUT:
-            raw.append(view[at : at + size])
+            raw.append(slice(at, at + size))
         else:
             rest.append(view[start : at + size])
         start = at + size
@@ -117,9 +118,6 @@ def _decode(packet: bytes) -> Request:
         tuple(dict.fromkeys(output.name for output in message.outputs)),
         tuple(map(memoryview, message.raw_input_contents)),
     )
-
-
-_remembered = lru_cache(maxsize=256)(_decode)
 
 
 def _input(tensor: Any) -> _Input:
@@ -144,10 +142,11 @@ def _parameters_of(message: Any, kind: type[_Parameters]) -> _Parameters:
         raise InvalidArgumentError(f"the request's parameters are malformed: {error}.") from None
 
 
-def read_inputs(request: Request, raw: list[memoryview]) -> dict[str, Array]:
-    """Return the inputs by name. ``raw`` is what ``decode`` gave with the request."""
+def read_inputs(request: Request, packet: bytes, spans: list[slice]) -> dict[str, Array]:
+    """Return the inputs by name. ``spans`` are what ``decode`` gave with the request."""
     inputs: dict[str, Array] = {}
-    if (raw := [*raw, *request.more_raw]) and len(raw) != len(request.inputs):
+    raw = [*map(memoryview(packet).__getitem__, spans), *request.more_raw]
+    if raw and len(raw) != len(request.inputs):
         raise InvalidArgumentError(
             f"raw_input_contents needs an entry for each of the {len(request.inputs)} inputs, "
             f"got {len(raw)}."
@@ -178,23 +177,40 @@ def _from_contents(contents: Any, dtype: np.dtype[Any], count: int) -> Array:
     return flat
 
 
-def encode(request: Request, result: Result, is_streamed: bool = False) -> bytes:
-    """Make an answer. A message is its fields one after another, so it is joined from parts."""
+def outline(request: Request, result: Result) -> list[bytes | memoryview]:
+    """Make the parts of an answer, without its parameters. A message is just its fields, joined."""
     check_outputs(request.wanted, result.names, result)
-    outputs, contents = [], list[bytes | memoryview]()
+    response = MESSAGES["InferResponse"](model_name=request.name, model_version="1", id=request.id)
+    contents: list[bytes | memoryview] = []
     for name in request.wanted or result.names:
-        binary = tensors.as_binary(array := result[name])
-        outputs.append((name, tensors.datatype_of(name, array), array.shape))
+        array = result[name]
+        datatype, binary = tensors.datatype_of(name, array), tensors.as_binary(array)
+        response.outputs.add(name=name, datatype=datatype, shape=array.shape)
         contents += _field_head(_RAW_OUTPUT, len(binary)), binary
-    timing = MESSAGES["InferResponse"](id=request.id)
-    for name, value in report(result).items():
-        field = "double_param" if type(value) is float else "int64_param"
-        setattr(timing.parameters[name], field, value)
-    outline = _outline(request.name, tuple(outputs), is_streamed)
-    parts = [outline, timing.SerializeToString(), *contents]
-    if is_streamed:
-        parts.insert(0, _field_head(_STREAMED_RESPONSE, sum(map(len, parts))))
-    return _join(parts)
+    return [response.SerializeToString(), *contents]
+
+
+def encode(parts: list[bytes | memoryview], parameters: dict[str, Any]) -> bytes:
+    return _join([*itertools.starmap(_parameter, parameters.items()), *parts])
+
+
+def encode_streamed(request: Request, result: Result) -> bytes:
+    parameters = report(result, result.priority) | {_FINAL: False}
+    parts = [*itertools.starmap(_parameter, parameters.items()), *outline(request, result)]
+    return _join([_field_head(_STREAMED_RESPONSE, sum(map(len, parts))), *parts])
+
+
+def _parameter(name: str, value: float) -> bytes:
+    """Encode one of an answer's parameters. A double is the last 8 bytes of its field."""
+    if type(value) is float:
+        return _parameter_field(name, 0.0)[:-8] + _DOUBLE.pack(value)
+    return _parameter_field(name, value)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _parameter_field(name: str, value: float) -> bytes:
+    field = {float: "double_param", int: "int64_param", bool: "bool_param"}[type(value)]
+    return bytes(MESSAGES["InferResponse"](parameters={name: {field: value}}).SerializeToString())
 
 
 def _join(parts: list[bytes | memoryview]) -> bytes:
@@ -204,18 +220,6 @@ def _join(parts: list[bytes | memoryview]) -> bytes:
     return b"".join(
         [bytes(x[at : at + LARGE_BYTES]) for x in parts for at in range(0, len(x), LARGE_BYTES)]
     )
-
-
-@lru_cache(maxsize=256)
-def _outline(
-    model: str, outputs: tuple[tuple[str, str, tuple[int, ...]], ...], is_streamed: bool
-) -> bytes:
-    response = MESSAGES["InferResponse"](model_name=model, model_version="1")
-    for name, datatype, shape in outputs:
-        response.outputs.add(name=name, datatype=datatype, shape=shape)
-    if is_streamed:
-        response.parameters[_FINAL].bool_param = False
-    return bytes(response.SerializeToString())
 
 
 def encode_end(model: str, request_id: str, error: str = "") -> bytes:

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from grpc import StatusCode
@@ -35,7 +36,7 @@ _Then: TypeAlias = Callable[[Any], object]
 """It gets the event of a finished operation, on the queue's thread."""
 
 _ACCEPTED_AT_ONCE = 8
-_POLLERS = 3  # One that gets a large message is busy joining its pieces.
+_OK = StatusCode.OK.value[0]
 _SWITCH_S = 0.0002
 _MAX_DETAILS = 1000  # Clients refuse a status that takes over 8 KiB once it is escaped.
 _SWEEP_S = 5
@@ -45,14 +46,15 @@ _FOR_EVER_S = 1e12  # A call without a deadline has one that is further off than
 class Rpc:
     """One call. ``deadline`` and ``received_at``, of its last message, are on our own clock."""
 
-    def __init__(self, event: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._call, self._loop = event.call, loop
+    def __init__(self, event: Any, server: Server) -> None:
+        self._call, self._server = event.call, server
         self.headers = dict(event.invocation_metadata or ())
         self.received_at = time.monotonic()
         left_s = event.call_details.deadline - time.time()
         self.deadline = self.received_at + left_s if left_s < _FOR_EVER_S else None
         self.expires_at = math.inf
-        self.task: asyncio.Task[None] | None = None
+        self.interrupt: Callable[[], object] | None = None
+        """Ends the work on it, which then finishes it. The event loop calls this."""
         self._opening = [cygrpc.SendInitialMetadataOperation(None, 0)]
 
     def start(self, operations: list[Any], then: _Then | None = None) -> None:
@@ -77,22 +79,35 @@ class Rpc:
         await self._perform([*opening, cygrpc.SendMessageOperation(message, 0)])
         self.expires_at = math.inf
 
-    def finish(self, outcome: bytes | Exception | None, then: _Then) -> None:
+    def serve(self, work: Coroutine[Any, Any, bytes | None]) -> None:
+        """Have a task do the work, and finish the call with what that gives."""
+
+        def on_done(task: asyncio.Task[bytes | None]) -> None:
+            # If the caller has cancelled the call, nobody hears the reason.
+            self.finish(shutting_down() if task.cancelled() else task.exception() or task.result())
+
+        task = self._server.loop.create_task(work)
+        task.add_done_callback(on_done)
+        self.interrupt = task.cancel
+
+    def finish(self, outcome: bytes | BaseException | None) -> None:
         """End the call with its one answer, with an error, or after a stream's last answer."""
-        operations, status, details = self._opening, "OK", ""
-        if isinstance(outcome, Exception):
-            _, status, details = explain(outcome)
+        operations, code, details = self._opening, _OK, b""
+        if isinstance(outcome, BaseException):
+            _, status, message = explain(outcome)
+            code, details = StatusCode[status].value[0], message.encode(errors="replace")
+            details = details[:_MAX_DETAILS]
         elif outcome is not None:
             operations.append(cygrpc.SendMessageOperation(outcome, 0))
-        code, text = StatusCode[status].value[0], details[:_MAX_DETAILS].encode(errors="replace")
-        self.expires_at = time.monotonic() + PATIENCE_S
-        self.start([*operations, cygrpc.SendStatusFromServerOperation(None, code, text, 0)], then)
+        operations.append(cygrpc.SendStatusFromServerOperation(None, code, details, 0))
+        self.interrupt, self.expires_at = None, time.monotonic() + PATIENCE_S
+        self.start(operations, lambda _: self._server.on_finished(self))
 
     def cancel(self) -> None:
         self._call.cancel()
 
     async def _perform(self, operations: list[Any]) -> Any:
-        done = self._loop.create_future()
+        done = self._server.loop.create_future()
         self.start(operations, _resolving(done))
         return await done
 
@@ -106,21 +121,25 @@ def _resolving(future: asyncio.Future[Any]) -> _Then:
 
 
 class Method(NamedTuple):
-    """``serve`` gets a call's first message, and returns the answer unless it is a stream's."""
+    """``serve`` gets a call's first message, and returns the answer unless it is a stream's.
 
-    serve: Callable[[Service, Rpc, bytes], Coroutine[Any, Any, bytes | None]]
+    ``shortcut`` is asked before, on the queue's thread, whether it takes the call on instead.
+    """
+
+    serve: Callable[[Rpc, bytes], Coroutine[Any, Any, bytes | None]]
     needs_token: bool = True
     is_stream: bool = False
+    shortcut: Callable[[Rpc, bytes], bool] | None = None
 
 
 class Server:
     def __init__(self, service: Service, place: str, methods: Mapping[str, Method]) -> None:
-        self._service, self._loop = service, asyncio.get_running_loop()
+        self._service, self.loop = service, asyncio.get_running_loop()
         self._methods = {name.encode(): method for name, method in methods.items()}
         self._open: set[Rpc] = set()
         self._is_draining = False
         self._is_quiet = True
-        """Whether no large message has come or gone since the last sweep."""
+        """Whether no large message has come since the last sweep."""
         # grpcio copies each message while it holds the GIL, which takes far longer in fresh pages.
         linux.keep_heap()
         sys.setswitchinterval(_SWITCH_S)
@@ -136,15 +155,14 @@ class Server:
         if not self._server.add_http2_port(place.encode()):
             raise InvalidArgumentError(f"cannot listen for gRPC on {place}.")
         self._server.start()
-        for _ in range(_ACCEPTED_AT_ONCE):
-            self._accept()
-        for _ in range(_POLLERS):
-            threading.Thread(target=self._poll, name="trilane-grpc", daemon=True).start()
-        self._loop.call_later(_SWEEP_S, self._expire)
+        self._accepting = 0
+        self._accept(_ACCEPTED_AT_ONCE)
+        threading.Thread(target=self._poll, name="trilane-grpc", daemon=True).start()
+        self.loop.call_later(_SWEEP_S, self._expire)
 
     async def stop(self) -> None:
         """Take no more calls, and give the open ones a while to finish."""
-        self._is_draining, stopped = True, self._loop.create_future()
+        self._is_draining, stopped = True, self.loop.create_future()
         self._server.shutdown(self._queue, (None, _resolving(stopped)))
         await asyncio.wait([stopped], timeout=DRAIN_S)
         for rpc in self._open.copy():
@@ -159,23 +177,31 @@ class Server:
                     then(event)
             del event, then  # or they would keep the last call and its message
 
-    def _accept(self) -> None:
+    def _accept(self, least: int) -> None:
+        """Keep so many requests for new calls under way."""
         with contextlib.suppress(ValueError):  # The server is shutting down.
-            self._server.request_call(self._queue, self._queue, (None, self._on_call))
+            while self._accepting < least:
+                self._server.request_call(self._queue, self._queue, (None, self._on_call))
+                self._accepting += 1
 
     def _on_call(self, event: Any) -> None:
         if not event.success:
             return
-        rpc = Rpc(event, self._loop)
+        rpc = Rpc(event, self)
         try:
             method = self._admit(rpc, event.call_details.method)
-        except Exception as error:
-            self._finish(rpc, error)
+        except (RefusalError, NotSupportedError) as error:
+            rpc.finish(error)
         else:
             self._open.add(rpc)
             rpc.expires_at = math.inf if method.is_stream else rpc.received_at + PATIENCE_S
-            rpc.receive(lambda x: self._loop.call_soon_threadsafe(self._on_message, rpc, method, x))
-        self._accept()
+            rpc.receive(partial(self._on_message, rpc, method))
+        self._accepting -= 1
+        self._accept(1)  # The rest can wait until the call has been answered.
+
+    def on_finished(self, rpc: Rpc) -> None:
+        self._open.discard(rpc)
+        self._accept(_ACCEPTED_AT_ONCE)
 
     def _admit(self, rpc: Rpc, name: bytes) -> Method:
         """Return a call's method, or refuse the call before its message is read."""
@@ -191,38 +217,22 @@ class Server:
     def _on_message(self, rpc: Rpc, method: Method, event: Any) -> None:
         rpc.expires_at = math.inf
         if (message := rpc.message_of(event)) is None:
-            lacking = InvalidArgumentError("the call has no request.")
-            self._finish(rpc, None if method.is_stream else lacking)
+            rpc.finish(None if method.is_stream else InvalidArgumentError("no request was sent."))
             return
-        self._is_quiet &= len(message) <= LARGE_BYTES
-        rpc.task = self._loop.create_task(self._serve(rpc, method, message))
-        self._loop.call_soon(self._watch, rpc)  # once the task has sent its request to the daemon
+        if not (method.shortcut and method.shortcut(rpc, message)):
+            self._is_quiet &= len(message) <= LARGE_BYTES
+            self.loop.call_soon_threadsafe(rpc.serve, method.serve(rpc, message))
+        rpc.start([cygrpc.ReceiveCloseOnServerOperation(0)], partial(self._on_close, rpc))
 
-    def _watch(self, rpc: Rpc) -> None:
-        def on_close(event: Any) -> None:
-            if event.batch_operations[0].cancelled():
-                self._loop.call_soon_threadsafe(self._interrupt, rpc)
-
-        rpc.start([cygrpc.ReceiveCloseOnServerOperation(0)], on_close)
+    def _on_close(self, rpc: Rpc, event: Any) -> None:
+        if event.batch_operations[0].cancelled():
+            self.loop.call_soon_threadsafe(self._interrupt, rpc)
 
     def _interrupt(self, rpc: Rpc) -> None:
-        if rpc.task:
-            rpc.task.cancel()
+        if rpc.interrupt:
+            rpc.interrupt()
         elif self._is_draining:
             rpc.cancel()
-
-    async def _serve(self, rpc: Rpc, method: Method, message: bytes) -> None:
-        try:
-            self._finish(rpc, await method.serve(self._service, rpc, message))
-        except asyncio.CancelledError:  # If it is the caller's doing, nobody hears this.
-            self._finish(rpc, shutting_down())
-        except Exception as error:
-            self._finish(rpc, error)
-
-    def _finish(self, rpc: Rpc, outcome: bytes | Exception | None) -> None:
-        rpc.task = None
-        self._is_quiet &= not isinstance(outcome, bytes) or len(outcome) <= LARGE_BYTES
-        rpc.finish(outcome, lambda _: self._open.discard(rpc))
 
     def _expire(self) -> None:
         now = time.monotonic()
@@ -232,4 +242,4 @@ class Server:
         if self._is_quiet:
             linux.trim_heap()
         self._is_quiet = True
-        self._loop.call_later(_SWEEP_S, self._expire)
+        self.loop.call_later(_SWEEP_S, self._expire)

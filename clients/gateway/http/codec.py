@@ -13,8 +13,9 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from trilane.clients.gateway.core import tensors
-from trilane.clients.gateway.core.parameters import Parameters, TensorParameters, report
+from trilane.clients.gateway.core.parameters import Parameters, TensorParameters
 from trilane.clients.gateway.core.service import check_outputs
+from trilane.clients.gateway.http.messages import Response
 from trilane.clients.models.view import ModelView
 from trilane.clients.result import Result
 from trilane.runtime.errors import InvalidArgumentError
@@ -28,6 +29,7 @@ _PIECE_ELEMENTS = 4096
 _ELEMENTS: dict[str, set[type]] = {"b": {bool}, "f": {int, float}, "i": {int}, "u": {int}}
 _ELEMENTS["O"] = {str}
 _ZEROS = bytes(8)
+_BINARY_HEADERS = "Content-Type: application/octet-stream\r\nInference-Header-Content-Length: "
 
 
 class _Input(Struct):
@@ -59,6 +61,9 @@ class Inference(Struct):
             flag = output.parameters.binary_data
             wanted[output.name] = binary if flag is None else flag
         return wanted
+
+    def wants_only_binary(self) -> bool:
+        return all(self.wanted().values()) if self.outputs else self.parameters.binary_data_output
 
 
 def json_length(headers: Mapping[str, str], body_bytes: int | None) -> int | None:
@@ -174,11 +179,22 @@ def _from_json(data: list[Any], dtype: np.dtype[Any], count: int) -> Array:
         return np.array(flat, dtype)
 
 
-async def encode(
-    model: str, inference: Inference, wanted: dict[str, bool], result: Result
-) -> tuple[bytes, list[memoryview]]:
-    """Return the answer's JSON, and the binary tensors that follow it."""
-    check_outputs(wanted, result.names, result)
+class Outline:
+    """An answer without its parameters: the rest of its JSON, and the binary tensors after that."""
+
+    def __init__(self, fields: dict[str, Any], binaries: list[memoryview]) -> None:
+        self._rest, self._binaries = memoryview(msgspec.json.encode(fields))[1:], binaries
+
+    def respond(self, parameters: dict[str, Any]) -> Response:
+        start = b'{"parameters":%b,' % msgspec.json.encode(parameters)
+        if not self._binaries:
+            return Response([start, self._rest])
+        headers = f"{_BINARY_HEADERS}{len(start) + len(self._rest)}\r\n"
+        return Response([start, self._rest, *self._binaries], 200, headers)
+
+
+async def outline(model: str, inference: Inference, result: Result) -> Outline:
+    check_outputs(wanted := inference.wanted(), result.names, result)
     outputs, binaries = list[dict[str, Any]](), list[memoryview]()
     wanted = wanted or dict.fromkeys(result.names, inference.parameters.binary_data_output)
     for name, binary in wanted.items():
@@ -189,11 +205,10 @@ async def encode(
             outputs.append({**output, "parameters": {"binary_data_size": len(binaries[-1])}})
         else:
             outputs.append({**output, "data": await _as_json(name, array.reshape(-1))})
-    answer: dict[str, Any] = {"model_name": model, "model_version": "1"}
+    fields: dict[str, Any] = {"model_name": model, "model_version": "1", "outputs": outputs}
     if inference.id is not None:  # It may have a lone surrogate, which only ``json`` can write.
-        answer["id"] = msgspec.Raw(json.dumps(inference.id))
-    answer |= {"parameters": report(result), "outputs": outputs}
-    return msgspec.json.encode(answer), binaries
+        fields["id"] = msgspec.Raw(json.dumps(inference.id))
+    return Outline(fields, binaries)
 
 
 async def _as_json(name: str, flat: Array) -> msgspec.Raw:

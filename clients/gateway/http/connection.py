@@ -7,12 +7,14 @@ import contextlib
 import math
 import socket
 import time
+from collections.abc import Callable
 
 from trilane.clients.gateway.core.errors import RefusalError
 from trilane.clients.gateway.core.service import KEEP_ALIVE_S, PATIENCE_S
 
 RECEIVE_BYTES = 32 * 1024
 
+_SHORTCUT_S = 1  # A repeat holds shared memory and its model.
 _PIECE_BYTES = 2**20
 _MAX_PARTS = 1024  # The kernel takes no more in one call.
 _PEEK, _DISCARD = int(socket.MSG_PEEK), int(socket.MSG_TRUNC)
@@ -39,6 +41,8 @@ class Connection:
         self._loop, self._fd = asyncio.get_running_loop(), sock.fileno()
         self._waiter: asyncio.Future[bool] | None = None
         self._is_watched = self._wants_bytes = False
+        self._start: Callable[[bytes], bool] | None = None
+        self._unsent: list[bytes | memoryview] = []
 
     async def await_request(self) -> bool:
         """Wait for a request's first bytes. Return false if ``interrupt`` came first."""
@@ -57,8 +61,34 @@ class Connection:
         self.transcript, self._expires_at = [self.unread], time.monotonic() + PATIENCE_S
         return True
 
+    async def shortcut(self, start: Callable[[bytes], bool]) -> bool:
+        """Offer what arrives to ``start``, without waking this task, until that declines it.
+
+        ``finish_shortcut`` answers each request that it takes. A pause of the caller ends this too,
+        and so does ``interrupt``. Returns whether the last request has been answered.
+        """
+        self.watch()
+        self._start, self._waiter, self.is_idle = start, self._loop.create_future(), True
+        self._expires_at = time.monotonic() + _SHORTCUT_S
+        try:
+            with contextlib.suppress(InterruptedError):
+                await self._waiter
+        finally:
+            is_answered, self.is_idle, self._start, self._waiter = self.is_idle, False, None, None
+        if self._unsent:
+            await self.write(self._unsent)
+        return is_answered
+
+    def finish_shortcut(self, parts: list[bytes | memoryview]) -> bool:
+        """Send an answer, and return whether all of it has left. Else ``shortcut`` must end."""
+        self.is_idle, self._expires_at = True, self.received_at + _SHORTCUT_S
+        with contextlib.suppress(HungUpError):  # The task is about to find that out.
+            self._send_some(parts)
+        self._unsent = parts
+        return not parts
+
     def interrupt(self) -> None:
-        """End the wait of an idle connection."""
+        """End the wait of an idle connection, or a shortcut."""
         if self._waiter and not self._waiter.done():
             self._waiter.set_exception(InterruptedError())
 
@@ -105,19 +135,24 @@ class Connection:
 
     async def write(self, parts: list[bytes | memoryview]) -> None:
         """Send all the parts. This empties the list."""
-        while True:
-            try:
-                count = self.socket.sendmsg(parts[:_MAX_PARTS])
-            except BlockingIOError:
-                count = 0
-            except OSError:
-                raise HungUpError from None
-            while parts and count >= len(parts[0]):
-                count -= len(parts.pop(0))
-            if not parts:
-                return
-            parts[0] = memoryview(parts[0])[count:]
+        while not self._send_some(parts):
             await self._writable()
+
+    def _send_some(self, parts: list[bytes | memoryview]) -> bool:
+        """Send what there is room for, take that from the list, and return whether it was all."""
+        try:
+            count = self.socket.sendmsg(parts[:_MAX_PARTS])
+        except BlockingIOError:
+            return False
+        except OSError:
+            raise HungUpError from None
+        if count == sum(map(len, parts)):
+            parts.clear()
+            return True
+        while count >= len(parts[0]):
+            count -= len(parts.pop(0))
+        parts[0] = memoryview(parts[0])[count:]
+        return False
 
     async def linger(self) -> None:
         """Discard what the caller still sends, since closing now could destroy its answer."""
@@ -178,10 +213,25 @@ class Connection:
     def _on_readable(self) -> None:
         if self._wants_bytes:
             self._wake()
-            return
-        self.unwatch()
-        if self.peek() == b"" and self.task:
-            self.task.cancel()
+        elif self._start is None:
+            self.unwatch()
+            if self.peek() == b"" and self.task:
+                self.task.cancel()
+        elif not (self.is_idle and self._waiter and not self._waiter.done() and self._offer()):
+            self._wake()
+
+    def _offer(self) -> bool:
+        """Offer the next bytes to the shortcut. If it declines them, they are left ``unread``."""
+        try:
+            received = self.socket.recv(RECEIVE_BYTES)
+        except OSError:
+            return False
+        self.received_at = time.monotonic()
+        if self._start and self._start(received):
+            self.is_idle = False
+            return True
+        self.unread = received
+        return False
 
     async def _writable(self) -> None:
         self._waiter, self._expires_at = self._loop.create_future(), time.monotonic() + PATIENCE_S

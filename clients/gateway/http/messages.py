@@ -30,7 +30,7 @@ class Head:
 
     def __init__(self, text: bytes) -> None:
         self.headers: dict[str, str] = {}
-        self.method, self._url = "", b""
+        self.size, self.method, self._url = len(text), "", b""
         self._parser = httptools.HttpRequestParser(self)
         try:
             with contextlib.suppress(httptools.HttpParserUpgrade):  # A server may ignore those.

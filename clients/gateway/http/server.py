@@ -8,14 +8,16 @@ import errno
 import resource
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 from trilane.clients.gateway.core.errors import RefusalError, shutting_down
 from trilane.clients.gateway.core.service import DRAIN_S, MAX_CONNECTIONS, Service
 from trilane.clients.gateway.http import routes
 from trilane.clients.gateway.http.connection import Connection, HungUpError
 from trilane.clients.gateway.http.messages import Response, read_head
+from trilane.clients.gateway.http.request import Request
 from trilane.clients.gateway.http.stations import Inbox, Station
+from trilane.runtime.errors import TrilaneError
 
 _SPARE_DESCRIPTORS = 256
 """What a process keeps for the daemon's sockets, for shared memory, and for refusing callers."""
@@ -49,7 +51,7 @@ class Server:
         self._connections: dict[Connection, None] = {}
         """The one that has gone longest without a request is first."""
         self._long_work: set[Connection] = set()
-        self._is_draining = False
+        self._keeps_any, self._is_draining = station in (Station.HIGH, Station.MID), False
         self._sweep: asyncio.TimerHandle | None = None
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = min(MAX_CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 4))
@@ -75,8 +77,8 @@ class Server:
         connection.transcript = None
 
     async def before_long_work(self, connection: Connection) -> None:
-        self._long_work.add(connection)
         if self._station is Station.MID:
+            self._long_work.add(connection)
             self._interrupt_idle()
             await asyncio.sleep(0)  # They leave in this turn of the loop.
 
@@ -122,7 +124,11 @@ class Server:
     def _make_room(self) -> bool:
         """Close the connection that has been idle longest, and return whether there was one."""
         for connection in self._connections:
-            if connection.is_idle and connection.task and not connection.peek():
+            if (
+                connection.is_idle
+                and connection.task
+                and not (connection.unread or connection.peek())
+            ):
                 del self._connections[connection]
                 return connection.task.cancel()
         return False
@@ -138,14 +144,13 @@ class Server:
             if connection.is_idle:
                 connection.interrupt()
 
-    def _keeps_idle(self) -> bool:
-        station = self._station
-        return station is Station.HIGH or (station is Station.MID and not self._long_work)
+    def keeps_idle(self) -> bool:
+        return self._keeps_any and not (self._is_draining or self._long_work)
 
     async def _serve(self, connection: Connection) -> None:
         try:
             while not self._is_draining or connection.unread:
-                if not (connection.unread or self._keeps_idle()):
+                if not (connection.unread or self.keeps_idle()):
                     await self._pass_on(connection, Station.HIGH, b"")
                     return
                 if await connection.await_request():
@@ -164,36 +169,41 @@ class Server:
 
     async def _exchange(self, connection: Connection) -> bool:
         """Answer one request, and return whether the connection may carry another."""
-        request: routes.Request | None = None
         try:
-            try:
-                request = routes.Request(self, connection, await read_head(connection))
-                response = await routes.answer(request)
-            except (HungUpError, _MovedError):
-                raise
-            except asyncio.CancelledError:
-                if not self._is_draining:
-                    raise
-                response = routes.refuse(shutting_down(), request.head.path if request else "")
-            except Exception as error:
-                response = routes.refuse(error, request.head.path if request else "")
-            keeps_alive = await self._respond(connection, request, response)
+            request = Request(self, connection, await read_head(connection))
+        except (RefusalError, TrilaneError) as error:
+            refusal = routes.refuse(error, "")
+            await connection.write([refusal.head(keeps_alive=False), *refusal.parts])
+            await connection.linger()
+            return False
+        try:
+            keeps_alive = await self._answer(request, routes.answer(request))
+            if keeps_alive and request.sequel:
+                keeps_alive = await self._answer(request, request.sequel())
         finally:
+            request.sequel = None  # which refers to the request
             self._long_work.discard(connection)
-            for call in request.calls if request else ():
+            for call in request.calls:
                 call.close()
-        if not (self._is_draining or (request and request.body.has_arrived)):
+        if not (self._is_draining or request.body.has_arrived):
             await connection.linger()
         return keeps_alive
 
-    async def _respond(
-        self, connection: Connection, request: routes.Request | None, response: Response
-    ) -> bool:
-        keeps_alive, sends_body = False, True
-        if request is not None:
-            keeps_alive = request.head.keeps_alive and request.body.skip() and not self._is_draining
-            sends_body = request.head.method != "HEAD"
-        await connection.write(
-            [response.head(keeps_alive), *(response.parts if sends_body else ())]
-        )
+    async def _answer(self, request: Request, work: Awaitable[Response | None]) -> bool:
+        """Send the response that the work gives, or its error."""
+        try:
+            response = await work
+        except (HungUpError, _MovedError):
+            raise
+        except asyncio.CancelledError:
+            if not self._is_draining:
+                raise
+            response = routes.refuse(shutting_down(), request.head.path)
+        except Exception as error:
+            response = routes.refuse(error, request.head.path)
+        if response is None:
+            return True
+        keeps_alive = request.body.skip() and request.head.keeps_alive and not self._is_draining
+        parts = () if request.head.method == "HEAD" else response.parts
+        await request.connection.write([response.head(keeps_alive), *parts])
         return keeps_alive

@@ -29,8 +29,10 @@ def test_fields_in_any_order_or_cut_short_mean_what_they_mean_to_protobuf(packet
         with pytest.raises(InvalidArgumentError, match="not this method's message"):
             codec.decode(packet)
         return
-    request, raw = codec.decode(packet)
+    request, spans = codec.decode(packet)
     assert (
         (request.name, request.id) == codec.identify(packet) == (expected.model_name, expected.id)
     )
-    assert list(map(bytes, [*raw, *request.more_raw])) == list(expected.raw_input_contents)
+    assert [*(packet[span] for span in spans), *request.more_raw] == list(
+        expected.raw_input_contents
+    )
