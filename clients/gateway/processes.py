@@ -20,6 +20,7 @@ from typing import NamedTuple, Protocol
 
 import uvloop
 
+from trilane.clients.aio.waiter import in_thread
 from trilane.clients.gateway.core.service import DRAIN_S, MAX_CONNECTIONS, GatewayOptions, Service
 from trilane.clients.gateway.http.server import Server
 from trilane.clients.gateway.http.stations import Inbox, Station
@@ -144,19 +145,24 @@ class Gateway:
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         loop.add_signal_handler(signal.SIGTERM, stopping.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        with contextlib.suppress(TrilaneError):  # Its requests will say what is wrong.
-            for model in self._given.values():
-                model.keep_warm(())
         _set_priority(_NICENESS.get(role.name, 0))
         try:
             transport = role.start(Service(self._endpoint, self._given, self._options))
         except TrilaneError as error:
             _tell(reporter, error)
             raise SystemExit(1) from None
-        _tell(reporter, None)
+        loading = asyncio.create_task(in_thread(partial(self._load_given, reporter)))
         await stopping.wait()
+        loading.cancel()
         await transport.stop()
         self._endpoint.close()
+
+    def _load_given(self, reporter: Connection) -> None:
+        """Load the given models on this process's own connection, and then say that it is ready."""
+        with contextlib.suppress(TrilaneError):  # Its requests will say what is wrong.
+            for model in self._given.values():
+                model.keep_warm(())
+        _tell(reporter, None)
 
     def _start_http(
         self, station: Station, inboxes: Mapping[Station, Inbox], service: Service

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trilane import InvalidDataError, TensorSpec
-from trilane.backend import Function
+from trilane.backend import Function, checkpoint
 
 
 def slow():
@@ -45,6 +45,19 @@ def picky():
         return x
 
     return Function(run, [TensorSpec("x", [], "int64")], [TensorSpec("y", [], "int64")])
+
+
+def scripted():
+    """Its first element says what it does with the second: nothing special, fail, or never end."""
+
+    def run(x):
+        if x[0] == -1:
+            raise InvalidDataError("as asked")
+        while x[0] == -2:
+            checkpoint()
+        return np.full(int(x[0]), x[1], np.float32)
+
+    return Function(run, [TensorSpec("x", [2], "float32")], [TensorSpec("y", [None], "float32")])
 
 
 def installing(*names):

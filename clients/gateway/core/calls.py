@@ -29,6 +29,7 @@ from trilane.runtime.tensors import Array
 
 LARGE_BYTES = 2**20
 """Copying more than this at once would hold up a process's other requests."""
+_AMPLE = 0.9  # of the daemon's limit, of which one priority may use a third
 
 
 class OutcomeReader:
@@ -93,7 +94,8 @@ class Call(PreparedRequest):
     def places_of(self, arrays: Collection[Array]) -> list[memoryview] | None:
         """Return the bytes in shared memory of these inputs, or ``None`` if one is converted.
 
-        If the call has yet to run, it is for the caller to fill them.
+        If the call has yet to run, it is for the caller to fill them. It then also gets ``None`` if
+        memory is short, since slow senders would keep it from requests that are complete.
         """
         indices = {
             id(x): index
@@ -103,6 +105,9 @@ class Call(PreparedRequest):
         if not all(id(array) in indices for array in arrays):
             return None
         if self._submit is None:
+            endpoint = self.model.endpoint
+            if endpoint.free_bytes - self.bytes_to_copy < endpoint.limits.max_memory_bytes * _AMPLE:
+                return None
             self._copies = False
             self._stage()
         assert self._placement is not None

@@ -152,8 +152,9 @@ class Service:
     async def check_model_ready(self, name: str, version: str, headers: Mapping[str, str]) -> None:
         """Wait until the model is warm in the lane that a request with these headers would use."""
         lane = self.priority_of(None, headers)
-        await (await self.catalog.find(name, version)).warm(lane)
+        entry = await self.catalog.find(name, version)
         await self.check_ready()
+        await entry.warm(lane)
 
     async def list_models(self) -> list[dict[str, str]]:
         return [{"name": x, "version": "1", "state": "READY"} for x in await self.catalog.names()]

@@ -80,8 +80,9 @@ class Inference:
     def _on_outcome(self, rpc: Rpc, key: tuple[int, str | None], kept: _Kept) -> None:
         call = kept.repeat.call
         if kept.repeat.is_as_before():
-            rpc.finish(_encode(kept.outline, call))
-            self._keep(key, kept)
+            answer = _encode(kept.outline, call)
+            self._keep(key, kept)  # first, since the caller's next request may come at once
+            rpc.finish(answer)
         else:
             rpc.serve(_answer_once(kept.request, call))
 

@@ -21,7 +21,7 @@ from grpc import StatusCode
 from grpc._cython import cygrpc
 
 from trilane.clients.gateway.core.calls import LARGE_BYTES
-from trilane.clients.gateway.core.errors import RefusalError, explain, shutting_down
+from trilane.clients.gateway.core.errors import RefusalError, explain, log, shutting_down
 from trilane.clients.gateway.core.service import (
     DRAIN_S,
     KEEP_ALIVE_S,
@@ -171,11 +171,16 @@ class Server:
 
     def _poll(self) -> None:
         while True:
-            event = self._queue.poll()
-            if then := event.tag[1]:
-                with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                    then(event)
-            del event, then  # or they would keep the last call and its message
+            try:
+                self._handle(self._queue.poll())
+            except Exception:  # It must not end the thread on which every call depends.
+                if not self.loop.is_closed():
+                    log.exception("the gateway could not handle a gRPC call")
+
+    @staticmethod
+    def _handle(event: Any) -> None:
+        if then := event.tag[1]:
+            then(event)
 
     def _accept(self, least: int) -> None:
         """Keep so many requests for new calls under way."""

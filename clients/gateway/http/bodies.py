@@ -6,6 +6,8 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from trilane.clients.gateway.core.errors import RefusalError
 from trilane.clients.gateway.http.connection import RECEIVE_BYTES, Connection
 from trilane.runtime.errors import InvalidArgumentError
@@ -16,10 +18,11 @@ _MAX_LINE_BYTES = 4096
 
 
 class Body:
-    """A body that is read as far as it is needed. ``content`` has what was read, decompressed."""
+    """A body that is read as far as it is needed."""
 
     def __init__(self, connection: Connection, headers: Mapping[str, str], max_bytes: int) -> None:
-        self.content = bytearray()
+        self._start = bytearray()
+        self._whole: memoryview | None = None
         self._connection, self._max_bytes = connection, max_bytes
         self._encoding = headers.get("content-encoding", "identity").lower()
         self._framing = headers.get("transfer-encoding", "").lower()
@@ -32,6 +35,11 @@ class Body:
         self._stream = zlib.decompressobj(bits) if bits else None
         self.size = None if self._stream or self._more_chunks else self._left
         """The size of the whole content, if the headers tell it."""
+
+    @property
+    def content(self) -> memoryview:
+        """What has been read, decompressed. No more can be read while a view of it lasts."""
+        return memoryview(self._start) if self._whole is None else self._whole
 
     @property
     def has_arrived(self) -> bool:
@@ -60,30 +68,27 @@ class Body:
         """
         connection = self._connection
         if self.size is not None and min(size, self.size) <= len(connection.unread):
-            self.content += connection.take(min(size, self.size))
-            self._left -= len(self.content)
+            self._start += connection.take(min(size, self.size))
+            self._left -= len(self._start)
             return True
         transcript = connection.transcript or []
         most = sum(map(len, transcript)) + size + _MAX_LINE_BYTES
         for _ in range(size // 64 + 2):  # Each piece takes some work, however small it is.
-            if len(self.content) >= size or self.is_whole:
+            if len(self._start) >= size or self.is_whole:
                 return True
             if sum(map(len, transcript)) >= most:
                 break
-            await self._read_piece(size - len(self.content))
+            await self._read_piece(size - len(self._start))
         return False
 
-    async def read_all(self) -> bytearray:
-        if self.size is not None and self._left <= len(self._connection.unread):
-            self.content += self._connection.take(self._left)
-            self._left = 0
-            return self.content
-        if self.size is not None:
-            start, self.content = self.content, bytearray(self.size)
-            self.content[: len(start)] = start
-            await self.read_into([memoryview(self.content)[len(start) :]])
+    async def read_all(self) -> memoryview:
+        if self.size is not None and self._left > len(self._connection.unread):
+            whole = np.empty(self.size, np.uint8).data  # Its pages cost nothing until bytes come.
+            whole[: len(self._start)] = self._start
+            await self.read_into([whole[len(self._start) :]])
+            self._whole = whole
         while not self.is_whole:
-            await self._read_piece(self._max_bytes + 1 - len(self.content))
+            await self._read_piece(self._max_bytes + 1 - len(self._start))
         return self.content
 
     async def read_into(self, targets: Iterable[memoryview]) -> None:
@@ -102,14 +107,14 @@ class Body:
     async def _read_piece(self, most: int) -> None:
         """Add up to ``most`` bytes to the content."""
         if self._stream is None:
-            self.content += await self._take(most)
+            self._start += await self._take(most)
             return
         piece = self._stream.unconsumed_tail or await self._take(RECEIVE_BYTES)
         try:
-            self.content += (plain := self._stream.decompress(piece, most))
+            self._start += (plain := self._stream.decompress(piece, most))
         except zlib.error as error:
             raise InvalidArgumentError(f"the body is not {self._encoding}: {error}.") from None
-        self._check_size(len(self.content))
+        self._check_size(len(self._start))
         is_cut_short = self.has_arrived and not (piece or plain or self._stream.eof)
         if is_cut_short or self._stream.unused_data:
             raise InvalidArgumentError(f"the body is not one whole {self._encoding} stream.")

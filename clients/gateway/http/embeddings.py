@@ -33,7 +33,7 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
 _REQUEST = msgspec.json.Decoder(Request)
 
 
-def decode(body: bytes | bytearray) -> Request:
+def decode(body: memoryview) -> Request:
     try:
         request = _REQUEST.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

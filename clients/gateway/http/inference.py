@@ -34,7 +34,7 @@ async def infer(request: Request) -> Response:
     inputs: dict[str, Array] = {}
     if (call := await _read_in_place(request, entry, inference, length, constraints)) is None:
         await request.weigh(body.size is None and not body.is_whole)
-        binary = memoryview(await body.read_all())[length:]
+        binary = (await body.read_all())[length:]
         inputs = codec.read_inputs(inference, binary, is_raw=given is None)
         request.calls.append(call := service.call(entry, inputs, inference.wanted(), constraints))
     await call.start(connection.received_at)
@@ -68,13 +68,16 @@ async def _sort_and_decode(request: Request) -> tuple[Inference | None, int]:
     if not (is_small and (length is not None or body.is_whole)):
         is_small, label = False, labelled_priority(headers)
         most = request.service.options.max_priority
-        request.move_to(most if most is Priority.LOW else label)
+        if label is None:  # If the gateway allows only LOW, that is known all the same.
+            request.move_to(most if most is Priority.LOW else None)
+        else:
+            request.move_to(min(label, most))
         await request.weigh(True)
         await body.read_all()
     length = codec.json_length(headers, len(body.content)) or 0
     inference = None
     if length or "inference-header-content-length" not in headers:
-        inference = codec.decode(memoryview(body.content)[:length])
+        inference = codec.decode(body.content[:length])
     if is_small:
         asked = inference.parameters.level if inference else None
         request.move_to(request.service.priority_of(asked, headers))

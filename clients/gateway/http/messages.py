@@ -17,8 +17,7 @@ from trilane.clients.gateway.core.errors import RefusalError
 from trilane.clients.gateway.http.connection import Connection
 from trilane.runtime.errors import InvalidArgumentError
 
-MAX_HEAD_BYTES = 64 * 1024
-
+_MAX_HEAD_BYTES = 64 * 1024
 _REMEMBERED_BYTES = 2048
 """A caller in a loop sends the same head each time, so a short one is parsed only once."""
 _END = b"\r\n\r\n"
@@ -59,8 +58,8 @@ _remembered = lru_cache(maxsize=256)(Head)
 async def read_head(connection: Connection) -> Head:
     if _END not in connection.unread:
         Head(connection.unread)  # This refuses at once what can be the start of no request.
-    if (text := await connection.take_until(_END, MAX_HEAD_BYTES)) is None:
-        raise RefusalError("too_large", f"the headers are over {MAX_HEAD_BYTES >> 10} KiB.")
+    if (text := await connection.take_until(_END, _MAX_HEAD_BYTES)) is None:
+        raise RefusalError("too_large", f"the headers are over {_MAX_HEAD_BYTES >> 10} KiB.")
     head = _remembered(text) if len(text) <= _REMEMBERED_BYTES else Head(text)
     if not head.method:
         raise InvalidArgumentError("the request is not valid HTTP/1.1. For gRPC, see --grpc-port.")

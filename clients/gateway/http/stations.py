@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import mmap
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from enum import Enum
 
-from trilane.clients.gateway.http.connection import RECEIVE_BYTES
-from trilane.clients.gateway.http.messages import MAX_HEAD_BYTES
 from trilane.runtime.constraints import Priority
 from trilane.runtime.protocol.channel import socket_pair
 
@@ -17,7 +17,9 @@ SMALL_BYTES = 32 * 1024
 """The most JSON that is parsed to learn a request's priority."""
 
 _TIME = struct.Struct("d")
-_MAX_PACKET_BYTES = MAX_HEAD_BYTES + SMALL_BYTES + 3 * RECEIVE_BYTES
+_FD_SPACE = socket.CMSG_LEN(4)
+_MAX_PACKET_BYTES = 256 * 1024
+"""This is more than the longest head, small JSON, and what has been read beyond those."""
 
 
 class Station(Enum):
@@ -42,7 +44,8 @@ class Inbox:
         self.outlet, self._inlet = socket_pair()
         self.outlet.setblocking(False)
         self._inlet.setblocking(False)
-        self._inlet.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * _MAX_PACKET_BYTES)
+        self._inlet.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MAX_PACKET_BYTES)
+        self._packet = mmap.mmap(-1, 2 * _MAX_PACKET_BYTES, mmap.MAP_PRIVATE)  # Linux doubles that.
         self._in_order = asyncio.Lock()
 
     async def put(self, sock: socket.socket, unread: bytes, received_at: float) -> None:
@@ -59,13 +62,13 @@ class Inbox:
     def take_all(self) -> Iterator[tuple[socket.socket, bytes, float]]:
         while True:
             try:
-                packet, fds, _, _ = socket.recv_fds(self.outlet, _MAX_PACKET_BYTES, 1)
+                size, control, _, _ = self.outlet.recvmsg_into([self._packet], _FD_SPACE)
             except BlockingIOError:
                 return
-            for fd in fds:  # There is none if this process has too many open.
-                sock = socket.socket(fileno=fd)
+            for _, _, fd in control:  # There is none if this process has too many open.
+                sock = socket.socket(fileno=int.from_bytes(fd, sys.byteorder))
                 sock.setblocking(False)
-                yield sock, packet[_TIME.size :], _TIME.unpack_from(packet)[0]
+                yield sock, self._packet[_TIME.size : size], _TIME.unpack_from(self._packet)[0]
 
     async def _room(self) -> None:
         loop, has_room = asyncio.get_running_loop(), asyncio.Event()

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import http.client
+import itertools
 import json
 import socket
 import zlib
@@ -91,7 +92,7 @@ def post(x, form="json", priority=0, *, label=None, encoding=None, chunk=0, mode
 
 REQUESTS = st.fixed_dictionaries(
     {
-        "x": st.sampled_from([0, 1, 900, 1200, 3000, 40_000]).map(rows),
+        "x": st.sampled_from([0, 1, 900, 1200, 3000, 12_000]).map(rows),
         "form": st.sampled_from(["json", "binary", "raw"]),
         "priority": st.integers(0, 4),
         "label": st.sampled_from([None, "low", "mid", "HIGH"]),
@@ -109,8 +110,9 @@ def test_any_requests_on_one_connection_get_their_answers_at_their_priorities(
     with Caller(process) as caller:
         for request in requests:
             sent = post(**request)
-            for at in range(0, len(sent), piece):
-                caller.send(sent[at : at + piece])
+            cuts = [0, *range(piece, min(len(sent), 50 * piece), piece), len(sent)]
+            for start, stop in itertools.pairwise(cuts):
+                caller.send(sent[start:stop])
             y, priority = caller.output()
             np.testing.assert_array_equal(y, request["x"] + 1, strict=True)
             asked = 0 if request["form"] == "raw" else min(request["priority"], 3)

@@ -8,7 +8,10 @@ import select
 import signal
 import socket
 import subprocess
+import sys
+import threading
 
+import grpc
 import psutil
 import pytest
 
@@ -87,10 +90,12 @@ def test_a_low_request_is_parsed_where_it_holds_up_no_higher_one(process, name, 
         assert low.output()[1] == 3
 
 
-def test_idle_connections_leave_mid_before_it_starts_long_work(process):
+@pytest.mark.parametrize("form", ["json", "binary"])
+def test_idle_connections_leave_mid_before_it_starts_long_work(process, form):
     with Caller(process) as idle, Caller(process) as busy:
-        idle.send(post(SMALL))
-        idle.output()
+        for _ in range(3):
+            idle.send(post(SMALL, form))
+            idle.output()
         until(lambda: is_at(process, "mid", idle))
         busy.send((sent := post(LARGE, label="mid"))[:-1])
         until(lambda: is_at(process, "high", idle))
@@ -208,3 +213,24 @@ def test_idle_connections_make_room_and_busy_ones_cause_a_quiet_refusal(daemon):
         busy[0].send(LIVE[-1:])
         assert busy[0].answer().status == ask(process, "/v2/health/live")[0] == 200
     assert process.log == ""
+
+
+def test_callers_who_stall_are_dropped_and_keep_no_memory_from_others(serve, monkeypatch):
+    code = "import sys, trilane.cli as cli, trilane.clients.gateway.core.service as service\n"
+    code += "service.PATIENCE_S = service.KEEP_ALIVE_S = 2; sys.exit(cli.main())"
+    monkeypatch.setattr("tests.support.gateway.TRILANE", [sys.executable, "-c", code])
+    daemon, sent = serve(max_client_memory_mb=300, **SETTINGS), post(rows(10**6), "binary")
+    with gateway(daemon.address, grpc_port=0) as process, contextlib.ExitStack() as stack:
+        idle, *stalled = (stack.enter_context(Caller(process)) for _ in range(12))
+        for caller in stalled:
+            caller.send(sent[:100_000])
+        with Caller(process) as caller:
+            caller.send(post(rows(10**5), "binary"))
+            caller.output()
+        assert [caller.answer().status for caller in stalled] == [408] * 11
+        assert idle.file.read() == b""
+        channel = stack.enter_context(grpc.insecure_channel(f"127.0.0.1:{process.grpc_port}"))
+        stack.callback((never := threading.Event()).set)
+        infer = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
+        with pytest.raises(grpc.RpcError, match="CANCELLED"):
+            infer(iter(never.wait, True), timeout=PATIENCE_S)
