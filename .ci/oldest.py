@@ -16,6 +16,7 @@ def pins() -> list[str]:
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     used = [x for name in extras.keys() - {"all", "examples", "test"} for x in extras[name]]
+    used = [requirement for requirement in used if not requirement.startswith("trilane[")]
     found = []
     for requirement in (*project["dependencies"], *used):
         if not (bound := re.fullmatch(r"([\w.-]+)[>~]=([\d.]+)(?:,[^;]+)?(;.*)?", requirement)):
