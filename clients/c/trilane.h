@@ -2272,6 +2272,7 @@ TRL_API trilane_error trilane_connect(const trilane_client_options *options,
     if (!made) return trl_system_failure("make a client");
     made->lifeline = made->direct = made->poller = made->timer = -1;
     made->pid = getpid(), made->refusal = TRILANE_UNAVAILABLE;
+    if (patience == TRL_NEVER) patience /= 4; /* Decades, which can still be added to a time. */
     made->tick = (patience ? patience : 10000000000) / TRL_TICKS;
     if (made->tick < 1000) made->tick = 1000; /* A socket takes a shorter timeout for none. */
     trl_link_init(&made->models, NULL);
