@@ -13,7 +13,10 @@ from tests.support import models, tflite_files
 from tests.support.real_models import onnxruntime_session
 from trilane.cli import architectures
 
-SETTINGS = {"model": [INSTALLED[0], "rotation=tests.support.python_models:rotation"], "max_model_mb": 64}
+SETTINGS = {
+    "model": [INSTALLED[0], "rotation=tests.support.python_models:rotation"],
+    "max_model_mb": 64,
+}
 
 
 def test_tensors_are_described(daemon, run, tmp_path):
