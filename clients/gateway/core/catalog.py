@@ -60,9 +60,14 @@ class Catalog:
         self._given = {name: Entry(name, model) for name, model in given.items()}
         self._installed: dict[str, Entry] = {}
         self._opening: dict[str, asyncio.Task[Entry]] = {}
+        self._fetching: asyncio.Task[dict[str, Any]] | None = None
 
     async def stats(self) -> dict[str, Any]:
-        return await in_thread(partial(fetch_stats, self._endpoint.address))
+        """Return fresh stats. Callers share a fetch, which takes a thread and many descriptors."""
+        if self._fetching:  # It began before this call, and so may miss a reload.
+            await asyncio.shield(self._fetching)
+        self._fetching = self._fetching or _in_background(self._fetch_stats())
+        return await asyncio.shield(self._fetching)
 
     async def names(self) -> list[str]:
         return sorted({*self._given, *(await self.stats())["installed"]})
@@ -83,6 +88,12 @@ class Catalog:
         if name not in self._opening:
             self._opening[name] = _in_background(self._open(name))
         return await asyncio.shield(self._opening[name])
+
+    async def _fetch_stats(self) -> dict[str, Any]:
+        try:
+            return await in_thread(partial(fetch_stats, self._endpoint.address))
+        finally:
+            self._fetching = None
 
     async def _open(self, name: str) -> Entry:
         try:

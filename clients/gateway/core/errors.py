@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 from concurrent.futures import CancelledError
 from typing import NamedTuple
@@ -47,12 +48,21 @@ def shutting_down() -> RefusalError:
 
 
 def explain(error: BaseException) -> Explanation:
-    """Say what an error means to the caller. One that nobody expected goes to the log instead."""
+    """Say what an error means to the caller. One that nobody expected goes to the log instead.
+
+    This drops the error's traceback. Its frames hold the request's body, and often a future that
+    holds the error in turn, so the body would stay until a full garbage collection.
+    """
     if isinstance(error, RefusalError | TrilaneError):
-        return Explanation(*_STATUSES.get(error.code, _FAILED), str(error))
-    if isinstance(error, CancelledError):
-        return Explanation(*_STATUSES["unavailable"], "the request was cancelled.")
-    if isinstance(error, MemoryError):
-        return Explanation(*_STATUSES["resource_exhausted"], "the gateway is out of memory.")
-    log.error("the gateway could not answer a request", exc_info=error)
-    return Explanation(*_FAILED, "the gateway failed; its log has the cause.")
+        code, message = error.code, str(error)
+    elif isinstance(error, CancelledError):
+        code, message = "unavailable", "the request was cancelled."
+    elif isinstance(error, MemoryError):
+        code, message = "resource_exhausted", "the gateway is out of memory."
+    elif getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+        code, message = "resource_exhausted", "the gateway has too many open files."
+    else:
+        log.error("the gateway could not answer a request", exc_info=error)
+        code, message = "", "the gateway failed; its log has the cause."
+    error.__traceback__ = None
+    return Explanation(*_STATUSES.get(code, _FAILED), message)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import resource
 import time
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ from trilane.runtime.tensors import Array
 
 MAX_CONNECTIONS = 1024
 """How many connections, or gRPC calls, one process keeps open."""
+_SPARE_DESCRIPTORS = 256
+"""What a process keeps for the daemon's sockets, for shared memory, and for refusing callers."""
 PATIENCE_S = 60
 """How long a request may take to arrive, and how long a caller may leave its answer unread."""
 KEEP_ALIVE_S = 75  # above that of common load balancers, so that they close first
@@ -51,6 +54,12 @@ class GatewayOptions:
     @property
     def default_priority(self) -> Priority:
         return min(Priority.MID, self.max_priority)
+
+
+def most_connections() -> int:
+    """Return how many connections this process's limit on descriptors leaves room for."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return min(MAX_CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 4))
 
 
 def labelled_priority(headers: Mapping[str, str]) -> Priority | None:

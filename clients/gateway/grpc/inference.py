@@ -83,8 +83,8 @@ class Inference:
             answer = _encode(kept.outline, call)
             self._keep(key, kept)  # first, since the caller's next request may come at once
             rpc.finish(answer)
-        else:
-            rpc.serve(_answer_once(kept.request, call))
+        else:  # The task may be cancelled before it begins, so it cannot close the call itself.
+            rpc.serve(_answer_once(kept.request, call)).add_done_callback(lambda _: call.close())
 
     def _timeout_ms(self, rpc: Rpc, request: codec.Request) -> float | None:
         """A call's deadline takes the place of the gateway's default timeout."""
@@ -119,8 +119,7 @@ async def _conclude(request: codec.Request, call: Call) -> tuple[list[bytes | me
 
 
 async def _answer_once(request: codec.Request, call: Call) -> bytes:
-    with contextlib.closing(call):
-        return (await _conclude(request, call))[1]
+    return (await _conclude(request, call))[1]
 
 
 def _encode(outline: list[bytes | memoryview], call: Call) -> bytes:
@@ -145,6 +144,7 @@ class Stream:
             while message is not None:
                 await self._room.acquire()
                 tasks.create_task(self._answer(message)).add_done_callback(self._on_answered)
+                del message  # or an idle stream would keep it
                 message = await self._rpc.read()
 
     def _on_answered(self, _: object) -> None:

@@ -28,6 +28,7 @@ from trilane.clients.gateway.core.service import (
     MAX_CONNECTIONS,
     PATIENCE_S,
     Service,
+    most_connections,
 )
 from trilane.runtime.errors import InvalidArgumentError, NotSupportedError
 from trilane.runtime.system import linux
@@ -40,6 +41,7 @@ _OK = StatusCode.OK.value[0]
 _SWITCH_S = 0.0002
 _MAX_DETAILS = 1000  # Clients refuse a status that takes over 8 KiB once it is escaped.
 _SWEEP_S = 5
+_HANDSHAKE_S = 10  # Until then, a connection that says nothing keeps its place from other callers.
 _FOR_EVER_S = 1e12  # A call without a deadline has one that is further off than this.
 
 
@@ -63,9 +65,9 @@ class Rpc:
     def receive(self, then: _Then) -> None:
         self.start([cygrpc.ReceiveMessageOperation(0)], then)
 
-    def message_of(self, event: Any) -> bytes | None:
+    def message_of(self, operations: list[Any]) -> bytes | None:
         self.received_at = time.monotonic()
-        message: bytes | None = event.batch_operations[0].message()
+        message: bytes | None = operations[0].message()
         return message
 
     async def read(self) -> bytes | None:
@@ -79,7 +81,7 @@ class Rpc:
         await self._perform([*opening, cygrpc.SendMessageOperation(message, 0)])
         self.expires_at = math.inf
 
-    def serve(self, work: Coroutine[Any, Any, bytes | None]) -> None:
+    def serve(self, work: Coroutine[Any, Any, bytes | None]) -> asyncio.Task[bytes | None]:
         """Have a task do the work, and finish the call with what that gives."""
 
         def on_done(task: asyncio.Task[bytes | None]) -> None:
@@ -89,6 +91,7 @@ class Rpc:
         task = self._server.loop.create_task(work)
         task.add_done_callback(on_done)
         self.interrupt = task.cancel
+        return task
 
     def finish(self, outcome: bytes | BaseException | None) -> None:
         """End the call with its one answer, with an error, or after a stream's last answer."""
@@ -106,18 +109,12 @@ class Rpc:
     def cancel(self) -> None:
         self._call.cancel()
 
-    async def _perform(self, operations: list[Any]) -> Any:
-        done = self._server.loop.create_future()
-        self.start(operations, _resolving(done))
-        return await done
-
-
-def _resolving(future: asyncio.Future[Any]) -> _Then:
-    def resolve(event: Any) -> None:
-        if not future.cancelled():
-            future.set_result(event)
-
-    return lambda event: future.get_loop().call_soon_threadsafe(resolve, event)
+    async def _perform(self, operations: list[Any]) -> list[Any]:
+        """Wait until the operations are done, and return them, since they hold their results."""
+        done = asyncio.Event()
+        self.start(operations, lambda _: self._server.loop.call_soon_threadsafe(done.set))
+        await done.wait()
+        return operations
 
 
 class Method(NamedTuple):
@@ -146,7 +143,8 @@ class Server:
         options = {
             b"grpc.so_reuseport": 0,  # or a second gateway would take half of the callers
             b"grpc.max_receive_message_length": min(service.options.max_body_bytes, 2**31 - 1),
-            b"grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+            b"grpc.max_allowed_incoming_connections": most_connections(),
+            b"grpc.server_handshake_timeout_ms": _HANDSHAKE_S * 1000,
             b"grpc.max_connection_idle_ms": KEEP_ALIVE_S * 1000,
         }
         self._queue = cygrpc.CompletionQueue()
@@ -163,7 +161,8 @@ class Server:
     async def stop(self) -> None:
         """Take no more calls, and give the open ones a while to finish."""
         self._is_draining, stopped = True, self.loop.create_future()
-        self._server.shutdown(self._queue, (None, _resolving(stopped)))
+        report = partial(self.loop.call_soon_threadsafe, stopped.set_result)
+        self._server.shutdown(self._queue, (None, report))
         await asyncio.wait([stopped], timeout=DRAIN_S)
         for rpc in self._open.copy():
             self._interrupt(rpc)
@@ -221,7 +220,7 @@ class Server:
 
     def _on_message(self, rpc: Rpc, method: Method, event: Any) -> None:
         rpc.expires_at = math.inf
-        if (message := rpc.message_of(event)) is None:
+        if (message := rpc.message_of(event.batch_operations)) is None:
             rpc.finish(None if method.is_stream else InvalidArgumentError("no request was sent."))
             return
         if not (method.shortcut and method.shortcut(rpc, message)):

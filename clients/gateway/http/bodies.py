@@ -26,7 +26,7 @@ class Body:
         self._connection, self._max_bytes = connection, max_bytes
         self._encoding = headers.get("content-encoding", "identity").lower()
         self._framing = headers.get("transfer-encoding", "").lower()
-        self._left = int(headers.get("content-length", 0))
+        self._left = int(headers.get("content-length", "").lstrip("0") or 0)
         """The bytes still to come: of the whole body, or of the present chunk."""
         self._framed_bytes = self._left
         self._more_chunks = bool(self._framing)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import mmap
 import socket
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ _SHORTCUT_S = 1  # A repeat holds shared memory and its model.
 _PIECE_BYTES = 2**20
 _MAX_PARTS = 1024  # The kernel takes no more in one call.
 _PEEK, _DISCARD = int(socket.MSG_PEEK), int(socket.MSG_TRUNC)
+_SINK = mmap.mmap(-1, _PIECE_BYTES)  # Discarding writes nothing, so its pages are never made.
 
 
 class HungUpError(Exception):
@@ -156,10 +158,10 @@ class Connection:
 
     async def linger(self) -> None:
         """Discard what the caller still sends, since closing now could destroy its answer."""
-        self._expires_at, sink = time.monotonic() + PATIENCE_S, bytearray(_PIECE_BYTES)
+        self._expires_at = time.monotonic() + PATIENCE_S
         with contextlib.suppress(OSError, RefusalError):
             self.socket.shutdown(socket.SHUT_WR)
-            while await self._readable() and self.socket.recv_into(sink, 0, _DISCARD):
+            while await self._readable() and self.socket.recv_into(_SINK, 0, _DISCARD):
                 pass
 
     def peek(self) -> bytes | None:

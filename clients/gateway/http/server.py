@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
-import resource
 import socket
 import time
 from collections.abc import Awaitable, Mapping
 
 from trilane.clients.gateway.core.errors import RefusalError, shutting_down
-from trilane.clients.gateway.core.service import DRAIN_S, MAX_CONNECTIONS, Service
+from trilane.clients.gateway.core.service import DRAIN_S, Service, most_connections
 from trilane.clients.gateway.http import routes
 from trilane.clients.gateway.http.connection import Connection, HungUpError
 from trilane.clients.gateway.http.messages import Response, read_head
@@ -19,8 +18,6 @@ from trilane.clients.gateway.http.request import Request
 from trilane.clients.gateway.http.stations import Inbox, Station
 from trilane.runtime.errors import TrilaneError
 
-_SPARE_DESCRIPTORS = 256
-"""What a process keeps for the daemon's sockets, for shared memory, and for refusing callers."""
 _SWEEP_S = 1
 _ACCEPTS_AT_ONCE = 16
 
@@ -53,8 +50,7 @@ class Server:
         self._long_work: set[Connection] = set()
         self._keeps_any, self._is_draining = station in (Station.HIGH, Station.MID), False
         self._sweep: asyncio.TimerHandle | None = None
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._most = min(MAX_CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 4))
+        self._most = most_connections()
         self._loop.add_reader(inboxes[station].outlet.fileno(), self._take_in)
         self._listen()
 

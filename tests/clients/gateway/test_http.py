@@ -174,6 +174,7 @@ CHUNKED = b"POST /v2/models/rows/infer HTTP/1.1\r\nTransfer-Encoding: chunked\r\
         (CHUNKED + b"\r\n" + b"1" * 9000, 400, "not in chunks"),
         (CHUNKED + b"\r\n0\r\n" + b"A: b\r\n" * 9000, 400, "trailers"),
         (CHUNKED.replace(b": chunked", b": gzip, chunked") + b"\r\n", 415, "must be chunked"),
+        (post(rows(1)).replace(b"Length: ", b"Length: " + b"0" * 5000)[:-1] + b"]", 400, "JSON"),
         (post(rows(1), label="urgent"), 400, "Trilane-Priority must be one of"),
         (post(rows(10**6), "binary"), 413, "max-body-mb of 8"),
         (post(rows(10**5), "binary", model="nope"), 404, "no model 'nope'"),
