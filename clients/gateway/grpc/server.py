@@ -161,8 +161,8 @@ class Server:
     async def stop(self) -> None:
         """Take no more calls, and give the open ones a while to finish."""
         self._is_draining, stopped = True, self.loop.create_future()
-        report = partial(self.loop.call_soon_threadsafe, stopped.set_result)
-        self._server.shutdown(self._queue, (None, report))
+        tag = None, lambda _: self.loop.call_soon_threadsafe(stopped.set_result, None)
+        self._server.shutdown(self._queue, tag)
         await asyncio.wait([stopped], timeout=DRAIN_S)
         for rpc in self._open.copy():
             self._interrupt(rpc)
