@@ -1,8 +1,9 @@
 /* trilane.h: the client of the Trilane inference daemon, for C99 and C++11 or later.
  * SPDX-License-Identifier: Apache-2.0
  *
- * Include it in any number of files. There is nothing to define and nothing to link. It needs GCC
- * or Clang, and 64-bit Linux. docs/c.md is its manual.
+ * Include it in any number of files. There is nothing to define and nothing to link. Files that
+ * share handles must be built with the same release of it. It needs GCC or Clang, and 64-bit Linux.
+ * docs/c.md is its manual.
  *
  *     trilane_connect(NULL, &client);
  *     trilane_model_open(client, "detector", NULL, &model);
@@ -93,7 +94,8 @@ TRL_API trilane_error trilane_connect(const trilane_client_options *options,
                                       trilane_client **client);
 
 /* Disconnects without waiting, and frees the client with all its models, requests and buffers.
- * Open requests are cancelled, and their callbacks are not called. */
+ * Open requests are cancelled, and their callbacks are not called. If a callback calls this,
+ * trilane_dispatch then returns TRILANE_OK, and the client is gone. */
 TRL_API void trilane_close(trilane_client *client);
 
 /* ---- Tensors --------------------------------------------------------------------------------- */
@@ -676,6 +678,7 @@ static inline size_t trl_get_array(trl_reader *in, size_t known) {
 #define TRL_MAX_BYTES ((size_t)1 << 48) /* No sum of a request's sizes can overflow below this. */
 #define TRL_FIRST_ROOM 4096             /* For an output of dynamic size. */
 #define TRL_TICKS 5                     /* The patience has so many. See trl_watch. */
+#define TRL_GRACE_NS 10000000000        /* For an outcome, after its deadline or its `cancel`. */
 
 typedef struct trl_link { /* A ring, whose head has no owner. */
     struct trl_link *previous, *next;
@@ -1192,11 +1195,13 @@ static inline void trl_start_watching(trilane_client *client) {
         client->silent_ticks = 0, client->next_tick = trl_after(client->tick);
 }
 
+/* Returns whether an outcome is later than the stopping of a worker can explain. */
 static inline int trl_is_overdue(trilane_client *client, int64_t now) {
     for (trl_link *item = client->open.next; item->owner; item = item->next) {
         trilane_request *request = (trilane_request *)item->owner;
-        if (request->deadline < now || TRL_LOAD(request->cancelled_id) == TRL_LOAD(request->id))
-            return 1;
+        if (request->deadline > now && TRL_LOAD(request->cancelled_id) == TRL_LOAD(request->id))
+            request->deadline = now;
+        if (request->deadline < now - TRL_GRACE_NS) return 1;
     }
     return 0;
 }
@@ -2040,8 +2045,11 @@ TRL_API void trilane_request_free(trilane_request *request) {
     if (!request) return;
     trilane_client *client = request->client;
     if (TRL_LOAD(request->id) && trl_is_usable(client)) {
+        char message[TRL_MESSAGE_BYTES]; /* Losing the daemon meanwhile would replace it. */
+        memcpy(message, trl_message, sizeof message);
         trilane_cancel(request);
         trl_wait(client, &request->has_ended, TRL_NEVER, TRL_SLEEP);
+        memcpy(trl_message, message, sizeof message);
     }
     if (trl_is_linked(&request->queue) && request->has_ended) client->ended_count--;
     trl_remove(&request->queue);
@@ -2252,22 +2260,10 @@ static inline trilane_error trl_make_poller(trilane_client *client) {
     return TRILANE_OK;
 }
 
-TRL_API trilane_error trilane_connect(const trilane_client_options *options,
-                                      trilane_client **client) {
-    static const trilane_client_options defaults = {NULL, NULL, 0, 0};
-    trl_address addresses[2];
+/* Makes one attempt to connect. */
+static inline trilane_error trl_connect(const trl_address addresses[2], const char *name,
+                                        int64_t patience, trilane_client **client) {
     const trl_address *address = addresses;
-    if (!client) return trl_missing("place for the client");
-    *client = NULL;
-    if (!options) options = &defaults;
-    int64_t span = trl_nanoseconds(options->wait_ms);
-    int64_t patience = trl_nanoseconds(options->patience_ms);
-    if (span < 0 || patience < 0)
-        return TRL_FAIL(TRILANE_INVALID_ARGUMENT, "wait_ms or patience_ms is negative.");
-    trilane_error error = trl_check_name("name", options->name);
-    if (!error) error = trl_find_addresses(options->address, addresses);
-    if (error) return error;
-
     trilane_client *made = (trilane_client *)calloc(1, sizeof *made);
     if (!made) return trl_system_failure("make a client");
     made->lifeline = made->direct = made->poller = made->timer = -1;
@@ -2281,16 +2277,37 @@ TRL_API trilane_error trilane_connect(const trilane_client_options *options,
     trl_link_init(&made->open, NULL);
     trl_link_init(&made->ended, NULL);
 
-    for (int64_t until = trl_after(span);; trl_poll(NULL, 0, trl_after(TRL_RETRY_NS))) {
-        error = trl_dial_any(made, addresses, &address);
-        if (!error || trl_now() >= until) break;
-    }
+    trilane_error error = trl_dial_any(made, addresses, &address);
     memcpy(made->address, address->folder, sizeof made->address);
-    if (!error) error = trl_greet(made, address, options->name ? options->name : trl_program_name);
+    if (!error) error = trl_greet(made, address, name);
     if (!error) error = trl_make_poller(made);
     if (error) trilane_close(made);
     else *client = made;
     return error;
+}
+
+TRL_API trilane_error trilane_connect(const trilane_client_options *options,
+                                      trilane_client **client) {
+    static const trilane_client_options defaults = {NULL, NULL, 0, 0};
+    trl_address addresses[2];
+    if (!client) return trl_missing("place for the client");
+    *client = NULL;
+    if (!options) options = &defaults;
+    int64_t span = trl_nanoseconds(options->wait_ms);
+    int64_t patience = trl_nanoseconds(options->patience_ms);
+    if (span < 0 || patience < 0)
+        return TRL_FAIL(TRILANE_INVALID_ARGUMENT, "wait_ms or patience_ms is negative.");
+    trilane_error error = trl_check_name("name", options->name);
+    if (!error) error = trl_find_addresses(options->address, addresses);
+    if (error) return error;
+
+    /* A daemon that is ending may still accept a connection, so the greeting is repeated too. */
+    const char *name = options->name ? options->name : trl_program_name;
+    for (int64_t until = trl_after(span);; trl_poll(NULL, 0, trl_after(TRL_RETRY_NS))) {
+        error = trl_connect(addresses, name, patience, client);
+        int may_pass = error == TRILANE_UNAVAILABLE || error == TRILANE_PERMISSION_DENIED;
+        if (!may_pass || trl_now() >= until) return error;
+    }
 }
 
 TRL_API void trilane_close(trilane_client *client) {

@@ -1,6 +1,7 @@
 """Finding the daemon from C. The cases have "temporary" for /tmp, and "system" for /run/trilane."""
 
 import os
+import socket
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from tests.support.c_programs import finish
 from tests.support.scripts import next_line, script
 from tests.support.users import as_user
+from tests.support.waiting import PATIENCE_S
 
 OWN, STRANGER = f"trilane-{os.geteuid()}", 54321
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
@@ -85,6 +87,18 @@ def test_it_waits_for_a_daemon_and_gives_its_name(daemon, start, home):
     assert next_line(process) == "ok:"
     assert "kamera é" in [app["name"] for app in daemon.stats()["apps"]]
     finish(process)
+
+
+def test_it_waits_past_a_daemon_that_is_ending(daemon, start, home):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as ending:
+        ending.settimeout(PATIENCE_S)
+        ending.bind(str(home / "lifeline"))
+        ending.listen()
+        process = start(None, "connects", home, WAITS="1")
+        with ending.accept()[0]:
+            (home / "lifeline").unlink()
+            (home / "lifeline").symlink_to(Path(daemon.address) / "lifeline")
+    assert finish(process) == "waiting\nok: \n"
 
 
 def test_a_refusal_has_the_daemons_code_and_reason(serve, connect):

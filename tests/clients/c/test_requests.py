@@ -43,6 +43,7 @@ def worker_running(daemon, priority):
         "lets_a_callback_do_anything",
         "survives_signals",
         "waits_for_a_busy_daemon",
+        "waits_a_while_for_a_late_outcome",
         "forks_and_execs",
         *THREADED,
     ],

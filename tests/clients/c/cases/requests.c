@@ -213,7 +213,12 @@ CASE(meets_a_frozen_daemon) {
     if (!strcmp(call, "poll") || !strcmp(call, "free"))
         OK(trilane_submit(work, note_ending, &ending));
     if (!strcmp(call, "poll")) error = poll_for(client, &ending);
-    if (!strcmp(call, "free")) trilane_request_free(work), error = trilane_dispatch(client, 0);
+    if (!strcmp(call, "free")) {
+        error = trilane_run(NULL);
+        trilane_request_free(work);
+        FAILS(error, TRILANE_INVALID_ARGUMENT, "is NULL"); /* Freeing leaves the message alone. */
+        error = trilane_dispatch(client, 0);
+    }
     while (!strcmp(call, "attach") && !error) error = trilane_buffer_new(client, 1, &buffer);
     FAILS(error, TRILANE_UNAVAILABLE, "has not responded for 100 ms");
     interrupt_often(0);
@@ -226,6 +231,35 @@ CASE(waits_for_a_busy_daemon) {
     input_of(nap, 0)[0] = 5500;
     OK(trilane_run(nap));
     trilane_close(client);
+}
+
+/* Lets twice the patience pass, in ticks, with time for each sign of life to come. */
+static trilane_error pass_ticks(trilane_client *client) {
+    trilane_error error = TRILANE_OK;
+    for (int i = 0; i < 2 * TRL_TICKS && !error; i++) {
+        client->next_tick = 0;
+        do error = trilane_dispatch(client, 1);
+        while (client->probe && !error);
+    }
+    return error;
+}
+
+/* To stop a worker may take longer than a short patience. The daemon knows of no deadline here. */
+CASE(waits_a_while_for_a_late_outcome) {
+    for (int cancels = 0; cancels < 2; cancels++) {
+        trilane_client *client = connected(60000);
+        trilane_request *nap = request_of(client, "sleep");
+        Ending ending = {0};
+        input_of(nap, 0)[0] = 1e6;
+        OK(trilane_submit(nap, note_ending, &ending));
+        if (cancels) nap->cancelled_id = nap->id;
+        else nap->deadline = trl_now();
+        OK(pass_ticks(client));
+        nap->deadline -= TRL_GRACE_NS;
+        FAILS(pass_ticks(client), TRILANE_UNAVAILABLE, "has not responded");
+        CHECK(ending.calls == 1);
+        trilane_close(client);
+    }
 }
 
 CASE(forks_and_execs) {
