@@ -23,7 +23,7 @@ import uvloop
 from trilane.clients.aio.waiter import in_thread
 from trilane.clients.gateway.core.service import DRAIN_S, MAX_CONNECTIONS, GatewayOptions, Service
 from trilane.clients.gateway.http.server import Server
-from trilane.clients.gateway.http.stations import Inbox, Station
+from trilane.clients.gateway.http.stations import YIELDING, Inbox, Station
 from trilane.clients.models.registration import Registration
 from trilane.clients.transport.endpoint import connect
 from trilane.runtime.constraints import Overrides
@@ -37,7 +37,7 @@ _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _RESTART_PAUSE_S = 1
 _THREADS = 64  # They only wait for the daemon, for a slow model perhaps for long.
 _SLICE_S = 0.0001
-_NICENESS = {Station.LOW.name: 19, Station.UNSORTED.name: 10}
+_NICENESS = 10  # At 19, a full machine makes a timeout's answer a tenth of a second late.
 
 
 class _Transport(Protocol):
@@ -47,6 +47,7 @@ class _Transport(Protocol):
 class _Role(NamedTuple):
     name: str
     start: Callable[[Service], _Transport]
+    station: Station | None = None
 
 
 class Gateway:
@@ -74,7 +75,7 @@ class Gateway:
         """Serve until a signal's handler raises. ``on_ready`` gets the URLs."""
         self._listener = _listen(host, port)
         inboxes = {station: Inbox() for station in Station}
-        roles = [_Role(x.name, partial(self._start_http, x, inboxes)) for x in Station]
+        roles = [_Role(x.name, partial(self._start_http, x, inboxes), x) for x in Station]
         urls = [f"http://{_place_of(self._listener)}"]
         try:
             if grpc_port is not None:
@@ -136,7 +137,7 @@ class Gateway:
             return
         linux.set_process_name(f"gate-{role.name.lower()}")
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The supervisor passes it on as SIGTERM.
-        if role.name != Station.HIGH.name:
+        if role.station is not Station.HIGH:
             self._listener.close()
         uvloop.run(self._serve_role(role, reporter))
 
@@ -145,7 +146,7 @@ class Gateway:
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         loop.add_signal_handler(signal.SIGTERM, stopping.set)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        _set_priority(_NICENESS.get(role.name, 0))
+        _set_priority(role.station)
         try:
             transport = role.start(Service(self._endpoint, self._given, self._options))
         except TrilaneError as error:
@@ -176,15 +177,17 @@ class Gateway:
         return server.Server(service, place, methods.methods(service))
 
 
-def _set_priority(niceness: int) -> None:
-    """Have the kernel run this process as soon as it wakes, or with ``niceness`` after others."""
-    if niceness:
-        os.setsid()
-        linux.set_session_niceness(niceness)
-        for thread in linux.threads_of(os.getpid()):
-            linux.move_to_background(thread, niceness)
-    else:
+def _set_priority(station: Station | None) -> None:
+    """Have the kernel run this process as soon as it wakes, or if it yields, after the others."""
+    if station not in YIELDING:
         linux.request_slice(_SLICE_S)
+        return
+    os.setsid()
+    linux.set_session_niceness(_NICENESS)
+    linux.move_to_background(0, _NICENESS)
+    if station is Station.LOW:  # Its core then counts as free for whatever wakes.
+        with contextlib.suppress(OSError):
+            linux.set_policy(0, os.SCHED_IDLE)
 
 
 def _tell(reporter: Connection, error: TrilaneError | None) -> None:

@@ -16,7 +16,8 @@ from trilane.clients.gateway.core.service import KEEP_ALIVE_S, PATIENCE_S
 RECEIVE_BYTES = 32 * 1024
 
 _SHORTCUT_S = 1  # A repeat holds shared memory and its model.
-_PIECE_BYTES = 2**20
+_PIECE_BYTES, _GENTLE_BYTES = 2**20, 2**17
+_SO_BUF_LOCK = 72
 _MAX_PARTS = 1024  # The kernel takes no more in one call.
 _PEEK, _DISCARD = int(socket.MSG_PEEK), int(socket.MSG_TRUNC)
 _SINK = mmap.mmap(-1, _PIECE_BYTES)  # Discarding writes nothing, so its pages are never made.
@@ -44,6 +45,7 @@ class Connection:
         self._waiter: asyncio.Future[bool] | None = None
         self._is_watched = self._wants_bytes = False
         self._start: Callable[[bytes], bool] | None = None
+        self._piece_bytes = _PIECE_BYTES
         self._unsent: list[bytes | memoryview] = []
 
     async def await_request(self) -> bool:
@@ -127,7 +129,7 @@ class Connection:
         while target:
             await self._readable()
             try:
-                count = self.socket.recv_into(target[:_PIECE_BYTES])
+                count = self.socket.recv_into(target[: self._piece_bytes])
             except BlockingIOError:
                 continue
             except OSError:
@@ -137,24 +139,39 @@ class Connection:
 
     async def write(self, parts: list[bytes | memoryview]) -> None:
         """Send all the parts. This empties the list."""
-        while not self._send_some(parts):
-            await self._writable()
+        while parts:
+            piece = _take_piece(parts, self._piece_bytes)
+            self._send_some(piece)
+            parts[:0] = piece
+            if parts:
+                await self._writable()
 
-    def _send_some(self, parts: list[bytes | memoryview]) -> bool:
-        """Send what there is room for, take that from the list, and return whether it was all."""
+    def _send_some(self, parts: list[bytes | memoryview]) -> None:
+        """Send what there is room for, and take that from the list."""
         try:
-            count = self.socket.sendmsg(parts[:_MAX_PARTS])
+            _take_piece(parts, self.socket.sendmsg(parts[:_MAX_PARTS]))
         except BlockingIOError:
-            return False
+            pass
         except OSError:
             raise HungUpError from None
-        if count == sum(map(len, parts)):
-            parts.clear()
-            return True
-        while count >= len(parts[0]):
-            count -= len(parts.pop(0))
-        parts[0] = memoryview(parts[0])[count:]
-        return False
+
+    def go_gently(self) -> None:
+        """Move the bytes in small pieces, until ``go_freely``.
+
+        A caller on this machine also gets small buffers. It copies at its own priority, and with
+        large ones it would keep a core from urgent work for milliseconds at a time.
+        """
+        self._piece_bytes = _GENTLE_BYTES
+        with contextlib.suppress(OSError):
+            if self.socket.getpeername()[0] == self.socket.getsockname()[0]:
+                for option in socket.SO_RCVBUF, socket.SO_SNDBUF:
+                    self.socket.setsockopt(socket.SOL_SOCKET, option, _GENTLE_BYTES)
+
+    def go_freely(self) -> None:
+        if self._piece_bytes != _PIECE_BYTES:
+            self._piece_bytes = _PIECE_BYTES
+            with contextlib.suppress(OSError):  # Before Linux 5.14 the buffers stay as they are.
+                self.socket.setsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK, 0)
 
     async def linger(self) -> None:
         """Discard what the caller still sends, since closing now could destroy its answer."""
@@ -248,3 +265,17 @@ class Connection:
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(True)
+
+
+def _take_piece(parts: list[bytes | memoryview], size: int) -> list[bytes | memoryview]:
+    """Take up to ``size`` bytes from the start of the parts."""
+    if size >= sum(map(len, parts)):
+        piece, parts[:] = parts[:], []
+        return piece
+    piece = []
+    while size >= len(parts[0]):
+        size -= len(parts[0])
+        piece.append(parts.pop(0))
+    rest = memoryview(parts[0])
+    parts[0] = rest[size:]
+    return [*piece, rest[:size]]

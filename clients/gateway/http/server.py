@@ -15,7 +15,7 @@ from trilane.clients.gateway.http import routes
 from trilane.clients.gateway.http.connection import Connection, HungUpError
 from trilane.clients.gateway.http.messages import Response, read_head
 from trilane.clients.gateway.http.request import Request
-from trilane.clients.gateway.http.stations import Inbox, Station
+from trilane.clients.gateway.http.stations import YIELDING, Inbox, Station
 from trilane.runtime.errors import TrilaneError
 
 _SWEEP_S = 1
@@ -48,7 +48,7 @@ class Server:
         self._connections: dict[Connection, None] = {}
         """The one that has gone longest without a request is first."""
         self._long_work: set[Connection] = set()
-        self._keeps_any, self._is_draining = station in (Station.HIGH, Station.MID), False
+        self._keeps_any, self._is_draining = station not in YIELDING, False
         self._sweep: asyncio.TimerHandle | None = None
         self._most = most_connections()
         self._loop.add_reader(inboxes[station].outlet.fileno(), self._take_in)
@@ -73,7 +73,9 @@ class Server:
         connection.transcript = None
 
     async def before_long_work(self, connection: Connection) -> None:
-        if self._station is Station.MID:
+        if self._station in YIELDING:
+            connection.go_gently()
+        elif self._station is Station.MID:
             self._long_work.add(connection)
             self._interrupt_idle()
             await asyncio.sleep(0)  # They leave in this turn of the loop.
@@ -179,6 +181,7 @@ class Server:
         finally:
             request.sequel = None  # which refers to the request
             self._long_work.discard(connection)
+            connection.go_freely()
             for call in request.calls:
                 call.close()
         if not (self._is_draining or request.body.has_arrived):

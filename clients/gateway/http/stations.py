@@ -35,6 +35,8 @@ class Station(Enum):
 
 
 STATIONS = {station.value: station for station in Station}
+YIELDING = Station.LOW, Station.UNSORTED
+"""These give way to other programs."""
 
 
 class Inbox:
