@@ -174,7 +174,7 @@ def _report(latencies: dict[str, list[list[float]]], rates: dict[str, list[np.nd
 
 
 def main() -> None:
-    arguments = row_options(__doc__, list(_ROWS), seconds=2.5, rounds=4, callers=2)
+    arguments = row_options(__doc__, list(_ROWS), seconds=2.5, rounds=8, callers=2)
     names = {*arguments.only, *filter(None, (_ROWS[name].control for name in arguments.only))}
     latencies, rates = defaultdict(lambda: [[], []]), defaultdict(list)
     with contextlib.ExitStack() as stack:

@@ -36,7 +36,7 @@ _FORK = multiprocessing.get_context("fork")
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _RESTART_PAUSE_S = 1
 _THREADS = 64  # They only wait for the daemon, for a slow model perhaps for long.
-_SLICE_S = 0.0001
+_SLICE_S = 0.001
 _NICENESS = 10  # At 19, a full machine makes a timeout's answer a tenth of a second late.
 
 

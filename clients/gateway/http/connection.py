@@ -16,7 +16,7 @@ from trilane.clients.gateway.core.service import KEEP_ALIVE_S, PATIENCE_S
 RECEIVE_BYTES = 32 * 1024
 
 _SHORTCUT_S = 1  # A repeat holds shared memory and its model.
-_PIECE_BYTES, _GENTLE_BYTES = 2**20, 2**17
+_PIECE_BYTES, _GENTLE_BYTES = 2**20, 2**16
 _SO_BUF_LOCK = 72
 _MAX_PARTS = 1024  # The kernel takes no more in one call.
 _PEEK, _DISCARD = int(socket.MSG_PEEK), int(socket.MSG_TRUNC)

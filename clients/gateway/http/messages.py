@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import email.utils
-import time
 from collections.abc import Sequence
 from functools import lru_cache
 from http import HTTPStatus
@@ -76,11 +74,6 @@ class Response(NamedTuple):
     def head(self, keeps_alive: bool) -> bytes:
         closing = "" if keeps_alive else "Connection: close\r\n"
         return (
-            f"{_STATUS_LINES[self.status]}Date: {_date(int(time.time()))}\r\n{self.headers}"
+            f"{_STATUS_LINES[self.status]}{self.headers}"
             f"Content-Length: {sum(map(len, self.parts))}\r\n{closing}\r\n"
         ).encode()
-
-
-@lru_cache(maxsize=1)
-def _date(second: int) -> str:
-    return email.utils.formatdate(second, usegmt=True)
