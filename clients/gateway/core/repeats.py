@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from trilane.clients.gateway.core.calls import LARGE_BYTES, Call
@@ -37,18 +38,17 @@ class Repeat:
         places = call.places_of(inputs)
         return None if places is None else cls(call, packet, spans, places)
 
-    def start(self, packet: bytes, since: float, timeout_ms: float | None) -> bool:
-        """Send the request in this packet if it is a repeat, and return whether it was."""
+    def matches(self, packet: bytes) -> bool:
         if len(packet) != self._size or self.call.connection.ended or self._model.is_left_behind:
             return False
-        for part, start in self._rest:
-            if not packet.startswith(part, start):
-                return False
+        return all(itertools.starmap(packet.startswith, self._rest))
+
+    def start(self, packet: bytes, since: float, timeout_ms: float | None) -> None:
+        """Send the request in a packet that ``matches``."""
         view = memoryview(packet)
         for span, place in self._tensors:
             place[:] = view[span]
         self.call.send(since, timeout_ms)
-        return True
 
     def is_as_before(self) -> bool:
         """Whether the request has finished, with outputs of the same shapes in the same places."""

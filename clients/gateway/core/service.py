@@ -31,6 +31,7 @@ from trilane.runtime.errors import (
 )
 from trilane.runtime.tensors import Array
 
+PRIORITY_HEADER = "trilane-priority"
 MAX_CONNECTIONS = 1024
 """How many connections, or gRPC calls, one process keeps open."""
 _SPARE_DESCRIPTORS = 256
@@ -64,7 +65,7 @@ def most_connections() -> int:
 
 def labelled_priority(headers: Mapping[str, str]) -> Priority | None:
     """Return the priority that the header ``Trilane-Priority`` gives, if there is one."""
-    label = headers.get("trilane-priority")
+    label = headers.get(PRIORITY_HEADER)
     return None if label is None else parse_member(Priority, "Trilane-Priority", label[:40])
 
 

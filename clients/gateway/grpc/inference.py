@@ -6,14 +6,15 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from trilane.clients.gateway.core.calls import LARGE_BYTES, Call
 from trilane.clients.gateway.core.errors import explain
 from trilane.clients.gateway.core.parameters import report
 from trilane.clients.gateway.core.repeats import Repeat
-from trilane.clients.gateway.core.service import Service
+from trilane.clients.gateway.core.service import PRIORITY_HEADER, Service
 from trilane.clients.gateway.grpc import codec
 from trilane.clients.gateway.grpc.server import Rpc
 from trilane.runtime.constraints import Constraints
@@ -33,10 +34,13 @@ async def _convert(size: int, function: Callable[..., _T], *arguments: Any) -> _
     return await asyncio.to_thread(function, *arguments)
 
 
-class _Kept(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Kept:
     repeat: Repeat
     request: codec.Request
     outline: list[bytes | memoryview]
+    label: str | None
+    """The priority's header, which is no part of the message."""
 
 
 class Inference:
@@ -44,8 +48,8 @@ class Inference:
 
     def __init__(self, service: Service) -> None:
         self._service, self._loop = service, asyncio.get_running_loop()
-        self._kept: dict[tuple[int, str | None], _Kept] = {}
-        """By the size and the priority's header of their requests. One in use is taken out."""
+        self._kept: list[_Kept] = []
+        """The newest is last. One in use is taken out."""
         self._expiry: asyncio.TimerHandle | None = None
 
     async def serve(self, rpc: Rpc, message: bytes) -> bytes:
@@ -62,26 +66,32 @@ class Inference:
             outline, answer = await _conclude(request, call)
             if not request.id and (repeat := Repeat.of(call, message, spans, inputs.values())):
                 stack.pop_all()
-                self._keep(_key(rpc, message), _Kept(repeat, request, outline))
+                self._keep(_Kept(repeat, request, outline, rpc.headers.get(PRIORITY_HEADER)))
         return answer
 
     def repeat(self, rpc: Rpc, message: bytes) -> bool:
         """On the queue's thread, start a request if it is a repeat, and return whether it was."""
-        if (kept := self._kept.pop(key := _key(rpc, message), None)) is None:
+        label = rpc.headers.get(PRIORITY_HEADER)
+        for kept in self._kept[::-1]:
+            if kept.label == label and kept.repeat.matches(message):
+                break
+        else:
+            return False
+        try:
+            self._kept.remove(kept)
+        except ValueError:  # The event loop has just dropped it.
             return False
         call = kept.repeat.call
-        call.on_outcome = partial(self._on_outcome, rpc, key, kept)
-        if not kept.repeat.start(message, rpc.received_at, self._timeout_ms(rpc, kept.request)):
-            call.close()
-            return False
+        call.on_outcome = partial(self._on_outcome, rpc, kept)
+        kept.repeat.start(message, rpc.received_at, self._timeout_ms(rpc, kept.request))
         rpc.interrupt = partial(call.connection.cancel, call.id)
         return True
 
-    def _on_outcome(self, rpc: Rpc, key: tuple[int, str | None], kept: _Kept) -> None:
+    def _on_outcome(self, rpc: Rpc, kept: _Kept) -> None:
         call = kept.repeat.call
         if kept.repeat.is_as_before():
             answer = _encode(kept.outline, call)
-            self._keep(key, kept)  # first, since the caller's next request may come at once
+            self._keep(kept)  # first, since the caller's next request may come at once
             rpc.finish(answer)
         else:  # The task may be cancelled before it begins, so it cannot close the call itself.
             rpc.serve(_answer_once(kept.request, call)).add_done_callback(lambda _: call.close())
@@ -94,21 +104,20 @@ class Inference:
         left_ms = max((rpc.deadline - rpc.received_at) * 1000, 0.001)
         return min(left_ms, given_ms or left_ms)
 
-    def _keep(self, key: tuple[int, str | None], kept: _Kept) -> None:
+    def _keep(self, kept: _Kept) -> None:
         kept.repeat.call.on_outcome = None
-        if len(self._kept) >= _MAX_REPEATS or self._kept.setdefault(key, kept) is not kept:
-            kept.repeat.call.close()
+        self._kept.append(kept)
+        self._drop_beyond(_MAX_REPEATS)
         self._expiry = self._expiry or self._loop.call_later(_REPEAT_S, self._forget)
 
     def _forget(self) -> None:
         self._expiry = None
-        with contextlib.suppress(KeyError):  # The queue's thread takes them too.
-            while True:
-                self._kept.popitem()[1].repeat.call.close()
+        self._drop_beyond(0)
 
-
-def _key(rpc: Rpc, message: bytes) -> tuple[int, str | None]:
-    return len(message), rpc.headers.get("trilane-priority")
+    def _drop_beyond(self, most: int) -> None:
+        while len(self._kept) > most:
+            with contextlib.suppress(IndexError):  # The queue's thread takes them too.
+                self._kept.pop(0).repeat.call.close()
 
 
 async def _conclude(request: codec.Request, call: Call) -> tuple[list[bytes | memoryview], bytes]:

@@ -122,6 +122,11 @@ async def _repeat(
         return None
     timeout_ms = call.constraints.timeout_ms
 
+    def start(received: bytes) -> bool:
+        if is_repeat := repeat.matches(received):
+            repeat.start(received, connection.received_at, timeout_ms)
+        return is_repeat
+
     def on_outcome() -> None:
         if repeat.is_as_before():
             response = _respond(outline, call)
@@ -132,9 +137,7 @@ async def _repeat(
 
     call.on_outcome = on_outcome
     try:
-        is_answered = await connection.shortcut(
-            lambda received: repeat.start(received, connection.received_at, timeout_ms)
-        )
+        is_answered = await connection.shortcut(start)
     finally:
         call.on_outcome = None
     return None if is_answered else _respond(await _outline(request, inference, call), call)
