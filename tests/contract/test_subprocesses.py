@@ -73,7 +73,8 @@ def test_subprocesses_are_suspended_and_resumed_with_their_worker(start, cores):
 
 
 def test_subprocesses_move_to_another_core_with_their_worker(serve):
-    daemon = serve(cores=2, low_yields=False, **installing("spawner"))
+    # A helper of the HIGH request would take the core on which the LOW one is to resume.
+    daemon = serve(cores=2, low_yields=False, spread=False, **installing("spawner"))
     work = daemon.connect().load(models.work(), device="core")
     with spawning(daemon, WAYS, "low") as (job, worker, spawned):
         first = spawned[0].cpu_affinity()
