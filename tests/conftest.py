@@ -16,7 +16,8 @@ def pytest_collection_modifyitems(items):
         if {"serve", "shared_daemon"} & set(item.fixturenames):
             item.add_marker("daemon")
         machine = item.callspec.params.get("machine") if hasattr(item, "callspec") else None
-        if machine is not None and not machine.on_host:
+        # A test for which this processor leaves no machine has pytest's placeholder instead.
+        if not getattr(machine, "on_host", True):
             item.add_marker("emulated")
 
 
