@@ -22,6 +22,7 @@ from tests.workers.compute.models import Builder, Core, integers, noise
 from trilane import InvalidDataError
 from trilane.cli import architectures
 from trilane.workers.backends.core import CoreBackend
+from trilane.workers.compute.native.target import host
 from trilane.workers.compute.workspace import never_interrupt
 
 pytestmark = needs_two_cpus
@@ -133,13 +134,14 @@ def test_a_bad_index_is_explained_whichever_thread_meets_it():
 
 def test_the_wish_grows_with_the_work_and_a_small_run_wakes_nobody():
     core, _ = _opened("dense")
+    lanes = host().target.lanes  # Wider registers take more rows in the same time.
     with lending() as lender:
         lender.lend()
         wait_until_asleep()
         before = helper_states()
-        core.run(noise(16, 200))
+        core.run(noise(2 * lanes, 200))
         assert (lender.wishes, helper_states()) == ([], before)
-        for rows in (120, 500, 2000):
+        for rows in (15 * lanes, 64 * lanes, 256 * lanes):
             core.run(noise(rows, 200))
     few, more, most = lender.wishes
     assert 2 <= few <= 4 and few < more < most
