@@ -103,11 +103,16 @@ def test_a_suspended_request_uses_no_cpu_even_inside_one_native_call(daemon, wor
 @on_every_device
 def test_a_preempted_request_returns_the_same_bytes(daemon, work, level):
     undisturbed = work.run(*FINITE, priority=level)
-    job = work.submit(*FINITE, priority=level)
-    while not job.done():
-        until(lambda: job.status is not Status.PAUSED)
-        work.run(*models.job_of(16), priority="high")
-    result = job.result()
+
+    def preempted():
+        """A fast machine may finish the job before a stalled test has sent anything."""
+        job = work.submit(*FINITE, priority=level)
+        while not job.done():
+            until(lambda: job.status is not Status.PAUSED)
+            work.run(*models.job_of(16), priority="high")
+        return job.result().preemptions and job.result()
+
+    result = until(preempted)
     assert undisturbed.preemptions == 0 < result.preemptions and result.paused_ms > 0
     assert result[0].tobytes() == undisturbed[0].tobytes()
     assert len(set(result[0])) > 100, "an answer that could not show damage"

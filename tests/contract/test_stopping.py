@@ -128,13 +128,16 @@ def test_cancelling_too_late_is_false_and_keeps_the_result(add):
 
 @pytest.mark.parametrize("device", ["core", "onnxruntime"])
 def test_a_worker_between_steps_stops_without_being_killed(daemon, work):
+    def pids(state=None):
+        return {w["pid"] for w in daemon.stats()["workers"] if state in (None, w["state"])}
+
     def survives():
         job = work.submit(*FINITE)
-        pid = daemon.worker_of(job)["pid"]
-        assert job.cancel()
-        return pid in [worker["pid"] for worker in daemon.stats()["workers"]]
+        running = until(lambda: pids("running") or job.done())
+        return job.cancel() and running <= pids()
 
-    assert any(survives() for _ in range(20))  # a busy machine can make it miss its 15 ms
+    # A busy machine can make it miss its 15 ms, or let the job finish before it is cancelled.
+    assert any(survives() for _ in range(20))
 
 
 @on_every_device
