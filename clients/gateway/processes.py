@@ -178,16 +178,17 @@ class Gateway:
 
 
 def _set_priority(station: Station | None) -> None:
-    """Have the kernel run this process as soon as it wakes, or if it yields, after the others."""
+    """Have the kernel run this process as soon as it wakes, or if it yields, after the others.
+
+    SCHED_IDLE would be worse. The kernel would take this process's core for a free one and wake
+    urgent tasks there, where those of other sessions do not always preempt it.
+    """
     if station not in YIELDING:
         linux.request_slice(_SLICE_S)
         return
     os.setsid()
     linux.set_session_niceness(_NICENESS)
     linux.move_to_background(0, _NICENESS)
-    if station is Station.LOW:  # Its core then counts as free for whatever wakes.
-        with contextlib.suppress(OSError):
-            linux.set_policy(0, os.SCHED_IDLE)
 
 
 def _tell(reporter: Connection, error: TrilaneError | None) -> None:

@@ -17,6 +17,7 @@ RECEIVE_BYTES = 32 * 1024
 
 _SHORTCUT_S = 1  # A repeat holds shared memory and its model.
 _PIECE_BYTES, _GENTLE_BYTES = 2**20, 2**16
+_TURN_S, _PAUSE_S = 0.0005, 1e-6
 _SO_BUF_LOCK = 72
 _MAX_PARTS = 1024  # The kernel takes no more in one call.
 _PEEK, _DISCARD = int(socket.MSG_PEEK), int(socket.MSG_TRUNC)
@@ -45,7 +46,7 @@ class Connection:
         self._waiter: asyncio.Future[bool] | None = None
         self._is_watched = self._wants_bytes = False
         self._start: Callable[[bytes], bool] | None = None
-        self._piece_bytes = _PIECE_BYTES
+        self._piece_bytes, self._turn_ends_at = _PIECE_BYTES, 0.0
         self._unsent: list[bytes | memoryview] = []
 
     async def await_request(self) -> bool:
@@ -128,6 +129,7 @@ class Connection:
         target = target[len(taken) :]
         while target:
             await self._readable()
+            self._give_way()
             try:
                 count = self.socket.recv_into(target[: self._piece_bytes])
             except BlockingIOError:
@@ -144,6 +146,7 @@ class Connection:
             self._send_some(piece)
             parts[:0] = piece
             if parts:
+                self._give_way()
                 await self._writable()
 
     def _send_some(self, parts: list[bytes | memoryview]) -> None:
@@ -172,6 +175,16 @@ class Connection:
             self._piece_bytes = _PIECE_BYTES
             with contextlib.suppress(OSError):  # Before Linux 5.14 the buffers stay as they are.
                 self.socket.setsockopt(socket.SOL_SOCKET, _SO_BUF_LOCK, 0)
+
+    def _give_way(self) -> None:
+        """Leave the core for a moment after each turn of a gentle transfer.
+
+        A task that woke without preempting this one would otherwise wait for the kernel's next
+        tick. ``sched_yield`` would cost a whole time slice each time, and so starve the transfer.
+        """
+        if self._piece_bytes != _PIECE_BYTES and time.monotonic() > self._turn_ends_at:
+            time.sleep(_PAUSE_S)
+            self._turn_ends_at = time.monotonic() + _TURN_S
 
     async def linger(self) -> None:
         """Discard what the caller still sends, since closing now could destroy its answer."""

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import os
 import resource
 import select
 import signal
@@ -55,6 +56,12 @@ def is_at(process, name, caller):
         x: any(c.raddr == place for c in p.net_connections()) for x, p in stations(process).items()
     }
     return [x for x in held if held[x]] == [name]
+
+
+def test_only_the_processes_for_low_and_unsorted_requests_yield_to_other_programs(process):
+    found = {x: (p.nice(), os.sched_getscheduler(p.pid)) for x, p in stations(process).items()}
+    usual, yielding = (os.nice(0), os.SCHED_OTHER), (min(os.nice(0) + 10, 19), os.SCHED_BATCH)
+    assert found == {"high": usual, "mid": usual, "low": yielding, "unsorted": yielding}
 
 
 @pytest.mark.parametrize(
