@@ -53,6 +53,7 @@ class Row(NamedTuple):
     size: int = TINY.nbytes
     has_header: bool = False
     control: str | None = None
+    has_own_gateway: bool = False
 
 
 _ROWS = {
@@ -64,6 +65,9 @@ _ROWS = {
     "binary-header": Row("The same, with the header", "binary", _LARGE, True, "small"),
     "small-grpc": Row("16 bytes over gRPC, the control", "grpc"),
     "grpc": Row("50 MB over gRPC", "grpc", _LARGE, False, "small-grpc"),
+    "grpc-second": Row(
+        "The same, to a second gateway for LOW", "grpc", _LARGE, False, "small-grpc", True
+    ),
 }
 
 
@@ -90,15 +94,25 @@ def _body(form: str, size: int) -> tuple[bytes, dict[str, str]]:
     return head + x.tobytes(), {"Inference-Header-Content-Length": str(len(head))}
 
 
-def _sender(row: Row, ports: tuple[int, int], stack: contextlib.ExitStack) -> Callable[[], int]:
+class Ports(NamedTuple):
+    """The gateway's ports, and the gRPC port of a second gateway with ``--max-priority low``."""
+
+    http: int
+    grpc: int
+    low_grpc: int
+
+
+def _sender(row: Row, ports: Ports, stack: contextlib.ExitStack) -> Callable[[], int]:
     """Connect, and return a call that makes one request and gives the size of its answer."""
     body, headers = _body(row.form, row.size)
     if row.form == "grpc":
         unlimited = [("grpc.max_receive_message_length", -1)]
-        channel = stack.enter_context(grpc.insecure_channel(f"{HOST}:{ports[1]}", unlimited))
+        port = ports.low_grpc if row.has_own_gateway else ports.grpc
+        channel = stack.enter_context(grpc.insecure_channel(f"{HOST}:{port}", unlimited))
         infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         return lambda: len(infer(body))
-    connection = stack.enter_context(contextlib.closing(http.client.HTTPConnection(HOST, ports[0])))
+    connection = http.client.HTTPConnection(HOST, ports.http)
+    stack.callback(connection.close)
     headers = headers | ({"Trilane-Priority": "low"} if row.has_header else {})
     scratch = bytearray(2**20)
 
@@ -111,7 +125,7 @@ def _sender(row: Row, ports: tuple[int, int], stack: contextlib.ExitStack) -> Ca
     return post
 
 
-def _call_at_low(ports: tuple[int, int], pipe: Connection) -> None:
+def _call_at_low(ports: Ports, pipe: Connection) -> None:
     """Send, for each window, the requests and the bytes of answers that came in a second."""
     while True:
         row, start, end = pipe.recv()
@@ -187,7 +201,8 @@ def main() -> None:
         )
         sides = Gateway(front.port, behind), GatewayOverGrpc(front.grpc_port, behind)
         highs = [stack.enter_context(Helper(_call_at_high, side)) for side in sides]
-        ports = front.port, front.grpc_port
+        second = stack.enter_context(gateway(daemon.address, grpc_port=0, max_priority="low"))
+        ports = Ports(front.port, front.grpc_port, second.grpc_port)
         lows = [stack.enter_context(Helper(_call_at_low, ports)) for _ in range(arguments.callers)]
         for name in names:  # This makes the bodies, and warms every lane.
             _window(_ROWS[name], highs, lows, 0)
