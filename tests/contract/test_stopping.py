@@ -134,7 +134,9 @@ def test_a_worker_between_steps_stops_without_being_killed(daemon, work):
     def survives():
         job = work.submit(*FINITE)
         running = until(lambda: pids("running") or job.done())
-        return job.cancel() and running <= pids()
+        cancelled = job.cancel()
+        assert cancelled or job.exception() is None
+        return cancelled and running <= pids()
 
     # A busy machine can make it miss its 15 ms, or let the job finish before it is cancelled.
     assert any(survives() for _ in range(20))
