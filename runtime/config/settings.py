@@ -29,6 +29,14 @@ def _text(description: str, metavar: str) -> Meta:
     return Meta(description=description, extra={"metavar": metavar})
 
 
+class InstalledModel(msgspec.Struct, frozen=True, kw_only=True):
+    """An entry of ``[model]``, in its long form. ``source`` is a file or ``package:factory``."""
+
+    source: str
+    device: str = "auto"
+    max_batch: Annotated[int, Meta(ge=1, le=2**31)] = 1
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Every option of a daemon. Each field becomes a flag, with its description as the help."""
 
@@ -62,7 +70,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = "warning"
 
     model: Annotated[
-        dict[str, str],
+        dict[str, str | InstalledModel],
         _text("install a model file, or package:factory; may be repeated", "NAME=FILE"),
     ] = {}
     backend: Annotated[
@@ -114,6 +122,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_message_kb: Annotated[
         int, _number("limit on a client's message, in KiB", le=MAX_MESSAGE_BYTES // KIB)
     ] = MAX_MESSAGE_BYTES // KIB
+
+    def installed(self, name: str) -> InstalledModel:
+        """Return an entry of ``model`` in its long form."""
+        entry = self.model[name]
+        return InstalledModel(source=entry) if isinstance(entry, str) else entry
 
     def __post_init__(self) -> None:
         if self.cores is not None and self.cpus is not None:

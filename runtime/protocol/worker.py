@@ -51,6 +51,7 @@ class Install(Message):
 
     source: str
     import_path: tuple[str, ...]
+    device: str = "auto"
 
 
 class Convert(Message):

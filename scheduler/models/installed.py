@@ -43,15 +43,15 @@ class InstalledModels:
         self, settings: Settings, owner: object, on_change: Callable[[], None]
     ) -> dict[str, OperatorRef]:
         """Begin to compile the models that these settings name. An owner's take turns."""
-        by_source: dict[str, Model] = {}
-        for name, source in settings.model.items():
-            if source not in by_source:
-                task = compiler.Install(source, settings.import_path)
-                by_source[source] = self._registry.begin(name, owner, task)
-        return {
-            name: self.refer_to(by_source[source], on_change, name)
-            for name, source in settings.model.items()
-        }
+        begun: dict[tuple[str, str], Model] = {}
+        refs = {}
+        for name in settings.model:
+            entry = settings.installed(name)
+            if (key := (entry.source, entry.device)) not in begun:
+                task = compiler.Install(entry.source, settings.import_path, entry.device)
+                begun[key] = self._registry.begin(name, owner, task)
+            refs[name] = self.refer_to(begun[key], on_change, name)
+        return refs
 
     def refer_to(
         self,
@@ -144,7 +144,8 @@ def raise_failure(settings: Settings, refs: Iterable[OperatorRef]) -> None:
     """Raise the first failure of these references to the models that the settings name."""
     for ref in refs:
         if ref.failure is not None:
-            subject = f"cannot install the model {ref.name!r} from {settings.model[ref.name]!r}"
+            source = settings.installed(ref.name).source
+            subject = f"cannot install the model {ref.name!r} from {source!r}"
             raise Failure(ref.failure.code, f"{subject}: {ref.failure.message}").to_error()
 
 

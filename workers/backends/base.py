@@ -141,6 +141,8 @@ class Backend(ABC):
     """Whether an image may be kept on disk, for as long as ``version`` stays the same."""
     remedy: ClassVar[str] = ""
     """What to tell the user if the engine is missing."""
+    slots: int | None = None
+    """How many requests it runs at a time, if it is an accelerator. ``None`` runs on the cores."""
 
     @abstractmethod
     def version(self) -> str:

@@ -38,6 +38,11 @@ class Registry:
         self.imported = sys.modules.keys() - before
         """The modules that the plug-ins have brought."""
 
+    @property
+    def accelerators(self) -> dict[str, int]:
+        """The number of slots of each backend that has some."""
+        return {name: backend.slots for name, backend in self.backends.items() if backend.slots}
+
     def find(self, device: str) -> Backend:
         if device not in self.backends:
             names = ", ".join(map(repr, ["auto", *self.backends]))
