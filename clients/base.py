@@ -78,6 +78,7 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         signature: str | None = None,
         warm: Warm = None,
         max_cores: int | None = None,
+        max_batch: int = 1,
         load_timeout_ms: float | None = None,
         input_info: Infos = None,
         output_info: Infos = None,
@@ -89,8 +90,13 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         the priorities whose workers prepare it ahead, by default its own. Its requests hold at most
         ``max_cores`` at once. ``input_info`` and ``output_info`` take a ``TensorInfo`` for all
         tensors, or a list or a mapping by name. ``signature`` chooses among those of a TFLite file.
+
+        ``max_batch`` says that rows along the first axis are independent. Queued requests of equal
+        shape beyond that axis are then joined, up to so many rows.
         """
-        model = Registration(self._endpoint, warm, max_cores, load_timeout_ms, constraints)
+        model = Registration(
+            self._endpoint, warm, max_cores, load_timeout_ms, constraints, max_batch
+        )
         model.upload(source, device, signature, input_info, output_info)
         return self._model_type(model)
 
@@ -100,6 +106,7 @@ class BlockingCalls(ClientHandle, Generic[Model]):
         *,
         warm: Warm = None,
         max_cores: int | None = None,
+        max_batch: int = 1,
         load_timeout_ms: float | None = None,
         input_info: Infos = None,
         output_info: Infos = None,
@@ -109,7 +116,9 @@ class BlockingCalls(ClientHandle, Generic[Model]):
 
         After a reload it runs the new version, if that has the same inputs and outputs.
         """
-        model = Registration(self._endpoint, warm, max_cores, load_timeout_ms, constraints)
+        model = Registration(
+            self._endpoint, warm, max_cores, load_timeout_ms, constraints, max_batch
+        )
         model.use(name, input_info, output_info)
         return self._model_type(model)
 
@@ -195,6 +204,11 @@ class ModelHandle(Generic[Job, Request, Stream, Burst, Session]):
     def max_cores(self) -> int | None:
         """The most cores that this model's requests hold at once, or ``None`` for no limit."""
         return self._registration.max_cores
+
+    @property
+    def max_batch(self) -> int:
+        """The ``max_batch`` that it was loaded with. The operator may have set a larger one."""
+        return self._registration.max_batch
 
     def submit(
         self,

@@ -27,7 +27,8 @@ class Result(Outputs):
 
     ``queue_ms``, ``run_ms`` and ``paused_ms`` are how long the daemon had the request queued,
     running and suspended. ``total_ms`` runs from the call to the arrival of the answer. ``cores``
-    is the most cores that the request held at once.
+    is the most cores that the request held at once, which is 0 on an accelerator.
+    ``batch_size`` is how many requests ran together, and ``run_ms`` is then the whole batch's.
     """
 
     _arrays: tuple[Array, ...]
@@ -41,10 +42,11 @@ class Result(Outputs):
     preemptions: int
     cores: int = 1
     _aliases: Mapping[str, int] | None = None
+    batch_size: int = 1
 
     def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
         """Load a pickle, which lacks the last fields if an earlier release wrote it."""
-        for name, value in {"cores": 1, "_aliases": None, **state[1]}.items():
+        for name, value in {"cores": 1, "_aliases": None, "batch_size": 1, **state[1]}.items():
             setattr(self, name, value)
 
     @overload

@@ -97,6 +97,8 @@ class Span(Struct, gc=False):
     ``ended`` is "suspended", "waiting", "moved" or the name of an outcome, or "running" if it has
     not ended. A helper's stretch begins with "borrowed" and ends with "returned". A call has the
     ``request`` and ``app`` that it belongs to, and the model that made it as its ``caller``.
+
+    On an ``accelerator``, ``core`` is the slot. A batch has the names of its first member.
     """
 
     core: int
@@ -109,6 +111,8 @@ class Span(Struct, gc=False):
     end_s: float
     ended: str
     caller: str | None = None
+    accelerator: str | None = None
+    batch_size: int = 1
 
 
 class ReloadReport(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from trilane.runtime.config.settings import Settings
 from trilane.runtime.constraints import STATUS_NAMES, Priority, RequestStatus
 from trilane.runtime.protocol import client as messages
 from trilane.runtime.protocol.client import Submit
+from trilane.runtime.protocol.worker import Deliver, Ready
 from trilane.runtime.system.shm import Fd
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.dispatcher import Dispatcher, Event
@@ -24,7 +25,7 @@ from trilane.scheduler.models.registry import ModelRegistry
 from trilane.scheduler.models.reloader import Reloader
 from trilane.scheduler.policy import events
 from trilane.scheduler.policy.scheduler import Scheduler
-from trilane.scheduler.pool.events import Announce
+from trilane.scheduler.pool.events import AcceleratorFound, Announce
 from trilane.scheduler.processes.forkserver import ForkServers
 from trilane.scheduler.processes.workers import WorkerProcess, WorkerProcesses
 from trilane.scheduler.state import Client, OpenRequest
@@ -55,9 +56,11 @@ class Broker:
             loop, settings, self.cores, policy, self.counters, workers, self.decide, self._release
         )
         self._open, self._outbox = self.requests.by_id, self.requests.outbox
-        self.tracer = Tracer(loop, self.cores, self._open)
-        self.fork_servers = ForkServers(loop, settings)
-        self.registry = ModelRegistry(loop, settings, self.fork_servers.compilers, self.decide)
+        self.tracer = Tracer(loop, self.dispatcher.holders, self._open)
+        self.fork_servers = ForkServers(loop, settings, self._on_child_ready)
+        self.registry = ModelRegistry(
+            loop, settings, self.fork_servers.compilers, self.dispatcher.accelerators, self.decide
+        )
         self.installed = InstalledModels(self.registry, settings)
         self.reloader = Reloader(loop, self.registry, self.installed)
         self.processes = WorkerProcesses(
@@ -85,9 +88,14 @@ class Broker:
             Announce: self.registry.announce,
             events.Start: self._on_core_given,
             events.Resume: self._on_core_given,
+            events.StartOnSlot: self._on_slot_given,
+            events.Join: self.requests.join,
+            events.Deliver: self._on_deliver,
+            events.Requeue: self.requests.requeue,
             events.Move: self._on_moved,
             events.Lend: self._on_lent,
             events.PassOver: self._on_passed_over,
+            events.Defer: lambda _: None,
             events.Suspend: self._on_suspended,
             events.Wait: self._on_waiting,
             events.Wake: lambda _: self._survey.turn_on(),  # It may hold a lock that blocks a core.
@@ -188,6 +196,12 @@ class Broker:
         self._outbox.flush()
         self.fork_servers.close()
 
+    def _on_child_ready(self, ready: Ready) -> None:
+        """Learn of the accelerators. Plug-ins add some, and the broker does not import those."""
+        for name, slots in ready.accelerators.items():
+            if name not in self.dispatcher.accelerators:
+                self.decide(AcceleratorFound(name, slots))
+
     def _compilers_are_in_the_way(self) -> bool:
         """Whether a request above LOW runs, and the compilers have no two free cores each."""
         running = (self._open[request].submit for request in self.cores.holders.values())
@@ -204,7 +218,7 @@ class Broker:
         self._hang_up(client)
 
     def _trim(self, model: int) -> None:
-        for worker in self.dispatcher.pool.lanes:
+        for worker in self.dispatcher.workers():
             if model in worker.models:
                 self.processes.by_id[worker.id].trim(model)
 
@@ -218,6 +232,15 @@ class Broker:
         if self.tracer.on:
             how = "started" if isinstance(action, events.Start) else "resumed"
             self.tracer.begin(request, action.core, how, self._now)
+
+    def _on_slot_given(self, start: events.StartOnSlot) -> None:
+        request = self._open[start.id]
+        request.show(_RUNNING)
+        if self.tracer.on:
+            self.tracer.begin(request, start.slot, "started", self._now)
+
+    def _on_deliver(self, deliver: events.Deliver) -> None:
+        self.processes.by_id[self._open[deliver.id].worker].send(Deliver(deliver.members))
 
     def _on_passed_over(self, pass_over: events.PassOver) -> None:
         self._open[pass_over.id].needed_s = pass_over.took_s

@@ -100,6 +100,7 @@ class Model:
     image: Fd | None = None
     notes: Fd | None = None
     size: int = 0  # This is the size of its file, and once it is compiled that of its image.
+    accelerator: str | None = None  # This is its device, if that is an accelerator.
 
     @property
     def installed(self) -> bool:
@@ -130,6 +131,7 @@ class ModelRef:
     """The pool's name for it. A reload may give a client's ``id`` to a new reference."""
     until_warm: bool = False
     """Whether its client is to hear only once it is warm, or that it cannot be warmed."""
+    max_batch: int = 1
 
 
 class Pace(Struct, gc=False):
@@ -175,6 +177,8 @@ class OpenRequest(Struct, eq=False, gc=False):
     later_s: float = 0.0  # and this how long after the first it was sent.
     parent: OpenRequest | None = None  # It has one if it is a call.
     depth: int = 0
+    batch: OpenRequest | None = None
+    members: dict[int, OpenRequest] | None = None  # It has them if it stands for a batch.
 
     @property
     def root(self) -> OpenRequest:
@@ -184,6 +188,10 @@ class OpenRequest(Struct, eq=False, gc=False):
     @property
     def caller(self) -> str | None:
         return self.parent.ref.name if self.parent else None
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.members) if self.members else 1
 
     def trade_places(self, other: OpenRequest) -> None:
         """Exchange what was submitted with another request of the same convoy."""
@@ -195,5 +203,8 @@ class OpenRequest(Struct, eq=False, gc=False):
 
     def show(self, status: RequestStatus) -> None:
         """Write the status to the client's status table, which wakes nobody."""
-        if self.submit.slot is not None:
+        if self.members is not None:
+            for member in self.members.values():
+                member.show(status)
+        elif self.submit.slot is not None:
             self.client.status_table[self.submit.slot] = status

@@ -11,7 +11,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from trilane.runtime.config.address import served_at
 from trilane.runtime.config.settings import Settings
@@ -26,6 +26,7 @@ from trilane.workers.backends.registry import Registry
 from trilane.workers.execution.worker import Worker
 
 _COULD_NOT_FORK = 71  # EX_OSERR
+_Work: TypeAlias = Callable[[socket.socket, Fork], None]
 
 
 def serve_forks(sock: socket.socket, settings: Settings, role: Role, cpus: Sequence[int]) -> None:
@@ -42,26 +43,26 @@ def serve_forks(sock: socket.socket, settings: Settings, role: Role, cpus: Seque
     server.end_children()
 
 
-def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
+def _preload(settings: Settings, role: Role) -> _Work:
     """Import all that a child needs, and return the function that it runs on its socket."""
     sys.path += [os.path.expanduser(folder) for folder in settings.import_path]
     registry = Registry(settings.backend)
+
+    def report_ready(broker: Channel[Incoming]) -> Channel[Incoming]:
+        ready = Ready(os.getpid(), registry.accelerators)
+        broker.send(ready, Fd(linux.pidfd_open(os.getpid())))
+        return broker
+
     if role != "compilers":
-        return lambda sock: Worker(
-            _report_ready(Channel(sock, COMMANDS)), settings, registry
+        return lambda sock, fork: Worker(
+            report_ready(Channel(sock, COMMANDS)), settings, registry, fork.is_for_slot
         ).serve()
     from trilane.workers.compilation import service
 
     preload_compiler()
-    return lambda sock: service.Compiler(
-        _report_ready(Channel(sock, TASKS)), settings, registry
+    return lambda sock, _: service.Compiler(
+        report_ready(Channel(sock, TASKS)), settings, registry
     ).serve()
-
-
-def _report_ready(broker: Channel[Incoming]) -> Channel[Incoming]:
-    """Send the broker this child's pid and pidfd, and return the same channel."""
-    broker.send(Ready(os.getpid()), Fd(linux.pidfd_open(os.getpid())))
-    return broker
 
 
 class _ForkServer:
@@ -72,7 +73,7 @@ class _ForkServer:
         sock: socket.socket,
         settings: Settings,
         role: Role,
-        work: Callable[[socket.socket], None],
+        work: _Work,
     ) -> None:
         self._work = work
         self._broker = Channel(sock, FORKS)
@@ -125,14 +126,14 @@ class _ForkServer:
                 os.close(pidfd)
             if os.getppid() == parent:  # Otherwise it died before die_with_parent took effect.
                 linux.set_process_name(f"trilane-{fork.label}")
-                os_priority.configure_child(self._role, fork.priority, self._settings)
+                os_priority.configure_child(self._role, fork, self._settings)
                 linux.kill_group_at_exit()
                 signals.restore_in_forks()
                 linux.accept_fences()
                 if self._role != "compilers":
                     address = served_at(self._settings.address, self._settings.group)
                     CONTEXT.daemon = address, fork.priority
-                self._work(socket.socket(fileno=far_end.number))
+                self._work(socket.socket(fileno=far_end.number), fork)
         except (EOFError, ConnectionError):
             pass
         except BaseException:

@@ -35,6 +35,7 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
 )
 from trilane.runtime.protocol.client import (
+    MAX_BATCH,
     MAX_CORES,
     NOTES,
     SCALING,
@@ -57,7 +58,7 @@ Warm = Iterable[Priority | str] | Priority | str | None
 _Lookup = tuple[model_files.Original, ModelLease]
 
 _SCALINGS = "TensorInfo's mean and std, and a quant that has a fraction or is for each channel"
-_MORE_CORES_THAN_ANY_MACHINE = 2**31
+_MORE_THAN_ANY_MACHINE_HAS = 2**31
 
 
 class Registration(ModelView):
@@ -74,6 +75,7 @@ class Registration(ModelView):
         max_cores: int | None,
         load_timeout_ms: float | None,
         constraints: Overrides,
+        max_batch: int = 1,
     ) -> None:
         self.endpoint = endpoint
         self._lock = threading.RLock()
@@ -89,7 +91,10 @@ class Registration(ModelView):
         endpoint.check_usable()
         self.defaults = endpoint.defaults.override(**constraints)
         self._warm = _parse_warm(self.defaults.priority if warm is None else warm)
-        self.max_cores = _parse_max_cores(max_cores)
+        self.max_cores = None
+        if max_cores is not None:
+            self.max_cores = _parse_count("max_cores", max_cores, ", or None for no limit")
+        self.max_batch = _parse_count("max_batch", max_batch)
         self._timeout_ms = parse_timeout("load_timeout_ms", load_timeout_ms)
         self._started_at = time.monotonic()
 
@@ -97,7 +102,7 @@ class Registration(ModelView):
         """Register a model that the operator installed, and wait until it is ready."""
         self.name, self.is_installed = parse_name("name", name, "detector"), True
         conversions = parse_infos("input_info", input_info), parse_infos("output_info", output_info)
-        use = Use(0, self.name, self._warm, self.max_cores, *conversions)
+        use = Use(0, self.name, self._warm, self.max_cores, *conversions, max_batch=self.max_batch)
         with self._loading("use", self.name):
             self._adopt(self._offer(use, None))
         use.known_names = tuple(spec.name for spec in self.inputs), self.output_names
@@ -114,6 +119,7 @@ class Registration(ModelView):
         path = model_files.path_of(source)
         self.name, device = model_files.name_of(path), parse_name("device", device, "core")
         load = Load(0, self.name, device, self._warm, 0, (), max_cores=self.max_cores)
+        load.max_batch = self.max_batch
         load.priority = max((self.defaults.priority, *self._warm))
         if signature is not None:
             load.signature = parse_name("signature", signature, "serving_default")
@@ -236,6 +242,8 @@ class Registration(ModelView):
         """Send a message under a new id, unless this daemon would ignore one of its options."""
         if message.max_cores is not None:
             connection.require(MAX_CORES, "max_cores")
+        if message.max_batch > 1:
+            connection.require(MAX_BATCH, "max_batch")
         if isinstance(message, Load) and message.signature is not None:
             connection.require(SIGNATURE, "the choice of a signature")
         conversions = *message.input_conversions, *message.output_conversions
@@ -326,11 +334,9 @@ def _parse_warm(warm: object) -> tuple[Priority, ...]:
     return tuple({parse_member(Priority, "warm", priority) for priority in given})
 
 
-def _parse_max_cores(value: object) -> int | None:
-    if value is None:
-        return None
+def _parse_count(name: str, value: object, alternative: str = "") -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1:
-        return min(int(value), _MORE_CORES_THAN_ANY_MACHINE)
+        return min(int(value), _MORE_THAN_ANY_MACHINE_HAS)
     raise InvalidArgumentError(
-        f"max_cores must be a whole number from 1 up, or None for no limit, got {value!r:.200}."
+        f"{name} must be a whole number from 1 up{alternative}, got {value!r:.200}."
     )

@@ -58,6 +58,15 @@ class StreamActivity(NamedTuple):
     dropped: int
 
 
+class AcceleratorActivity(NamedTuple):
+    """How one accelerator was used. ``share`` is the part of the time that its slots were busy."""
+
+    name: str
+    share: float
+    queued: int
+    workers: list[dict[str, Any]]
+
+
 def percentile(bounds_ms: Sequence[float], counts: Sequence[int], percent: float) -> float | None:
     """Estimate a percentile from a histogram, as if each bucket were evenly filled."""
     totals = list(itertools.accumulate(counts))
@@ -121,6 +130,18 @@ class Activity:
                 rows.append(StreamActivity._make((*_STREAM_KEY(row)[:-1], frames, dropped)))
         return sorted(rows, key=lambda row: (-row.dropped, row))
 
+    def accelerators(self) -> list[AcceleratorActivity]:
+        past = {row["name"]: row["busy_ms"] for row in accelerators_in(self._before or {})}
+        rows = []
+        for row in accelerators_in(self._now):
+            busy_s = (row["busy_ms"] - past.get(row["name"], 0)) / 1000
+            share, queued = (
+                min(busy_s / self.seconds / row["slots"], 1),
+                sum(row["queues"].values()),
+            )
+            rows.append(AcceleratorActivity(row["name"], share, queued, row["workers"]))
+        return rows
+
     def _priority(self, priority: str) -> PriorityActivity:
         latency = self._now["latency"]
         counts = latency["priorities"][priority]["counts"]
@@ -141,6 +162,11 @@ def streams_in(stats: Stats) -> list[dict[str, Any]]:
     return list(stats.get("streams", ()))
 
 
+def accelerators_in(stats: Stats) -> list[dict[str, Any]]:
+    """Return the rows of the accelerators, which a daemon of the first release lacks too."""
+    return list(stats.get("accelerators", ()))
+
+
 def _used(stats: Stats) -> dict[_Key, Counter[str]]:
     """Sum the usage by user, name and priority.
 
@@ -148,17 +174,19 @@ def _used(stats: Stats) -> dict[_Key, Counter[str]]:
     """
     used: dict[_Key, Counter[str]] = defaultdict(Counter)
     for row in stats["usage"]:
-        counts = {key: row[key] for key in _COUNTED} | {"run_ms": _core_ms(row)}
-        used[row["uid"], row["name"], row["priority"]].update(counts)
+        ended = {key: row[key] for key in _COUNTED} | {"run_ms": _core_ms(row)}
+        used[row["uid"], row["name"], row["priority"]].update(ended)
     for row in streams_in(stats):
         used[row["uid"], row["app_name"], row["priority"]]["dropped"] += row["dropped"]
     apps = {app["id"]: app for app in stats["apps"]}
     for request in stats["requests"]:
         if request["status"] in ("running", "paused") and (app := apps.get(request["app"])):
-            used[app["uid"], app["name"], request["priority"]]["run_ms"] += _core_ms(request)
+            shared_ms = _core_ms(request) / request.get("batch_size", 1)
+            counts = used[app["uid"], app["name"], request["priority"]]
+            counts["run_ms"] += 0 if request.get("on_accelerator") else shared_ms
     return used
 
 
 def _core_ms(row: dict[str, Any]) -> Any:
-    """Add the time of helpers, of which a daemon of the first release has none, to the run time."""
-    return row["run_ms"] + row.get("helper_ms", 0)
+    """Return a row's time on cores. A daemon of the first release has only ``run_ms``."""
+    return row["run_ms"] + row.get("helper_ms", 0) - row.get("accelerator_ms", 0)

@@ -16,7 +16,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from trilane.clients.monitor.activity import Stats, streams_in
+from trilane.clients.monitor.activity import Stats, accelerators_in, streams_in
 from trilane.runtime.constraints import OUTCOME_NAMES
 from trilane.runtime.errors import TrilaneError
 from trilane.runtime.text import plain
@@ -52,6 +52,7 @@ class _Collector(Collector):
         )
         if stats:
             yield from _of_daemon(stats)
+            yield from _of_accelerators(accelerators_in(stats))
             yield from _of_apps(stats["usage"])
             yield from _of_streams(streams_in(stats))
             yield from _of_latency(stats["latency"])
@@ -101,6 +102,20 @@ def _of_daemon(stats: Stats) -> Iterator[Metric]:
     yield _gauge("worker_cpu_cores", "The CPU that a lane has lately used", "priority", cpu)
 
 
+def _of_accelerators(rows: list[dict[str, Any]]) -> Iterator[Metric]:
+    label = "accelerator"
+    slots = ((row["name"], row["slots"]) for row in rows)
+    yield _gauge("accelerator_slots", "Requests that an accelerator runs at a time", label, slots)
+    queued = ((row["name"], *queue) for row in rows for queue in row["queues"].items())
+    yield _gauge(
+        "accelerator_queued_requests", "Requests that wait for it", f"{label} priority", queued
+    )
+    busy = ((row["name"], row["busy_ms"] / 1000) for row in rows)
+    yield _counter("accelerator_busy_seconds", "The time that its slots were busy", label, busy)
+    lost = ((row["name"], row["lost_workers"]) for row in rows)
+    yield _counter("accelerator_lost_workers", "Its workers that hung or died", label, lost)
+
+
 def _of_apps(usage: list[dict[str, Any]]) -> Iterator[Metric]:
     rows, labels = [((u["name"], u["uid"], u["priority"]), u) for u in usage], "app uid priority"
     outcomes = ((*who, outcome, u[outcome]) for who, u in rows for outcome in OUTCOME_NAMES)
@@ -111,6 +126,10 @@ def _of_apps(usage: list[dict[str, Any]]) -> Iterator[Metric]:
     yield _counter("app_seconds", "The time of those requests", f"{labels} state", times)
     helped = ((*who, u.get("helper_ms", 0) / 1000) for who, u in rows)
     yield _counter("app_helper_seconds", "Their time on borrowed cores", labels, helped)
+    on_slots = ((*who, u.get("accelerator_ms", 0) / 1000) for who, u in rows)
+    yield _counter("app_accelerator_seconds", "Their time on accelerators", labels, on_slots)
+    batched = ((*who, u.get("batched", 0)) for who, u in rows)
+    yield _counter("app_batched_requests", "Those of them that ran in batches", labels, batched)
     caused = ((*who, u["preemptions_caused"]) for who, u in rows)
     yield _counter("app_preemptions_caused", "Requests that they suspended", labels, caused)
 

@@ -54,6 +54,7 @@ class MapWindow:
 
     While requests are short and small, the window is topped up in bundles. It grows only for a
     source that cannot block, since results that are ready would otherwise wait for more items.
+    If requests are joined into batches, it grows until it has about two batches for each core.
     """
 
     def __init__(
@@ -80,7 +81,8 @@ class MapWindow:
         self._source_error: Exception | None = None
         self._may_block = type(source) not in _NEVER_BLOCK
         is_timed = self._constraints.timeout_ms is not None  # A longer queue would use that up.
-        self._may_grow = max_in_flight is None and not (self._may_block or is_timed)
+        self._follows_batches = max_in_flight is None and not is_timed
+        self._may_grow = self._follows_batches and not self._may_block
         self._may_bundle = (self._constraints.timeout_ms or math.inf) >= _LONG_TIMEOUT_MS
         self._holder: Connection | None = None  # where the latest requests may still be held
         self._was_refused = False
@@ -227,6 +229,9 @@ class MapWindow:
     def _note(self, result: Result) -> Result:
         self._results += 1
         self._run_ms += (result.run_ms - self._run_ms) / min(self._results, MAX_BUNDLE)
+        if result.batch_size > 1 and self._follows_batches:
+            wanted = min(result.batch_size * (2 * self._cores + 1), _LARGEST_WINDOW)
+            self._least_size = max(self._least_size, wanted)
         return result
 
     async def _retry(self, most: int) -> None:

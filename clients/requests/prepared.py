@@ -263,6 +263,7 @@ class PreparedRequest:
             outcome.preemptions,
             outcome.cores,
             self.model.output_aliases,
+            outcome.batch_size,
         )
 
     def _collect(

@@ -43,6 +43,7 @@ MAX_CORES, STREAMS, BUNDLES = "max_cores", "streams", "bundles"
 TYPES, NOTES, SCALING, SIGNATURE = "types", "notes", "scaling", "signature"
 STATE, GENERATE = "state", "generate"
 RELOAD, USE_CONVERSIONS, UNTIL_WARM = "reload", "use_conversions", "until_warm"
+MAX_BATCH = "max_batch"
 CAPABILITIES = (
     MAX_CORES,
     STREAMS,
@@ -56,6 +57,7 @@ CAPABILITIES = (
     RELOAD,
     USE_CONVERSIONS,
     UNTIL_WARM,
+    MAX_BATCH,
 )
 """What has been added to version 1, and may be asked only of a peer whose greeting lists it."""
 LATER_TYPES = frozenset(("str", "bytes", "complex64", "complex128"))
@@ -120,7 +122,8 @@ class Load(Message):
     ``warm`` lists the priorities whose workers load it ahead of its requests. With ``if_known`` it
     may carry any file, and loads only what the daemon has compiled already. Its requests hold at
     most ``max_cores`` at once, and its compiler works at ``priority``. ``signature`` chooses
-    among those of a TFLite file. With ``until_warm`` it fails unless it becomes warm.
+    among those of a TFLite file. With ``until_warm`` it fails unless it becomes warm. Its
+    queued requests are joined, up to ``max_batch`` rows.
     """
 
     model: Count
@@ -136,6 +139,7 @@ class Load(Message):
     priority: Priority = Priority.MID
     signature: Name | None = None
     until_warm: bool = False
+    max_batch: Count = 1
 
 
 class Use(Message):
@@ -150,6 +154,7 @@ class Use(Message):
     known_names: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
     """The inputs and outputs as an earlier daemon gave them. It is refused if one has moved."""
     until_warm: bool = False
+    max_batch: Count = 1
 
 
 class PinVersion(Message, tag="pin"):
@@ -327,7 +332,7 @@ class QueryResult(Message, tag="informed"):
 class Outcome(Message):
     """A request has ended. ``overloaded`` says that the same request may be accepted later.
 
-    ``cores`` is the most that it held at once. A daemon without helper threads leaves it out.
+    ``cores`` is the most that it held at once. ``batch_size`` requests ran together.
     """
 
     request: int
@@ -340,6 +345,7 @@ class Outcome(Message):
     paused_ms: float = 0.0
     preemptions: int = 0
     cores: int = 1
+    batch_size: int = 1
 
 
 class Partial(Outcome):

@@ -34,6 +34,7 @@ class Fork(Message):
     child: int
     label: str
     priority: Priority
+    is_for_slot: bool = False  # It is the worker of an accelerator's slot.
 
 
 class Exited(Message):
@@ -133,6 +134,28 @@ class RunConvoy(Message):
     outputs: tuple[records.Output, ...]
 
 
+class Member(Message):
+    """Keep this request for the next ``RunBatch``."""
+
+    run: Run
+
+
+class RunBatch(Message):
+    """Run the members that came before as one, of at most so many rows.
+
+    ``Computed`` answers if that gave outputs, and in any case a ``Done`` for the batch comes last.
+    """
+
+    request: int
+    max_rows: int
+
+
+class Deliver(Message):
+    """Write the outputs of these members. A ``Done`` answers for each that then has them."""
+
+    members: tuple[int, ...]
+
+
 class Spread(Message):
     """Put helpers on the CPUs that are lent to this ``worker``. Carries the loan table."""
 
@@ -180,9 +203,10 @@ class TrimModel(Message):
 
 
 class Ready(Message):
-    """The child has started. Carries its pidfd."""
+    """The child has started. Carries its pidfd. It knows of these accelerators and their slots."""
 
     pid: int
+    accelerators: dict[str, int]
 
 
 class Offer(Message):
@@ -243,7 +267,7 @@ class Wish(Message):
 
 
 class Cooperating(Message):
-    """A Python model has reached a checkpoint. Carries a memfd of one byte.
+    """A model's runs can be abandoned: it has a checkpoint, or a slot. Carries a memfd of one byte.
 
     That byte is 1 while the worker may be writing outputs. The worker sets it and then looks for an
     ``Interrupt``, and the broker sends one and then reads it. So at least one sees the other.
@@ -256,6 +280,12 @@ class Yielded(Message):
     """A generator has a result of ``size`` bytes, which this carries. It waits for ``Next``."""
 
     outputs: tuple[records.Output, ...]
+    size: int
+
+
+class Computed(Message):
+    """A batch has the outputs of so many members. It waits for ``Deliver``."""
+
     size: int
 
 
@@ -275,8 +305,11 @@ class Done(Message):
 _OwnTask: TypeAlias = Install | Convert | ReadSettings | CheckPlugins
 Task: TypeAlias = wire.Load | wire.QuerySupport | wire.QueryDevices | _OwnTask
 CompileResult: TypeAlias = Compiled | NotCompiled | wire.QueryResult
-Notice: TypeAlias = Spread | Share | Interrupt | Next | DropSegment | DropModel | TrimModel | Poll
-Command: TypeAlias = LoadModel | Trial | Run | RunConvoy | Notice
+Word: TypeAlias = Next | Deliver
+"""What lets a run go on that waits for the broker."""
+_Chore: TypeAlias = DropSegment | DropModel | TrimModel
+Notice: TypeAlias = Spread | Share | Member | Interrupt | Word | Poll | _Chore
+Command: TypeAlias = LoadModel | Trial | Run | RunConvoy | RunBatch | Notice
 Reply: TypeAlias = (
     Ready
     | Offer
@@ -288,6 +321,7 @@ Reply: TypeAlias = (
     | Wish
     | Cooperating
     | Yielded
+    | Computed
     | Done
 )
 

@@ -15,7 +15,7 @@ from trilane.runtime.protocol.client import Outcome, Submit
 from trilane.runtime.protocol.records import Failure
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.errors import explain
-from trilane.scheduler.frontend import calls, convoys
+from trilane.scheduler.frontend import batches, calls, convoys
 from trilane.scheduler.frontend.admission import check_burst, resolve
 from trilane.scheduler.frontend.generators import Generators
 from trilane.scheduler.frontend.outbox import MAX_OUTPUTS, Outbox
@@ -50,11 +50,11 @@ class Requests:
     ) -> None:
         self._loop, self._settings, self._cores, self._policy = loop, settings, cores, policy
         self._counters, self._decide, self._release = counters, decide, release
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(2, 2)  # The odd ones are for batches.
         self._cpus_per_core = settings.cores_per_worker
         self.accepting = True
         self.by_id: dict[int, OpenRequest] = {}
-        """Those that the policy knows of, which leaves out the followers of convoys."""
+        """Those that the policy knows of: with the batches, but not the followers of convoys."""
         self.bursts: dict[int, OpenRequest] = {}
         self.generators = Generators(settings, policy, workers, decide)
         self.outbox = Outbox()
@@ -116,7 +116,8 @@ class Requests:
     def _check(self, client: Client, submit: Submit) -> OpenRequest | None:
         """Raise if a request that is not plain is refused. Return its parent, if it is a call."""
         worker = self._workers.get(client.worker)
-        if parent := calls.parent_of(client, submit, worker.request if worker else None):
+        running = worker.request if worker and not worker.slot else None
+        if parent := calls.parent_of(client, submit, running):
             submit.priority = max(submit.priority, parent.submit.priority)
         elif not self.accepting:
             raise UnavailableError("the daemon is shutting down.")
@@ -153,7 +154,9 @@ class Requests:
             submit.burst is not None,
             len(request.convoy.followers) if request.convoy else 0,
         )
-        capped = ref
+        for_policy.accelerator, capped = ref.model.accelerator, ref
+        if ref.max_batch > 1:
+            for_policy.rows = batches.rows_of(submit, ref.max_batch)
         if request.parent:
             for_policy.parent, for_policy.depth = request.parent.id, request.depth
             for_policy.client, capped = request.root.client.id, request.root.ref
@@ -172,7 +175,8 @@ class Requests:
 
     def _room_behind(self, leader: OpenRequest, most: int) -> int:
         priority = leader.submit.priority
-        if leader.ref.pace is None or leader.parent:
+        ref = leader.ref
+        if ref.pace is None or leader.parent or ref.max_batch > 1 or ref.model.accelerator:
             return 0
         if not self._policy.has_room(leader.client.id, priority, most):
             return 0
@@ -211,6 +215,15 @@ class Requests:
             self._answer(request, _FINISHED, timings)
         return unstarted
 
+    # Batches.
+
+    def join(self, join: events.Join) -> None:
+        self.by_id[join.id] = batches.join(join.id, [self.by_id[each] for each in join.members])
+
+    def requeue(self, requeue: events.Requeue) -> None:
+        batches.leave(request := self.by_id[requeue.id])
+        request.show(RequestStatus.PENDING)
+
     # How they end.
 
     def cancel(self, client: Client, number: int) -> None:
@@ -222,6 +235,10 @@ class Requests:
     def report(self, report: events.Report) -> OpenRequest:
         """Answer a request that the policy has ended, and return it."""
         request, status, timings = self.by_id.pop(report.id), report.status, report.timings
+        if request.members is not None:  # Each member has a report of its own.
+            return request
+        if request.batch:
+            batches.leave(request)
         unstarted = self._disband(request) if request.convoy else ()
         if request.ahead_s:
             timings.queue_s += request.ahead_s - request.later_s

@@ -50,7 +50,7 @@ class InstalledModels:
             if (key := (entry.source, entry.device)) not in begun:
                 task = compiler.Install(entry.source, settings.import_path, entry.device)
                 begun[key] = self._registry.begin(name, owner, task)
-            refs[name] = self.refer_to(begun[key], on_change, name)
+            refs[name] = self.refer_to(begun[key], on_change, name, max_batch=entry.max_batch)
         return refs
 
     def refer_to(
@@ -59,8 +59,10 @@ class InstalledModels:
         on_change: Callable[[], None],
         name: str = "",
         warm: tuple[Priority, ...] = (),
+        max_batch: int = 1,
     ) -> OperatorRef:
-        self._registry.add(ref := OperatorRef(0, None, name, model, warm, on_change=on_change))
+        ref = OperatorRef(0, None, name, model, warm, max_batch=max_batch, on_change=on_change)
+        self._registry.add(ref)
         return ref
 
     # The clients' side.
@@ -87,8 +89,13 @@ class InstalledModels:
         ref = InstalledRef(
             use.model, client, use.name, model, warm, use.max_cores, use=use, unapplied=conversions
         )
-        ref.until_warm = use.until_warm
+        ref.until_warm, ref.max_batch = use.until_warm, self.max_batch_of(use)
         return ref
+
+    def max_batch_of(self, use: Use) -> int:
+        """Either the operator or the client may vouch that a model's rows are independent."""
+        installed = self.by_name.get(use.name)
+        return max(use.max_batch, installed.max_batch if installed else 1)
 
     def _not_installed(self) -> InvalidArgumentError:
         names = ", ".join(map(repr, self.by_name)) or "none"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from trilane.runtime.config.settings import MIB, Settings
 from trilane.runtime.errors import InvalidArgumentError, ResourceExhaustedError
 from trilane.runtime.protocol.client import Load, ModelQuery, PinVersion, QuerySupport, Use
+from trilane.runtime.protocol.worker import Compiled
 from trilane.runtime.system import shm
 from trilane.runtime.system.shm import Fd, format_size
 from trilane.scheduler.errors import too_high
@@ -61,6 +62,22 @@ def check(settings: Settings, client: Client, query: ModelQuery, size: int) -> N
             f"this client's models would take {format_size(total)}, over the daemon's "
             f"max_client_models_mb of {settings.max_client_models_mb}. Close one first."
         )
+
+
+def obstacle_to_batches(ref: ModelRef, compiled: Compiled) -> InvalidArgumentError | None:
+    """Say why a model cannot have its ``max_batch``, if its tensors show that already."""
+    if ref.max_batch <= 1:
+        return None
+    resizes = compiled.device == "litert" and all(spec.aliases for spec in compiled.inputs)
+    for side, specs in (("input", compiled.inputs), ("output", compiled.outputs)):
+        for spec in specs:
+            if spec.shape == () or (spec.shape and spec.shape[0] is not None and not resizes):
+                return InvalidArgumentError(
+                    f"max_batch needs a row for each request along the first axis, and the {side} "
+                    f"{spec.name!r} has the shape {spec.shape}. Export the model with a first axis "
+                    "of any size, or leave max_batch out."
+                )
+    return None
 
 
 def _is_its_own(ref: ModelRef) -> bool:

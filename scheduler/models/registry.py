@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from trilane.runtime.config.settings import Settings
 from trilane.runtime.errors import (
@@ -43,12 +43,13 @@ class ModelRegistry:
         loop: Loop,
         settings: Settings,
         fork_server: ForkServer,
+        accelerators: Container[str],
         notify: Callable[[policy.Event | pool.Event], None],
     ) -> None:
         self.models: dict[int, Model] = {}
         self._loop, self._settings, self._notify = loop, settings, notify
         self._queue = CompileQueue(fork_server, self._on_offer, self._on_result)
-        self._ids = itertools.count(1)
+        self._accelerators, self._ids = accelerators, itertools.count(1)
         self._by_key: dict[bytes, Model] = {}
         self._unannounced: dict[pool.Reference, ModelRef] = {}
 
@@ -69,6 +70,7 @@ class ModelRegistry:
         if isinstance(query, Load):
             ref.warm = () if self._settings.power == "save" else query.warm
             ref.max_cores, ref.until_warm = query.max_cores, query.until_warm
+            ref.max_batch = query.max_batch
         self.add(ref)
 
     def begin(
@@ -204,14 +206,18 @@ class ModelRegistry:
                 self.fail(ref, result, fd)
         elif not self._on_offer(model, result.key):  # Two clients may have compiled it at once.
             model.compiled, model.image, model.size = result, fd, result.size
+            model.accelerator = result.device if result.device in self._accelerators else None
             self._by_key[result.key] = model
             for ref in list(model.refs):
                 self._on_compiled(ref, result)
 
     def _on_compiled(self, ref: ModelRef, compiled: Compiled) -> None:
         """Have the pool warm the model, and let the requests that waited for it queue."""
+        if obstacle := limits.obstacle_to_batches(ref, compiled):
+            self.fail(ref, NotCompiled(Failure.of(obstacle)))
+            return
         if isinstance(ref, OperatorRef):
-            ref.is_warming = bool(ref.warm)
+            ref.is_warming = bool(ref.warm or ref.model.accelerator)
             if ref.is_warming:
                 self._unannounced[ref.serial] = ref
                 self._want_warm(ref)
@@ -242,7 +248,8 @@ class ModelRegistry:
         else:
             self._unannounced[ref.serial] = ref
         self._want_warm(ref)
-        released = (policy.Compiled(each, ref.model.id) for each in _take_held(ref))
+        model = ref.model
+        released = (policy.Compiled(each, model.id, model.accelerator) for each in _take_held(ref))
         self._loop.spread(map(self._notify, released))
 
     def _want_warm(self, ref: ModelRef) -> None:

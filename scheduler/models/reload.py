@@ -160,7 +160,9 @@ class Reload:
         new = set(filter(self._is_new, {*before, *after}))
         installed.by_name = after
         self._refs = [*before.values(), *(r for r in self._refs if after.get(r.name) is not r)]
+        rebatched = {n for n in after.keys() & before if after[n].max_batch != before[n].max_batch}
         for ref in installed.followers():
+            ref.max_batch = installed.max_batch_of(ref.use)
             if ref.name in new and ref.follows:
                 installed.update(ref, self._version_for(ref))
                 yield
@@ -170,9 +172,9 @@ class Reload:
         was, now = map(msgspec.structs.asdict, (self._started_with, self._settings))
         report = ReloadReport(
             added=[name for name in after if name not in before],
-            changed=[name for name in after if name in before and name in new],
+            changed=[name for name in after if name in before and name in new | rebatched],
             removed=[name for name in before if name not in after],
-            unchanged=[name for name in after if name not in new],
+            unchanged=[name for name in after if name not in new | rebatched],
             cold=sorted({ref.name for ref in self._warmed.values() if ref.is_cold}),
             outdated=sorted(set(apps)),
             need_restart=[key for key in now if now[key] != was[key] and key not in _RELOADED],

@@ -1,4 +1,5 @@
-"""The policy: a state machine that decides which requests have a core, and how each one ends.
+"""The policy: a state machine that decides which requests have a core or a slot, and how each ends.
 
-It knows nothing of workers. It may import ``cores``, ``heap`` and ``runtime``, and does no I/O.
+It knows nothing of workers, and does no I/O. It may import ``cores``, ``slots``, ``heap`` and
+``runtime``.
 """

@@ -6,6 +6,7 @@ Times are in seconds, on any one clock.
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
@@ -22,8 +23,19 @@ class Cap(Struct, frozen=True, gc=False):
     cores: int
 
 
+class Rows(Struct, gc=False):
+    """A request's ``count`` of rows, the ``most`` that its batch may have, and each row's form."""
+
+    count: int
+    most: int
+    form: Hashable
+
+
 class Request(Struct, gc=False):
-    """What the policy and the pool know of a request. Ids grow with time, and are never reused."""
+    """What the policy and the pool know of a request. Ids grow with time, and are never reused.
+
+    A client's request has an even id. A batch has the odd one after that of its first member.
+    """
 
     id: int
     client: int
@@ -40,6 +52,9 @@ class Request(Struct, gc=False):
     parent: int = 0
     """If it is a *call*, this is the request that made it, and that waits for it without a core."""
     depth: int = 0
+    accelerator: str | None = None
+    rows: Rows | None = None  # It has them if it may be joined with others.
+    is_batch: bool = False
 
 
 class Timings(Struct, gc=False):
@@ -51,14 +66,16 @@ class Timings(Struct, gc=False):
     preemptions: int = 0
     preemptions_caused: int = 0
     helper_s: float = 0.0  # This is the sum over the cores that it borrowed.
-    cores: int = 1  # This is the most that it held at once.
+    cores: int = 1  # This is the most that it held at once, and 0 on an accelerator.
     waiting_s: float = 0.0  # It waited so long for its calls or its reader.
+    batch_size: int = 1  # So many requests shared its run, and the time of that.
 
-    def as_reported(self, cpus_per_core: int) -> tuple[float, float, float, int, int]:
+    def as_reported(self, cpus_per_core: int) -> tuple[float, float, float, int, int, int]:
         """Return the last fields of an ``Outcome``. To its caller, a request that waits runs."""
         run_ms = (self.run_s + self.waiting_s) * 1000
         cpus = self.cores * cpus_per_core
-        return self.queue_s * 1000, run_ms, self.paused_s * 1000, self.preemptions, cpus
+        paused_ms = self.paused_s * 1000
+        return self.queue_s * 1000, run_ms, paused_ms, self.preemptions, cpus, self.batch_size
 
 
 class Submitted(Struct, gc=False):
@@ -81,6 +98,7 @@ class Compiled(RequestEvent):
     """A held request's model is ready. Its id changes if the daemon had an equal one already."""
 
     model: int = 0
+    accelerator: str | None = None
 
 
 class Wished(RequestEvent):
@@ -103,14 +121,26 @@ class ReaderBehind(RequestEvent):
     """A generator's reader has no room. It has no core and no deadline until ``ReaderReady``."""
 
 
+class Computed(RequestEvent):
+    """A batch has the outputs of so many members. Its worker writes none before ``Deliver``."""
+
+    size: int = 1
+
+
 class Finished(RequestEvent):
-    """The worker is done with the request: it has written the outputs, or was interrupted."""
+    """The worker is done with the request: it has written the outputs, or was interrupted.
+
+    Of a batch, only the members that were ``delivered`` have their outputs.
+    """
+
+    delivered: frozenset[int] = frozenset()
 
 
 class Failed(RequestEvent):
     """The request cannot be answered, and no worker is running it."""
 
     failure: Failure | None = None
+    is_crash: bool = False  # Its worker died, for which one member of a batch may be to blame.
 
 
 class Cancelled(RequestEvent):
@@ -133,6 +163,10 @@ class LoansChanged(Struct, gc=False):
     """The pool may have borrowed cores, those of helpers included, or given some back."""
 
 
+class SlotsFreed(Struct, gc=False):
+    """The pool has made slots of an accelerator free, or has opened them to lower requests."""
+
+
 class Ticked(Struct, gc=False):
     """Only time has passed."""
 
@@ -146,6 +180,29 @@ class Action(Struct, gc=False):
 class Start(Action):
     core: int
     request: Request
+
+
+class StartOnSlot(Action):
+    """Start a request on its accelerator, where it is never suspended."""
+
+    slot: int
+    request: Request
+
+
+class Join(Action):
+    """Make a batch of these requests. It starts next, and stands for them until its ``Report``."""
+
+    members: tuple[int, ...]
+
+
+class Deliver(Action):
+    """Have a batch's worker write the outputs of these members, which are all that are left."""
+
+    members: tuple[int, ...]
+
+
+class Requeue(Action):
+    """A member's batch has ended without its outputs. It is queued again, to run alone."""
 
 
 class Suspend(Action):
@@ -182,6 +239,10 @@ class PassOver(Action):
     took_s: float
 
 
+class Defer(Action):
+    """Let others go first, since too many requests of its model wait for their calls."""
+
+
 class Interrupt(Action):
     """Ask the request's worker to end it. It keeps its core until it has, or until ``Kill``."""
 
@@ -199,4 +260,5 @@ class Report(Action):
     failure: Failure | None = None
 
 
-Event: TypeAlias = Submitted | RequestEvent | ClientLeft | Crowded | LoansChanged | Ticked
+_Change: TypeAlias = Crowded | LoansChanged | SlotsFreed | Ticked
+Event: TypeAlias = Submitted | RequestEvent | ClientLeft | _Change

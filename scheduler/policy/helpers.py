@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 from trilane.runtime.constraints import Priority
 from trilane.scheduler.cores import Claim, Cores, Grade, Helper
-from trilane.scheduler.policy.backlog import RUNNING, Backlog, Entry
 from trilane.scheduler.policy.events import Action, Cap, Lend, Request
+from trilane.scheduler.policy.line import RUNNING, Entry, Line
 
 DELAY_S = 0.001
 """A core that a request has left is lent only after this long, as the next one often follows."""
@@ -25,14 +25,14 @@ class Helpers:
     """Gives each running request as many cores as it wishes for, as far as its claim reaches.
 
     Equal claims share the cores evenly. ``suspend`` takes a victim and the request that displaces
-    it, and ``low`` is the backlog of the requests that can be such victims.
+    it, and ``low`` is the line of the requests that can be such victims.
     """
 
     def __init__(
         self,
         cores: Cores,
         entries: Mapping[int, Entry],
-        low: Backlog,
+        low: Line,
         decide: Callable[[Action], None],
         suspend: Callable[[Entry, Entry, float], None],
     ) -> None:
@@ -161,7 +161,7 @@ class Helpers:
         if claim > Claim.LOW_WORK and self._low.running:
             for request in sorted(cores.holders.values(), reverse=True):
                 other = self._entries[request]
-                is_victim = other.backlog is self._low and other.pending_outcome is None
+                is_victim = other.line is self._low and other.pending_outcome is None
                 if is_victim and cores.loan_claim(other.core) < claim:
                     yield other.core, other
         kept = len(entry.borrowed) + 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from trilane.scheduler.cores import Cores
-from trilane.scheduler.policy.backlog import Entry
+from trilane.scheduler.policy.line import Entry
 
 SETTLE_S = 0.002
 """A request that has had its core for less than this is not worth a swap."""

@@ -43,6 +43,7 @@ class Done(WorkerEvent):
 
     failure: Failure | None = None
     is_spent: bool = False  # The failure has left it unfit for more work.
+    delivered: frozenset[int] = frozenset()  # These members of a batch have their outputs.
 
 
 class Wished(WorkerEvent):
@@ -74,6 +75,13 @@ class Blocked(Event):
     workers: frozenset[int]
 
 
+class AcceleratorFound(Event):
+    """The daemon has this accelerator. This comes once, before any model on it."""
+
+    name: str
+    slots: int
+
+
 class WarmUpWanted(Event):
     """A client wants a model kept warm in these lanes. ``Announce`` will answer.
 
@@ -103,7 +111,8 @@ class ModelUnloaded(Event):
 class Announce(Struct, gc=False):
     """Let the client's ``load`` return: its model is warm, or no core is free to warm it.
 
-    Only an awaited warm-up says which: it has a ``failure`` to load, ``is_cold``, or is done.
+    Only an awaited warm-up says which: it has a ``failure`` to load, ``is_cold``, or is done. On an
+    accelerator, any warm-up has the ``failure``.
     """
 
     reference: Reference
@@ -121,6 +130,7 @@ class Spawn(WorkerAction):
     """Start the process. ``Ready`` or ``Died`` will answer."""
 
     lane: Priority
+    slot: tuple[str, int] | None = None  # It serves this slot of an accelerator, at any priority.
 
 
 class Terminate(WorkerAction):

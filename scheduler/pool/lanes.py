@@ -30,10 +30,9 @@ class Lanes:
     grows by a worker for each request that waits for its calls or its reader.
     """
 
-    def __init__(self, cores: Cores, actions: list[Action]) -> None:
-        self._cores, self._actions = cores, actions
+    def __init__(self, cores: Cores, actions: list[Action], ids: Iterator[int]) -> None:
+        self._cores, self._actions, self._ids = cores, actions, ids
         self._lanes: list[list[Worker]] = [[] for _ in Priority]
-        self._ids = itertools.count(1)
         self.by_id: dict[int, Worker] = {}
         self.terminated: list[Worker] = []
         """The workers whose loss the warm-ups have yet to see to."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from trilane.runtime.errors import OperationFailedError
 from trilane.runtime.protocol.records import Failure, Input
 from trilane.scheduler.backoff import Backoff
 
@@ -47,6 +48,17 @@ class Model:
     unloaded_at: float | None = None
     wishes: dict[tuple[tuple[int, ...], ...], int] = field(default_factory=dict)
     """How many cores its requests could use, by their inputs' shapes, if that is more than one."""
+
+    def note_crash(self, cause: str, now: float) -> None:
+        """Note that a worker died as it loaded the model."""
+        self.failed_loads += 1
+        self.crashes.failed(now)
+        error = OperationFailedError(f"each worker that opens the model dies; the last {cause}.")
+        self.last_crash = self.last_failure = Failure.of(error)
+
+    def is_resting(self, now: float) -> bool:
+        """Whether it keeps killing workers, and the next attempt to load it is not due yet."""
+        return self.crashes.crash_looping and now < self.crashes.not_before
 
     def wish_for(self, inputs: Iterable[Input]) -> int:
         return self.wishes.get(tuple([tensor.shape for tensor in inputs]), 1)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from trilane.runtime.constraints import Priority, RequestStatus
-from trilane.runtime.errors import OperationFailedError
-from trilane.runtime.protocol.records import Failure
 from trilane.runtime.protocol.worker import DropModel
 from trilane.scheduler.cores import Cores
 from trilane.scheduler.policy import events as policy
 from trilane.scheduler.pool import events
 from trilane.scheduler.pool.boost import poll_on_free_cores
+from trilane.scheduler.pool.endings import crash_of, ending_of
 from trilane.scheduler.pool.lanes import Lanes
 from trilane.scheduler.pool.limits import time_limit
 from trilane.scheduler.pool.loans import Lender
@@ -21,12 +21,14 @@ from trilane.scheduler.pool.models import Model, Models
 from trilane.scheduler.pool.warmup import Target, WarmUps
 from trilane.scheduler.pool.worker import ABANDONED, DEAD, IDLE, LOADING, RUNNING, TRIAL, Worker
 
+_NOT_FOR_WORKERS = policy.PassOver, policy.Defer, policy.Join, policy.Deliver, policy.Requeue
+
 
 class Pool:
     """Turns the policy's decisions into actions on workers, and workers' replies into endings.
 
-    ``handlers`` has a method for each event and each decision. They append to ``actions``, and put
-    the requests that have ended in ``for_policy``. The dispatcher empties both.
+    ``handlers`` has a method for each worker's event and each decision. They append to ``actions``,
+    and put the requests that have ended in ``for_policy``. The dispatcher empties both.
 
     A request keeps its worker from the policy's ``Start`` to its ``Report``, even once that worker
     has finished or died. So every decision finds the worker that it is about.
@@ -40,7 +42,8 @@ class Pool:
         self._cores, self._power = cores, power
         self.actions: list[events.Action] = []
         self.for_policy: deque[policy.Event] = deque()
-        self.lanes = Lanes(cores, self.actions)
+        self.worker_ids = itertools.count(1)
+        self.lanes = Lanes(cores, self.actions, self.worker_ids)
         self.models = Models()
         self.assigned: dict[int, Worker] = {}
         """The worker of each request that has started."""
@@ -57,7 +60,7 @@ class Pool:
             policy.Resume: self._resume,
             policy.Move: self._resume,
             policy.Lend: self._lend,
-            policy.PassOver: lambda *_: None,
+            **dict.fromkeys(_NOT_FOR_WORKERS, lambda *_: None),
             policy.Interrupt: self._interrupt,
             policy.Kill: self._kill,
             policy.Report: self._release,
@@ -69,9 +72,6 @@ class Pool:
             events.Disconnected: self._on_disconnected,
             events.Died: self._on_died,
             events.Blocked: self._on_blocked,
-            events.WarmUpWanted: self._on_warm_up_wanted,
-            events.ReferenceReleased: self._on_reference_released,
-            events.ModelUnloaded: self._on_model_unloaded,
         }
 
     # The policy's decisions.
@@ -195,17 +195,14 @@ class Pool:
         if worker.preparing is not None:
             worker.preparing.trial_ended, worker.preparing = True, None
             self._advance(worker, worker.core, now)
-        elif (request := worker.request) is None:
-            return
-        elif done.failure is None:
-            self.for_policy.append(policy.Finished(request.id))
-        else:
-            self.for_policy.append(policy.Failed(request.id, done.failure))
+        elif worker.request is not None:
+            self.for_policy.append(ending_of(worker.request, done))
 
     def _on_wished(self, wished: events.Wished, now: float) -> None:
         worker = self.lanes.by_id.get(wished.worker)
         if worker and worker.state is RUNNING and (request := worker.request):
-            self.models.of(request.model).note_wish(request.inputs, wished.cores)
+            if not request.is_batch:
+                self.models.of(request.model).note_wish(request.inputs, wished.cores)
             self.for_policy.append(policy.Wished(request.id, wished.cores))
 
     def _on_cooperated(self, cooperated: events.Cooperated, now: float) -> None:
@@ -225,15 +222,10 @@ class Pool:
         if died.crash_looping:
             self.lanes.crash_looping.add(worker.lane)
         if model is not None and worker.state is LOADING:
-            model.failed_loads += 1
-            model.crashes.failed(now)
-            model.last_crash = model.last_failure = _failure(
-                f"each worker that opens the model dies; the last {died.cause}."
-            )
+            model.note_crash(died.cause, now)
         if request is not None and (worker.state in (LOADING, RUNNING) or died.crash_looping):
             self._terminate(worker, now)
-            failure = _failure(f"the worker for {request.model_name!r} {died.cause}.")
-            self.for_policy.append(policy.Failed(request.id, failure))
+            self.for_policy.append(crash_of(request, died))
         else:
             self._replace(worker, now)
 
@@ -243,16 +235,16 @@ class Pool:
 
     # What clients do with models.
 
-    def _on_warm_up_wanted(self, wanted: events.WarmUpWanted, now: float) -> None:
+    def on_warm_up_wanted(self, wanted: events.WarmUpWanted, now: float) -> None:
         self.settled = False
         model = self.models.of(wanted.model, wanted.device)
         self._warm_ups.add(wanted.reference, model, wanted.lanes, wanted.is_awaited)
 
-    def _on_reference_released(self, released: events.ReferenceReleased, now: float) -> None:
+    def on_reference_released(self, released: events.ReferenceReleased, now: float) -> None:
         self.settled = False
         self._warm_ups.remove(released.reference)
 
-    def _on_model_unloaded(self, unloaded: events.ModelUnloaded, now: float) -> None:
+    def on_model_unloaded(self, unloaded: events.ModelUnloaded, now: float) -> None:
         if (model := self.models.pop(unloaded.model, None)) is None:
             return
         model.unloaded_at, self.settled = now, False
@@ -336,9 +328,7 @@ class Pool:
         model = self.models.of(request.model)
         if worker.state is TRIAL:  # The request itself will do what the trial run is for.
             worker.order(events.Interrupt(worker.id), now)
-        elif (
-            worker.state is IDLE and model.crashes.crash_looping and now < model.crashes.not_before
-        ):
+        elif worker.state is IDLE and model.is_resting(now):
             self.for_policy.append(policy.Failed(request.id, model.last_crash))
         elif worker.state is IDLE:
             worker.load(model, now)
@@ -376,7 +366,3 @@ class Pool:
             self._regrouping = True
         self.settled = False
         self.lanes.terminate(worker, now)
-
-
-def _failure(message: str) -> Failure:
-    return Failure.of(OperationFailedError(message))

@@ -153,3 +153,27 @@ class Worker:
             self.since += now - max(self.suspended_at, self.since)
             self.suspended_at = None
             self._actions.append(events.Continue(self.id))
+
+
+class SlotWorker(Worker):
+    """The worker of an accelerator's slot. It takes any priority, and never has a core."""
+
+    def __init__(self, worker_id: int, slot: int, actions: list[events.Action]) -> None:
+        super().__init__(worker_id, Priority.HIGH, actions)
+        self.slot = slot
+        self.tried: set[int] = set()
+        """The models that have had a run here."""
+
+    @property
+    def is_warming(self) -> bool:
+        return self.state in (STARTING, LOADING, TRIAL, ENDING_TRIAL)
+
+    def is_warm(self, model: Model) -> bool:
+        return model.id in self.models and (model.id in self.tried or model.trial_failed)
+
+    def serves_others(self, model: Model) -> bool:
+        return len(self.models) > (model.id in self.models)
+
+    def drop(self, model: Model, now: float) -> None:
+        super().drop(model, now)
+        self.tried.discard(model.id)

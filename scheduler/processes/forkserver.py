@@ -13,6 +13,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from signal import Signals
+from typing import TypeAlias
 
 import msgspec
 
@@ -38,7 +39,10 @@ from trilane.scheduler.io.loop import Loop
 
 log = logging.getLogger("trilane")
 
+OnReady: TypeAlias = Callable[[Ready], None]
+
 _DYING_NICENESS = 10
+_EXIT_PATIENCE_S, _EXIT_POLL_S = 2.0, 0.002
 _THREAD_LIMITS = ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 _SHORT_SPINS = {"OPENBLAS_THREAD_TIMEOUT": "18", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "0"}
 """These keep a worker's idle threads from spinning on cores that have gone to another request."""
@@ -53,6 +57,9 @@ class Child(ABC):
 
     send: Callable[..., None]
     """Sends a message, and perhaps a descriptor. It may be called once the child is ready."""
+
+    slot: tuple[str, int] | None = None
+    """The accelerator and the slot that it serves, if any."""
 
     def __init__(self, fork_server: ForkServer, label: str, priority: Priority) -> None:
         self.fork_server, self.label, self.priority = fork_server, label, priority
@@ -147,7 +154,7 @@ class Child(ABC):
                 self.died("could not be adopted, since the daemon is out of descriptors")
                 return
             self.pid, self._pidfd = reply.pid, fd
-            self.fork_server.succeeded()
+            self.fork_server.succeeded(reply)
         self.on_reply(reply, fd)
 
     def _on_hangup(self, error: TrilaneError | None) -> None:
@@ -165,8 +172,8 @@ class ForkServer:
     for longer.
     """
 
-    def __init__(self, loop: Loop, settings: Settings, role: Role) -> None:
-        self._loop, self._settings, self._role = loop, settings, role
+    def __init__(self, loop: Loop, settings: Settings, role: Role, on_ready: OnReady) -> None:
+        self._loop, self._settings, self._role, self._on_ready = loop, settings, role, on_ready
         assert isinstance(settings.cpus, tuple), "the daemon has chosen its CPUs by now"
         self.cpus = settings.cpus
         self._has_forked = False
@@ -174,6 +181,8 @@ class ForkServer:
         self._connection: Connection[Exited] | None = None
         self.children: dict[int, Child] = {}
         self._ids = itertools.count()
+        self._on_slots: dict[int, tuple[str, int]] = {}
+        """The slot of each child that was forked for one, until its process is gone."""
         self.backoff = Backoff()
 
     @property
@@ -194,8 +203,9 @@ class ForkServer:
     def remove(self, child: Child) -> None:
         self.children.pop(child.id, None)
 
-    def succeeded(self) -> None:
+    def succeeded(self, ready: Ready) -> None:
         self.backoff.succeeded()
+        self._on_ready(ready)
         self._has_forked = True
 
     def start(self) -> Connection[Exited]:
@@ -234,17 +244,24 @@ class ForkServer:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(2)
 
-    def _fork(self, child: Child) -> None:
+    def _fork(self, child: Child, waited_s: float = 0.0) -> None:
+        """Fork a child. That of a slot first waits for the last one to let go of the device."""
         if child.killed:
             return
+        if child.slot in self._on_slots.values() and waited_s < _EXIT_PATIENCE_S:
+            self._loop.call_later(_EXIT_POLL_S, lambda: self._fork(child, waited_s + _EXIT_POLL_S))
+            return
         try:
-            fork = Fork(child.id, child.label, child.priority)
+            fork = Fork(child.id, child.label, child.priority, child.slot is not None)
             self.start().send(fork, child.connect(self._loop))
+            if child.slot is not None:
+                self._on_slots[child.id] = child.slot
         except OSError as error:
             self.backoff.failed(time.monotonic())
             child.died(f"could not be started: {error.strerror}")
 
     def _on_exit(self, exited: Exited, _: Fd | None) -> None:
+        self._on_slots.pop(exited.child, None)
         if child := self.children.get(exited.child):
             if child.pid is None:
                 self.backoff.failed(time.monotonic())
@@ -257,6 +274,7 @@ class ForkServer:
         self._process.kill()
         self._reap(self._process)
         self._connection = self._process = None
+        self._on_slots.clear()
         self.backoff.failed(time.monotonic())
         orphans = [child for child in self.children.values() if child.connection]
         for child in orphans:  # Or the first one's death could start a request on the second.
@@ -270,14 +288,14 @@ class ForkServer:
 
 
 class ForkServers:
-    """The fork server of the compilers, and that of each lane. MID and HIGH share one."""
+    """The fork server of the compilers, and that of each lane. MID, HIGH and slots share one."""
 
-    def __init__(self, loop: Loop, settings: Settings) -> None:
-        self.compilers = ForkServer(loop, settings, "compilers")
+    def __init__(self, loop: Loop, settings: Settings, on_ready: OnReady) -> None:
+        self.compilers = ForkServer(loop, settings, "compilers", on_ready)
         self.compilers.start()  # This spares the first load a second of importing parsers.
-        self.lanes = dict.fromkeys(Priority, ForkServer(loop, settings, "workers"))
+        self.lanes = dict.fromkeys(Priority, ForkServer(loop, settings, "workers", on_ready))
         if settings.low_yields:
-            self.lanes[Priority.LOW] = ForkServer(loop, settings, "yielding-workers")
+            self.lanes[Priority.LOW] = ForkServer(loop, settings, "yielding-workers", on_ready)
         self._all = {self.compilers, *self.lanes.values()}
 
     @property

@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from trilane.runtime.config.settings import Settings
@@ -15,6 +15,7 @@ from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.tickets import Tickets
 from trilane.runtime.system import linux
 from trilane.runtime.system.shm import Fd
+from trilane.scheduler.policy.events import Computed
 from trilane.scheduler.pool import events
 from trilane.scheduler.processes.forkserver import Child, ForkServer, ForkServers
 from trilane.scheduler.processes.loan_table import LoanTable
@@ -23,6 +24,7 @@ from trilane.scheduler.state import Convoy, Model, OpenRequest, Segment
 log = logging.getLogger("trilane")
 
 
+Notify: TypeAlias = Callable[[events.Event | Computed], None]
 OnYielded: TypeAlias = Callable[[OpenRequest, messages.Yielded, Fd | None], None]
 
 
@@ -32,15 +34,16 @@ class WorkerProcess(Child):
     def __init__(
         self,
         fork_server: ForkServer,
-        worker: int,
-        lane: Priority,
+        spawn: events.Spawn,
         cpus_per_core: int,
         loan_table: Fd | None,
-        notify: Callable[[events.Event], None],
+        notify: Notify,
         on_yielded: OnYielded,
     ) -> None:
-        super().__init__(fork_server, lane.name.lower(), lane)
-        self._worker, self._notify, self._on_yielded = worker, notify, on_yielded
+        super().__init__(fork_server, "slot" if spawn.slot else spawn.lane.name.lower(), spawn.lane)
+        self._worker, self.slot = spawn.worker, spawn.slot
+        self._notify, self._on_yielded = notify, on_yielded
+        self._delivered: set[int] = set()
         self._writing: Fd | None = None
         self._cpus_per_core, self._loan_table = cpus_per_core, loan_table
         self._tickets: Tickets | None = None
@@ -54,10 +57,22 @@ class WorkerProcess(Child):
         return self.request is not None and self.request.submit.burst is not None
 
     def run(self, request: OpenRequest, wish: int) -> None:
+        if request.members is not None:
+            self._run_batch(request.id, request.members.values())
+        elif request.convoy:
+            self._run_convoy(self._prepare(request, wish), request.convoy)
+        else:
+            self.send(self._prepare(request, wish))
+        self.request, request.worker = request, self._worker
+        if self._trimmed:
+            self._trimmed.clear()
+
+    def _prepare(self, request: OpenRequest, wish: int) -> messages.Run:
+        """Share the segments that a request needs, and return the message that runs it."""
         submit, ref = request.submit, request.ref
         if not self._segments.issuperset(request.segments):
             self._share(request)
-        run = messages.Run(
+        return messages.Run(
             request.id,
             request.client.id,
             ref.model.id,
@@ -71,13 +86,12 @@ class WorkerProcess(Child):
             submit.state,
             submit.generates,
         )
-        if request.convoy:
-            self._run_convoy(run, request.convoy)
-        else:
-            self.send(run)
-        self.request, request.worker = request, self._worker
-        if self._trimmed:
-            self._trimmed.clear()
+
+    def _run_batch(self, batch: int, members: Collection[OpenRequest]) -> None:
+        for member in members:
+            self.send(messages.Member(self._prepare(member, 1)))
+        self.send(messages.RunBatch(batch, min(member.ref.max_batch for member in members)))
+        self._delivered.clear()
 
     def _share(self, request: OpenRequest) -> None:
         for segment in request.segments:
@@ -114,12 +128,11 @@ class WorkerProcess(Child):
         self.signal(messages.INTERRUPT_SIGNAL)
 
     def abandon(self) -> None:
-        """Interrupt the request, and kill the process only if it is writing its outputs."""
-        assert self._writing is not None
+        """Interrupt the request, and kill the process only if it may be writing outputs."""
         self.request = None
         self.interrupt()
         linux.fence()
-        if os.pread(self._writing.number, 1, 0) != b"\0":
+        if self._writing is None or os.pread(self._writing.number, 1, 0) != b"\0":
             self.kill()
             linux.fence()
             self._notify(events.Died(self._worker, "was stopped as it wrote its outputs"))
@@ -146,12 +159,7 @@ class WorkerProcess(Child):
 
     def on_reply(self, reply: messages.Reply, fd: Fd | None) -> None:
         if isinstance(reply, messages.Done):
-            if (request := self.request) is not None:
-                if reply.request != request.id:
-                    return
-                request.outputs, request.spill, self.request = reply.outputs, fd, None
-                request.took_s = reply.took_s
-            self._notify(events.Done(self._worker, reply.failure, reply.is_spent))
+            self._on_done(reply, fd)
         elif isinstance(reply, messages.SegmentDropped) and self._unmapping:
             self._unmapping.popleft().drop_holder()
         elif isinstance(reply, messages.ModelLoaded):
@@ -160,11 +168,27 @@ class WorkerProcess(Child):
             self._notify(events.Wished(self._worker, -(-reply.cpus // self._cpus_per_core)))
         elif isinstance(reply, messages.Yielded) and self.request:
             self._on_yielded(self.request, reply, fd)
+        elif isinstance(reply, messages.Computed) and self.request:
+            self._notify(Computed(self.request.id, reply.size))
         elif isinstance(reply, messages.Cooperating) and fd:
             self._writing = fd
             self._notify(events.Cooperated(self._worker, reply.model))
         elif isinstance(reply, messages.Ready):
             self._on_ready()
+
+    def _on_done(self, done: messages.Done, spill: Fd | None) -> None:
+        event, request = events.Done(self._worker, done.failure, done.is_spent), self.request
+        if request is not None and done.request == request.id:
+            request.outputs, request.spill, request.took_s = done.outputs, spill, done.took_s
+            if request.members is not None:
+                event.delivered = frozenset(self._delivered)
+            self.request = None
+        elif request is not None:
+            if request.members and (member := request.members.get(done.request or 0)):
+                member.outputs, member.spill = done.outputs, spill
+                self._delivered.add(member.id)
+            return
+        self._notify(event)
 
     def _on_ready(self) -> None:
         if self.priority is Priority.HIGH and self.connection:
@@ -177,7 +201,8 @@ class WorkerProcess(Child):
         self._notify(events.Disconnected(self._worker))
 
     def on_death(self, cause: str) -> None:
-        log.warning("a %s worker (pid %s) %s", self.priority.name, self.pid, cause)
+        who = f"a worker of {self.slot[0]!r}" if self.slot else f"a {self.priority.name} worker"
+        log.warning("%s (pid %s) %s", who, self.pid, cause)
         self._notify(events.Died(self._worker, cause, self.fork_server.backoff.crash_looping))
 
 
@@ -192,7 +217,7 @@ class WorkerProcesses:
         by_id: dict[int, WorkerProcess],
         requests: Mapping[int, OpenRequest],
         models: Mapping[int, Model],
-        notify: Callable[[events.Event], None],
+        notify: Notify,
         on_yielded: OnYielded,
     ) -> None:
         self._fork_servers, self._listeners = fork_servers, (notify, on_yielded)
@@ -232,7 +257,7 @@ class WorkerProcesses:
 
     def _spawn(self, spawn: events.Spawn) -> None:
         fork_server = self._fork_servers.lanes[spawn.lane]
-        loan_table = self.loans.file if self._spreads else None
+        loan_table = self.loans.file if self._spreads and not spawn.slot else None
         self.by_id[spawn.worker] = WorkerProcess(
-            fork_server, spawn.worker, spawn.lane, self._cpus_per_core, loan_table, *self._listeners
+            fork_server, spawn, self._cpus_per_core, loan_table, *self._listeners
         )

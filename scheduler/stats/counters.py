@@ -12,7 +12,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, truediv
 from typing import TypeVar
 
 from msgspec import Struct, field
@@ -31,7 +31,7 @@ Label = tuple[int, int, int | None, int, str | None]
 """The app's id for a request, the app, the model, the priority, and the model that called it."""
 
 _ENDED = "request %d of app %r: %r, %s"
-_BATCH = 32
+_FLUSH_EVERY = 32
 RECENT = 32
 MAX_USAGE_ROWS = 256
 MAX_LATENCY_ROWS = 64
@@ -42,7 +42,7 @@ BOUNDS_MS = tuple(round(2 ** (step / 4), 5) for step in range(-16, 69))
 """The upper ends of the latency buckets, from 1/16 ms to two minutes. One more has no end."""
 _bucket_of = partial(bisect.bisect_left, [ms / 1000 for ms in BOUNDS_MS])
 _counted_of = attrgetter(
-    "run_s", "queue_s", "paused_s", "helper_s", "waiting_s", "preemptions_caused"
+    "run_s", "queue_s", "paused_s", "helper_s", "waiting_s", "preemptions_caused", "batch_size"
 )
 
 
@@ -59,6 +59,8 @@ class RequestRow(Struct, gc=False):
     helper_ms: float
     waiting_ms: float
     caller: str | None
+    batch_size: int
+    on_accelerator: bool
 
 
 class ClientRow(Struct, gc=False):
@@ -88,6 +90,8 @@ class UsageRow(Struct, gc=False):
     paused_ms: float = 0.0
     preemptions_caused: int = 0
     helper_ms: float = 0.0
+    accelerator_ms: float = 0.0
+    batched: int = 0
 
 
 class StreamRow(Struct, gc=False):
@@ -130,6 +134,8 @@ def describe_request(label: Label, status: RequestStatus, timings: Timings) -> R
         timings.helper_s * 1000,
         timings.waiting_s * 1000,
         caller,
+        timings.batch_size,
+        not timings.cores,
     )
 
 
@@ -152,7 +158,7 @@ class Counters:
         self.submitted = 0
         self.preemptions = 0
         self._uncounted: defaultdict[_Kind, list[Timings]] = defaultdict(list)
-        self._room = _BATCH
+        self._room = _FLUSH_EVERY
         self.outcomes = dict.fromkeys(OUTCOME_NAMES, 0)
         self.usage: dict[tuple[int, str, str], UsageRow] = {}
         """Here, in ``streams`` and in ``model_latency``, the least recently active row is first."""
@@ -219,11 +225,14 @@ class Counters:
             usage_key = client.peer.uid, client.name, PRIORITY_NAMES[priority]
             usage = _touch(self.usage, usage_key, UsageRow, MAX_USAGE_ROWS)
             counts = zip(*map(_counted_of, like), strict=True)
-            run_s, queue_s, paused_s, helper_s, waiting_s, caused = counts
-            usage.run_ms += sum(run_s) * 1000
+            run_s, queue_s, paused_s, helper_s, waiting_s, caused, sizes = counts
+            run_ms = sum(map(truediv, run_s, sizes)) * 1000  # Members share their batch's time.
+            usage.run_ms += run_ms
+            usage.accelerator_ms += run_ms if ref and ref.model.accelerator else 0
+            usage.batched += len(sizes) - sizes.count(1)
             usage.queue_ms += sum(queue_s) * 1000
             usage.paused_ms += sum(paused_s) * 1000
-            usage.helper_ms += sum(helper_s) * 1000
+            usage.helper_ms += sum(map(truediv, helper_s, sizes)) * 1000
             usage.preemptions_caused += sum(caused)
             self.outcomes[name := STATUS_NAMES[status]] += len(like)
             setattr(usage, name, getattr(usage, name) + len(like))
@@ -233,7 +242,7 @@ class Counters:
                 )
                 self._time(PRIORITY_NAMES[priority], ref.name, times_s)
         self._uncounted.clear()
-        self._room = _BATCH
+        self._room = _FLUSH_EVERY
 
     def _time(self, priority: str, model: str, times_s: list[float]) -> None:
         own = _touch(self.model_latency, (priority, model), LatencyRow, MAX_LATENCY_ROWS)

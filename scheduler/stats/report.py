@@ -18,7 +18,8 @@ from trilane.runtime import VERSION
 from trilane.runtime.constraints import PRIORITY_NAMES, Priority
 from trilane.runtime.protocol import control_block
 from trilane.scheduler.broker import Broker
-from trilane.scheduler.pool.worker import ABANDONED, STARTING, Worker
+from trilane.scheduler.pool.slot_pool import SlotPool
+from trilane.scheduler.pool.worker import ABANDONED, STARTING, SlotWorker, Worker
 from trilane.scheduler.state import Client, Model, OpenRequest
 from trilane.scheduler.stats import counters as rows
 
@@ -62,6 +63,7 @@ class Stats:
         self._sample(now)
         clients = *self._clients, *reversed(counters.departed), *counters.lingering
         models = (model for model in broker.registry.models.values() if model.name)
+        accelerators = broker.dispatcher.accelerators.values()
         return {
             "status": self._status(),
             "version": VERSION,
@@ -81,6 +83,7 @@ class Stats:
                 "open": self._policy.count_open(),
             },
             "workers": [self._describe_worker(worker) for worker in self._pool.lanes],
+            "accelerators": [self._describe_accelerator(each, now) for each in accelerators],
             "apps": [
                 self._describe_client(client) for client in clients if not client.is_for_calls
             ],
@@ -105,19 +108,23 @@ class Stats:
         return rows.describe_client(client, {name: count for name, count in named if count})
 
     def _status(self) -> str:
-        crashing = any(model.crashes.crash_looping for model in self._pool.models.values())
+        models = (
+            model for pool in self._broker.dispatcher.pools() for model in pool.models.values()
+        )
+        crashing = any(model.crashes.crash_looping for model in models)
         if crashing or self._broker.fork_servers.crash_looping:
             return "error"
         return "ready" if self._open else "idle"
 
     def _open_requests(self, now: float) -> Iterator[rows.RequestRow]:
         """Describe each request that has started, and then the oldest of the rest."""
-        started = [worker.request.id for worker in self._pool.lanes if worker.request]
-        oldest = itertools.islice(self._open, MAX_OPEN_REQUESTS)
-        for request_id in dict.fromkeys([*started, *oldest]):
-            request = self._open[request_id]
-            progress = self._policy.progress(request_id, now)
-            yield rows.describe_request(rows.label_of(request), *progress)
+        workers = self._broker.dispatcher.workers()
+        started = (self._open[worker.request.id] for worker in workers if worker.request)
+        ids = [each for request in started for each in request.members or [request.id]]
+        for request_id in dict.fromkeys([*ids, *itertools.islice(self._open, MAX_OPEN_REQUESTS)]):
+            if (request := self._open[request_id]).members is None:
+                progress = self._policy.progress(request_id, now)
+                yield rows.describe_request(rows.label_of(request), *progress)
 
     def _sample(self, now: float) -> None:
         """Measure the CPU and the memory of the few workers that were measured longest ago."""
@@ -129,23 +136,47 @@ class Stats:
                 sample.take(pid, now)
 
     def _describe_worker(self, worker: Worker) -> dict[str, Any]:
+        request = self._open[worker.request.id] if worker.request else None
+        return self._describe_work(worker) | {
+            "priority": PRIORITY_NAMES[worker.lane],
+            "core": None if worker.is_unused else worker.core,
+            "helpers": request.borrowed if request else (),
+            "last_core": worker.pinned_to,
+        }
+
+    def _describe_work(self, worker: Worker) -> dict[str, Any]:
         pid = self._broker.processes.by_id[worker.id].pid
         sample = self._samples.get(pid or 0) or _Sample()
         request = self._open[worker.request.id] if worker.request else None
         return {
             "pid": pid,
-            "priority": PRIORITY_NAMES[worker.lane],
-            "core": None if worker.is_unused else worker.core,
-            "helpers": request.borrowed if request else (),
-            "last_core": worker.pinned_to,
             "state": _state_of(worker),
             "request": request.root.submit.request if request else None,
             "app": request.root.client.id if request else None,
             "caller": request.caller if request else None,
             "model": request.ref.name if request else None,
+            "batch_size": request.batch_size if request else None,
             "models": sorted(itertools.islice(worker.models, MAX_MODELS)),
             "cpu_percent": sample.cpu_percent,
             "memory_bytes": sample.memory_bytes,
+        }
+
+    def _describe_accelerator(self, pool: SlotPool, now: float) -> dict[str, Any]:
+        name = pool.slots.name
+        return {
+            "name": name,
+            "slots": pool.slots.count,
+            "queues": {PRIORITY_NAMES[p]: self._policy.queue_length(p, name) for p in Priority},
+            "busy_ms": pool.busy_s(now) * 1000,
+            "lost_workers": pool.lost_workers,
+            "workers": [
+                self._describe_work(worker)
+                | {
+                    "slot": slot,
+                    "priority": PRIORITY_NAMES[worker.request.priority] if worker.request else None,
+                }
+                for slot, worker in sorted(pool.workers.items())
+            ],
         }
 
     def _describe_burst(self, request: OpenRequest) -> dict[str, Any]:
@@ -170,7 +201,8 @@ def _state_of(worker: Worker) -> str:
         return "waiting"
     if worker.state is ABANDONED:
         return "stopping"
-    if worker.core is None and (worker.request or worker.preparing):
+    has_place = worker.core is not None or isinstance(worker, SlotWorker)
+    if not has_place and (worker.request or worker.preparing):
         return "paused"
     if worker.preparing is not None:
         return "warming"

@@ -1,14 +1,13 @@
-"""The trace of what each core ran, which is recorded only while somebody keeps reading it."""
+"""The trace of what each core and slot ran, recorded only while somebody keeps reading it."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from trilane.runtime.constraints import PRIORITY_NAMES
 from trilane.runtime.reports import Span
-from trilane.scheduler.cores import Cores
 from trilane.scheduler.io.loop import Loop
 from trilane.scheduler.state import OpenRequest
 
@@ -19,9 +18,14 @@ MAX_KEPT, MAX_ANSWERED = 65_536, 2048
 class Tracer:
     """Records spans, and numbers them so that each reader can go on from where it was."""
 
-    def __init__(self, loop: Loop, cores: Cores, requests: Mapping[int, OpenRequest]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        holders: Callable[[], Iterable[tuple[int, int]]],
+        requests: Mapping[int, OpenRequest],
+    ) -> None:
         self.on = False
-        self._loop, self._cores, self._requests = loop, cores, requests
+        self._loop, self._holders, self._requests = loop, holders, requests
         self._open: dict[int, Span] = {}
         self._helping: dict[int, dict[int, Span]] = {}  # by request, and then by core
         self._spans: list[Span] = []
@@ -69,7 +73,7 @@ class Tracer:
         }
 
     def _keep_on(self) -> None:
-        for core, request_id in () if self.on else self._cores.holders.items():
+        for core, request_id in () if self.on else self._holders():
             self.begin(self._requests[request_id], core, "running", time.monotonic())
             self.follow_helpers(self._requests[request_id], time.monotonic())
         self.on = True
@@ -90,4 +94,6 @@ class Tracer:
 def _span(request: OpenRequest, core: int, how: str, now: float) -> Span:
     root = request.root
     names = root.client.name, request.ref.name, PRIORITY_NAMES[request.submit.priority]
-    return Span(core, root.submit.request, *names, now, how, 0.0, "running", request.caller)
+    span = Span(core, root.submit.request, *names, now, how, 0.0, "running", request.caller)
+    span.accelerator, span.batch_size = request.ref.model.accelerator, request.batch_size
+    return span

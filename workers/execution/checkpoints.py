@@ -45,7 +45,7 @@ class Checkpoints:
         """Its byte is 1 from before a run's last checkpoint until its outputs are written."""
         self._writing_file: Fd | None = None
         self._cooperating: set[int] = set()
-        self._may_go_on = False
+        self._word: messages.Word | None = None
 
     def check(self) -> None:
         """Raise if the run is interrupted or the broker is gone. Backends call it between steps."""
@@ -62,12 +62,14 @@ class Checkpoints:
         linux.yield_core()
         self.check()
 
-    def wait_for_next(self) -> None:
-        """Sleep until the broker wants a generator's next result."""
-        while not (self._may_go_on or self.is_interrupted):
+    def wait_for_word(self) -> messages.Word:
+        """Sleep until the broker lets the run go on, or raise if it interrupts it instead."""
+        while self._word is None and not self.is_interrupted:
             self._receive()
-        self._may_go_on = False
-        self.check()
+        if (word := self._word) is None:
+            raise Interrupted
+        self._word = None
+        return word
 
     def cooperate(self, model: int) -> None:
         """Tell the broker, once, that a model's runs can be abandoned, and show it ``writing``."""
@@ -87,9 +89,9 @@ class Checkpoints:
         except EOFError:
             command, fd = messages.Interrupt(), None
         if isinstance(command, messages.Interrupt):
-            self.is_interrupted, self._may_go_on = True, False
-        elif isinstance(command, messages.Next):
-            self._may_go_on = True
+            self.is_interrupted, self._word = True, None
+        elif isinstance(command, messages.Word):
+            self._word = command
         elif isinstance(command, messages.DropSegment):  # This request does not use it.
             self._drop_segment(command)
         else:

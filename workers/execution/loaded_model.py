@@ -27,9 +27,16 @@ _Step: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
 
 
 class LoadedModel:
-    """An executable with its conversions. ``run`` and ``signature`` are as on the wire."""
+    """An executable with its conversions. ``run`` and ``signature`` are as on the wire.
 
-    def __init__(self, registry: Registry, compiled: Compiled, file: Fd, threads: int) -> None:
+    ``run_unpacked`` and ``callers`` differ from those in that text and bytes are not packed. A
+    model ``on_slot`` is given only copies of its inputs, and no places. So its device never has the
+    caller's memory, and may go on with a run whose caller has heard the outcome.
+    """
+
+    def __init__(
+        self, registry: Registry, compiled: Compiled, file: Fd, threads: int, on_slot: bool = False
+    ) -> None:
         self.file = file
         self._image = image = shm.map_frozen(file)[: compiled.size]
         self.executable = registry.open(compiled.device, image, threads)
@@ -38,19 +45,21 @@ class LoadedModel:
         callers = Signature(tuple(as_checked(x, compiled.device) for x in inputs), outputs)
         self.signature = Signature(*(tuple(map(as_sent, specs)) for specs in callers))
         self.step_signature = Signature(*(x + self.executable.hidden_specs for x in self.signature))
-        self._compiled = compiled
+        self.callers, self._compiled, self._on_slot = callers, compiled, on_slot
         self._preparations: list[_Step] = []
         self._completions: list[_Step] = []
         self.run: Compute = self.executable.run
         self._converted_outputs: set[int] = set()
+        if on_slot:
+            self._wrap(_copies_of, list)
         if compiled.own is not None:
             self._own = signature_from_wire(*compiled.own)
             conversion = Conversion(callers, self._own, compiled.scalings)
             self._wrap(conversion.convert_inputs, conversion.convert_outputs)
             self._converted_outputs = conversion.changed_outputs
+        self.run_unpacked, self.packing = self.run, Packing(callers, check_memory)
         if not outputs or self.signature != callers:
-            packing = Packing(callers, check_memory)
-            self._wrap(packing.unpack_inputs, packing.pack_outputs)
+            self._wrap(self.packing.unpack_inputs, self.packing.pack_outputs)
 
     def _wrap(self, before: _Step, after: _Step) -> None:
         self._preparations.insert(0, before)
@@ -69,8 +78,9 @@ class LoadedModel:
             return self.executable.step(inputs, places, checkpoint)
         taken, given = map(len, self.signature)
         places = {out: x for out, x in places.items() if out not in self._converted_outputs}
-        inputs = [*_through(self._preparations, inputs[:taken]), *inputs[taken:]]
-        outputs = self.executable.step(inputs, places, checkpoint)
+        hidden = _copies_of(inputs[taken:]) if self._on_slot else inputs[taken:]
+        inputs = [*_through(self._preparations, inputs[:taken]), *hidden]
+        outputs = self.executable.step(inputs, {} if self._on_slot else places, checkpoint)
         return [*_through(self._completions, outputs[:given]), *outputs[given:]]
 
     def generate(self, inputs: Sequence[Array], checkpoint: Checkpoint) -> Results:
@@ -104,6 +114,13 @@ class LoadedModel:
         timings = self.executable.profile(inputs, checkpoint, runs)
         profile = summarise(self._compiled.device, self._compiled.size, timings)
         return [np.frombuffer(msgspec.msgpack.encode(profile), np.uint8)]
+
+
+def _copies_of(arrays: Sequence[Array]) -> Sequence[Array]:
+    copies = [array.copy() for array in arrays]
+    for array in copies:
+        array.setflags(write=False)
+    return copies
 
 
 def _through(steps: Sequence[_Step], arrays: Sequence[Array]) -> Sequence[Array]:

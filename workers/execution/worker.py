@@ -14,16 +14,18 @@ from typing import NoReturn, assert_type
 from msgspec.structs import replace
 
 from trilane.runtime.config.settings import MIB, Settings
-from trilane.runtime.errors import ResourceExhaustedError
+from trilane.runtime.errors import NotSupportedError, ResourceExhaustedError
 from trilane.runtime.protocol import tickets
 from trilane.runtime.protocol import worker as messages
 from trilane.runtime.protocol.channel import Channel
-from trilane.runtime.protocol.records import BurstChannel
+from trilane.runtime.protocol.records import BurstChannel, Failure
 from trilane.runtime.protocol.worker import Command, Done, Run, RunConvoy
+from trilane.runtime.system import pages
 from trilane.runtime.system.shm import Fd
 from trilane.workers.backends.context import CONTEXT
 from trilane.workers.backends.registry import Registry
 from trilane.workers.errors import failure_of
+from trilane.workers.execution.batch import Batch, RowsError
 from trilane.workers.execution.burst import Burst
 from trilane.workers.execution.checkpoints import Checkpoints, Interrupted
 from trilane.workers.execution.housekeeper import Housekeeper
@@ -48,8 +50,11 @@ _BRIEF_S = 0.00005
 class Worker:
     """Handles the broker's commands in order, and answers each request, load and trial run once."""
 
-    def __init__(self, broker: Channel[Command], settings: Settings, registry: Registry) -> None:
-        self._broker, self._registry = broker, registry
+    def __init__(
+        self, broker: Channel[Command], settings: Settings, registry: Registry, has_slot: bool
+    ) -> None:
+        self._broker, self._registry, self._has_slot = broker, registry, has_slot
+        self._members: list[Run] = []
         self._threads = settings.cores_per_worker
         self._max_spill_bytes = settings.max_client_memory_mb * MIB
         self._models: dict[int, LoadedModel] = {}
@@ -63,13 +68,13 @@ class Worker:
         self._unwound: TracebackType | None = None
         """An interrupted run's frames. They may hold much memory, so they outlive the answer."""
         self._housekeeper = Housekeeper(broker, self._models)
-        self._ended = 0.0
+        self._ended = self._answered_at = 0.0
         self._cpu_s = 0.0
         """The CPU clock after the last long run. Reading it for each would slow tiny ones."""
         self._ran_short = False
         """Whether the last request failed for want of memory."""
         self._awake_until = 0.0
-        self._linger_s = 0 if settings.power == "save" else _LINGER_S
+        self._linger_s = 0 if settings.power == "save" or has_slot else _LINGER_S
         checks = Checkpoints(broker, self._housekeeper.unmapping, self._drop_segment)
         self._checkpoints, self._checkpoint, self._deferred = checks, checks.check, checks.deferred
         yields = os.sched_getscheduler(0) == os.SCHED_IDLE
@@ -92,6 +97,9 @@ class Worker:
             case RunConvoy():
                 self._tickets = fd or self._tickets
                 self._serve_request(command.first, command)
+            case messages.RunBatch():
+                members, self._members = self._members, []
+                self._serve_batch(command, members)
             case messages.LoadModel():
                 self._broker.send(self._load(command, fd))
                 self._housekeeper.surplus.rebase()
@@ -107,6 +115,8 @@ class Worker:
                 segment = Imported(fd, command.file_range) if command.file_range else Segment(fd)
                 self._segments[command.client, command.segment] = segment
                 self._housekeeper.make_room(segment)
+            case messages.Member():
+                self._members.append(command.run)
             case messages.Spread():
                 self._spreading.attach(command.worker, fd)
             case messages.DropSegment():
@@ -121,7 +131,7 @@ class Worker:
             case messages.Poll():
                 self._awake_until = math.inf if command.on else 0.0
             case _:
-                assert_type(command, messages.Interrupt | messages.Next)  # Its run has ended.
+                assert_type(command, messages.Interrupt | messages.Word)  # Its run has ended.
 
     def _serve_request(self, run: Run, convoy: RunConvoy | None = None) -> None:
         self._checkpoints.started = started = time.monotonic()
@@ -133,16 +143,58 @@ class Worker:
                     break
                 self._checkpoints.started = time.monotonic()
                 done, spill = self._run(run := replace(run, inputs=inputs, outputs=outputs))
-        self._spreading.known_wish, ended = math.inf, time.monotonic()
-        done.took_s = ended - self._checkpoints.started
+        self._answer(run, done, spill)
+        del spill
+        self._after_answer(run, started)
+
+    def _serve_batch(self, command: messages.RunBatch, members: list[Run]) -> None:
+        """Run a batch. The members for which it sends no ``Done`` are run again, each alone."""
+        self._checkpoints.started = started = time.monotonic()
+        self._checkpoints.is_interrupted, self._spreading.known_wish = False, 1
+        self._model_id, done = members[0].model, Done(command.request)
+        model = self._models[self._model_id]
+        batch = Batch(model, command.max_rows)
+        try:
+            for run in members:
+                with contextlib.suppress(Exception):
+                    batch.add(run, self._bind(run, model))
+            batch.compute(self._run_checkpoint)
+            self._deliver(batch)
+        except Interrupted as stop:
+            self._unwound = stop.__traceback__
+        except RowsError as error:
+            done.failure = Failure.of(error)
+        except Exception as error:
+            self._ran_short = isinstance(error, ResourceExhaustedError) or pages.is_shortage(error)
+        del batch
+        self._answer(members[0], done, None)
+        self._after_answer(members[0], started)
+
+    def _deliver(self, batch: Batch) -> None:
+        """Write the outputs of the members that the broker names. The others have left."""
+        self._checkpoints.writing[0] = 1
+        try:
+            self._broker.send(messages.Computed(len(batch)))
+            word = self._checkpoints.wait_for_word()
+            for member in word.members if isinstance(word, messages.Deliver) else ():
+                with contextlib.suppress(Exception):
+                    outputs, spill = batch.deliver(member)
+                    self._broker.send(Done(member, outputs), spill)
+        finally:
+            self._checkpoints.writing[0] = 0
+
+    def _answer(self, run: Run, done: Done, spill: Fd | None) -> None:
+        self._spreading.known_wish, self._answered_at = math.inf, time.monotonic()
+        done.took_s = self._answered_at - self._checkpoints.started
         if self._ran_short:
             room = self._housekeeper.surplus.room
             self._after_run(run)
             # An engine may leak what it was allocating, and every later request would then fail.
             done.is_spent = self._housekeeper.surplus.room < room / 2
         self._broker.send(done, spill)
-        del spill
-        self._unwound = None
+
+    def _after_answer(self, run: Run, started: float) -> None:
+        ended, self._unwound = self._answered_at, None
         is_worthwhile = ended - started > _BRIEF_S and started - self._ended < _PROMPT_S
         if is_worthwhile and self._awake_until != math.inf:
             self._awake_until = ended + min(ended - started, self._linger_s)
@@ -175,6 +227,11 @@ class Worker:
         model = self._models[run.model]
         try:
             binding = self._bind(run, model)
+            if run.burst and self._has_slot:
+                raise NotSupportedError(
+                    f"a burst holds a core, and {run.name!r} runs on an accelerator, which no "
+                    "client may keep to itself. Use model.request."
+                )
             if run.burst:
                 return self._burst(run, run.burst, partial(self._compute, model.run, binding))
             if run.generates:
@@ -236,7 +293,8 @@ class Worker:
                 with CONTEXT.lock:
                     self._broker.send(messages.Yielded(outputs, size), file)
                     del file
-                    self._checkpoints.wait_for_next()
+                    self._checkpoints.wait_for_word()
+                    self._checkpoint()
         return Done(run.request), None
 
     def _burst(
@@ -266,10 +324,12 @@ class Worker:
             if image is None:
                 raise ResourceExhaustedError("the worker is out of file descriptors.")
             self._models[load.model] = LoadedModel(
-                self._registry, load.compiled, image, self._threads
+                self._registry, load.compiled, image, self._threads, self._has_slot
             )
         except Exception as error:
             return messages.ModelLoaded(failure_of(error))
+        if self._has_slot:
+            self._checkpoints.cooperate(load.model)
         self._update_interrupter()
         return messages.ModelLoaded()
 

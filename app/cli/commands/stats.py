@@ -8,7 +8,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from trilane.cli.render.tables import print_json, print_section
-from trilane.clients.monitor.activity import Activity, Stats, percentile, streams_in
+from trilane.clients.monitor.activity import (
+    Activity,
+    Stats,
+    accelerators_in,
+    percentile,
+    streams_in,
+)
 from trilane.clients.monitor.stats_socket import fetch_stats
 from trilane.clients.transport import dialing
 from trilane.runtime.config.address import candidates
@@ -73,6 +79,13 @@ def _print_report(stats: Stats) -> None:
         ["priority", "state"],
         ["pid", "core", "app", "request", "cpu_percent", "memory_mb"],
     )
+    accelerators: list[dict[str, Any]] = [
+        row | {"accelerator": row["name"], "queued": sum(row["queues"].values())}
+        for row in accelerators_in(stats)
+    ]
+    _section(accelerators, ["accelerator"], ["slots", "queued", "busy_ms", "lost_workers"])
+    slots = [row | worker for row in accelerators for worker in row["workers"]]
+    _section(slots, ["accelerator", "state"], ["slot", "pid", "app", "request", "cpu_percent"])
     _section(stats["apps"], ["name", "status"], ["id", "pid", "uid", "active_requests"])
     _section(stats["usage"], ["name", "priority"], [*OUTCOME_NAMES, "run_ms"])
     _section(streams_in(stats), ["app_name", "name", "model", "priority"], ["frames", "dropped"])

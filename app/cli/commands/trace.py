@@ -1,4 +1,4 @@
-"""``trilane trace``: record what runs on each core, as a file for Perfetto."""
+"""``trilane trace``: record what runs on each core and slot, as a file for Perfetto."""
 
 from __future__ import annotations
 
@@ -40,10 +40,12 @@ def save_trace(recording: Recording, path: str) -> None:
         if span.caller is not None:
             facts["caller"] = plain(span.caller)
             name += f", for {span.caller} {span.request}"
+        if span.batch_size > 1:
+            facts["batch_size"] = str(span.batch_size)
+            name += f", a batch of {span.batch_size}"
+        track = f"{span.accelerator} slot {span.core}" if span.accelerator else f"core {span.core}"
         if start_ms + time_ms > 0:  # Another recorder may have started the trace earlier.
-            trace.span(
-                f"core {span.core}", name, max(start_ms, 0), time_ms + min(start_ms, 0), facts
-            )
+            trace.span(track, name, max(start_ms, 0), time_ms + min(start_ms, 0), facts)
     trace.save(path)
     gap = f", but {recording.gap}" if recording.gap else ""
     note(f"Wrote {path}, which Perfetto opens. It has {len(recording.spans):,} spans{gap}.")

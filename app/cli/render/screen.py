@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from rich.console import Group
@@ -10,7 +11,13 @@ from rich.table import Table
 from rich.text import Text
 
 from trilane.cli.render.tables import cell_text
-from trilane.clients.monitor.activity import Activity, AppActivity, Stats, StreamActivity
+from trilane.clients.monitor.activity import (
+    AcceleratorActivity,
+    Activity,
+    AppActivity,
+    Stats,
+    StreamActivity,
+)
 from trilane.runtime.text import plain
 
 _STYLES = {"high": "bold magenta", "mid": "cyan", "low": "green"}
@@ -35,6 +42,10 @@ def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
         for row in activity.priorities()
     ]
     spare = max(height - len(priorities) - 9, 2)  # the two lines on top, the headers, and the gaps
+    accelerators = [_accelerator(row, stats) for row in activity.accelerators()]
+    accelerators = accelerators[: max(spare // 2 - 2, 1)]
+    spare = max(spare - len(accelerators) - 2, 2) if accelerators else spare
+    accelerator_table = _table(["accelerator", "busy", "queued", "running"], accelerators, 4, width)
     streams = activity.streams()[: max(spare // 2 - 2, 0)]
     spare -= len(streams) + 2 if streams else 0
     stream_table = _table(["stream", "app", "dropped", "frames"], map(_stream, streams), 2, width)
@@ -49,6 +60,7 @@ def screen(stats: Stats, activity: Activity, width: int, height: int) -> Group:
         *((stream_table, "") if streams else ()),
         _table(["level", "queued", "p99 ms", "p50 ms", "done/s", "lost"], priorities, 1, width),
         "",
+        *((accelerator_table, "") if accelerators else ()),
         _table(["core", "running", "suspended"], cores[: spare - app_rows], 3, width),
     )
 
@@ -98,14 +110,14 @@ def _stream(stream: StreamActivity) -> list[object]:
     return [stream.name, stream.app_name, _losses(stream.dropped), f"{stream.frames:,}"]
 
 
+def _accelerator(row: AcceleratorActivity, stats: Stats) -> list[object]:
+    busy = (worker for worker in row.workers if worker["state"] != "idle")
+    return [row.name, f"{row.share:.0%}", row.queued, _describe(busy, stats)]
+
+
 def _cores(stats: Stats) -> list[list[object]]:
     """Return a row for each core, with what runs on it and what was suspended on it."""
-    apps = {app["id"]: app["name"] for app in stats["apps"]}
-
-    def describe(workers: Iterable[dict[str, Any]]) -> Text:
-        parts = (Text(plain(_work_of(w, apps)), _STYLES[w["priority"]]) for w in workers)
-        return Text(", ").join(parts) or Text("-")
-
+    describe = partial(_describe, stats=stats)
     return [
         [
             core,
@@ -118,9 +130,17 @@ def _cores(stats: Stats) -> list[list[object]]:
     ]
 
 
-def _work_of(worker: dict[str, Any], apps: dict[int, str]) -> str:
-    whose = apps.get(worker["app"], "stopping" if worker["state"] == "stopping" else "warming")
-    work = f"{whose} {worker['priority'].upper()} {worker['model'] or ''}"
+def _describe(workers: Iterable[dict[str, Any]], stats: Stats) -> Text:
+    parts = (Text(plain(_work_of(w, stats)), _STYLES.get(w["priority"], "")) for w in workers)
+    return Text(", ").join(parts) or Text("-")
+
+
+def _work_of(worker: dict[str, Any], stats: Stats) -> str:
+    idle = "stopping" if worker["state"] == "stopping" else "warming"
+    whose = next((app["name"] for app in stats["apps"] if app["id"] == worker["app"]), idle)
+    work = " ".join(filter(None, [whose, (worker["priority"] or "").upper(), worker["model"]]))
+    if (size := worker.get("batch_size") or 1) > 1:
+        work += f", a batch of {size}"
     return f"{work}, for {worker['caller']} {worker['request']}" if worker.get("caller") else work
 
 

@@ -30,7 +30,8 @@ from trilane.scheduler.policy.events import (
     Timings,
 )
 from trilane.scheduler.policy.lifecycle import INTERRUPT_GRACE_S
-from trilane.scheduler.policy.scheduler import BATCH, REST_S, Scheduler
+from trilane.scheduler.policy.scheduler import Scheduler
+from trilane.scheduler.policy.turns import REST_S, STEP
 
 LOW, MID, HIGH = Priority
 FINISHED, TIMED_OUT = RequestStatus.FINISHED, RequestStatus.TIMED_OUT
@@ -178,7 +179,7 @@ def test_a_high_request_does_not_wait_for_a_mass_of_low_ones_to_expire():
     scheduler = scheduler_with(
         submitted(0, MID), *(submitted(n, LOW, deadline=5) for n in range(1, 2000))
     )
-    assert len(scheduler.handle(Ticked(), now=5)) == BATCH
+    assert len(scheduler.handle(Ticked(), now=5)) == STEP
     assert scheduler.handle(submitted(2000, HIGH, at=5), now=5) == [Suspend(0), start(2000, core=0)]
     assert scheduler.alarm == 5 + REST_S
 
@@ -186,7 +187,7 @@ def test_a_high_request_does_not_wait_for_a_mass_of_low_ones_to_expire():
 def test_a_departure_cancels_the_running_request_first_and_the_rest_in_batches():
     scheduler = scheduler_with(*(submitted(n, MID) for n in range(100)))
     actions = scheduler.handle(ClientLeft(1), now=1)
-    assert actions[0] == Interrupt(0) and len(actions) == 1 + BATCH
+    assert actions[0] == Interrupt(0) and len(actions) == 1 + STEP
     while scheduler.alarm <= 1:
         actions += scheduler.handle(Ticked(), now=1)
     assert actions[1:] == [Report(n, CANCELLED) for n in range(1, 100)]

@@ -7,12 +7,17 @@ from dataclasses import dataclass, field
 import pytest
 from msgspec.structs import replace
 
+from tests.scheduler.simulation.batches import BatchJudge
+from tests.scheduler.simulation.slots import SlotJudge
 from trilane import Priority, RequestStatus
-from trilane.scheduler.policy import events, helpers, placement, scheduler
+from trilane.scheduler.policy import events, helpers, placement, turns
 from trilane.scheduler.policy.lifecycle import INTERRUPT_GRACE_S
-from trilane.scheduler.policy.scheduler import REST_S, Scheduler
+from trilane.scheduler.policy.scheduler import Scheduler
+from trilane.scheduler.policy.turns import REST_S
 
 MAX_REQUESTS, MAX_CLIENT_REQUESTS = 5, 3
+STARTS = events.Start, events.StartOnSlot
+WORKERS_WORD = RequestStatus.FINISHED, RequestStatus.FAILED
 OUTCOMES = {
     events.Finished: RequestStatus.FINISHED,
     events.Failed: RequestStatus.FAILED,
@@ -20,10 +25,10 @@ OUTCOMES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Seen:
     request: events.Request
-    state: str  # held, queued, running, suspended or waiting
+    state: str  # held, queued, running, suspended, waiting, on_slot or member
     core: int | None = None
     outcome: RequestStatus | None = None  # what the first event decided
     interrupted_at: float | None = None
@@ -38,6 +43,10 @@ class Seen:
     most_cores: int = 1
     awaited: set = field(default_factory=set)  # its calls, and "reader"
     has_yielded: bool = False
+    batch: "Seen | None" = None
+    members: list = field(default_factory=list)  # those that are left, if it is a batch
+    is_delivering: bool = False
+    lost_member_at: float | None = None
 
     @property
     def helper_rank(self):
@@ -50,6 +59,10 @@ class Seen:
     def yields_to(self, other):
         """Whether its helpers must give their cores to another request."""
         return not (self.helper_rank is Priority.HIGH and other.priority is Priority.LOW)
+
+    def outlives(self, member):
+        """Whether this batch goes on without a member that is stopped."""
+        return not self.is_delivering and self.members != [member]
 
     def wake(self, cause):
         self.awaited.discard(cause)
@@ -65,11 +78,19 @@ class Seen:
         return self.request.client, self.request.model, self.priority
 
     @property
+    def pipeline(self):
+        return self.priority, self.request.model, self.request.depth
+
+    @property
+    def has_place(self):
+        return self.state in ("running", "on_slot")
+
+    @property
     def priority(self):
         return self.request.priority
 
 
-class Fifo(Scheduler):
+class Fifo(BatchJudge, SlotJudge, Scheduler):
     """The real policy, judged after every event that it handles."""
 
     order = "fifo"
@@ -78,9 +99,10 @@ class Fifo(Scheduler):
         limits = {"max_requests": MAX_REQUESTS, "max_client_requests": MAX_CLIENT_REQUESTS}
         super().__init__(cores, order=self.order, **limits)
         self.allocator, self.cores = cores, sorted(cores.free)
-        self.open, self.ended = {}, {}
+        self.open, self.ended, self.slots = {}, {}, {}
         self.now, self.left, self.newcomer = 0.0, False, None
         self.got_core_at, self.is_behind = {}, False
+        self.has_called_off_the_cores = False
         self.debts = set()  # the kinds that have lost a turn
         self.longest_s = collections.defaultdict(float)  # how long each model has needed
         self.before_each_event = lambda: None
@@ -88,9 +110,22 @@ class Fifo(Scheduler):
     def having(self, *states):
         return [seen for seen in self.open.values() if seen.state in states]
 
-    def waiting(self):
-        """The requests that could use a core: those at their cap do not count."""
-        return [s for s in self.having("queued", "suspended") if not (s.outcome or self.at_cap(s))]
+    def waiting(self, accelerator=None):
+        """The requests that could use a core, or a slot: those at their cap do not count."""
+        there = (
+            s for s in self.having("queued", "suspended") if s.request.accelerator == accelerator
+        )
+        at_cap = self.at_cap_of_slots if accelerator else self.at_cap
+        return [s for s in there if not (s.outcome or at_cap(s) or self.is_full_for(s))]
+
+    def is_full_for(self, seen):
+        """Whether too many requests like it wait for their calls."""
+        callers = [s.pipeline for s in self.open.values() if s.awaited - {"reader"}]
+        most = len(self.cores) + turns.SPARE_CALLERS
+        return seen.state == "queued" and callers.count(seen.pipeline) >= most
+
+    def on_defer(self, action, seen):
+        assert self.is_full_for(seen)
 
     def sharing_the_cap_of(self, seen):
         cap = seen.request.cap
@@ -121,13 +156,17 @@ class Fifo(Scheduler):
         self.note_call(newcomer)
         unstarted = {seen.request.id for seen in self.having("held", "queued")}
         actions = super().handle(event, now)
-        skips = [a for a in actions if a.id in unstarted and not isinstance(a, events.Start)]
+        skips = [a for a in actions if a.id in unstarted and not isinstance(a, STARTS)]
         own = sum(not self.open[action.id].request.parent for action in skips)
-        assert own <= (len(Priority) + 1) * scheduler.BATCH + 1, "its work has no bound"
-        self.is_behind = len(skips) >= scheduler.BATCH and self.alarm <= now + REST_S
+        assert own <= (len(Priority) + 1 + len(self.slots)) * turns.STEP + 1, (
+            "its work has no bound"
+        )
+        self.is_behind = len(skips) >= turns.STEP and self.alarm <= now + REST_S
         for action in actions:
             if isinstance(action, events.Report) and action.status is RequestStatus.REJECTED:
-                self.check_refusal(action, newcomer, len(skips) > scheduler.BATCH)
+                self.check_refusal(action, newcomer, len(skips) > turns.STEP)
+            if isinstance(action, events.Join):
+                self.open[action.id] = Seen(None, "joined")
             getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open[action.id])
         if newcomer and newcomer.request.id in self.open and not newcomer.request.parent:
             assert not self.limit_met_by(newcomer, self.open.values())
@@ -158,7 +197,7 @@ class Fifo(Scheduler):
 
     def note_news(self, seen, event):
         if isinstance(event, events.Compiled):
-            seen.request = replace(seen.request, model=event.model)
+            seen.request = replace(seen.request, model=event.model, accelerator=event.accelerator)
             self.note_queued(seen)
         elif isinstance(event, events.Wished):
             seen.wish = max(seen.wish, event.cores)
@@ -166,7 +205,8 @@ class Fifo(Scheduler):
             seen.request = replace(seen.request, followers=0)
         elif isinstance(event, events.ReaderReady | events.ReaderBehind):
             self.note_reader(seen, event)
-        else:
+        elif not isinstance(event, events.Computed):
+            self.note_batchs_end(seen, event)
             seen.decide(OUTCOMES[type(event)])
             seen.on_worker &= isinstance(event, events.Cancelled)
 
@@ -182,7 +222,8 @@ class Fifo(Scheduler):
             parent.awaited.add(call.request.id)
 
     def note_reader(self, seen, event):
-        if not seen.outcome:
+        keeps_its_slot = seen.state == "on_slot" and isinstance(event, events.ReaderBehind)
+        if not seen.outcome and not keeps_its_slot:
             seen.request = replace(seen.request, deadline=getattr(event, "deadline", math.inf))
             seen.has_yielded = True
             self.note_need(seen, self.now - seen.request.submitted_at)
@@ -195,7 +236,10 @@ class Fifo(Scheduler):
         self.longest_s[seen.request.model] = max(self.longest_s[seen.request.model], seconds)
 
     def note_queued(self, seen):
-        seen.state = "queued"
+        seen.state, request = "queued", seen.request
+        self.has_called_off_the_cores |= bool(
+            request.parent and (request.accelerator or request.rows)
+        )
         seen.is_owed = seen.kind in self.debts and seen.request.deadline < math.inf
 
     def check_refusal(self, report, newcomer, ended_a_batch):
@@ -207,21 +251,26 @@ class Fifo(Scheduler):
 
     def limit_met_by(self, newcomer, others):
         rivals = [s for s in others if s is not newcomer and s.priority is newcomer.priority]
-        rivals = [s for s in rivals if not s.request.parent]
+        rivals = [s for s in rivals if not (s.request.parent or s.request.is_batch)]
         clients = [s.request.client for s in rivals for _ in range(1 + s.request.followers)]
         if clients.count(newcomer.request.client) >= MAX_CLIENT_REQUESTS:
             return "client"
         return "total" if len(clients) >= MAX_REQUESTS else None
 
     def outlasts_now(self, seen):
+        if seen.batch and seen.outcome and not seen.batch.outlives(seen):
+            seen = seen.batch
+            return seen.has_place and (seen.interrupted_at is None or self.outlasts_now(seen))
         if seen.interrupted_at is not None:
             return self.now < seen.interrupted_at + INTERRUPT_GRACE_S
-        return seen.outcome is None or seen.state == "running"
+        return seen.outcome is None or seen.has_place
 
     def on_start(self, action, seen):
-        assert seen.state == "queued", "a request starts once"
-        assert not [s for s in self.peers_of(seen) if s.state == "suspended"]
-        self.take_core(action, seen)
+        first = self.first_of(action, seen)
+        assert first.state == "queued", "a request starts once"
+        assert not [s for s in self.peers_of(first) if s.state == "suspended"]
+        self.take_core(action, first)
+        self.begin(seen, first)
 
     def on_resume(self, action, seen):
         assert seen.state == "suspended"
@@ -229,12 +278,17 @@ class Fifo(Scheduler):
 
     def take_core(self, action, seen):
         assert seen.outcome is None, "an expired, cancelled or refused request got a core"
-        assert action.core in self.cores
+        assert action.core in self.cores and not self.is_full_for(seen)
         assert action.core not in self.in_use()
         assert max(other.priority for other in self.waiting()) is seen.priority
         free = set(self.cores) - {other.core for other in self.having("running")}
         free -= {c for s in self.having("running") if not s.yields_to(seen) for c in s.borrowed}
         assert action.core not in self.allocator.crowded or free <= self.allocator.crowded
+        self.check_order(seen)
+        seen.state, seen.core, seen.on_worker = "running", action.core, True
+        self.got_core_at[action.id] = self.now
+
+    def check_order(self, seen):
         peers = [other for other in self.peers_of(seen) if other.state == seen.state]
         on_time = [other for other in peers if not other.passed_over]
         if seen.state == "suspended":
@@ -246,11 +300,9 @@ class Fifo(Scheduler):
             assert seen.request.deadline == max(other.request.deadline for other in peers)
         elif not seen.is_owed:
             self.check_turn(seen, on_time)
-        seen.state, seen.core, seen.on_worker = "running", action.core, True
-        self.got_core_at[seen.request.id] = self.now
 
     def peers_of(self, seen):
-        return [other for other in self.waiting() if other.priority is seen.priority]
+        return [s for s in self.waiting(seen.request.accelerator) if s.priority is seen.priority]
 
     def on_passover(self, action, seen):
         """Only a request with too little time left, by a run of its model, loses its turn."""
@@ -324,18 +376,26 @@ class Fifo(Scheduler):
         assert seen is max(lowest, key=lambda other: other.request.id)
 
     def on_interrupt(self, action, seen):
-        assert seen.state == "running" and seen.outcome and seen.interrupted_at is None
+        self.excuse_stopping(seen)
+        assert seen.has_place and seen.outcome and seen.interrupted_at is None
         seen.interrupted_at = self.now
 
     def on_kill(self, action, seen):
+        self.excuse_stopping(seen)
         assert seen.on_worker and seen.outcome
-        if seen.state == "running" and self.now < seen.interrupted_at + INTERRUPT_GRACE_S:
+        if seen.has_place and self.now < seen.interrupted_at + INTERRUPT_GRACE_S:
+            assert seen.state == "running", "an accelerator's request was displaced"
             self.check_victim(seen)
         seen.on_worker = False
 
     def on_report(self, action, seen):
         """Promise 5. A second report would find nothing open."""
-        started = seen.state in ("running", "suspended", "waiting")
+        started = seen.state not in ("held", "queued")
+        if seen.request.is_batch:
+            seen.outcome = seen.outcome if seen.outcome in WORKERS_WORD else action.status
+            seen.causes.add(action.status)
+        if seen.batch:
+            self.leave_batch(seen)
         is_stopped = seen.outcome in (RequestStatus.TIMED_OUT, RequestStatus.CANCELLED)
         if started and not (is_stopped and seen.request.parent):  # Its parent may end just then.
             assert action.status is seen.outcome
@@ -343,7 +403,8 @@ class Fifo(Scheduler):
         assert not seen.on_worker, "the caller heard while a worker could touch its buffers"
         timings = action.timings
         assert timings.preemptions == seen.suspensions
-        assert not seen.borrowed and timings.cores == seen.most_cores
+        assert not seen.borrowed
+        assert timings.cores == (0 if seen.request.accelerator else seen.most_cores) or not started
         assert timings.helper_s == pytest.approx(seen.helper_s)
         needed_s = timings.run_s + timings.paused_s + timings.waiting_s
         if action.status is not RequestStatus.REJECTED:
@@ -360,7 +421,9 @@ class Fifo(Scheduler):
 
     def check(self):
         assert sorted(self.in_use() + self.allocator.free) == self.cores
+        self.each_batch_keeps_its_promises()
         if not self.is_behind:
+            self.no_slot_idles_while_a_request_could_run()
             self.no_request_runs_while_a_higher_one_waits()
             self.no_core_idles_while_a_request_could_run()
             self.no_helper_delays_a_request()
@@ -407,8 +470,8 @@ class Fifo(Scheduler):
             if seen.outcome is not None and seen.state in ("held", "queued"):
                 assert self.alarm <= self.now + REST_S
             elif seen.outcome is not None:
-                assert seen.state == "running"
-                assert self.now < seen.interrupted_at + INTERRUPT_GRACE_S
+                assert (runner := seen.batch or seen).has_place
+                assert self.now < runner.interrupted_at + INTERRUPT_GRACE_S
 
     def the_alarm_is_set_for_the_next_deadline(self):
         times = [
@@ -416,7 +479,7 @@ class Fifo(Scheduler):
             if seen.outcome is None
             else seen.interrupted_at + INTERRUPT_GRACE_S
             for seen in self.open.values()
-            if seen.outcome is None or seen.state == "running"
+            if seen.outcome is None or seen.has_place
         ]
         assert self.alarm <= min(times, default=math.inf)
         assert self.open or self.alarm == math.inf, "an idle daemon would be woken"
@@ -429,11 +492,18 @@ class Fifo(Scheduler):
     def a_lane_needs_one_worker_per_core(self):
         """That is for each level of calls, and each cap, whose suspended requests others may pass.
 
-        Generators come on top, and have limits of their own.
+        Generators come on top, and have limits of their own. Calls that share a core or need none
+        let more requests start, but only so many of each model.
         """
         working = (s for s in self.open.values() if s.on_worker and not s.has_yielded)
-        started = [(s.priority, s.request.cap, s.request.depth) for s in working]
-        assert max(collections.Counter(started).values(), default=0) <= len(self.cores)
+        working = (s for s in working if not s.request.accelerator)
+        if self.has_called_off_the_cores:
+            started = [(s.pipeline, s.request.cap) for s in working]
+            most = 2 * len(self.cores) + turns.SPARE_CALLERS - 1
+        else:
+            started = [(s.priority, s.request.cap, s.request.depth) for s in working]
+            most = len(self.cores)
+        assert max(collections.Counter(started).values(), default=0) <= most
 
 
 class ByDeadline(Fifo):
@@ -459,20 +529,22 @@ class Fair(Fifo):
         mine = seen.request.client
         super().check_turn(seen, [other for other in peers if other.request.client == mine])
         for other in {other.request.client for other in peers} - {mine}:
-            if (seen.priority, other) not in self.has_run and not self.left:
+            is_judged = not (self.left or seen.request.accelerator)
+            if (seen.priority, other) not in self.has_run and is_judged:
                 assert not self.lead_s[seen.priority, mine, other], (
                     "it passed a client that had nothing"
                 )
 
-    def take_core(self, action, seen):
-        super().take_core(action, seen)
-        self.has_run.add((seen.priority, seen.request.client))
+    def begin(self, seen, first):
+        super().begin(seen, first)
+        self.has_run |= {(each.priority, each.request.client) for each in (seen, *seen.members)}
 
     def on_report(self, action, seen):
         super().on_report(action, seen)
-        queued = {(other.priority, other.request.client) for other in self.having("queued")}
+        for_cores = (other for other in self.having("queued") if not other.request.accelerator)
+        queued = {(other.priority, other.request.client) for other in for_cores}
         for key in [key for key in self.lead_s if key[::2] not in queued]:
             del self.lead_s[key]
         for priority, other in queued:
-            if priority is seen.priority and self.cores == [0]:
+            if priority is seen.priority and self.cores == [0] and not seen.request.accelerator:
                 self.lead_s[priority, seen.request.client, other] += action.timings.run_s

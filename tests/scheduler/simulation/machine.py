@@ -12,17 +12,20 @@ from hypothesis.stateful import (
 )
 from msgspec.structs import replace
 
-from tests.scheduler.simulation import contract
+from tests.scheduler.simulation import contract, slots
 from tests.scheduler.simulation.reloads import Reload
 from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
 from trilane import Priority
 from trilane.scheduler.policy import events
-from trilane.scheduler.policy.scheduler import REST_S
+from trilane.scheduler.policy.turns import REST_S
 from trilane.scheduler.pool import lanes
 
 CLIENTS = st.integers(0, 2)
 CAPS = st.sampled_from([None, None, 1, 2])
-DEVICES = st.sampled_from(["core", "core", "onnxruntime", "python"])
+DEVICES = st.sampled_from(["core", "core", "onnxruntime", "python", "gpu", "gpu"])
+ROWS = st.builds(
+    events.Rows, st.sampled_from([1, 1, 2]), st.sampled_from([3, 4, 8]), st.sampled_from("aaab")
+)
 PICK = st.integers(0, 1000)
 KIND = st.sampled_from([GOOD, *KINDS])
 MOSTLY = st.sampled_from([True, True, True, False])
@@ -46,9 +49,10 @@ class Daemon(RuleBasedStateMachine):
         speeds=st.sampled_from([None, {0: 1, 3: 1}]),
         siblings=st.sampled_from([None, None, {0: [1], 1: [0]}]),
         warm=MOSTLY,
+        gpu=st.integers(1, 2),
     )
-    def start(self, cores, order, power, kinds, speeds, siblings, warm):
-        self.world = World(cores, order, power, speeds, siblings if 1 in cores else None)
+    def start(self, cores, order, power, kinds, speeds, siblings, warm, gpu):
+        self.world = World(cores, order, power, speeds, siblings if 1 in cores else None, gpu)
         self.clients = [1, 2, 3]
         good, *_ = [self.world.add_model(*kind) for kind in [(GOOD, "core"), *kinds]]
         if warm:
@@ -130,17 +134,47 @@ class Daemon(RuleBasedStateMachine):
         world, is_burst = self.world, is_burst and priority is Priority.HIGH
         model = next(iter(world.models))
         request = world.submit(model, priority, client=self.clients[1], cap=cap, is_burst=is_burst)
-        for process in world.alive:
+        for process in world.on_cores:
             if getattr(process.task, "request", None) == request and world.can_step(process):
                 world.wish(process, cores)
                 if prompt:
                     world.deliver(process)
 
+    @rule(
+        pick=PICK,
+        priority=st.sampled_from(Priority),
+        arrivals=st.lists(st.tuples(CLIENTS, TIMEOUTS_S, ROWS), min_size=3, max_size=5),
+        cap=st.sampled_from([None, None, None, 1]),
+        steps=st.integers(0, 3),
+    )
+    def submit_rows(self, pick, priority, arrivals, cap, steps):
+        """Those that have to queue may be joined. This stops once a batch has taken some steps."""
+        world, model = self.world, choose(self.world.models, pick)
+        for client, timeout_s, rows in arrivals:
+            world.submit(model, priority, timeout_s, self.clients[client], cap=cap, rows=rows)
+        for _ in range(6):
+            steps -= bool(world.contract.having("member"))
+            if steps >= 0:
+                self.end_turn(then_tick=True)
+                self.deliver_all(self.step_all())
+
+    @precondition(lambda self: self.world.contract.having("member"))
+    @rule(pick=PICK, waits_s=st.sampled_from([0, 0, 0.02, 2.1]))
+    def cancel_a_member(self, pick, waits_s):
+        self.world.send(
+            events.Cancelled(choose(self.world.contract.having("member"), pick).request.id)
+        )
+        self.world.wait(waits_s)
+        self.world.tick()
+
     @rule(priority=st.sampled_from(Priority), client=CLIENTS, followers=st.integers(1, 2))
     def submit_a_convoy(self, priority, client, followers):
         world, client = self.world, self.clients[client]
-        if world.contract.has_room(client, priority, 1 + followers):
-            world.submit(next(iter(world.models)), priority, client=client, followers=followers)
+        model = next(iter(world.models))
+        if world.contract.has_room(client, priority, 1 + followers) and not world.accelerator_of(
+            model
+        ):
+            world.submit(model, priority, client=client, followers=followers)
 
     @precondition(lambda self: any(s.request.followers for s in self.world.contract.open.values()))
     @rule(pick=PICK)
@@ -167,16 +201,20 @@ class Daemon(RuleBasedStateMachine):
         request = choose(self.world.contract.having("held"), pick).request
         if ok:
             model = choose(self.world.models, model)
-            self.world.requests[request.id] = replace(request, model=model)
-            self.world.send(events.Compiled(request.id, model))
+            accelerator = self.world.accelerator_of(model)
+            self.world.requests[request.id] = replace(request, model=model, accelerator=accelerator)
+            self.world.send(events.Compiled(request.id, model, accelerator))
         else:
             self.world.troubled.add(request.id)
             self.world.send(events.Failed(request.id, FAILURE))
 
-    @precondition(lambda self: self.world.contract.open)
+    def clients_requests(self):
+        return [i for i, seen in self.world.contract.open.items() if not seen.request.is_batch]
+
+    @precondition(clients_requests)
     @rule(pick=PICK, then_tick=MOSTLY)
     def cancel(self, pick, then_tick):
-        self.world.send(events.Cancelled(choose(self.world.contract.open, pick)))
+        self.world.send(events.Cancelled(choose(self.clients_requests(), pick)))
         self.end_turn(then_tick)
 
     @rule(client=CLIENTS)
@@ -242,25 +280,44 @@ class Daemon(RuleBasedStateMachine):
         runs = (p for p in self.world.alive if hasattr(p.task, "request") and not p.replies)
         return [p for p in runs if not self.world.requests[p.task.request].is_burst]
 
-    @precondition(in_a_request)
+    def able_to_call(self):
+        return [p for p in self.in_a_request() if not (p.slot or p.has_computed)]
+
+    @precondition(able_to_call)
     @rule(
         levels=st.lists(st.tuples(PICK, PICK, st.integers(1, 3)), min_size=1, max_size=4),
         priority=st.sampled_from([Priority.LOW, Priority.LOW, *Priority]),
         timeout_s=TIMEOUTS_S,
         cooperates=MOSTLY,
+        rows=st.none() | ROWS,
     )
-    def make_calls(self, levels, priority, timeout_s, cooperates):
+    def make_calls(self, levels, priority, timeout_s, cooperates, rows):
         """A client of the model's own has its own priority and timeout, and no checkpoints."""
         world = self.world
         for pick, model, count in levels:
-            if able := self.in_a_request():
+            if able := self.able_to_call():
                 process = choose([p for p in able if p.computes] or able, pick)
                 if cooperates:
                     world.cooperate(process)
                 for _ in range(count):
-                    world.call(process, choose(world.models, model), priority, timeout_s)
+                    world.call(process, choose(world.models, model), priority, timeout_s, rows)
                     world.check()
                 self.deliver_all(self.prepare_all())
+
+    @precondition(lambda self: "gpu" in map(self.world.devices.get, self.world.models))
+    @rule(priority=st.sampled_from(Priority), clients=st.lists(CLIENTS, min_size=3, max_size=5))
+    def flood_a_pipeline(self, priority, clients):
+        """Each request calls a model on the accelerator, and so leaves its core to the next."""
+        world = self.world
+        callee = next(model for model in world.models if world.accelerator_of(model))
+        for client in clients:
+            world.submit(next(iter(world.models)), priority, client=self.clients[client])
+            self.deliver_all(self.prepare_all())
+            self.deliver_all(self.prepare_all())
+            for process in self.able_to_call():
+                if process.computes and not world.requests[process.task.request].parent:
+                    world.call(process, callee)
+                    world.check()
 
     def prepare_all(self):
         """Let new workers start and load, and leave the requests running."""
@@ -271,7 +328,8 @@ class Daemon(RuleBasedStateMachine):
         return preparing
 
     def in_an_apps_request(self):
-        return [p for p in self.in_a_request() if not self.world.requests[p.task.request].parent]
+        requests = ((p, self.world.requests[p.task.request]) for p in self.in_a_request())
+        return [p for p, request in requests if not (request.parent or request.is_batch)]
 
     @precondition(in_an_apps_request)
     @rule(pick=PICK, is_behind=st.booleans(), timeout_s=TIMEOUTS_S, then_tick=MOSTLY)
@@ -297,7 +355,8 @@ class Daemon(RuleBasedStateMachine):
         process = choose(self.in_a_request(), pick)
         self.world.cooperate(process)
         process.hangs = hangs
-        self.world.send(events.Cancelled(process.task.request))
+        for request in self.world.members.get(process.task.request, [process.task.request]):
+            self.world.send(events.Cancelled(request))
         self.world.wait(0.02)
         self.world.tick()
 
@@ -367,12 +426,12 @@ class Daemon(RuleBasedStateMachine):
         self.world.send(events.Crowded(crowded))
         self.end_turn(then_tick)
 
-    @precondition(lambda self: any(process.computes for process in self.world.alive))
+    @precondition(lambda self: any(process.computes for process in self.world.on_cores))
     @rule(picks=st.sets(PICK, max_size=2), then_tick=MOSTLY)
     def workers_block(self, picks, then_tick):
         """A blocked request's core goes to a suspended worker, if there is one."""
         world = self.world
-        blocked = [choose([p for p in world.alive if p.computes], pick) for pick in picks]
+        blocked = [choose([p for p in world.on_cores if p.computes], pick) for pick in picks]
         holding = [world.pool.assigned[request].id for request in world.cores.holders.values()]
         waiting = [worker.id for worker in world.pool.lanes if worker.waits]
         suspended = [p for p in world.alive if p.stopped and p.id not in waiting]
@@ -410,12 +469,16 @@ class Daemon(RuleBasedStateMachine):
         world.check()
         assert not world.contract.open and not world.unannounced
         assert all(p.task is None and p.models <= world.models.keys() for p in world.alive)
+        slots.check_at_rest(world)
         width = 0 if world.power == "save" else min(world.cores.count, lanes.KEPT)
         for lane in Priority:
-            workers = [process for process in world.alive if process.lane is lane]
+            workers = [process for process in world.on_cores if process.lane is lane]
             wanted = {model for model, warm in world.references.values() if lane in warm}
             for model in wanted - world.troubled:
-                assert sum(model in process.models for process in workers) >= width
+                assert (
+                    world.accelerator_of(model)
+                    or sum(model in process.models for process in workers) >= width
+                )
             assert len(workers) == width or all(process.models for process in workers)
             for model in world.models:
                 assert sum(model in process.models for process in workers) <= max(width, 2)

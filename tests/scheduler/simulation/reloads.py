@@ -45,7 +45,7 @@ class Reload:
             assert world.now >= self.began_at + warmup.STARVED_S - 1e-9
             assert not [p for p in self.preparing() if p.id in world.cores.loans.values()]
         else:
-            assert any(self.new in p.models for p in world.alive if p.lane is lane)
+            assert any(self.new in p.models for p in world.alive if p.slot or p.lane is lane)
         del self.waiting[announce.reference]
 
     def may_share(self, guest, host):
@@ -57,4 +57,5 @@ class Reload:
         world = self.world
         busy = (p for p in world.alive if p.computes and not isinstance(p.task, pool.Run))
         starting = not all(p.started and not p.replies for p in world.alive)
-        assert not self.waiting or any(busy) or starting or world.pool.alarm < math.inf
+        alarm = min(each.alarm for each in world.dispatcher.pools())
+        assert not self.waiting or any(busy) or starting or alarm < math.inf

@@ -5,6 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
+from tests.scheduler.simulation import slots
 from tests.scheduler.simulation.contract import Fifo
 from trilane import Priority, RequestStatus
 from trilane.runtime.protocol.records import Failure
@@ -14,7 +15,7 @@ from trilane.scheduler.dispatcher import Dispatcher
 from trilane.scheduler.policy import events as policy
 from trilane.scheduler.pool import events as pool
 from trilane.scheduler.pool import lanes
-from trilane.scheduler.pool.limits import PATIENCE_S, TRIAL_PATIENCES
+from trilane.scheduler.pool.limits import PATIENCE_S, SLOT_LOAD_S, SLOT_PATIENCE_S, TRIAL_PATIENCES
 
 FAILURE = Failure("operation_failed", "the backend failed")
 GOOD, SLOW, HANGS, BAD_TRIAL, CRASHES, UNLOADABLE = KINDS = (
@@ -31,6 +32,7 @@ GOOD, SLOW, HANGS, BAD_TRIAL, CRASHES, UNLOADABLE = KINDS = (
 class Process:
     id: int
     lane: Priority
+    slot: tuple[str, int] | None = None
     started: bool = False
     dead: bool = False
     terminated: bool = False
@@ -42,6 +44,8 @@ class Process:
     interrupted: bool = False
     abandoned: bool = False
     hangs: bool = False  # Its run will reach no further checkpoint, once it is abandoned.
+    has_computed: bool = False  # Its batch waits for the broker's word, or has had it.
+    delivering: tuple[int, ...] | None = None
     cooperating: set[int] = field(default_factory=set)
     models: set[int] = field(default_factory=set)
     code: int | None = None  # the Python model that it has begun to load
@@ -53,7 +57,9 @@ class Process:
 
 
 class World:
-    def __init__(self, cores=(0,), contract=Fifo, power="balanced", speeds=None, siblings=None):
+    def __init__(
+        self, cores=(0,), contract=Fifo, power="balanced", speeds=None, siblings=None, gpu=0
+    ):
         self.cores, self.power = Cores(cores, speeds, siblings), power
         self.contract = contract(self.cores)
         self.dispatcher = Dispatcher(self.cores, self.contract, power)
@@ -68,16 +74,25 @@ class World:
         self.load_s = collections.defaultdict(float)
         self.references, self.unannounced = {}, set()
         self.requests, self.outcomes = {}, {}
-        self.runs, self.answered = set(), set()
+        self.runs, self.answered, self.members = set(), set(), {}
         self.troubled = set()  # the models and the lanes whose requests may fail
         self.most_waiting = 0
         self.reload = None
-        self.ids = itertools.count(1)
+        self.ids = itertools.count(2, 2)
+        if gpu:
+            self.send(pool.AcceleratorFound("gpu", gpu))
         self.tick()
 
     @property
     def alive(self):
         return [process for process in self.processes.values() if not process.terminated]
+
+    @property
+    def on_cores(self):
+        return [process for process in self.alive if not process.slot]
+
+    def accelerator_of(self, model):
+        return self.devices[model] if self.devices[model] in self.contract.slots else None
 
     # What clients do.
 
@@ -121,6 +136,7 @@ class World:
             next(self.ids), client, priority, sent, sent + timeout_s, model, **more
         )
         request.cap = cap and policy.Cap(client, cap, cap)
+        request.accelerator = None if held else self.accelerator_of(model)
         self.requests[request.id] = request
         self.send(policy.Submitted(request, held))
         return request.id
@@ -131,11 +147,12 @@ class World:
         process.cooperating.add(model := self.requests[process.task.request].model)
         self.send(pool.Cooperated(process.id, model))
 
-    def call(self, process, model, priority=Priority.LOW, timeout_s=math.inf):
+    def call(self, process, model, priority=Priority.LOW, timeout_s=math.inf, rows=None):
         parent = self.requests[process.task.request]
         priority, deadline = max(priority, parent.priority), self.now + timeout_s
         call = policy.Request(next(self.ids), parent.client, priority, self.now, deadline, model)
         call.cap, call.parent, call.depth = parent.cap, parent.id, parent.depth + 1
+        call.accelerator, call.rows = self.accelerator_of(model), rows
         self.requests[call.id] = call
         self.send(policy.Submitted(call))
         return call.id
@@ -147,6 +164,8 @@ class World:
             return False
         if process.abandoned and process.hangs:
             return False
+        if process.has_computed:
+            return process.delivering is not None or process.interrupted
         if isinstance(process.task, pool.Trial):
             kind = self.models.get(process.task.model, HANGS)
             return kind != HANGS and (kind != SLOW or process.interrupted)
@@ -165,10 +184,25 @@ class World:
             failure = FAILURE if kind == UNLOADABLE else failure
             process.models |= set() if failure else {task.model}
             process.replies.append(pool.Loaded(process.id, failure))
+        elif isinstance(task, pool.Run) and self.requests[task.request].is_batch:
+            self.step_batch(process, ok)
         else:
-            failure = failure if kind is None else None
-            is_spent = failure is not None and task.request % 2 == 0
+            failure = failure if isinstance(task, pool.Run) else None
+            is_spent = failure is not None and task.request % 4 == 0
             process.replies.append(pool.Done(process.id, failure, is_spent))
+
+    def step_batch(self, process, ok):
+        """One that is not ok lacks its rows, fails on an input, or cannot deliver to a member."""
+        batch = process.task.request
+        if process.delivering is not None:
+            delivered = frozenset(process.delivering[0 if ok else 1 :])
+            process.replies.append(pool.Done(process.id, delivered=delivered))
+        elif process.interrupted or not ok:
+            lacks_rows = not ok and batch % 4 == 1
+            process.replies.append(pool.Done(process.id, FAILURE if lacks_rows else None))
+        else:
+            process.has_computed = True
+            process.replies.append(policy.Computed(batch, len(self.members[batch])))
 
     def wish(self, process, cores):
         process.replies.append(pool.Wished(process.id, cores))
@@ -183,7 +217,7 @@ class World:
         if process.terminated:
             assert self.send(reply) == [], "a dead worker's late reply changed something"
             return
-        if isinstance(reply, pool.Wished):
+        if isinstance(reply, pool.Wished | policy.Computed):
             self.send(reply)
             return
         if isinstance(task, pool.Load) and not isinstance(reply, pool.Disconnected):
@@ -192,12 +226,16 @@ class World:
             else:
                 self.troubled.add(task.model)
         if isinstance(reply, pool.Died) and reply.crash_looping:
-            self.troubled.add(process.lane.name)
+            self.troubled.add(process.slot[0] if process.slot else process.lane.name)
         if isinstance(task, pool.Run) and not isinstance(reply, pool.Disconnected):
-            ok = reply == pool.Done(process.id)
+            ok = isinstance(reply, pool.Done) and reply.failure is None
             (self.answered if ok else self.troubled).add(task.request)
+            self.answered |= reply.delivered if ok else set()
+            if isinstance(reply, pool.Done) and not ok:
+                self.troubled.update(self.members.get(task.request, ()))
         if isinstance(reply, pool.Loaded | pool.Done):
             process.task, process.abandoned, process.hangs = None, False, False
+            process.has_computed, process.delivering = False, None
         self.send(reply)
         if isinstance(task, pool.Run) and not isinstance(reply, pool.Disconnected):
             assert task.request in self.outcomes
@@ -253,7 +291,8 @@ class World:
         for action in actions:
             if isinstance(action, pool.Spawn):
                 assert action.worker not in self.processes
-                self.processes[action.worker] = Process(action.worker, action.lane)
+                assert action.slot is None or all(p.slot != action.slot for p in self.alive)
+                self.processes[action.worker] = Process(action.worker, action.lane, action.slot)
             elif isinstance(action, pool.WorkerAction):
                 process = self.processes[action.worker]
                 assert not process.terminated
@@ -263,25 +302,49 @@ class World:
                 self.unannounced.remove(action.reference)
                 if self.reload and action.reference in self.reload.waiting:
                     self.reload.the_answer_is_true(action)
-            elif isinstance(action, policy.Wait):
-                self.most_waiting = max(self.most_waiting, len(self.pool.assigned))
-            elif isinstance(action, policy.Report):
-                self.on_report(action)
+            elif judge := getattr(self, f"after_{type(action).__name__.lower()}", None):
+                judge(action)
         return actions
+
+    def after_wait(self, _):
+        self.most_waiting = max(self.most_waiting, len(self.pool.assigned))
+
+    def after_join(self, join):
+        self.requests[join.id] = (self.contract.open | self.contract.ended)[join.id].request
+        self.members[join.id] = join.members
+
+    def after_deliver(self, deliver):
+        (process,) = (p for p in self.alive if getattr(p.task, "request", None) == deliver.id)
+        assert process.has_computed and not process.interrupted
+        assert self.outcomes.keys().isdisjoint(deliver.members)
+        process.delivering = deliver.members
+
+    def after_requeue(self, requeue):
+        assert not self.is_being_written(requeue.id)
+
+    def is_being_written(self, member):
+        return any(member in (p.delivering or ()) and not p.dead for p in self.alive)
 
     def on_terminate(self, _, process):
         process.terminated = True
-        if isinstance(process.task, pool.Run):
+        if isinstance(process.task, pool.Run) and process.slot:
+            has_hung = process.abandoned and process.task_s >= SLOT_PATIENCE_S - 1e-9
+            assert process.dead or has_hung, "a run cost its slot's worker, and might have ended"
+        elif isinstance(process.task, pool.Load) and process.slot and not process.dead:
+            assert process.task.model not in self.models or process.task_s >= SLOT_LOAD_S - 1e-6
+            self.troubled.add(process.task.model)
+        elif isinstance(process.task, pool.Run):
             self.costly.add((request := self.requests[process.task.request]).model)
             is_fit = not (process.dead or process.replies or process.abandoned or request.is_burst)
             is_fit &= request.id not in self.troubled and request.model in process.models
             assert not (is_fit and request.model in process.cooperating), "it had checkpoints"
 
     def on_pin(self, pin, process):
+        assert not process.slot
         process.pinned_to = pin.core
 
     def on_stop(self, _, process):
-        assert not process.stopped
+        assert not process.stopped and not process.slot
         process.stopped = True
 
     def on_continue(self, _, process):
@@ -290,6 +353,7 @@ class World:
 
     def on_load(self, load, process):
         assert load.model in self.models and load.model not in process.models
+        assert self.accelerator_of(load.model) == (process.slot and process.slot[0])
         for other in process.models:
             assert self.devices[other] == self.devices[load.model] != "python", "strangers share"
         assert process.code is None, "another model's imports are still there"
@@ -304,7 +368,9 @@ class World:
         request = self.requests[run.request]
         assert request.id not in self.runs | self.outcomes.keys(), "a request was replayed"
         assert self.now < request.deadline, "an expired request started"
-        assert request.priority is process.lane and request.model in process.models
+        assert (
+            process.slot or request.priority is process.lane
+        ) and request.model in process.models
         self.runs.add(request.id)
         self.begin(run, process)
 
@@ -317,9 +383,12 @@ class World:
         process.task_s, process.interrupted = 0.0, True
 
     def on_abandon(self, _, process):
-        assert self.requests[process.task.request].model in process.cooperating
+        assert process.slot or self.requests[process.task.request].model in process.cooperating
         assert not process.abandoned
         process.task_s, process.interrupted, process.abandoned = 0.0, True, True
+        if process.has_computed:  # It may be writing, so the broker kills it and closes its socket.
+            process.dead = True
+            process.replies = collections.deque([pool.Died(process.id, "was stopped")])
 
     def on_send(self, send, process):
         if isinstance(send.command, DropModel):
@@ -327,17 +396,19 @@ class World:
         else:
             process.polls = send.command.on
 
-    def on_report(self, report):
+    def after_report(self, report):
         request = self.requests[report.id]
         assert report.id not in self.outcomes, "a request got a second outcome"
         self.outcomes[report.id] = report.status
         running = [p for p in self.alive if getattr(p.task, "request", None) == report.id]
         assert all(p.abandoned for p in running), "the caller heard while a worker could write"
-        if report.status is RequestStatus.FINISHED:
+        assert not self.is_being_written(report.id), "the caller heard while its batch could write"
+        if report.status is RequestStatus.FINISHED and not request.is_batch:
             assert report.id in self.answered
         if report.status is RequestStatus.FAILED:
             assert report.failure is not None
-            assert self.troubled & {request.id, request.model, request.priority.name}
+            place = request.accelerator or request.priority.name
+            assert self.troubled & {request.id, request.model, place}
 
     # What holds between events.
 
@@ -358,7 +429,7 @@ class World:
         users = [*holders.items(), *cores.loans.items()]
         assert len({worker for _, worker in users}) == len(users), "a worker has two cores"
         assert not any(self.processes[worker].terminated for _, worker in users)
-        for process in self.alive:
+        for process in self.on_cores:
             if process.computes:
                 assert (process.pinned_to, process.id) in users, "it runs on another's core"
         if self.pool.alarm > self.now:
@@ -370,14 +441,14 @@ class World:
                 assert isinstance(guest.task, pool.Load | pool.Trial) or guest.abandoned
 
     def a_model_that_has_cost_a_worker_is_kept_apart(self):
-        for process in self.alive:
+        for process in self.on_cores:
             is_at_rest = self.pool.alarm > self.now and self.pool.lanes.by_id[process.id].is_unused
             if is_at_rest and process.models & self.costly:
                 assert len(process.models) == 1
 
     def no_worker_is_stuck(self):
         """Each is idle, is going to reply, waits for a core, or has an alarm that will free it."""
-        for process in self.alive:
+        for process in self.on_cores:
             assert process.task or not process.stopped, "an idle worker is suspended"
             if process.computes and (isinstance(process.task, pool.Trial) or process.abandoned):
                 task = self.requests[process.task.request] if process.abandoned else process.task
@@ -418,6 +489,7 @@ class World:
             self.a_model_that_has_cost_a_worker_is_kept_apart()
             self.each_request_has_one_outcome()
             self.no_lane_is_short_or_overgrown()
+            slots.check_workers(self)
             if self.reload:
                 self.reload.it_does_not_wait_for_ever()
         except AssertionError as error:

@@ -1,0 +1,96 @@
+"""A batch in its worker: joining the members' inputs, and dividing the outputs among them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from trilane.runtime.errors import InvalidDataError, OperationFailedError
+from trilane.runtime.protocol.worker import Run
+from trilane.runtime.tensors import Array, check_shape, undeclared
+from trilane.workers.backends.base import Checkpoint
+from trilane.workers.execution.io_binding import Delivery, IoBinding
+from trilane.workers.execution.loaded_model import LoadedModel
+
+
+class RowsError(OperationFailedError):
+    """A model's outputs cannot be divided, which is no one member's fault."""
+
+
+class _Member(NamedTuple):
+    binding: IoBinding
+    inputs: Sequence[Array]
+    rows: slice
+
+
+class Batch:
+    """Checks the members again, since the broker cannot see the shape of a tensor of strings."""
+
+    def __init__(self, model: LoadedModel, max_rows: int) -> None:
+        self._model, self._max_rows = model, max_rows
+        self._members: dict[int, _Member] = {}
+        self._name, self._rows = "", 0
+        self._forms: list[tuple[object, ...]] = []
+        self._outputs: Sequence[Array] = ()
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def add(self, run: Run, binding: IoBinding) -> None:
+        """Take a member, if it is like the others and there is room."""
+        with _access(binding):
+            inputs = self._model.packing.unpack_inputs(binding.inputs)
+        forms: list[tuple[object, ...]] = [(x.dtype, x.shape[1:]) for x in inputs]
+        counts = {len(array) if array.ndim else 0 for array in inputs}
+        count = counts.pop() if len(counts) == 1 else 0
+        if 0 < count <= self._max_rows - self._rows and forms == (self._forms or forms):
+            self._members[run.request] = _Member(
+                binding, inputs, slice(self._rows, self._rows + count)
+            )
+            self._name, self._rows, self._forms = run.name, self._rows + count, forms
+
+    def compute(self, checkpoint: Checkpoint) -> None:
+        if not self._members:
+            raise InvalidDataError("no member of the batch can be joined.")
+        with contextlib.ExitStack() as stack:
+            for member in self._members.values():
+                stack.enter_context(_access(member.binding))
+            columns = zip(*(member.inputs for member in self._members.values()), strict=True)
+            inputs = [np.concatenate(column) for column in columns]
+        for spec, array in zip(self._model.callers.inputs, inputs, strict=False):
+            check_shape(self._name, spec, array.shape)
+        for array in inputs:
+            array.setflags(write=False)
+        self._outputs = self._model.run_unpacked(inputs, checkpoint)
+        self._check_rows()
+
+    def deliver(self, request: int) -> Delivery:
+        binding, _, rows = self._members[request]
+        arrays = self._model.packing.pack_outputs([array[rows] for array in self._outputs])
+        with _access(binding):
+            return binding.deliver(arrays)
+
+    def _check_rows(self) -> None:
+        specs = self._model.callers.outputs
+        for index, array in enumerate(self._outputs):
+            if array.shape[:1] != (self._rows,):
+                spec = specs[index] if index < len(specs) else undeclared("output", index, "f")
+                raise RowsError(
+                    f"{self._name!r} was given a batch of {self._rows} rows, and its output "
+                    f"{spec.name!r} has shape {array.shape}. With max_batch, each output needs a "
+                    "row for each row of the inputs. Use the model without max_batch."
+                )
+
+
+@contextlib.contextmanager
+def _access(binding: IoBinding) -> Iterator[None]:
+    try:
+        for segment in binding.imported:
+            segment.begin_access()
+        yield
+    finally:
+        for segment in binding.imported:
+            segment.end_access()
