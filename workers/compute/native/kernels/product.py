@@ -58,7 +58,7 @@ class Tile(NamedTuple):
     row_terms: bool = False
     """Whether each row's integer sums start from a term of that row."""
     remainders: bool = False
-    """Whether a panel of bytes ends with the further steps of ``lowering/remainders.py``."""
+    """Whether a panel of bytes ends with the further steps of ``tiling/remainders.py``."""
     prefetches: bool = False
     """Whether it fetches the lines of its results and their residuals while it sums."""
     half_type: HalfType | None = None

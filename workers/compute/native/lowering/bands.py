@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from trilane.workers.compute.ir.graph import Node, Value
-from trilane.workers.compute.native.lowering.families import assumed_dims, shape_of
+from trilane.workers.compute.native.lowering.registry import assumed_dims, shape_of
 from trilane.workers.compute.native.steps.bands import Banded, Member
 from trilane.workers.compute.native.steps.copies import Copies
 from trilane.workers.compute.native.steps.layers import Layer

@@ -12,7 +12,7 @@ import numpy as np
 from trilane.workers.compute.ir.graph import Node, Value, constant
 from trilane.workers.compute.native.kernels.formula import Formula, Input, Kind, Term
 from trilane.workers.compute.native.kernels.terms import FUNCTIONS, attributes
-from trilane.workers.compute.native.lowering.families import Family, shape_of
+from trilane.workers.compute.native.lowering.registry import Family, shape_of
 from trilane.workers.compute.native.steps.base import FLOAT, Fused
 from trilane.workers.compute.native.table import bits_of
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Mul, Pow, Sub

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import IrGraph, Value, constant
-from trilane.workers.compute.native.lowering.families import is_constant
-from trilane.workers.compute.native.lowering.lines import is_bare_normalisation, line_axes
-from trilane.workers.compute.native.lowering.phases import untranspose_convolution
-from trilane.workers.compute.native.lowering.products import has_byte_weights
+from trilane.workers.compute.native.lowering.families.lines import is_bare_normalisation, line_axes
+from trilane.workers.compute.native.lowering.registry import is_constant
+from trilane.workers.compute.native.lowering.tiling.weights import has_byte_weights
+from trilane.workers.compute.native.lowering.transposed import untranspose_convolution
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Mul, Sub
 from trilane.workers.compute.ops.arithmetic.normalisation import LayerNormalization

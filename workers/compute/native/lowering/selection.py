@@ -15,9 +15,10 @@ from trilane.workers.compute.native.kernels.formula import apply_formula
 from trilane.workers.compute.native.kernels.movement import copy
 from trilane.workers.compute.native.kernels.sharing import assist
 from trilane.workers.compute.native.kernels.walker import perform, walk
-from trilane.workers.compute.native.lowering import fusion, lines, movement, products, windows  # noqa: F401
+from trilane.workers.compute.native.lowering import families, fusion  # noqa: F401
 from trilane.workers.compute.native.lowering.bands import join_in_bands
-from trilane.workers.compute.native.lowering.families import (
+from trilane.workers.compute.native.lowering.preparation import prepare
+from trilane.workers.compute.native.lowering.registry import (
     Family,
     Module,
     StepDraft,
@@ -25,7 +26,6 @@ from trilane.workers.compute.native.lowering.families import (
     family_for,
     shape_of,
 )
-from trilane.workers.compute.native.lowering.preparation import prepare
 from trilane.workers.compute.native.steps.elementwise import Map
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.control import Extent

@@ -6,7 +6,8 @@ import numpy as np
 
 from tests.workers.compute.native.cases.base import case
 from trilane.workers.compute.ir.graph import constant
-from trilane.workers.compute.native.lowering import bands, products
+from trilane.workers.compute.native.lowering import bands
+from trilane.workers.compute.native.lowering.families import winograd
 from trilane.workers.compute.ops.arithmetic.activations import Clamp
 from trilane.workers.compute.ops.arithmetic.elementwise import Add, Cast, Mul
 from trilane.workers.compute.ops.arithmetic.quantisation import Quantise
@@ -70,7 +71,7 @@ def chain_of_layers(draw, dtype):
     largest = max(math.prod(x.shape) * x.dtype.itemsize for x in images)
     band_bytes = largest // draw.number(1, min(x.shape[1] for x in images)) + 1
     draw.patches += [
-        (products, "_winograd_side", lambda _: 0),
+        (winograd, "choose_side", lambda _: 0),
         (bands, "_LARGE_BYTES", 0),
         (bands, "_BAND_BYTES", band_bytes),
         (bands, "_WEIGHT_BYTES", math.inf),

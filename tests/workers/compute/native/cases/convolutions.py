@@ -12,7 +12,7 @@ from tests.workers.compute.native.cases.products import (
 )
 from tests.workers.compute.native.support.drawing import EPSILON
 from tests.workers.compute.native.support.epilogues import expect_with_epilogue
-from trilane.workers.compute.native.lowering import products, winograd_lines
+from trilane.workers.compute.native.lowering.families import winograd, winograd_lines
 from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose
 from trilane.workers.compute.ops.layers.integers import IntegerConv
@@ -98,7 +98,7 @@ def _convolve_plainly(op, x, weights):
 
 def _use_winograd(draw, side):
     """Overrule the estimate of which is faster. A side of 0 stands for direct convolution."""
-    draw.patches.append((products, "_winograd_side", lambda _: side))
+    draw.patches.append((winograd, "choose_side", lambda _: side))
     draw.patches.append((winograd_lines, "_pays", lambda _: bool(side)))
 
 

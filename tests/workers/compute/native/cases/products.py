@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.workers.compute.native.cases.base import case
 from tests.workers.compute.native.support.epilogues import expect_with_epilogue
-from trilane.workers.compute.native.lowering import products
+from trilane.workers.compute.native.lowering.tiling import weights as tiled_weights
 from trilane.workers.compute.ops.layers.integers import IntegerMatMul
 from trilane.workers.compute.ops.layers.matmul import Linear, MatMul
 
@@ -59,7 +59,7 @@ def linear(draw):
 @case("Layer", 2, {"bfloat16": 8, "float16": 11, "float32": 12})
 def linear_with_weights_of_few_bits(draw, bits):
     """Weights of up to 8 or 11 significant bits are stored in half the space, and lose nothing."""
-    draw.patches.append((products, "_FEWEST_HALVED", 0))
+    draw.patches.append((tiled_weights, "_FEWEST_WEIGHTS", 0))
     depth, columns = 2 * draw.number(1, 15) + draw.chance(0.1), draw.width(9)
     weights = draw.rng.integers(-(2**bits), 2**bits, (depth, columns)).astype(np.float32) / 512
     weights[0] = draw.data([columns])  # The first row has fewer bits than the others.
@@ -87,7 +87,7 @@ def integer_product(draw, types):
 
 @case("Layer", 1, BYTE_PAIRS, multiplies_bytes=True)
 def integer_product_that_widens_as_it_reads(draw, types):
-    draw.patches.append((products, "_FEWEST_HALVED", 0))
+    draw.patches.append((tiled_weights, "_FEWEST_WEIGHTS", 0))
     depth, columns = draw.number(1, 150), draw.width(6)
     x = draw.input((*_rows(draw), draw.dim(depth)), types[0])
     middle = draw.constant((), data=np.array(_middle(types[1]), types[1]))

@@ -9,16 +9,15 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.native.kernels.formula import Formula
 from trilane.workers.compute.native.kernels.product import pack_rows
-from trilane.workers.compute.native.lowering import remainders
-from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers
-from trilane.workers.compute.native.lowering.products import (
+from trilane.workers.compute.native.lowering.registry import StepDraft, StepSpec, lowers
+from trilane.workers.compute.native.lowering.tiling import remainders
+from trilane.workers.compute.native.lowering.tiling.tiles import choose_tile, tile_product
+from trilane.workers.compute.native.lowering.tiling.weights import (
     by_group,
-    choose_tile,
     has_byte_weights,
     is_bound_by_weights,
     pack_panels,
     segment_length,
-    tile_product,
 )
 from trilane.workers.compute.native.steps.layers import Layer, Packing
 from trilane.workers.compute.native.vector.control import Extent

@@ -8,13 +8,13 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import blockwise as kernels
 from trilane.workers.compute.native.kernels.blockwise import SHORTEST_RUN, VECTORS, Blocks
-from trilane.workers.compute.native.lowering.families import (
+from trilane.workers.compute.native.lowering.registry import (
     StepDraft,
     StepSpec,
     is_constant,
     lowers,
 )
-from trilane.workers.compute.native.lowering.products import choose_tile, tile_product
+from trilane.workers.compute.native.lowering.tiling.tiles import choose_tile, tile_product
 from trilane.workers.compute.native.steps.blockwise import BlockwiseLayer
 from trilane.workers.compute.native.steps.products import Product
 from trilane.workers.compute.ops.layers.blockwise import (

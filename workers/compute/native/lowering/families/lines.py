@@ -9,7 +9,7 @@ import numpy as np
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import lines as kernels
 from trilane.workers.compute.native.kernels.formula import PLAIN
-from trilane.workers.compute.native.lowering.families import (
+from trilane.workers.compute.native.lowering.registry import (
     StepDraft,
     StepSpec,
     is_constant,

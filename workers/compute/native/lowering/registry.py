@@ -10,7 +10,7 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node, Value, constant
 from trilane.workers.compute.native.kernels.base import Kernel
 from trilane.workers.compute.native.kernels.formula import Formula
-from trilane.workers.compute.native.steps.base import Native
+from trilane.workers.compute.native.steps.base import FLOAT, Native
 from trilane.workers.compute.native.target import Target
 from trilane.workers.compute.native.vector.control import Extent
 from trilane.workers.compute.ops.base import Operator
@@ -136,3 +136,7 @@ def assumed_dims(*values: Value | None) -> tuple[Dims | None, ...]:
 def is_constant(*values: Value | None) -> bool:
     """Whether all these operands are constants. One that is left out counts as a constant."""
     return all(value.array is not None for value in values if value)
+
+
+def is_float(node: Node) -> bool:
+    return node.outputs[0].dtype == FLOAT

@@ -9,20 +9,16 @@ from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import recurrent
 from trilane.workers.compute.native.kernels.formula import PLAIN, Formula, Input, Term
 from trilane.workers.compute.native.kernels.terms import FUNCTIONS
-from trilane.workers.compute.native.lowering.families import (
+from trilane.workers.compute.native.lowering.families.integers import integer_product
+from trilane.workers.compute.native.lowering.registry import (
     StepDraft,
     StepSpec,
     is_constant,
+    is_float,
     lowers,
 )
-from trilane.workers.compute.native.lowering.integers import integer_product
-from trilane.workers.compute.native.lowering.products import (
-    choose_tile,
-    has_constant_weights,
-    is_float,
-    pack_panels,
-    tile_product,
-)
+from trilane.workers.compute.native.lowering.tiling.tiles import choose_tile, tile_product
+from trilane.workers.compute.native.lowering.tiling.weights import has_constant_weights, pack_panels
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.recurrent import QuantisedRecurrence, Recurrence
 from trilane.workers.compute.ops.arithmetic.elementwise import Cast, Mul

@@ -13,7 +13,7 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import Value, constant
-from trilane.workers.compute.native.lowering.families import is_constant
+from trilane.workers.compute.native.lowering.registry import is_constant
 from trilane.workers.compute.ops.arithmetic.elementwise import Mul
 from trilane.workers.compute.ops.layers.conv import Conv
 from trilane.workers.compute.ops.layers.conv_transpose import ConvTranspose

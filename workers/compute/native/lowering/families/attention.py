@@ -6,8 +6,8 @@ from trilane.workers.compute.native.kernels import lines
 from trilane.workers.compute.native.kernels.formula import PLAIN
 from trilane.workers.compute.native.kernels.movement import extend_cache, transpose
 from trilane.workers.compute.native.kernels.rotation import rotate
-from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers
-from trilane.workers.compute.native.lowering.products import choose_tile, is_float, tile_product
+from trilane.workers.compute.native.lowering.registry import StepDraft, StepSpec, is_float, lowers
+from trilane.workers.compute.native.lowering.tiling.tiles import choose_tile, tile_product
 from trilane.workers.compute.native.steps.attention import FEW_QUERIES, Attention, Caching, Rotation
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.copies import SQUARE

@@ -7,7 +7,7 @@ import numpy as np
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import movement as kernels
 from trilane.workers.compute.native.kernels.formula import PLAIN
-from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers
+from trilane.workers.compute.native.lowering.registry import StepDraft, StepSpec, lowers
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.copies import SQUARE, Copies
 from trilane.workers.compute.native.steps.gathering import ByteMapping, Gathering, Resizing

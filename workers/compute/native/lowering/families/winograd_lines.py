@@ -10,8 +10,9 @@ from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import winograd_lines as kernels
 from trilane.workers.compute.native.kernels.formula import PLAIN
-from trilane.workers.compute.native.lowering import products
-from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers, shape_of
+from trilane.workers.compute.native.lowering.registry import StepDraft, StepSpec, lowers, shape_of
+from trilane.workers.compute.native.lowering.tiling.tiles import choose_tile, tile_product
+from trilane.workers.compute.native.lowering.tiling.weights import has_float_weights, pack_panels
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.winograd import LINE_BLOCK, WinogradLine
 from trilane.workers.compute.ops.layers.conv import Conv
@@ -43,7 +44,7 @@ class Form(NamedTuple):
 
 def _suits(node: Node) -> bool:
     op = node.op
-    if not isinstance(op, Conv) or not products.has_float_weights(node):
+    if not isinstance(op, Conv) or not has_float_weights(node):
         return False
     *kernel, _, _ = shape_of(node.inputs[1])
     return len(kernel) == 1 and kernel != [1] and max((op.group, *op.strides)) == 1 and _pays(node)
@@ -69,15 +70,15 @@ def _winograd_line(draft: StepDraft) -> StepSpec:
     weights, bias, (dilation,) = draft.array(1), draft.array(2), draft.op.dilations or (1,)
     taps, channels, filters = weights.shape
     side, pieces = Form.of(taps)
-    tile = products.choose_tile(draft.target, filters, channels, segments=pieces)
-    chosen = products.tile_product(draft, tile._replace(segmented=pieces > 1), filters, PLAIN)
+    tile = choose_tile(draft.target, filters, channels, segments=pieces)
+    chosen = tile_product(draft, tile._replace(segmented=pieces > 1), filters, PLAIN)
 
     def arrange() -> Array:
         matrix = kernels.Transforms.of(side).filters
         planes = np.empty((side, pieces, channels, filters), FLOAT)
         for piece, taken in enumerate(np.split(weights, LINE_BLOCK * np.arange(1, pieces))):
             planes[:, piece] = np.tensordot(matrix[:, : len(taken)], taken, 1)
-        return products.pack_panels(planes.reshape(side, -1, filters), chosen.width)
+        return pack_panels(planes.reshape(side, -1, filters), chosen.width)
 
     draft.pack(1, "winograd line", arrange)
     draft.pack(2, "bias", lambda: np.zeros(filters, FLOAT) if bias is None else bias)

@@ -11,8 +11,11 @@ import numpy as np
 from trilane.runtime.tensors import Array
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels.window import Window, slide
-from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers, shape_of
-from trilane.workers.compute.native.lowering.products import has_byte_weights, has_float_weights
+from trilane.workers.compute.native.lowering.registry import StepDraft, StepSpec, lowers, shape_of
+from trilane.workers.compute.native.lowering.tiling.weights import (
+    has_byte_weights,
+    has_float_weights,
+)
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.windows import Block, Sliding
 from trilane.workers.compute.ops.base import BYTES

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from trilane.workers.compute.ir.graph import Node
 from trilane.workers.compute.native.kernels import warping as kernels
-from trilane.workers.compute.native.lowering.families import StepDraft, StepSpec, lowers
+from trilane.workers.compute.native.lowering.registry import StepDraft, StepSpec, lowers
 from trilane.workers.compute.native.steps.base import FLOAT
 from trilane.workers.compute.native.steps.warping import Aligning, Warping
 from trilane.workers.compute.native.vector.control import Extent
