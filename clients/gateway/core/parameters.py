@@ -33,7 +33,7 @@ class Parameters(Struct, frozen=True):
     sequence_end: bool = False
 
     @property
-    def level(self) -> Priority | None:
+    def asked_priority(self) -> Priority | None:
         return _PRIORITIES[min(self.priority, 3)]
 
     def check_supported(self) -> None:

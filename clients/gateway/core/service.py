@@ -103,10 +103,19 @@ class Service:
             )
         return asked
 
-    def constraints_of(self, given: Parameters, headers: Mapping[str, str]) -> Constraints:
+    def timeout_ms_of(self, given: Parameters, left_ms: float | None) -> float | None:
+        """The time left until a caller's deadline takes the place of the gateway's default."""
+        given_ms = given.timeout / 1000
+        if left_ms is None:
+            return given_ms or self.options.timeout_ms
+        return min(left_ms, given_ms or left_ms)
+
+    def constraints_of(
+        self, given: Parameters, headers: Mapping[str, str], left_ms: float | None = None
+    ) -> Constraints:
         given.check_supported()
-        timeout_ms = given.timeout / 1000 or self.options.timeout_ms
-        return Constraints(self.priority_of(given.level, headers), timeout_ms)
+        priority = self.priority_of(given.asked_priority, headers)
+        return Constraints(priority, self.timeout_ms_of(given, left_ms))
 
     async def model_for(
         self, name: str, version: str, constraints: Constraints, since: float

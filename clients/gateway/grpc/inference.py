@@ -17,7 +17,6 @@ from trilane.clients.gateway.core.repeats import Repeat
 from trilane.clients.gateway.core.service import PRIORITY_HEADER, Service
 from trilane.clients.gateway.grpc import codec
 from trilane.clients.gateway.grpc.server import Rpc
-from trilane.runtime.constraints import Constraints
 
 _T = TypeVar("_T")
 
@@ -55,8 +54,7 @@ class Inference:
     async def serve(self, rpc: Rpc, message: bytes) -> bytes:
         service, since, size = self._service, rpc.received_at, len(message)
         request, spans = await _convert(size, codec.decode, message)
-        priority = service.constraints_of(request.parameters, rpc.headers).priority
-        constraints = Constraints(priority, self._timeout_ms(rpc, request))
+        constraints = service.constraints_of(request.parameters, rpc.headers, rpc.left_ms())
         entry = await service.model_for(request.name, request.version, constraints, since)
         inputs = await _convert(size, codec.read_inputs, request, message, spans)
         call = await _convert(size, service.call, entry, inputs, request.wanted, constraints)
@@ -83,7 +81,8 @@ class Inference:
             return False
         call = kept.repeat.call
         call.on_outcome = partial(self._on_outcome, rpc, kept)
-        kept.repeat.start(message, rpc.received_at, self._timeout_ms(rpc, kept.request))
+        timeout_ms = self._service.timeout_ms_of(kept.request.parameters, rpc.left_ms())
+        kept.repeat.start(message, rpc.received_at, timeout_ms)
         rpc.interrupt = partial(call.connection.cancel, call.id)
         return True
 
@@ -95,14 +94,6 @@ class Inference:
             rpc.finish(answer)
         else:  # The task may be cancelled before it begins, so it cannot close the call itself.
             rpc.serve(_answer_once(kept.request, call)).add_done_callback(lambda _: call.close())
-
-    def _timeout_ms(self, rpc: Rpc, request: codec.Request) -> float | None:
-        """A call's deadline takes the place of the gateway's default timeout."""
-        given_ms = request.parameters.timeout / 1000
-        if rpc.deadline is None:
-            return given_ms or self._service.options.timeout_ms
-        left_ms = max((rpc.deadline - rpc.received_at) * 1000, 0.001)
-        return min(left_ms, given_ms or left_ms)
 
     def _keep(self, kept: _Kept) -> None:
         kept.repeat.call.on_outcome = None

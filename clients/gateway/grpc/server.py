@@ -59,6 +59,12 @@ class Rpc:
         """Ends the work on it, which then finishes it. The event loop calls this."""
         self._opening = [cygrpc.SendInitialMetadataOperation(None, 0)]
 
+    def left_ms(self) -> float | None:
+        """Return the time from the last message to the deadline, if there is one. It is never 0."""
+        if self.deadline is None:
+            return None
+        return max((self.deadline - self.received_at) * 1000, 0.001)
+
     def start(self, operations: list[Any], then: _Then | None = None) -> None:
         self._call.start_server_batch(operations, (self, then))
 

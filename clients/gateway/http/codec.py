@@ -6,6 +6,7 @@ import asyncio
 import json
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any
 
 import msgspec
@@ -45,7 +46,7 @@ class _Output(Struct):
     parameters: TensorParameters = TensorParameters()
 
 
-class Inference(Struct):
+class Inference(Struct, dict=True):
     """The JSON of an inference request."""
 
     inputs: Annotated[list[_Input], Meta(max_length=MAX_TENSORS)]
@@ -53,8 +54,9 @@ class Inference(Struct):
     parameters: Parameters = Parameters()
     id: str | None = None
 
+    @cached_property
     def wanted(self) -> dict[str, bool]:
-        """Name the outputs that were asked for, and say whether each is to be binary."""
+        """The names of the outputs that were asked for, and whether each is to be binary."""
         binary, wanted = self.parameters.binary_data_output, {}
         for output in self.outputs:
             output.parameters.check_supported(output.name)
@@ -63,7 +65,7 @@ class Inference(Struct):
         return wanted
 
     def wants_only_binary(self) -> bool:
-        return all(self.wanted().values()) if self.outputs else self.parameters.binary_data_output
+        return all(self.wanted.values()) if self.outputs else self.parameters.binary_data_output
 
 
 def json_length(headers: Mapping[str, str], body_bytes: int | None) -> int | None:
@@ -194,7 +196,7 @@ class Outline:
 
 
 async def outline(model: str, inference: Inference, result: Result) -> Outline:
-    check_outputs(wanted := inference.wanted(), result.names, result)
+    check_outputs(wanted := inference.wanted, result.names, result)
     outputs, binaries = list[dict[str, Any]](), list[memoryview]()
     wanted = wanted or dict.fromkeys(result.names, inference.parameters.binary_data_output)
     for name, binary in wanted.items():

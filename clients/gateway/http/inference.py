@@ -36,7 +36,7 @@ async def infer(request: Request) -> Response:
         await request.weigh(body.size is None and not body.is_whole)
         binary = (await body.read_all())[length:]
         inputs = codec.read_inputs(inference, binary, is_raw=given is None)
-        request.calls.append(call := service.call(entry, inputs, inference.wanted(), constraints))
+        request.calls.append(call := service.call(entry, inputs, inference.wanted, constraints))
     await call.start(connection.received_at)
     outline = await _outline(request, inference, call)
     is_lone = body.size is not None and len(packet) == request.head.size + body.size
@@ -79,7 +79,7 @@ async def _sort_and_decode(request: Request) -> tuple[Inference | None, int]:
     if length or "inference-header-content-length" not in headers:
         inference = codec.decode(body.content[:length])
     if is_small:
-        asked = inference.parameters.level if inference else None
+        asked = inference.parameters.asked_priority if inference else None
         request.move_to(request.service.priority_of(asked, headers))
     return inference, length
 
@@ -93,7 +93,7 @@ async def _read_in_place(
         return None
     if (blanks := codec.blank_inputs(inference, body.size - length)) is None:
         return None
-    call = request.service.call(entry, blanks, inference.wanted(), constraints)
+    call = request.service.call(entry, blanks, inference.wanted, constraints)
     request.calls.append(call)
     if (places := call.places_of(blanks.values())) is None:
         return None
