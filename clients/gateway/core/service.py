@@ -176,6 +176,7 @@ class Service:
         await entry.warm(lane)
 
     async def list_models(self) -> list[dict[str, str]]:
+        """A cold model is READY too, since to Triton's clients that means it takes requests."""
         return [{"name": x, "version": "1", "state": "READY"} for x in await self.catalog.names()]
 
     async def describe_model(self, name: str, version: str) -> dict[str, Any]:

@@ -177,6 +177,17 @@ def test_a_slow_model_is_built_in_the_lane_in_use_while_callers_hear_on_time(ser
         assert lanes() == {"trilane-mid", "trilane-high"}
 
 
+def test_the_index_calls_a_cold_model_ready_and_a_request_loads_it(serve, tmp_path):
+    daemon = serve(env={"GATE": str(tmp_path)}, **gateway_models.installing("slow"))
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [0, 1, 2]}
+    with gateway(daemon.address, timeout_ms=PATIENCE_S * 1000) as process:
+        index = [{"name": "slow", "version": "1", "state": "READY"}]
+        assert ask(process, "/v2/repository/index", {}) == (200, index)
+        assert not [*tmp_path.iterdir()]
+        assert ask(process, "/v2/models/slow/infer", {"inputs": [tensor]})[0] == 200
+        assert [*tmp_path.iterdir()]
+
+
 def test_readiness_warms_a_model_beside_low_work_and_is_denied_beside_high_work(serve, tmp_path):
     daemon = serve(env={"GATE": str(tmp_path)}, **gateway_models.installing("slow"))
     with gateway(daemon.address) as process, daemon.connect() as client:
