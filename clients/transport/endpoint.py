@@ -92,8 +92,7 @@ class Endpoint:
         with self._lock:
             self.check_usable()
             if self._current is None or self._current[0].ended:
-                connection = self._open_connection()
-                self._current = connection, Pool(self._segments, connection.alarms.call_later)
+                self._current = self._open()
             return self._current
 
     def connection(self) -> Connection:
@@ -143,15 +142,19 @@ class Endpoint:
         if self._daemon is not None:
             self._daemon.stop()
 
-    def _open_connection(self) -> Connection:
+    def _open(self) -> tuple[Connection, Pool]:
         try:
             connection = Connection(self.address, self.name)
         except TrilaneError:
             raise
         except (OSError, zmq.ZMQError) as error:
             raise ResourceExhaustedError(f"cannot connect: {error.strerror}.") from None
-        connection.welcome.add_done_callback(partial(_adopt_limits, weakref.ref(self)))
-        return connection
+        try:
+            connection.welcome.add_done_callback(partial(_adopt_limits, weakref.ref(self)))
+            return connection, Pool(self._segments, connection.alarms.call_later)
+        except BaseException:  # After Ctrl-C, its reader's thread would keep it open for ever.
+            connection.close()
+            raise
 
     def set_limits(self, welcome: Welcome) -> None:
         self.limits = welcome

@@ -97,6 +97,20 @@ def test_other_threads_can_still_set_alarms():
     assert not all(map(trial, range(100)))
 
 
+def test_a_connection_that_never_reached_its_client_is_closed(daemon, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    def readers():
+        return {thread for thread in threading.enumerate() if thread.name == "trilane-reader"}
+
+    before = readers()
+    monkeypatch.setattr(trilane.clients.transport.endpoint, "Pool", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trilane.connect(daemon.address)
+    until(lambda: readers() <= before)
+
+
 def interrupt_sending(monkeypatch, *, once_sent):
     submit = Connection.submit
 
