@@ -16,7 +16,7 @@ from trilane.workers.backends.core import CoreBackend, CoreExecutable
 from trilane.workers.compute.executor import runner
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.ir.program import Code
-from trilane.workers.compute.native.table import Library
+from trilane.workers.compute.native.library import Library
 
 _walks_s: list[float] = []
 

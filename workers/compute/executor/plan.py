@@ -29,7 +29,8 @@ from trilane.workers.compute.executor.schedule import Action, BoundStep, Schedul
 from trilane.workers.compute.executor.stages import Stage
 from trilane.workers.compute.ir.program import Program, Step
 from trilane.workers.compute.limits import KEPT_BYTES, LEAST_OUTSIDE_BYTES, LEAST_ROOM_BYTES
-from trilane.workers.compute.native.table import Library, Table
+from trilane.workers.compute.native.library import Library
+from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.structure.branches import Route
 from trilane.workers.compute.ops.structure.views import Identity
 from trilane.workers.compute.shapes import OperandError, TensorMeta

@@ -27,7 +27,7 @@ from trilane.workers.compute.limits import (
     SMALL_PLAN_BYTES,
     SPARED_PLANS,
 )
-from trilane.workers.compute.native.table import Library
+from trilane.workers.compute.native.library import Library
 from trilane.workers.compute.native.team import TEAM
 from trilane.workers.compute.shapes import TooLargeError
 from trilane.workers.compute.workspace import Pairs, Places, Workspace

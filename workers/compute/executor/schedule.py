@@ -14,8 +14,9 @@ from trilane.workers.compute.executor.memo import REMEMBERED_PER_CHECKPOINT
 from trilane.workers.compute.executor.outside import Pointers, is_stand_in, resolved
 from trilane.workers.compute.executor.templates import Template, Templates
 from trilane.workers.compute.ir.program import Step
+from trilane.workers.compute.native.library import Library
 from trilane.workers.compute.native.steps.base import Native
-from trilane.workers.compute.native.table import Library, Table
+from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.native.team import phases
 from trilane.workers.compute.shapes import OperandError
 from trilane.workers.compute.workspace import Workspace

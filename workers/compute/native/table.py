@@ -1,4 +1,4 @@
-"""A table of native calls: how steps record one, and how it runs.
+"""A table of native calls: what it holds, and how steps record one.
 
 A table is a list of records, made of 64-bit words, which the kernel ``walk`` goes through.
 
@@ -21,35 +21,25 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import ctypes
 import math
-import struct
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 
 import numpy as np
 
 from trilane.runtime.system.shm import aligned
 from trilane.runtime.tensors import Array
-from trilane.workers.compute.ir.program import Code
 from trilane.workers.compute.native import loader
+from trilane.workers.compute.native.library import Library, make_runner
 from trilane.workers.compute.native.loader import address_of
-from trilane.workers.compute.native.team import TEAM
-from trilane.workers.compute.native.team.board import CHECK, MAX_DEPTH, PRIVATE_BYTES
+from trilane.workers.compute.native.team.board import MAX_DEPTH, PRIVATE_BYTES
 from trilane.workers.compute.native.team.phases import PHASE_MARK, Head, Node
-from trilane.workers.compute.workspace import Arena, DType, never_interrupt
+from trilane.workers.compute.workspace import Arena, DType
 
 FIRST_LEVEL, MAX_WORDS, WORD_GROUP = 2, 264, 4
-WALK, COPY, ASSIST, PERFORM = range(4)
-"""The numbers of the kernels that every model's code starts with."""
-INTERRUPTED = 1
-"""The status that ``walk`` returns when the checkpoint has raised."""
 TASK_CYCLES = 300_000
 """Steps cut their work into calls of about this cost at most: a tenth of a millisecond."""
-POLL_CYCLES = 1_000_000
-"""The walk calls the checkpoint whenever its calls have cost this many cycles in all."""
 
 _SHARED_CYCLES = 16_000
 """Work of fewer cycles is not shared, since it would be over before other threads could help."""
@@ -60,45 +50,6 @@ _TASKS = 32
 _LONGEST_TASK_CYCLES = 600_000
 """A phase with a longer task is not shared, since a helper could not leave its CPU in time."""
 _HALF, _WORD = 1 << 63, (1 << 64) - 1
-_NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-
-
-class Library:
-    """A model's code, loaded and ready to be called."""
-
-    def __init__(self, code: Code) -> None:
-        self._memory = loader.executable(code.text)
-        start = address_of(self._memory)
-        self.kernels = [(start + offset, arguments) for offset, arguments in code.entries]
-        self.walk = _NATIVE(self.kernels[WALK][0])
-        self.assist = self._memory[code.entries[ASSIST][0] : code.entries[ASSIST + 1][0]].data
-        """The code that helpers run between tasks. It works at any address."""
-
-
-def _packed(names: Sequence[str], **arguments: int) -> bytes:
-    return struct.pack(f"{len(names)}q", *map(arguments.__getitem__, names))
-
-
-class _Poller:
-    """Lets native code call a checkpoint, and tend the team.
-
-    An exception cannot unwind native code, so it is kept, and raised once the walk has returned.
-    """
-
-    def __init__(self) -> None:
-        self.checkpoint: Callable[[], None] = never_interrupt
-        self.raised: list[BaseException] = []
-        self._function = _NATIVE(self._poll)
-        self.address = ctypes.cast(self._function, ctypes.c_void_p).value
-
-    def _poll(self, reason: int | None) -> int:
-        try:
-            if (reason := reason or 0) == CHECK:
-                self.checkpoint()
-            TEAM.tend(reason)
-        except BaseException as error:
-            self.raised[:] = [error]
-        return len(self.raised)
 
 
 class Table:
@@ -316,29 +267,7 @@ class Table:
         If a call fails, the function raises what ``explain`` gives for the place of that call's
         record.
         """
-        base, poller, walk = self.words.buffer_info()[0], _poller(), self.library.walk
-        arguments = _packed(
-            self.library.kernels[WALK][1],
-            begin=base + 8 * begin,
-            end=base + 8 * end,
-            interval=POLL_CYCLES,
-            poll=poller.address or 0,
-            board=TEAM.address,
-            perform=self.library.kernels[PERFORM][0],
-        )
-
-        def run(checkpoint: Callable[[], None], _alive: Table = self) -> None:
-            poller.checkpoint = checkpoint
-            if status := walk(arguments):
-                raise (
-                    poller.raised.pop() if status == INTERRUPTED else explain((status - base) // 8)
-                )
-
-        return run
-
-
-_poller = cache(_Poller)
-"""The process's one poller. It is made on first use, as a callback needs executable memory."""
+        return make_runner(self.library, self.words, begin, end, explain, self)
 
 
 def even_size(total: int, most: int, multiple: int = 1) -> int:

@@ -15,7 +15,7 @@ from trilane.workers.backends.core import CoreBackend
 from trilane.workers.compute.executor.runner import WORKSPACE
 from trilane.workers.compute.formats.image import read_image
 from trilane.workers.compute.limits import KEPT_BYTES, MAX_PLANS, MIB
-from trilane.workers.compute.native import table
+from trilane.workers.compute.native import library
 from trilane.workers.compute.native.team import phases
 from trilane.workers.compute.workspace import never_interrupt
 
@@ -62,7 +62,7 @@ def resident_bytes():
     ids=["mixed", "resnet18"],
 )
 def test_the_same_bytes_whatever_came_before(monkeypatch, build, shape):
-    monkeypatch.setattr(table, "POLL_CYCLES", 0)
+    monkeypatch.setattr(library, "POLL_CYCLES", 0)
     core, x = Core(build()), noise(*shape)
     expected = core.run(x)[0].tobytes()
     misaligned = np.ndarray(shape, x.dtype, bytearray(x.nbytes + 4), 4)

@@ -9,10 +9,10 @@ from tests.workers.compute.native.support.region import FaultError
 from trilane.workers.compute.ir.emitter import ints
 from trilane.workers.compute.ir.graph import constant
 from trilane.workers.compute.native.kernels.base import kernel
+from trilane.workers.compute.native.library import COPY
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.lowering import selection
 from trilane.workers.compute.native.steps.copies import Copies
-from trilane.workers.compute.native.table import COPY
 from trilane.workers.compute.native.target import TARGETS
 from trilane.workers.compute.native.vector.memory import BYTE, Span, pointer
 from trilane.workers.compute.ops.layers.integers import IntegerMatMul

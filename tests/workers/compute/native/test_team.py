@@ -19,7 +19,7 @@ from tests.workers.compute.helpers import (
 from tests.workers.compute.native.support.machines import HOST_MACHINES
 from trilane.runtime.system import linux
 from trilane.workers.compute.executor.runner import WORKSPACE
-from trilane.workers.compute.native import table
+from trilane.workers.compute.native import library, table
 from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.sharing import assist
@@ -62,7 +62,7 @@ class Job:
     """Phases of tasks. The owner calls the checkpoint after each of its own."""
 
     def __init__(self, phases=1, held=_NOWHERE, failing=_NOWHERE):
-        self.rules, self.library = np.array([held, failing]), table.Library(_code())
+        self.rules, self.library = np.array([held, failing]), library.Library(_code())
         self.began, self.ended, self.places = np.full((3, phases * _TASKS), _NOWHERE)
         self.table = recorded = table.Table(self.library, WORKSPACE.temporaries)
         fixed = {"rules": address_of(self.rules), "getcpu": linux.function_address("sched_getcpu")}
@@ -87,7 +87,7 @@ class Job:
 
 @pytest.fixture
 def lender(monkeypatch):
-    monkeypatch.setattr(table, "POLL_CYCLES", 0)
+    monkeypatch.setattr(library, "POLL_CYCLES", 0)
     with lending() as lender:
         yield lender
     wait_until_asleep()

@@ -15,8 +15,8 @@ from trilane.workers.compute.native.assembler import assemble
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.sharing import assist
 from trilane.workers.compute.native.kernels.walker import perform, walk
+from trilane.workers.compute.native.library import ASSIST, INTERRUPTED, PERFORM, WALK
 from trilane.workers.compute.native.loader import address_of
-from trilane.workers.compute.native.table import ASSIST, INTERRUPTED, PERFORM, WALK
 from trilane.workers.compute.native.team import board as at
 from trilane.workers.compute.native.vector.control import call, leave_if
 from trilane.workers.compute.native.vector.memory import argument, pointer, pointer_at

@@ -5,6 +5,7 @@ from __future__ import annotations
 from trilane.workers.compute.native import table
 from trilane.workers.compute.native.kernels.base import kernel
 from trilane.workers.compute.native.kernels.sharing import head_of, share
+from trilane.workers.compute.native.library import INTERRUPTED
 from trilane.workers.compute.native.team import board as at
 from trilane.workers.compute.native.team.phases import PHASE_MARK, Entry, Head
 from trilane.workers.compute.native.vector.control import call, leave_if, loop, repeat, when
@@ -40,7 +41,7 @@ def walk() -> None:
         with when(kind > PHASE_MARK, state):
             due = cycles >= argument("interval")
             with when(due):
-                leave_if(_poll(at.CHECK), table.INTERRUPTED)
+                leave_if(_poll(at.CHECK), INTERRUPTED)
             state[:] = _make_call(record, counters, words), where(due, 0, cycles) + record[1]
         with when(kind.equals(0), state):
             state[0] = _end_turn(record, counters)
@@ -50,7 +51,7 @@ def walk() -> None:
             with when(board[at.LEAST] <= head.cycles, state):
                 board[at.FAILED] = 0
                 cycles, stops = share(board, record, counters, cycles, _poll)
-                leave_if(stops, table.INTERRUPTED)
+                leave_if(stops, INTERRUPTED)
                 leave_if(board[at.FAILED].differs(0), board[at.FAILED])
                 state[:] = (record + head.end).address(), cycles
 

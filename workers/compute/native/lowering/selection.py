@@ -51,7 +51,7 @@ class Selection:
     def compile(self, target: Target) -> Program:
         """Fuse the nodes into steps, generate their kernels, and return the program."""
         module, budget = Module(target), Budget(self.graph)
-        for kernel in (walk, copy, assist, perform):  # table.py relies on this order.
+        for kernel in (walk, copy, assist, perform):  # library.py relies on this order.
             module.number(kernel())
         outputs = {value for _, value in self.graph.outputs}
         groups = fusion.find_groups(self.nodes, outputs, self.elementwise, self.families)

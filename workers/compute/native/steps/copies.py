@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trilane.runtime.tensors import Array
+from trilane.workers.compute.native.library import COPY
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Arguments, Native, register
 from trilane.workers.compute.native.steps.strides import coalesced, offset, spread
-from trilane.workers.compute.native.table import COPY, Table
+from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.ops.structure.movement import Concat, Split
 from trilane.workers.compute.shapes import Shape
 

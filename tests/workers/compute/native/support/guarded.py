@@ -13,9 +13,10 @@ from tests.workers.compute.native.support.region import EXECUTE, WRITE, Region, 
 from trilane.workers.compute.executor import schedule
 from trilane.workers.compute.executor.runner import WORKSPACE, Runner
 from trilane.workers.compute.executor.schedule import BoundStep, Schedule
+from trilane.workers.compute.native.library import INTERRUPTED, PERFORM, WALK
 from trilane.workers.compute.native.loader import address_of
 from trilane.workers.compute.native.steps.base import Native
-from trilane.workers.compute.native.table import INTERRUPTED, PERFORM, WALK, Table
+from trilane.workers.compute.native.table import Table
 from trilane.workers.compute.native.team import board as at
 from trilane.workers.compute.workspace import never_interrupt
 
