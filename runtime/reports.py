@@ -20,7 +20,8 @@ class Device(Struct, frozen=True, kw_only=True):
 
     ``relative_time`` is the time that the device declares it needs for work that takes the compute
     core 1. ``gflops`` is the compute core's measured rate. ``detail`` says why a device is not
-    ready or is slow, and what would help.
+    ready or is slow, and what would help. ``slots`` is ``None`` for a device that runs on the
+    cores, and ``auto`` says whether ``device="auto"`` may choose it.
     """
 
     name: str
@@ -34,6 +35,9 @@ class Device(Struct, frozen=True, kw_only=True):
     boot_ms: float | None = None
     caches: bool = False
     custom_operators: tuple[str, ...] = ()
+    slots: int | None = None
+    provider: str | None = None
+    auto: bool = True
 
 
 class Verdict(Struct, frozen=True):

@@ -45,7 +45,7 @@ def serve_forks(sock: socket.socket, settings: Settings, role: Role, cpus: Seque
 def _preload(settings: Settings, role: Role) -> Callable[[socket.socket], None]:
     """Import all that a child needs, and return the function that it runs on its socket."""
     sys.path += [os.path.expanduser(folder) for folder in settings.import_path]
-    registry = Registry(settings.backend)
+    registry = Registry(settings.backend, settings.accelerator)
     if role != "compilers":
         return lambda sock: Worker(
             _report_ready(Channel(sock, COMMANDS)), settings, registry

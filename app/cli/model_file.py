@@ -44,8 +44,8 @@ class ModelFile:
     def try_engines(self) -> tuple[str, Signature] | None:
         """Return the first device but the core that takes the model, and the signature there."""
         kind = ModelSource(self.data).format
-        for name, backend in Registry(()).backends.items():
-            if name != "core" and kind in (backend.formats or ()):
+        for backend in Registry(()).on_cores:
+            if (name := backend.name) != "core" and kind in (backend.formats or ()):
                 with contextlib.suppress(ImportError, TrilaneError):
                     backend.version()
                     with shm.frozen_file("image") as (_, image):

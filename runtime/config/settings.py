@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import tomllib
 from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Annotated, Literal, TypeAlias
@@ -11,6 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from trilane.runtime.config import validation
+from trilane.runtime.config.accelerators import Accelerator
 from trilane.runtime.config.import_paths import is_reference
 from trilane.runtime.errors import InvalidArgumentError
 from trilane.runtime.protocol.channel import MAX_MESSAGE_BYTES
@@ -19,6 +22,8 @@ from trilane.runtime.protocol.records import MAX_NAME_CHARS, MAX_TENSORS
 KIB, MIB = 2**10, 2**20
 
 PriorityName: TypeAlias = Literal["low", "mid", "high"]
+
+_INLINE_TABLE = re.compile(r"\s*\{.*=.*\}\s*", re.DOTALL)
 
 
 def _number(description: str, ge: int = 1, le: int = 2**31) -> Meta:
@@ -71,7 +76,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     model: Annotated[
         dict[str, str | InstalledModel],
-        _text("install a model file, or package:factory; may be repeated", "NAME=FILE"),
+        _text(
+            'install a model file, package:factory, or {source="...", device="...", max_batch=N}; '
+            "may be repeated",
+            "NAME=FILE",
+        ),
+    ] = {}
+    accelerator: Annotated[
+        dict[str, Accelerator],
+        _text(
+            'add an accelerator, as gpu={backend="onnxruntime", provider="CUDAExecutionProvider"}; '
+            "may be repeated",
+            "NAME=TABLE",
+        ),
     ] = {}
     backend: Annotated[
         tuple[str, ...], _text("add a device or a custom operator; may be repeated", "MODULE:CLASS")
@@ -131,19 +148,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.cores is not None and self.cpus is not None:
             raise ValueError("give cores or cpus, not both")
-        for name in self.model:
-            if not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
-                raise ValueError(
-                    f"a model's name has 1 to {MAX_NAME_CHARS} printable characters, got {name!r}"
-                )
+        for kind, names in (("a model", self.model), ("an accelerator", self.accelerator)):
+            for name in names:
+                if not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
+                    raise ValueError(
+                        f"{kind}'s name has 1 to {MAX_NAME_CHARS} printable characters, "
+                        f"got {name!r}"
+                    )
         for reference in self.backend:
             if not is_reference(reference):
                 raise ValueError(f"a backend is given as module:Class, got {reference!r}")
 
 
 def normalise_keys(given: Mapping[str, object]) -> dict[str, object]:
-    """Return the settings by field name. Keys may have hyphens, or be "models" or "backends"."""
-    return validation.respell(given, {"models": "model", "backends": "backend"})
+    """Return the settings by field name. Keys may have hyphens, and three may be plurals."""
+    plurals = {f"{key}s": key for key in ("model", "backend", "accelerator")}
+    return validation.respell(given, plurals)
 
 
 def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]:
@@ -158,6 +178,21 @@ def parse_pairs(flag: str, form: str, texts: Iterable[object]) -> dict[str, str]
     return pairs
 
 
+def parse_entries(flag: str, form: str, texts: Iterable[object]) -> dict[str, object]:
+    """Do as ``parse_pairs``, but read a value such as ``{a=1}`` as a TOML inline table."""
+    entries: dict[str, object] = {}
+    for name, value in parse_pairs(flag, form, texts).items():
+        is_table = _INLINE_TABLE.fullmatch(value) and not os.path.exists(value)
+        try:
+            entries[name] = tomllib.loads(f"table = {value}")["table"] if is_table else value
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InvalidArgumentError(
+                f"{flag} {name}={value:.200} is no TOML table: {str(error).partition(' (at')[0]}. "
+                'Write {key="text", other=1}, within single quotes for a shell.'
+            ) from None
+    return entries
+
+
 def parse_settings(given: Mapping[str, object]) -> Settings:
     """Check settings from a file, from flags or from Python, and fill in the defaults."""
     return validation.convert(
@@ -169,11 +204,44 @@ def _plain(key: str, value: object) -> object:
     """Turn a value from Python, which may hold paths, classes or functions, into what TOML has."""
     if key in ("backend", "import_path"):
         return [_text_of(item) for item in (value if isinstance(value, list | tuple) else [value])]
-    if key == "model" and isinstance(value, str | list | tuple):
-        return parse_pairs("model", "NAME=FILE", [value] if isinstance(value, str) else value)
-    if key == "model" and isinstance(value, Mapping):
-        return {name: _text_of(source) for name, source in value.items()}
+    if key in _ENTRIES:
+        form, read = _ENTRIES[key]
+        if isinstance(value, str | list | tuple):
+            value = parse_entries(key, form, [value] if isinstance(value, str) else value)
+        if isinstance(value, Mapping):
+            return {name: read(name, entry) for name, entry in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _model(name: str, entry: object) -> object:
+    if not isinstance(entry, Mapping):
+        return _text_of(entry)
+    fields = validation.respell(entry, {}, within := f"model.{name}.")
+    return validation.convert(_texts_of(fields), InstalledModel, within)
+
+
+def _accelerator(name: str, entry: object) -> Accelerator:
+    if isinstance(entry, Accelerator):
+        entry = msgspec.structs.asdict(entry)
+    if not isinstance(entry, Mapping):
+        raise InvalidArgumentError(
+            f"bad setting 'accelerator.{name}': expected a table, got {entry!r:.200}. Write "
+            '[accelerator.NAME] in a file, or NAME={backend="...", provider="..."} in a flag.'
+        )
+    fields = validation.respell(entry, {"delegate": "provider"}, within := f"accelerator.{name}.")
+    if isinstance(options := fields.get("options"), Mapping):
+        fields["options"] = _texts_of(options)
+    accelerator = validation.convert(_texts_of(fields), Accelerator, within)
+    accelerator.check(name)
+    return accelerator
+
+
+_ENTRIES = {"model": ("NAME=FILE", _model), "accelerator": ("NAME=TABLE", _accelerator)}
+"""The settings whose entries may be tables: the form of their flag, and what reads an entry."""
+
+
+def _texts_of(table: Mapping[str, object]) -> dict[str, object]:
+    return {key: _text_of(value) for key, value in table.items()}
 
 
 def _text_of(value: object) -> object:

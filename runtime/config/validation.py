@@ -15,27 +15,30 @@ from trilane.runtime.errors import InvalidArgumentError
 _Options = TypeVar("_Options", bound=msgspec.Struct)
 
 
-def respell(given: Mapping[str, object], synonyms: Mapping[str, str]) -> dict[str, object]:
+def respell(
+    given: Mapping[str, object], synonyms: Mapping[str, str], within: str = ""
+) -> dict[str, object]:
     """Replace each key's hyphens by underscores, and each synonym by the real name."""
     options: dict[str, object] = {}
     for key, value in given.items():
-        name = synonyms.get(key, key.replace("-", "_"))
+        name = synonyms.get(key, str(key).replace("-", "_"))
         if name in options:
-            raise InvalidArgumentError(f"setting {name!r} is given twice.")
+            raise InvalidArgumentError(f"setting {within + name!r} is given twice.")
         options[name] = value
     return options
 
 
-def convert(given: Mapping[str, object], kind: type[_Options]) -> _Options:
+def convert(given: Mapping[str, object], kind: type[_Options], within: str = "") -> _Options:
     """Build a struct from options, or raise an error that names the bad key.
 
     A value that is one of a few words may be in any letter case, or be an enum's member.
+    Errors put ``within`` in front of a key, which is how they name the table that it is in.
     """
     choices = {field.encode_name: _choices(field.type) for field in msgspec.structs.fields(kind)}
     for key in sorted(given.keys() - choices.keys()):
         close = difflib.get_close_matches(key.lower(), choices, n=1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(choices)}."
-        raise InvalidArgumentError(f"unknown setting {key!r}. {hint}")
+        raise InvalidArgumentError(f"unknown setting {within + key!r}. {hint}")
     try:
         return msgspec.convert({k: _word(v) if choices[k] else v for k, v in given.items()}, kind)
     except msgspec.ValidationError as error:
@@ -45,14 +48,15 @@ def convert(given: Mapping[str, object], kind: type[_Options]) -> _Options:
         raise InvalidArgumentError(
             f"bad settings: {problem}."
             if missing == problem
-            else f"the setting {missing!r} is missing."
+            else f"the setting {within + missing!r} is missing."
         )
     if "enum" in problem:
         problem = f"Expected {', '.join(choices[key][:-1])} or {choices[key][-1]}"
     expected = problem.partition(", got")[0].replace(" | null", "").replace(" | ", " or ")
     expected = expected.replace("object", "a table").replace("array", "a list")
     raise InvalidArgumentError(
-        f"bad setting {key!r}: {expected[0].lower()}{expected[1:]}, got {given[key]!r:.200}."
+        f"bad setting {within + key!r}: {expected[0].lower()}{expected[1:]}, "
+        f"got {given[key]!r:.200}."
     )
 
 

@@ -25,7 +25,7 @@ class InstalledModels:
     def __init__(self, registry: ModelRegistry, settings: Settings) -> None:
         self._registry, self._settings = registry, settings
         self._plugin_check: OperatorRef | None = None
-        if settings.backend:
+        if settings.backend or settings.accelerator:
             check = registry.begin("", None, compiler.CheckPlugins())
             self._plugin_check = self.refer_to(check, lambda: None)
         self.by_name = self.compile(settings, None, lambda: None)

@@ -14,8 +14,9 @@ import contextlib
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import BinaryIO, ClassVar, TypeAlias
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, BinaryIO, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -143,6 +144,9 @@ class Backend(ABC):
     """What to tell the user if the engine is missing."""
     slots: int | None = None
     """How many requests it runs at a time, if it is an accelerator. ``None`` runs on the cores."""
+    provider: str | None = None
+    options: Mapping[str, Any] = MappingProxyType({})
+    """A table ``[accelerator.NAME]`` sets those of these three that it has, and also ``name``."""
 
     @abstractmethod
     def version(self) -> str:

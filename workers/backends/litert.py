@@ -5,18 +5,21 @@ The image is the TFLite file, then its ``Usage`` in msgpack, and then the length
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import errno
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
 
-from trilane.runtime.errors import InvalidDataError, NotSupportedError, ResourceExhaustedError
+from trilane.runtime.errors import (
+    InvalidDataError,
+    NotSupportedError,
+    ResourceExhaustedError,
+    TrilaneError,
+)
 from trilane.runtime.protocol.records import Variables
 from trilane.runtime.reports import Performance
 from trilane.runtime.system import pages, shm
@@ -28,6 +31,7 @@ from trilane.runtime.tensors import (
 from trilane.workers.backends.base import Backend, Checkpoint, Executable, Places
 from trilane.workers.backends.core import common_signature
 from trilane.workers.backends.litert_usage import Usage, spec_of, usage_of
+from trilane.workers.backends.native_log import captured_stderr
 from trilane.workers.backends.signatures import agreed_signature
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.importers.from_tflite.ports import ports_of
@@ -53,7 +57,10 @@ class LiteRtBackend(Backend):
         file, common = parse(source.data, source.max_nesting), common_signature(source)
         inputs, outputs = ports_of(file)
         usage = usage_of(file, inputs, outputs)
-        shapes = _allocated_shapes(source, usage)
+        _refuse_custom(
+            source, r"Flex.*", "the daemon runs no TensorFlow operators, which can open files"
+        )
+        shapes = self.allocated_shapes(source, usage)
         encoded = msgspec.msgpack.encode(usage)
         image.write(source.data)
         image.write(encoded + len(encoded).to_bytes(_LENGTH_BYTES))
@@ -69,34 +76,38 @@ class LiteRtBackend(Backend):
         return agreed_signature(Signature(tuple(given), tuple(made)), common)
 
     def open(self, image: memoryview, threads: int) -> Executable:
-        return _Interpreter(image, threads)
+        return _Interpreter(self, image, threads)
 
     def describe_variables(self, image: memoryview) -> Variables | None:
         return _split(image)[1].variables
+
+    def allocated_shapes(self, source: ModelSource, usage: Usage) -> dict[int, list[int]]:
+        """Check that LiteRT takes a model, and return the shapes that it gives the outputs."""
+        interpreter = None
+        try:
+            interpreter = self.interpreter(bytes(source.data), threads=1)
+            _allocate(interpreter)
+        except TrilaneError:
+            raise
+        except (ValueError, RuntimeError) as error:
+            cause = " ".join(str(error).split())
+            if unresolved := re.search(r"unresolved custom op: (.*?)\.(See| |$)", cause):
+                _refuse_custom(source, re.escape(unresolved[1]), "it lacks that operator")
+            if interpreter is None or usage.shapes is not None:
+                raise NotSupportedError(f"LiteRT refuses it: {cause}") from None
+            return {}
+        return {x["index"]: x["shape_signature"].tolist() for x in interpreter.get_output_details()}
+
+    def interpreter(self, model: bytes | shm.Fd, threads: int) -> Any:
+        return new_interpreter(model, threads)
+
+    def check_placement(self, interpreter: Any) -> None:
+        """Raise if the nodes do not run where they should. Without an accelerator they all do."""
 
 
 def _split(image: memoryview) -> tuple[memoryview, Usage]:
     end = -_LENGTH_BYTES - int.from_bytes(image[-_LENGTH_BYTES:])
     return image[:end], msgspec.msgpack.decode(image[end:-_LENGTH_BYTES], type=Usage)
-
-
-def _allocated_shapes(source: ModelSource, usage: Usage) -> dict[int, list[int]]:
-    """Check that LiteRT takes a model, and return the shapes that it gives the outputs."""
-    _refuse_custom(
-        source, r"Flex.*", "the daemon runs no TensorFlow operators, which can open files"
-    )
-    interpreter = None
-    try:
-        interpreter = _interpreter(bytes(source.data), threads=1)
-        _allocate(interpreter)
-    except (ValueError, RuntimeError) as error:
-        cause = " ".join(str(error).split())
-        if unresolved := re.search(r"unresolved custom op: (.*?)\.(See| |$)", cause):
-            _refuse_custom(source, re.escape(unresolved[1]), "it lacks that operator")
-        if interpreter is None or usage.shapes is not None:
-            raise NotSupportedError(f"LiteRT refuses it: {cause}") from None
-        return {}
-    return {x["index"]: x["shape_signature"].tolist() for x in interpreter.get_output_details()}
 
 
 def _refuse_custom(source: ModelSource, pattern: str, why: str) -> None:
@@ -108,35 +119,25 @@ def _refuse_custom(source: ModelSource, pattern: str, why: str) -> None:
         raise UnsupportedNodesError(f"{'; '.join(dict.fromkeys(reasons.values()))}.", reasons)
 
 
-def _interpreter(model: bytes | shm.Fd, threads: int) -> Any:
+def new_interpreter(model: bytes | shm.Fd, threads: int, **options: Any) -> Any:
     """Make an interpreter for a model's bytes, or for a file that starts with them."""
     from ai_edge_litert.interpreter import Interpreter
 
     if isinstance(model, bytes):
-        return Interpreter(model_content=model, num_threads=threads)
-    return Interpreter(f"/proc/self/fd/{model.number}", num_threads=threads)
+        return Interpreter(model_content=model, num_threads=threads, **options)
+    return Interpreter(f"/proc/self/fd/{model.number}", num_threads=threads, **options)
 
 
 def _allocate(interpreter: Any) -> None:
-    with _quiet():
+    with captured_stderr():  # LiteRT announces its delegate there, whatever is set.
         interpreter.allocate_tensors()
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Discard stderr for a while, since LiteRT announces its delegate there whatever is set."""
-    with open(os.dup(2), "wb") as saved, open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(saved.fileno(), 2)
 
 
 class _Interpreter(Executable):
     """A model on LiteRT. It has no checkpoints, so only killing the worker ends a run early."""
 
-    def __init__(self, image: memoryview, threads: int) -> None:
+    def __init__(self, backend: LiteRtBackend, image: memoryview, threads: int) -> None:
+        self._backend = backend
         file, self._usage = _split(image)
         if variables := self._usage.variables:
             self.hidden_specs = tuple(from_wire(variable.spec) for variable in variables.hidden)
@@ -149,7 +150,7 @@ class _Interpreter(Executable):
         self._interpreter: Any = None  # There may be no room for two.
         self._shapes = self._usage.shapes
         self._is_spent = False
-        interpreter = _interpreter(self._model, self._threads)
+        interpreter = self._backend.interpreter(self._model, self._threads)
         if self._shapes is not None:
             _allocate(interpreter)
         self._interpreter = interpreter
@@ -200,6 +201,7 @@ class _Interpreter(Executable):
         for index, array in zip(self._usage.inputs, inputs, strict=True):
             self._interpreter.resize_tensor_input(index, array.shape)
         _allocate(self._interpreter)
+        self._backend.check_placement(self._interpreter)  # A delegate chooses its nodes again.
         self._shapes = [array.shape for array in inputs]
 
     def _output(self, index: int) -> Array:

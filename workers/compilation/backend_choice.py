@@ -1,12 +1,11 @@
-"""Choosing the backend that gets a model, and reporting on the backends and what they support."""
+"""Choosing the backend that gets a model, and reporting on which of its nodes are supported."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -17,7 +16,7 @@ from trilane.runtime.errors import (
     ResourceExhaustedError,
     TrilaneError,
 )
-from trilane.runtime.reports import Device, Performance, Verdict
+from trilane.runtime.reports import Performance, Verdict
 from trilane.runtime.system import shm
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.core import (
@@ -27,14 +26,12 @@ from trilane.workers.backends.core import (
     objection,
 )
 from trilane.workers.backends.litert_usage import withholds_state
+from trilane.workers.backends.placement import MissingProviderError
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.backends.versions import TooOldError, check_version
-from trilane.workers.compute.benchmark import measure_gflops
 from trilane.workers.compute.importers import formats, listing
 from trilane.workers.compute.importers.refusals import UnsupportedNodesError
-from trilane.workers.compute.native.target import host
-from trilane.workers.compute.ops.custom import CUSTOM_OPERATORS
 
 log = logging.getLogger("trilane")
 
@@ -62,10 +59,11 @@ def on_best_backend(
     If every backend refuses, the error gives all their reasons.
     """
     refusals: list[TrilaneError] = []
+    warnings: list[str] = []
     for backend in _candidates(registry, device, source, suits_core):
         try:
             version = _version(backend)
-            for skipped in (error for error in refusals if isinstance(error, _UnreadyError)):
+            for skipped in warnings:
                 log.warning("trilane: trying a model on %r, since %s", backend.name, skipped)
             return attempt(backend, version)
         except _REFUSALS as error:
@@ -73,6 +71,10 @@ def on_best_backend(
             is_foreign = backend.formats is None and device == "auto"
             if not (is_foreign and isinstance(error, InvalidModelError)):
                 refusals.append(copy.copy(error))  # Its traceback would hold the attempt's memory.
+                if isinstance(error, _UnreadyError):
+                    warnings.append(str(error))
+                elif backend.name in registry.tables:
+                    warnings.append(f"{backend.name!r} has refused it: {error}")
     if not refusals and source.format is None:
         formats.identify(source.data)  # This raises an error that says what the file is.
     if not refusals:
@@ -109,13 +111,23 @@ def _together(refusals: list[TrilaneError]) -> TrilaneError:
 
 def _candidates(
     registry: Registry, device: str, source: ModelSource, suits_core: Callable[[], bool]
-) -> list[Backend]:
-    """Return the backends that read this format, the fastest first.
+) -> Iterator[Backend]:
+    """Yield the backends to try. For "auto", the accelerators that ask for it come first."""
 
-    Among equals the compute core leads, and plug-ins follow in a fixed order.
-    """
-    chosen = list(registry.backends.values()) if device == "auto" else [registry.find(device)]
-    readers = [b for b in chosen if b.formats is None or source.format in b.formats]
+    def readers(backends: Iterable[Backend]) -> list[Backend]:
+        return [b for b in backends if b.formats is None or source.format in b.formats]
+
+    if device == "auto":
+        yield from readers(registry.find(name) for name, x in registry.tables.items() if x.auto)
+        yield from _fastest_first(readers(registry.on_cores), source, suits_core)
+    else:
+        yield from readers([registry.find(device)])
+
+
+def _fastest_first(
+    readers: list[Backend], source: ModelSource, suits_core: Callable[[], bool]
+) -> list[Backend]:
+    """Among equals the compute core leads, and plug-ins follow in a fixed order."""
     times = {backend.name: backend.relative_time for backend in readers}
     if len(readers) > 1 and isinstance(readers[0], CoreBackend):
         with contextlib.suppress(*_REFUSALS):  # The core's own attempt will report it.
@@ -136,12 +148,14 @@ def _version(backend: Backend) -> str:
         check_version(backend.name, version := backend.version())
     except Exception as error:
         raise _UnreadyError(
-            f"the device {backend.name!r} might run it, but {_why_unready(backend, error)}"
+            f"the device {backend.name!r} might run it, but {why_unready(backend, error)}"
         ) from None
     return version
 
 
-def _why_unready(backend: Backend, error: Exception) -> str:
+def why_unready(backend: Backend, error: Exception) -> str:
+    if isinstance(error, MissingProviderError):
+        return str(error)
     if isinstance(error, ImportError | TooOldError):
         state = "missing" if isinstance(error, ImportError) else "too old"
         return f"its engine is {state} ({error}). {backend.remedy}".strip()
@@ -168,42 +182,3 @@ def support_by_node(registry: Registry, device: str, source: ModelSource) -> lis
         if reasons.keys().isdisjoint(node.name for node in nodes):
             reasons = {node.name: str(error) for node in nodes}
     return [Verdict(n.name, n.operator, n.name not in reasons, reasons.get(n.name)) for n in nodes]
-
-
-def describe_all(registry: Registry) -> list[Device]:
-    """Describe each backend, and then each plug-in that could not be loaded."""
-    broken = registry.broken.items()
-    return [
-        *map(_describe, registry.backends.values()),
-        *(Device(name=reference, status="error", detail=cause) for reference, cause in broken),
-    ]
-
-
-def _describe(backend: Backend) -> Device:
-    version = boot_ms = failure = None
-    started = time.perf_counter()
-    try:
-        version, boot_ms = backend.version(), (time.perf_counter() - started) * 1000
-        check_version(backend.name, version)
-    except Exception as error:
-        failure = error
-    is_core = isinstance(backend, CoreBackend)
-    return Device(
-        name=backend.name,
-        status="missing" if isinstance(failure, ImportError) else "error" if failure else "ready",
-        detail=_why_unready(backend, failure) if failure else _why_slow() if is_core else None,
-        type=backend.type,
-        version=version,
-        formats=backend.formats,
-        relative_time=backend.relative_time,
-        gflops=measure_gflops() if is_core else None,
-        boot_ms=boot_ms,
-        caches=backend.caches,
-        custom_operators=tuple(sorted(CUSTOM_OPERATORS)) if is_core else (),
-    )
-
-
-def _why_slow() -> str | None:
-    """Say why the compute core has no native code on this host, if it has none."""
-    obstacle = host().obstacle
-    return obstacle and f"it runs its numpy kernels, which are far slower, since {obstacle}."

@@ -8,6 +8,7 @@ import os
 import msgspec
 from blake3 import blake3
 
+from trilane.runtime.config.accelerators import Accelerator
 from trilane.workers.backends.source import ModelSource
 from trilane.workers.compute.native.target import processor_flags
 
@@ -32,6 +33,19 @@ def content_key(source: ModelSource) -> bytes:
     """Return the key of a model's bytes, its external files and its limit on nesting."""
     sidecars = {name: digest(data) for name, data in sorted(source.sidecars.items())}
     return key_of(digest(source.data), sidecars, source.max_nesting)
+
+
+def accelerator_facts(table: Accelerator | None) -> tuple[object, ...]:
+    """List what an image may depend on in an accelerator's table, if the device has one."""
+    if table is None:
+        return ()
+    return (
+        table.backend,
+        table.provider,
+        table.library,
+        sorted(table.options.items()),
+        table.partial,
+    )
 
 
 def processor() -> str:

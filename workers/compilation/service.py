@@ -35,7 +35,7 @@ from trilane.workers.backends import core, function
 from trilane.workers.backends.base import Backend
 from trilane.workers.backends.registry import Registry
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource, unpack
-from trilane.workers.compilation import backend_choice, cache_keys, factories
+from trilane.workers.compilation import backend_choice, cache_keys, devices, factories
 from trilane.workers.compilation.cache import Cache, Image
 from trilane.workers.compilation.notes import encoded_notes
 from trilane.workers.conversion.signature import apply_conversions
@@ -102,12 +102,17 @@ class Compiler:
                 verdicts = backend_choice.support_by_node(self._registry, task.device, source)
                 return _query_result(task.model, verdicts)
             case QueryDevices():
-                return _query_result(task.model, backend_choice.describe_all(self._registry))
+                return _query_result(task.model, devices.describe_all(self._registry))
             case messages.CheckPlugins():
-                for reference in self._settings.backend:
-                    if cause := self._registry.broken.get(reference):
-                        raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
+                self._check_plugins()
                 return _query_result(0, None)
+
+    def _check_plugins(self) -> None:
+        for reference in self._settings.backend:
+            if cause := self._registry.broken.get(reference):
+                raise InvalidArgumentError(f"cannot load the backend {reference}: {cause}.")
+        if self._registry.bad_tables:
+            raise InvalidArgumentError(self._registry.bad_tables[0])
 
     def _open(self, snapshot: model_files.Snapshot, signature: str | None = None) -> ModelSource:
         """Limit this process's time and memory by the model's size, and map the model."""
@@ -118,8 +123,13 @@ class Compiler:
 
     def _install(self, install: messages.Install) -> tuple[Compiled, Fd]:
         """Compile a model from the settings, which is a path or a reference to a factory."""
-        given, load = install.source, Load(0, "", "auto", (), 0, ())
+        given, load = install.source, Load(0, "", install.device, (), 0, ())
         if refers_to_code(given):
+            if install.device not in ("auto", function.DEVICE):
+                raise InvalidArgumentError(
+                    f"a factory runs on the device 'python', and not on {install.device!r}. "
+                    "Remove `device`, or give a model file as `source`."
+                )
             search_path = _search_path(self._settings.import_path, install.import_path)
             key, image = factories.install(given, search_path, self._registry.imported)
             _check_types(image.signature)
@@ -164,8 +174,9 @@ class Compiler:
         """
         # Every backend takes its signatures from the compute core, so that version counts too.
         core_version = self._registry.find("core").version()
+        table = cache_keys.accelerator_facts(self._registry.tables.get(backend.name))
         image_key = cache_keys.key_of(
-            content, backend.name, version, core_version, cache_keys.processor()
+            content, backend.name, version, core_version, cache_keys.processor(), *table
         )
         key = cache_keys.key_of(image_key, load.input_conversions, load.output_conversions)
         try:

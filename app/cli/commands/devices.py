@@ -29,11 +29,20 @@ def main(arguments: argparse.Namespace) -> int:
                 f"{rate:.0f} in {kind}" for kind, rate in asdict(device.gflops).items()
             )
             print(f"{device.name}: measured GFLOP/s on one core: {rates}.")
+        if device.slots:
+            print(plain(f"{device.name}: {_as_accelerator(device)}"))
         if device.custom_operators:
             print(plain(f"{device.name}: custom operators {', '.join(device.custom_operators)}."))
         if device.detail:
             print(plain(f"{device.name}: {device.detail}"))
     return 0
+
+
+def _as_accelerator(device: Device) -> str:
+    slots = f"{device.slots} slot{'' if device.slots == 1 else 's'}"
+    provider = f", on {device.provider}" if device.provider else ""
+    choice = "tries it first" if device.auto else "does not choose it"
+    return f'an accelerator with {slots}{provider}. device="auto" {choice}.'
 
 
 def _row(device: Device) -> list[object]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from trilane.runtime.config.address import Address
-from trilane.runtime.config.settings import Settings, parse_pairs
+from trilane.runtime.config.settings import Settings, parse_entries, parse_pairs
 from trilane.runtime.config.sources import Sources
 from trilane.runtime.text import plain
 from trilane.scheduler.daemon import serve
@@ -32,9 +32,13 @@ def _sources(arguments: argparse.Namespace) -> Sources:
     }
     if "model" in flags or "backend" in flags:
         flags["import_path"] = [*flags.get("import_path", ()), os.getcwd()]
-    for key, form in (("user_priority", "USER=PRIORITY"), ("model", "NAME=FILE")):
+    for key, form, parse in (
+        ("user_priority", "USER=PRIORITY", parse_pairs),
+        ("model", "NAME=FILE", parse_entries),
+        ("accelerator", "NAME=TABLE", parse_entries),
+    ):
         if key in flags:
-            flags[key] = parse_pairs(f"--{key.replace('_', '-')}", form, flags[key])
+            flags[key] = parse(f"--{key.replace('_', '-')}", form, flags[key])
     return Sources(arguments.config, flags)
 
 

@@ -1,4 +1,5 @@
 """The backend "onnxruntime". The compiler optimises the graph; workers use its weights in place.
 
-Workers use only ``backend``, ``session``, ``image`` and ``engine``, which load no parser.
+Workers use only ``backend``, ``session``, ``state``, ``image``, ``engine``, ``provider`` and
+``libraries``, which load no parser.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import mmap
 import re
@@ -10,12 +11,13 @@ from typing import Any, BinaryIO
 
 from onnx import ModelProto, TensorProto
 
-from trilane.runtime.errors import TrilaneError
+from trilane.runtime.errors import NotSupportedError, TrilaneError
 from trilane.runtime.system import shm
 from trilane.runtime.tensors import DTYPES, Signature, TensorSpec
 from trilane.workers.backends.core import common_signature
 from trilane.workers.backends.onnx_runtime import engine, refusals, rewrites, weights, zip_maps
 from trilane.workers.backends.onnx_runtime.image import Flags, finish, graph_of, passed_on
+from trilane.workers.backends.onnx_runtime.provider import Provider
 from trilane.workers.backends.onnx_runtime.session import open_image
 from trilane.workers.backends.signatures import agreed_signature
 from trilane.workers.backends.source import MissingSidecarsError, ModelSource
@@ -33,12 +35,15 @@ _TYPES_BY_SIDE = {"input": _TYPES, "output": _TYPES | {"float8e4m3fn": "uint8"}}
 """The engine gives that one type as its bytes, and takes it in no form."""
 
 
-def compile_model(source: ModelSource, image: BinaryIO) -> Signature:
+def compile_model(source: ModelSource, image: BinaryIO, provider: Provider | None) -> Signature:
     is_ort = source.format == "ort"
     model = parse(ort_file.as_onnx(source.data) if is_ort else source.data, source.max_nesting)
     if not source.sidecars.keys() >= set(names := external_file_names(model)):
         raise MissingSidecarsError(names)
     refusals.refuse_paths(model)
+    if provider and not provider.is_cpu:
+        rewrites.name_nodes(model)
+        refusals.refuse_other_domains(model, provider.name)
     common, files = common_signature(source), with_itself(source.data, source.sidecars)
     is_final = is_ort and not ort_file.awaits_optimising(source.data)
     try:
@@ -46,13 +51,35 @@ def compile_model(source: ModelSource, image: BinaryIO) -> Signature:
         if not is_final:
             rewrites.cut_passed_inputs(model)
         rewrites.hoist_inner_weights(model, files)
-        own = None if is_final else _write_optimised(copy.deepcopy(model), files, image)
-        own = own or _write(model, files, image, Flags.OPTIMISED if is_final else Flags.NONE)
+        flags = Flags.OPTIMISED if is_final else Flags.NONE
+        if provider:
+            own = _write_for(provider, model, files, image, flags)
+        else:
+            optimised = None if is_final else _write_optimised(copy.deepcopy(model), files, image)
+            own = optimised or _write(model, files, image, flags)
     except TrilaneError:
         raise
     except Exception as error:
         raise refusals.of_engine(model, error) from None
     return agreed_signature(own, common)
+
+
+def _write_for(
+    provider: Provider,
+    model: ModelProto,
+    files: Mapping[str, memoryview],
+    image: BinaryIO,
+    flags: Flags,
+) -> Signature:
+    """Write a model that each worker will optimise, since a saved graph suits only the CPU."""
+    rewrites.remove_labels(model)
+    rewrites.note_shape_nodes(model)
+    plain = copy.deepcopy(model)
+    rewrites.fix_initialisers(plain)
+    rewrites.forget_shapes(plain)
+    with contextlib.suppress(NotSupportedError):  # It may need the shapes that its file declares.
+        return _write(plain, files, image, flags, provider)
+    return _write(model, files, image, flags, provider)
 
 
 def _write_optimised(
@@ -107,7 +134,11 @@ def _optimise(model: ModelProto, files: Mapping[str, memoryview]) -> memoryview:
 
 
 def _write(
-    model: ModelProto, files: Mapping[str, memoryview], image: BinaryIO, flags: Flags
+    model: ModelProto,
+    files: Mapping[str, memoryview],
+    image: BinaryIO,
+    flags: Flags,
+    provider: Provider | None = None,
 ) -> Signature:
     """Write a model's image, open it as a worker will, and return its signature."""
     if _has_seed(model):
@@ -116,7 +147,7 @@ def _write(
     weights.write(model, files, image)
     finish(image, model.SerializeToString(), flags)
     written = mmap.mmap(image.fileno(), 0, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    return _signature(open_image(memoryview(written), _checking_options()), model)
+    return _signature(open_image(memoryview(written), _checking_options(), provider), model)
 
 
 def _has_seed(model: ModelProto) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +13,10 @@ import numpy as np
 from trilane.runtime.system import pages
 from trilane.workers.backends.onnx_runtime.image import WEIGHTS
 from trilane.workers.compute.limits import MAX_RUN_BYTES
+
+CPU = "CPUExecutionProvider"
+WARNING, FATAL = 2, 4
+"""Two of the severities of the engine's log."""
 
 _BLOCK_BYTES = 4 * 2**20
 _PREAMBLE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(cc|h):\d+ (.*?\) (const )?)?")
@@ -40,7 +44,7 @@ def module() -> Any:
     version()
     import onnxruntime as ort
 
-    ort.set_default_logger_severity(4)
+    ort.set_default_logger_severity(FATAL)
     ort.create_and_register_allocator(_arena(ort), ort.OrtArenaCfg({"max_mem": MAX_RUN_BYTES}))
     return ort
 
@@ -53,7 +57,7 @@ def _arena(ort: Any) -> Any:
 def new_options(threads: int = 1) -> Any:
     options = module().SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 4
+    options.log_severity_level = FATAL
     for key in (
         "use_env_allocators",
         "use_device_allocator_for_initializers",
@@ -63,7 +67,9 @@ def new_options(threads: int = 1) -> Any:
     return options
 
 
-def new_session(graph: bytes, options: Any, weights: memoryview | None = None) -> Any:
+def new_session(
+    graph: bytes, options: Any, weights: memoryview | None = None, providers: Sequence[Any] = (CPU,)
+) -> Any:
     """Load an ONNX model, whose external file ``WEIGHTS`` is ``weights``.
 
     Session settings in the model's metadata are never applied, since some of them name files.
@@ -73,7 +79,7 @@ def new_session(graph: bytes, options: Any, weights: memoryview | None = None) -
         files = [WEIGHTS], [weights], [len(weights)]
         options.add_external_initializers_from_files_in_memory(*files)
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    return module().InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+    return module().InferenceSession(graph, options, list(providers), enable_fallback=0)
 
 
 @cache
@@ -114,6 +120,6 @@ def shrink_in_steps() -> Iterator[None]:
     shrinker()()
 
 
-def cause(error: Exception) -> str:
+def cause(error: Exception | str) -> str:
     """Return the engine's message on one line, without its status code and source location."""
     return " ".join(_PREAMBLE.sub("", str(error)).split())

@@ -12,6 +12,8 @@ import struct
 from typing import Any, BinaryIO
 
 WEIGHTS = "image"
+SHAPE_NODES = "trilane/shape nodes"
+"""In an accelerator's image, the metadata that lists in JSON the nodes that only compute shapes."""
 
 _TRAILER = struct.Struct("<QB")
 _PLACEHOLDER = re.compile(r"trilane/input ([0-9]{1,9}) as/(.*)", re.DOTALL)

@@ -16,6 +16,7 @@ from trilane.workers.compute.importers.refusals import UnsupportedNodesError
 
 _LACKING = re.compile("not a registered|No Op registered|not find an implementation")
 _NO_LIBRARIES = " If that operator comes from a library, the daemon loads none for a client."
+_COMMON_DOMAINS = "", "ai.onnx", "ai.onnx.ml", "com.microsoft"
 _CONTAINERS = {
     "seq": "a sequence",
     "map": "a map",
@@ -45,6 +46,24 @@ def _danger(node: NodeProto) -> str | None:
     if node.op_type == "StringNormalizer" and any(b"/" in x.s or x.ref_attr_name for x in locales):
         return "StringNormalizer has a locale that is a path, or that its caller chooses"
     return None
+
+
+def refuse_other_domains(model: ModelProto, accelerator: str) -> None:
+    """Refuse the operators that are a provider's own, which may carry code or be for the CPU."""
+    local = {(function.domain, function.name) for function in model.functions}
+    nodes = all_nodes(node for holder in (model.graph, *model.functions) for node in holder.node)
+    reasons = {
+        node.name: f"it has operators of the domain {node.domain!r}"
+        for node in nodes
+        if node.domain not in _COMMON_DOMAINS and (node.domain, node.op_type) not in local
+    }
+    if reasons:
+        raise UnsupportedNodesError(
+            f"{'; '.join(dict.fromkeys(reasons.values()))}, and the accelerator {accelerator!r} is "
+            "given only those of ONNX and com.microsoft. If this file was optimised for one "
+            "provider, as an .ort file is for the CPU, load the ONNX file that it was made from.",
+            reasons,
+        )
 
 
 def of_edge(side: str, name: str, kind: str) -> NotSupportedError:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
+import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from onnx import GraphProto, ModelProto, TensorProto, helper, inliner
 
-from trilane.workers.backends.onnx_runtime.image import placeholder
+from trilane.workers.backends import placement
+from trilane.workers.backends.onnx_runtime.image import SHAPE_NODES, placeholder
 from trilane.workers.backends.onnx_runtime.weights import external_size
 from trilane.workers.compute.importers.from_onnx.order import (
     all_graphs,
@@ -78,6 +80,35 @@ def cut_passed_inputs(model: ModelProto) -> None:
                 made.add(name)
                 graph.node.append(helper.make_node("Shape", [given[index].name], [name]))
             output.CopyFrom(helper.make_tensor_value_info(name, TensorProto.INT64, None))
+
+
+def name_nodes(model: ModelProto) -> None:
+    """Give each unnamed node its name in ``ModelSource.nodes``, for the engine to report it by."""
+    for _, graph in all_graphs(model.graph):
+        taken = {node.name for node in graph.node}
+        for index, node in enumerate(graph.node):
+            if not node.name and f"#{index}" not in taken:
+                node.name = f"#{index}"
+
+
+def remove_labels(model: ModelProto) -> None:
+    """Remove the metadata and the graphs' names, from which providers may make file names."""
+    del model.metadata_props[:]
+    for index, (_, graph) in enumerate(all_graphs(model.graph)):
+        graph.name = f"graph{index}"
+
+
+def note_shape_nodes(model: ModelProto) -> None:
+    """List in the metadata the nodes that only compute shapes, since a worker parses no graph."""
+    graphs = [graph for _, graph in all_graphs(model.graph)]
+    given = {info.name for graph in graphs for info in graph.input} - {*stored_names(model.graph)}
+    nodes = [
+        # An inner graph may read any tensor, so its node counts as one that makes data by itself.
+        placement.Node(x.name, x.op_type, () if any(inner_graphs(x)) else x.input, x.output)
+        for x in all_nodes(model.graph.node)
+    ]
+    names = sorted(placement.shape_nodes(nodes, given) - {""})
+    model.metadata_props.add(key=SHAPE_NODES, value=json.dumps(names))
 
 
 def hide_large_matrices(model: ModelProto) -> list[TensorProto]:

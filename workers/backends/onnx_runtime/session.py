@@ -16,6 +16,7 @@ from trilane.runtime.tensors import Array, Signature
 from trilane.workers.backends.base import Checkpoint, Executable, Places
 from trilane.workers.backends.onnx_runtime import engine
 from trilane.workers.backends.onnx_runtime.image import Flags, flags_of, graph_of, passed_on
+from trilane.workers.backends.onnx_runtime.provider import Provider
 from trilane.workers.backends.onnx_runtime.state import Forecast
 from trilane.workers.compute.native.loader import address_of
 
@@ -23,23 +24,24 @@ _LEAST_BOUND_BYTES = 96 << 10
 """State is copied to its places if its tensors are smaller on average, as binding takes longer."""
 
 
-def open_image(image: memoryview, options: Any) -> Any:
+def open_image(image: memoryview, options: Any, provider: Provider | None) -> Any:
     """Make one of the engine's sessions, which uses the image's weights in place."""
     options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if Flags.UNPACKED in flags_of(image):
         options.add_session_config_entry("session.disable_prepacking", "1")
     if Flags.OPTIMISED in flags_of(image):
         options.graph_optimization_level = engine.module().GraphOptimizationLevel.ORT_DISABLE_ALL
-    return engine.new_session(graph_of(image), options, image)
+    new_session = provider.new_session if provider else engine.new_session
+    return new_session(graph_of(image), options, image)
 
 
 class Session(Executable):
     """A model on onnxruntime."""
 
-    def __init__(self, image: memoryview, threads: int) -> None:
+    def __init__(self, image: memoryview, threads: int, provider: Provider | None) -> None:
         engine.shrinker()
-        self._image, self._threads = image, threads
-        self._session = open_image(self._image, engine.new_options(threads))
+        self._image, self._threads, self._provider = image, threads, provider
+        self._session = open_image(self._image, engine.new_options(threads), provider)
         self._inputs = [argument.name for argument in self._session.get_inputs()]
         self._outputs = [argument.name for argument in self._session.get_outputs()]
         self._run_options = engine.module().RunOptions()
@@ -137,7 +139,7 @@ class Session(Executable):
         with tempfile.TemporaryDirectory(prefix="trilane-") as folder:
             options = engine.new_options(self._threads)
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-            session = open_image(self._image, options)
+            session = open_image(self._image, options, self._provider)
             for _ in range(1 + runs):
                 self._run(session, inputs, checkpoint)
             events = json.loads(Path(session.end_profiling()).read_bytes())
