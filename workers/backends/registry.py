@@ -124,6 +124,10 @@ def _slots_of(backend: Backend) -> int | None:
     slots: object = backend.slots
     if not isinstance(slots, numbers.Number | str):
         return None
-    if not isinstance(slots, bool) and isinstance(slots, numbers.Integral) and 1 <= int(slots) <= MAX_SLOTS:
+    if (
+        not isinstance(slots, bool)
+        and isinstance(slots, numbers.Integral)
+        and 1 <= int(slots) <= MAX_SLOTS
+    ):
         return int(slots)
     raise ValueError(f"its slots must be None or an integer from 1 to {MAX_SLOTS}, got {slots!r}")

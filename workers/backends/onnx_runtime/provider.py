@@ -17,7 +17,9 @@ from trilane.workers.backends.native_log import captured_stderr
 from trilane.workers.backends.onnx_runtime import engine, libraries
 from trilane.workers.backends.onnx_runtime.image import SHAPE_NODES
 
-_LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\S+ \S+ \[[A-Z]:[^\]]*\]")
+_LOG_PREFIX = re.compile(
+    r"\x1b\[[\d;]*m|\d{4}-\S+ \S+ \[[A-Z]:[^\]]*\]|\[ONNXRuntimeError\] : \d+ : \w+ : "
+)
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ class Provider:
         return session
 
     def _failure(self, what: str, lines: list[str]) -> str:
-        causes = (engine.cause(_LOG_PREFIX.sub("", line).strip()) for line in lines)
-        cause = " ".join(dict.fromkeys(filter(None, causes)))[:2000] or "it gives no reason"
-        return f"the accelerator {self.name!r} ({self.table.provider}) {what}: {cause.rstrip('.')}."
+        causes = (engine.cause(_LOG_PREFIX.sub("", line)).rstrip(".") for line in lines)
+        cause = ". ".join(dict.fromkeys(filter(None, causes)))[:2000] or "it gives no reason"
+        return f"the accelerator {self.name!r} ({self.table.provider}) {what}: {cause}."
 
     def _check_placement(self, session: Any) -> None:
         parts = session.get_provider_graph_assignment_info()
