@@ -12,9 +12,13 @@ from tests.support.accelerators import ADDER, as_flags, build_library, on_onnxru
 from tests.support.daemon import Daemon
 from tests.support.models import X
 from trilane.backend import ModelSource
+from trilane.runtime.config.accelerators import Accelerator
 from trilane.runtime.config.settings import parse_settings
 from trilane.runtime.system import shm
+from trilane.workers.backends.onnx_runtime import engine
 from trilane.workers.backends.onnx_runtime.image import graph_of
+from trilane.workers.backends.onnx_runtime.provider import Provider
+from trilane.workers.backends.onnx_runtime.session import open_image
 from trilane.workers.backends.registry import Registry
 
 CPU, AZURE, OPENVINO = (f"{x}ExecutionProvider" for x in ("CPU", "Azure", "OpenVINO"))
@@ -189,6 +193,16 @@ def test_a_cached_model_is_refused_once_partial_is_taken_away(serve, library, tm
     load(partial=True)
     with pytest.raises(trilane.NotSupportedError, match="leaves nodes"):
         load(partial=False)
+
+
+def test_a_provider_does_not_get_the_shared_allocators(library):
+    table = Accelerator(**on_onnxruntime(ADDER, library=str(library), partial=True))
+    with shm.frozen_file("image") as (fd, image):
+        Registry((), {"gpu": table}).find("gpu").compile(ModelSource(memoryview(MIXED)), image)
+    session = open_image(shm.map_frozen(fd), engine.new_options(), Provider("gpu", table))
+    options = session.get_session_options()
+    assert options.get_session_config_entry("session.use_env_allocators") == "0"
+    assert not options.enable_cpu_mem_arena
 
 
 def test_open_checks_again_where_the_model_runs(library):

@@ -36,6 +36,11 @@ class Provider:
     def new_session(self, graph: bytes, options: Any, weights: memoryview) -> Any:
         """Do as ``engine.new_session``, but raise if the model would stay on the CPU."""
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        if not self.is_cpu:
+            # Sharing the CPU's arena also shares the provider's allocator, with which WebGPU
+            # computes wrong results. No trim would reach an arena of the session's own.
+            options.add_session_config_entry("session.use_env_allocators", "0")
+            options.enable_cpu_mem_arena = False
         device, given = libraries.find_device(self.table), self.table.options_as_text()
         try:
             with _logged_warnings() as logged:
