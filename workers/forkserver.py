@@ -46,7 +46,7 @@ def serve_forks(sock: socket.socket, settings: Settings, role: Role, cpus: Seque
 def _preload(settings: Settings, role: Role) -> _Work:
     """Import all that a child needs, and return the function that it runs on its socket."""
     sys.path += [os.path.expanduser(folder) for folder in settings.import_path]
-    registry = Registry(settings.backend)
+    registry = Registry(settings.backend, settings.accelerator)
 
     def report_ready(broker: Channel[Incoming]) -> Channel[Incoming]:
         ready = Ready(os.getpid(), registry.accelerators)
