@@ -56,23 +56,22 @@ class Turns(Lifecycle):
         self.alarm = min(self.alarm, now + REST_S * rests)
 
     def _skip(self, entry: Entry, now: float) -> bool:
-        """End, pass over or defer a request whose turn it is, if that is due, and say whether it was."""
+        """End, pass over or defer a request whose turn it is, if that is due. Say if it was."""
         request, estimate = entry.request, entry.estimate
         if request.deadline <= now or request.client in self._backlogs[request.priority].departed:
             self._stop(entry, TIMED_OUT if request.deadline <= now else CANCELLED, now)
         elif entry.tier in (OWED, QUEUED) and estimate and estimate.is_late(request, now):
             entry.line.pass_over(entry)
             self._actions.append(events.PassOver(request.id, estimate.longest_s))
-        elif (
-            self._callers
-            and entry.status is PENDING
-            and entry.pipeline in self._full_pipelines(entry.line)
-        ):
+        elif self._callers and self._must_defer(entry):
             entry.line.defer(entry)
             self._actions.append(events.Defer(request.id))
         else:
             return False
         return True
+
+    def _must_defer(self, entry: Entry) -> bool:
+        return entry.status is PENDING and entry.pipeline in self._full_pipelines(entry.line)
 
     def _full_pipelines(self, line: Line) -> set[Pipeline]:
         if len(self._callers) < self._max_callers:

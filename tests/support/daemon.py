@@ -30,6 +30,12 @@ def flags(settings):
             yield from (f"--{flag}={v}" for v in (value if isinstance(value, list) else [value]))
 
 
+def all_workers(stats):
+    """The rows of the cores' workers, and those of the accelerators'."""
+    on_slots = (worker for row in stats.get("accelerators", ()) for worker in row["workers"])
+    return [*stats["workers"], *on_slots]
+
+
 class Daemon:
     def __init__(self, env=None, **settings):
         self._stack = contextlib.ExitStack()
@@ -114,7 +120,7 @@ class Daemon:
 
         def find():
             assert not job.done(), job.exception()
-            rows = self.stats()["workers"]
+            rows = all_workers(self.stats())
             mine = (w for w in rows if w["request"] == job.id and priority in (None, w["priority"]))
             return next((w for w in mine if w["state"] == state), None)
 
@@ -125,7 +131,7 @@ class Daemon:
 
         def check():
             stats = self.stats()
-            calm = all(worker["state"] == "idle" for worker in stats["workers"])
+            calm = all(worker["state"] == "idle" for worker in all_workers(stats))
             return calm and stats["status"] == "idle" and not self.strays(stats) and stats
 
         try:
@@ -137,7 +143,7 @@ class Daemon:
 
     def strays(self, stats):
         """Children of the templates that are not workers: compilers, and those that are dying."""
-        broker, workers = psutil.Process(self.process.pid), {w["pid"] for w in stats["workers"]}
+        broker, workers = psutil.Process(self.process.pid), {w["pid"] for w in all_workers(stats)}
         templates = {child.pid for child in broker.children()}
         return {child.pid for child in broker.children(recursive=True)} - templates - workers
 
@@ -213,7 +219,7 @@ def _has_closed_dropped_models(worker):
 def holdings(daemon):
     """What an idle daemon has in the way of processes, threads, descriptors and shared memory."""
     until(
-        lambda: all(map(_has_closed_dropped_models, daemon.settled()["workers"])),
+        lambda: all(map(_has_closed_dropped_models, all_workers(daemon.settled()))),
         "the workers have closed the models that they dropped",
     )
     processes = daemon.processes()

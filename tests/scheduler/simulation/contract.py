@@ -165,9 +165,7 @@ class Fifo(BatchJudge, SlotJudge, Scheduler):
         for action in actions:
             if isinstance(action, events.Report) and action.status is RequestStatus.REJECTED:
                 self.check_refusal(action, newcomer, len(skips) > turns.STEP)
-            if isinstance(action, events.Join):
-                self.open[action.id] = Seen(None, "joined")
-            getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open[action.id])
+            getattr(self, f"on_{type(action).__name__.lower()}")(action, self.open.get(action.id))
         if newcomer and newcomer.request.id in self.open and not newcomer.request.parent:
             assert not self.limit_met_by(newcomer, self.open.values())
         if isinstance(event, events.Crowded):
@@ -264,6 +262,10 @@ class Fifo(BatchJudge, SlotJudge, Scheduler):
         if seen.interrupted_at is not None:
             return self.now < seen.interrupted_at + INTERRUPT_GRACE_S
         return seen.outcome is None or seen.has_place
+
+    def on_join(self, action, _):
+        self.open[action.id] = Seen(None, "joined")
+        super().on_join(action, self.open[action.id])
 
     def on_start(self, action, seen):
         first = self.first_of(action, seen)

@@ -330,8 +330,9 @@ class World:
         if isinstance(process.task, pool.Run) and process.slot:
             has_hung = process.abandoned and process.task_s >= SLOT_PATIENCE_S - 1e-9
             assert process.dead or has_hung, "a run cost its slot's worker, and might have ended"
-        elif isinstance(process.task, pool.Load) and process.slot and not process.dead:
-            assert process.task.model not in self.models or process.task_s >= SLOT_LOAD_S - 1e-6
+        elif isinstance(process.task, pool.Load) and process.slot:
+            is_wanted = process.task.model in self.models and not process.dead
+            assert not is_wanted or process.task_s >= SLOT_LOAD_S - 1e-6
             self.troubled.add(process.task.model)
         elif isinstance(process.task, pool.Run):
             self.costly.add((request := self.requests[process.task.request]).model)
