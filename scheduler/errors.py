@@ -13,6 +13,7 @@ from trilane.runtime.errors import (
 from trilane.runtime.protocol.client import Greeting, Message, RequestMessage
 from trilane.runtime.protocol.records import Failure
 from trilane.scheduler.policy.events import Report
+from trilane.scheduler.policy.scheduler import SLOT_READER_S
 from trilane.scheduler.state import Client, OpenRequest
 
 
@@ -52,11 +53,15 @@ def _timeout(request: OpenRequest, report: Report) -> RequestTimeoutError:
     where = ", ".join(f"{s * 1000:.0f} ms {state}" for state, s in spent.items() if s)
     if request.needed_s:
         where += f"; others went first, since those like it took {request.needed_s * 1000:.0f} ms"
+    if request.submit.generates and request.ref.model.accelerator:
+        where += f"; on an accelerator, a reader may be behind for only {SLOT_READER_S:g} s"
     each = " for a result" if request.submit.generates else ""
+    subject = f"request {request.submit.request} on {request.ref.name!r}"
+    if (timeout_s := request.submit.timeout_s) is None:
+        return RequestTimeoutError(f"{subject} timed out ({where}).")
     return RequestTimeoutError(
-        f"request {request.submit.request} on {request.ref.name!r} missed its timeout of "
-        f"{(request.submit.timeout_s or 0) * 1000:g} ms{each} ({where}). "
-        "Raise timeout_ms, or pass None for no limit."
+        f"{subject} missed its timeout of {timeout_s * 1000:g} ms{each} ({where}). "
+        "Give it a longer timeout_ms, or none."
     )
 
 

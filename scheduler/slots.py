@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from trilane.runtime.constraints import Priority
 
 
@@ -21,13 +23,16 @@ class Slots:
         """
         self.holders: dict[int, int] = {}
         """The id of the request on each slot that is held."""
+        self.models: dict[int, Container[int]] = dict.fromkeys(range(count), ())
+        """The models that each slot's process has loaded."""
 
     def is_open_to(self, priority: Priority) -> bool:
         return any(lowest <= priority for lowest in self.free.values())
 
-    def take(self, request: int) -> int:
-        """Give a request a free slot: one that no warm-up waits for, if there is one."""
-        slot = min(reversed(self.free), key=self.free.__getitem__)
+    def take(self, request: int, priority: Priority, model: int) -> int:
+        """Give a request a free slot: one that has its model, and that no warm-up waits for."""
+        able = (slot for slot in reversed(self.free) if self.free[slot] <= priority)
+        slot = min(able, key=lambda slot: (model not in self.models[slot], self.free[slot]))
         del self.free[slot]
         self.holders[slot] = request
         return slot

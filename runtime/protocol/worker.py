@@ -287,6 +287,7 @@ class Computed(Message):
     """A batch has the outputs of so many members. It waits for ``Deliver``."""
 
     size: int
+    left_out: dict[int, int]  # the rows of each member for which there was no room
 
 
 class Done(Message):

@@ -15,7 +15,7 @@ def rows_of(submit: Submit, max_batch: int) -> Rows | None:
     """Describe a request's rows, if it could share a batch.
 
     The shape of a tensor of strings is inside it. So a request that has only those counts as one
-    row here, and its worker leaves it out if it does not fit.
+    row here, and its worker leaves it for a later batch if it does not fit.
     """
     if submit.burst or submit.profile_runs or submit.state or submit.generates:
         return None

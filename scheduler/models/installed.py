@@ -120,7 +120,7 @@ class InstalledModels:
             if installed is None:
                 self._registry.fail(ref, compiler.NotCompiled(Failure.of(self._not_installed())))
             else:
-                ref.unapplied = conversions_of(ref.use)
+                ref.unapplied, ref.max_batch = conversions_of(ref.use), self.max_batch_of(ref.use)
                 self._registry.move(ref, installed.model)
             return
         self._registry.announce(Announce(ref.serial))
@@ -129,7 +129,8 @@ class InstalledModels:
         compiled = version.compiled if version else None
         if version and compiled and (compiled.inputs, compiled.outputs) == ref.tensors:
             client.failed_loads.pop(ref.id, None)
-            self._replace(ref, _like(ref, model=version, is_outdated=False))
+            max_batch = self.max_batch_of(ref.use)
+            self._replace(ref, _like(ref, model=version, is_outdated=False, max_batch=max_batch))
             news, notes = Reloaded(ref.id, compiled.device, bool(version.notes)), version.notes
         else:
             ref.is_outdated, news, notes = True, Reloaded(ref.id, None), None

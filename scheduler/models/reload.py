@@ -162,10 +162,11 @@ class Reload:
         self._refs = [*before.values(), *(r for r in self._refs if after.get(r.name) is not r)]
         rebatched = {n for n in after.keys() & before if after[n].max_batch != before[n].max_batch}
         for ref in installed.followers():
-            ref.max_batch = installed.max_batch_of(ref.use)
             if ref.name in new and ref.follows:
                 installed.update(ref, self._version_for(ref))
                 yield
+            elif not ref.is_outdated:  # The operator's word is for the installed version alone.
+                ref.max_batch = installed.max_batch_of(ref.use)
         self._release()
         left = (ref for ref in installed.followers() if ref.is_outdated and not ref.is_vacant)
         apps = ((r.client.name, r.name) for r in left if r.client and not r.client.is_for_calls)

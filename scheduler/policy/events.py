@@ -125,6 +125,8 @@ class Computed(RequestEvent):
     """A batch has the outputs of so many members. Its worker writes none before ``Deliver``."""
 
     size: int = 1
+    left_out: dict[int, int] = field(default_factory=dict)
+    """The true rows of the members for which there was no room. They may join another batch."""
 
 
 class Finished(RequestEvent):
@@ -202,7 +204,7 @@ class Deliver(Action):
 
 
 class Requeue(Action):
-    """A member's batch has ended without its outputs. It is queued again, to run alone."""
+    """A member's batch has ended without its outputs. It is queued again."""
 
 
 class Suspend(Action):

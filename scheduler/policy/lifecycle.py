@@ -117,7 +117,7 @@ class Lifecycle:
             self._stop(entry, TIMED_OUT, now)
 
     def _settle(self, batch: Batch, event: events.RequestEvent | None, now: float) -> None:
-        """End the members of a batch that has ended, or queue them again to run alone."""
+        """End the members of a batch that has ended, or queue them again."""
         delivered = event.delivered if isinstance(event, events.Finished) else ()
         is_shared = isinstance(event, events.Failed) and not event.is_crash
         members = list(batch.members.values())
@@ -129,8 +129,13 @@ class Lifecycle:
                 self._end(member, FAILED if is_shared else FINISHED, now, event)
 
     def _requeue(self, entry: Entry, batch: Batch) -> None:
-        """Take a member back to its queue. Its time in the batch counts as spent there."""
-        request = entry.request = replace(entry.request, rows=None)
+        """Take a member back to its queue. It will run alone, unless it only lacked room.
+
+        Its time in the batch counts as spent in the queue.
+        """
+        rows, count = entry.request.rows, batch.left_out.get(entry.request.id)
+        rows = replace(rows, count=count) if rows and count else None
+        request = entry.request = replace(entry.request, rows=rows)
         del batch.members[request.id], self._started[request.id]
         entry.batch, entry.status = None, PENDING
         self._enqueue(entry)

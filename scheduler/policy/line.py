@@ -116,6 +116,7 @@ class Batch(Entry, gc=False):
     """Requests that run as one. It has no client and is in no limit, and no member outlives it."""
 
     members: dict[int, Entry] = field(default_factory=dict)
+    left_out: dict[int, int] = field(default_factory=dict)
     is_delivering: bool = False  # Its worker may be writing to the members' buffers.
     allowed_s: float = math.inf  # Once a member has left, it may take only this long.
 

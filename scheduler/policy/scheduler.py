@@ -17,6 +17,9 @@ from trilane.scheduler.policy.line import PENDING, READER, RUNNING, Batch, Entry
 from trilane.scheduler.policy.placement import move_to_better_cores
 from trilane.scheduler.slots import Slots
 
+SLOT_READER_S = 1.0
+"""A generator cannot give up its slot, so its reader may be behind for only this long."""
+
 REJECTED = RequestStatus.REJECTED
 
 
@@ -185,13 +188,13 @@ class Scheduler(turns.Turns):
             self._line_up(entry)
 
     def _apply_to_started(self, entry: Entry, event: events.RequestEvent, now: float) -> None:
-        """A generator keeps a slot while its reader is behind, so it keeps its deadline too."""
         if isinstance(event, events.Wished):
             self.helpers.wish(entry, event.cores, now)
         elif entry.pending_outcome is not None:
             return
         elif isinstance(event, events.Computed) and isinstance(entry, Batch):
             entry.is_delivering, entry.timings.batch_size = True, event.size
+            entry.left_out = event.left_out
             self._actions.append(events.Deliver(event.id, tuple(entry.members)))
         elif isinstance(event, events.ReaderReady):
             self._renew(entry, event.deadline, now)
@@ -199,6 +202,8 @@ class Scheduler(turns.Turns):
         elif isinstance(event, events.ReaderBehind) and entry.line.slots is None:
             self._renew(entry, math.inf, now)
             self._wait(entry, READER, now)
+        elif isinstance(event, events.ReaderBehind):
+            self._renew(entry, min(entry.request.deadline, now + SLOT_READER_S), now)
 
     def _cancel_client(self, client: int, now: float) -> None:
         """Stop the client's started requests. Its others are overdue from now on."""

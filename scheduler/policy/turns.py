@@ -116,9 +116,9 @@ class Turns(Lifecycle):
             if self._skip(entry, now):
                 skipped += 1
                 continue
-            entry = self._take_turn(entry, now)
-            entry.core = slots.take(entry.request.id)
-            self._begin(entry, events.StartOnSlot(entry.request.id, entry.core, entry.request), now)
+            request = (entry := self._take_turn(entry, now)).request
+            entry.core = slots.take(request.id, request.priority, request.model)
+            self._begin(entry, events.StartOnSlot(request.id, entry.core, request), now)
 
     def _next_for(self, slots: Slots, lines: list[Line]) -> Entry | None:
         for priority in HIGHEST_FIRST:

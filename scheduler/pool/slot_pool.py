@@ -267,7 +267,7 @@ class SlotPool:
 
     def _spawn(self, slot: int) -> SlotWorker:
         worker = self.workers[slot] = SlotWorker(next(self._ids), slot, self._actions)
-        self._by_worker[worker.id] = self, worker
+        self._by_worker[worker.id], self.slots.models[slot] = (self, worker), worker.models
         self._actions.append(events.Spawn(worker.id, worker.lane, (self.slots.name, slot)))
         return worker
 
@@ -277,4 +277,5 @@ class SlotPool:
         self.lost_workers += bool(self.models)
         worker.order(events.Terminate(worker.id), now)
         del self.workers[worker.slot], self._by_worker[worker.id]
+        self.slots.models[worker.slot] = ()
         self._is_settled = False

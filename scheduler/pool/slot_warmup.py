@@ -10,7 +10,7 @@ from trilane.runtime.constraints import Priority
 from trilane.scheduler.pool.events import Announce, Reference, WarmUpWanted
 from trilane.scheduler.pool.models import Model
 from trilane.scheduler.pool.warmup import STARVED_S
-from trilane.scheduler.pool.worker import SlotWorker
+from trilane.scheduler.pool.worker import STARTING, SlotWorker
 
 
 class Want(NamedTuple):
@@ -53,7 +53,7 @@ class SlotWarmUps:
     def announcements(
         self, workers: Collection[SlotWorker], is_progressing: bool, now: float
     ) -> list[Announce]:
-        """Answer each client whose model cannot be loaded, or is as warm as it can get for now.
+        """Answer each client whose model fails in some slot, or is as warm as it can get for now.
 
         One whose model no slot has opened yet waits a while, since only that shows a failure.
         """
@@ -63,8 +63,8 @@ class SlotWarmUps:
             model = self._wants[reference].model
             is_open = any(model.id in worker.models for worker in workers)
             is_warm = any(worker.is_warm(model) for worker in workers)
-            is_preparing = any(worker.preparing is model for worker in workers)
-            if model.failed_loads and not is_open:
+            is_preparing = any(w.preparing is model or w.state is STARTING for w in workers)
+            if model.failed_loads:
                 due.append(Announce(reference, model.last_failure))
             elif is_warm and not is_preparing:
                 due.append(Announce(reference))

@@ -169,7 +169,7 @@ class WorkerProcess(Child):
         elif isinstance(reply, messages.Yielded) and self.request:
             self._on_yielded(self.request, reply, fd)
         elif isinstance(reply, messages.Computed) and self.request:
-            self._notify(Computed(self.request.id, reply.size))
+            self._notify(Computed(self.request.id, reply.size, reply.left_out))
         elif isinstance(reply, messages.Cooperating) and fd:
             self._writing = fd
             self._notify(events.Cooperated(self._worker, reply.model))

@@ -90,6 +90,7 @@ def folder(tmp_path_factory):
     (folder / "detector.onnx").write_bytes(detector())
     for name in ("add.onnx", "model.onnx"):
         (folder / name).write_bytes(models.add())
+    (folder / "rows.onnx").write_bytes(models.add(shape=["n", 4]))
     (folder / "lstm.onnx").write_bytes(stateful_models.recurrent())
     model, _ = tflite_files.one_operator("RELU", [tflite_files.given(models.X)])
     (folder / "model.tflite").write_bytes(tflite_files.pack(model))

@@ -1,4 +1,4 @@
-"""Batches, with real processes: on a Python model and on an accelerator, and then on the engines."""
+"""Batches, with real processes: on a Python model, on an accelerator, and on the engines."""
 
 import concurrent.futures
 import json
@@ -19,7 +19,7 @@ from tests.support.waiting import reaches, until
 from trilane import RequestStatus as Status
 
 pytestmark = pytest.mark.daemon
-_FACTORIES = "doubler", "summer", "measurer", "caller", "fanner"
+_FACTORIES = "doubler", "summer", "dropper", "measurer", "caller", "fanner"
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def load(request, client):
 
 
 class Queue:
-    """Holds requests in the queue, behind a HIGH one that waits at the gate, until its block ends."""
+    """Holds requests in the queue, behind a HIGH one at the gate, until its block ends."""
 
     def __init__(self, daemon, script, model):
         self._daemon, self._script, self._model, self.jobs = daemon, script, model, []
@@ -215,6 +215,14 @@ def test_outputs_without_the_batchs_rows_are_a_clear_error(client, queue):
             job.result()
 
 
+def test_a_member_whose_input_makes_rows_go_missing_fails_no_other(daemon, client, queue):
+    model = client.model("dropper", max_batch=8, timeout_ms=None)
+    with queue(model) as held:
+        jobs = [held.add(model, rows(n)) for n in (1, np.nan, 3)]
+    assert [doubled(job) for job in jobs] == [[1], [], [3]]
+    assert "a batch on 'dropper' failed" in daemon.log
+
+
 @pytest.mark.parametrize("device", ["core", "onnxruntime"])
 def test_tensors_that_cannot_have_rows_are_refused_at_load(client, device):
     total = models.build(
@@ -235,13 +243,13 @@ def test_max_batch_is_a_count(client, max_batch):
 
 def test_texts_are_joined_by_their_own_rows(client, queue):
     model = client.model("measurer", max_batch=4, timeout_ms=None)
-    given = [["a", "bb"], ["ccc", "d", "ee"], ["fä"], ["gg"]]
+    given = [["a", "bb"], ["ccc", "d", "ee"], ["fä"], ["gg"], ["h"], [*"ijklm"]]
     with queue(client.model("doubler", timeout_ms=None)) as held:
         jobs = [held.add(model, texts) for texts in given]
     for job, texts in zip(jobs, given, strict=True):
         assert job.result()["upper"].tolist() == [text.upper() for text in texts]
         assert job.result()["length"].tolist() == list(map(len, texts))
-    assert [job.result().batch_size for job in jobs] == [3, 1, 3, 3]
+    assert [job.result().batch_size for job in jobs] == [3, 2, 3, 3, 2, 1]
 
 
 def test_a_batch_makes_calls_and_calls_make_batches(client, queue, script):
@@ -281,6 +289,19 @@ def test_a_reload_changes_the_operators_max_batch(serve, tmp_path):
     with Queue(daemon, script, model) as held:
         jobs = [held.add(model, rows(n)) for n in (1, 2, 3)]
     assert [job.result().batch_size for job in jobs] == [2, 2, 1]
+
+
+def test_a_version_that_an_app_stays_on_does_not_get_the_new_ones_max_batch(serve, tmp_path):
+    config, script = tmp_path / "trilane.toml", Script(tmp_path)
+    config.write_text('model.inner = "tests.support.scripted:summer"')
+    daemon = serve(env=script.env, config=config, **scripted.PLUG_INS)
+    model = (client := daemon.connect()).model("inner", timeout_ms=None)
+    config.write_text('model.inner = {source = "tests.support.scripted:doubler", max_batch = 8}')
+    for _ in range(2):
+        assert len(client.reload()["outdated"]) == 1
+    with Queue(daemon, script, model) as held:
+        jobs = [held.add(model, rows(n)) for n in (1, 2, 3)]
+    assert [doubled(job) for job in jobs] == script.runs() == [[1], [2], [3]]
 
 
 @pytest.mark.download

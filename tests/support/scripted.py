@@ -73,6 +73,11 @@ def summer():
     return lambda x: _double(x).sum(axis=0, keepdims=True)
 
 
+def dropper():
+    """Leaves out the rows that have a NaN."""
+    return lambda x: _double(x)[~np.isnan(x).any(axis=1)]
+
+
 def measurer():
     """Gives each text in capitals, and its length."""
     outputs = [TensorSpec("upper", [None], str), TensorSpec("length", [None], "int64")]
@@ -99,7 +104,7 @@ def fanner():
 
 
 class Scripted(backend.Backend):
-    """Any file is the doubler, except that "unopenable" and "fatal" cannot be opened."""
+    """Any file is the doubler, apart from the few that ``open`` names."""
 
     name, type, slots = "scripted", "npu", 1
 
@@ -113,6 +118,13 @@ class Scripted(backend.Backend):
     def open(self, image, threads):
         if bytes(image) == b"unopenable":
             raise trilane.ResourceExhaustedError("the device has no room for it.")
+        if bytes(image) == b"large":
+            try:
+                Path(os.environ["SCRIPT_FOLDER"], "taken").touch(exist_ok=False)
+            except FileExistsError:
+                raise trilane.ResourceExhaustedError("the device has no room for two.") from None
+        if bytes(image) == b"endless":
+            return _Yielding(None)
         if bytes(image) == b"fatal":
             os._exit(3)
         return _Calling(lambda x: [_double(x)])
@@ -161,6 +173,12 @@ class _Calling(backend.Executable):
 
     def run(self, inputs, checkpoint):
         return self._call(*inputs)
+
+
+class _Yielding(_Calling):
+    def generate(self, inputs, checkpoint):
+        while True:
+            yield inputs
 
 
 PLUG_INS = {

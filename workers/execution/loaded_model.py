@@ -46,6 +46,7 @@ class LoadedModel:
         self.signature = Signature(*(tuple(map(as_sent, specs)) for specs in callers))
         self.step_signature = Signature(*(x + self.executable.hidden_specs for x in self.signature))
         self.callers, self._compiled, self._on_slot = callers, compiled, on_slot
+        self.has_failed_a_batch = False
         self._preparations: list[_Step] = []
         self._completions: list[_Step] = []
         self.run: Compute = self.executable.run

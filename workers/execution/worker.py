@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import time
@@ -37,6 +38,9 @@ from trilane.workers.execution.spreading import Spreading
 from trilane.workers.execution.step_binding import StepBinding
 from trilane.workers.execution.surplus import LONG_RUN_S
 
+log = logging.getLogger("trilane")
+
+_BATCH_FAILED = "trilane: a batch on %r failed, so its requests run one by one: %r"
 _MAX_BINDINGS = 512
 _LINGER_S = 0.001
 """A worker stays awake this long for its next request, since a core that has slept runs slowly.
@@ -148,7 +152,7 @@ class Worker:
         self._after_answer(run, started)
 
     def _serve_batch(self, command: messages.RunBatch, members: list[Run]) -> None:
-        """Run a batch. The members for which it sends no ``Done`` are run again, each alone."""
+        """Run a batch. The members for which it sends no ``Done`` are queued again."""
         self._checkpoints.started = started = time.monotonic()
         self._checkpoints.is_interrupted, self._spreading.known_wish = False, 1
         self._model_id, done = members[0].model, Done(command.request)
@@ -166,6 +170,9 @@ class Worker:
             done.failure = Failure.of(error)
         except Exception as error:
             self._ran_short = isinstance(error, ResourceExhaustedError) or pages.is_shortage(error)
+            if not (model.has_failed_a_batch or self._checkpoints.is_interrupted):
+                model.has_failed_a_batch = True
+                log.warning(_BATCH_FAILED, members[0].name, error)
         del batch
         self._answer(members[0], done, None)
         self._after_answer(members[0], started)
@@ -174,7 +181,7 @@ class Worker:
         """Write the outputs of the members that the broker names. The others have left."""
         self._checkpoints.writing[0] = 1
         try:
-            self._broker.send(messages.Computed(len(batch)))
+            self._broker.send(messages.Computed(len(batch), batch.left_out))
             word = self._checkpoints.wait_for_word()
             for member in word.members if isinstance(word, messages.Deliver) else ():
                 with contextlib.suppress(Exception):

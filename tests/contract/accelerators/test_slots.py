@@ -126,6 +126,12 @@ def test_load_says_why_the_device_cannot_open_a_model(start, file, error, cause)
     assert model.run(rows(1))[0][0, 0] == 2
 
 
+def test_load_fails_if_only_some_slots_can_open_the_model(start):
+    _, client = start(slots=2)
+    with pytest.raises(trilane.ResourceExhaustedError, match="no room for two"):
+        on_npu(client, b"large")
+
+
 def test_a_load_takes_its_turn_ahead_of_a_flood_and_returns_beside_a_run_that_never_ends(
     start, script
 ):
@@ -181,6 +187,15 @@ def test_generate_gives_the_one_result(start):
     _, client = start()
     model = on_npu(client, b"model")
     assert [result[0][0, 0] for result in model.generate(rows(4))] == [8]
+
+
+def test_a_reader_that_stops_reading_does_not_keep_the_slot(start):
+    _, client = start()
+    other, results = on_npu(client, b"model"), on_npu(client, b"endless").generate(rows(4))
+    assert next(results)[0][0, 0] == 4
+    assert other.run(rows(1))[0][0, 0] == 2
+    with pytest.raises(trilane.RequestTimeoutError, match="a reader may be behind for only 1 s"):
+        list(results)
 
 
 def with_pipeline(tmp_path):

@@ -76,7 +76,9 @@ class BatchJudge:
     def on_requeue(self, action, seen):
         assert seen.batch.request.id in self.ended
         assert seen.outcome in (None, RequestStatus.TIMED_OUT, RequestStatus.CANCELLED)
-        seen.batch, seen.request = None, replace(seen.request, rows=None)
+        count = seen.batch.left_out.get(seen.request.id)
+        rows = replace(seen.request.rows, count=count) if count else None
+        seen.batch, seen.request = None, replace(seen.request, rows=rows)
         self.note_queued(seen)
 
     def each_batch_keeps_its_promises(self):

@@ -12,7 +12,7 @@ from tests.scheduler.simulation.slots import SlotJudge
 from trilane import Priority, RequestStatus
 from trilane.scheduler.policy import events, helpers, placement, turns
 from trilane.scheduler.policy.lifecycle import INTERRUPT_GRACE_S
-from trilane.scheduler.policy.scheduler import Scheduler
+from trilane.scheduler.policy.scheduler import SLOT_READER_S, Scheduler
 from trilane.scheduler.policy.turns import REST_S
 
 MAX_REQUESTS, MAX_CLIENT_REQUESTS = 5, 3
@@ -45,6 +45,7 @@ class Seen:
     has_yielded: bool = False
     batch: "Seen | None" = None
     members: list = field(default_factory=list)  # those that are left, if it is a batch
+    left_out: dict = field(default_factory=dict)
     is_delivering: bool = False
     lost_member_at: float | None = None
 
@@ -203,7 +204,9 @@ class Fifo(BatchJudge, SlotJudge, Scheduler):
             seen.request = replace(seen.request, followers=0)
         elif isinstance(event, events.ReaderReady | events.ReaderBehind):
             self.note_reader(seen, event)
-        elif not isinstance(event, events.Computed):
+        elif isinstance(event, events.Computed):
+            seen.left_out = {} if seen.outcome else event.left_out
+        else:
             self.note_batchs_end(seen, event)
             seen.decide(OUTCOMES[type(event)])
             seen.on_worker &= isinstance(event, events.Cancelled)
@@ -221,7 +224,11 @@ class Fifo(BatchJudge, SlotJudge, Scheduler):
 
     def note_reader(self, seen, event):
         keeps_its_slot = seen.state == "on_slot" and isinstance(event, events.ReaderBehind)
-        if not seen.outcome and not keeps_its_slot:
+        if keeps_its_slot and not seen.outcome:
+            deadline = min(seen.request.deadline, self.now + SLOT_READER_S)
+            seen.request = replace(seen.request, deadline=deadline)
+            self.note_need(seen, self.now - seen.request.submitted_at)
+        elif not seen.outcome:
             seen.request = replace(seen.request, deadline=getattr(event, "deadline", math.inf))
             seen.has_yielded = True
             self.note_need(seen, self.now - seen.request.submitted_at)

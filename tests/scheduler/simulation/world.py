@@ -194,15 +194,18 @@ class World:
     def step_batch(self, process, ok):
         """One that is not ok lacks its rows, fails on an input, or cannot deliver to a member."""
         batch = process.task.request
+        left_out = dict.fromkeys(self.members[batch][2:] if batch % 3 == 0 else (), 2)
         if process.delivering is not None:
-            delivered = frozenset(process.delivering[0 if ok else 1 :])
+            delivered = frozenset(process.delivering[0 if ok else 1 :]).difference(left_out)
             process.replies.append(pool.Done(process.id, delivered=delivered))
         elif process.interrupted or not ok:
             lacks_rows = not ok and batch % 4 == 1
             process.replies.append(pool.Done(process.id, FAILURE if lacks_rows else None))
         else:
             process.has_computed = True
-            process.replies.append(policy.Computed(batch, len(self.members[batch])))
+            process.replies.append(
+                policy.Computed(batch, len(self.members[batch]) - len(left_out), left_out)
+            )
 
     def wish(self, process, cores):
         process.replies.append(pool.Wished(process.id, cores))

@@ -131,7 +131,8 @@ class Session(Executable):
             super().warm(signature, checkpoint)
 
     def interrupt(self) -> None:
-        self._run_options.terminate = True
+        """A provider's run is left alone, since work that it has queued would hold up the next."""
+        self._run_options.terminate = self._provider is None or self._provider.is_cpu
 
     def profile(
         self, inputs: Sequence[Array], checkpoint: Checkpoint, runs: int

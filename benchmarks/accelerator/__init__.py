@@ -1,0 +1,1 @@
+"""One queue for an accelerator, measured on a simulated device."""
