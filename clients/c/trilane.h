@@ -149,6 +149,8 @@ typedef struct trilane_model_options {
     double load_timeout_ms;    /* How long to wait until it is ready. By default, for ever. */
     const char *device;        /* Of a loaded model: see `trilane devices`. By default "auto". */
     const char *signature;     /* Of a loaded TFLite model. By default, its first subgraph. */
+    unsigned max_batch;        /* Above 1, it says that rows along the first axis are independent.
+                                  Queued requests are then joined, up to so many rows. */
 } trilane_model_options;
 
 /* Each of these waits until the model is ready, and `options` may be NULL. The first opens a model
@@ -237,7 +239,8 @@ TRL_API void trilane_cancel(trilane_request *request);
 typedef struct trilane_timings {
     double queue_ms, run_ms, paused_ms;
     unsigned preemptions; /* How often it was suspended. */
-    unsigned cores;       /* The most that it held at once. */
+    unsigned cores;       /* The most that it held at once, which is 0 on an accelerator. */
+    unsigned batch_size;  /* How many requests ran together. run_ms is that of them all. */
 } trilane_timings;
 
 TRL_API const trilane_timings *trilane_request_timings(const trilane_request *request);
@@ -714,7 +717,7 @@ struct trilane_client {
     uint64_t last_id; /* Segments, models and requests share one series. */
 
     size_t is_welcome, max_memory, max_segments, max_model, max_message;
-    int has_max_cores, has_signature;
+    int has_max_cores, has_signature, has_max_batch;
     size_t memory, segments;
 
     trl_link models, buffers, requests;
@@ -973,6 +976,7 @@ static inline void trl_on_outcome(trilane_client *client, trl_reader *in, size_t
     request->timings.paused_ms = trl_get_real(in);
     request->timings.preemptions = (unsigned)trl_get_count(in);
     request->timings.cores = fields > 9 ? (unsigned)trl_get_count(in) : 1;
+    request->timings.batch_size = fields > 10 ? (unsigned)trl_get_count(in) : 1;
     if (!error && !in->is_bad) error = trl_get_outputs(request, outputs, fd, &in->is_bad);
     if (!in->is_bad) trl_end(request, error);
 }
@@ -990,6 +994,7 @@ static inline void trl_on_welcome(trilane_client *client, trl_reader *in, size_t
         trl_text capability = trl_get_text(in);
         client->has_max_cores |= trl_equals(capability, "max_cores");
         client->has_signature |= trl_equals(capability, "signature");
+        client->has_max_batch |= trl_equals(capability, "max_batch");
     }
     client->is_welcome = !in->is_bad;
 }
@@ -1450,6 +1455,12 @@ static inline void trl_put_max_cores(trl_writer *out, const trl_loading *loading
     else trl_put_nil(out);
 }
 
+/* Writes the last two fields of `load` and `use`. */
+static inline void trl_put_max_batch(trl_writer *out, const trl_loading *loading) {
+    trl_put_bool(out, 0); /* Not "until warm". */
+    trl_put_count(out, loading->options.max_batch ? loading->options.max_batch : 1);
+}
+
 static inline trilane_error trl_begin_loading(trl_loading *loading, trilane_client *client,
                                               const trilane_model_options *given, trl_text name,
                                               trilane_model **model) {
@@ -1465,10 +1476,13 @@ static inline trilane_error trl_begin_loading(trl_loading *loading, trilane_clie
     if (error) return error;
     int64_t timeout = trl_nanoseconds(options->load_timeout_ms);
     if (timeout < 0) return TRL_FAIL(TRILANE_INVALID_ARGUMENT, "load_timeout_ms is negative.");
-    if ((options->max_cores && !client->has_max_cores) ||
-        (options->signature && !client->has_signature))
+    const char *lacking = NULL;
+    if (options->max_cores && !client->has_max_cores) lacking = "max_cores";
+    if (options->signature && !client->has_signature) lacking = "signature";
+    if (options->max_batch > 1 && !client->has_max_batch) lacking = "max_batch";
+    if (lacking)
         return TRL_FAIL(TRILANE_NOT_SUPPORTED, "the daemon is of an older release, which lacks the "
-                        "option %s.", options->signature ? "signature" : "max_cores");
+                        "option %s.", lacking);
     loading->client = client, loading->until = timeout ? trl_after(timeout) : TRL_NEVER;
     trl_copy_text(loading->name, sizeof loading->name, TRL_NAME_CHARS, name);
     return TRILANE_OK;
@@ -1594,7 +1608,7 @@ static inline trilane_error trl_ask(trl_loading *loading, trl_writer out, int fd
 static inline trilane_error trl_load_copy(trl_loading *loading, trl_copy *copy, const char *path,
                                           trilane_model **model) {
     const trilane_model_options *options = &loading->options;
-    trl_writer out = trl_begin_query(loading, "load", 12);
+    trl_writer out = trl_begin_query(loading, "load", 14);
     trl_put_string(&out, options->device ? options->device : "auto");
     trl_put_array(&out, 1);
     trl_put_priority(&out, options->priority);
@@ -1617,6 +1631,7 @@ static inline trilane_error trl_load_copy(trl_loading *loading, trl_copy *copy, 
     trl_put_priority(&out, options->priority);
     if (options->signature) trl_put_string(&out, options->signature);
     else trl_put_nil(&out);
+    trl_put_max_batch(&out, loading);
     if (trl_syscall(SYS_ftruncate, (long)copy->fd, copy->size) || /* The last file may be empty. */
         fcntl(copy->fd, TRL_F_ADD_SEALS, TRL_FROZEN))
         return trl_system_failure("seal its copy");
@@ -1640,10 +1655,16 @@ TRL_API trilane_error trilane_model_open(trilane_client *client, const char *nam
         error = TRL_FAIL(TRILANE_INVALID_ARGUMENT, "an installed model has the device and the "
                          "signature that the daemon's operator chose.");
     if (!error) {
-        trl_writer out = trl_begin_query(&loading, "use", 4);
+        trl_writer out = trl_begin_query(&loading, "use", 9);
         trl_put_array(&out, 1);
         trl_put_priority(&out, loading.options.priority);
         trl_put_max_cores(&out, &loading);
+        trl_put_array(&out, 0); /* No conversions of inputs or outputs. */
+        trl_put_array(&out, 0);
+        trl_put_array(&out, 2); /* No names of inputs or outputs from an earlier daemon. */
+        trl_put_array(&out, 0);
+        trl_put_array(&out, 0);
+        trl_put_max_batch(&out, &loading);
         error = trl_ask(&loading, out, -1, model);
     }
     return trl_end_loading(&loading, error, "open", shown);

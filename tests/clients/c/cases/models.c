@@ -56,6 +56,33 @@ CASE(transforms) {
     trilane_close(client);
 }
 
+/* Queues three rows of a model with this max_batch, and prints what becomes of each. */
+CASE(joins_requests) {
+    trilane_client *client = connected(0);
+    trilane_model *model;
+    trilane_request *requests[3];
+    Ending endings[3] = {{0}};
+    trilane_model_options options = {.max_batch = (unsigned)atoi(arguments[1])};
+    trilane_error error = (strchr(arguments[0], '.') ? trilane_model_load : trilane_model_open)(
+        client, arguments[0], &options, &model);
+    report(error);
+    if (!error) CHECK(getchar() == '\n');
+    for (int i = 0; i < 3 && !error; i++) {
+        OK(trilane_request_new(model, &requests[i]));
+        OK(trilane_set_timeout(requests[i], TRILANE_FOREVER));
+        OK(trilane_shape_input(requests[i], 0, TRILANE_FLOAT32, SHAPE(1)));
+        input_of(requests[i], 0)[0] = (float)i;
+        OK(trilane_submit(requests[i], note_ending, &endings[i]));
+    }
+    for (int i = 0; i < 3 && !error; i++) {
+        OK(poll_for(client, &endings[i]));
+        OK(endings[i].error);
+        CHECK(output_of(requests[i], 0)[0] == (float)i + 1);
+        printf("%u ", trilane_request_timings(requests[i])->batch_size);
+    }
+    trilane_close(client);
+}
+
 CASE(loads_bytes) {
     char bytes[4096];
     FILE *file = fopen("add.onnx", "r");
