@@ -38,13 +38,19 @@ def find_model(
     device: str,
     signature: str | None,
     max_cores: int | None = None,
+    max_batch: int = 1,
     **constraints: Unpack[Overrides],
 ) -> Model:
     """Load a file, or the installed model of that name if there is no such file."""
     if not os.path.lexists(os.path.expanduser(given)) and given in client.stats()["installed"]:
-        return use_installed(client, given, signature, max_cores, **constraints)
+        return use_installed(client, given, signature, max_cores, max_batch, **constraints)
     return client.load(
-        given, device=device, signature=signature, max_cores=max_cores, **constraints
+        given,
+        device=device,
+        signature=signature,
+        max_cores=max_cores,
+        max_batch=max_batch,
+        **constraints,
     )
 
 
@@ -53,11 +59,12 @@ def use_installed(
     name: str,
     signature: str | None,
     max_cores: int | None,
+    max_batch: int,
     **constraints: Unpack[Overrides],
 ) -> Model:
     if signature is not None:
         raise InvalidArgumentError(f"{name!r} is an installed model, and a signature needs a file.")
-    return client.model(name, max_cores=max_cores, **constraints)
+    return client.model(name, max_cores=max_cores, max_batch=max_batch, **constraints)
 
 
 @contextlib.contextmanager

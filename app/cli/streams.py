@@ -116,7 +116,7 @@ def _load(client: Client, stream: Stream, path: str, file: str | None) -> Model:
     constraints = Overrides(
         priority=stream.priority, timeout_ms=stream.timeout_ms, notimode=stream.notimode
     )
-    options = stream.signature, stream.max_cores
+    options = stream.signature, stream.max_cores, stream.max_batch
     if file and not os.path.lexists(path):
         if stream.model not in client.stats()["installed"]:
             raise InvalidArgumentError(

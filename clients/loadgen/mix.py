@@ -28,6 +28,7 @@ class Stream(msgspec.Struct, kw_only=True):
     device: str = "auto"
     signature: str | None = None
     max_cores: Annotated[int, Meta(ge=1)] | None = None
+    max_batch: Annotated[int, Meta(ge=1)] = 1
     priority: PriorityName = "mid"
     timeout_ms: Annotated[float, Meta(gt=0)] = 3000
     notimode: Literal["interrupt", "polling"] = "interrupt"

@@ -233,6 +233,19 @@ def test_so_does_one_that_only_the_daemon_can_tell(daemon, mix, tmp_path, old, n
     assert f"mix.toml: {complaint.format(tmp_path)}" in done.stderr
 
 
+def test_a_streams_max_batch_joins_its_requests(serve, tmp_path):
+    (file := tmp_path / "rows.onnx").write_bytes(models.add(1, [None]))
+    daemon = serve(cores=1, model=f"installed={file}")
+    given = {"file": ("rows.onnx", 4), "used": ("installed", 4), "plain": ("rows.onnx", 1)}
+    stream = '[[stream]]\nname = "{}"\nmodel = "{}"\nmax_batch = {}\nconcurrency = 8\n'
+    (mix := tmp_path / "mix.toml").write_text("".join(stream.format(k, *given[k]) for k in given))
+    assert trilane("loadgen", mix, "--seconds=1", "--address", daemon.address).returncode == 0
+    assert {row["name"] for row in daemon.stats()["usage"] if row.get("batched")} == {
+        "file",
+        "used",
+    }
+
+
 def test_flags_make_one_stream():
     (stream,) = plan("m.onnx", "--priority=LOW", "--max-cores=1").streams
     assert stream.max_cores == 1
