@@ -84,6 +84,10 @@ def test_a_daemon_that_would_ignore_an_option_is_not_asked(serve, downgrade, tmp
             client.load(source, max_cores=1)
         with pytest.raises(NotSupportedError, match="lacks the choice of a signature"):
             client.load(source, signature="decode")
+        with pytest.raises(NotSupportedError, match="older release, which lacks max_batch"):
+            client.load(source, max_batch=2)
+    with pytest.raises(NotSupportedError, match="lacks max_batch"):
+        client.model("add", max_batch=2)
     with pytest.raises(NotSupportedError, match="lacks max_cores"):
         client.model("add", max_cores=1)
     with pytest.raises(NotSupportedError, match="lacks TensorInfo's mean and std"):

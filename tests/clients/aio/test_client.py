@@ -37,6 +37,22 @@ async def open_requests(client, count):
             pass
 
 
+async def test_max_batch_joins_the_requests_of_many_tasks(serve, tmp_path):
+    (file := tmp_path / "rows.onnx").write_bytes(models.add(shape=[None]))
+    daemon = serve(cores=1, model=f"rows={file}")
+    work = daemon.connect().load(models.work(), device="core")
+    async with trilane.aio.connect(daemon.address) as client:
+        for model in (
+            await client.load(file, max_batch=8),
+            await client.model("rows", max_batch=8),
+        ):
+            blocker = daemon.start_endless(work, priority="high")
+            results = asyncio.gather(*(model.run(X + i, timeout_ms=None) for i in range(3)))
+            await open_requests(client, 4)
+            assert blocker.cancel()
+            assert [(r[0][0], r.batch_size) for r in await results] == [(1, 2), (2, 2), (3, 1)]
+
+
 @pytest.mark.parametrize("notimode", ["interrupt", "polling"])
 async def test_many_tasks_get_their_own_answers(add, notimode):
     results = await asyncio.gather(*(add.run(X + i, notimode=notimode) for i in range(100)))

@@ -113,6 +113,19 @@ def test_work_reaches_both_and_high_preempts_low_through_dask(dask, folder):
     until(lambda: not any(stats_at(address)["models"] for address in addresses.values()))
 
 
+def test_max_batch_reaches_the_daemon_and_batch_size_comes_back(dask, folder):
+    address = f"{folder}/d"
+    with trilane.dask.connect(dask, address, cores=1) as cluster:
+        add = cluster.load(models.add(1, [None]), max_batch=12, timeout_ms=None)
+        work = cluster.load(models.work(), device="core", timeout_ms=None)
+        blocker = work.submit(*ENDLESS, priority="high")
+        until(lambda: stats_at(address)["totals"]["open"] == 1)
+        futures = [add.submit(X + n) for n in range(3)]
+        until(lambda: stats_at(address)["queues"]["mid"] == 3)
+        blocker.cancel()
+        assert [(r[0][0], r.batch_size) for r in dask.gather(futures)] == [(1, 3), (2, 3), (3, 3)]
+
+
 @pytest.mark.parametrize("daemons", [2, 1])
 def test_a_map_finishes_with_right_results_after_a_worker_is_killed(dask, folder, daemons):
     """Where they share a daemon, it is the worker that started it."""
