@@ -6,6 +6,7 @@
 
 The model `minilm` is a Python function, which splits texts into tokens and calls the network on
 the compute core. Those calls have the priority of the request. docs/embeddings.md has the client.
+Each text is embedded by itself, so the daemon may join the texts of queued requests.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def main() -> None:
     flags = [
         f"--import-path={Path(__file__).resolve().parent}",
         f"--model=minilm-network={minilm.fetch(minilm.NETWORK)}",
-        "--model=minilm=embeddings:make",
+        f'--model=minilm={{source="embeddings:make", max_batch={minilm.BATCH}}}',
     ]
     os.execv(sys.executable, [sys.executable, "-m", "trilane", "serve", *flags, *sys.argv[1:]])
 

@@ -12,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import trilane
+from tests.support import models
 from tests.support.gateway import gateway, openai_client
 from tests.support.real_models import minilm, onnxruntime_session
 from tests.support.waiting import PATIENCE_S, until
@@ -75,6 +76,26 @@ def test_each_of_many_texts_gets_what_onnxruntime_gives_for_it_alone(embed):
         inputs = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
         mean = engine.run(None, inputs)[0][0].mean(axis=0)
         np.testing.assert_allclose(vector, mean / np.linalg.norm(mean), atol=1e-5)
+
+
+def test_queued_texts_are_joined_and_get_the_vectors_that_they_get_alone(client, embed):
+    def count_batched():
+        return sum(row.get("batched", 0) for row in client.stats()["usage"])
+
+    requests = [["boiler"], [PROSE * 10, " "], ["Grüße, 世界 😀"], [PROSE[:40], PROSE, "a"]]
+    alone = [np.concatenate([embed(text) for text in texts]) for texts in requests]
+    before = count_batched()
+    with client.load(models.work(), device="core") as work, ThreadPoolExecutor(4) as threads:
+        blocker = work.submit(*models.ENDLESS, priority="high", timeout_ms=None)
+        try:
+            until(blocker.running)
+            joined = threads.map(embed, requests)
+            until(lambda: client.stats()["queues"]["mid"] == len(requests))
+        finally:
+            blocker.cancel()
+        for vectors, expected in zip(joined, alone, strict=True):
+            np.testing.assert_allclose(vectors, expected, atol=1e-6)
+    assert count_batched() == before + len(requests)
 
 
 def test_a_query_passes_the_largest_batch_and_a_reload_disturbs_neither(client, embed):
