@@ -36,12 +36,13 @@ class Killer:
 
     def rampage(self, *, kill_broker):
         """One phase, in the course of which another app comes and is killed."""
-        moments = [self._chance.uniform(0, PHASE_S) for _ in range(10)]
-        acts = [self._kill_child] * 9 + [self._kill_broker if kill_broker else self._kill_child]
+        moments = [self._chance.uniform(0, PHASE_S) for _ in range(12)]
+        acts = [self._kill_child] * 9 + [self._kill_slots_worker] * 2
+        acts.append(self._kill_broker if kill_broker else self._kill_child)
         started = time.monotonic()
         arguments = self._daemon.address, self._model_file, subprocess_ids(self._daemon)
         with script(DOOMED_APP, *arguments) as doomed:
-            for moment, index in sorted(zip(moments, range(10), strict=True)):
+            for moment, index in sorted(zip(moments, range(12), strict=True)):
                 time.sleep(max(started + moment - time.monotonic(), 0))
                 acts[index]()
                 _check_totals(self._daemon.stats()["totals"])
@@ -55,12 +56,23 @@ class Killer:
             self._chance.choice(fork_servers if kind == "fork servers" else children).kill()
             self.kills[kind] += 1
 
+    def _kill_slots_worker(self):
+        (npu,) = self._daemon.stats()["accelerators"]
+        pids = {row["pid"] for row in npu["workers"]}
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            self._chance.choice([p for p in self._daemon.processes() if p.pid in pids]).kill()
+            self.kills["slots' workers"] += 1
+
     def _kill_broker(self):
-        family = self._daemon.processes()
-        self._daemon.kill()
-        stop_being(family)
-        self._daemon.start()
+        restart(self._daemon)
         self.kills["brokers"] += 1
+
+
+def restart(daemon):
+    family = daemon.processes()
+    daemon.kill()
+    stop_being(family)
+    daemon.start()
 
 
 def _check_totals(totals):

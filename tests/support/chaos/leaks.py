@@ -14,23 +14,33 @@ from tests.support.chaos.apps import (
     LEVELS,
 )
 from tests.support.chaos.composer import COMPOSED
+from tests.support.chaos.row_models import SLOTS
 from tests.support.daemon import holdings, kill_each, memfds
 from tests.support.waiting import until
 
+_CALLERS = *COMPOSED, "relay"
 
-def end_workers_of_installed_models(daemon):
+
+def end_workers_of_installed_models(daemon, before):
     """An installed model is never unloaded, so the workers that ran it may stay.
 
     Check that they are few and hold no client's memory. With them gone, the daemon is as it began.
+    The slots' workers are spared, so that whatever they have gathered shows in the footprint.
     """
     until(lambda: not _end_callers(daemon), "no worker has a pipeline")
-    lasting = {"trilane-image", "trilane-loans"}
-    until(lambda: set(_at_rest(daemon)["memfds"]) == lasting, "only images and loans are left")
+    until(
+        lambda: _other_memfds(_at_rest(daemon)) == _other_memfds(before),
+        "only images and loans have been added",
+    )
     stats = daemon.stats()
     installed = {model["id"] for model in stats["models"] if model["installed"]}
     workers = _workers_with(installed, stats)
     assert len(workers) <= len(INSTALLED) * len(LEVELS) * stats["cores"], stats["workers"]
     kill_each(workers)
+
+
+def _other_memfds(held):
+    return [name for name in held["memfds"] if name not in ("trilane-image", "trilane-loans")]
 
 
 def _end_callers(daemon):
@@ -39,7 +49,7 @@ def _end_callers(daemon):
     While one lives it keeps warm the models that it calls, so the daemon may replace another.
     """
     stats = daemon.settled()
-    composed = {model["id"] for model in stats["models"] if model["name"] in COMPOSED}
+    composed = {model["id"] for model in stats["models"] if model["name"] in _CALLERS}
     workers = _workers_with(composed, stats)
     for worker in workers:
         assert not {"trilane-outputs", "trilane-buffer"} & set(memfds(worker))
@@ -97,11 +107,18 @@ def footprint(daemon):
     """What the daemon and this process hold, and the daemon's PSS in MB."""
     with trilane.connect(daemon.address) as client:
         client.load(models.add(), device="core")  # which brings back the compilers' fork server
+        with client.model("slotted"):
+            until(partial(_slots_are_warm, daemon), "each slot's worker has only that model")
     del client
     gc.collect()  # errors that were caught hold their frames, and so buffers
     me = psutil.Process()
     held = _at_rest(daemon), me.num_fds(), me.num_threads(), memfds(me), len(me.children())
     return held, until(partial(_pss_mb, daemon))
+
+
+def _slots_are_warm(daemon):
+    (npu,) = daemon.settled()["accelerators"]
+    return [len(row["models"]) for row in npu["workers"]] == [1] * SLOTS
 
 
 def _pss_mb(daemon):

@@ -3,6 +3,7 @@
 Beside ordinary requests they call Python models that hold a file lock or run a subprocess, and one
 of them loads and unloads models, frees large buffers, overloads the daemon and leaves in a hurry.
 Another runs pipelines and reads generators, another steps through sessions, and the last reloads.
+Three more have their requests joined into batches, on the cores and on an accelerator.
 
 The seed fixes what each app and the killer choose; how those interleave is up to the machine.
 Only processes that descend from this one's daemon or scripts are signalled.
@@ -27,12 +28,13 @@ from tests.support.chaos.apps import (
     subprocess_ids,
     undisturbed_answers,
 )
+from tests.support.chaos.batcher import PLUG_IN, Batcher, Relayer, installing_row_models
 from tests.support.chaos.composer import INSTALLING, Composer
-from tests.support.chaos.killer import Killer
+from tests.support.chaos.killer import Killer, restart
 from tests.support.chaos.leaks import end_workers_of_installed_models, footprint
 from tests.support.chaos.operator import Operator
 from tests.support.chaos.stepper import Stepper
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, all_workers
 from tests.support.site import Site
 from tests.support.waiting import PATIENCE_S, until
 
@@ -41,7 +43,7 @@ APPS = 3
 
 def _differences(daemon, apps):
     """By how much each app's own count of outcomes is ahead of the daemon's."""
-    apps = [app for app in apps if not isinstance(app, Composer | Stepper | Operator)]
+    apps = [app for app in apps if not isinstance(app, Composer | Relayer | Stepper | Operator)]
     ahead = Counter({(app.name, o): count for app in apps for o, count in app.outcomes.items()})
     for row in daemon.settled()["usage"]:
         if any(row["name"] == app.name for app in apps):
@@ -72,7 +74,7 @@ def _wait_for(daemon, acting):
     if wait(acting, PATIENCE_S).not_done:
         stats = daemon.stats()
         daemon.kill()
-        raise AssertionError(f"requests hang: {stats['queues']}, {stats['workers']}")
+        raise AssertionError(f"requests hang: {stats['queues']}, {all_workers(stats)}")
     for future in acting:
         future.result()
 
@@ -81,13 +83,19 @@ def run_chaos(seed, phases=1, seconds=0):
     """Go on for at least so many phases and seconds, and give the counts. Raises on any fault."""
     cores = min(len(os.sched_getaffinity(0)), 2)
     settings = {"max_client_requests": MOST_OPEN, **busy_models.installing(*INSTALLED)}
-    settings["model"] += INSTALLING
+    installed = [*settings.pop("model"), *INSTALLING]
     with (
         tempfile.TemporaryDirectory() as folder,
         Daemon(
-            cores=cores, low_yields=False, config=(site := Site(Path(folder))).config, **settings
+            cores=cores,
+            low_yields=False,
+            config=(site := Site(Path(folder))).config,
+            backend=PLUG_IN,
+            model=installed + installing_row_models(site.folder),
+            **settings,
         ) as daemon,
     ):
+        restart(daemon)  # An installed file's image is then the cache's, as it will be at the end.
         (daemon.folder / "lock").touch()
         (ids := subprocess_ids(daemon)).mkdir()
         answers = undisturbed_answers(daemon)
@@ -95,6 +103,8 @@ def run_chaos(seed, phases=1, seconds=0):
         apps = [App(daemon, f"app {i}", seed, answers) for i in range(APPS)]
         apps.append(Neighbour(daemon, "neighbour", seed, answers))
         apps += Composer(daemon, seed, answers), Stepper(daemon, seed, answers)
+        apps += (Batcher(daemon, f"batcher {i}", seed, answers) for i in range(2))
+        apps.append(Relayer(daemon, "relayer", seed, answers))
         apps.append(Operator(daemon, seed, answers, site))
         killer, phase, end = Killer(daemon, seed), 0, time.monotonic() + seconds
         try:
@@ -110,10 +120,10 @@ def run_chaos(seed, phases=1, seconds=0):
         acts["subprocesses started"] = busy_models.spawned_count(ids)
         outcomes = sum((app.outcomes for app in apps), Counter())
         del apps, app
-        end_workers_of_installed_models(daemon)
+        end_workers_of_installed_models(daemon, held[0])
         with contextlib.suppress(AssertionError):  # the comparison below says more
             until(lambda: footprint(daemon)[0] == held)
         held_after, pss_after = footprint(daemon)
-        assert held_after == held, f"{held} became {held_after}: {daemon.stats()['workers']}"
+        assert held_after == held, f"{held} became {held_after}: {all_workers(daemon.stats())}"
     pss_mb = pss_before, pss_after
     return {"outcomes": outcomes, "acts": acts, "kills": killer.kills, "pss_mb": pss_mb}
