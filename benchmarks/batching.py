@@ -16,6 +16,8 @@ from tests.support import real_models
 from tests.support.daemon import Daemon
 
 MAX_BATCH = 16
+WINDOW_S = 3.0
+"""A window ends with batches that leave a core idle, so it has to be far longer than one."""
 
 
 def inputs_for(model: trilane.Model, caller: int, tokens: int) -> Inputs:
@@ -45,7 +47,7 @@ def measure(daemon: Daemon, device: str, callers: int, tokens: int, rounds: int)
         for _ in range(rounds):
             for most, models in shuffled(sides.items()):
                 began = time.monotonic()
-                answers = list(threads.map(partial(keep_calling, began + 1), models, inputs))
+                answers = list(threads.map(partial(keep_calling, began + WINDOW_S), models, inputs))
                 rates[most].append(sum(map(len, answers)) / (time.monotonic() - began))
                 for results, expected in zip(answers, alone, strict=True):
                     worst = max(worst, *(np.abs(r[0] - expected).max() for r in results))
@@ -66,7 +68,7 @@ def measure(daemon: Daemon, device: str, callers: int, tokens: int, rounds: int)
 
 
 def main() -> None:
-    arguments = options(__doc__, rounds=15, callers=16, tokens=16)
+    arguments = options(__doc__, rounds=10, callers=16, tokens=16)
     with Daemon() as daemon:
         rows = [
             measure(daemon, device, arguments.callers, arguments.tokens, arguments.rounds)

@@ -184,6 +184,7 @@ def _loadgen(parser: argparse.ArgumentParser) -> None:
     one.add_argument(
         "--max-cores", type=int, metavar="N", help="the most cores that its requests hold at once"
     )
+    one.add_argument("--max-batch", type=int, metavar="N", help="the most rows that are joined")
     one.add_argument("--name", help="names the stream and its app (default: the model's name)")
     one.add_argument(
         "--input", action="append", metavar="NAME=FILE.npy|NAME=1,128", help="default: random"

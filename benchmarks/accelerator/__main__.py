@@ -6,14 +6,14 @@ import contextlib
 import itertools
 import random
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import trilane
 from benchmarks.accelerator.device import Simulated
+from benchmarks.accelerator.flood import FLOOD_MS, flood_on_request
 from benchmarks.preemption import SETTLE_S, URGENT_SIZE
 from benchmarks.support.harness import (
     Flooder,
@@ -29,7 +29,7 @@ from tests.support.daemon import Daemon
 from trilane.cli import architectures
 from trilane.cli.inputs import random_inputs
 
-FLOOD_MS, URGENT_MS, DEPTH = 30.0, 5.0, 8
+URGENT_MS = 5.0
 CASES = {
     "None": (False, None),
     "A LOW flood of the slot": (True, None),
@@ -44,20 +44,6 @@ class Case:
     on_cores_ms: list[float] = field(default_factory=list)
     busy_s: float = 0.0
     wall_s: float = 0.0
-
-
-def flood_on_request(address: str, pipe: Connection) -> None:
-    """Keep requests open from one message to the next, and then send the span of each run."""
-    with trilane.connect(address, name="flood", priority="low") as client:
-        model = client.load(b"flood", device=Simulated.name, timeout_ms=None)
-        while True:
-            pipe.recv()
-            jobs, spans = deque(model.submit(FLOOD_MS) for _ in range(DEPTH)), []
-            while jobs:
-                spans.append(jobs.popleft().result()[0].tolist())
-                jobs += [] if pipe.poll() else [model.submit(FLOOD_MS)]
-            pipe.recv()
-            pipe.send(spans)
 
 
 def measure_window(

@@ -301,7 +301,7 @@ class BurstDriver:
         return RequestTimeoutError(
             f"a run of the burst on {self._model.name!r} missed its timeout of "
             f"{self._timeout_s * 1000:g} ms, and {fate}. "
-            "Raise timeout_ms, or pass None for no limit."
+            "Give it a longer timeout_ms, or none."
         )
 
 

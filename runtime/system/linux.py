@@ -306,8 +306,7 @@ class Peer(NamedTuple):
 
     pid: int
     uid: int
-    gid: int
 
 
 def peer_of(sock: socket.socket) -> Peer:
-    return Peer(*struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)))
+    return Peer(*struct.unpack("iI4x", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)))

@@ -36,6 +36,8 @@ class InstalledModels:
         """Whether the operator's plug-ins and models are in place. Raises if one cannot be."""
         if (check := self._plugin_check) and check.failure:
             raise check.failure.to_error()
+        if check and not check.is_busy:
+            self._plugin_check = None
         raise_failure(self._settings, self.by_name.values())
         return not any(ref.is_busy for ref in (check, *self.by_name.values()) if ref)
 

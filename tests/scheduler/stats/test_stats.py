@@ -123,7 +123,7 @@ def test_the_rows_of_streams_are_bounded_and_so_are_their_counts(daemon):
 
 
 def test_a_client_that_left_long_ago_is_forgotten_once_its_memory_is_free():
-    record, peer = counters.Counters(), linux.Peer(1, 1, 1)
+    record, peer = counters.Counters(), linux.Peer(1, 1)
     clients = [
         Client(number, "", b"", peer, None, trilane.Priority.LOW, allocated_bytes=1)
         for number in range(2 * counters.MAX_LINGERING)
