@@ -67,6 +67,18 @@ def measure(daemon: Daemon, device: str, callers: int, tokens: int, rounds: int)
     ]
 
 
+def engines_own_gains(tokens: int, rounds: int) -> str:
+    """Time batches on one thread of onnxruntime in this process, which bounds the gain."""
+    session, sizes = real_models.onnxruntime_session(real_models.minilm()), (1, MAX_BATCH // 2, MAX_BATCH)
+    names, calls = [argument.name for argument in session.get_inputs()], {}
+    for size in sizes:
+        ids = np.random.default_rng(0).integers(1000, 30000, (size, tokens))
+        feed = dict(zip(names, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=True))
+        calls[str(size)] = partial(session.run, None, feed)
+    row_ms = {int(n): p50(times) / int(n) for n, times in alternate(calls, 3 * rounds, 3).items()}
+    return ", ".join(f"{ms:.2f} ms in {n} ({row_ms[1] / ms:.2f}x)" for n, ms in row_ms.items())
+
+
 def main() -> None:
     arguments = options(__doc__, rounds=10, callers=16, tokens=16)
     with Daemon() as daemon:
@@ -77,6 +89,7 @@ def main() -> None:
     headers = ["Device", "Requests a second", f"With `max_batch={MAX_BATCH}`", "Ratio"]
     headers += ["Mean `batch_size`", "Largest difference", "A lone request, ms", "With `max_batch`"]
     print_report(headers, rows)
+    print(f"\nA row on the bare engine: {engines_own_gains(arguments.tokens, arguments.rounds)}")
 
 
 if __name__ == "__main__":
