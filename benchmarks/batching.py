@@ -69,9 +69,9 @@ def measure(daemon: Daemon, device: str, callers: int, tokens: int, rounds: int)
 
 def engines_own_gains(tokens: int, rounds: int) -> str:
     """Time batches on one thread of onnxruntime in this process, which bounds the gain."""
-    session, sizes = real_models.onnxruntime_session(real_models.minilm()), (1, MAX_BATCH // 2, MAX_BATCH)
+    session = real_models.onnxruntime_session(real_models.minilm())
     names, calls = [argument.name for argument in session.get_inputs()], {}
-    for size in sizes:
+    for size in (1, MAX_BATCH // 2, MAX_BATCH):
         ids = np.random.default_rng(0).integers(1000, 30000, (size, tokens))
         feed = dict(zip(names, (ids, np.ones_like(ids), np.zeros_like(ids)), strict=True))
         calls[str(size)] = partial(session.run, None, feed)

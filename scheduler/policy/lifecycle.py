@@ -214,9 +214,9 @@ class Lifecycle:
         del self._entries[request.id]
         if not self._entries:
             self.alarm = math.inf
-        failure = event.failure if isinstance(event, events.Failed) else None
+        failure = event.failure if type(event) is events.Failed else None
         self._actions.append(Report(request.id, entry.status, None, timings, failure))
-        if isinstance(entry, Batch):
+        if type(entry) is Batch:
             self._settle(entry, event, now)
         else:
             line.order.ended(request, (timings.run_s + timings.helper_s) / timings.batch_size)

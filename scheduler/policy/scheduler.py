@@ -132,9 +132,9 @@ class Scheduler(turns.Turns):
             backlog.count_followers(request.client, request.followers)
         if request.deadline < self.alarm:
             self.alarm = request.deadline
-        is_plain = not (held or request.cap or request.accelerator)
-        is_plain = is_plain and len(self._callers) < self._max_callers
-        if is_plain and self._cores.free and not (self._waiting or self.helpers.wishers):
+        may_be_deferred = len(self._callers) >= self._max_callers
+        may_wait = held or request.cap or request.accelerator or may_be_deferred
+        if self._cores.free and not (may_wait or self._waiting or self.helpers.wishers):
             self._give_core(entry, now)
             return
         if request.deadline < math.inf:

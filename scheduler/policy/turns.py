@@ -17,7 +17,6 @@ from trilane.scheduler.policy.line import (
     PENDING,
     QUEUED,
     RUNNING,
-    Batch,
     Entry,
     Line,
     Pipeline,
@@ -207,7 +206,7 @@ class Turns(Lifecycle):
     def _begin(self, entry: Entry, start: Action, now: float) -> None:
         self._started[start.id] = entry
         entry.line.running += 1
-        if not isinstance(entry, Batch):
+        if not entry.request.is_batch:
             entry.line.order.started(entry.request)
         self._actions.append(start)
         entry.move(RUNNING, now)
