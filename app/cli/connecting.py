@@ -43,7 +43,10 @@ def find_model(
 ) -> Model:
     """Load a file, or the installed model of that name if there is no such file."""
     if not os.path.lexists(os.path.expanduser(given)) and given in client.stats()["installed"]:
-        return use_installed(client, given, signature, max_cores, max_batch, **constraints)
+        model = use_installed(client, given, signature, max_cores, max_batch, **constraints)
+        if device not in ("auto", model.device):
+            note(f"{given!r} is installed on {model.device!r}, so it does not run on {device!r}.")
+        return model
     return client.load(
         given,
         device=device,

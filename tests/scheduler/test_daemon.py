@@ -199,4 +199,4 @@ def test_a_failed_action_ends_the_daemon_with_its_last_events_and_leaves_nobody_
         add.run(X)
     assert daemon.process.wait(PATIENCE_S) == 1
     stop_being(family)
-    assert "an action failed" in daemon.log and "Submitted(request=Request(id=1" in daemon.log
+    assert "an action failed" in daemon.log and "Submitted(request=Request(id=2," in daemon.log

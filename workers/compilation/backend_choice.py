@@ -62,7 +62,7 @@ def on_best_backend(
     warnings: list[str] = []
     for backend in _candidates(registry, device, source, suits_core):
         try:
-            version = _version(backend)
+            version = _version(backend, is_named=device != "auto")
             for skipped in warnings:
                 log.warning("trilane: trying a model on %r, since %s", backend.name, skipped)
             return attempt(backend, version)
@@ -143,12 +143,13 @@ def _fastest_first(
     return orders["float32"]
 
 
-def _version(backend: Backend) -> str:
+def _version(backend: Backend, *, is_named: bool) -> str:
     try:
         check_version(backend.name, version := backend.version())
     except Exception as error:
+        verdict = "cannot be used, since" if is_named else "might run it, but"
         raise _UnreadyError(
-            f"the device {backend.name!r} might run it, but {why_unready(backend, error)}"
+            f"the device {backend.name!r} {verdict} {why_unready(backend, error)}"
         ) from None
     return version
 

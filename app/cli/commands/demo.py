@@ -122,7 +122,7 @@ def _measure(cases: list[_Case], seconds: float) -> None:
         task = progress.add_task("", total=_ROUNDS * len(cases))
         for turn in range(1, _ROUNDS + 1):
             if progress.disable:
-                note(f"Measuring, round {turn} of {_ROUNDS}.")
+                note(f"Measuring, round {turn} of at most {_ROUNDS}.")
             for case in random.sample(cases, len(cases)):
                 progress.update(task, description=case.title, refresh=True)
                 with case.setting():

@@ -44,6 +44,12 @@ def test_run_reads_and_writes_numpy_files(daemon, tmp_path):
         assert saved["difference"].tolist() == [-1, 0, 1, 2]
 
 
+def test_run_says_that_an_installed_model_stays_on_its_device(serve, files):
+    address = serve(model=f"add={files}/add.onnx").address
+    done = trilane("run", "add", "--address", address, "--device", "onnxruntime")
+    assert done.returncode == 0 and "is installed on 'core'" in done.stderr
+
+
 def test_run_starts_a_daemon_if_none_is_up_and_says_so(daemon, files, tmp_path):
     np.save(tmp_path / "x.npy", X)
     arguments = "run", files / "add.onnx", "--input", tmp_path / "x.npy", "--json"
