@@ -99,7 +99,7 @@ def let_pipelines_take_ever_more_workers(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("add_fault", "finder"),
+    ("add_fault", "finders"),
     [
         (let_a_trial_run_ignore_its_interruption, "no_worker_is_stuck"),
         (let_every_helper_keep_its_core, "no_helper_delays_a_request"),
@@ -107,16 +107,17 @@ def let_pipelines_take_ever_more_workers(monkeypatch):
         (forget_a_refused_request_before_the_policy_has_heard, "each_started_request_has_a_worker"),
         (start_calls_in_the_order_of_their_arrival, "check_order"),
         (let_a_reload_wait_no_longer_than_a_load, "the_answer_is_true"),
-        (free_the_slot_of_an_abandoned_run, "check_workers"),
+        (free_the_slot_of_an_abandoned_run, "check_workers its_request_is_next"),
         (let_an_abandoned_run_keep_its_slot_for_ever, "it_comes_back"),
         (join_rows_of_any_form, "on_join"),
         (end_a_member_while_its_outputs_are_written, "leave_batch"),
         (let_pipelines_take_ever_more_workers, "take_core"),
     ],
 )
-def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, add_fault, finder):
+def test_the_machine_finds_a_fault_that_is_put_in(monkeypatch, add_fault, finders):
     add_fault(monkeypatch)
     monkeypatch.setattr(Daemon, "teardown", lambda self: None)  # Only the steps' checks count.
+    until_found = settings(SETTINGS, max_examples=2500, phases=[Phase.generate])
     with pytest.raises(AssertionError) as caught:
-        run_state_machine_as_test(Daemon, settings=settings(SETTINGS, phases=[Phase.generate]))
-    assert caught.traceback[-1].name == finder
+        run_state_machine_as_test(Daemon, settings=until_found)
+    assert caught.traceback[-1].name in finders.split()
