@@ -30,13 +30,13 @@ def test_no_history_breaks_a_promise():
     run_state_machine_as_test(Daemon, settings=SETTINGS)
 
 
+def lift_the_limit(monkeypatch, module, name, state):
+    limit = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda w, *a: math.inf if w.state is state else limit(w, *a))
+
+
 def let_a_trial_run_ignore_its_interruption(monkeypatch):
-    limit = pool.time_limit
-    monkeypatch.setattr(
-        pool,
-        "time_limit",
-        lambda w, save: math.inf if w.state is worker.ENDING_TRIAL else limit(w, save),
-    )
+    lift_the_limit(monkeypatch, pool, "time_limit", worker.ENDING_TRIAL)
 
 
 def forget_a_refused_request_before_the_policy_has_heard(monkeypatch):
@@ -72,12 +72,7 @@ def free_the_slot_of_an_abandoned_run(monkeypatch):
 
 
 def let_an_abandoned_run_keep_its_slot_for_ever(monkeypatch):
-    limit = slot_pool.slot_time_limit
-    monkeypatch.setattr(
-        slot_pool,
-        "slot_time_limit",
-        lambda w, idle: math.inf if w.state is worker.ABANDONED else limit(w, idle),
-    )
+    lift_the_limit(monkeypatch, slot_pool, "slot_time_limit", worker.ABANDONED)
 
 
 def join_rows_of_any_form(monkeypatch):

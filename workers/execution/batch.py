@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +43,7 @@ class Batch:
 
     def add(self, run: Run, binding: IoBinding) -> None:
         """Take a member, if it is like the others and there is room."""
-        with _access(binding):
+        with binding.access():
             inputs = self._model.packing.unpack_inputs(binding.inputs)
         forms: list[tuple[object, ...]] = [(x.dtype, x.shape[1:]) for x in inputs]
         counts = {len(array) if array.ndim else 0 for array in inputs}
@@ -61,7 +61,7 @@ class Batch:
             raise InvalidDataError("no member of the batch can be joined.")
         with contextlib.ExitStack() as stack:
             for member in self._members.values():
-                stack.enter_context(_access(member.binding))
+                stack.enter_context(member.binding.access())
             columns = zip(*(member.inputs for member in self._members.values()), strict=True)
             inputs = [np.concatenate(column) for column in columns]
         for spec, array in zip(self._model.callers.inputs, inputs, strict=False):
@@ -77,7 +77,7 @@ class Batch:
     def deliver(self, request: int) -> Delivery:
         binding, _, rows = self._members[request]
         arrays = self._model.packing.pack_outputs([array[rows] for array in self._outputs])
-        with _access(binding):
+        with binding.access():
             return binding.deliver(arrays)
 
     def _describe_rows(self) -> RowsError:
@@ -102,14 +102,3 @@ class Batch:
 
 def _have_rows(outputs: Sequence[Array], count: int) -> bool:
     return all(array.shape[:1] == (count,) for array in outputs)
-
-
-@contextlib.contextmanager
-def _access(binding: IoBinding) -> Iterator[None]:
-    try:
-        for segment in binding.imported:
-            segment.begin_access()
-        yield
-    finally:
-        for segment in binding.imported:
-            segment.end_access()

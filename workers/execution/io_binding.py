@@ -5,7 +5,8 @@ The offsets and shapes come from the client unchecked, so nothing here trusts th
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from trilane.runtime.errors import (
@@ -69,6 +70,15 @@ class IoBinding:
         """Whether this request differs from the one that was bound only in its id."""
         self._run.request = run.request
         return run == self._run
+
+    @contextlib.contextmanager
+    def access(self) -> Iterator[None]:
+        """Check and synchronise the imported segments, around a use of the tensors."""
+        with contextlib.ExitStack() as stack:
+            for segment in self.imported:
+                stack.callback(segment.end_access)
+                segment.begin_access()
+            yield
 
     def deliver(self, arrays: Sequence[Array], settled: Settled = None) -> Delivery:
         """Write each output to its slot. Those that do not fit are spilled to one new memfd."""

@@ -275,7 +275,7 @@ class Worker:
         return binding
 
     def _compute(self, compute: Compute, binding: IoBinding) -> Delivery:
-        try:
+        try:  # This spells out ``binding.access``, whose cost a tiny request would notice.
             for segment in binding.imported:
                 segment.begin_access()
             arrays = compute(binding.inputs, self._run_checkpoint)
@@ -290,9 +290,7 @@ class Worker:
     def _generate(self, run: Run, model: LoadedModel, binding: IoBinding) -> tuple[Done, None]:
         """Send each result in a memfd of its own, so that no slot is written while it is read."""
         with contextlib.ExitStack() as stack:
-            for segment in binding.imported:
-                stack.callback(segment.end_access)
-                segment.begin_access()
+            stack.enter_context(binding.access())
             results = model.generate(binding.inputs, self._run_checkpoint)
             for arrays in stack.enter_context(contextlib.closing(results)):
                 outputs, file = binding.deliver(arrays)
