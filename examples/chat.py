@@ -1,13 +1,16 @@
 """A small language model writes at LOW, token by token, while a camera at HIGH interrupts it.
 
-    pip install ".[examples]" onnxruntime-genai onnx-ir torch transformers
-    python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct \\
-        -p int4 -e cpu -o smollm
+    python3 -m venv exporter
+    exporter/bin/pip install onnxruntime-genai onnx-ir torch transformers
+    exporter/bin/python -m onnxruntime_genai.models.builder -p int4 -e cpu -o smollm \\
+        -m HuggingFaceTB/SmolLM2-135M-Instruct --extra_options hf_token=false
+    pip install ".[examples]"
     python examples/chat.py smollm/model.onnx "Why is the sky blue?" "And at sunset?"
 
-The second command exports the model, and only it needs the packages after the first. Any ONNX
-decoder will do whose cache goes from outputs ``present.*`` to inputs ``past_key_values.*``. A
-session keeps that cache in shared memory, so a step sends only its tokens.
+The first three commands export the model. They have a venv of their own, because transformers needs
+an older tokenizers than the examples do. Any ONNX decoder will do whose cache goes from outputs
+``present.*`` to inputs ``past_key_values.*``. A session keeps that cache in shared memory, so a
+step sends only its tokens.
 """
 
 from __future__ import annotations
