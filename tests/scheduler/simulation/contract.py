@@ -1,16 +1,17 @@
-"""A judge of the policy, by promises 1 to 5 and 7 of docs/scheduling.md and its lending."""
+"""A judge of the policy, by promises 1 to 5 and 7 of docs/scheduling.md."""
 
 import collections
 import math
-from dataclasses import dataclass, field
 
 import pytest
 from msgspec.structs import replace
 
 from tests.scheduler.simulation.batches import BatchJudge
+from tests.scheduler.simulation.lending import LendingJudge
+from tests.scheduler.simulation.seen import Seen
 from tests.scheduler.simulation.slots import SlotJudge
 from trilane import Priority, RequestStatus
-from trilane.scheduler.policy import events, helpers, placement, turns
+from trilane.scheduler.policy import events, turns
 from trilane.scheduler.policy.lifecycle import INTERRUPT_GRACE_S
 from trilane.scheduler.policy.scheduler import SLOT_READER_S, Scheduler
 from trilane.scheduler.policy.turns import REST_S
@@ -25,73 +26,7 @@ OUTCOMES = {
 }
 
 
-@dataclass(eq=False)
-class Seen:
-    request: events.Request
-    state: str  # held, queued, running, suspended, waiting, on_slot or member
-    core: int | None = None
-    outcome: RequestStatus | None = None  # what the first event decided
-    interrupted_at: float | None = None
-    on_worker: bool = False
-    suspensions: int = 0
-    causes: set = field(default_factory=set)  # every reason that it has had to end
-    passed_over: bool = False
-    is_owed: bool = False  # it may go first, since a request of its kind was passed over
-    wish: int = 1
-    borrowed: tuple = ()
-    helper_s: float = 0.0
-    most_cores: int = 1
-    awaited: set = field(default_factory=set)  # its calls, and "reader"
-    has_yielded: bool = False
-    batch: "Seen | None" = None
-    members: list = field(default_factory=list)  # those that are left, if it is a batch
-    left_out: dict = field(default_factory=dict)
-    is_delivering: bool = False
-    lost_member_at: float | None = None
-
-    @property
-    def helper_rank(self):
-        return -1 if self.request.is_burst else self.priority
-
-    @property
-    def wants_more(self):
-        return self.state == "running" and len(self.borrowed) + 1 < self.wish and not self.outcome
-
-    def yields_to(self, other):
-        """Whether its helpers must give their cores to another request."""
-        return not (self.helper_rank is Priority.HIGH and other.priority is Priority.LOW)
-
-    def outlives(self, member):
-        """Whether this batch goes on without a member that is stopped."""
-        return not self.is_delivering and self.members != [member]
-
-    def wake(self, cause):
-        self.awaited.discard(cause)
-        if self.state == "waiting" and not self.awaited:
-            self.state = "suspended"
-
-    def decide(self, outcome):
-        self.outcome = self.outcome or outcome
-        self.causes.add(outcome)
-
-    @property
-    def kind(self):
-        return self.request.client, self.request.model, self.priority
-
-    @property
-    def pipeline(self):
-        return self.priority, self.request.model, self.request.depth
-
-    @property
-    def has_place(self):
-        return self.state in ("running", "on_slot")
-
-    @property
-    def priority(self):
-        return self.request.priority
-
-
-class Fifo(BatchJudge, SlotJudge, Scheduler):
+class Fifo(BatchJudge, LendingJudge, SlotJudge, Scheduler):
     """The real policy, judged after every event that it handles."""
 
     order = "fifo"
@@ -321,32 +256,6 @@ class Fifo(BatchJudge, SlotJudge, Scheduler):
         seen.passed_over = True
         self.debts.add(seen.kind)
 
-    def on_move(self, action, seen):
-        assert seen.state == "running" and action.core != seen.core
-        assert not seen.borrowed, "its helpers would be pinned to its own core"
-        seen.core = action.core
-
-    def on_lend(self, action, seen):
-        assert seen.state == "running" and action.cores != seen.borrowed
-        assert len(action.cores) < seen.wish
-        assert not (set(action.cores) - set(seen.borrowed)) & set(self.in_use())
-        seen.borrowed, seen.most_cores = action.cores, max(seen.most_cores, 1 + len(action.cores))
-
-    def suits(self, core, seen):
-        """Whether a helper there would be beside no request that it may not slow."""
-        beside = [s for s in self.having("running") if s.core in self.allocator.siblings[core]]
-        return all(other is seen or other.priority < seen.priority for other in beside)
-
-    def check_placement(self):
-        """No request that has settled is on a worse core than a free one, or a lower one's."""
-        grade = self.allocator.grade
-        for seen in self.having("running"):
-            better = [c for c in self.cores if grade(c) > grade(seen.core)]
-            assert not set(better) & set(self.allocator.free)
-            if self.now - self.got_core_at[seen.request.id] >= placement.SETTLE_S:
-                holders = [other for other in self.having("running") if other.core in better]
-                assert all(other.priority >= seen.priority for other in holders)
-
     def check_turn(self, seen, peers):
         assert min(other.request.id for other in peers) == seen.request.id, "first in, first out"
 
@@ -449,27 +358,6 @@ class Fifo(BatchJudge, SlotJudge, Scheduler):
     def no_core_idles_while_a_request_could_run(self):
         assert not (self.allocator.free and self.waiting())
 
-    def no_helper_delays_a_request(self):
-        for seen in self.having("running"):
-            assert all(self.suits(core, seen) for core in seen.borrowed)
-            assert not (seen.borrowed and any(map(seen.yields_to, self.waiting())))
-
-    def no_wish_goes_unmet(self):
-        """Unless a core has just been left, none is idle or has a weaker use than a helper."""
-        allocator, running = self.allocator, self.having("running")
-        assert self.helpers.due_at == math.inf or self.alarm <= self.now + helpers.DELAY_S
-        for seen in running if self.helpers.due_at == math.inf else ():
-            rank, count = seen.helper_rank, len(seen.borrowed)
-            if seen.wants_more and self.room_under_the_cap_of(seen):
-                within_reach = [core for core in allocator.free if core not in allocator.loans]
-                for other in running:
-                    if (other.helper_rank, count + 1) < (rank, len(other.borrowed)):
-                        within_reach += other.borrowed
-                    is_victim = other.priority is Priority.LOW and rank is Priority.HIGH
-                    if is_victim and not other.outcome and other.core not in allocator.loans:
-                        within_reach.append(other.core)
-                assert not any(self.suits(core, seen) for core in within_reach)
-
     def no_cap_is_exceeded(self):
         assert all(self.room_under_the_cap_of(seen) >= 0 for seen in self.having("running"))
 
@@ -513,47 +401,3 @@ class Fifo(BatchJudge, SlotJudge, Scheduler):
             started = [(s.priority, s.request.cap, s.request.depth) for s in working]
             most = len(self.cores)
         assert max(collections.Counter(started).values(), default=0) <= most
-
-
-class ByDeadline(Fifo):
-    order = "deadline"
-
-    def check_turn(self, seen, peers):
-        assert seen is min(peers, key=lambda other: (other.request.deadline, other.request.id))
-
-
-class Fair(Fifo):
-    """On one core, a client that has yet to run is not passed by one that ran while it waited."""
-
-    order = "fair"
-
-    def __init__(self, cores):
-        super().__init__(cores)
-        self.lead_s = (
-            collections.Counter()
-        )  # by priority and two clients, since the second has queued
-        self.has_run = set()
-
-    def check_turn(self, seen, peers):
-        mine = seen.request.client
-        super().check_turn(seen, [other for other in peers if other.request.client == mine])
-        for other in {other.request.client for other in peers} - {mine}:
-            is_judged = not (self.left or seen.request.accelerator)
-            if (seen.priority, other) not in self.has_run and is_judged:
-                assert not self.lead_s[seen.priority, mine, other], (
-                    "it passed a client that had nothing"
-                )
-
-    def begin(self, seen, first):
-        super().begin(seen, first)
-        self.has_run |= {(each.priority, each.request.client) for each in (seen, *seen.members)}
-
-    def on_report(self, action, seen):
-        super().on_report(action, seen)
-        for_cores = (other for other in self.having("queued") if not other.request.accelerator)
-        queued = {(other.priority, other.request.client) for other in for_cores}
-        for key in [key for key in self.lead_s if key[::2] not in queued]:
-            del self.lead_s[key]
-        for priority, other in queued:
-            if priority is seen.priority and self.cores == [0] and not seen.request.accelerator:
-                self.lead_s[priority, seen.request.client, other] += action.timings.run_s

@@ -12,7 +12,9 @@ from hypothesis.stateful import (
 )
 from msgspec.structs import replace
 
-from tests.scheduler.simulation import contract, slots
+from tests.scheduler.simulation import slots
+from tests.scheduler.simulation.contract import Fifo
+from tests.scheduler.simulation.orders import ByDeadline, Fair
 from tests.scheduler.simulation.reloads import Reload
 from tests.scheduler.simulation.world import FAILURE, GOOD, KINDS, World
 from trilane import Priority
@@ -43,7 +45,7 @@ class Daemon(RuleBasedStateMachine):
 
     @initialize(
         cores=st.sampled_from([[0], [3, 5], [0, 1, 2], [0, 1, 2, 3, 4]]),
-        order=st.sampled_from([contract.Fifo, contract.ByDeadline, contract.Fair]),
+        order=st.sampled_from([Fifo, ByDeadline, Fair]),
         power=st.sampled_from(["balanced", "balanced", "save", "boost"]),
         kinds=st.lists(st.tuples(KIND, DEVICES), min_size=1, max_size=2),
         speeds=st.sampled_from([None, {0: 1, 3: 1}]),
