@@ -159,6 +159,8 @@ class Server:
             await self._pass_on(connection, moved.station, b"".join(connection.transcript or ()))
         except HungUpError:
             pass
+        finally:  # The task's callback comes a turn later, and a newcomer may want the place now.
+            self._connections.pop(connection, None)
 
     async def _pass_on(self, connection: Connection, station: Station, unread: bytes) -> None:
         connection.unwatch()

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import json
 import os
 import resource
@@ -212,11 +213,27 @@ def test_a_daemon_that_allows_less_than_the_gateway_refuses_only_that(serve, fil
             assert caller.answer().status == status
 
 
-def test_idle_connections_make_room_and_busy_ones_cause_a_quiet_refusal(daemon):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+def with_32_places(daemon):
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (128, 128))
+    return gateway(daemon.address, preexec_fn=limit)
 
-    with gateway(daemon.address, preexec_fn=limit) as process, contextlib.ExitStack() as stack:
+
+def test_a_caller_who_has_left_costs_no_other_its_place(daemon):
+    """The process learns of the departure and of the arrivals all at once."""
+    with with_32_places(daemon) as process, contextlib.ExitStack() as stack:
+        leaver = stack.enter_context(Caller(process))
+        leaver.send(LIVE)
+        leaver.answer()
+        with frozen(process, "high"):
+            leaver.socket.shutdown(socket.SHUT_RDWR)
+            callers = [stack.enter_context(Caller(process)) for _ in range(32)]
+        for caller in reversed(callers):
+            caller.send(LIVE)
+            assert caller.answer().status == 200
+
+
+def test_idle_connections_make_room_and_busy_ones_cause_a_quiet_refusal(daemon):
+    with with_32_places(daemon) as process, contextlib.ExitStack() as stack:
         idle = [stack.enter_context(Caller(process)) for _ in range(200)]
         assert ask(process, "/v2/health/ready") == (200, {"ready": True})
         assert ask(process, "/v2/models/rows/ready")[0] == 200
